@@ -1,0 +1,68 @@
+"""Train small language models, and pare them down to a file that is smaller, faster and measured.
+
+The names in `__all__` are the public interface, and every later release keeps them working.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from parelm.api import attach, evaluate, export, generate, load, stream, train
+    from parelm.compression.attachment import Attachment
+    from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
+    from parelm.core.errors import RunError, UserError
+    from parelm.data.streams import Batch
+    from parelm.evaluation.scoring import Scores
+    from parelm.exporters.exporting import Export
+    from parelm.models.base import LanguageModel, LinearHead, ModelConfig, Output
+    from parelm.models.folder import Bundle
+    from parelm.objectives.base import Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
+    from parelm.recipes.runner import Run
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Attachment",
+    "Batch",
+    "Bundle",
+    "Export",
+    "LanguageModel",
+    "LinearHead",
+    "Method",
+    "MethodConfig",
+    "MethodSetting",
+    "ModelConfig",
+    "Objective",
+    "ObjectiveConfig",
+    "ObjectiveSetting",
+    "Output",
+    "Phase",
+    "Result",
+    "Run",
+    "RunError",
+    "Scores",
+    "Term",
+    "UserError",
+    "attach",
+    "evaluate",
+    "export",
+    "generate",
+    "load",
+    "stream",
+    "train",
+]
+
+# Searched in order, and imported on first use, so that `import parelm` does not wait for PyTorch.
+_HOMES = ("core.errors", "compression.base", "objectives.base", "models.base", "api")
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        module = importlib.import_module(f"parelm.{home}")
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'parelm' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from parelm.cli.main import main
+
+main()

@@ -1,0 +1,83 @@
+"""The `parelm` command, and its exit statuses: 0 done, 1 failed, 2 bad input, 130 interrupted."""
+
+import functools
+import io
+import logging
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+import parelm
+from parelm.cli import measuring, training, using
+from parelm.cli.output import NoticeHandler
+from parelm.core.errors import RunError, UserError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+def _leave(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        logger, handler = logging.getLogger("parelm"), NoticeHandler()
+        level = logger.level
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            command(**arguments)
+        except UserError as error:
+            _leave(f"Error: {error}", 2)
+        except BrokenPipeError:
+            raise  # The reader has left, which Typer handles quietly.
+        except (RunError, OSError) as error:
+            _leave(f"Failed: {error}", 1)
+        except KeyboardInterrupt as interruption:
+            _leave(f"Interrupted. {interruption}".strip(), 130)
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+
+    return run
+
+
+for name, function in {
+    "demo": training.demo,
+    "train": training.train,
+    "eval": using.evaluate,
+    "generate": using.generate,
+    "export": using.export,
+    "inspect": measuring.inspect,
+    "bench": measuring.bench,
+    "recipes": training.recipes,
+}.items():
+    app.command(name)(_with_exit_statuses(function))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"parelm {parelm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train small language models, and pare them down to a file that is smaller, faster and measured."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # Generated text need not fit the locale.
+    app(prog_name="parelm")

@@ -1,0 +1,75 @@
+"""The commands that measure a model's cost: inspect and bench."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from parelm.cli.options import Device, Json, Model
+from parelm.cli.output import format_bytes, format_rate, print_json, print_table
+
+
+def inspect(model: Model, as_json: Json = False) -> None:
+    """Show the shape, sparsity, bits and bytes of each tensor."""
+    from parelm.evaluation.inspection import inspect_tensors
+
+    tensors = inspect_tensors(model)
+    parameters, size = sum(each.parameters for each in tensors), sum(each.bytes for each in tensors)
+    if as_json:
+        print_json({"parameters": parameters, "bytes": size, "tensors": [asdict(each) for each in tensors]})
+        return
+    rows = [
+        (
+            each.name,
+            each.format,
+            " x ".join(map(str, each.shape)),
+            "" if each.sparsity is None else f"{each.sparsity:.1%}",
+            f"{each.zeros:.1%}",
+            f"{each.bits:.2f}",
+            f"{each.bytes:,}",
+        )
+        for each in tensors
+    ]
+    print_table(["tensor", "format", "shape", "pruned", "zeros", "bits", "bytes"], rows, left=2)
+    print(f"\n{parameters:,} parameters in {format_bytes(size)}: {8 * size / parameters:.2f} bits each.")
+
+
+def bench(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="Folders, hub names or GGUF files.")
+    ],
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each model takes.")] = 5,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens read in one call.")] = 256,
+    decode_tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded one at a time.")] = 64,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Time prompt processing and decoding, taking turns, and measure memory."""
+    from parelm.evaluation.memory import running_memory_bytes
+    from parelm.evaluation.opening import open_runtime
+    from parelm.evaluation.speed import measure_speeds
+
+    speeds = measure_speeds(
+        [open_runtime(model, device) for model in models], rounds, prompt_tokens, decode_tokens
+    )
+    results = [
+        {"model": model, **asdict(speed), "memory_bytes": running_memory_bytes(model, device)}
+        for model, speed in zip(models, speeds, strict=True)
+    ]
+    if as_json:
+        print_json({"models": results})
+        return
+    rows = [
+        (
+            row["model"],
+            row["runtime"],
+            format_rate(row["prompt"]),
+            format_rate(row["decode"]),
+            format_bytes(row["memory_bytes"]),
+        )
+        for row in results
+    ]
+    print_table(["model", "runtime", "prompt tokens/s", "decode tokens/s", "memory"], rows, left=2)
+    for model, speed in zip(models[1:], speeds[1:], strict=True):
+        prompt, decode = speed.prompt.against(speeds[0].prompt), speed.decode.against(speeds[0].decode)
+        print(f"{models[0]} to {model}: prompt {prompt}, decode {decode}.")

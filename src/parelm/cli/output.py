@@ -1,0 +1,55 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+class NoticeHandler(logging.Handler):
+    """Looks standard error up for each line, because a progress bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(_without_infinities(content), indent=2))
+
+
+def _without_infinities(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_infinities(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_infinities(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
+    """The first `left` columns hold names, and the others numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < left else "right")
+    for row in rows:
+        table.add_row(*row)
+    # Wider than any table: a line that wraps is better than a figure cut short.
+    Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
+
+
+def format_bytes(size: float) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.{1 if size >= 10 * factor else 2}f} {unit}"
+    return f"{size:.0f} B"
+
+
+def format_rate(rate: dict[str, float]) -> str:
+    """The median, and half the range between the slowest and the fastest round."""
+    return f"{rate['median']:,.0f} ±{(rate['high'] - rate['low']) / 2 / rate['median']:.0%}"

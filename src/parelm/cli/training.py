@@ -1,0 +1,90 @@
+"""The commands that train: demo, train and recipes."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import parelm
+from parelm.cli.options import Json, TextField
+from parelm.cli.output import print_json, print_table
+from parelm.cli.run_table import print_report
+from parelm.recipes.builtins import builtin_names, builtin_summary, builtin_text
+
+Steps = Annotated[int | None, typer.Option(help="Fit every stage and its schedules into this many steps.")]
+
+
+def _show(run: "parelm.Run", as_json: bool) -> None:
+    if as_json:
+        print_json({"folder": str(run.folder), **run.report})
+    else:
+        print_report(run.report, str(run.folder))
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="The run folder.")] = Path("runs/demo"),
+    steps: Steps = None,
+    as_json: Json = False,
+) -> None:
+    """Run the whole pipeline, offline, on text that ships with Python."""
+    from parelm.recipes.demo import DEMO_OVERRIDES, write_demo_text
+
+    with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
+        run = parelm.train(
+            "compress", DEMO_OVERRIDES, data=write_demo_text(Path(scratch)), out=out, steps=steps
+        )
+    _show(run, as_json)
+
+
+def train(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in name or a YAML file.")],
+    out: Annotated[Path, typer.Option(help="The run folder.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-3.")
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="A file, a folder or a quoted glob.")] = None,
+    valid: Annotated[str | None, typer.Option(help="The validation text.")] = None,
+    test: Annotated[str | None, typer.Option(help="The test text, scored once at the end.")] = None,
+    text_field: TextField = None,
+    model: Annotated[str | None, typer.Option(help="Start from this folder or Hugging Face model.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Seeds the weights, the data order and dropout.")] = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    steps: Steps = None,
+    save_every: Annotated[
+        int | None, typer.Option(metavar="STEPS", help="Save a checkpoint this often.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a recipe. The same command again resumes it."""
+    run = parelm.train(
+        recipe,
+        overrides or [],
+        out=out,
+        data=data,
+        valid=valid,
+        test=test,
+        text_field=text_field,
+        model=model,
+        seed=seed,
+        device=device,
+        steps=steps,
+        save_every=save_every,
+    )
+    _show(run, as_json)
+
+
+def recipes(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None, as_json: Json = False
+) -> None:
+    """List the built-in recipes, or print one to edit."""
+    if name is None and as_json:
+        print_json({"recipes": {each: builtin_summary(each) for each in builtin_names()}})
+    elif name is None:
+        print_table(
+            ["recipe", "what it does"], [(each, builtin_summary(each)) for each in builtin_names()], left=2
+        )
+    elif as_json:
+        print_json({"name": name, "yaml": builtin_text(name)})
+    else:
+        print(builtin_text(name), end="")

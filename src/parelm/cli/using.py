@@ -1,0 +1,116 @@
+"""The commands that use a finished model: eval, generate and export."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import parelm
+from parelm.cli.options import Device, Json, Model, TextField
+from parelm.cli.output import format_bytes, print_json
+
+
+def evaluate(
+    model: Model,
+    data: Annotated[
+        str, typer.Option(help="A file, a quoted glob, or a folder, of which the test split is used.")
+    ],
+    context: Annotated[
+        int | None, typer.Option(help="Tokens in a window. By default, as in training.")
+    ] = None,
+    stride: Annotated[
+        int | None, typer.Option(help="Tokens between windows. By default, the context.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Use only this many tokens from the start.")] = None,
+    separate_windows: Annotated[
+        bool, typer.Option("--separate-windows", help="Disjoint windows, the first token of each unscored.")
+    ] = False,
+    batch_size: Annotated[
+        int | None, typer.Option(help="Windows at a time. It never changes the score.")
+    ] = None,
+    text_field: TextField = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Score a model: loss, perplexity and bits per byte."""
+    scores = parelm.evaluate(
+        model,
+        data,
+        context=context,
+        stride=stride,
+        max_tokens=max_tokens,
+        separate_windows=separate_windows,
+        batch_size=batch_size,
+        text_field=text_field,
+        device=device,
+    )
+    if as_json:
+        print_json(asdict(scores))
+        return
+    print(f"loss           {scores.loss:.4f}")
+    print(f"perplexity     {scores.perplexity:.2f}")
+    print(f"bits per byte  {scores.bits_per_byte:.4f}")
+    windows = "separate windows" if separate_windows else "windows"
+    print(f"tokens         {scores.tokens:,}, in {windows} of {scores.context} with stride {scores.stride}")
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 100,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int, typer.Option(help="Draw from this many tokens. 0 allows all.")] = 40,
+    top_p: Annotated[
+        float, typer.Option(help="Draw from the fewest tokens that hold this probability.")
+    ] = 1.0,
+    repetition_penalty: Annotated[
+        float, typer.Option(help="Divides the probability of tokens already used.")
+    ] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes the text repeatable.")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Continue a prompt, streaming."""
+    pieces = parelm.stream(
+        model,
+        prompt,
+        device=device,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
+    if as_json:
+        print_json({"prompt": prompt, "text": "".join(pieces)})
+        return
+    print(prompt + next(pieces, ""), end="", flush=True)
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
+
+
+def export(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A model or run folder, or a Hugging Face model.")
+    ],
+    out: Annotated[Path, typer.Option(help="The file or folder to make.")],
+    export_format: Annotated[str, typer.Option("--format", help="gguf or hf.")] = "gguf",
+    weights: Annotated[
+        str, typer.Option(help="GGUF's type for a float model: f16, f32, q8_0 or q4_0.")
+    ] = "f16",
+    as_json: Json = False,
+) -> None:
+    """Convert a model, reload it in the target runtime, and compare."""
+    result = parelm.export(model, out, format=export_format, weights=weights)
+    if as_json:
+        print_json(asdict(result))
+        return
+    print(f"Wrote {result.path} ({format_bytes(result.bytes)}).")
+    if (agreement := result.agreement) is not None:
+        print(
+            f"{agreement.runtime} gives the same token ids, and logits within {agreement.logit_error:.2%} "
+            f"at lengths {', '.join(map(str, agreement.lengths))}."
+        )

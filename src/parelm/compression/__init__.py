@@ -1,0 +1,1 @@
+"""Methods that change a model while it trains."""

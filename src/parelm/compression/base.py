@@ -1,0 +1,103 @@
+"""A method changes a model during training through a few hooks. It never sees the trainer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, SerializeAsAny
+from torch import Tensor, nn
+
+from parelm.core.clock import Clock
+from parelm.core.registry import PartConfig, Registry
+from parelm.data.streams import Batch
+from parelm.optim.groups import ParameterGroup
+
+
+class Phase(IntEnum):
+    """The order in which methods must come. Each would undo the work of a later one."""
+
+    UPDATE = 0  # Moves weights freely.
+    RESTRUCTURE = 1  # Changes layers and shapes.
+    MASK = 2  # Sets weights to zero.
+    QUANTIZE = 3  # Puts weights on a grid.
+
+
+@dataclass(frozen=True)
+class MethodSetting:
+    """What a method may use besides the model."""
+
+    clock: Clock
+    # Held-out batches in reading order, for methods that search or calibrate. Never the test split.
+    validation_batches: Callable[[], Iterator[Batch]] | None = None
+
+
+class Method:
+    """The hooks, in the order in which they run. Building a method attaches it to its model."""
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        """Parameters that need an optimizer of their own. The main optimizer leaves them out."""
+        return {}
+
+    def observe(self, hidden: Tensor, targets: Tensor) -> None:
+        """After each forward pass of a language model, with its detached hidden states."""
+
+    def penalty(self) -> Tensor | None:
+        """Added to the loss, once a step."""
+        return None
+
+    def mask_gradients(self) -> None:
+        """After the backward pass and before clipping."""
+
+    def before_step(self) -> None:
+        """Before the optimizer's step, in reverse order, so that it can undo `after_step`."""
+
+    def after_step(self) -> None:
+        """After the optimizer's step, which the clock has already counted."""
+
+    def skip_step(self) -> None:
+        """In place of the two hooks above, when a non-finite gradient cancels the update."""
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Surrounds validation."""
+        yield
+
+    def finalize(self) -> None:
+        """Reach the goal at once if the schedule has not, leave ordinary modules, and record the result."""
+
+    @property
+    def settled(self) -> bool:
+        """Whether the goal is reached. Until it is, no model counts as best and patience does not run."""
+        return True
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
+    def histograms(self) -> dict[str, Tensor]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values: all that resuming needs beyond the model's own state dict."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class MethodConfig(PartConfig):
+    phase: ClassVar[Phase] = Phase.UPDATE
+
+    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
+        raise NotImplementedError
+
+    def rehearse(self, model: nn.Module) -> None:
+        """Before any training, on a scratch model: raise UserError if the method cannot apply to it.
+
+        A method that renames or reshapes parameters does so here too, for the sake of later checks.
+        """
+
+
+METHODS = Registry("method", MethodConfig, "parelm.compression")
+AnyMethod = Annotated[SerializeAsAny[MethodConfig], BeforeValidator(METHODS.parse)]

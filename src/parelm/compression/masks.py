@@ -1,0 +1,65 @@
+"""Choosing which weights to keep, and holding the others at zero. In every mask, True keeps."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parelm.compression.base import Method
+from parelm.models.record import record_of
+
+
+def pruned_count(sparsity: float, size: int) -> int:
+    """⌊sparsity·size⌋, safe from products such as 0.29·100 = 28.999…"""
+    return min(size, math.floor(round(sparsity * size, 6)))
+
+
+def drop_lowest(scores: Tensor, count: int) -> Tensor:
+    """A mask without exactly `count` entries. Ties go by position, so every process would agree."""
+    flat = scores.flatten()
+    if count <= 0:
+        return torch.ones_like(scores, dtype=torch.bool)
+    threshold = flat.cpu().kthvalue(count).values.to(flat.device)
+    keep = flat > threshold
+    tied_to_keep = len(flat) - count - int(keep.count_nonzero())
+    if tied_to_keep > 0:
+        keep[(flat == threshold).nonzero()[-tied_to_keep:, 0]] = True
+    return keep.view_as(scores)
+
+
+def drop_lowest_overall(scores: Sequence[Tensor], count: int) -> list[Tensor]:
+    keep = drop_lowest(torch.cat([each.flatten() for each in scores]), count)
+    parts = keep.split([each.numel() for each in scores])
+    return [part.reshape(each.shape).clone() for part, each in zip(parts, scores, strict=True)]
+
+
+class HoldMasks(Method):
+    """Enforces the masks in a model's record, whichever method or earlier stage put them there."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = dict(model.named_parameters())
+        self._masks = record_of(model).masks
+        self.load_state_dict(dict(self._masks))
+        self.after_step()
+
+    def mask_gradients(self) -> None:
+        for name, mask in self._masks.items():
+            if (gradient := self._parameters[name].grad) is not None:
+                gradient.mul_(mask)
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        for name, mask in self._masks.items():
+            self._parameters[name].mul_(mask)
+
+    def finalize(self) -> None:
+        self.after_step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._masks)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._masks.clear()
+        self._masks.update({name: mask.to(self._parameters[name].device) for name, mask in state.items()})

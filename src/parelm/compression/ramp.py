@@ -1,0 +1,47 @@
+"""The cubic ramp of automated gradual pruning (Zhu and Gupta, 2017)."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from parelm.core.clock import Clock, Span
+from parelm.core.config import Config, ProperFraction
+
+_DEFAULT_UPDATES = 25
+
+
+def ramp_progress(step: int, start: int, end: int, every: int) -> float | None:
+    """How far from the initial sparsity (0) to the final (1), or None before the start.
+
+    Sparsity rises at start, start + every, … below `end`. With room for one update, pruning is one-shot.
+    """
+    if step < start:
+        return None
+    span = (end - start - 1) // every * every
+    if span <= 0:
+        return 1.0
+    last_update = min(span, (step - start) // every * every)
+    return 1 - (1 - last_update / span) ** 3
+
+
+class RampConfig(Config):
+    sparsity: ProperFraction
+    initial_sparsity: ProperFraction = 0.0
+    start: Span = 0
+    end: Span = "70%"  # The rest of the stage recovers at the final sparsity.
+    every: Span | None = None  # So that there are 25 updates.
+
+    @model_validator(mode="after")
+    def _check_rises(self) -> Self:
+        if self.initial_sparsity > self.sparsity:
+            raise ValueError(
+                f"initial_sparsity {self.initial_sparsity} must not exceed sparsity {self.sparsity}"
+            )
+        return self
+
+    def progress_at(self, clock: Clock) -> float | None:
+        start, end = clock.steps(self.start), clock.steps(self.end)
+        every = (
+            max(1, (end - start) // _DEFAULT_UPDATES) if self.every is None else clock.interval(self.every)
+        )
+        return ramp_progress(clock.step, start, end, every)

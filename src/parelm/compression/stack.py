@@ -1,0 +1,126 @@
+"""Runs a list of methods as one, and keeps whatever compression the model came with."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
+from parelm.compression.grid import HoldGrid
+from parelm.compression.masks import HoldMasks
+from parelm.core.errors import UserError
+from parelm.models.record import record_of
+from parelm.optim.groups import ParameterGroup
+
+_UNDONE = {Phase.RESTRUCTURE: "restructured", Phase.MASK: "pruned", Phase.QUANTIZE: "quantized"}
+
+
+def phase_reached(model: nn.Module) -> Phase:
+    record = record_of(model)
+    return Phase.QUANTIZE if record.quantized else Phase.MASK if record.masks else Phase.UPDATE
+
+
+def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
+    """Refuse an order in which one method would undo another. Returns the phase reached after them."""
+    for earlier, later in itertools.pairwise(configs):
+        if later.phase < earlier.phase:
+            raise UserError(f"{later.kind} would undo the work of {earlier.kind}. List {later.kind} first.")
+    for config in configs:
+        # An update in a later stage is safe: the held masks and grids are applied after it.
+        if Phase.UPDATE < config.phase < reached:
+            raise UserError(
+                f"{config.kind} cannot be applied to a model that is already {_UNDONE[reached]}. "
+                "Order the steps as: restructure, prune, quantize."
+            )
+    return max([reached, *(config.phase for config in configs)])
+
+
+class MethodStack(Method):
+    def __init__(self, model: nn.Module, configs: Sequence[MethodConfig], setting: MethodSetting) -> None:
+        check_order(configs, phase_reached(model))
+        # Keyed by kind and count, so that adding a built-in step never disturbs stored checkpoints.
+        self._methods: dict[str, Method] = {}
+        for config in configs:
+            if config.phase < Phase.QUANTIZE:
+                self._add(config.kind, config.build(model, setting))
+        self._add("held_masks", HoldMasks(model))
+        held = {name: quantized.format for name, quantized in record_of(model).quantized.items()}
+        taken: set[str] = set()
+        for config in configs:
+            if config.phase == Phase.QUANTIZE:
+                method = self._add(config.kind, config.build(model, setting))
+                names = set(method.formats) if isinstance(method, HoldGrid) else set()
+                if twice := names & taken:
+                    raise UserError(f"Two methods quantize {min(twice)}. Give them separate targets.")
+                taken |= names
+        self._add("held_grid", HoldGrid(model, {name: held[name] for name in held if name not in taken}))
+
+    def _add(self, kind: str, method: Method) -> Method:
+        others = sum(key.partition("#")[0] == kind for key in self._methods)
+        self._methods[f"{kind}#{others + 1}" if others else kind] = method
+        return method
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        return self._gather("parameter_groups")
+
+    def observe(self, hidden: Tensor, targets: Tensor) -> None:
+        for method in self._methods.values():
+            method.observe(hidden, targets)
+
+    def penalty(self) -> Tensor | None:
+        penalties = [found for method in self._methods.values() if (found := method.penalty()) is not None]
+        return sum(penalties[1:], penalties[0]) if penalties else None
+
+    def mask_gradients(self) -> None:
+        for method in self._methods.values():
+            method.mask_gradients()
+
+    def before_step(self) -> None:
+        for method in reversed(self._methods.values()):
+            method.before_step()
+
+    def after_step(self) -> None:
+        for method in self._methods.values():
+            method.after_step()
+
+    def skip_step(self) -> None:
+        for method in self._methods.values():
+            method.skip_step()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for method in self._methods.values():
+                stack.enter_context(method.evaluating())
+            yield
+
+    def finalize(self) -> None:
+        self.before_step()  # Earlier methods finish on the unrounded weights.
+        for method in self._methods.values():
+            method.finalize()
+
+    @property
+    def settled(self) -> bool:
+        return all(method.settled for method in self._methods.values())
+
+    def metrics(self) -> dict[str, float]:
+        return self._gather("metrics")
+
+    def histograms(self) -> dict[str, Tensor]:
+        return self._gather("histograms")
+
+    def _gather(self, hook: str) -> dict[str, Any]:
+        return {
+            f"{key}/{name}": value
+            for key, method in self._methods.items()
+            for name, value in getattr(method, hook)().items()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: method.state_dict() for key, method in self._methods.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key, method in self._methods.items():
+            method.load_state_dict(state[key])

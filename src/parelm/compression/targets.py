@@ -1,0 +1,46 @@
+"""Which parameters a method works on."""
+
+from pydantic import Field
+from torch import nn
+
+from parelm.compression.base import MethodConfig
+from parelm.core.config import Patterns
+from parelm.core.errors import UserError
+from parelm.core.patterns import matches, select
+from parelm.models.weights import Weight, weights_of
+
+
+class TargetedConfig(MethodConfig):
+    """By default, every matrix but the position tables. Biases and norms must be named to be taken."""
+
+    targets: Patterns | None = None
+    exclude: Patterns = Field(default_factory=list)
+    embeddings: bool = True  # Whether the default takes in the embedding table and the output head.
+
+    def chosen_weights(self, model: nn.Module) -> list[Weight]:
+        weights = weights_of(model)
+        usual = {
+            name for name, each in weights.items() if each.parameter.ndim > 1 and not each.is_position_table
+        }
+        if self.targets is None:
+            names = {name for name in usual if self.embeddings or not weights[name].is_table}
+        else:
+            names = set()
+            for pattern in self.targets:
+                found = set(select(weights, [pattern], f"{self.kind}.targets"))
+                # `blocks.0` means the block's matrices; `*.bias`, which matches none, means what it says.
+                names |= found & usual or found
+        select(weights, self.exclude, f"{self.kind}.exclude")
+        chosen = [
+            weight
+            for name, weight in weights.items()
+            if name in names
+            and weight.parameter.numel()
+            and not any(matches(name, no) for no in self.exclude)
+        ]
+        if not chosen:
+            raise UserError(f"{self.kind} matches no layer of this model. Check its targets and exclude.")
+        return chosen
+
+    def rehearse(self, model: nn.Module) -> None:
+        self.chosen_weights(model)

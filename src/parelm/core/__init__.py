@@ -1,0 +1,1 @@
+"""Errors, configs, the clock and safe files: what every other package builds on."""

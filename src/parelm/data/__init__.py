@@ -1,0 +1,1 @@
+"""From files to batches: readers, tokenizers, the token store and streams."""

@@ -1,0 +1,151 @@
+"""Every tokenizer, ours or a pretrained model's, behind one class."""
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from parelm.core.errors import UserError
+from parelm.core.files import read_json
+
+
+def byte_alphabet() -> list[str]:
+    """The visible character that byte-level BPE writes for each byte."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    stand_ins = iter(range(0x100, 0x200))
+    return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
+
+
+class Codec(ABC):
+    """Text to ids and back, in whichever runtime."""
+
+    eos_id: int
+    bos_id: int | None  # Set only if the model expects it at the start of each document.
+    unknown_id: int | None = None
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> list[bytes]:
+        """The text of each id. Control tokens have none."""
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.token_bytes)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.token_bytes[index] for index in ids).decode(errors="replace")
+
+    @cached_property
+    def adds_leading_space(self) -> bool:
+        """Whether a space is put before every text, as older SentencePiece models do."""
+        return self.decode(self.encode(" a")) == "  a"
+
+
+class Tokenizer(Codec):
+    """A `tokenizers` pipeline, with the settings that Hugging Face keeps in `tokenizer_config.json`."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self.settings = settings
+        self.eos_id = backend.token_to_id(settings["eos_token"])
+        unknown = getattr(backend.model, "unk_token", None)
+        self.unknown_id = backend.token_to_id(unknown) if unknown else None
+        opening = backend.encode("", add_special_tokens=True).tokens[:1]
+        self.bos_id = backend.token_to_id(opening[0]) if opening == [settings.get("bos_token")] else None
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        path = folder / "tokenizer.json"
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing more specific.
+            raise UserError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
+        return cls(backend, read_json(folder / "tokenizer_config.json"))
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        settings = {**self.settings, "tokenizer_class": "PreTrainedTokenizerFast"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [found.ids for found in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def definition(self) -> dict[str, Any]:
+        return json.loads(self.backend.to_str())
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        """Each id's entry in the vocabulary."""
+        by_id = {index: token for token, index in self.backend.get_vocab().items()}
+        return [by_id.get(index, f"<unused{index}>") for index in range(max(by_id) + 1)]
+
+    def steps(self, stage: str) -> list[dict[str, Any]]:
+        """The steps of the `normalizer`, `pre_tokenizer` or `decoder`, as a flat list."""
+        part = self.definition[stage]
+        if part is None:
+            return []
+        if part["type"] == "Sequence":
+            return next(value for value in part.values() if isinstance(value, list))
+        return [part]
+
+    @cached_property
+    def family(self) -> str:
+        """How entries spell text: `byte_level`, `sentencepiece`, `word` or `char`."""
+        decoders = {step["type"] for step in self.steps("decoder")}
+        if "ByteLevel" in decoders:
+            return "byte_level"
+        if decoders & {"Metaspace", "ByteFallback"}:
+            return "sentencepiece"
+        return "word" if self.definition["model"]["type"] == "WordLevel" else "char"
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        byte_of = {character: byte for byte, character in enumerate(byte_alphabet())}
+        added = {entry["id"]: entry for entry in self.definition["added_tokens"]}
+
+        def spell(index: int, token: str) -> bytes:
+            if self.family == "word":
+                return b"\n" if index == self.eos_id else f" {token}".encode()
+            if index == self.unknown_id:
+                return "\N{REPLACEMENT CHARACTER}".encode()
+            if index in added:
+                return b"" if added[index]["special"] else token.encode()
+            if self.family == "byte_level" and set(token) <= byte_of.keys():
+                return bytes(byte_of[character] for character in token)
+            if self.family == "sentencepiece":
+                is_byte = re.fullmatch(r"<0x([0-9A-F]{2})>", token)
+                return bytes.fromhex(is_byte[1]) if is_byte else token.replace("▁", " ").encode()
+            return token.encode()
+
+        return [spell(index, token) for index, token in enumerate(self.tokens)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers in which every id means the same."""
+        return hashlib.sha256(json.dumps(self.tokens).encode()).hexdigest()
+
+
+def require_same_ids(ours: Tokenizer, theirs: Tokenizer, owner: str, remedy: str) -> None:
+    if ours.fingerprint == theirs.fingerprint:
+        return
+    difference = f"it has {theirs.vocab_size:,} tokens and this run has {ours.vocab_size:,}"
+    for index, (our_token, their_token) in enumerate(zip(ours.tokens, theirs.tokens, strict=False)):
+        if our_token != their_token:
+            difference = f"id {index} is {their_token!r} there and {our_token!r} here"
+            break
+    raise UserError(f"{owner} uses another tokenizer than this run: {difference}. {remedy}")

@@ -1,0 +1,1 @@
+"""Running a finished model: scores, text, speed and size."""

@@ -1,0 +1,73 @@
+"""Continues a prompt, a token at a time, on the runtime's cache."""
+
+import codecs
+from collections.abc import Iterator
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from parelm.core.config import Config
+from parelm.core.errors import UserError
+from parelm.evaluation.runtime import Runtime
+
+
+class Sampling(Config):
+    max_tokens: NonNegativeInt = 100
+    temperature: NonNegativeFloat = 0.8  # 0 always takes the likeliest token.
+    top_k: NonNegativeInt = 40  # 0 keeps all.
+    top_p: float = Field(1.0, gt=0, le=1)
+    repetition_penalty: PositiveFloat = 1.0  # Divides the probability of tokens already in the text.
+    seed: NonNegativeInt | None = None
+
+
+def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch.Generator) -> int:
+    if sampling.repetition_penalty != 1:
+        logits = logits.clone()
+        logits[seen] -= torch.tensor(sampling.repetition_penalty).log()
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    best, tokens = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+    probabilities = ((best - best[0]) / sampling.temperature).softmax(-1)
+    if sampling.top_p < 1:
+        probabilities = probabilities[probabilities.cumsum(0) - probabilities < sampling.top_p]
+    return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])
+
+
+def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[int]:
+    codec = runtime.codec
+    ids = ([] if codec.bos_id is None else [codec.bos_id]) + codec.encode(prompt) or [codec.eos_id]
+    if runtime.max_context is not None and len(ids) > runtime.max_context:
+        raise UserError(
+            f"The prompt has {len(ids)} tokens, and the model reads {runtime.max_context}. Shorten it."
+        )
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
+    room = len(ids) + sampling.max_tokens
+    if not runtime.carries_state:
+        # Past the context that it was trained with a model writes nonsense, so the window slides there.
+        room = min(room, runtime.max_context or runtime.context)
+    ends_at_eos = not codec.token_bytes[codec.eos_id]  # A word model's <eos> is only a line break.
+
+    runtime.reset(room)
+    unread, held = ids[-room:], 0
+    for _ in range(sampling.max_tokens):
+        if held + len(unread) > room:
+            runtime.reset(room)
+            unread, held = ids[-max(1, room // 2) :], 0
+        token = sample(runtime.feed(unread), sampling, ids, generator)
+        if token == codec.eos_id and ends_at_eos:
+            return
+        yield token
+        ids.append(token)
+        unread, held = [token], held + len(unread)
+
+
+def generate_text(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[str]:
+    """The continuation in pieces, each as soon as its characters are whole."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    for token in generate_ids(runtime, prompt, sampling):
+        if text := decoder.decode(runtime.codec.token_bytes[token]):
+            yield text
+    if text := decoder.decode(b"", final=True):
+        yield text

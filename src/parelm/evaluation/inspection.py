@@ -1,0 +1,64 @@
+"""Shapes, sparsity, bits and bytes of each stored tensor."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from parelm.core.errors import UserError
+from parelm.evaluation.opening import ModelSource, gguf_file, open_bundle
+from parelm.models.base import LanguageModel
+from parelm.models.packing import pack_weight
+from parelm.models.record import record_of
+from parelm.models.weights import weights_of
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    name: str
+    shape: list[int]
+    parameters: int
+    format: str
+    zeros: float  # The share of values that are 0, whether pruned or rounded to it.
+    sparsity: float | None  # The share that is pruned. A GGUF file does not record it.
+    bytes: int
+    bits: float  # Stored bits a parameter, with scales and bitmap.
+
+
+def inspect_tensors(source: ModelSource) -> list[TensorFacts]:
+    path = gguf_file(source)
+    return _model_tensors(open_bundle(source).model) if path is None else _gguf_tensors(path)
+
+
+def _facts(name: str, values: np.ndarray, kind: str, sparsity: float | None, size: int) -> TensorFacts:
+    count = max(1, values.size)
+    zeros = (values.size - int(np.count_nonzero(values))) / count
+    return TensorFacts(name, list(values.shape), values.size, kind, zeros, sparsity, size, 8 * size / count)
+
+
+def _model_tensors(model: LanguageModel) -> list[TensorFacts]:
+    record, found = record_of(model), []
+    for name, weight in weights_of(model).items():
+        size = sum(part.nbytes for part in pack_weight(weight, record).values())
+        kind = record.quantized[name].format.name if name in record.quantized else "float32"
+        mask = record.masks.get(name)
+        pruned = 0.0 if mask is None else 1 - int(mask.count_nonzero()) / mask.numel()
+        found.append(_facts(name, weight.parameter.detach().cpu().numpy(), kind, pruned, size))
+    return found
+
+
+def _gguf_tensors(path: Path) -> list[TensorFacts]:
+    try:
+        return [
+            _facts(
+                each.name,
+                gguf.dequantize(each.data, each.tensor_type),
+                each.tensor_type.name.lower(),
+                None,
+                int(each.n_bytes),
+            )
+            for each in gguf.GGUFReader(path).tensors
+        ]
+    except (ValueError, IndexError, KeyError, OSError, NotImplementedError) as error:
+        raise UserError(f"Cannot read {path} as GGUF: {error}. Export it again.") from None

@@ -1,0 +1,38 @@
+"""How much memory a model takes to run. Each is measured in a process of its own, which holds no other."""
+
+import subprocess
+import sys
+
+import psutil
+
+from parelm.core.errors import RunError
+from parelm.evaluation.llamacpp import llama_cpp_installed
+from parelm.evaluation.opening import gguf_file, open_runtime
+from parelm.evaluation.speed import measure_speeds
+from parelm.models.huggingface import quiet_transformers
+
+
+def running_memory_bytes(source: str, device: str) -> int:
+    """How much a process grows by loading the model and timing one round, libraries aside."""
+    child = subprocess.run([sys.executable, "-m", __name__, source, device], capture_output=True, check=False)
+    if child.returncode:
+        raise RunError(
+            f"Measuring the memory of {source} failed: {child.stderr.decode(errors='replace')[-500:]}"
+        )
+    return int(child.stdout)
+
+
+def _measure(source: str, device: str) -> int:
+    if gguf_file(source) is None:
+        _ = quiet_transformers().PreTrainedModel
+    elif llama_cpp_installed():
+        import llama_cpp  # noqa: F401
+    process = psutil.Process()
+    before = process.memory_info().rss
+    runtime = open_runtime(source, device)
+    measure_speeds([runtime], rounds=1, decode_tokens=4)
+    return max(0, process.memory_info().rss - before)
+
+
+if __name__ == "__main__":
+    print(_measure(*sys.argv[1:]))

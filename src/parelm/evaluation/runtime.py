@@ -1,0 +1,58 @@
+"""A finished model in some runtime. Scoring, generation and timing are written once, against this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parelm.data.tokenizer import Codec
+from parelm.models.folder import Bundle
+
+
+class Runtime(ABC):
+    name: str
+    codec: Codec
+    context: int  # The one that it was trained with.
+    max_context: int | None
+    carries_state = False
+
+    @abstractmethod
+    def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        """[rows, length] twice, to the nats of each target and the state after the inputs."""
+
+    @abstractmethod
+    def reset(self, room: int) -> None:
+        """Forget what was fed, and prepare for up to `room` tokens."""
+
+    @abstractmethod
+    def feed(self, ids: Sequence[int]) -> Tensor:
+        """Append to the sequence, and give the logits of the next token."""
+
+
+class TorchRuntime(Runtime):
+    name = "PyTorch"
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.model = bundle.model
+        self.codec = bundle.tokenizer
+        self.context = bundle.context
+        self.max_context = bundle.model.max_context
+        self.carries_state = bundle.model.carries_state
+        self._device = bundle.model.device
+        self._state: Any = None
+
+    @torch.no_grad()
+    def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        output = self.model(inputs.to(self._device), state, remember=self.carries_state)
+        return -self.model.target_log_probs(output, targets.to(self._device)).cpu(), output.state
+
+    def reset(self, room: int) -> None:
+        self._state = None
+
+    @torch.inference_mode()
+    def feed(self, ids: Sequence[int]) -> Tensor:
+        output = self.model(torch.tensor([ids], device=self._device), self._state, remember=True)
+        self._state = output.state
+        return self.model.next_log_probs(output)[0].cpu()

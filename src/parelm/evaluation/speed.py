@@ -1,0 +1,74 @@
+"""Times prompt processing and decoding. Models take turns, so that a busy machine slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from parelm.evaluation.runtime import Runtime
+
+PROMPT_TOKENS = 256
+DECODE_TOKENS = 64
+_DECODE_AFTER = 32
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Tokens a second: the median, slowest and fastest round."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, rates: Sequence[float]) -> "Rate":
+        return cls(statistics.median(rates), min(rates), max(rates))
+
+    def against(self, before: "Rate") -> str:
+        """A change counts only if the two spreads do not overlap."""
+        if self.low > before.high:
+            return f"{self.median / before.median:.1f}x faster"
+        if self.high < before.low:
+            return f"{before.median / self.median:.1f}x slower"
+        return "no clear change"
+
+
+@dataclass(frozen=True)
+class Speed:
+    runtime: str
+    prompt: Rate
+    decode: Rate
+
+
+def measure_speeds(
+    runtimes: Sequence[Runtime],
+    rounds: int = 5,
+    prompt_tokens: int = PROMPT_TOKENS,
+    decode_tokens: int = DECODE_TOKENS,
+) -> list[Speed]:
+    room = min(runtime.max_context or prompt_tokens + decode_tokens + _DECODE_AFTER for runtime in runtimes)
+    lead = max(1, min(_DECODE_AFTER, room // 3))
+    lengths = min(prompt_tokens, room), lead, max(1, min(decode_tokens, room - lead))
+    for runtime in runtimes:  # The first calls allocate.
+        time_round(runtime, lengths[0], lead, 1)
+    timings = [[time_round(runtime, *lengths) for runtime in runtimes] for _ in range(rounds)]
+    return [
+        Speed(runtime.name, *(Rate.of(rates) for rates in zip(*own, strict=True)))
+        for runtime, own in zip(runtimes, zip(*timings, strict=True), strict=True)
+    ]
+
+
+def time_round(runtime: Runtime, prompt_tokens: int, lead: int, decode_tokens: int) -> tuple[float, float]:
+    """The rate of reading a prompt in one call, and of decoding single tokens after `lead` others."""
+    room = max(prompt_tokens, lead + decode_tokens)
+    ids = [index % runtime.codec.vocab_size for index in range(room)]
+    runtime.reset(room)
+    began = time.perf_counter()
+    runtime.feed(ids[:prompt_tokens])
+    prompt_rate = prompt_tokens / (time.perf_counter() - began)
+    runtime.reset(room)
+    runtime.feed(ids[:lead])
+    began = time.perf_counter()
+    for token in ids[lead : lead + decode_tokens]:
+        runtime.feed([token])
+    return prompt_rate, decode_tokens / (time.perf_counter() - began)

@@ -1,0 +1,68 @@
+"""Compares an export, reloaded in its runtime, with the model that it was made from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from parelm.core.errors import RunError
+from parelm.evaluation.runtime import TorchRuntime
+from parelm.models.folder import Bundle
+
+# Prose, digits, contractions, code, runs of spaces and other scripts: where tokenizers tend to part ways.
+PROBE_TEXT = (
+    "The river had risen by morning, and nobody in the town could say when the bridge would open again. "
+    "\"We'll wait,\" she said; it's 1,024 steps to the mill, or 3.5 km by road.\n\n"
+    "def area(radius):\n    return 3.14159 * radius ** 2\t# in m²\n"
+    "Zoë's café serves crème brûlée. Привет, мир! 你好，世界 🙂  The END of 2019's story.\n"
+)
+_LENGTHS = (1, 2, 5, 17, 40, 96)
+
+
+class MismatchError(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Agreement:
+    runtime: str
+    lengths: list[int]
+    logit_error: float  # The worst, over the lengths, relative to the spread of the logits.
+    divergence: float  # The mean KL divergence from the original, in nats.
+
+
+def compare_tokens(bundle: Bundle, encode: Callable[[str], list[int]], runtime: str) -> None:
+    tokenizer = bundle.tokenizer
+    text = PROBE_TEXT
+    if tokenizer.family == "char":  # Runtimes differ in how many unknown tokens a foreign word becomes.
+        text = "".join(character for character in text if character in tokenizer.tokens)
+    ours, theirs = tokenizer.encode(text), encode(text)
+    if ours != theirs:
+        first = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
+        raise MismatchError(
+            f"{runtime} tokenizes differently, at {tokenizer.decode(ours[first : first + 4])!r}: "
+            f"{theirs[first : first + 4]} in place of {ours[first : first + 4]}. Nothing was exported."
+        )
+
+
+def compare_logits(
+    bundle: Bundle, last_logits: Callable[[Sequence[int]], Tensor], runtime: str, tolerance: float
+) -> Agreement:
+    reference = TorchRuntime(bundle)
+    ids = bundle.tokenizer.encode(PROBE_TEXT) or [bundle.tokenizer.eos_id]
+    lengths = sorted({min(length, len(ids), bundle.context) for length in _LENGTHS})
+    errors, divergences = [], []
+    for length in lengths:
+        reference.reset(length)
+        expected = reference.feed(ids[:length])
+        actual = last_logits(ids[:length])[: len(expected)].float().log_softmax(-1)
+        errors.append((actual - expected).std() / expected.std().clamp_min(1e-6))
+        divergences.append((expected.exp() * (expected - actual)).sum())
+    worst = float(torch.stack(errors).max())
+    if not worst <= tolerance:
+        raise MismatchError(
+            f"In {runtime} the logits differ from the original's by {worst:.2%} of their spread, and "
+            f"{tolerance:.2%} is allowed. Nothing was exported. Please report this with the model's config.json."
+        )
+    return Agreement(runtime, lengths, worst, max(0.0, float(torch.stack(divergences).mean())))

@@ -1,0 +1,98 @@
+"""Writes GGUF. A quantized tensor is written from its stored codes, and is never rounded a second time."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from parelm.core.errors import UserError
+from parelm.evaluation.llamacpp import LlamaRuntime, llama_cpp_installed
+from parelm.exporters.comparison import Agreement, compare_logits, compare_tokens
+from parelm.exporters.gguf_architectures import Architecture, architecture_of
+from parelm.exporters.gguf_vocabulary import add_vocabulary, vocabulary_of
+from parelm.exporters.layout import exported
+from parelm.layers.formats import BlockFormat, Quantized
+from parelm.models.folder import Bundle
+from parelm.models.record import record_of
+from parelm.models.weights import Weight
+
+# llama.cpp keeps keys and values in float16, and rounds activations to 8 bits before a quantized product.
+_FLOAT_TOLERANCE = 0.02
+_QUANTIZED_TOLERANCE = 0.15
+_FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "Q8_0": "MOSTLY_Q8_0", "Q4_0": "MOSTLY_Q4_0"}
+
+
+def check_gguf(bundle: Bundle) -> None:
+    architecture_of(exported(bundle).config)
+    vocabulary_of(bundle.tokenizer)
+
+
+def write_gguf(bundle: Bundle, path: Path, half: bool = True) -> None:
+    """With `half`, matrices that are not quantized are written as float16."""
+    layout = exported(bundle)
+    architecture = architecture_of(layout.config)
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture.family])
+    architecture.describe(writer)
+    add_vocabulary(writer, bundle.tokenizer)
+    names = gguf.get_tensor_name_map(architecture.family, architecture.layers)
+    parameters_by_type: Counter[str] = Counter()
+    for source_name, weight in layout.weights.items():
+        name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
+        if name is None:
+            raise UserError(f"llama.cpp has no place for {source_name}. Export to hf.")
+        rows = _row_order(name, weight, architecture, bundle.model.vocab_size)
+        data, tensor_type = _tensor_data(weight, layout.quantized.get(source_name), rows, half)
+        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[tensor_type])
+        parameters_by_type[tensor_type] += weight.parameter.numel()
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[parameters_by_type.most_common(1)[0][0]]])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+
+
+def _row_order(name: str, weight: Weight, architecture: Architecture, vocab_size: int) -> Tensor | slice:
+    if weight.is_table and not weight.is_position_table:
+        return slice(vocab_size)  # Padding rows must never be sampled.
+    if architecture.family == gguf.MODEL_ARCH.LLAMA and name.split(".")[-2] in ("attn_q", "attn_k"):
+        # Its rotary pairs are neighbors; in transformers they are half a head apart.
+        return torch.arange(len(weight.parameter)).view(-1, 2, architecture.head_size // 2).mT.flatten()
+    return slice(None)
+
+
+def _tensor_data(
+    weight: Weight, quantized: Quantized | None, rows: Tensor | slice, half: bool
+) -> tuple[Any, str]:
+    if weight.parameter.ndim == 1:
+        return weight.parameter.detach().cpu()[rows].contiguous().numpy(), "F32"
+    if quantized is not None and isinstance(quantized.format, BlockFormat):
+        return quantized.format.gguf_bytes(quantized.take_rows(rows)), quantized.format.name.upper()
+    matrix = weight.matrix.cpu()[rows].contiguous()
+    if half and not weight.is_position_table:
+        return matrix.half().numpy(), "F16"
+    return matrix.numpy(), "F32"
+
+
+def compare_gguf(bundle: Bundle, path: Path) -> Agreement | None:
+    """None if llama.cpp is not installed."""
+    if not llama_cpp_installed():
+        return None
+    runtime = LlamaRuntime(path)
+    compare_tokens(bundle, runtime.codec.encode, runtime.name)
+
+    def last_logits(ids: Sequence[int]) -> Tensor:
+        # The last token goes in alone, so that the cache is compared too.
+        runtime.reset(len(ids))
+        if len(ids) > 1:
+            runtime.feed(ids[:-1])
+        return runtime.feed(ids[-1:])
+
+    tolerance = _QUANTIZED_TOLERANCE if record_of(bundle.model).quantized else _FLOAT_TOLERANCE
+    return compare_logits(bundle, last_logits, runtime.name, tolerance)

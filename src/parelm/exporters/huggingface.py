@@ -1,0 +1,43 @@
+"""A plain Hugging Face folder: float32 weights that transformers loads with no parelm installed."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from parelm.exporters.comparison import Agreement, compare_logits, compare_tokens
+from parelm.exporters.layout import exported
+from parelm.models.folder import WEIGHTS_FILE, Bundle
+from parelm.models.huggingface import quiet_transformers
+
+_TOLERANCE = 1e-3
+
+
+def write_huggingface(bundle: Bundle, folder: Path) -> None:
+    layout = exported(bundle)
+    folder.mkdir()
+    tensors = {name: weight.parameter.detach().cpu().contiguous() for name, weight in layout.weights.items()}
+    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    bundle.tokenizer.save(folder)
+    generation = {key: layout.config[key] for key in ("bos_token_id", "eos_token_id")}
+    if padding := list(range(bundle.model.vocab_size, layout.config["vocab_size"])):
+        generation["suppress_tokens"] = padding  # These rows were never trained against.
+    config = layout.config | {"dtype": "float32"}
+    for name, content in (("config.json", config), ("generation_config.json", generation)):
+        (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
+
+
+def compare_huggingface(bundle: Bundle, folder: Path) -> Agreement:
+    transformers = quiet_transformers()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    compare_tokens(bundle, lambda text: tokenizer.encode(text, add_special_tokens=False), "transformers")
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+
+    @torch.no_grad()
+    def last_logits(ids: Sequence[int]) -> Tensor:
+        return network(input_ids=torch.tensor([ids])).logits[0, -1]
+
+    return compare_logits(bundle, last_logits, "transformers", _TOLERANCE)

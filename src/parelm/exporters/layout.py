@@ -1,0 +1,32 @@
+"""A model's tensors under the names and settings of transformers, from which both exports are written."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from parelm.layers.formats import Quantized
+from parelm.models.folder import Bundle
+from parelm.models.packing import check_record
+from parelm.models.record import record_of
+from parelm.models.weights import Weight, weights_of
+
+
+@dataclass(frozen=True)
+class Exported:
+    config: dict[str, Any]
+    weights: dict[str, Weight]
+    quantized: dict[str, Quantized]
+
+
+def exported(bundle: Bundle) -> Exported:
+    config, names = bundle.model.huggingface_layout()
+    tokenizer, record, weights = bundle.tokenizer, record_of(bundle.model), weights_of(bundle.model)
+    for weight in weights.values():
+        check_record(weight, record)
+    start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+    defaults = {"max_position_embeddings": bundle.context} if bundle.model.max_context is None else {}
+    defaults |= {"bos_token_id": start, "eos_token_id": tokenizer.eos_id}
+    return Exported(
+        defaults | config,
+        {names[name]: weight for name, weight in weights.items()},
+        {names[name]: quantized for name, quantized in record.quantized.items()},
+    )

@@ -1,0 +1,54 @@
+"""Causal self-attention with rotary positions, grouped queries and a key-value cache."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def rotary_angles(start: int, length: int, head_size: int, base: float, device: torch.device) -> Tensor:
+    """[2, length, head_size]: cosines, then sines with the sign that `rotate` needs."""
+    frequencies = 1 / base ** (torch.arange(0, head_size, 2, device=device).float() / head_size)
+    angles = torch.outer(torch.arange(start, start + length, device=device).float(), frequencies)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    """Turn channel i together with channel i + size/2, as Hugging Face's Llama does."""
+    cos, sin = angles.to(heads.dtype)
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, kv_heads: int, dropout: float) -> None:
+        super().__init__()
+        self.head_size = width // heads
+        self.dropout = dropout
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, kv_heads * self.head_size, bias=False)
+        self.value = nn.Linear(width, kv_heads * self.head_size, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, angles: Tensor, past: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
+        """`x` is [batch, length, width]; `past` is the keys and values of the positions before it."""
+        batch, length, _ = x.shape
+        query, key, value = (
+            projection(x).view(batch, length, -1, self.head_size).transpose(1, 2)
+            for projection in (self.query, self.key, self.value)
+        )
+        query, key = rotate(query, angles), rotate(key, angles)
+        visible = None
+        if past is not None:
+            key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
+            if length > 1:
+                visible = x.new_ones(length, key.shape[2], dtype=torch.bool).tril(key.shape[2] - length)
+        mixed = functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=visible,
+            is_causal=past is None,
+            enable_gqa=key.shape[1] != query.shape[1],
+        )
+        output = self.out(mixed.transpose(1, 2).reshape(batch, length, -1))
+        return functional.dropout(output, self.dropout, self.training), [key, value]

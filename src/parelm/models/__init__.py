@@ -1,0 +1,1 @@
+"""Language models, and the folders that hold them."""

@@ -1,0 +1,115 @@
+"""What the rest of parelm needs from a language model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import BeforeValidator, SerializeAsAny
+from torch import Tensor, nn
+from torch.nn import functional
+
+from parelm.core.errors import UserError
+from parelm.core.registry import PartConfig, Registry
+
+# Logits held at once: 16 MB of float32, whatever the batch and context.
+_CHUNK_ELEMENTS = 1 << 22
+_FEWEST_CHUNK_ROWS = 256  # Below this, reading the head's weights costs more than using them.
+
+
+def chunk_rows(vocab_size: int) -> int:
+    return max(_FEWEST_CHUNK_ROWS, _CHUNK_ELEMENTS // vocab_size)
+
+
+@dataclass(frozen=True)
+class Output:
+    hidden: Tensor  # [rows, length, width], as the head reads it.
+    state: Any = None  # What the model needs to go on after these positions.
+
+
+class LinearHead(NamedTuple):
+    weight: Tensor  # [vocabulary, width], without any padding rows.
+    bias: Tensor | None
+
+
+class HuggingFaceLayout(NamedTuple):
+    """A model as transformers would hold it, which is also what GGUF is converted from."""
+
+    config: dict[str, Any]
+    names: dict[str, str]  # Our name for each parameter, to its name there.
+
+
+class ModelConfig(PartConfig):
+    def build(self, vocab_size: int) -> "LanguageModel":
+        raise NotImplementedError
+
+
+MODELS = Registry("model", ModelConfig, "parelm.models")
+AnyModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(MODELS.parse)]
+
+
+class LanguageModel(nn.Module, ABC):
+    """Maps ids to hidden states. The head is apart, so that losses can apply it a chunk at a time.
+
+    A model with a plain output layer implements `forward` and `linear_head`. Any other overrides
+    `log_probs` and perhaps `target_log_probs`.
+    """
+
+    max_context: int | None = None
+    carries_state = False  # Whether state from one window belongs in the next, in training and scoring.
+
+    def __init__(self, config: ModelConfig, vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.config = config
+        self.vocab_size = vocab_size
+        self.width = width
+
+    @abstractmethod
+    def forward(self, ids: Tensor, state: Any = None, *, remember: bool = False) -> Output:
+        """`ids` is [rows, length]. With `remember`, the output's state continues the sequence."""
+
+    def linear_head(self) -> LinearHead | None:
+        return None
+
+    def log_probs(self, hidden: Tensor) -> Tensor:
+        """[..., width] to float32 [..., vocabulary]."""
+        head = self.linear_head()
+        assert head is not None, "a model without a linear head must override log_probs"
+        return functional.linear(hidden, head.weight, head.bias).float().log_softmax(-1)
+
+    def target_log_probs(self, output: Output, targets: Tensor) -> Tensor:
+        """[rows, length]: the log-probability of each target."""
+        size = chunk_rows(self.vocab_size)
+        chunks = zip(output.hidden.flatten(0, 1).split(size), targets.reshape(-1, 1).split(size), strict=True)
+        return torch.cat([self.log_probs(hidden).gather(1, wanted) for hidden, wanted in chunks]).view_as(
+            targets
+        )
+
+    def next_log_probs(self, output: Output) -> Tensor:
+        """[rows, vocabulary]: the distribution of the token after the last position."""
+        return self.log_probs(output.hidden[:, -1])
+
+    def metrics(self) -> dict[str, float]:
+        """Learned quantities worth logging."""
+        return {}
+
+    def position_tables(self) -> list[nn.Parameter]:
+        """Small and sensitive, so compression leaves them alone unless asked."""
+        return []
+
+    def huggingface_layout(self) -> HuggingFaceLayout:
+        raise UserError(
+            f"A '{self.config.kind}' model has no counterpart in transformers or llama.cpp, so it cannot be "
+            "exported to them. Use its model folder, which `parelm eval` and `generate` run."
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def check_context(self, context: int, setting: str) -> None:
+        if self.max_context is not None and context > self.max_context:
+            raise UserError(
+                f"{setting} is {context}, but the model has only {self.max_context} positions. "
+                f"Set it to {self.max_context} or less."
+            )

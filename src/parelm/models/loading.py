@@ -1,0 +1,86 @@
+"""Opens whatever a user calls a model: a model folder, a run folder, or a Hugging Face name or folder."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from parelm.core.errors import UserError
+from parelm.core.files import read_json
+from parelm.data.tokenizer import Tokenizer
+from parelm.models.folder import MODEL_FORMAT, Bundle, read_folder
+from parelm.models.huggingface import HuggingFaceModel, quiet_transformers
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LONGEST_DEFAULT_CONTEXT = 1024
+_TOKENIZER_SETTINGS = ("eos_token", "bos_token", "unk_token", "pad_token", "chat_template")
+
+
+def load_bundle(source: str | Path) -> Bundle:
+    folder = own_folder(source)
+    return _load_pretrained(str(source)) if folder is None else read_folder(folder)
+
+
+def load_tokenizer(source: str | Path) -> Tokenizer:
+    folder = own_folder(source)
+    return _pretrained_tokenizer(str(source)) if folder is None else Tokenizer.load(folder)
+
+
+def own_folder(source: str | Path) -> Path | None:
+    """The parelm model folder that `source` stands for, or None if it is transformers' to load."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        raise UserError(f"{path} is a file, and this needs a model folder, a run folder or a hub name.")
+    if not path.is_dir():
+        if not _HUB_NAME.fullmatch(str(source)) or (path.parent != Path() and path.parent.is_dir()):
+            raise UserError(f"No model at {source}. Give a model folder, a run folder or a hub name.")
+        return None
+    if (path / "run.json").is_file():
+        if not (path / "model").is_dir():
+            raise UserError(f"The run in {path} has not finished. Run its command again to resume it.")
+        return path / "model"
+    if not (path / "config.json").is_file():
+        raise UserError(f"{path} has no config.json. Give a model folder, a run folder or a hub name.")
+    return path if read_json(path / "config.json").get("format") == MODEL_FORMAT.name else None
+
+
+@contextmanager
+def _explaining_failures(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # The hub client, its HTTP library and transformers each have their own.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        remedy = (
+            "Check its files" if Path(source).is_dir() else "Check the name and the network, or give a folder"
+        )
+        raise UserError(f"Cannot load '{source}' with transformers: {reason}\n{remedy}.") from None
+
+
+def _pretrained_tokenizer(source: str) -> Tokenizer:
+    with _explaining_failures(source):
+        loaded = quiet_transformers().AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    backend = getattr(loaded, "backend_tokenizer", None)
+    if backend is None or loaded.eos_token is None or backend.get_vocab_size(with_added_tokens=False) < 3:
+        raise UserError(
+            f"{source} has no usable tokenizer. It needs a tokenizer.json, and an end-of-text token."
+        )
+    settings = {key: getattr(loaded, key, None) for key in _TOKENIZER_SETTINGS}
+    return Tokenizer(backend, {key: value for key, value in settings.items() if isinstance(value, str)})
+
+
+def _load_pretrained(source: str) -> Bundle:
+    tokenizer = _pretrained_tokenizer(source)
+    with _explaining_failures(source), torch.random.fork_rng(devices=[]):
+        network, loading = quiet_transformers().AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"{source} has no weights for {missing[0]}. Give a complete causal language model.")
+    model = HuggingFaceModel(network, tokenizer.vocab_size)
+    model.check_against_network(source)
+    context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
+    return Bundle(model.eval(), tokenizer, context)

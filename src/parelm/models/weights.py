@@ -1,0 +1,57 @@
+"""Finds the weight matrices of any module, whatever kind of layer holds them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from parelm.models.base import LanguageModel
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter under its one name, even if it is tied into several layers."""
+
+    name: str
+    parameter: nn.Parameter
+    is_table: bool  # An embedding, or the output head.
+    is_position_table: bool
+    transposed: bool  # Stored as [inputs, outputs], as in GPT-2's Conv1D.
+
+    def oriented(self, tensor: Tensor) -> Tensor:
+        """Views a tensor of the parameter's shape as [outputs, inputs], or the other way round."""
+        return tensor.T if self.transposed else tensor
+
+    @property
+    def matrix(self) -> Tensor:
+        """The values as [outputs, inputs]. A vector is one row; a convolution's inputs are flattened."""
+        values = self.parameter.detach()
+        return self.oriented(values).flatten(1) if values.ndim > 1 else values.reshape(1, -1)
+
+    def shaped(self, matrix: Tensor) -> Tensor:
+        """The inverse of `matrix`."""
+        return self.oriented(matrix).reshape(self.parameter.shape)
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer. Known by name, to spare the import of transformers."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def weights_of(model: nn.Module) -> dict[str, Weight]:
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    transposed = {id(module.weight) for module in model.modules() if is_conv1d(module)}
+    positions: set[int] = set()
+    if isinstance(model, LanguageModel):
+        positions = set(map(id, model.position_tables()))
+        if (head := model.linear_head()) is not None:
+            tables.add(id(head.weight if head.weight._base is None else head.weight._base))
+    return {
+        name: Weight(
+            name, each, id(each) in tables | positions, id(each) in positions, id(each) in transposed
+        )
+        for name, each in model.named_parameters()
+    }
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

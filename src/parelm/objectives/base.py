@@ -1,0 +1,81 @@
+"""An objective maps a model, a batch and carried state to named sums, which the loop divides by counts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import BeforeValidator, SerializeAsAny
+from torch import Tensor
+
+from parelm.core.clock import Clock
+from parelm.core.registry import PartConfig, Registry
+from parelm.data.store import TokenStore
+from parelm.data.streams import Batch
+from parelm.data.tokenizer import Tokenizer
+from parelm.models.base import LanguageModel, Output
+from parelm.models.folder import Bundle
+from parelm.optim.groups import ParameterGroup
+
+
+class Term(NamedTuple):
+    """A sum over one batch. It is divided by the whole step's `count`, so how the step is split is moot."""
+
+    total: Tensor
+    count: str = "tokens"  # A key of `Objective.counts`.
+    weight: float = 1.0  # Its share in the loss. A term of weight 0 is only logged.
+
+
+@dataclass(frozen=True)
+class Result:
+    terms: dict[str, Term]
+    output: Output  # Its state is carried into the next batch, if that continues this one.
+
+
+@dataclass(frozen=True)
+class ObjectiveSetting:
+    """What an objective may use as it is built."""
+
+    clock: Clock
+    device: torch.device
+    tokenizer: Tokenizer
+    train: TokenStore
+    context: int
+    load_model: Callable[[str], Bundle]  # Opens one of the config's `models()`.
+    work_folder: Path  # For files worth keeping between resumes and stages.
+
+
+class Objective(ABC):
+    @abstractmethod
+    def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result: ...
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        """The divisors of the terms, known before the forward pass."""
+        return {"tokens": batch.scored_tokens}
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        return {}
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        pass
+
+
+class ObjectiveConfig(PartConfig):
+    def build(self, setting: ObjectiveSetting) -> Objective:
+        raise NotImplementedError
+
+    def models(self) -> list[str]:
+        """Other models that it reads. They must share the run's tokenizer."""
+        return []
+
+
+OBJECTIVES = Registry("objective", ObjectiveConfig, "parelm.objectives")
+AnyObjective = Annotated[SerializeAsAny[ObjectiveConfig], BeforeValidator(OBJECTIVES.parse)]

@@ -1,0 +1,76 @@
+"""Losses over the vocabulary, a chunk of tokens at a time.
+
+Each chunk's gradient is formed in the forward pass, so its logits are dropped at once and never recomputed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from parelm.data.streams import IGNORED
+from parelm.models.base import LinearHead, chunk_rows
+
+# Takes float32 logits [tokens, vocabulary], which it may overwrite, and the tokens' place in the batch.
+# Returns some sums, the first of them the loss, and that loss's gradient on the logits.
+ChunkLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+
+
+def scored_rows(hidden: Tensor, targets: Tensor) -> Tensor:
+    """[rows, length, ...] to [scored tokens, ...]."""
+    scored = targets.flatten() != IGNORED
+    flat = hidden.flatten(0, 1)
+    return flat if scored.all() else flat[scored]
+
+
+def cross_entropy_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss, and softmax minus one-hot, which overwrites `logits`."""
+    wanted = targets[:, None]
+    log_probs = torch.log_softmax(logits, -1, out=logits)
+    loss = -log_probs.gather(1, wanted).sum()
+    return loss, log_probs.exp_().scatter_add_(1, wanted, log_probs.new_full(wanted.shape, -1.0))
+
+
+def chunked_loss(hidden: Tensor, head: LinearHead, loss: ChunkLoss, sums: int = 1) -> tuple[Tensor, ...]:
+    """The `sums` that `loss` returns, over all of `hidden` [tokens, width]. Only the first has a gradient."""
+    first, rest = _ChunkedLoss.apply(hidden, head.weight, head.bias, loss, sums)
+    return first, *rest
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkLoss, sums: int
+    ) -> tuple[Tensor, Tensor]:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        table = weight.to(dtype)
+        totals = weight.new_zeros(sums)
+        hidden_gradient = torch.empty_like(hidden)
+        weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
+        bias_gradient = None if bias is None else torch.zeros_like(bias)
+        size = chunk_rows(len(weight))
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            chunk = hidden[rows].to(dtype)
+            chunk_sums, gradient = loss(functional.linear(chunk, table, bias).to(weight.dtype), rows)
+            totals += chunk_sums
+            if bias_gradient is not None:
+                bias_gradient += gradient.sum(0)
+            gradient = gradient.to(dtype)
+            hidden_gradient[rows] = gradient @ table
+            if weight_gradient is not None and dtype == weight.dtype:
+                weight_gradient.addmm_(gradient.T, chunk)
+            elif weight_gradient is not None:
+                weight_gradient += gradient.T @ chunk
+        ctx.save_for_backward(hidden_gradient, weight_gradient, bias_gradient)
+        logged = totals[1:].clone()
+        ctx.mark_non_differentiable(logged)
+        return totals[0].clone(), logged
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if saved is None else saved * scale for saved in ctx.saved_tensors), None, None

@@ -1,0 +1,65 @@
+"""Optimizer settings, and the PyTorch optimizers that they stand for."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import nn
+
+from parelm.core.config import Config, KindConfig, OneOrMany, Patterns, ProperFraction
+from parelm.optim.muon import Muon
+
+OptimizerKind = Literal["adamw", "adam", "sgd", "adadelta", "muon"]
+
+# For a new model, then for one that is already trained.
+_DEFAULT_RATES: dict[OptimizerKind, tuple[float, float]] = {
+    "adamw": (2e-3, 1e-4),
+    "adam": (2e-3, 1e-4),
+    "muon": (6e-3, 5e-4),
+    "sgd": (0.1, 0.01),
+    "adadelta": (1.0, 0.1),
+}
+
+
+class GroupConfig(Config):
+    """Settings of their own for the parameters that `match`. The first group that matches wins."""
+
+    match: Patterns
+    kind: OptimizerKind | None = None
+    lr: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+
+
+class OptimizerConfig(KindConfig):
+    """`auto` is Muon for a new model and AdamW for a trained one."""
+
+    kind: OptimizerKind | Literal["auto"] = "auto"
+    lr: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat = 0.01  # On matrices only, unless a group says otherwise.
+    betas: tuple[ProperFraction, ProperFraction] = (0.9, 0.95)
+    momentum: ProperFraction = 0.9  # SGD's and Muon's, and Adadelta's ρ.
+    nesterov: bool = False
+    eps: float = Field(1e-8, gt=0)
+    groups: Annotated[list[GroupConfig], OneOrMany] = Field(default_factory=list)
+
+    def chosen_kind(self, trained: bool) -> OptimizerKind:
+        if self.kind == "auto":
+            return "adamw" if trained else "muon"
+        return self.kind
+
+    def chosen_rate(self, trained: bool) -> float:
+        return _DEFAULT_RATES[self.chosen_kind(trained)][trained] if self.lr is None else self.lr
+
+    def build(
+        self, kind: OptimizerKind, parameters: list[nn.Parameter], lr: float, decay: float
+    ) -> torch.optim.Optimizer:
+        if kind == "muon":
+            return Muon(parameters, lr, self.momentum, decay)
+        if kind == "sgd":
+            nesterov = self.nesterov and self.momentum > 0
+            return torch.optim.SGD(parameters, lr, self.momentum, weight_decay=decay, nesterov=nesterov)
+        if kind == "adadelta":
+            eps = max(self.eps, 1e-6)  # It also sets the size of the first updates.
+            return torch.optim.Adadelta(parameters, lr, self.momentum, eps, decay)
+        adam = torch.optim.AdamW if kind == "adamw" else torch.optim.Adam
+        return adam(parameters, lr, self.betas, self.eps, decay, fused=True)

@@ -1,0 +1,57 @@
+"""Muon (Jordan et al., 2024): momentum, orthogonalized. Matrices of one shape are handled as one batch."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+# The typical size of an AdamW update. Matching it lets one rate serve both (Liu et al., 2025).
+_UPDATE_RMS = 0.2
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each of [count, short, long] near 1, by Newton-Schulz steps."""
+    a, b, c = _QUINTIC
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    if x.is_cuda:
+        x = x.bfloat16()
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.to(matrices.dtype)
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, momentum: float = 0.95, weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None and parameter.numel():
+                    by_shape[_wide(parameter).shape].append(parameter)
+            for (_, long_side), parameters in by_shape.items():
+                directions = [_wide(self._look_ahead(each, group["momentum"])) for each in parameters]
+                for parameter, update in zip(parameters, orthogonalize(torch.stack(directions)), strict=True):
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                    _wide(parameter).add_(update, alpha=-group["lr"] * _UPDATE_RMS * long_side**0.5)
+
+    def _look_ahead(self, parameter: Tensor, momentum: float) -> Tensor:
+        assert parameter.grad is not None
+        state = self.state[parameter]
+        if not state:
+            state["momentum"] = torch.zeros_like(parameter)
+        state["momentum"].lerp_(parameter.grad, 1 - momentum)
+        return parameter.grad.lerp(state["momentum"], momentum)

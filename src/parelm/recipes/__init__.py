@@ -1,0 +1,1 @@
+"""Recipes: their schema, their overrides, and running their stages."""

@@ -1,0 +1,27 @@
+# Train a teacher, distill it into a student, prune, quantize to 4 bits and export to GGUF.
+data:
+  tokenizer: {kind: auto, vocab_size: 2048}
+  context: 128
+stages:
+  - name: teacher
+    model: {kind: transformer, layers: 8, width: 192, heads: 4}
+    steps: 1500
+    batch_size: 16
+  - name: student
+    model: {kind: transformer, layers: 3, width: 160, heads: 4}
+    objective: {kind: distill, teacher: teacher, weight: 0.7, final_weight: 0.3}
+    steps: 1500
+    batch_size: 16
+  - name: prune
+    objective: {kind: distill, teacher: teacher}
+    methods: [{kind: gradual_magnitude, sparsity: 0.3}]
+    optimizer: {kind: muon, lr: 1e-3}
+    steps: 250
+    batch_size: 16
+  - name: quantize
+    objective: {kind: distill, teacher: teacher}
+    methods: [{kind: qat, bits: 4}]
+    optimizer: {kind: muon, lr: 5e-4}
+    steps: 150
+    batch_size: 16
+export: [gguf]

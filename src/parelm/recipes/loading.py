@@ -1,0 +1,41 @@
+"""From a name, a file or a dict, with overrides, to a validated recipe."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from parelm.core.config import parse
+from parelm.core.errors import UserError
+from parelm.core.yaml_text import parse_yaml
+from parelm.data.decoding import read_blocks
+from parelm.recipes.builtins import builtin_text
+from parelm.recipes.overrides import apply_override
+from parelm.recipes.schema import Recipe
+
+RecipeSource = str | Path | Mapping[str, Any]
+
+
+def load_recipe(
+    source: RecipeSource, overrides: Iterable[tuple[str, Any]] = (), model: str | None = None
+) -> Recipe:
+    """`model` replaces the first stage's model, and brings its tokenizer."""
+    values = _plain_values(source)
+    if model is not None:
+        apply_override(values, "stages.0.model", model)
+        apply_override(values, "data.tokenizer", {"kind": "model"})
+    for key, value in overrides:
+        apply_override(values, key, value)
+    return parse(Recipe, values, "recipe")
+
+
+def _plain_values(source: RecipeSource) -> dict[str, Any]:
+    if isinstance(source, Mapping):
+        return copy.deepcopy(dict(source))
+    path = Path(source).expanduser()
+    values = parse_yaml(
+        "".join(read_blocks(path)) if path.is_file() else builtin_text(str(source)), str(source)
+    )
+    if not isinstance(values, dict):
+        raise UserError(f"{source} is not a recipe. `parelm recipes lm` prints one to start from.")
+    return values

@@ -1,0 +1,75 @@
+"""Walks through every stage without training, so that a fault in the last is found before the first starts."""
+
+import copy
+import hashlib
+from dataclasses import dataclass
+
+import torch
+
+from parelm.compression.base import Phase
+from parelm.compression.stack import check_order, phase_reached
+from parelm.core.errors import UserError
+from parelm.data.tokenizer import require_same_ids
+from parelm.exporters.exporting import check_export
+from parelm.models.base import LanguageModel
+from parelm.models.folder import Bundle
+from parelm.models.loading import load_bundle
+from parelm.models.weights import count_parameters
+from parelm.recipes.corpus import Corpus
+from parelm.recipes.schema import Recipe, StageConfig
+from parelm.recipes.stage import open_stream
+from parelm.training.loop import main_group
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    fingerprints: dict[str, str]  # Of the models from outside the run.
+    most_parameters: int
+
+
+def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
+    models: dict[str, tuple[LanguageModel, Phase]] = {}
+    fingerprints = {}
+    for source in recipe.outside_models():
+        bundle = load_bundle(source)
+        remedy = "Leave data.tokenizer.kind at auto, and use only models that share one tokenizer."
+        require_same_ids(corpus.tokenizer, bundle.tokenizer, source, remedy)
+        models[source] = bundle.model, phase_reached(bundle.model)
+        fingerprints[source] = _fingerprint(bundle.model)
+
+    for index, stage in enumerate(recipe.stages):
+        start = recipe.start_of(index)
+        try:
+            model, reached = (
+                models[start]
+                if isinstance(start, str)
+                else (start.build(corpus.tokenizer.vocab_size), Phase.UPDATE)
+            )
+            if any(method.phase == Phase.RESTRUCTURE for method in stage.methods):
+                model = copy.deepcopy(model)
+            models[stage.name] = model, check_order(stage.methods, reached)
+            for teacher in stage.objective.models():
+                models[teacher][0].check_context(recipe.context_of(stage), f"for {teacher}, the context")
+            _rehearse_stage(recipe, stage, model, corpus)
+        except UserError as error:
+            raise UserError(f"Stage '{stage.name}': {error}") from None
+    for export_format in recipe.export:
+        check_export(Bundle(model, corpus.tokenizer, recipe.context_of(stage)), export_format)
+    return Rehearsal(fingerprints, max(count_parameters(models[name][0]) for name in recipe.stage_names))
+
+
+def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, corpus: Corpus) -> None:
+    context = recipe.context_of(stage)
+    model.check_context(context, "the context")
+    model.check_context(stage.validation.context or context, "validation.context")
+    open_stream(stage, model, corpus, context, seed=0)
+    for method in stage.methods:
+        method.rehearse(model)
+    main_group(stage, model, trained=False, others={})
+
+
+def _fingerprint(model: LanguageModel) -> str:
+    digest = hashlib.sha256()
+    for _, parameter in sorted(model.named_parameters()):
+        digest.update(parameter.detach().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

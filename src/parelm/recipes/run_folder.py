@@ -1,0 +1,108 @@
+"""A run folder: who may write to it, and whether a command resumes the run in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from parelm.core.errors import UserError
+from parelm.core.files import StoredFormat, remove, write_text
+from parelm.recipes.loading import load_recipe
+from parelm.recipes.schema import Recipe
+
+RUN_FORMAT = StoredFormat("parelm-run", 1)
+_LOCK = ".lock"
+# These change neither the weights nor the data that they are trained on.
+_FREE_TO_CHANGE: Any = {
+    "device": True,
+    "checkpoint": True,
+    "logging": True,
+    "data": {"path", "valid", "test"},
+}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data = path / "data"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.report = path / "report.json"
+        self._header = path / "run.json"
+        self._recipe = path / "recipe.yaml"
+
+    def stage(self, name: str) -> Path:
+        return self.path / "stages" / name
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other processes. It must be new, empty, or a run folder."""
+        if self.path.is_file() or (not self._header.exists() and self._holds_other_files()):
+            raise UserError(
+                f"{self.path} holds other files, and is no parelm run. Give a new or empty --out."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
+        except Timeout:
+            raise UserError(
+                f"Another run is using {self.path}. Wait for it, or give another --out."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from None
+        with lock:
+            if not self._header.exists():
+                RUN_FORMAT.write(self._header, {"inputs": None})
+            if not self.begun:
+                remove(self.data)  # From a command that was refused before it trained.
+            yield
+
+    def _holds_other_files(self) -> bool:
+        ours = (_LOCK, ".run.json.partial", ".DS_Store")
+        return self.path.is_dir() and any(entry.name not in ours for entry in self.path.iterdir())
+
+    @property
+    def begun(self) -> bool:
+        return RUN_FORMAT.read(self._header)["inputs"] is not None
+
+    def begin(self, recipe: Recipe, text: dict[str, str], models: dict[str, str]) -> None:
+        """Tie the folder to this recipe, and to the fingerprints of its data and outside models."""
+        write_text(
+            self._recipe, yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        )
+        RUN_FORMAT.write(self._header, {"inputs": {"text": text, "model": models}})
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        # Parsed again, so that keys added by later releases take their defaults on both sides.
+        old, new = (
+            each.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
+            for each in (load_recipe(self._recipe), recipe)
+        )
+        if changes := list(_differences(old, new)):
+            raise UserError(
+                f"{self.path} holds a run of another recipe: {'; '.join(changes[:3])}. "
+                f"Give a new --out, or resume that run with: parelm train {self._recipe} --out {self.path}"
+            )
+
+    def check_inputs(self, inputs: dict[str, str], of: str) -> None:
+        """Compare the fingerprints of one sort of input, `text` or `model`, with those at the beginning."""
+        known = RUN_FORMAT.read(self._header)["inputs"][of]
+        for name in sorted(known.keys() | inputs.keys()):
+            if known.get(name) != inputs.get(name):
+                raise UserError(
+                    f"The {of} '{name}' has changed since the run in {self.path} began. "
+                    "Restore it, or give a new --out."
+                )
+
+
+def _differences(old: Any, new: Any, place: str = "") -> Iterator[str]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        for key in old:
+            yield from _differences(old[key], new[key], f"{place}.{key}".lstrip("."))
+    elif old != new:
+        yield f"{place} was {str(old)[:60]} and is now {str(new)[:60]}"

@@ -1,0 +1,134 @@
+"""Builds one stage's parts, in order: model, methods, optimizers, restored state. Then trains and saves it."""
+
+import json
+import logging
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from parelm.compression.base import MethodSetting, Phase
+from parelm.compression.stack import MethodStack
+from parelm.core.clock import Clock
+from parelm.core.files import atomic
+from parelm.data.streams import STREAMS, Batch, Stream, in_reading_order
+from parelm.evaluation.runtime import TorchRuntime
+from parelm.evaluation.scoring import score
+from parelm.models.base import LanguageModel
+from parelm.models.folder import Bundle, write_folder
+from parelm.models.loading import load_bundle
+from parelm.models.weights import count_parameters
+from parelm.objectives.base import ObjectiveSetting
+from parelm.recipes.corpus import Corpus
+from parelm.recipes.run_folder import RunFolder
+from parelm.recipes.schema import Recipe, StageConfig
+from parelm.training.checkpoints import Checkpoints
+from parelm.training.fit import fit
+from parelm.training.loop import Trainer
+from parelm.training.metrics import MetricsLog
+from parelm.training.precision import Precision
+from parelm.training.validation import Validator
+
+log = logging.getLogger(__name__)
+
+FACTS_FILE = "training.json"
+
+
+def open_stream(stage: StageConfig, model: LanguageModel, corpus: Corpus, context: int, seed: int) -> Stream:
+    sampling = stage.sampling or ("contiguous" if model.carries_state else "windows")
+    # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
+    return STREAMS[sampling](corpus.train.ids, context, stage.batch_size, seed)
+
+
+@dataclass(frozen=True)
+class StageRunner:
+    recipe: Recipe
+    corpus: Corpus
+    folder: RunFolder
+    device: torch.device
+    report_tokens: int | None
+
+    def run(self, index: int) -> None:
+        recipe, stage = self.recipe, self.recipe.stages[index]
+        context = recipe.context_of(stage)
+        # By name, so that adding a stage leaves the others as they were.
+        seed = zlib.crc32(f"{recipe.seed}/{stage.name}".encode())
+        torch.manual_seed(seed)
+        start = recipe.start_of(index)
+        facts = self._starting_scores(stage, start, context) if isinstance(start, str) else {}
+
+        model = (
+            self._open(start).model
+            if isinstance(start, str)
+            else start.build(self.corpus.tokenizer.vocab_size)
+        )
+        bundle = Bundle(model.to(self.device), self.corpus.tokenizer, context)
+        stream = open_stream(stage, model, self.corpus, context, seed)
+        clock = stage.clock(stream.batches_per_epoch, recipe.fit_steps)
+        methods = MethodStack(model, stage.methods, self._method_setting(clock, context))
+        objective = stage.objective.build(
+            ObjectiveSetting(
+                clock, self.device, bundle.tokenizer, self.corpus.train, context, self._open, self.folder.data
+            )
+        )
+        precision = Precision(recipe.precision, self.device)
+        trainer = Trainer(
+            stage, model, objective, methods, stream, clock, precision, trained=isinstance(start, str)
+        )
+        log.info(
+            "%s: %s parameters, on %s in %s",
+            stage.name,
+            f"{count_parameters(model):,}",
+            self.device,
+            precision.name,
+        )
+
+        outcome = fit(
+            stage.name,
+            trainer,
+            Validator(stage.validation, trainer, bundle, self.corpus.held_out["valid"]),
+            Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1),
+            MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
+        )
+        with atomic(self.folder.stage(stage.name)) as draft:
+            write_folder(bundle, draft)
+            (draft / FACTS_FILE).write_text(json.dumps({**facts, "training": asdict(outcome)}, indent=2))
+
+    def _open(self, source: str) -> Bundle:
+        """Always from disk, so that a resumed run sees exactly what an unbroken one does."""
+        return load_bundle(self.folder.stage(source) if source in self.recipe.stage_names else source)
+
+    def _method_setting(self, clock: Clock, context: int) -> MethodSetting:
+        def batches() -> Iterator[Batch]:
+            ids = self.corpus.held_out["valid"].ids[: self.report_tokens]
+            return (batch.to(self.device) for batch in in_reading_order(ids, context))
+
+        return MethodSetting(clock, batches)
+
+    def _starting_scores(self, stage: StageConfig, start: str, context: int) -> dict[str, Any]:
+        """Validation scores of an outside model as it came, and of the compression without any training."""
+        from_outside = start not in self.recipe.stage_names
+        compresses = any(method.phase > Phase.UPDATE for method in stage.methods)
+        if not (from_outside or compresses):
+            return {}
+        bundle, facts = self._open(start), {}
+        bundle.model.to(self.device)
+
+        def scores() -> dict[str, Any]:
+            bundle.model.eval()
+            return asdict(
+                score(TorchRuntime(bundle), self.corpus.held_out["valid"], context, None, self.report_tokens)
+            )
+
+        if from_outside:
+            facts["original"] = {
+                "source": start,
+                "parameters": count_parameters(bundle.model),
+                "valid": scores(),
+            }
+        if compresses:
+            MethodStack(bundle.model, stage.methods, self._method_setting(Clock(total=0), context)).finalize()
+            facts["before_recovery"] = scores()
+        return facts

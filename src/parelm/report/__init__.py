@@ -1,0 +1,1 @@
+"""What a run achieved, measured on its saved files."""

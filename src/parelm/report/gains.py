@@ -1,0 +1,24 @@
+"""Says what a step bought, in bytes and in seconds, and what it cost."""
+
+from typing import Any
+
+from parelm.evaluation.speed import Rate
+
+_SAME_SIZE = 0.02
+
+
+def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    ratio = before["bytes"] / after["bytes"]
+    gain: dict[str, Any] = {"from": before["name"], "to": after["name"], "size_ratio": ratio}
+    if abs(ratio - 1) < _SAME_SIZE:
+        gain["size"] = "same size"
+    else:
+        gain["size"] = f"{ratio:.1f}x smaller" if ratio > 1 else f"{1 / ratio:.1f}x larger"
+    if "speed" in before and "speed" in after:
+        for work in ("prompt", "decode"):
+            old, new = Rate(**before["speed"][work]), Rate(**after["speed"][work])
+            gain |= {f"{work}_ratio": new.median / old.median, work: new.against(old)}
+    split = "test" if "test" in after else "valid"
+    if split in after and before[split]["bits_per_byte"] > 0:
+        gain["bits_per_byte_change"] = after[split]["bits_per_byte"] / before[split]["bits_per_byte"] - 1
+    return gain

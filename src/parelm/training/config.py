@@ -1,0 +1,55 @@
+"""How one stage trains."""
+
+import math
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from parelm.compression.base import AnyMethod
+from parelm.core.clock import NOMINAL_STEPS, Clock, Span
+from parelm.core.config import Config, OneOrMany, TokenLimit
+from parelm.data.streams import Sampling
+from parelm.objectives.base import AnyObjective
+from parelm.objectives.causal import CausalConfig
+from parelm.optim.config import OptimizerConfig
+from parelm.optim.schedules import ScheduleConfig
+
+
+class ValidationConfig(Config):
+    every: Span = "20%"
+    batch_size: PositiveInt | None = None
+    context: PositiveInt | None = None  # The stage's.
+    max_tokens: TokenLimit = "auto"
+    patience: PositiveInt | None = None  # Stop after this many validations without a new best.
+    keep_best: bool = True
+
+
+class TrainingConfig(Config):
+    objective: AnyObjective = CausalConfig()
+    methods: Annotated[list[AnyMethod], OneOrMany] = Field(default_factory=list)
+    steps: NonNegativeInt | None = None
+    epochs: PositiveFloat | None = None
+    minutes: PositiveFloat | None = None
+    batch_size: PositiveInt = 8
+    accumulation: PositiveInt = 1
+    sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    clip: PositiveFloat | None = 1.0
+    validation: ValidationConfig = ValidationConfig()
+
+    @model_validator(mode="after")
+    def _check_one_length(self) -> Self:
+        if sum(length is not None for length in (self.steps, self.epochs, self.minutes)) != 1:
+            raise ValueError("give the stage's length as exactly one of steps, epochs and minutes")
+        return self
+
+    def clock(self, batches_per_epoch: float, fit_steps: int | None = None) -> Clock:
+        steps_per_epoch = batches_per_epoch / self.accumulation
+        if self.steps is not None:
+            total = self.steps
+        else:
+            total = NOMINAL_STEPS if self.epochs is None else math.ceil(self.epochs * steps_per_epoch)
+        if fit_steps is not None and total > 0:
+            return Clock(fit_steps, steps_per_epoch, span_scale=fit_steps / total)
+        return Clock(total, steps_per_epoch, time_limit=None if self.minutes is None else 60 * self.minutes)

@@ -1,0 +1,173 @@
+"""The one training loop. It yields steps; logging, validation and saving consume them."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parelm.compression.base import Method
+from parelm.core.clock import Clock
+from parelm.core.devices import random_state, restore_random_state
+from parelm.core.errors import RunError
+from parelm.data.streams import Stream
+from parelm.models.base import LanguageModel
+from parelm.models.weights import weights_of
+from parelm.objectives.base import Objective
+from parelm.optim.groups import ParameterGroup
+from parelm.training.config import TrainingConfig
+from parelm.training.precision import Precision
+from parelm.training.update import Backpropagation
+
+log = logging.getLogger(__name__)
+
+MOST_FAILED_STEPS = 5
+DIVERGENCE_REMEDY = (
+    "Lower optimizer.lr, lengthen schedule.warmup or set precision=fp32, in a new --out folder."
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    values: dict[str, Tensor]  # Losses and gradient norms.
+    tokens: int
+    seconds: float
+    skipped: bool
+
+
+class Trainer:
+    """The run state: all that a checkpoint holds."""
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        model: LanguageModel,
+        objective: Objective,
+        methods: Method,
+        stream: Stream,
+        clock: Clock,
+        precision: Precision,
+        trained: bool,
+    ) -> None:
+        self.model = model
+        self.objective = objective
+        self.methods = methods
+        self.clock = clock
+        self.precision = precision
+        self.tokens = 0
+        self.skipped_steps = 0
+        self._stream = stream
+        self._accumulation = config.accumulation
+        self._update = Backpropagation(model, objective, methods, precision)
+        self._failures_in_a_row = 0
+        brought = methods.parameter_groups() | objective.parameter_groups()
+        self.groups = {"model": main_group(config, model, trained, brought), **brought}
+
+    def steps(self) -> Iterator[Step]:
+        device, counted_until = self.model.device, time.perf_counter()
+        while not self.clock.finished:
+            began = time.perf_counter()
+            self.model.train()
+            batches = [next(self._stream).to(device) for _ in range(self._accumulation)]
+            values = self._update(batches)
+            self.precision.unscale(each for group in self.groups.values() for each in group.optimizers)
+            self.methods.mask_gradients()
+            for name, group in self.groups.items():
+                group.set_rate(self.clock)
+                values["gradient_norm" if name == "model" else f"{name}/gradient_norm"] = (
+                    group.clip_gradients()
+                )
+            finite = bool(torch.stack([value.to(device) for value in values.values()]).isfinite().all())
+
+            now = time.perf_counter()
+            self.clock.advance(now - counted_until)
+            counted_until = now
+            if finite:
+                self._failures_in_a_row = 0
+                self.methods.before_step()
+                for group in self.groups.values():
+                    group.step()
+                self.methods.after_step()
+            else:
+                self._skip(loss_is_finite=bool(values["loss"].isfinite()))
+            for group in self.groups.values():
+                group.zero_gradients()
+
+            tokens = sum(batch.inputs.numel() for batch in batches)
+            self.tokens += tokens
+            yield Step(values, tokens, time.perf_counter() - began, skipped=not finite)
+
+    def _skip(self, loss_is_finite: bool) -> None:
+        self.skipped_steps += 1
+        self.methods.skip_step()
+        if loss_is_finite and self.precision.loss_scale > 1:
+            return  # fp16 finds its loss scale by overflowing.
+        self._update.forget()
+        self._failures_in_a_row += 1
+        log.warning("Step %d had a non-finite loss or gradient, so its update was skipped", self.clock.step)
+        if self._failures_in_a_row >= min(MOST_FAILED_STEPS, max(2, self.clock.total)):
+            raise RunError(
+                f"Training diverged: {self._failures_in_a_row} steps in a row, up to step {self.clock.step}, "
+                f"were not finite. {DIVERGENCE_REMEDY}"
+            )
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "clock": self.clock,
+            "stream": self._stream,
+            "objective": self.objective,
+            "update": self._update,
+            "precision": self.precision,
+            **{f"optimizer/{name}": group for name, group in self.groups.items()},
+        }
+
+    def weights_state(self) -> dict[str, Any]:
+        """The model and what its methods hold of it, without what only training needs."""
+        tensors = self.model.state_dict()
+        distinct = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        return {
+            "model": {name: tensors[name] for name in tensors if name in distinct},
+            "methods": self.methods.state_dict(),
+        }
+
+    def load_weights_state(self, state: dict[str, Any]) -> None:
+        tensors = self.model.state_dict()
+        for name in self.weights_state()["model"]:
+            tensors[name].copy_(state["model"][name])
+        self.methods.load_state_dict(state["methods"])
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {"tokens": self.tokens, "skipped": self.skipped_steps, "failures": self._failures_in_a_row}
+        parts = {name: part.state_dict() for name, part in self._parts().items()}
+        return {**self.weights_state(), **parts, **counters, "random": random_state(self.model.device)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+        self.load_weights_state(state)
+        self.tokens, self.skipped_steps, self._failures_in_a_row = (
+            state["tokens"],
+            state["skipped"],
+            state["failures"],
+        )
+        restore_random_state(state["random"], self.model.device)
+
+
+def main_group(
+    config: TrainingConfig, model: LanguageModel, trained: bool, others: dict[str, ParameterGroup]
+) -> ParameterGroup:
+    """The model's parameters that no other group has taken, so that none is stepped twice."""
+    taken = {each for group in others.values() for each in group.parameters.values()}
+    weights = weights_of(model)
+    return ParameterGroup(
+        {name: each for name, each in model.named_parameters() if each.requires_grad and each not in taken},
+        config.optimizer,
+        config.schedule,
+        config.clip,
+        tables=[name for name, weight in weights.items() if weight.is_table],
+        trained=trained,
+        width=model.width,
+    )

@@ -1,0 +1,118 @@
+"""Writes what a stage reports to metrics.jsonl and TensorBoard."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+
+from parelm.core.config import Config
+from parelm.core.devices import peak_memory_bytes
+from parelm.evaluation.scoring import Scores
+from parelm.models.record import sparsity
+from parelm.training.loop import Step, Trainer
+
+
+class LoggingConfig(Config):
+    every: PositiveInt = 10
+    tensorboard: bool = True
+    histograms: bool = False  # Of every parameter, at each validation.
+
+
+class MetricsLog:
+    """A training row holds means over the steps since the last. Rows past a resumed checkpoint are dropped."""
+
+    def __init__(self, run_folder: Path, stage: str, config: LoggingConfig, trainer: Trainer) -> None:
+        self._path = run_folder / "metrics.jsonl"
+        self._events = run_folder / "tensorboard" / stage
+        self._stage = stage
+        self._config = config
+        self._trainer = trainer
+        self._pending: list[Step] = []
+        self._board: Any = None
+
+    def __enter__(self) -> "MetricsLog":
+        step = self._trainer.clock.step
+        self._drop_rows_after(step)
+        self._file = self._path.open("a", encoding="utf-8", buffering=1)
+        if self._config.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(self._events), purge_step=step + 1, flush_secs=10)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        if self._board is not None:
+            self._board.close()
+
+    def _drop_rows_after(self, step: int) -> None:
+        if not self._path.exists():
+            return
+        kept = 0
+        with self._path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:  # Cut short by a kill.
+                    break
+                if not line.endswith(b"\n") or (row["stage"] == self._stage and row["step"] > step):
+                    break
+                kept += len(line)
+        os.truncate(self._path, kept)
+
+    def add_step(self, step: Step) -> None:
+        self._pending.append(step)
+        if self._trainer.clock.step % self._config.every == 0 or self._trainer.clock.finished:
+            self._write("train", self._training_row())
+            self._pending.clear()
+
+    def _training_row(self) -> dict[str, float]:
+        trainer = self._trainer
+        series = defaultdict(list)
+        for step in self._pending:
+            for name, value in () if step.skipped else step.values.items():
+                series[name].append(value)
+        row = {name: float(torch.stack(values).mean()) for name, values in series.items()}
+        row |= {
+            "lr" if name == "model" else f"{name}/lr": group.rate for name, group in trainer.groups.items()
+        }
+        if trainer.precision.name == "fp16":
+            row["loss_scale"] = trainer.precision.loss_scale
+        return row | {
+            "parameter_norm": float(torch.nn.utils.get_total_norm(trainer.model.parameters())),
+            "sparsity": sparsity(trainer.model),
+            "epoch": trainer.clock.epoch,
+            "tokens": trainer.tokens,
+            "tokens_per_second": sum(s.tokens for s in self._pending) / sum(s.seconds for s in self._pending),
+            "skipped_steps": trainer.skipped_steps,
+            "peak_memory_bytes": peak_memory_bytes(trainer.model.device),
+            **trainer.model.metrics(),
+            **trainer.objective.metrics(),
+            **trainer.methods.metrics(),
+        }
+
+    def add_validation(self, scores: Scores) -> None:
+        self._write(
+            "valid", {name: getattr(scores, name) for name in ("loss", "perplexity", "bits_per_byte")}
+        )
+        if self._board is None:
+            return
+        histograms = self._trainer.methods.histograms()
+        if self._config.histograms:
+            histograms |= {f"weights/{name}": each for name, each in self._trainer.model.named_parameters()}
+        for name, values in histograms.items():
+            if values.numel() and values.isfinite().all():
+                self._board.add_histogram(name, values.detach().float().cpu(), self._trainer.clock.step)
+
+    def _write(self, split: str, values: dict[str, float]) -> None:
+        step = self._trainer.clock.step
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self._file.write(json.dumps({"stage": self._stage, "split": split, "step": step, **finite}) + "\n")
+        if self._board is not None:
+            for name, value in values.items():
+                self._board.add_scalar(name if "/" in name else f"{split}/{name}", value, step)

@@ -1,0 +1,82 @@
+"""Validation during training: the best model so far, and patience."""
+
+import math
+from typing import Any
+
+from parelm.core.devices import random_state, restore_random_state
+from parelm.core.trees import snapshot
+from parelm.data.store import TokenStore
+from parelm.evaluation.runtime import TorchRuntime
+from parelm.evaluation.scoring import Scores, score, token_limit
+from parelm.models.folder import Bundle
+from parelm.models.weights import count_parameters
+from parelm.training.config import ValidationConfig
+from parelm.training.loop import Trainer
+
+_AUTO_BUDGET = 1e11  # Parameters × tokens: a few seconds on a laptop.
+
+
+class Validator:
+    def __init__(self, config: ValidationConfig, trainer: Trainer, bundle: Bundle, store: TokenStore) -> None:
+        self._config = config
+        self._trainer = trainer
+        self._runtime = TorchRuntime(bundle)
+        self._store = store
+        self._max_tokens = token_limit(config.max_tokens, count_parameters(bundle.model), _AUTO_BUDGET)
+        self._last_step = 0
+        self._since_best = 0
+        self._best_weights: dict[str, Any] | None = None
+        self.best_loss: float | None = None
+        self.best_step: int | None = None
+
+    @property
+    def due(self) -> bool:
+        clock = self._trainer.clock
+        return clock.finished or clock.step - self._last_step >= clock.interval(self._config.every)
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._config.patience is not None and self._since_best >= self._config.patience
+
+    def validate(self) -> Scores:
+        trainer, config = self._trainer, self._config
+        randomness = random_state(trainer.model.device)
+        trainer.model.eval()
+        with trainer.methods.evaluating():
+            scores = score(
+                self._runtime, self._store, config.context, None, self._max_tokens, False, config.batch_size
+            )
+        restore_random_state(randomness, trainer.model.device)
+        self._last_step = trainer.clock.step
+        if trainer.methods.settled:
+            self._judge(scores.loss)
+        return scores
+
+    def _judge(self, loss: float) -> None:
+        if not math.isfinite(loss) or (self.best_loss is not None and loss >= self.best_loss):
+            self._since_best += 1
+            return
+        self.best_loss, self.best_step, self._since_best = loss, self._trainer.clock.step, 0
+        needs_copy = self._config.keep_best and not self._trainer.clock.finished
+        self._best_weights = snapshot(self._trainer.weights_state()) if needs_copy else None
+
+    def restore_best(self) -> int:
+        """Put the best weights into the model, if they are kept. Returns the step that the model is from."""
+        if self._best_weights is None or self.best_step is None:
+            return self._trainer.clock.step
+        self._trainer.load_weights_state(self._best_weights)
+        return self.best_step
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "last_step": self._last_step,
+            "since_best": self._since_best,
+            "best_loss": self.best_loss,
+            "best_step": self.best_step,
+            "best_weights": self._best_weights,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._last_step, self._since_best = state["last_step"], state["since_best"]
+        self.best_loss, self.best_step = state["best_loss"], state["best_step"]
+        self._best_weights = state["best_weights"]
