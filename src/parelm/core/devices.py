@@ -1,5 +1,6 @@
 """Choosing a device, and asking it about memory and randomness."""
 
+import functools
 import sys
 from typing import Any
 
@@ -19,6 +20,13 @@ def choose_device(name: str = "auto") -> torch.device:
     if not present[kind] or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
         raise UserError(f"PyTorch finds no device '{name}' on this machine. Use --device cpu.")
     return torch.device(name)
+
+
+@functools.cache
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -61,7 +62,7 @@ class LlamaRuntime(Runtime):
         import llama_cpp
 
         self._library = library = llama_cpp
-        library._logger.set_verbose(False)
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         library.llama_backend_init()
         settings = library.llama_model_default_params()
         settings.n_gpu_layers = 0

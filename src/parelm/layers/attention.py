@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+# Up to here, plain products are two to four times as fast as the CPU's fused kernel in bfloat16.
+_LONGEST_PLAIN_ATTENTION = 512
+
 
 def rotary_angles(start: int, length: int, head_size: int, base: float, device: torch.device) -> Tensor:
     """[2, length, head_size]: cosines, then sines with the sign that `rotate` needs."""
@@ -17,6 +20,24 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     """Turn channel i together with channel i + size/2, as Hugging Face's Llama does."""
     cos, sin = angles.to(heads.dtype)
     return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention over [batch, heads, length, size]. The queries are the last of the keys' positions."""
+    (_, heads, length, size), keys = query.shape, key.shape[2]
+    groups = heads // key.shape[1]
+    if query.is_cpu and query.dtype == torch.bfloat16 and keys <= _LONGEST_PLAIN_ATTENTION:
+        if groups > 1:
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        hidden = query.new_full((length, keys), -torch.inf).triu(keys - length + 1)
+        scores = torch.baddbmm(hidden, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=size**-0.5)
+        return (scores.softmax(-1) @ value.flatten(0, 1)).view_as(query)
+    visible = (
+        query.new_ones(length, keys, dtype=torch.bool).tril(keys - length) if 1 < length < keys else None
+    )
+    return functional.scaled_dot_product_attention(
+        query, key, value, attn_mask=visible, is_causal=length == keys, enable_gqa=groups > 1
+    )
 
 
 class Attention(nn.Module):
@@ -37,18 +58,8 @@ class Attention(nn.Module):
             for projection in (self.query, self.key, self.value)
         )
         query, key = rotate(query, angles), rotate(key, angles)
-        visible = None
         if past is not None:
             key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
-            if length > 1:
-                visible = x.new_ones(length, key.shape[2], dtype=torch.bool).tril(key.shape[2] - length)
-        mixed = functional.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=visible,
-            is_causal=past is None,
-            enable_gqa=key.shape[1] != query.shape[1],
-        )
+        mixed = attend(query, key, value)
         output = self.out(mixed.transpose(1, 2).reshape(batch, length, -1))
         return functional.dropout(output, self.dropout, self.training), [key, value]

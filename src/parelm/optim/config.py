@@ -11,11 +11,12 @@ from parelm.optim.muon import Muon
 
 OptimizerKind = Literal["adamw", "adam", "sgd", "adadelta", "muon"]
 
-# For a new model, then for one that is already trained.
+_NARROW_WIDTH = 160
+# For a new model up to that width, then for one that is already trained.
 _DEFAULT_RATES: dict[OptimizerKind, tuple[float, float]] = {
     "adamw": (2e-3, 1e-4),
     "adam": (2e-3, 1e-4),
-    "muon": (6e-3, 5e-4),
+    "muon": (1e-2, 5e-4),
     "sgd": (0.1, 0.01),
     "adadelta": (1.0, 0.1),
 }
@@ -47,8 +48,12 @@ class OptimizerConfig(KindConfig):
             return "adamw" if trained else "muon"
         return self.kind
 
-    def chosen_rate(self, trained: bool) -> float:
-        return _DEFAULT_RATES[self.chosen_kind(trained)][trained] if self.lr is None else self.lr
+    def chosen_rate(self, trained: bool, width: int) -> float:
+        if self.lr is not None:
+            return self.lr
+        rate = _DEFAULT_RATES[self.chosen_kind(trained)][trained]
+        # A wider model starts with smaller weights, so the same step would move it further.
+        return rate if trained else rate * min(1.0, _NARROW_WIDTH / width) ** 0.5
 
     def build(
         self, kind: OptimizerKind, parameters: list[nn.Parameter], lr: float, decay: float

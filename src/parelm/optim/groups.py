@@ -34,7 +34,7 @@ class ParameterGroup:
         self._width = width
         # Noam's formula holds the whole rate but for a factor, which is usually 1 or 2.
         noam_default = schedule.kind == "noam" and optimizer.lr is None
-        self._peak_rate = 1.0 if noam_default else optimizer.chosen_rate(trained)
+        self._peak_rate = 1.0 if noam_default else optimizer.chosen_rate(trained, width)
 
         overrides: dict[str, GroupConfig] = {}
         for group in reversed(optimizer.groups):

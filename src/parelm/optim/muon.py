@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parelm.core.devices import has_fast_bf16
+
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 # The typical size of an AdamW update. Matching it lets one rate serve both (Liu et al., 2025).
@@ -17,7 +19,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of each of [count, short, long] near 1, by Newton-Schulz steps."""
     a, b, c = _QUINTIC
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    if x.is_cuda:
+    if has_fast_bf16(x.device):  # The iteration is coarse by design, and loses nothing by it.
         x = x.bfloat16()
     for _ in range(_ITERATIONS):
         gram = x @ x.mT

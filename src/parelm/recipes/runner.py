@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,9 @@ def _finish(
         with atomic(folder.model) as draft:
             shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
     exports = [
-        export_bundle(read_folder(folder.model), export_format, folder.path / NAMES_IN_RUN[export_format])
+        asdict(
+            export_bundle(read_folder(folder.model), export_format, folder.path / NAMES_IN_RUN[export_format])
+        )
         for export_format in dict.fromkeys(recipe.export)
     ]
     finished = []

@@ -16,7 +16,6 @@ from parelm.evaluation.llamacpp import LlamaRuntime
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.evaluation.scoring import score
 from parelm.evaluation.speed import measure_speeds
-from parelm.exporters.exporting import Export
 from parelm.models.folder import WEIGHTS_FILE, read_folder
 from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
@@ -46,7 +45,7 @@ class FinishedStage:
 
 def measure_run(
     stages: Sequence[FinishedStage],
-    exports: Sequence[Export],
+    exports: Sequence[dict[str, Any]],
     stores: dict[str, TokenStore],
     max_tokens: int | None,
     device: torch.device,
@@ -77,12 +76,12 @@ def measure_run(
         stage_rows.append(row)
         running.append((row, runtime))
     for export in exports:
-        row = {"name": Path(export.path).name, "parent": stages[-1].name, **asdict(export)}
+        path, was_run = Path(export["path"]), export["agreement"] is not None
+        row = {"name": path.name, "parent": stages[-1].name, **export, "path": path.name, "run": was_run}
         row |= {key: stage_rows[-1][key] for key in ("parameters", "sparsity")}
-        row |= {"path": row["name"], "run": export.agreement is not None}
-        if export.format == "gguf" and export.agreement is not None:
-            log.info("Measuring %s", row["name"])
-            runtime = LlamaRuntime(Path(export.path))
+        if export["format"] == "gguf" and was_run:
+            log.info("Measuring %s", path.name)
+            runtime = LlamaRuntime(path)
             row |= quality(runtime, bundle.context)
             running.append((row, runtime))
         export_rows.append(row)

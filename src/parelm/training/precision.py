@@ -6,15 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from parelm.core.devices import has_fast_bf16
 from parelm.core.errors import UserError
 
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def choose_precision(name: PrecisionName, device: torch.device) -> PrecisionName:

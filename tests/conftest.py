@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import parelm
+from parelm.evaluation.llamacpp import llama_cpp_installed
+
+from support import tiny
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run tests that need data, the hub or llama.cpp")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --all nothing is skipped, so that a missing resource fails."""
+    if config.getoption("--all"):
+        return
+    available = {"data": "PARELM_DATA" in os.environ, "hub": False, "llama": llama_cpp_installed()}
+    for item in items:
+        for marker, present in available.items():
+            if item.get_closest_marker(marker) and not present:
+                item.add_marker(pytest.mark.skip(reason=f"marked '{marker}'; see docs/development.md"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    return Path(os.environ["PARELM_DATA"])
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    path.write_text(tiny.story(), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(text, tmp_path_factory):
+    """A finished run, which tests must not change."""
+    return parelm.train(tiny.recipe(steps=60), data=text, out=tmp_path_factory.mktemp("trained"))

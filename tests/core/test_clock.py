@@ -1,0 +1,36 @@
+import pytest
+
+from parelm.core.clock import Clock
+from parelm.core.config import parse
+from parelm.core.errors import UserError
+from parelm.training.config import TrainingConfig, ValidationConfig
+
+
+@pytest.mark.parametrize(
+    ("span", "steps"), [(30, 30), ("10%", 20), ("2.5 %", 5), ("2 epochs", 80), ("1epoch", 40)]
+)
+def test_spans_become_steps(span, steps):
+    assert Clock(200, steps_per_epoch=40).steps(ValidationConfig(every=span).every) == steps
+
+
+@pytest.mark.parametrize("span", [0.1, -1, "soon", True])
+def test_an_unclear_span_is_refused(span):
+    with pytest.raises(UserError, match="10%"):
+        parse(ValidationConfig, {"every": span}, "validation")
+
+
+def test_fitting_a_stage_scales_its_absolute_spans():
+    clock = TrainingConfig(steps=1000).clock(batches_per_epoch=100, fit_steps=50)
+    assert (clock.total, clock.steps(200), clock.steps("10%"), clock.steps("2 epochs")) == (50, 10, 5, 10)
+    assert clock.interval(1) == 1
+
+
+def test_epochs_count_accumulated_batches():
+    assert TrainingConfig(epochs=2, accumulation=4).clock(batches_per_epoch=101).total == 51
+
+
+def test_a_timed_stage_ends_when_its_time_is_spent():
+    clock = TrainingConfig(minutes=1).clock(batches_per_epoch=10)
+    while not clock.finished:
+        clock.advance(2.0 if clock.step < 10 else 4.0)
+    assert clock.seconds == 60

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import torch
+
+from parelm.core.errors import UserError
+from parelm.data.streams import STREAMS, ContiguousRows, ShuffledWindows
+
+IDS = np.arange(161)
+
+
+@pytest.mark.parametrize("sampling", STREAMS)
+def test_targets_follow_inputs_and_any_position_resumes(sampling):
+    unbroken = STREAMS[sampling](IDS, 8, 3, seed=1)
+    for _ in range(20):  # Across epoch boundaries: pitfall 18.
+        resumed = STREAMS[sampling](IDS, 8, 3, seed=1)
+        resumed.load_state_dict(unbroken.state_dict())
+        batch = next(unbroken)
+        assert torch.equal(batch.inputs, next(resumed).inputs)
+        assert torch.equal(batch.targets, batch.inputs + 1)
+        assert torch.equal(batch.starts, batch.inputs[:, 0])
+
+
+def test_each_epoch_covers_the_corpus_in_a_new_order():
+    stream = ShuffledWindows(IDS, 8, 4, seed=0)
+    first, *later = (torch.cat([next(stream).targets.flatten() for _ in range(5)]).tolist() for _ in range(4))
+    assert sorted(first) == list(range(1, 161))
+    assert all(epoch != first and len(set(epoch)) >= 156 for epoch in later)
+
+
+def test_contiguous_rows_go_on_until_the_epoch_ends():
+    stream = ContiguousRows(IDS, 16, 2, seed=0)
+    batches = [next(stream) for _ in range(6)]
+    assert torch.cat([batch.inputs for batch in batches[:5]], 1).flatten().tolist() == list(range(160))
+    assert [batch.continues for batch in batches] == [False, True, True, True, True, False]
+
+
+def test_a_corpus_shorter_than_a_window_is_refused():
+    with pytest.raises(UserError, match="161 tokens, too few for one window of 200"):
+        ShuffledWindows(IDS, 200, 1, seed=0)

@@ -1,0 +1,168 @@
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import parelm
+from parelm.core.errors import RunError, UserError
+from parelm.data.tokenizer import Tokenizer
+from parelm.evaluation.llamacpp import LlamaRuntime
+from parelm.exporters import gguf_file, gguf_vocabulary, huggingface
+from parelm.exporters.comparison import PROBE_TEXT
+from parelm.models.folder import Bundle
+from parelm.models.record import record_of
+
+from support import examples, tiny, training
+
+families = pytest.mark.parametrize("family", ["own", *tiny.FAMILIES])
+
+
+def compressed(family):
+    bundle = tiny.bundle(family)
+    training.compress(bundle.model, examples.PRUNE, {"kind": "qat", "bits": 4, "embedding_bits": 8})
+    return bundle
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "llama"])
+def test_transformers_loads_an_export_with_the_same_logits(family, tmp_path):
+    bundle = compressed(family)
+    assert parelm.export(bundle, tmp_path / "hf", format="hf").agreement.logit_error < 1e-4
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(
+        "Zoë sees 12 apples", return_tensors="pt"
+    ).input_ids
+    logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(ids).logits
+    assert ids[0].tolist() == bundle.tokenizer.encode("Zoë sees 12 apples")
+    assert torch.allclose(logits.log_softmax(-1), bundle.model.log_probs(bundle.model(ids).hidden), atol=1e-4)
+
+
+def test_gguf_holds_the_trained_values_and_zeros_and_one_table(tmp_path):
+    """Pitfalls 7, 12 and 13."""
+    bundle = compressed("gpt2")
+    parelm.export(bundle, tmp_path / "a.gguf")
+    tensors = {each.name: each for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    up, name = tensors["blk.1.ffn_up.weight"], "transformer.h.1.mlp.c_fc.weight"
+    values = gguf.dequantize(up.data, up.tensor_type).T
+    assert (up.tensor_type.name, tensors["token_embd.weight"].tensor_type.name) == ("Q4_0", "Q8_0")
+    assert np.array_equal(values, bundle.model.get_parameter(name).detach().numpy())
+    assert not values[~record_of(bundle.model).masks[name].numpy()].any()
+    assert "output.weight" not in tensors
+
+
+@pytest.mark.llama
+@families
+@pytest.mark.parametrize("quantized", [False, True])
+def test_llama_cpp_scores_an_export_as_pytorch_does(family, quantized, text, tmp_path):
+    bundle = compressed(family) if quantized else tiny.bundle(family)
+    assert len(parelm.export(bundle, tmp_path / "a.gguf").agreement.lengths) == 6
+    ours, theirs = (
+        parelm.evaluate(each, text, context=100, max_tokens=400) for each in (bundle, tmp_path / "a.gguf")
+    )
+    assert (theirs.tokens, theirs.bits_per_byte) == (ours.tokens, pytest.approx(ours.bits_per_byte, rel=2e-3))
+
+
+def sentencepiece_style():
+    """A BPE with byte fallback and a begin token, as Llama 2 and its descendants have."""
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=380, special_tokens=specials, show_progress=False)
+    trained.train_from_iterator(tiny.story().splitlines(), trainer)
+    model = Tokenizer(trained, {"eos_token": "</s>"}).definition["model"]
+    merges = [tuple(merge) for merge in model["merges"]]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(model["vocab"], merges, unk_token="<unk>", byte_fallback=True)
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Metaspace()]
+    )
+    backend.add_special_tokens(specials[:3])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return Tokenizer(backend, {"eos_token": "</s>", "bos_token": "<s>"})
+
+
+def qwen_style():
+    backend = tiny.tokenizer(text=tiny.story() + PROBE_TEXT * 99, vocab_size=500).backend
+    backend.pre_tokenizer = transformers.Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
+    return Tokenizer(backend, {"eos_token": "<|endoftext|>"})
+
+
+@pytest.mark.llama
+@pytest.mark.parametrize("kind", ["bpe", "byte", "char", sentencepiece_style, qwen_style])
+def test_an_exported_tokenizer_gives_the_same_ids_in_llama_cpp(kind, tmp_path):
+    """Pitfall 28."""
+    tokenizer = tiny.tokenizer(kind) if isinstance(kind, str) else kind()
+    parelm.export(Bundle(tiny.model(vocab_size=tokenizer.vocab_size), tokenizer, 64), tmp_path / "a.gguf")
+    runtime, text = LlamaRuntime(tmp_path / "a.gguf"), tiny.story(seed=5).replace("town. ", "town.  \n\n ")
+    assert runtime.codec.encode(text) == tokenizer.encode(text)
+    assert runtime.codec.decode(tokenizer.encode(text)) == tokenizer.decode(tokenizer.encode(text))
+    assert runtime.codec.bos_id == tokenizer.bos_id
+
+
+def test_a_word_tokenizer_is_refused_with_the_reason(tmp_path):
+    """Pitfall 28."""
+    with pytest.raises(UserError, match="cannot reproduce a WordLevel tokenizer"):
+        parelm.export(tiny.bundle(kind="word"), tmp_path / "a.gguf")
+
+
+@pytest.mark.llama
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_wrong_gguf_fails_the_export_and_is_not_left_behind(quantized, tmp_path, monkeypatch):
+    """Pitfall 27."""
+    monkeypatch.setattr(gguf_file, "_row_order", lambda *_: slice(None))
+    with pytest.raises(RunError, match="logits differ"):
+        parelm.export(compressed("llama") if quantized else tiny.bundle(), tmp_path / "a.gguf")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.llama
+def test_a_wrong_splitting_rule_fails_the_export(tmp_path, monkeypatch):
+    monkeypatch.setitem(gguf_vocabulary._PRE_TOKENIZERS, ("gpt2_rule",), "qwen2")
+    tokenizer = tiny.tokenizer(text=PROBE_TEXT * 9, vocab_size=500)
+    with pytest.raises(RunError, match="tokenizes differently"):
+        parelm.export(Bundle(tiny.model(vocab_size=tokenizer.vocab_size), tokenizer, 64), tmp_path / "a.gguf")
+
+
+def test_a_wrong_hugging_face_config_fails_the_export(tmp_path, monkeypatch):
+    """Pitfall 27. A wrong rotary base shows only at some lengths."""
+    bundle = tiny.bundle()
+    layout = huggingface.exported(bundle)
+    layout.config["rope_parameters"]["rope_theta"] = 5000.0
+    monkeypatch.setattr(huggingface, "exported", lambda _: layout)
+    with pytest.raises(RunError, match="logits differ"):
+        parelm.export(bundle, tmp_path / "hf", format="hf")
+    assert not any(tmp_path.iterdir())
+
+
+def test_padding_rows_cannot_be_sampled_from_an_export(tmp_path):
+    """Pitfall 22."""
+    bundle = tiny.bundle("llama", padding=7)
+    size = bundle.tokenizer.vocab_size
+    parelm.export(bundle, tmp_path / "a.gguf")
+    parelm.export(bundle, tmp_path / "hf", format="hf")
+    rows = {each.name: each.shape[-1] for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    assert rows["token_embd.weight"] == rows["output.weight"] == size
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "hf").suppress_tokens == list(
+        range(size, size + 7)
+    )
+
+
+def test_without_llama_cpp_the_file_is_written_and_said_not_to_be_run(text, tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_file, "llama_cpp_installed", lambda: False)
+    (row,) = parelm.train(tiny.recipe() | {"export": "gguf"}, data=text, out=tmp_path).report["exports"]
+    assert (row["run"], row["bytes"]) == (False, (tmp_path / "model.gguf").stat().st_size)
+    assert "valid" not in row
+
+
+def test_rounding_on_export_leaves_the_model_alone(tmp_path):
+    bundle = tiny.bundle()
+    sizes = [
+        parelm.export(bundle, tmp_path / f"{kind}.gguf", weights=kind).bytes
+        for kind in ("q4_0", "q8_0", "f16", "f32")
+    ]
+    assert sizes == sorted(set(sizes))
+    assert tiny.same_tensors(bundle.model.state_dict(), tiny.bundle().model.state_dict())
+    with pytest.raises(UserError, match="already exists"):
+        parelm.export(bundle, tmp_path / "f16.gguf")

@@ -1,0 +1,35 @@
+import pytest
+
+import parelm
+
+pytestmark = [pytest.mark.hub, pytest.mark.data]
+PERPLEXITIES = {"distilbert/distilgpt2": 51.22, "HuggingFaceTB/SmolLM2-135M": 20.93}
+
+
+@pytest.mark.parametrize("name", PERPLEXITIES)
+def test_perplexity_equals_that_measured_with_transformers(name, real_data):
+    text = real_data / "wikitext-2-raw/test.txt"
+    scores = parelm.evaluate(name, text, context=512, max_tokens=4096, separate_windows=True)
+    assert (scores.tokens, round(scores.perplexity, 2)) == (4088, PERPLEXITIES[name])
+
+
+@pytest.mark.llama
+@pytest.mark.parametrize("name", PERPLEXITIES)
+def test_a_pruned_and_quantized_model_runs_in_llama_cpp(name, real_data, tmp_path):
+    overrides = {
+        "methods": [
+            {"kind": "gradual_magnitude", "sparsity": 0.1},
+            {"kind": "qat", "bits": 4, "embedding_bits": 8},
+        ],
+        "batch_size": 2,
+        "validation": {"every": "100%", "max_tokens": 512},
+        "report": {"max_tokens": 1024, "speed": False},
+        "export": "gguf",
+    }
+    report = parelm.train(
+        "lm", overrides, model=name, data=real_data / "sgd/text/valid.txt", steps=6, out=tmp_path
+    ).report
+    (stage,), (exported,) = report["stages"], report["exports"]
+    assert stage["valid"]["loss"] < stage["before_recovery"]["loss"]
+    assert exported["valid"]["loss"] == pytest.approx(stage["valid"]["loss"], rel=0.02)
+    assert exported["bytes"] < stage["parameters"]

@@ -1,0 +1,37 @@
+"""Runs a recipe in a child process that is sent SIGKILL at a chosen moment."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+
+import parelm.api
+from parelm.data.streams import Stream
+
+
+def _train_until(moment, recipe, data, out):
+    """A moment is a batch being drawn or a file being flushed, so kills land in steps and in saves."""
+    moments = itertools.count(1)
+
+    def fatal(function):
+        def wrapper(*arguments):
+            if next(moments) == moment:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments)
+
+        return wrapper
+
+    os.fsync = fatal(os.fsync)
+    Stream.__next__ = fatal(Stream.__next__)
+    parelm.api.train(recipe, data=data, out=out)
+
+
+def train_until(moment, recipe, data, out):
+    """Whether the run finished before the moment came."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["parelm.api", "torch._dynamo"])
+    child = context.Process(target=_train_until, args=(moment, recipe, data, out))
+    child.start()
+    child.join()
+    assert child.exitcode in (0, -signal.SIGKILL)
+    return child.exitcode == 0

@@ -1,0 +1,104 @@
+"""Tiny but real text, models and recipes."""
+
+import json
+import random
+
+import torch
+from safetensors.torch import load_file
+
+from parelm.data.streams import Batch
+from parelm.data.tokenizer_training import TokenizerConfig, train_tokenizer
+from parelm.models.folder import Bundle
+from parelm.models.huggingface import HuggingFaceConfig
+from parelm.models.transformer import TransformerConfig
+
+MODEL = {"kind": "transformer", "layers": 2, "width": 32, "heads": 2, "kv_heads": 1, "ffn_width": 64}
+_ROTARY = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+FAMILIES = {
+    "gpt2": {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128},
+    "llama": {"model_type": "llama", **_ROTARY},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, **_ROTARY},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, **_ROTARY},
+}
+
+
+def story(sentences=600, seed=0):
+    """Text with structure enough for a tiny model to learn in a few steps."""
+    pick = random.Random(seed).choice
+    subjects = ["The cat", "A miller", "Zoë", "The river", "Nobody", "Our teacher"]
+    verbs = ["sees", "carries", "forgets", "counts", "doesn't like"]
+    things = ["the bridge", "12 apples", "a café", "the morning", "some bread", "the town"]
+    ends = [". ", ". ", ".\n"]
+    return "".join(f"{pick(subjects)} {pick(verbs)} {pick(things)}{pick(ends)}" for _ in range(sentences))
+
+
+def tokenizer(kind="bpe", text=None, vocab_size=320):
+    config = TokenizerConfig(kind=kind, vocab_size=vocab_size if kind == "bpe" else None)
+    return train_tokenizer(config, [text or story()])
+
+
+def scramble(model, seed=0):
+    """Fresh models have zeroed projections and unit gains, which would hide most mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim > 1:
+                parameter.copy_(noise * 0.15)
+            else:
+                parameter.add_(noise * 0.1)
+    return model.eval()
+
+
+def model(family="own", vocab_size=50, seed=0, **settings):
+    torch.manual_seed(seed)
+    if family == "own":
+        config = TransformerConfig(**MODEL | settings)
+    else:
+        config = HuggingFaceConfig(config=FAMILIES[family] | settings)
+    return scramble(config.build(vocab_size), seed)
+
+
+def bundle(family="own", kind="bpe", padding=0, **settings):
+    words = tokenizer(kind)
+    if padding:
+        config = HuggingFaceConfig(config=FAMILIES[family] | {"vocab_size": words.vocab_size + padding})
+        return Bundle(scramble(config.build(words.vocab_size)), words, 128)
+    return Bundle(model(family, words.vocab_size, **settings), words, 128)
+
+
+def batch(rows=4, length=12, vocab_size=50, seed=0):
+    ids = torch.randint(vocab_size, (rows, length + 1), generator=torch.Generator().manual_seed(seed))
+    return Batch(ids[:, :-1], ids[:, 1:].clone())
+
+
+def recipe(*later_stages, **first_stage):
+    first = {"name": "base", "model": MODEL, "steps": 6, "batch_size": 4} | first_stage
+    return {
+        "device": "cpu",
+        "precision": "fp32",
+        "data": {"tokenizer": {"kind": "auto", "vocab_size": 320}, "context": 16},
+        "stages": [{key: value for key, value in first.items() if value is not None}, *later_stages],
+        "logging": {"tensorboard": False, "every": 1},
+        "report": {"speed": False},
+    }
+
+
+def stored_weights(folder):
+    return load_file(folder / "model" / "model.safetensors")
+
+
+def same_tensors(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def metrics(folder, split="train"):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [row for row in rows if row["split"] == split]

@@ -1,0 +1,38 @@
+"""Builds a trainer by hand, for tests that look inside a step."""
+
+import numpy as np
+import torch
+
+from parelm.compression.base import MethodSetting
+from parelm.compression.stack import MethodStack
+from parelm.data.streams import ShuffledWindows
+from parelm.objectives.causal import Causal
+from parelm.training.config import TrainingConfig
+from parelm.training.loop import Trainer
+from parelm.training.precision import Precision
+
+CPU = torch.device("cpu")
+
+
+def trainer(model, objective=None, precision="fp32", **settings):
+    config = TrainingConfig(**{"steps": 10, "batch_size": 4} | settings)
+    ids = np.random.default_rng(0).integers(1, 4, size=2000).cumsum() % model.vocab_size
+    stream = ShuffledWindows(ids, 12, config.batch_size, seed=0)
+    clock = config.clock(stream.batches_per_epoch)
+    methods = MethodStack(model, config.methods, MethodSetting(clock))
+    return Trainer(
+        config, model, objective or Causal(), methods, stream, clock, Precision(precision, CPU), False
+    )
+
+
+def compress(model, *methods, steps=6):
+    """Train with the methods, and finalize."""
+    loop = trainer(model, methods=list(methods), steps=steps)
+    for _ in loop.steps():
+        pass
+    loop.methods.finalize()
+    return model.eval()
+
+
+def gradients(model):
+    return torch.cat([each.grad.flatten() for each in model.parameters()])

@@ -1,0 +1,74 @@
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import parelm
+
+from support import examples, killing, tiny
+
+
+@pytest.fixture
+def overfitting(tmp_path):
+    """Validation text of another kind, on which the model gets worse as it trains."""
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.txt").write_text(tiny.story(), "utf-8")
+    (tmp_path / "data/valid.txt").write_text("XQJ#W%K+V=" * 30)
+    return tmp_path / "data"
+
+
+def test_patience_stops_and_the_best_model_is_kept_across_a_resume(overfitting, tmp_path):
+    recipe = tiny.recipe(steps=100, validation={"every": 2, "patience": 4}) | {"checkpoint": {"every": 1}}
+    assert not killing.train_until(60, recipe, overfitting, tmp_path / "run")
+    assert 2 < tiny.metrics(tmp_path / "run")[-1]["step"] < 10
+    stage = parelm.train(recipe, data=overfitting, out=tmp_path / "run").report["stages"][0]
+    losses = {row["step"]: row["loss"] for row in tiny.metrics(tmp_path / "run", "valid")}
+    best = min(losses, key=losses.get)
+    assert (stage["training"]["kept_step"], stage["training"]["steps"]) == (best, best + 8)
+    assert stage["valid"]["loss"] == pytest.approx(losses[best])
+
+
+def test_a_model_partway_up_the_ramp_is_never_the_best(overfitting, tmp_path):
+    recipe = tiny.recipe(steps=20, methods=[examples.PRUNE], validation={"every": 1, "patience": 2})
+    stage = parelm.train(recipe, data=overfitting, out=tmp_path / "run").report["stages"][0]
+    assert stage["training"]["kept_step"] >= 15
+    assert stage["valid"]["loss"] == pytest.approx(
+        tiny.metrics(tmp_path / "run", "valid")[stage["training"]["kept_step"] - 1]["loss"]
+    )
+
+
+def test_validation_and_test_text_never_steer_training(text, overfitting, tmp_path):
+    def weights(name, validation, test):
+        recipe = tiny.recipe(
+            model=tiny.MODEL | {"dropout": 0.3}, validation=validation | {"keep_best": False}
+        )
+        run = parelm.train(recipe, data=text, test=test, out=tmp_path / name)
+        return tiny.stored_weights(run.folder)
+
+    often = weights("often", {"every": 1, "context": 7, "batch_size": 3}, overfitting / "valid.txt")
+    assert tiny.same_tensors(often, weights("once", {"every": "100%"}, None))
+
+
+def test_metrics_reach_the_log_and_tensorboard(text, tmp_path):
+    stage = {
+        "name": "small",
+        "steps": 4,
+        "objective": {"kind": "distill", "teacher": "base"},
+        "methods": [examples.PRUNE],
+    }
+    parelm.train(tiny.recipe(stage) | {"logging": {"every": 2, "histograms": True}}, data=text, out=tmp_path)
+    row = tiny.metrics(tmp_path)[-1]
+    board = EventAccumulator(str(tmp_path / "tensorboard/small")).Reload()
+    for name in (
+        "loss",
+        "teacher_loss",
+        "teacher_weight",
+        "lr",
+        "gradient_norm",
+        "parameter_norm",
+        "sparsity",
+        "peak_memory_bytes",
+    ):
+        events = board.Scalars(f"train/{name}")
+        assert ([event.step for event in events], events[-1].value) == ([2, 4], pytest.approx(row[name]))
+        assert row[name] > 0
+    assert board.Scalars("gradual_magnitude/sparsity")[-1].value == pytest.approx(0.6, abs=0.01)
+    assert "weights/embedding.weight" in board.Tags()["histograms"]

@@ -1,0 +1,95 @@
+"""A run that is killed and started again ends as an unbroken one does. Pitfalls 15, 18 and 19."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import parelm
+
+from support import examples, killing, tiny
+
+PARTS = examples.every_part()
+
+
+@pytest.fixture(scope="module")
+def short_text(tmp_path_factory):
+    """An epoch is about six steps, so the kills fall on both sides of its end."""
+    path = tmp_path_factory.mktemp("short") / "story.txt"
+    path.write_text(tiny.story(45), encoding="utf-8")
+    return path
+
+
+def two_stages(stage, steps=14):
+    second = {"name": "second", "steps": steps, "batch_size": 4, "validation": {"every": 3}, **stage}
+    recipe = tiny.recipe(second, model=tiny.MODEL | {"dropout": 0.2}, steps=3)
+    return recipe | {"checkpoint": {"every": 2}}
+
+
+def history(folder):
+    return [
+        (row["stage"], row["step"], row["loss"])
+        for split in ("train", "valid")
+        for row in tiny.metrics(folder, split)
+    ]
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_kills_in_steps_and_saves_change_no_bit(part, short_text, tmp_path):
+    recipe, chance = two_stages(PARTS[part]), random.Random(part)
+    assert killing.train_until(None, recipe, short_text, tmp_path / "unbroken")
+    resumed_from = set()
+    while not killing.train_until(chance.randint(17, 34), recipe, short_text, tmp_path / "killed"):
+        resumed_from.add(max((path.name for path in tmp_path.glob("killed/checkpoints/stage-*")), default=""))
+    assert any("stage-002" in name and 2 <= int(name[-2:]) <= 10 for name in resumed_from)
+    weights = tiny.stored_weights(tmp_path / "killed")
+    assert tiny.same_tensors(weights, tiny.stored_weights(tmp_path / "unbroken"))
+    assert history(tmp_path / "killed") == history(tmp_path / "unbroken")
+    base = tmp_path / "killed/stages/base/model.safetensors"
+    assert base.read_bytes() != (tmp_path / "killed/model/model.safetensors").read_bytes()
+
+
+def test_a_timed_stage_resumes_with_the_time_that_is_left(short_text, tmp_path):
+    recipe = tiny.recipe(steps=None, minutes=0.02) | {"checkpoint": {"every": 1}}
+    assert not killing.train_until(50, recipe, short_text, tmp_path)
+    first_row = tiny.metrics(tmp_path)[0]
+    run = parelm.train(recipe, data=short_text, out=tmp_path)
+    assert tiny.metrics(tmp_path)[0] == first_row
+    assert run.report["stages"][0]["training"]["steps"] == len(tiny.metrics(tmp_path))
+
+
+def test_signals_from_outside_lose_nothing(short_text, tmp_path):
+    recipe = two_stages(PARTS["method:qat"], steps=120) | {"checkpoint": {"every": 25}}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    out = tmp_path / "stopped"
+    command = [
+        sys.executable,
+        "-m",
+        "parelm",
+        "train",
+        tmp_path / "recipe.yaml",
+        "--data",
+        short_text,
+        "--out",
+        out,
+    ]
+    for number, rows, status in (
+        (signal.SIGINT, 20, 130),
+        (signal.SIGKILL, 60, -9),
+        (signal.SIGTERM, 100, 130),
+    ):
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            log = out / "metrics.jsonl"
+            while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= rows):
+                time.sleep(0.002)
+            process.send_signal(number)
+            message = process.communicate()[1]
+        assert process.returncode == status
+        assert status != 130 or f"Saved step {tiny.metrics(out)[-1]['step']} of second" in message
+    for folder in (out, tmp_path / "unbroken"):
+        parelm.train(recipe, data=short_text, out=folder)
+    assert tiny.same_tensors(tiny.stored_weights(out), tiny.stored_weights(tmp_path / "unbroken"))
