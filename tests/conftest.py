@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,12 @@ def pytest_collection_modifyitems(config, items):
     """With --all nothing is skipped, so that a missing resource fails."""
     if config.getoption("--all"):
         return
-    available = {"data": "PARELM_DATA" in os.environ, "hub": False, "llama": llama_cpp_installed()}
+    available = {
+        "data": "PARELM_DATA" in os.environ,
+        "hub": False,
+        "llama": llama_cpp_installed(),
+        "triton": find_spec("triton") is not None,
+    }
     for item in items:
         for marker, present in available.items():
             if item.get_closest_marker(marker) and not present:

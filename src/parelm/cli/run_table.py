@@ -11,10 +11,13 @@ def print_report(report: dict[str, Any], folder: str) -> None:
         "parameters": lambda row: f"{row['parameters']:,}",
         "sparsity": lambda row: f"{row['sparsity']:.0%}",
         "on disk": lambda row: format_bytes(row["bytes"]),
+        "32-bit\nwords": lambda row: f"{row['micronet']['size']:,.0f}",
+        "operations\na token": lambda row: f"{row['micronet']['operations']:,.0f}",
         "before recovery\nbits/byte": lambda row: f"{row['before_recovery']['bits_per_byte']:.4f}",
         "valid\nbits/byte": lambda row: f"{row['valid']['bits_per_byte']:.4f}",
         "valid\nperplexity": lambda row: f"{row['valid']['perplexity']:.2f}",
         "test\nbits/byte": lambda row: f"{row['test']['bits_per_byte']:.4f}",
+        "test\nperplexity": lambda row: f"{row['test']['perplexity']:.2f}",
         "prompt\ntokens/s": lambda row: format_rate(row["speed"]["prompt"]),
         "decode\ntokens/s": lambda row: format_rate(row["speed"]["decode"]),
     }

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from parelm.compression.base import AnyMethod, MethodConfig, MethodSetting
+from parelm.compression.base import MethodConfig, MethodList, MethodSetting
 from parelm.compression.stack import MethodStack
 from parelm.core.clock import Clock
-from parelm.core.config import Config, OneOrMany, parse
+from parelm.core.config import Config, parse
 from parelm.core.errors import UserError
 
 
 class _Methods(Config):
-    methods: Annotated[list[AnyMethod], OneOrMany]
+    methods: MethodList
 
 
 class Attachment:
@@ -36,6 +36,10 @@ class Attachment:
         """What your optimizer should train. Methods train their own parameters, such as gates."""
         theirs = {each for group in self._groups.values() for each in group.parameters.values()}
         return [each for each in self._model.parameters() if each not in theirs]
+
+    def observe(self, hidden: Tensor, targets: Tensor) -> None:
+        """Show the Hebbian update the states that the output layer read, and the tokens that came next."""
+        self._stack.observe(hidden.detach(), targets)
 
     def penalty(self) -> Tensor | float:
         penalty = self._stack.penalty()

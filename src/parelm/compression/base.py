@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import AfterValidator, BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
 
 from parelm.core.clock import Clock
+from parelm.core.config import OneOrMany
 from parelm.core.registry import PartConfig, Registry
 from parelm.data.streams import Batch
 from parelm.optim.groups import ParameterGroup
@@ -92,6 +93,10 @@ class MethodConfig(PartConfig):
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         raise NotImplementedError
 
+    def expand(self) -> list["MethodConfig"]:
+        """The methods that this entry stands for. A recipe holds those, and so no longer needs its file."""
+        return [self]
+
     def rehearse(self, model: nn.Module) -> None:
         """Before any training, on a scratch model: raise UserError if the method cannot apply to it.
 
@@ -101,3 +106,10 @@ class MethodConfig(PartConfig):
 
 METHODS = Registry("method", MethodConfig, "parelm.compression")
 AnyMethod = Annotated[SerializeAsAny[MethodConfig], BeforeValidator(METHODS.parse)]
+
+
+def _expand(configs: list[MethodConfig]) -> list[MethodConfig]:
+    return [part for config in configs for part in config.expand()]
+
+
+MethodList = Annotated[list[AnyMethod], OneOrMany, AfterValidator(_expand)]

@@ -1,15 +1,20 @@
 """Gradual magnitude pruning: the smallest weights go first, and never come back."""
 
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
 import torch
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting, Phase
-from parelm.compression.masks import drop_lowest_overall, pruned_count
+from parelm.compression.masks import drop_lowest_overall, magnitudes, pruned_count
 from parelm.compression.ramp import RampConfig
+from parelm.compression.sparsity_patterns import KeepInGroups, SparsityPattern, read_pattern
 from parelm.compression.targets import TargetedConfig
 from parelm.core.clock import Clock
+from parelm.core.config import ProperFraction
+from parelm.core.patterns import settings_by_name
 from parelm.models.record import record_of
 from parelm.models.weights import Weight
 
@@ -20,6 +25,45 @@ class GradualMagnitudeConfig(RampConfig, TargetedConfig):
     kind: str = "gradual_magnitude"
     scope: Literal["tensor", "global"] = "tensor"
     embeddings: bool = False
+    per_tensor: dict[str, ProperFraction] = Field(default_factory=dict)  # Patterns, and their own sparsity.
+    pattern: str | None = None  # `2:4` keeps two of every four inputs; `4x8` prunes whole blocks.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_sparsity_from_pattern(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and isinstance(
+            pattern := read_pattern(values.get("pattern")), KeepInGroups
+        ):
+            return {"sparsity": pattern.sparsity, **values}
+        return values
+
+    @model_validator(mode="after")
+    def _check_goals(self) -> Self:
+        if self.per_tensor and self.scope == "global":
+            raise ValueError(
+                "a global ranking decides each tensor's sparsity, so drop 'per_tensor' or 'scope'"
+            )
+        pattern = read_pattern(self.pattern)
+        if isinstance(pattern, KeepInGroups) and (
+            self.per_tensor or abs(self.sparsity - pattern.sparsity) > 1e-9
+        ):
+            raise ValueError(f"the pattern {self.pattern} fixes the sparsity, so leave that out")
+        return self
+
+    def goals(self, model: nn.Module) -> list[tuple[list[Weight], float]]:
+        """The weights that are ranked together, and their final sparsity."""
+        weights = self.chosen_weights(model)
+        for weight in weights:
+            read_pattern(self.pattern).check(weight)
+        if self.scope == "global":
+            return [(weights, self.sparsity)]
+        own = settings_by_name(
+            [weight.name for weight in weights], self.per_tensor, f"{self.kind}.per_tensor"
+        )
+        return [([weight], own.get(weight.name, self.sparsity)) for weight in weights]
+
+    def rehearse(self, model: nn.Module) -> None:
+        self.goals(model)
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "GradualMagnitude":
         return GradualMagnitude(self, model, setting.clock)
@@ -29,14 +73,11 @@ class GradualMagnitude(Method):
     def __init__(self, config: GradualMagnitudeConfig, model: nn.Module, clock: Clock) -> None:
         self._config = config
         self._clock = clock
+        self._pattern: SparsityPattern = read_pattern(config.pattern)
         self._masks = record_of(model).masks
-        weights = config.chosen_weights(model)
-        self._ranked_together = [weights] if config.scope == "global" else [[weight] for weight in weights]
+        self._goals = config.goals(model)
         # A model that is already sparse ramps on from where it is.
-        self._initial = [
-            max(config.initial_sparsity, self._pruned(group) / _size(group))
-            for group in self._ranked_together
-        ]
+        self._initial = [max(config.initial_sparsity, self._sparsity(group)) for group, _ in self._goals]
         self._progress: float | None = None
         self.after_step()
 
@@ -55,32 +96,33 @@ class GradualMagnitude(Method):
 
     def _prune_to(self, progress: float) -> None:
         self._progress = progress
-        for group, initial in zip(self._ranked_together, self._initial, strict=True):
-            count = pruned_count(initial + (self._config.sparsity - initial) * progress, _size(group))
-            if count > self._pruned(group):
-                masks = drop_lowest_overall([self._scores(weight) for weight in group], count)
-                self._masks.update({weight.name: mask for weight, mask in zip(group, masks, strict=True)})
+        for (group, final), initial in zip(self._goals, self._initial, strict=True):
+            sparsity = final + (min(initial, final) - final) * (1 - progress)
+            if sparsity == 0:
+                continue
+            scores = [self._pattern.scores(weight, magnitudes(weight, self._masks)) for weight in group]
+            count = pruned_count(sparsity, sum(map(torch.numel, scores)))
+            if progress == 1 and isinstance(self._pattern, KeepInGroups):
+                count = sum(
+                    int(each.isfinite().sum()) for each in scores
+                )  # Also if earlier masks were uneven.
+            for weight, units in zip(group, drop_lowest_overall(scores, count), strict=True):
+                self._narrow(weight, self._pattern.mask(weight, units))
 
-    def _scores(self, weight: Weight) -> Tensor:
-        magnitudes = weight.parameter.detach().abs()
-        if weight.name in self._masks:
-            return torch.where(self._masks[weight.name].to(magnitudes.device), magnitudes, -1.0)
-        return magnitudes
+    def _narrow(self, weight: Weight, mask: Tensor) -> None:
+        old = self._masks.get(weight.name)
+        self._masks[weight.name] = mask if old is None else mask & old.to(mask.device)
 
-    def _pruned(self, group: list[Weight]) -> int:
-        masks = [self._masks[weight.name] for weight in group if weight.name in self._masks]
-        return sum(mask.numel() - int(mask.count_nonzero()) for mask in masks)
+    def _sparsity(self, weights: list[Weight]) -> float:
+        masks = [self._masks[weight.name] for weight in weights if weight.name in self._masks]
+        pruned = sum(mask.numel() - int(mask.count_nonzero()) for mask in masks)
+        return pruned / sum(weight.parameter.numel() for weight in weights)
 
     def metrics(self) -> dict[str, float]:
-        weights = [weight for group in self._ranked_together for weight in group]
-        return {"sparsity": self._pruned(weights) / _size(weights)}
+        return {"sparsity": self._sparsity([weight for group, _ in self._goals for weight in group])}
 
     def state_dict(self) -> dict[str, Any]:
         return {"progress": self._progress}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._progress = state["progress"]
-
-
-def _size(group: list[Weight]) -> int:
-    return sum(weight.parameter.numel() for weight in group)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from parelm.compression.base import Method
 from parelm.models.record import record_of
+from parelm.models.weights import Weight
 
 
 def pruned_count(sparsity: float, size: int) -> int:
@@ -16,12 +18,18 @@ def pruned_count(sparsity: float, size: int) -> int:
     return min(size, math.floor(round(sparsity * size, 6)))
 
 
+def magnitudes(weight: Weight, masks: dict[str, Tensor]) -> Tensor:
+    """With −1 for weights that are already pruned, so that they stay the lowest."""
+    found = weight.parameter.detach().abs()
+    return torch.where(masks[weight.name].to(found.device), found, -1.0) if weight.name in masks else found
+
+
 def drop_lowest(scores: Tensor, count: int) -> Tensor:
     """A mask without exactly `count` entries. Ties go by position, so every process would agree."""
     flat = scores.flatten()
     if count <= 0:
         return torch.ones_like(scores, dtype=torch.bool)
-    threshold = flat.cpu().kthvalue(count).values.to(flat.device)
+    threshold = float(np.partition(flat.cpu().numpy(), count - 1)[count - 1])  # Far faster than kthvalue.
     keep = flat > threshold
     tied_to_keep = len(flat) - count - int(keep.count_nonzero())
     if tied_to_keep > 0:

@@ -27,6 +27,10 @@ def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
     for earlier, later in itertools.pairwise(configs):
         if later.phase < earlier.phase:
             raise UserError(f"{later.kind} would undo the work of {earlier.kind}. List {later.kind} first.")
+        if earlier.phase == Phase.RESTRUCTURE < later.phase:
+            raise UserError(
+                f"{earlier.kind} changes shapes when it ends, so {later.kind} must go in a later stage."
+            )
     for config in configs:
         # An update in a later stage is safe: the held masks and grids are applied after it.
         if Phase.UPDATE < config.phase < reached:
@@ -55,7 +59,10 @@ class MethodStack(Method):
                 if twice := names & taken:
                     raise UserError(f"Two methods quantize {min(twice)}. Give them separate targets.")
                 taken |= names
-        self._add("held_grid", HoldGrid(model, {name: held[name] for name in held if name not in taken}))
+        self._add(
+            "held_grid",
+            HoldGrid(model, {name: held[name] for name in held if name not in taken}, on_grid=True),
+        )
 
     def _add(self, kind: str, method: Method) -> Method:
         others = sum(key.partition("#")[0] == kind for key in self._methods)

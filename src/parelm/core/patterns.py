@@ -1,9 +1,12 @@
 """Choosing parameters by name, with shell-style patterns such as `blocks.*.ffn.*`."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from parelm.core.errors import UserError
+
+T = TypeVar("T")
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -23,3 +26,12 @@ def select(names: Collection[str], patterns: Iterable[str], setting: str) -> lis
             )
         chosen.update(found)
     return [name for name in names if name in chosen]
+
+
+def settings_by_name(names: Collection[str], by_pattern: Mapping[str, T], setting: str) -> dict[str, T]:
+    """For each name that a pattern matches, the value of the first such pattern."""
+    found: dict[str, T] = {}
+    for pattern, value in by_pattern.items():
+        for name in select(names, [pattern], setting):
+            found.setdefault(name, value)
+    return found

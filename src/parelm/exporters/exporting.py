@@ -11,6 +11,7 @@ from parelm.evaluation.llamacpp import INSTALL_HINT
 from parelm.exporters.comparison import Agreement
 from parelm.exporters.gguf_file import check_gguf, compare_gguf, write_gguf
 from parelm.exporters.huggingface import compare_huggingface, write_huggingface
+from parelm.exporters.layout import exported
 from parelm.models.folder import Bundle
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def check_export(bundle: Bundle, export_format: str) -> None:
     if export_format == "gguf":
         check_gguf(bundle)
     else:
-        bundle.model.huggingface_layout()
+        exported(bundle)
 
 
 def export_bundle(bundle: Bundle, export_format: str, path: Path, half: bool = True) -> Export:

@@ -1,5 +1,6 @@
 """Writes GGUF. A quantized tensor is written from its stored codes, and is never rounded a second time."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ from parelm.models.folder import Bundle
 from parelm.models.record import record_of
 from parelm.models.weights import Weight
 
+log = logging.getLogger(__name__)
+
 # llama.cpp keeps keys and values in float16, and rounds activations to 8 bits before a quantized product.
 _FLOAT_TOLERANCE = 0.02
 _QUANTIZED_TOLERANCE = 0.15
@@ -35,6 +38,10 @@ def write_gguf(bundle: Bundle, path: Path, half: bool = True) -> None:
     """With `half`, matrices that are not quantized are written as float16."""
     layout = exported(bundle)
     architecture = architecture_of(layout.config)
+    if any(not isinstance(each.format, BlockFormat) for each in layout.quantized.values()):
+        log.warning(
+            "GGUF has no range-based formats, so those tensors are written as floats. Use qat to shrink it"
+        )
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture.family])
     architecture.describe(writer)
     add_vocabulary(writer, bundle.tokenizer)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from parelm.core.errors import UserError
 from parelm.layers.formats import Quantized
 from parelm.models.folder import Bundle
 from parelm.models.packing import check_record
 from parelm.models.record import record_of
+from parelm.models.structure import describe_structure
 from parelm.models.weights import Weight, weights_of
 
 
@@ -19,6 +21,11 @@ class Exported:
 
 def exported(bundle: Bundle) -> Exported:
     config, names = bundle.model.huggingface_layout()
+    if edits := describe_structure(bundle.model):
+        raise UserError(
+            f"{edits[0]['module']} is {edits[0]['edit'].replace('_', ' ')}, which transformers and llama.cpp have "
+            "no layer for. Use the model folder, which `parelm eval` and `generate` run."
+        )
     tokenizer, record, weights = bundle.tokenizer, record_of(bundle.model), weights_of(bundle.model)
     for weight in weights.values():
         check_record(weight, record)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parelm.layers.linear import Linear
+
 # Up to here, plain products are two to four times as fast as the CPU's fused kernel in bfloat16.
 _LONGEST_PLAIN_ATTENTION = 512
 
@@ -45,10 +47,10 @@ class Attention(nn.Module):
         super().__init__()
         self.head_size = width // heads
         self.dropout = dropout
-        self.query = nn.Linear(width, width, bias=False)
-        self.key = nn.Linear(width, kv_heads * self.head_size, bias=False)
-        self.value = nn.Linear(width, kv_heads * self.head_size, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
+        self.query = Linear(width, width, bias=False)
+        self.key = Linear(width, kv_heads * self.head_size, bias=False)
+        self.value = Linear(width, kv_heads * self.head_size, bias=False)
+        self.out = Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, angles: Tensor, past: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
         """`x` is [batch, length, width]; `past` is the keys and values of the positions before it."""

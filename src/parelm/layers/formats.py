@@ -9,8 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from parelm.core.errors import UserError
-
 
 @dataclass(frozen=True)
 class Quantized:
@@ -121,13 +119,6 @@ class Q4Format(BlockFormat):
 
 Q8_0 = Q8Format()
 Q4_0 = Q4Format()
-
-
-def format_named(name: str) -> NumberFormat:
-    for number_format in (Q8_0, Q4_0):
-        if number_format.name == name:
-            return number_format
-    raise UserError(f"Unknown number format '{name}'. A later release may have written it: upgrade parelm.")
 
 
 _PACK_CHUNK = 1 << 20  # A multiple of 8, so that every chunk ends on a byte.

@@ -7,10 +7,11 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from pydantic import BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
-from torch.nn import functional
 
 from parelm.core.errors import UserError
 from parelm.core.registry import PartConfig, Registry
+from parelm.layers.cache import Recall
+from parelm.layers.linear import linear
 
 # Logits held at once: 16 MB of float32, whatever the batch and context.
 _CHUNK_ELEMENTS = 1 << 22
@@ -25,6 +26,7 @@ def chunk_rows(vocab_size: int) -> int:
 class Output:
     hidden: Tensor  # [rows, length, width], as the head reads it.
     state: Any = None  # What the model needs to go on after these positions.
+    recall: Recall | None = None  # What a neural cache can look back on.
 
 
 class LinearHead(NamedTuple):
@@ -52,7 +54,7 @@ class LanguageModel(nn.Module, ABC):
     """Maps ids to hidden states. The head is apart, so that losses can apply it a chunk at a time.
 
     A model with a plain output layer implements `forward` and `linear_head`. Any other overrides
-    `log_probs` and perhaps `target_log_probs`.
+    `log_probs`, and whatever else it can do faster.
     """
 
     max_context: int | None = None
@@ -75,15 +77,30 @@ class LanguageModel(nn.Module, ABC):
         """[..., width] to float32 [..., vocabulary]."""
         head = self.linear_head()
         assert head is not None, "a model without a linear head must override log_probs"
-        return functional.linear(hidden, head.weight, head.bias).float().log_softmax(-1)
+        return linear(hidden, head.weight, head.bias).float().log_softmax(-1)
+
+    def selected_log_probs(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """[tokens, width] and [tokens, k] to the log-probabilities of those ids."""
+        size = chunk_rows(self.vocab_size)
+        chunks = zip(hidden.split(size), ids.split(size), strict=True)
+        return torch.cat([self.log_probs(some).gather(1, wanted) for some, wanted in chunks])
+
+    def likeliest(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The k highest log-probabilities of each of [tokens, width], in falling order, and their ids."""
+        return self.log_probs(hidden).topk(k)
+
+    def cluster_of(self, ids: Tensor) -> Tensor:
+        """Each id's cluster in an adaptive softmax. The head is cluster 0."""
+        return torch.zeros_like(ids)
+
+    def with_cache(self, output: Output, log_probs: Tensor, targets: Tensor) -> Tensor:
+        """The targets' log-probabilities once a neural cache, if there is one, has had its say."""
+        return log_probs
 
     def target_log_probs(self, output: Output, targets: Tensor) -> Tensor:
         """[rows, length]: the log-probability of each target."""
-        size = chunk_rows(self.vocab_size)
-        chunks = zip(output.hidden.flatten(0, 1).split(size), targets.reshape(-1, 1).split(size), strict=True)
-        return torch.cat([self.log_probs(hidden).gather(1, wanted) for hidden, wanted in chunks]).view_as(
-            targets
-        )
+        log_probs = self.selected_log_probs(output.hidden.flatten(0, 1), targets.reshape(-1, 1))
+        return self.with_cache(output, log_probs.view_as(targets), targets)
 
     def next_log_probs(self, output: Output) -> Tensor:
         """[rows, vocabulary]: the distribution of the token after the last position."""

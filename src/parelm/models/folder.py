@@ -12,6 +12,7 @@ from parelm.core.files import StoredFormat, atomic
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.base import MODELS, LanguageModel
 from parelm.models.packing import Packed, pack, unpack
+from parelm.models.structure import describe_structure, rebuild_structure
 
 MODEL_FORMAT = StoredFormat("parelm-model", 1)
 WEIGHTS_FILE = "model.safetensors"
@@ -44,6 +45,7 @@ def write_folder(bundle: Bundle, folder: Path) -> None:
         "model": bundle.model.config.model_dump(mode="json"),
         "vocab_size": bundle.model.vocab_size,
         "context": bundle.context,
+        "structure": describe_structure(bundle.model),
         "packed": packed.layout,
     }
     MODEL_FORMAT.write(folder / "config.json", header)
@@ -54,9 +56,10 @@ def read_folder(folder: Path) -> Bundle:
     try:
         with torch.random.fork_rng(devices=[]):  # The random start is overwritten, so it must leave no trace.
             model = MODELS.parse_stored(header["model"]).build(header["vocab_size"])
+        rebuild_structure(model, header["structure"])
         unpack(Packed(load_file(folder / WEIGHTS_FILE), header["packed"]), model)
         context = int(header["context"])
-    except (KeyError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UserError(f"Cannot load the model in {folder}: {reason}. Restore it from a copy.") from None
     return Bundle(model.eval(), Tokenizer.load(folder), context)

@@ -66,8 +66,8 @@ class HuggingFaceModel(LanguageModel):
         self.max_context = getattr(network.config, "max_position_embeddings", None)
 
     def forward(self, ids: Tensor, state: Any = None, *, remember: bool = False) -> Output:
-        result = self._network.base_model(input_ids=ids, past_key_values=state, use_cache=remember)
-        return Output(result.last_hidden_state, result.past_key_values if remember else None)
+        result = self._network.base_model(input_ids=ids, cache=state, use_cache=remember)
+        return Output(result.last_hidden_state, result.cache if remember else None)
 
     def linear_head(self) -> LinearHead:
         head = self._network.get_output_embeddings()
@@ -94,7 +94,8 @@ class HuggingFaceModel(LanguageModel):
         try:
             hidden = self(ids).hidden
             agrees = torch.allclose(self.log_probs(hidden), expected, atol=1e-3)
-            causal = torch.allclose(self(ids[:, :4]).hidden, hidden[:, :4], atol=1e-2, rtol=1e-2)
+            continued = self(ids[:, 4:], self(ids[:, :4], remember=True).state, remember=True).hidden
+            causal = torch.allclose(continued, hidden[:, 4:], atol=1e-2, rtol=1e-2)
         except (AttributeError, TypeError, RuntimeError):
             agrees = causal = False
         if not (agrees and causal):

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
-from parelm.layers.formats import Quantized, format_named, pack_bits, unpack_bits
+from parelm.layers.formats import Q4_0, Q8_0, NumberFormat, Quantized, pack_bits, unpack_bits
+from parelm.layers.ranges import RangeFormat
 from parelm.models.record import CompressionRecord, record_of
 from parelm.models.weights import Weight, weights_of
+
+_FORMATS: dict[str, NumberFormat] = {each.name: each for each in (Q4_0, Q8_0, *RangeFormat.every())}
 
 
 @dataclass
@@ -89,7 +92,7 @@ def _unpack_weight(weight: Weight, name: str, parts: dict[str, Tensor], record: 
     if name == "float32":
         weight.parameter.zero_().masked_scatter_(kept, _of_shape(parts["values"], (count,), weight.name))
         return
-    number_format, scales = format_named(name), parts["scales"]
+    number_format, scales = _FORMATS[name], parts["scales"]
     unsigned = unpack_bits(parts["codes"], number_format.bits, count)
     if count < kept.numel():
         unsigned = torch.zeros(shape, dtype=torch.int32).masked_scatter_(kept, unsigned)

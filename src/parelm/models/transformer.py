@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from parelm.core.config import ProperFraction
 from parelm.layers.attention import Attention, rotary_angles
+from parelm.layers.linear import Linear
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 
 _NORM_EPS = 1e-5
@@ -60,9 +61,9 @@ class SwiGLU(nn.Module):
     def __init__(self, width: int, ffn_width: int, dropout: float) -> None:
         super().__init__()
         self.dropout = dropout
-        self.gate = nn.Linear(width, ffn_width, bias=False)
-        self.up = nn.Linear(width, ffn_width, bias=False)
-        self.down = nn.Linear(ffn_width, width, bias=False)
+        self.gate = Linear(width, ffn_width, bias=False)
+        self.up = Linear(width, ffn_width, bias=False)
+        self.down = Linear(ffn_width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         output = self.down(functional.silu(self.gate(x)) * self.up(x))
@@ -96,7 +97,7 @@ class Transformer(LanguageModel):
         self.embedding = nn.Embedding(vocab_size, config.width)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.final_norm = nn.RMSNorm(config.width, _NORM_EPS)
-        self.head = nn.Linear(config.width, vocab_size, bias=False)
+        self.head = Linear(config.width, vocab_size, bias=False)
         nn.init.normal_(self.embedding.weight, std=0.02)
         if config.tie:
             self.head.weight = self.embedding.weight

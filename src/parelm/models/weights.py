@@ -1,9 +1,11 @@
 """Finds the weight matrices of any module, whatever kind of layer holds them."""
 
+import hashlib
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from parelm.models.adaptive import AdaptiveModel
 from parelm.models.base import LanguageModel
 
 
@@ -43,6 +45,8 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
     positions: set[int] = set()
     if isinstance(model, LanguageModel):
         positions = set(map(id, model.position_tables()))
+        if isinstance(model, AdaptiveModel) and model.vocabulary.chooser is not None:
+            tables.add(id(model.vocabulary.chooser.weight))
         if (head := model.linear_head()) is not None:
             tables.add(id(head.weight if head.weight._base is None else head.weight._base))
     return {
@@ -51,6 +55,13 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
         )
         for name, each in model.named_parameters()
     }
+
+
+def weights_fingerprint(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for _, parameter in sorted(model.named_parameters()):
+        digest.update(parameter.detach().cpu().flatten().numpy().data)
+    return digest.hexdigest()
 
 
 def count_parameters(model: nn.Module) -> int:

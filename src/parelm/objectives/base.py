@@ -72,6 +72,9 @@ class ObjectiveConfig(PartConfig):
     def build(self, setting: ObjectiveSetting) -> Objective:
         raise NotImplementedError
 
+    def rehearse(self, tokenizer: Tokenizer, train: TokenStore) -> None:
+        """Before any training: raise UserError if the objective cannot work on this text."""
+
     def models(self) -> list[str]:
         """Other models that it reads. They must share the run's tokenizer."""
         return []

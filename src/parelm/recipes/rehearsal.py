@@ -1,10 +1,7 @@
 """Walks through every stage without training, so that a fault in the last is found before the first starts."""
 
 import copy
-import hashlib
 from dataclasses import dataclass
-
-import torch
 
 from parelm.compression.base import Phase
 from parelm.compression.stack import check_order, phase_reached
@@ -14,7 +11,7 @@ from parelm.exporters.exporting import check_export
 from parelm.models.base import LanguageModel
 from parelm.models.folder import Bundle
 from parelm.models.loading import load_bundle
-from parelm.models.weights import count_parameters
+from parelm.models.weights import count_parameters, weights_fingerprint
 from parelm.recipes.corpus import Corpus
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.recipes.stage import open_stream
@@ -35,7 +32,7 @@ def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
         remedy = "Leave data.tokenizer.kind at auto, and use only models that share one tokenizer."
         require_same_ids(corpus.tokenizer, bundle.tokenizer, source, remedy)
         models[source] = bundle.model, phase_reached(bundle.model)
-        fingerprints[source] = _fingerprint(bundle.model)
+        fingerprints[source] = weights_fingerprint(bundle.model)
 
     for index, stage in enumerate(recipe.stages):
         start = recipe.start_of(index)
@@ -63,13 +60,7 @@ def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, co
     model.check_context(context, "the context")
     model.check_context(stage.validation.context or context, "validation.context")
     open_stream(stage, model, corpus, context, seed=0)
+    stage.objective.rehearse(corpus.tokenizer, corpus.train)
     for method in stage.methods:
         method.rehearse(model)
     main_group(stage, model, trained=False, others={})
-
-
-def _fingerprint(model: LanguageModel) -> str:
-    digest = hashlib.sha256()
-    for _, parameter in sorted(model.named_parameters()):
-        digest.update(parameter.detach().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -77,7 +77,7 @@ def _finish(
     ]
     finished = []
     for index, stage in enumerate(recipe.stages):
-        sources = (recipe.start_of(index), *stage.objective.models())
+        sources = (stage.compare_with, recipe.start_of(index), *stage.objective.models())
         parent = next(
             (each for each in sources if isinstance(each, str) and each in recipe.stage_names), None
         )

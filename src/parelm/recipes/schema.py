@@ -41,6 +41,7 @@ class StageConfig(TrainingConfig):
         ModelConfig | str | None, BeforeValidator(_read_model), PlainSerializer(_write_model)
     ] = None
     context: PositiveInt | None = None
+    compare_with: str | None = None  # An earlier stage. By default the one that it continues or learns from.
 
 
 class Recipe(Config):
@@ -77,6 +78,8 @@ class Recipe(Config):
             for source in (self.start_of(index), *stage.objective.models()):
                 if source in names[index:]:
                     raise ValueError(f"stage '{stage.name}' needs '{source}', which has not run by then")
+            if stage.compare_with not in (None, *names[:index]):
+                raise ValueError(f"stage '{stage.name}': compare_with must name an earlier stage")
         return self
 
     @property

@@ -102,7 +102,7 @@ class StageRunner:
 
     def _method_setting(self, clock: Clock, context: int) -> MethodSetting:
         def batches() -> Iterator[Batch]:
-            ids = self.corpus.held_out["valid"].ids[: self.report_tokens]
+            ids = self.corpus.held_out["valid"].ids
             return (batch.to(self.device) for batch in in_reading_order(ids, context))
 
         return MethodSetting(clock, batches)

@@ -13,6 +13,7 @@ from parelm.core.files import StoredFormat, size_on_disk
 from parelm.data.store import TokenStore
 from parelm.evaluation.generation import Sampling, generate_text
 from parelm.evaluation.llamacpp import LlamaRuntime
+from parelm.evaluation.micronet_score import micronet_score
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.evaluation.scoring import score
 from parelm.evaluation.speed import measure_speeds
@@ -73,6 +74,8 @@ def measure_run(
             **quality(runtime, bundle.context),
             **stage.facts,
         }
+        if (challenge := micronet_score(bundle.model)) is not None:
+            row["micronet"] = asdict(challenge)
         stage_rows.append(row)
         running.append((row, runtime))
     for export in exports:

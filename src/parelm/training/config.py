@@ -1,13 +1,13 @@
 """How one stage trains."""
 
 import math
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from parelm.compression.base import AnyMethod
+from parelm.compression.base import MethodList
 from parelm.core.clock import NOMINAL_STEPS, Clock, Span
-from parelm.core.config import Config, OneOrMany, TokenLimit
+from parelm.core.config import Config, TokenLimit
 from parelm.data.streams import Sampling
 from parelm.objectives.base import AnyObjective
 from parelm.objectives.causal import CausalConfig
@@ -26,7 +26,7 @@ class ValidationConfig(Config):
 
 class TrainingConfig(Config):
     objective: AnyObjective = CausalConfig()
-    methods: Annotated[list[AnyMethod], OneOrMany] = Field(default_factory=list)
+    methods: MethodList = Field(default_factory=list)
     steps: NonNegativeInt | None = None
     epochs: PositiveFloat | None = None
     minutes: PositiveFloat | None = None
