@@ -13,8 +13,12 @@ from parelm.cli.run_table import print_report
 
 def arguments(description: str | None, name: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, default=os.environ.get("PARELM_DATA"), help="the data sets' folder")
-    parser.add_argument("--out", type=Path, default=Path("runs") / name, help="finished runs in it are reused")
+    parser.add_argument(
+        "--data", type=Path, default=os.environ.get("PARELM_DATA"), help="the data sets' folder"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs") / name, help="finished runs in it are reused"
+    )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="applied to every run")
     found = parser.parse_args()
     if found.data is None:

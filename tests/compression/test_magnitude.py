@@ -3,10 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import parelm
 from parelm.compression.masks import drop_lowest, pruned_count
 from parelm.compression.ramp import ramp_progress
 from parelm.core.errors import UserError
+from parelm.core.yaml_text import parse_yaml
 from parelm.models.record import record_of
+from parelm.models.weights import weights_of
 
 from support import tiny, training
 
@@ -92,3 +95,56 @@ def test_a_step_that_matches_no_layer_is_refused(settings):
     """Pitfall 9."""
     with pytest.raises(UserError, match="matches no"):
         training.compress(tiny.model(), prune(0.5, **settings))
+
+
+def test_tensors_can_have_their_own_sparsity():
+    found = zeros(
+        training.compress(tiny.model(), prune(0.5, per_tensor={"*.0.ffn.up": 0.75, "*.ffn": "25%"}))
+    )
+    assert [found[f"blocks.0.{name}.weight"] for name in ("ffn.up", "ffn.down", "attention.out")] == [
+        0.75,
+        0.25,
+        0.5,
+    ]
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2"])
+def test_two_of_every_four_inputs_are_kept(family):
+    (method,) = parse_yaml("[{kind: gradual_magnitude, pattern: 2:4}]", "methods")
+    at_once, gradually = tiny.model(family), tiny.model(family)
+    original = {
+        name: weight.matrix.abs().reshape(-1, 4)
+        for name, weight in weights_of(at_once).items()
+        if weight.parameter.ndim > 1
+    }
+    training.compress(at_once, method, steps=0)
+    history = [min(zeros(gradually).values()) for _ in training.trainer(gradually, methods=[method]).steps()]
+    assert 0 < history[0] < history[-1] == 0.5
+    for name in record_of(at_once).masks:
+        kept, slowly_kept = (
+            weights_of(model)[name].matrix.reshape(-1, 4) != 0 for model in (at_once, gradually)
+        )
+        assert torch.equal(kept, original[name] > original[name].median(1, keepdim=True).values)
+        assert (slowly_kept.sum(1) == 2).all()
+
+
+def test_whole_blocks_go_and_the_weakest_first():
+    model = tiny.model()
+    weight = model.blocks[0].ffn.up.weight
+    strength = weight.detach().abs().view(16, 4, 4, 8).sum((1, 3))
+    training.compress(model, prune(0.5, pattern="4x8"), steps=0)
+    live = (weight != 0).view(16, 4, 4, 8).sum((1, 3))
+    assert torch.equal(live, 32 * (strength > strength.median()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"pattern": "5x5"}, "tiles of 5 by 5"),
+        ({"pattern": "1:4"}, "fixes the sparsity"),
+        ({"pattern": "4:2"}, "no pattern"),
+    ],
+)
+def test_a_pattern_that_cannot_hold_is_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        parelm.attach(tiny.model(), [prune(0.5, **settings)], steps=1)

@@ -7,7 +7,7 @@ from parelm.core.errors import UserError
 
 from support import tiny
 
-families = pytest.mark.parametrize("family", ["own", *tiny.FAMILIES])
+families = pytest.mark.parametrize("family", ["own", *tiny.FAMILIES, *tiny.STATEFUL])
 
 
 @families

@@ -1,14 +1,46 @@
 """Settings under which each registered part does real work on a tiny run. A part with none uses its defaults."""
 
+from pathlib import Path
+
 from parelm.compression.base import METHODS
 from parelm.models.base import MODELS
 from parelm.objectives.base import OBJECTIVES
 
 from support import tiny
 
+SCHEDULE = Path(__file__).with_name("schedule.yaml")
 PRUNE = {"kind": "gradual_magnitude", "sparsity": 0.6, "end": "80%"}
 
+CACHED = tiny.STATEFUL["micronet"] | {"cache": {"size": 20}, "dropout": 0.1}
+
 _STAGES = {
+    "method:cache_search": {"model": CACHED, "methods": ["cache_search"]},
+    "method:distiller": {
+        "model": CACHED,
+        "methods": [{"kind": "distiller", "file": str(SCHEDULE), "rename": "micronet", "epoch_steps": 2}],
+    },
+    "method:gradual_gates": {
+        "methods": [{"kind": "gradual_gates", "sparsity": 0.6, "l1": 0.01, "start": 3, "freeze": True}]
+    },
+    "method:hard_concrete": {
+        "model": tiny.STATEFUL["sru"],
+        "methods": [{"kind": "hard_concrete", "sparsity": 0.5}],
+    },
+    "method:hebbian": {"model": CACHED, "methods": [{"kind": "hebbian", "limit": 20}]},
+    "method:l0_projection": {
+        "methods": [
+            {"kind": "l0_projection", "targets": "*.ffn", "start": 2, "every": 2},
+            {"kind": "l0_projection", "targets": "*.attention", "start": 2, "accumulate": True, "rate": 0.2},
+        ]
+    },
+    "method:range_qat": {
+        "methods": [PRUNE, {"kind": "range_qat", "bits": 5, "activation_bits": 6, "decay": 0.9}]
+    },
+    "objective:distill_top_k": {
+        "model": CACHED,
+        "objective": {"kind": "distill_top_k", "teacher": "base", "k": 5},
+    },
+    **{f"model:{kind}": {"model": settings | {"dropout": 0.1}} for kind, settings in tiny.STATEFUL.items()},
     "method:gradual_magnitude": {"methods": [PRUNE]},
     "method:qat": {"methods": [PRUNE, {"kind": "qat", "bits": 4}]},
     "objective:distill": {"objective": {"kind": "distill", "teacher": "base", "final_weight": 0.1}},

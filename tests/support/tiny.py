@@ -8,11 +8,18 @@ from safetensors.torch import load_file
 
 from parelm.data.streams import Batch
 from parelm.data.tokenizer_training import TokenizerConfig, train_tokenizer
+from parelm.models.base import MODELS
 from parelm.models.folder import Bundle
 from parelm.models.huggingface import HuggingFaceConfig
 from parelm.models.transformer import TransformerConfig
 
 MODEL = {"kind": "transformer", "layers": 2, "width": 32, "heads": 2, "kv_heads": 1, "ffn_width": 64}
+_ADAPTIVE = {"layers": 2, "width": 16, "cutoffs": [10, 30], "cluster_widths": [16, 8, 4]}
+STATEFUL = {
+    "micronet": {"kind": "micronet", "heads": 2, "head_size": 6, "window": 4, **_ADAPTIVE},
+    "sru": {"kind": "sru", "rank": 10, "highway_bias": 0, "tie_projections": True, **_ADAPTIVE},
+    "transformer_xl": {"kind": "transformer_xl", "heads": 2, "memory": 24, **_ADAPTIVE},
+}
 _ROTARY = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -61,6 +68,8 @@ def model(family="own", vocab_size=50, seed=0, **settings):
     torch.manual_seed(seed)
     if family == "own":
         config = TransformerConfig(**MODEL | settings)
+    elif family in STATEFUL:
+        config = MODELS.parse(STATEFUL[family] | settings)
     else:
         config = HuggingFaceConfig(config=FAMILIES[family] | settings)
     return scramble(config.build(vocab_size), seed)
@@ -102,3 +111,15 @@ def same_tensors(first, second):
 def metrics(folder, split="train"):
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return [row for row in rows if row["split"] == split]
+
+
+def chunked_log_probs(network, some_batch, sizes):
+    """Each target's log-probability, with the text fed in pieces and the state carried."""
+    state, parts = None, []
+    for inputs, targets in zip(
+        some_batch.inputs.split(sizes, 1), some_batch.targets.split(sizes, 1), strict=True
+    ):
+        output = network(inputs, state, remember=True)
+        state = output.state
+        parts.append(network.target_log_probs(output, targets))
+    return torch.cat(parts, 1)

@@ -5,7 +5,7 @@ import torch
 
 from parelm.compression.base import MethodSetting
 from parelm.compression.stack import MethodStack
-from parelm.data.streams import ShuffledWindows
+from parelm.data.streams import STREAMS
 from parelm.objectives.causal import Causal
 from parelm.training.config import TrainingConfig
 from parelm.training.loop import Trainer
@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 def trainer(model, objective=None, precision="fp32", **settings):
     config = TrainingConfig(**{"steps": 10, "batch_size": 4} | settings)
     ids = np.random.default_rng(0).integers(1, 4, size=2000).cumsum() % model.vocab_size
-    stream = ShuffledWindows(ids, 12, config.batch_size, seed=0)
+    stream = STREAMS[config.sampling or "windows"](ids, 12, config.batch_size, seed=0)
     clock = config.clock(stream.batches_per_epoch)
     methods = MethodStack(model, config.methods, MethodSetting(clock))
     return Trainer(

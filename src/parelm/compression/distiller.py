@@ -11,7 +11,7 @@ from parelm.compression.base import METHODS, MethodConfig
 from parelm.compression.magnitude import GradualMagnitudeConfig
 from parelm.compression.range_qat import RangeQatConfig
 from parelm.core.clock import Span
-from parelm.core.config import Config, ProperFraction, parse
+from parelm.core.config import Config, Fraction, ProperFraction, parse
 from parelm.core.errors import UserError, suggest
 from parelm.core.yaml_text import parse_yaml
 from parelm.data.decoding import read_blocks
@@ -38,12 +38,12 @@ _FLOAT_BITS = (None, 32)
 
 class _GradualPruner(Config):
     initial_sparsity: ProperFraction
-    final_sparsity: ProperFraction
+    final_sparsity: Fraction
     weights: list[str] | str
 
 
 class _LevelPruner(Config):
-    levels: dict[str, ProperFraction]
+    levels: dict[str, Fraction]
 
 
 class _Override(Config):
@@ -147,18 +147,22 @@ class DistillerConfig(MethodConfig):
     def _pruning(self, pruner: Config, policy: _Policy) -> list[MethodConfig]:
         epochs = policy.active_epochs()
 
-        def method(epochs: range, **settings: Any) -> MethodConfig:
-            timing = {
-                "start": self._span(epochs[0]),
-                "end": self._span(epochs[-1] + 1),
-                "every": self._span(epochs.step),
-            }
-            return parse(GradualMagnitudeConfig, timing | settings, "pruner")
+        def method(epochs: range, sparsity: float, **settings: Any) -> MethodConfig:
+            start, end, every = map(self._span, (epochs[0], epochs[-1] + 1, epochs.step))
+            settings |= {"start": start, "end": end, "every": every, "sparsity": sparsity}
+            if sparsity == 1:  # Removing a whole tensor is allowed only through per_tensor.
+                settings |= {"sparsity": settings.get("initial_sparsity", 0), "per_tensor": {"*": 1}}
+            return parse(GradualMagnitudeConfig, settings, "pruner")
 
         if isinstance(pruner, _GradualPruner):
-            names = [pruner.weights] if isinstance(pruner.weights, str) else pruner.weights
-            sparsities = {"initial_sparsity": pruner.initial_sparsity, "sparsity": pruner.final_sparsity}
-            return [method(epochs, targets=list(map(self._renamed, names)), **sparsities)]
+            names = map(
+                self._renamed, [pruner.weights] if isinstance(pruner.weights, str) else pruner.weights
+            )
+            return [
+                method(
+                    epochs, pruner.final_sparsity, initial_sparsity=pruner.initial_sparsity, targets=[*names]
+                )
+            ]
         if not isinstance(pruner, _LevelPruner):
             raise UserError("a quantizer is listed under pruners. Move it to quantizers.")
         named = {self._renamed(name): level for name, level in pruner.levels.items() if name != "*"}

@@ -14,11 +14,15 @@ from parelm.core.config import ProperFraction
 from parelm.layers.gates import Gateable, HardConcreteGate
 from parelm.optim.config import OptimizerConfig
 from parelm.optim.groups import ParameterGroup
+from parelm.optim.schedules import ScheduleConfig
 
 log = logging.getLogger(__name__)
 
-_GATE_RATE = 0.1
-_MULTIPLIER_RATE = 0.1
+# The default rates follow the length of the stage, so that the gates can always travel as far.
+_GATE_TRAVEL = 60.0
+_HIGHEST_GATE_RATE = 0.5
+_MULTIPLIER_SPEEDUP = 10
+_WIDEST_LOGIT = 4.6  # Odds of 100 to 1, the bound of Louizos et al.
 _TOLERANCE = 0.02  # How near the target counts as reaching it.
 
 
@@ -31,6 +35,11 @@ class HardConcreteConfig(GatingConfig):
     initial_drop: float = Field(0.5, gt=0, lt=1)
     temperature: PositiveFloat = 1.0
     multiplier_optimizer: OptimizerConfig = OptimizerConfig(kind="adam")
+    stiffness: PositiveFloat = (
+        10.0  # How much faster λ₂ rises than λ₁. At 1, as published, short runs overshoot.
+    )
+    # Descent against ascent circles around the target, until the falling rates let it rest there.
+    schedule: ScheduleConfig = ScheduleConfig(kind="linear", warmup=0)
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "HardConcrete":
         return HardConcrete(self, model, setting.clock)
@@ -44,14 +53,14 @@ class HardConcrete(Gating):
         self._clock = clock
         self._random_gates: list[HardConcreteGate] = []
         super().__init__(config, model, self._make_gate)
+        self._widest = max(_WIDEST_LOGIT, *(gate.logits.max().item() for gate in self._random_gates))
         self._multipliers = nn.Parameter(self._random_gates[0].logits.new_zeros(2))
         multipliers = {"multipliers": self._multipliers}
+        rate = min(_HIGHEST_GATE_RATE, _GATE_TRAVEL / max(1, clock.total - clock.steps(config.start)))
         self._groups = {
-            "gates": config.group(
-                self.gate_parameters, config.optimizer, _GATE_RATE, config.start, self.width
-            ),
+            "gates": config.group(self.gate_parameters, config.optimizer, rate, config.start, self.width),
             "multipliers": config.group(
-                multipliers, config.multiplier_optimizer, _MULTIPLIER_RATE, config.start, self.width
+                multipliers, config.multiplier_optimizer, _MULTIPLIER_SPEEDUP * rate, config.start, self.width
             ),
         }
 
@@ -78,7 +87,13 @@ class HardConcrete(Gating):
         gap = self.sparsity_of(self.expected_live()) - self._target
         # Equal to the multipliers, with the opposite gradient, so that their optimizer ascends.
         linear, quadratic = 2 * self._multipliers.detach() - self._multipliers
-        return linear * gap + quadratic * gap**2
+        return linear * gap + self._config.stiffness * quadratic * gap**2
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        """A gate that opened without bound would lose its gradient, and be too slow to shut when asked."""
+        for gate in self._random_gates:
+            gate.logits.clamp_(max=self._widest)
 
     @property
     def _reached(self) -> float:
@@ -121,7 +136,7 @@ class HardConcrete(Gating):
         return super().metrics() | {
             "target_sparsity": self._target,
             "lambda_1": linear,
-            "lambda_2": quadratic,
+            "lambda_2": self._config.stiffness * quadratic,
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from parelm.compression.ramp import RampConfig
 from parelm.compression.sparsity_patterns import KeepInGroups, SparsityPattern, read_pattern
 from parelm.compression.targets import TargetedConfig
 from parelm.core.clock import Clock
-from parelm.core.config import ProperFraction
+from parelm.core.config import Fraction
 from parelm.core.patterns import settings_by_name
 from parelm.models.record import record_of
 from parelm.models.weights import Weight
@@ -25,7 +25,7 @@ class GradualMagnitudeConfig(RampConfig, TargetedConfig):
     kind: str = "gradual_magnitude"
     scope: Literal["tensor", "global"] = "tensor"
     embeddings: bool = False
-    per_tensor: dict[str, ProperFraction] = Field(default_factory=dict)  # Patterns, and their own sparsity.
+    per_tensor: dict[str, Fraction] = Field(default_factory=dict)  # Patterns, and their own sparsity.
     pattern: str | None = None  # `2:4` keeps two of every four inputs; `4x8` prunes whole blocks.
 
     @model_validator(mode="before")

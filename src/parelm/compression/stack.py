@@ -27,7 +27,7 @@ def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
     for earlier, later in itertools.pairwise(configs):
         if later.phase < earlier.phase:
             raise UserError(f"{later.kind} would undo the work of {earlier.kind}. List {later.kind} first.")
-        if earlier.phase == Phase.RESTRUCTURE < later.phase:
+        if earlier.phase == Phase.RESTRUCTURE:
             raise UserError(
                 f"{earlier.kind} changes shapes when it ends, so {later.kind} must go in a later stage."
             )

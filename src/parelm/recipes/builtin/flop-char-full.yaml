@@ -30,6 +30,7 @@ stages:
         sparsity: 0.9
         end: 30 epochs
         optimizer: {kind: adam, lr: 3}
+        stiffness: 1
         multiplier_optimizer: {kind: adam, lr: 3}
         schedule: {kind: noam, warmup: 16000}
 report: {max_tokens: all}

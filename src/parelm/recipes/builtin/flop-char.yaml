@@ -18,6 +18,6 @@ stages:
   - <<: *training
     name: hard-concrete
     model: dense
-    methods: [{kind: hard_concrete, sparsity: 0.7, end: 40%}]
+    methods: [{kind: hard_concrete, sparsity: 0.7, end: 40%, initial_drop: 0.1}]
     optimizer: {kind: muon, lr: 2e-3}
     epochs: 1.5

@@ -20,6 +20,6 @@ stages:
   - <<: *training
     name: hard-concrete
     model: dense
-    methods: [{kind: hard_concrete, sparsity: 0.6, end: 40%}]
+    methods: [{kind: hard_concrete, sparsity: 0.6, end: 40%, initial_drop: 0.1}]
     optimizer: {kind: muon, lr: 3e-3}
     epochs: 0.75

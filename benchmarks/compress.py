@@ -1,0 +1,36 @@
+"""`compress` on WikiText-2, beside a student that is trained as long with no teacher."""
+
+import time
+
+import parelm
+from parelm.recipes.loading import load_recipe
+
+from targets import arguments, at_least, at_most, finish, rows_of
+
+
+def main() -> None:
+    args = arguments(__doc__, "compress")
+    began = time.perf_counter()
+    run = parelm.train("compress", args.overrides, data=args.data / "wikitext-2", out=args.out / "distilled")
+    print(f"The run took {(time.perf_counter() - began) / 60:.1f} minutes.")
+    rows = rows_of(run)
+    teacher, student, final = rows["teacher"], rows["student"], rows["model.gguf"]
+
+    recipe = load_recipe(run.folder / "recipe.yaml").model_dump(mode="json")
+    recipe |= {"stages": [recipe["stages"][1] | {"objective": "causal"}], "export": []}
+    recipe["report"]["max_tokens"] = max(teacher[split]["tokens"] for split in ("valid", "test")) + 1
+    rows_of(parelm.train(recipe, out=args.out / "no-teacher"))
+
+    def percent_above(row: dict) -> float:
+        return 100 * (final["test"]["bits_per_byte"] / row["test"]["bits_per_byte"] - 1)
+
+    finish(
+        at_least("times smaller than the teacher", teacher["bytes"] / final["bytes"], 10),
+        at_least("times as fast in decoding", run.report["overall"]["decode_ratio"], 10),
+        at_most("bits per byte above the teacher's, in %", percent_above(teacher), 12),
+        at_most("bits per byte above the float student's, in %", percent_above(student), 5),
+    )
+
+
+if __name__ == "__main__":
+    main()

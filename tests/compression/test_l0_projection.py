@@ -1,0 +1,82 @@
+import itertools
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import parelm
+from parelm.core.errors import UserError
+
+
+class Toy:
+    """Layers with given weights, whose steps apply given changes."""
+
+    def __init__(self, *rows, **settings):
+        self.model = nn.ModuleList(nn.Linear(len(row), 1) for row in rows)
+        for layer, row in zip(self.model, rows, strict=True):
+            layer.weight.data = torch.tensor([row]).float()
+        self.attached = parelm.attach(
+            self.model, [{"kind": "l0_projection", "start": 0} | settings], steps=20, steps_per_epoch=3
+        )
+
+    def step(self, change=None):
+        self.model[0].weight.grad = None if change is None else -torch.tensor([change]).float()
+        self.attached.step(torch.optim.SGD(self.model.parameters(), lr=1))
+        return [value for layer in self.model for value in layer.weight[0].tolist()]
+
+
+def live(values):
+    return sum(value != 0 for value in values)
+
+
+@pytest.mark.parametrize(("sparsity", "kept"), [(0.7, 3), (0.0, 10), (0.95, 1), (0.25, 8)])
+def test_exactly_k_survive_among_ties_and_biases_are_spared(sparsity, kept):
+    toy = Toy([1] * 10, sparsity=sparsity)
+    assert live(toy.step()) == kept
+    assert toy.model[0].bias != 0
+
+
+def test_the_result_is_the_nearest_sparse_vector_and_stays_so():
+    row = torch.randn(7).tolist()
+    candidates = [
+        [value * (at in kept) for at, value in enumerate(row)] for kept in itertools.combinations(range(7), 3)
+    ]
+    nearest = min(candidates, key=lambda each: sum((a - b) ** 2 for a, b in zip(each, row, strict=True)))
+    toy = Toy(row, sparsity=0.6)
+    assert toy.step() == toy.step() == nearest
+
+
+@pytest.mark.parametrize(("scope", "expected"), [("tensor", [0, 2, 0, 4]), ("global", [0, 0, 3, 4])])
+def test_scopes(scope, expected):
+    assert Toy([1, 2], [3, 4], sparsity=0.5, scope=scope).step() == expected
+
+
+@pytest.mark.parametrize(("accumulate", "expected"), [(False, [9, 0]), (True, [0, 2])])
+def test_a_zeroed_weight_returns_unless_masks_accumulate(accumulate, expected):
+    toy = Toy([1, 2], sparsity=0.5, accumulate=accumulate)
+    toy.step()
+    assert toy.step([9, 0]) == expected
+
+
+def test_it_starts_after_an_epoch_and_keeps_its_frequency():
+    toy = Toy([1, 20], sparsity=0.5, start="1 epoch", every=2)
+    assert [live(toy.step([1, 0])) for _ in range(7)] == [2, 2, 2, 1, 2, 1, 2]
+    with toy.attached.evaluating():
+        assert toy.model[0].weight.tolist() == [[0, 20]]
+    assert toy.model[0].weight.tolist() == [[1, 20]]
+
+
+def test_accumulated_masks_compound_but_stop_at_the_sparsity():
+    toy = Toy(list(range(1, 101)), sparsity=0.9, accumulate=True, rate=0.5)
+    assert [live(toy.step()) for _ in range(6)] == [50, 25, 13, 10, 10, 10]
+    toy = Toy(list(range(1, 101)), sparsity=0.9, accumulate=True)
+    assert [live(toy.step()) for _ in range(3)] == [10, 10, 10]
+
+
+def test_a_starting_mask_holds_and_only_its_survivors_count(tmp_path):
+    save_file({"0.weight": torch.tensor([[1, 1, 1, 1, 0, 0]]).bool()}, tmp_path / "mask.safetensors")
+    toy = Toy([1, 2, 3, 4, 5, 6], sparsity=0.5, mask=str(tmp_path / "mask.safetensors"))
+    assert toy.step([0, 0, 0, 0, 9, 9]) == [0, 0, 3, 4, 0, 0]
+    with pytest.raises(UserError, match=r"of shape \[1, 2\]"):
+        Toy([1, 2], mask=str(tmp_path / "mask.safetensors"))
