@@ -15,6 +15,7 @@ from parelm.core.clock import Clock
 from parelm.core.config import parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, suggest
+from parelm.core.files import StrPath
 from parelm.data.splits import find_scoring_split
 from parelm.data.store import write_store
 from parelm.evaluation.generation import Sampling, generate_text
@@ -28,7 +29,6 @@ from parelm.recipes.loading import RecipeSource, load_recipe
 from parelm.recipes.overrides import parse_assignments
 from parelm.recipes.runner import Run, run_recipe
 
-StrPath = str | os.PathLike[str]
 _ROUNDED_BITS = {"q8_0": 8, "q4_0": 4}
 _WEIGHT_TYPES = ("f16", "f32", *_ROUNDED_BITS)
 

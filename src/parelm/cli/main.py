@@ -48,7 +48,7 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for name, function in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "demo": training.demo,
     "train": training.train,
     "eval": using.evaluate,
@@ -57,7 +57,8 @@ for name, function in {
     "inspect": measuring.inspect,
     "bench": measuring.bench,
     "recipes": training.recipes,
-}.items():
+}
+for name, function in _COMMANDS.items():
     app.command(name)(_with_exit_statuses(function))
 
 

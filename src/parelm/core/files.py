@@ -12,6 +12,8 @@ from typing import Any
 
 from parelm.core.errors import UserError
 
+StrPath = str | os.PathLike[str]
+
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():

@@ -18,7 +18,7 @@ class PartConfig(Config):
 
 
 P = TypeVar("P", bound=PartConfig)
-T = TypeVar("T", bound=type[PartConfig])
+C = TypeVar("C", bound=PartConfig)
 
 
 class Registry(Generic[P]):
@@ -31,7 +31,7 @@ class Registry(Generic[P]):
         self._classes: dict[str, type[Any]] = {}
         self._discovered = False
 
-    def register(self, config_type: T) -> T:
+    def register(self, config_type: type[C]) -> type[C]:
         self._classes[config_type.model_fields["kind"].default] = config_type
         return config_type
 

@@ -61,7 +61,10 @@ class Tokenizer(Codec):
         backend.no_padding()
         self.backend = backend
         self.settings = settings
-        self.eos_id = backend.token_to_id(settings["eos_token"])
+        eos_id = backend.token_to_id(settings.get("eos_token", ""))
+        if eos_id is None:
+            raise UserError("The tokenizer has no end-of-text token. Set eos_token in tokenizer_config.json.")
+        self.eos_id = eos_id
         unknown = getattr(backend.model, "unk_token", None)
         self.unknown_id = backend.token_to_id(unknown) if unknown else None
         opening = backend.encode("", add_special_tokens=True).tokens[:1]

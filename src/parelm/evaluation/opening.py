@@ -4,12 +4,13 @@ from pathlib import Path
 
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
+from parelm.core.files import StrPath
 from parelm.evaluation.llamacpp import LlamaRuntime
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.models.folder import Bundle
 from parelm.models.loading import load_bundle
 
-ModelSource = str | Path | Bundle
+ModelSource = StrPath | Bundle
 
 
 def gguf_file(source: ModelSource) -> Path | None:

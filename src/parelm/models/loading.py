@@ -1,5 +1,6 @@
 """Opens whatever a user calls a model: a model folder, a run folder, or a Hugging Face name or folder."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 import torch
 
 from parelm.core.errors import UserError
-from parelm.core.files import read_json
+from parelm.core.files import StrPath, read_json
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.folder import MODEL_FORMAT, Bundle, read_folder
 from parelm.models.huggingface import HuggingFaceModel, quiet_transformers
@@ -18,23 +19,23 @@ _LONGEST_DEFAULT_CONTEXT = 1024
 _TOKENIZER_SETTINGS = ("eos_token", "bos_token", "unk_token", "pad_token", "chat_template")
 
 
-def load_bundle(source: str | Path) -> Bundle:
+def load_bundle(source: StrPath) -> Bundle:
     folder = own_folder(source)
-    return _load_pretrained(str(source)) if folder is None else read_folder(folder)
+    return _load_pretrained(os.fspath(source)) if folder is None else read_folder(folder)
 
 
-def load_tokenizer(source: str | Path) -> Tokenizer:
+def load_tokenizer(source: StrPath) -> Tokenizer:
     folder = own_folder(source)
-    return _pretrained_tokenizer(str(source)) if folder is None else Tokenizer.load(folder)
+    return _pretrained_tokenizer(os.fspath(source)) if folder is None else Tokenizer.load(folder)
 
 
-def own_folder(source: str | Path) -> Path | None:
+def own_folder(source: StrPath) -> Path | None:
     """The parelm model folder that `source` stands for, or None if it is transformers' to load."""
     path = Path(source).expanduser()
     if path.is_file():
         raise UserError(f"{path} is a file, and this needs a model folder, a run folder or a hub name.")
     if not path.is_dir():
-        if not _HUB_NAME.fullmatch(str(source)) or (path.parent != Path() and path.parent.is_dir()):
+        if not _HUB_NAME.fullmatch(os.fspath(source)) or (path.parent != Path() and path.parent.is_dir()):
             raise UserError(f"No model at {source}. Give a model folder, a run folder or a hub name.")
         return None
     if (path / "run.json").is_file():

@@ -21,10 +21,10 @@ from parelm.optim.groups import ParameterGroup
 
 
 class Term(NamedTuple):
-    """A sum over one batch. It is divided by the whole step's `count`, so how the step is split is moot."""
+    """A sum over one batch. It is divided by the whole step's count, so how the step is split is moot."""
 
     total: Tensor
-    count: str = "tokens"  # A key of `Objective.counts`.
+    per: str = "tokens"  # A key of `Objective.counts`.
     weight: float = 1.0  # Its share in the loss. A term of weight 0 is only logged.
 
 

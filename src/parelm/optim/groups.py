@@ -77,7 +77,7 @@ class ParameterGroup:
 
     def state_dict(self) -> dict[str, Any]:
         """By parameter name, so that a checkpoint does not depend on how parameters are grouped."""
-        names = {parameter: name for name, parameter in self.parameters.items()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.parameters.items()}
         return {
             names[each]: state for optimizer in self.optimizers for each, state in optimizer.state.items()
         }

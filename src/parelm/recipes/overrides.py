@@ -46,7 +46,7 @@ def apply_override(recipe: dict[str, Any], key: str, value: Any) -> None:
 
 def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
     head, *rest = path
-    slot: str | int = head
+    slot: Any = head
     if isinstance(node, list):
         slot = _index_in(node, head, key)
     elif not isinstance(node, dict):

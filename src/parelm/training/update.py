@@ -37,9 +37,7 @@ class Backpropagation:
         for batch in batches:
             with self._precision.autocast():
                 result = self._objective(self._model, batch, self._carried if batch.continues else None)
-            shares = {
-                name: term.total / counts[term.count].clamp_min(1) for name, term in result.terms.items()
-            }
+            shares = {name: term.total / counts[term.per].clamp_min(1) for name, term in result.terms.items()}
             loss = torch.stack(
                 [term.weight * shares[name] for name, term in result.terms.items() if term.weight]
             ).sum()
