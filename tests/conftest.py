@@ -16,7 +16,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run tests that need data, the hub or llama.cpp")
+    parser.addoption("--all", action="store_true", help="also run tests that are marked")
 
 
 def pytest_collection_modifyitems(config, items):
