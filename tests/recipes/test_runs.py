@@ -138,6 +138,8 @@ def test_a_hugging_face_model_is_fine_tuned_pruned_and_quantized(family, text, t
         "report.speed": False,
     }
     run = parelm.train("lm", overrides, model=tmp_path / "hf", data=text, steps=20, out=tmp_path / "run")
-    (stage,) = run.report["stages"]
-    assert stage["valid"]["loss"] < stage["original"]["valid"]["loss"] - 0.5
+    (original,), (stage,) = run.report["originals"], run.report["stages"]
+    assert stage["valid"]["loss"] < original["valid"]["loss"] - 0.5
+    assert original["bytes"] == (tmp_path / "hf/model.safetensors").stat().st_size
+    assert stage["gain"]["size_ratio"] == original["bytes"] / stage["bytes"]
     assert run.report["exports"][0]["bytes"] < (tmp_path / "hf/model.safetensors").stat().st_size / 4

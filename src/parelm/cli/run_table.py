@@ -6,7 +6,7 @@ from parelm.cli.output import format_bytes, format_rate, print_table
 
 
 def print_report(report: dict[str, Any], folder: str) -> None:
-    rows = [*report["stages"], *report["exports"]]
+    rows = [*report.get("originals", []), *report["stages"], *report["exports"]]
     columns = {
         "parameters": lambda row: f"{row['parameters']:,}",
         "sparsity": lambda row: f"{row['sparsity']:.0%}",
@@ -22,7 +22,7 @@ def print_report(report: dict[str, Any], folder: str) -> None:
         "decode\ntokens/s": lambda row: format_rate(row["speed"]["decode"]),
     }
     cells = {header: [_cell(column, row) for row in rows] for header, column in columns.items()}
-    cells = {"stage": [row["name"] for row in rows]} | {
+    cells = {"model": [row["name"] for row in rows]} | {
         header: each for header, each in cells.items() if any(each)
     }
     print_table(list(cells), zip(*cells.values(), strict=True))
@@ -33,15 +33,11 @@ def print_report(report: dict[str, Any], folder: str) -> None:
     )
     print(f"\nScored on {counts} tokens.")
     for row in rows:
-        if original := row.get("original"):
-            print(
-                f"{original['source']} scored {original['valid']['bits_per_byte']:.4f} valid bits/byte as it came."
-            )
-        if row["gain"] and "valid" in row:
+        if row.get("gain") and "valid" in row:
             print(_describe(row["gain"]))
         if row.get("run") is False:
             print(f"{row['name']} was written but not run. To run it: pip install llama-cpp-python")
-    if report["overall"] and report["overall"] not in [row["gain"] for row in rows]:
+    if report["overall"] and report["overall"] not in [row.get("gain") for row in rows]:
         print(f"In all, {_describe(report['overall'])}")
     print(f"\nSample: {report['sample']['prompt']}{report['sample']['continuation']}\n")
     print(f"The model and report.json are in {folder}")

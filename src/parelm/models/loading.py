@@ -29,6 +29,15 @@ def load_tokenizer(source: StrPath) -> Tokenizer:
     return _pretrained_tokenizer(os.fspath(source)) if folder is None else Tokenizer.load(folder)
 
 
+def weight_bytes(source: StrPath) -> int:
+    """The size of a model's weight files, at whatever precision they are stored."""
+    folder = own_folder(source)
+    if folder is None:
+        folder = Path(quiet_transformers().utils.cached_file(os.fspath(source), "config.json")).parent
+    files = list(folder.glob("model*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
+    return sum(file.stat().st_size for file in files)
+
+
 def own_folder(source: StrPath) -> Path | None:
     """The parelm model folder that `source` stands for, or None if it is transformers' to load."""
     path = Path(source).expanduser()

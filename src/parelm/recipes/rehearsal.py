@@ -52,7 +52,7 @@ def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
             raise UserError(f"Stage '{stage.name}': {error}") from None
     for export_format in recipe.export:
         check_export(Bundle(model, corpus.tokenizer, recipe.context_of(stage)), export_format)
-    return Rehearsal(fingerprints, max(count_parameters(models[name][0]) for name in recipe.stage_names))
+    return Rehearsal(fingerprints, max(count_parameters(models[name][0]) for name in models))
 
 
 def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, corpus: Corpus) -> None:

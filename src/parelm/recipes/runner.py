@@ -18,7 +18,7 @@ from parelm.recipes.rehearsal import rehearse
 from parelm.recipes.run_folder import RunFolder
 from parelm.recipes.schema import Recipe
 from parelm.recipes.stage import FACTS_FILE, StageRunner
-from parelm.report.measuring import AUTO_BUDGET, REPORT_FORMAT, FinishedStage, measure_run
+from parelm.report.measuring import AUTO_BUDGET, REPORT_FORMAT, Measurer, Subject
 from parelm.training.precision import choose_precision
 
 log = logging.getLogger(__name__)
@@ -75,13 +75,19 @@ def _finish(
         )
         for export_format in dict.fromkeys(recipe.export)
     ]
-    finished = []
+    originals: dict[str, Subject] = {}
+    stages = []
     for index, stage in enumerate(recipe.stages):
-        sources = (stage.compare_with, recipe.start_of(index), *stage.objective.models())
-        parent = next(
-            (each for each in sources if isinstance(each, str) and each in recipe.stage_names), None
-        )
-        path = folder.stage(stage.name)
-        finished.append(FinishedStage(stage.name, path, parent, read_json(path / FACTS_FILE)))
-    report = measure_run(finished, exports, corpus.held_out, max_tokens, device, recipe.report.speed)
-    REPORT_FORMAT.write(folder.report, report)
+        sources = [
+            each for each in (recipe.start_of(index), *stage.objective.models()) if isinstance(each, str)
+        ]
+        path, context = folder.stage(stage.name), recipe.context_of(stage)
+        for source in sources:
+            if source not in recipe.stage_names:
+                originals.setdefault(source, Subject(source, source, context))
+        parent = stage.compare_with or next(iter(sources), None)
+        stages.append(Subject(stage.name, path, context, parent, read_json(path / FACTS_FILE)))
+    measurer = Measurer(corpus.held_out, max_tokens, device)
+    REPORT_FORMAT.write(
+        folder.report, measurer.report([*originals.values()], stages, exports, recipe.report.speed)
+    )

@@ -57,7 +57,9 @@ class StageRunner:
         seed = zlib.crc32(f"{recipe.seed}/{stage.name}".encode())
         torch.manual_seed(seed)
         start = recipe.start_of(index)
-        facts = self._starting_scores(stage, start, context) if isinstance(start, str) else {}
+        facts = {}
+        if isinstance(start, str) and any(method.phase > Phase.UPDATE for method in stage.methods):
+            facts["before_recovery"] = self._scores_before_recovery(stage, start, context)
 
         model = (
             self._open(start).model
@@ -107,28 +109,12 @@ class StageRunner:
 
         return MethodSetting(clock, batches)
 
-    def _starting_scores(self, stage: StageConfig, start: str, context: int) -> dict[str, Any]:
-        """Validation scores of an outside model as it came, and of the compression without any training."""
-        from_outside = start not in self.recipe.stage_names
-        compresses = any(method.phase > Phase.UPDATE for method in stage.methods)
-        if not (from_outside or compresses):
-            return {}
-        bundle, facts = self._open(start), {}
+    def _scores_before_recovery(self, stage: StageConfig, start: str, context: int) -> dict[str, Any]:
+        """On the validation text, with the stage's compression applied at once and no training."""
+        bundle = self._open(start)
         bundle.model.to(self.device)
-
-        def scores() -> dict[str, Any]:
-            bundle.model.eval()
-            return asdict(
-                score(TorchRuntime(bundle), self.corpus.held_out["valid"], context, None, self.report_tokens)
-            )
-
-        if from_outside:
-            facts["original"] = {
-                "source": start,
-                "parameters": count_parameters(bundle.model),
-                "valid": scores(),
-            }
-        if compresses:
-            MethodStack(bundle.model, stage.methods, self._method_setting(Clock(total=0), context)).finalize()
-            facts["before_recovery"] = scores()
-        return facts
+        MethodStack(bundle.model, stage.methods, self._method_setting(Clock(total=0), context)).finalize()
+        bundle.model.eval()
+        return asdict(
+            score(TorchRuntime(bundle), self.corpus.held_out["valid"], context, None, self.report_tokens)
+        )

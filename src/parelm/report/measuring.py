@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from parelm.core.config import Config, TokenLimit
-from parelm.core.files import StoredFormat, size_on_disk
+from parelm.core.files import StoredFormat, StrPath
 from parelm.data.store import TokenStore
 from parelm.evaluation.generation import Sampling, generate_text
 from parelm.evaluation.llamacpp import LlamaRuntime
@@ -17,7 +17,7 @@ from parelm.evaluation.micronet_score import micronet_score
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.evaluation.scoring import score
 from parelm.evaluation.speed import measure_speeds
-from parelm.models.folder import WEIGHTS_FILE, read_folder
+from parelm.models.loading import load_bundle, weight_bytes
 from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
 from parelm.report.gains import describe_gain
@@ -30,6 +30,8 @@ _PROMPT_TOKENS = 12
 _SAMPLE = Sampling(max_tokens=80, seed=0)
 _LARGE_MODEL = 20_000_000  # Parameters, above which timing uses fewer rounds.
 
+Row = dict[str, Any]
+
 
 class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
@@ -37,73 +39,76 @@ class ReportConfig(Config):
 
 
 @dataclass(frozen=True)
-class FinishedStage:
+class Subject:
+    """A stage's saved model, or a model from outside that the run started or learned from."""
+
     name: str
-    folder: Path
-    parent: str | None  # The stage that it continued or learned from, and is compared with.
-    facts: dict[str, Any]  # What training recorded.
+    source: StrPath
+    context: int
+    parent: str | None = None  # The subject that it is compared with.
+    facts: dict[str, Any] = field(default_factory=dict)  # What training recorded.
 
 
-def measure_run(
-    stages: Sequence[FinishedStage],
-    exports: Sequence[dict[str, Any]],
-    stores: dict[str, TokenStore],
-    max_tokens: int | None,
-    device: torch.device,
-    timed: bool,
-) -> dict[str, Any]:
+class Measurer:
     """`stores` holds the splits to score. This is the only place that sees the test split."""
 
-    def quality(runtime: Runtime, context: int) -> dict[str, Any]:
-        return {
-            name: asdict(score(runtime, store, context, None, max_tokens)) for name, store in stores.items()
-        }
+    def __init__(self, stores: dict[str, TokenStore], max_tokens: int | None, device: torch.device) -> None:
+        self._stores = stores
+        self._max_tokens = max_tokens
+        self._device = device
+        self._running: list[tuple[Row, Runtime]] = []
 
-    stage_rows, export_rows, running = [], [], []
-    for stage in stages:
-        log.info("Measuring %s", stage.name)
-        bundle = read_folder(stage.folder)
-        bundle.model.to(device)
-        runtime: Runtime = TorchRuntime(bundle)
-        row: dict[str, Any] = {
-            "name": stage.name,
-            "parent": stage.parent,
-            "parameters": count_parameters(bundle.model),
-            "sparsity": sparsity(bundle.model),
-            "bytes": size_on_disk(stage.folder / WEIGHTS_FILE),
-            **quality(runtime, bundle.context),
-            **stage.facts,
+    def report(
+        self, originals: Sequence[Subject], stages: Sequence[Subject], exports: Sequence[Row], timed: bool
+    ) -> dict[str, Any]:
+        original_rows, stage_rows = (
+            [self._model_row(each) for each in group] for group in (originals, stages)
+        )
+        export_rows = [self._export_row(export, stage_rows[-1], stages[-1].context) for export in exports]
+        if timed:
+            self._add_speeds()
+        by_name = {row["name"]: row for row in (*original_rows, *stage_rows)}
+        for row in (*stage_rows, *export_rows):
+            row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
+        (first, _), (last, runtime) = self._running[0], self._running[-1]
+        rows = {"originals": original_rows, "stages": stage_rows, "exports": export_rows}
+        overall = None if last is first else describe_gain(first, last)
+        return rows | {"overall": overall, "sample": _sample(runtime, self._stores["valid"])}
+
+    def _model_row(self, subject: Subject) -> Row:
+        bundle = load_bundle(subject.source)
+        model = bundle.model.to(self._device)
+        row: Row = {
+            "name": subject.name,
+            "parent": subject.parent,
+            "parameters": count_parameters(model),
+            "sparsity": sparsity(model),
+            "bytes": weight_bytes(subject.source),
         }
-        if (challenge := micronet_score(bundle.model)) is not None:
+        if (challenge := micronet_score(model)) is not None:
             row["micronet"] = asdict(challenge)
-        stage_rows.append(row)
-        running.append((row, runtime))
-    for export in exports:
-        path, was_run = Path(export["path"]), export["agreement"] is not None
-        row = {"name": path.name, "parent": stages[-1].name, **export, "path": path.name, "run": was_run}
-        row |= {key: stage_rows[-1][key] for key in ("parameters", "sparsity")}
-        if export["format"] == "gguf" and was_run:
-            log.info("Measuring %s", path.name)
-            runtime = LlamaRuntime(path)
-            row |= quality(runtime, bundle.context)
-            running.append((row, runtime))
-        export_rows.append(row)
+        return self._scored(row | subject.facts, TorchRuntime(bundle), subject.context)
 
-    if timed:
-        rounds = 3 if max(row["parameters"] for row in stage_rows) > _LARGE_MODEL else 7
-        for (row, _), speed in zip(
-            running, measure_speeds([each for _, each in running], rounds), strict=True
-        ):
+    def _export_row(self, export: Row, source: Row, context: int) -> Row:
+        path, was_run = Path(export["path"]), export["agreement"] is not None
+        row = {"name": path.name, "parent": source["name"], **export, "path": path.name, "run": was_run}
+        row |= {key: source[key] for key in ("parameters", "sparsity")}
+        return (
+            self._scored(row, LlamaRuntime(path), context) if export["format"] == "gguf" and was_run else row
+        )
+
+    def _scored(self, row: Row, runtime: Runtime, context: int) -> Row:
+        log.info("Measuring %s", row["name"])
+        for name, store in self._stores.items():
+            row[name] = asdict(score(runtime, store, context, None, self._max_tokens))
+        self._running.append((row, runtime))
+        return row
+
+    def _add_speeds(self) -> None:
+        rows, runtimes = zip(*self._running, strict=True)
+        rounds = 3 if max(row["parameters"] for row in rows) > _LARGE_MODEL else 7
+        for row, speed in zip(rows, measure_speeds(runtimes, rounds), strict=True):
             row["speed"] = asdict(speed)
-    by_name = {row["name"]: row for row in stage_rows}
-    for row in (*stage_rows, *export_rows):
-        row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
-    last = running[-1][0]
-    overall = None if last is stage_rows[0] else describe_gain(stage_rows[0], last)
-    sample = _sample(runtime, stores["valid"])
-    return REPORT_FORMAT.stamp(
-        {"stages": stage_rows, "exports": export_rows, "overall": overall, "sample": sample}
-    )
 
 
 def _sample(runtime: Runtime, store: TokenStore) -> dict[str, str]:
