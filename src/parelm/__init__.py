@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from parelm.exporters.exporting import Export
     from parelm.models.base import LanguageModel, LinearHead, ModelConfig, Output
     from parelm.models.folder import Bundle
+    from parelm.models.weights_file import load_weights, save_weights
     from parelm.objectives.base import Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
     from parelm.recipes.runner import Run
 
@@ -48,12 +49,14 @@ __all__ = [
     "export",
     "generate",
     "load",
+    "load_weights",
+    "save_weights",
     "stream",
     "train",
 ]
 
 # Searched in order, and imported on first use, so that `import parelm` does not wait for PyTorch.
-_HOMES = ("core.errors", "compression.base", "objectives.base", "models.base", "api")
+_HOMES = ("core.errors", "compression.base", "objectives.base", "models.base", "models.weights_file", "api")
 
 
 def __getattr__(name: str) -> Any:

@@ -54,7 +54,7 @@ def test_a_run_holds_the_methods_and_so_no_longer_needs_the_file():
 def test_what_distiller_would_ignore_is_refused(old, new, message, tmp_path):
     (tmp_path / "s.yaml").write_text(examples.SCHEDULE.read_text().replace(old, new))
     with pytest.raises(UserError, match=message):
-        parelm.attach(tiny.model("micronet"), [schedule(tmp_path / "s.yaml")], steps=1)
+        parelm.attach(tiny.model("micronet"), [schedule(tmp_path / "s.yaml")], steps=12)
 
 
 @pytest.mark.data

@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 import parelm
@@ -188,17 +189,25 @@ def test_the_gates_schedule_starts_with_pruning_whatever_the_accumulation():
 
 def test_the_freeze_period_trains_gates_and_then_weights():
     model = tiny.model("sru")
-    loop = training.trainer(model, methods=[GRADUAL | {"sparsity": 0, "start": 2, "freeze": True}], steps=4)
+    loop = training.trainer(
+        model,
+        methods=[GRADUAL | {"sparsity": 0, "start": 2, "freeze": True}],
+        steps=4,
+        optimizer={"lr": 0.5},
+        schedule={"kind": "constant", "warmup": 2},
+    )
     watched = (
         model.blocks[0].projection.gate.logits,
         model.blocks[0].projection.first.weight,
         model.vocabulary.parts[0].table.weight,
     )
-    moved, before = [], copy.deepcopy(watched)
+    moved, rates, before = [], [], copy.deepcopy(watched)
     for _ in loop.steps():
+        rates.append(sorted({each.param_groups[0]["lr"] for each in loop.groups["model"].optimizers}))
         moved.append([not torch.equal(a, b) for a, b in zip(watched, before, strict=True)])
         before = copy.deepcopy(watched)
     assert moved == [[True, False, True]] * 2 + [[False, True, True]] * 2
+    assert rates == [[0, 0.25], [0, 0.5], [0.25, 0.5], [0.5]]  # The thawed weights warm up afresh.
 
 
 def test_the_l1_penalty_lasts_until_the_sparsity_is_reached():
@@ -233,3 +242,51 @@ def test_orders_that_cannot_work_are_refused(tmp_path):
     parelm.attach(bundle.model, [HARD], steps=5)
     with pytest.raises(UserError, match="Call finalize"):
         bundle.save(tmp_path / "model")
+
+
+@both
+def test_gates_before_gguf_formats_need_a_multiple_and_say_so_early(method, text, tmp_path):
+    def recipe(**settings):
+        gated = {
+            "name": "gated",
+            "steps": 2,
+            "methods": [method | {"rank": "full", "sparsity": 0.4, **settings}],
+        }
+        return tiny.recipe(
+            gated,
+            {"steps": 1, "methods": ["qat"]},
+            model=tiny.MODEL | {"width": 96, "kv_heads": 2, "ffn_width": 96},
+        )
+
+    with pytest.raises(UserError, match="by their key `multiple`"):
+        parelm.train(recipe(), data=text, out=tmp_path)
+    assert not (tmp_path / "metrics.jsonl").exists()
+    model = parelm.load(parelm.train(recipe(multiple=32), data=text, out=tmp_path)).model
+    ranks = {module.components for module in model.modules() if isinstance(module, Gateable)}
+    assert 64 in ranks
+    assert ranks <= {32, 64, 96}
+
+
+def test_layers_that_cannot_be_replaced_are_left_with_a_warning(caplog):
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    kept = [Doubling(8, 8), nn.Linear(8, 8).requires_grad_(False), nn.TransformerEncoderLayer(8, 2, 16)]
+    model = nn.Sequential(*kept, nn.Linear(8, 8))
+    parelm.attach(model, [GRADUAL], steps=9)
+    assert (list(model)[:3], len(gates(model))) == (kept, 1)
+    assert "leaves 3 layer(s) whole" in caplog.text
+
+
+def test_sizes_and_gates_reach_tensorboard(text, tmp_path):
+    recipe = tiny.recipe(model=tiny.STATEFUL["micronet"] | {"cache": {}}, methods=[HARD]) | {"logging": {}}
+    parelm.train(recipe, data=text, out=tmp_path)
+    tags = EventAccumulator(str(tmp_path / "tensorboard/base")).Reload().Tags()
+    sizes = {
+        f"hard_concrete/{how}_size_of_{part}"
+        for how in ("expected", "actual")
+        for part in ("layers", "embedding", "output")
+    }
+    assert sizes | {"cache/theta", "cache/lambda"} <= set(tags["scalars"])
+    assert {"hard_concrete/vocabulary.clusters.1", "hard_concrete/blocks.0.ffn.up"} <= set(tags["histograms"])

@@ -48,3 +48,8 @@ def test_in_the_loop_it_moves_weights_and_counts_accumulated_batches():
     list(loop.steps())
     assert not torch.equal(model.vocabulary.parts[1].table.weight, before)
     assert loop.methods.state_dict()["hebbian"]["counts"].sum() == 50 + loop.tokens
+
+
+def test_a_stage_that_continues_a_trained_model_refuses_it(text, tmp_path):
+    with pytest.raises(parelm.UserError, match="only on a new model"):
+        parelm.train(tiny.recipe({"steps": 1, "methods": ["hebbian"]}), data=text, out=tmp_path)

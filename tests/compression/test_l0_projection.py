@@ -60,7 +60,7 @@ def test_a_zeroed_weight_returns_unless_masks_accumulate(accumulate, expected):
 
 
 def test_it_starts_after_an_epoch_and_keeps_its_frequency():
-    toy = Toy([1, 20], sparsity=0.5, start="1 epoch", every=2)
+    toy = Toy([1, 20], sparsity=0.5, start=None, every=2)
     assert [live(toy.step([1, 0])) for _ in range(7)] == [2, 2, 2, 1, 2, 1, 2]
     with toy.attached.evaluating():
         assert toy.model[0].weight.tolist() == [[0, 20]]

@@ -148,3 +148,17 @@ def test_whole_blocks_go_and_the_weakest_first():
 def test_a_pattern_that_cannot_hold_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
         parelm.attach(tiny.model(), [prune(0.5, **settings)], steps=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"end": 1000}, "only 6 steps"), ({"start": "80%"}, "Set a later end")]
+)
+def test_a_ramp_that_does_not_fit_its_stage_is_refused(settings, message, text, tmp_path):
+    with pytest.raises(UserError, match=message):
+        parelm.train(tiny.recipe(methods=[prune(0.5, **settings)]), data=text, out=tmp_path)
+
+
+def test_an_adaptive_vocabulary_is_spared_whole_by_default():
+    assert all(
+        name.startswith("blocks") for name in zeros(training.compress(tiny.model("micronet"), prune(0.5)))
+    )

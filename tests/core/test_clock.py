@@ -34,3 +34,11 @@ def test_a_timed_stage_ends_when_its_time_is_spent():
     while not clock.finished:
         clock.advance(2.0 if clock.step < 10 else 4.0)
     assert clock.seconds == 60
+
+
+def test_a_slow_first_step_does_not_hurry_a_timed_stage():
+    clock, fractions = TrainingConfig(minutes=1).clock(batches_per_epoch=10), []
+    for seconds in (10, 0.05, 0.05):
+        clock.advance(seconds)
+        fractions.append(clock.fraction)
+    assert (clock.total, max(fractions) < 0.004) == (1001, True)

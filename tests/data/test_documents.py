@@ -87,3 +87,8 @@ def test_a_broken_file_is_refused_with_its_place(tmp_path, name, content, messag
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         read(tmp_path / name)
+
+
+def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"It opens here,\n2\tand closes here."\n3\t"Hi," he said.\n')
+    assert read(tmp_path / "a.tsv") == ['"It opens here,', 'and closes here."', '"Hi," he said.']

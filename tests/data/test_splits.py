@@ -65,3 +65,14 @@ def test_missing_and_empty_data_are_refused(tmp_path):
     (tmp_path / "a.txt").touch()
     with pytest.raises(UserError, match="holds no text"):
         find_splits(str(tmp_path))
+
+
+def test_a_split_word_counts_anywhere_if_a_sibling_differs_in_it_alone(tmp_path, caplog):
+    make(tmp_path, "train_data.en.txt", "dev_data.en.txt", "test_data.en.txt", "test_notes.txt")
+    expected = {
+        "valid": ["dev_data.en.txt"],
+        "test": ["test_data.en.txt"],
+        "train": ["test_notes.txt", "train_data.en.txt"],
+    }
+    assert names(find_splits(str(tmp_path))) == expected
+    assert "test_notes.txt counts as training text" in caplog.text

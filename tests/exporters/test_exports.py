@@ -166,3 +166,19 @@ def test_rounding_on_export_leaves_the_model_alone(tmp_path):
     assert tiny.same_tensors(bundle.model.state_dict(), tiny.bundle().model.state_dict())
     with pytest.raises(UserError, match="already exists"):
         parelm.export(bundle, tmp_path / "f16.gguf")
+
+
+def test_an_export_ends_text_where_its_tokenizer_does(tmp_path):
+    bundle = tiny.bundle("llama")
+    parelm.export(bundle, tmp_path / "hf", format="hf")
+    assert (
+        transformers.GenerationConfig.from_pretrained(tmp_path / "hf").eos_token_id == bundle.tokenizer.eos_id
+    )
+
+
+@pytest.mark.llama
+def test_a_gguf_file_keeps_its_context_and_reads_a_spelled_out_unk_as_text(tmp_path):
+    tokenizer = tiny.tokenizer("char", "a <unk> b")
+    parelm.export(Bundle(tiny.model("gpt2", tokenizer.vocab_size), tokenizer, 24), tmp_path / "a.gguf")
+    assert LlamaRuntime(tmp_path / "a.gguf").context == 24
+    assert LlamaRuntime(tmp_path / "a.gguf").codec.encode("a <unk> b") == tokenizer.encode("a <unk> b")

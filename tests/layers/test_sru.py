@@ -26,6 +26,22 @@ def test_the_gpu_kernels_equal_the_plain_loop():
     subprocess.run([sys.executable, recurrence.__file__], env=environment, check=True)
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("tanh", [False, True])
+def test_the_gpu_kernels_compile_for_cuda(tanh):
+    from parelm.layers import recurrence_gpu
+
+    assert all(
+        recurrence.compile_for_cuda(each, tanh)
+        for each in (recurrence_gpu._forward, recurrence_gpu._backward)
+    )
+
+
+def test_one_mask_of_padding_serves_every_row():
+    layer, x = SRULayer(4, 4), torch.randn(3, 5, 4)
+    assert torch.equal(layer(x, real=torch.ones(1, 5, dtype=torch.bool))[0], layer(x)[0])
+
+
 def test_the_loop_passes_a_numerical_gradient_check():
     inputs = recurrence.random_inputs(2, 3, 2, dtype=torch.float64)
     assert torch.autograd.gradcheck(

@@ -67,3 +67,11 @@ def test_groups_override_and_muon_takes_only_hidden_matrices():
 def test_a_group_that_matches_nothing_is_refused():
     with pytest.raises(UserError, match="'layers' matches no parameter"):
         settings_by_name(tiny.model(), {"groups": [{"match": "layers", "lr": 1}]})
+
+
+def test_a_rate_of_zero_freezes_all_but_the_groups_with_their_own():
+    model, before = tiny.model(), tiny.model().state_dict()
+    list(training.trainer(model, optimizer={"lr": 0, "groups": {"match": "final_norm", "lr": 0.1}}).steps())
+    assert [name for name, each in model.state_dict().items() if not torch.equal(each, before[name])] == [
+        "final_norm.weight"
+    ]

@@ -143,3 +143,23 @@ def test_a_hugging_face_model_is_fine_tuned_pruned_and_quantized(family, text, t
     assert original["bytes"] == (tmp_path / "hf/model.safetensors").stat().st_size
     assert stage["gain"]["size_ratio"] == original["bytes"] / stage["bytes"]
     assert run.report["exports"][0]["bytes"] < (tmp_path / "hf/model.safetensors").stat().st_size / 4
+
+
+def test_a_run_inside_its_data_folder_can_gain_an_export_later(text, tmp_path):
+    shutil.copy(text, tmp_path)
+    first = parelm.train(tiny.recipe(), data=tmp_path, out=tmp_path / "run")
+    second = parelm.train(tiny.recipe(), ["export=hf"], data=tmp_path, out=tmp_path / "run")
+    assert (second.report["stages"], len(second.report["exports"])) == (first.report["stages"], 1)
+    assert len({path.stat().st_mode for path in (tmp_path / "run/hf").iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "message"), [({"n_layers": 1}, "Did you mean 'n_layer'"), ({"n_embd": "wide"}, "cannot build")]
+)
+def test_a_faulty_hugging_face_config_is_refused(config, message, text, tmp_path):
+    with pytest.raises(UserError, match=message):
+        parelm.train(
+            tiny.recipe(model={"kind": "huggingface", "config": tiny.FAMILIES["gpt2"] | config}),
+            data=text,
+            out=tmp_path,
+        )

@@ -20,6 +20,16 @@ def check_kernels(kernels, tanh, **shape):
     torch.testing.assert_close([*fused, *gradients[0]], [*plain, *gradients[1]], atol=2e-4, rtol=2e-4)
 
 
+def compile_for_cuda(kernel, tanh):
+    """This needs no GPU, and finds what the interpreter lets pass."""
+    import triton
+
+    types = {"length": "i32", "width": "i32", "real": "*i1", "tanh": "constexpr", "block": "constexpr"}
+    signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, {"tanh": tanh, "block": 128})
+    return triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
+
+
 if __name__ == "__main__":
     from parelm.layers import recurrence_gpu
 

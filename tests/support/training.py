@@ -5,7 +5,7 @@ import torch
 
 from parelm.compression.base import MethodSetting
 from parelm.compression.stack import MethodStack
-from parelm.data.streams import STREAMS
+from parelm.data.streams import STREAMS, in_reading_order
 from parelm.objectives.causal import Causal
 from parelm.training.config import TrainingConfig
 from parelm.training.loop import Trainer
@@ -19,7 +19,9 @@ def trainer(model, objective=None, precision="fp32", **settings):
     ids = np.random.default_rng(0).integers(1, 4, size=2000).cumsum() % model.vocab_size
     stream = STREAMS[config.sampling or "windows"](ids, 12, config.batch_size, seed=0)
     clock = config.clock(stream.batches_per_epoch)
-    methods = MethodStack(model, config.methods, MethodSetting(clock))
+    methods = MethodStack(
+        model, config.methods, MethodSetting(clock, lambda: in_reading_order(ids[:100], 12))
+    )
     return Trainer(
         config, model, objective or Causal(), methods, stream, clock, Precision(precision, CPU), False
     )

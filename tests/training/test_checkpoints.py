@@ -40,7 +40,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(module, "save_file", fill_the_disk)
+    monkeypatch.setattr(module, "save_tensors", fill_the_disk)
     with pytest.raises(RunError, match=r"No space left.*resume"):
         saved(tmp_path, 2, keep=1)
     assert checkpoints.load_newest()["step"] == 1

@@ -6,12 +6,13 @@ from torch.nn import functional
 
 from parelm.compression.base import Method
 from parelm.core.errors import RunError
+from parelm.models.base import MODELS
 from parelm.objectives.base import Result, Term
 from parelm.objectives.causal import Causal
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 
-from support import tiny, training
+from support import examples, tiny, training
 
 
 class Overflowing(Causal):
@@ -102,3 +103,12 @@ def test_mixed_precision_follows_float32(precision):
     exact, mixed = history("fp32"), history(precision)
     assert not torch.equal(exact, mixed)
     assert torch.allclose(exact, mixed, rtol=0.03)
+
+
+@pytest.mark.parametrize("part", [name for name in examples.every_part() if not name.startswith("objective")])
+def test_every_model_and_method_trains_in_bfloat16(part):
+    settings = dict(examples.every_part()[part])
+    model = MODELS.parse(settings.pop("model", tiny.MODEL)).build(50)
+    steps = list(training.trainer(model, None, "bf16", **settings | {"steps": 14}).steps())
+    assert not any(step.skipped for step in steps)
+    assert steps[-1].values["loss"] < steps[0].values["loss"]

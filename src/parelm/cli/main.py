@@ -3,6 +3,7 @@
 import functools
 import io
 import logging
+import re
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
@@ -37,8 +38,17 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
             _leave(f"Error: {error}", 2)
         except BrokenPipeError:
             raise  # The reader has left, which Typer handles quietly.
-        except (RunError, OSError) as error:
+        except RunError as error:
             _leave(f"Failed: {error}", 1)
+        except OSError as error:
+            _leave(f"Failed: {error}. Check the disk's room and permissions, then run the command again.", 1)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate", str(error)):
+                raise
+            _leave(
+                "Failed: out of memory. Lower the context or the batch size, raising accumulation to match.",
+                1,
+            )
         except KeyboardInterrupt as interruption:
             _leave(f"Interrupted. {interruption}".strip(), 130)
         finally:

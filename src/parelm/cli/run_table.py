@@ -18,10 +18,13 @@ def print_report(report: dict[str, Any], folder: str) -> None:
         "valid\nperplexity": lambda row: f"{row['valid']['perplexity']:.2f}",
         "test\nbits/byte": lambda row: f"{row['test']['bits_per_byte']:.4f}",
         "test\nperplexity": lambda row: f"{row['test']['perplexity']:.2f}",
+        "runtime": lambda row: row["speed"]["runtime"],
         "prompt\ntokens/s": lambda row: format_rate(row["speed"]["prompt"]),
         "decode\ntokens/s": lambda row: format_rate(row["speed"]["decode"]),
     }
     cells = {header: [_cell(column, row) for row in rows] for header, column in columns.items()}
+    if set(cells["runtime"]) <= {"PyTorch", "llama.cpp", ""}:  # The names of the rows say as much.
+        del cells["runtime"]
     cells = {"model": [row["name"] for row in rows]} | {
         header: each for header, each in cells.items() if any(each)
     }

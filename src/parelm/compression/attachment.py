@@ -1,5 +1,6 @@
 """Methods on any `nn.Module`, in the user's own training loop."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.base import MethodConfig, MethodList, MethodSetting
-from parelm.compression.stack import MethodStack
+from parelm.compression.stack import MethodStack, check_timing
 from parelm.core.clock import Clock
 from parelm.core.config import Config, parse
 from parelm.core.errors import UserError
+from parelm.core.trees import all_finite
 
 
 class _Methods(Config):
@@ -26,16 +28,22 @@ class Attachment:
     ) -> None:
         self._model = model
         self._clock = clock
-        self._stack = MethodStack(
-            model, parse(_Methods, {"methods": methods}, "methods").methods, MethodSetting(clock)
-        )
+        before = set(model.parameters())
+        if any(each.is_floating_point() and each.dtype != torch.float32 for each in before):
+            raise UserError(
+                "Methods need float32 weights. Call model.float(), and use torch.autocast for speed."
+            )
+        configs = parse(_Methods, {"methods": methods}, "methods").methods
+        check_timing(configs, clock)
+        self._stack = MethodStack(model, configs, MethodSetting(clock))
         self._groups = self._stack.parameter_groups()
+        self._not_the_users = before - set(model.parameters())
+        self._not_the_users |= {each for group in self._groups.values() for each in group.parameters.values()}
         self._finalized = False
 
     def parameters(self) -> list[nn.Parameter]:
         """What your optimizer should train. Methods train their own parameters, such as gates."""
-        theirs = {each for group in self._groups.values() for each in group.parameters.values()}
-        return [each for each in self._model.parameters() if each not in theirs]
+        return [each for each in self._model.parameters() if each not in self._not_the_users]
 
     def observe(self, hidden: Tensor, targets: Tensor) -> None:
         """Show the Hebbian update the states that the output layer read, and the tokens that came next."""
@@ -45,23 +53,49 @@ class Attachment:
         penalty = self._stack.penalty()
         return 0.0 if penalty is None else penalty
 
-    def step(self, optimizer: torch.optim.Optimizer, clip: float | None = None) -> None:
-        """Mask the gradients, clip their norm to `clip`, step, apply the methods, and clear the gradients."""
+    def step(
+        self,
+        optimizer: torch.optim.Optimizer,
+        clip: float | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> bool:
+        """Mask the gradients, clip their norm to `clip`, step, apply the methods, and clear the gradients.
+
+        With a `scaler`, it is unscaled and updated here. Returns False if a non-finite gradient skipped the step.
+        """
+        self._check(optimizer)
+        groups = self._groups.values()
+        if scaler is not None and scaler.is_enabled():
+            for each in (optimizer, *(own for group in groups for own in group.optimizers)):
+                scaler.unscale_(each)
+            scaler.update()
+        self._stack.mask_gradients()
+        norms = [nn.utils.clip_grad_norm_(self.parameters(), math.inf if clip is None else clip)]
+        for group in groups:
+            group.set_rate(self._clock)
+            norms.append(group.clip_gradients())
+        self._clock.advance()
+        if finite := all_finite(norms):
+            self._stack.before_step()
+            optimizer.step()
+            for group in groups:
+                group.step()
+            self._stack.after_step()
+        else:
+            self._stack.skip_step()
+        optimizer.zero_grad()
+        for group in groups:
+            group.zero_gradients()
+        return finite
+
+    def _check(self, optimizer: torch.optim.Optimizer) -> None:
         if self._finalized:
             raise UserError("These methods are finalized. Call parelm.attach again to train on.")
-        self._stack.mask_gradients()
-        if clip is not None:
-            nn.utils.clip_grad_norm_(self.parameters(), clip)
-        self._stack.before_step()
-        optimizer.step()
-        optimizer.zero_grad()
-        for group in self._groups.values():
-            group.set_rate(self._clock)
-            group.clip_gradients()
-            group.step()
-            group.zero_gradients()
-        self._clock.advance()
-        self._stack.after_step()
+        if any(each in self._not_the_users for group in optimizer.param_groups for each in group["params"]):
+            raise UserError(
+                "The optimizer holds gates, or parameters of layers that a method has replaced. "
+                "Make it after parelm.attach, from attached.parameters()."
+            )
 
     def evaluating(self) -> AbstractContextManager[None]:
         return self._stack.evaluating()

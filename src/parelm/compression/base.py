@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
 
-from parelm.core.clock import Clock
+from parelm.core.clock import Clock, Span
 from parelm.core.config import OneOrMany
 from parelm.core.registry import PartConfig, Registry
 from parelm.data.streams import Batch
@@ -39,6 +39,10 @@ class Method:
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         """Parameters that need an optimizer of their own. The main optimizer leaves them out."""
+        return {}
+
+    def late_starters(self) -> dict[nn.Parameter, Span]:
+        """Parameters of the main optimizer whose schedule, with its warm-up, should begin later."""
         return {}
 
     def observe(self, hidden: Tensor, targets: Tensor) -> None:
@@ -89,6 +93,7 @@ class Method:
 
 class MethodConfig(PartConfig):
     phase: ClassVar[Phase] = Phase.UPDATE
+    needs_new_model: ClassVar[bool] = False
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         raise NotImplementedError
@@ -96,6 +101,10 @@ class MethodConfig(PartConfig):
     def expand(self) -> list["MethodConfig"]:
         """The methods that this entry stands for. A recipe holds those, and so no longer needs its file."""
         return [self]
+
+    def timing(self, clock: Clock) -> tuple[int, int] | None:
+        """The steps at which its schedule starts and ends, if it has one."""
+        return None
 
     def rehearse(self, model: nn.Module) -> None:
         """Before any training, on a scratch model: raise UserError if the method cannot apply to it.

@@ -39,6 +39,12 @@ def coordinate_search(loss: Callable[..., float], start: Sequence[float]) -> lis
     return values
 
 
+def _as_adaptive(model: nn.Module) -> AdaptiveModel:
+    if not isinstance(model, AdaptiveModel):
+        raise UserError("cache_search needs a model that can have a cache: micronet, sru or transformer_xl.")
+    return model
+
+
 @METHODS.register
 class CacheSearchConfig(MethodConfig):
     kind: str = "cache_search"
@@ -46,14 +52,11 @@ class CacheSearchConfig(MethodConfig):
     max_tokens: PositiveInt = 32_768
 
     def rehearse(self, model: nn.Module) -> None:
-        if not isinstance(model, AdaptiveModel):
-            raise UserError(
-                "cache_search needs a model that can have a cache: micronet, sru or transformer_xl."
-            )
+        if (adaptive := _as_adaptive(model)).cache is None:
+            adaptive.add_cache(CacheConfig())
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "CacheSearch":
-        self.rehearse(model)
-        assert isinstance(model, AdaptiveModel)
+        model = _as_adaptive(model)
         if setting.validation_batches is None:
             raise UserError("cache_search needs validation text, so it runs only as part of a recipe.")
         return CacheSearch(self, model, setting)
@@ -87,6 +90,8 @@ class CacheSearch(Method):
 
         share, theta = coordinate_search(loss, _starting_point(cache))
         cache.assign(theta, share)
+        found = CacheConfig(size=int(cache.size), theta=theta, share=share)
+        model.config = model.config.model_copy(update={"cache": found})
         log.info("Cache search: lambda %.4f and theta %.5f, for %d positions", share, theta, int(cache.size))
 
     def _read_once(self) -> tuple[Recall, Tensor, Tensor]:

@@ -1,104 +1,40 @@
 """What FLOP's two methods share: putting gates on layers, counting what is live, and compacting."""
 
-from collections import Counter
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from parelm.compression.base import Method, MethodConfig, Phase
+from parelm.compression.base import Method, Phase
+from parelm.compression.gate_targets import GateTargetsConfig
 from parelm.core.clock import Span
-from parelm.core.config import Patterns
-from parelm.core.errors import UserError
-from parelm.core.patterns import matches, select
-from parelm.layers.adaptive import Cluster
-from parelm.layers.factorized import FactorizedLinear, SelectiveLinear, same_size_rank
 from parelm.layers.gates import Gate, Gateable
-from parelm.layers.linear import Linear
-from parelm.models.structure import dense_parts
-from parelm.models.weights import count_parameters, weights_of
+from parelm.models.weights import count_parameters
 from parelm.optim.config import OptimizerConfig
 from parelm.optim.groups import ParameterGroup
 from parelm.optim.schedules import ScheduleConfig
 
-# PyTorch's own Transformer layers read their children's weights directly, so those cannot be replaced.
-_READ_CHILDRENS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+_IDLE_FACTOR = 1e-12  # Keeps a dead component in its matrices, without letting it matter.
 
 
-class GatingConfig(MethodConfig):
-    """By default every linear layer but the output head, and every projected cluster of an adaptive vocabulary."""
-
+class GatingConfig(GateTargetsConfig):
     phase: ClassVar[Phase] = Phase.RESTRUCTURE
-    targets: Patterns | None = None  # Names of modules.
-    exclude: Patterns = Field(default_factory=list)
-    embeddings: bool = True
-    factorize: bool = True  # Otherwise a whole matrix gets gates on its inputs.
-    rank: PositiveInt | Literal["same_size", "full"] = "same_size"
+    multiple: PositiveInt = 1  # Each layer's count of components is rounded up to a multiple of this.
     optimizer: OptimizerConfig = OptimizerConfig(kind="adam")
     schedule: ScheduleConfig = ScheduleConfig(kind="constant", warmup=0)
 
     def rehearse(self, model: nn.Module) -> None:
-        self.prepare_layers(model, rehearsing=True)
+        for layer in self.prepare_layers(model, rehearsing=True).values():
+            kept = self.rounded_up(self.rehearsed_components(layer.components), layer.components)
+            layer.fold((torch.arange(layer.components) < kept).float())
 
-    def prepare_layers(self, model: nn.Module, rehearsing: bool = False) -> dict[str, Gateable]:
-        """Replace the chosen linear layers with ones that can take gates, keeping what they compute."""
-        candidates = self._candidates(model)
-        names = (
-            list(candidates)
-            if self.targets is None
-            else select(candidates, self.targets, f"{self.kind}.targets")
-        )
-        select(candidates, self.exclude, f"{self.kind}.exclude")
-        layers = {}
-        for name in names:
-            if not any(matches(name, pattern) for pattern in self.exclude):
-                layers[name] = self._gateable(candidates[name], rehearsing).train(candidates[name].training)
-                model.set_submodule(name, layers[name])
-        if not layers:
-            raise UserError(f"{self.kind} matches no layer of this model. Check its targets and exclude.")
-        return layers
+    def rehearsed_components(self, components: int) -> int:
+        raise NotImplementedError
 
-    def _candidates(self, model: nn.Module) -> dict[str, nn.Module]:
-        tables = {weight.parameter for weight in weights_of(model).values() if weight.is_table}
-        uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
-        found: dict[str, nn.Module] = {}
-
-        def visit(parent: nn.Module, prefix: str) -> None:
-            for name, module in (
-                () if isinstance(parent, _READ_CHILDRENS_WEIGHTS) else parent.named_children()
-            ):
-                if isinstance(module, Gateable):
-                    usable = not isinstance(module, Cluster) or (self.embeddings and module.widen is not None)
-                    found.update({prefix + name: module} if usable and module.components else {})
-                elif dense_parts(module) is None:
-                    visit(module, f"{prefix}{name}.")
-                elif (weight := module.get_parameter("weight")) not in tables and uses[weight] == 1:
-                    found[prefix + name] = module
-
-        visit(model, "")
-        return found
-
-    def _gateable(self, module: nn.Module, rehearsing: bool) -> Gateable:
-        if isinstance(module, Gateable):
-            return module
-        dense = dense_parts(module)
-        assert dense is not None
-        matrix, bias = dense
-        if not self.factorize:
-            return SelectiveLinear(Linear.holding(matrix, bias))
-        full = min(matrix.shape)
-        rank = (
-            same_size_rank(*matrix.shape)
-            if self.rank == "same_size"
-            else full
-            if self.rank == "full"
-            else min(self.rank, full)
-        )
-        if rehearsing:  # Only the shapes matter, and the decomposition is slow.
-            return FactorizedLinear(Linear.holding(matrix[:rank]), Linear.holding(matrix[:, :rank], bias))
-        return FactorizedLinear.from_matrix(matrix, bias, rank)
+    def rounded_up(self, live: int, components: int) -> int:
+        return min(components, -(-live // self.multiple) * self.multiple)
 
     def group(
         self,
@@ -122,6 +58,7 @@ class Gating(Method):
 
     def __init__(self, config: GatingConfig, model: nn.Module, make_gate: Callable[[Gateable], Gate]) -> None:
         self.layers = config.prepare_layers(model)
+        self._rounded_up = config.rounded_up
         self.costs = {name: sum(layer.component_costs().values()) for name, layer in self.layers.items()}
         self.prunable = sum(self.costs[name] * layer.components for name, layer in self.layers.items())
         self._ungated = count_parameters(model) - self.prunable
@@ -150,7 +87,9 @@ class Gating(Method):
     def compact(self, factors: dict[str, Tensor]) -> None:
         for name, layer in self.layers.items():
             layer.gate = None
-            layer.fold(factors[name])
+            live, dead = int(factors[name].count_nonzero()), (factors[name] == 0).nonzero()[:, 0]
+            filling = dead[: self._rounded_up(live, layer.components) - live]
+            layer.fold(factors[name].index_fill(0, filling, _IDLE_FACTOR))
 
     @torch.no_grad()
     def metrics(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from parelm.compression.base import METHODS, MethodSetting
 from parelm.compression.gating import Gating, GatingConfig
 from parelm.compression.masks import pruned_count
 from parelm.compression.ramp import RampConfig
-from parelm.core.clock import Clock
+from parelm.core.clock import Clock, Span
 from parelm.layers.gates import PlainGate
 from parelm.models.weights import weights_of
 from parelm.optim.groups import ParameterGroup
@@ -23,7 +23,12 @@ _DEAD_BELOW = 1e-6
 class GradualGatesConfig(RampConfig, GatingConfig):
     kind: str = "gradual_gates"
     l1: NonNegativeFloat = 0.0  # Times Σ|z|, until the sparsity is reached.
-    freeze: bool = False  # Before `start` only gates and tables train; from then on, all but the gates.
+    freeze: bool = (
+        False  # Before `start` only gates and the vocabulary train; from then on, all but the gates.
+    )
+
+    def rehearsed_components(self, components: int) -> int:
+        return components - pruned_count(self.sparsity, components)
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "GradualGates":
         return GradualGates(self, model, setting.clock)
@@ -38,7 +43,7 @@ class GradualGates(Gating):
         gates = set(self.gate_parameters.values())
         weights = weights_of(model).values()
         self._weights = [
-            each.parameter for each in weights if not each.is_table and each.parameter not in gates
+            each.parameter for each in weights if not each.in_vocabulary and each.parameter not in gates
         ]
         self._live = {
             name: torch.ones_like(gate.logits, dtype=torch.bool) for name, gate in self.gates.items()
@@ -48,6 +53,9 @@ class GradualGates(Gating):
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return {"gates": self._group}
+
+    def late_starters(self) -> dict[nn.Parameter, Span]:
+        return dict.fromkeys(self._weights, self._config.start) if self._config.freeze else {}
 
     def penalty(self) -> Tensor | None:
         if self._config.l1 == 0 or self.settled:

@@ -1,6 +1,5 @@
 """FLOP (Wang et al., 2020): hard concrete gates, steered to a size by a Lagrangian."""
 
-import logging
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from parelm.layers.gates import Gateable, HardConcreteGate
 from parelm.optim.config import OptimizerConfig
 from parelm.optim.groups import ParameterGroup
 from parelm.optim.schedules import ScheduleConfig
-
-log = logging.getLogger(__name__)
 
 # The default rates follow the length of the stage, so that the gates can always travel as far.
 _GATE_TRAVEL = 60.0
@@ -40,6 +37,13 @@ class HardConcreteConfig(GatingConfig):
     )
     # Descent against ascent circles around the target, until the falling rates let it rest there.
     schedule: ScheduleConfig = ScheduleConfig(kind="linear", warmup=0)
+
+    def timing(self, clock: Clock) -> tuple[int, int]:
+        return clock.steps(self.start), clock.steps(self.end)
+
+    def rehearsed_components(self, components: int) -> int:
+        """Training decides, so assume a count with no more divisors than `multiple` promises."""
+        return min(components, self.multiple * (round(components * (1 - self.sparsity) / self.multiple) | 1))
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "HardConcrete":
         return HardConcrete(self, model, setting.clock)
@@ -107,15 +111,8 @@ class HardConcrete(Gating):
     def finalize(self) -> None:
         if abs(self._reached - self._config.sparsity) <= _TOLERANCE:
             self.compact({name: gate.settled_values() for name, gate in self.gates.items()})
-            return
-        if self._clock.step:
-            log.warning(
-                "The gates reached %.1f%% sparsity, so they were cut at the %.1f%% asked for, with no recovery. "
-                "Train for longer, or raise the method's optimizer.lr.",
-                100 * self._reached,
-                100 * self._config.sparsity,
-            )
-        self.compact(self._cut_at_target())
+        else:
+            self.compact(self._cut_at_target())
 
     def _cut_at_target(self) -> dict[str, Tensor]:
         gates = dict(zip(self.gates, self._random_gates, strict=True))

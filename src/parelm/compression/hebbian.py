@@ -1,7 +1,7 @@
 """The Hebbian softmax (Rae et al., 2018): a rare word's row moves toward the states that predicted it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import PositiveInt
@@ -22,8 +22,18 @@ class OutputTable(NamedTuple):
     project: Callable[[Tensor], Tensor] = lambda hidden: hidden
 
 
+def _named_table(model: nn.Module, name: str) -> Tensor:
+    try:
+        return model.get_parameter(name)
+    except AttributeError:
+        raise UserError(
+            f"Another method has replaced {name}, which hebbian updates. Exclude it there."
+        ) from None
+
+
 @METHODS.register
 class HebbianConfig(MethodConfig):
+    needs_new_model: ClassVar[bool] = True  # A word's first sighting replaces its row.
     kind: str = "hebbian"
     floor: Fraction = 0.01  # γ, the least that a row moves.
     limit: PositiveInt = 500  # T. A word seen this often is left to the optimizer.
@@ -34,7 +44,7 @@ class HebbianConfig(MethodConfig):
             name = select(
                 dict(model.named_parameters(remove_duplicate=False)), [self.table], "hebbian.table"
             )[0]
-            return [OutputTable(0, lambda: model.get_parameter(name))]
+            return [OutputTable(0, lambda: _named_table(model, name))]
         if isinstance(model, AdaptiveModel):
             return [
                 OutputTable(part.start, part.output_rows, part.project) for part in model.vocabulary.parts

@@ -28,7 +28,7 @@ class L0ProjectionConfig(TargetedConfig):
     sparsity: ProperFraction = 0.9  # Of the weights that the starting mask keeps.
     scope: Literal["tensor", "global"] = "tensor"
     embeddings: bool = False
-    start: Span = "1 epoch"
+    start: Span | None = None  # After an epoch, or after a fifth of the stage if that is sooner.
     every: Span = 1
     accumulate: bool = False  # Whether zeroed weights stay zero.
     rate: ProperFraction | None = Field(
@@ -41,6 +41,12 @@ class L0ProjectionConfig(TargetedConfig):
         if self.rate is not None and not self.accumulate:
             raise ValueError("'rate' is the share that each accumulated mask cuts, so set accumulate: true")
         return self
+
+    def timing(self, clock: Clock) -> tuple[int, int]:
+        start = (
+            min(clock.steps("1 epoch"), clock.steps("20%")) if self.start is None else clock.steps(self.start)
+        )
+        return start, max(start, clock.interval(self.every))
 
     def starting_masks(self, weights: list[Weight]) -> dict[str, Tensor]:
         if self.mask is None:
@@ -84,7 +90,7 @@ class L0Projection(Method):
 
     def after_step(self) -> None:
         clock, config = self._clock, self._config
-        if clock.step > clock.steps(config.start) and clock.step % clock.interval(config.every) == 0:
+        if clock.step > config.timing(clock)[0] and clock.step % clock.interval(config.every) == 0:
             if not (config.accumulate and self.settled):
                 self._project(hold=config.accumulate, rate=config.rate)
             self._projected = True

@@ -24,7 +24,11 @@ class QatConfig(TargetedConfig):
             weight.name: _FORMATS[(self.embedding_bits or self.bits) if weight.is_table else self.bits]
             for weight in self.chosen_weights(model)
         }
-        check_widths(formats, model, "Choose a width that is a multiple of that, or list it under exclude.")
+        check_widths(
+            formats,
+            model,
+            "Choose a width that is a multiple of that (after gates, by their key `multiple`), or exclude it.",
+        )
         return formats
 
     def rehearse(self, model: nn.Module) -> None:

@@ -39,8 +39,11 @@ class RampConfig(Config):
             )
         return self
 
+    def timing(self, clock: Clock) -> tuple[int, int]:
+        return clock.steps(self.start), clock.steps(self.end)
+
     def progress_at(self, clock: Clock) -> float | None:
-        start, end = clock.steps(self.start), clock.steps(self.end)
+        start, end = self.timing(clock)
         every = (
             max(1, (end - start) // _DEFAULT_UPDATES) if self.every is None else clock.interval(self.every)
         )

@@ -1,6 +1,7 @@
 """Range-based quantization-aware training of weights and activations, as in Intel's Distiller."""
 
 import itertools
+import logging
 from typing import Annotated, ClassVar
 
 import torch
@@ -24,6 +25,8 @@ from parelm.layers.ranges import (
 from parelm.models.structure import dense_parts
 from parelm.models.weights import weights_of
 
+log = logging.getLogger(__name__)
+
 Bits = Annotated[int, Field(ge=2, le=16)]
 _CALIBRATION_BATCHES = 8
 
@@ -45,9 +48,12 @@ class RangeQatConfig(TargetedConfig):
     def formats(self, model: nn.Module) -> dict[str, NumberFormat]:
         weights = weights_of(model)
         bits = {weight.name: self.bits for weight in self.chosen_weights(model)}
-        for name in weights:
-            owner = name.removesuffix(".bias")
-            if any(matches(chosen, owner) and weights[chosen].parameter.ndim > 1 for chosen in list(bits)):
+        owners = {name.rpartition(".")[0] for name in bits if weights[name].parameter.ndim > 1}
+        owners |= {
+            owner.removesuffix(".table") for owner in owners
+        }  # An adaptive cluster's bias is beside its table.
+        for name in (f"{owner}.bias".lstrip(".") for owner in sorted(owners)):
+            if name in weights and not any(matches(name, pattern) for pattern in self.exclude):
                 bits.setdefault(name, self.bias_bits)
         bits |= settings_by_name(list(bits), self.per_tensor, f"{self.kind}.per_tensor")
         return {
@@ -107,3 +113,5 @@ class RangeQat(HoldGrid):
             for batch in itertools.islice(self._setting.validation_batches(), _CALIBRATION_BATCHES):
                 self._model(batch.inputs)
             self._model.eval()
+        elif fresh:
+            log.warning("Activations stay unrounded until the model has made a forward pass in training mode")

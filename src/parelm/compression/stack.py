@@ -1,6 +1,7 @@
 """Runs a list of methods as one, and keeps whatever compression the model came with."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
 from parelm.compression.grid import HoldGrid
 from parelm.compression.masks import HoldMasks
+from parelm.core.clock import Clock, Span
 from parelm.core.errors import UserError
 from parelm.models.record import record_of
 from parelm.optim.groups import ParameterGroup
+
+log = logging.getLogger(__name__)
 
 _UNDONE = {Phase.RESTRUCTURE: "restructured", Phase.MASK: "pruned", Phase.QUANTIZE: "quantized"}
 
@@ -41,11 +45,27 @@ def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
     return max([reached, *(config.phase for config in configs)])
 
 
+def check_timing(configs: Sequence[MethodConfig], clock: Clock) -> None:
+    """A schedule that outlasts its stage would do the rest of its work at once, with no recovery."""
+    for config in configs if clock.total and clock.time_limit is None else ():
+        start, end = config.timing(clock) or (0, 0)
+        if start > end:
+            raise UserError(
+                f"{config.kind} would start at step {start} and end at step {end}. Set a later end."
+            )
+        if start >= clock.total or end > clock.total:
+            raise UserError(
+                f"{config.kind} runs from step {start} to {end}, but there are only {clock.total} steps. "
+                "Train for longer, or give its start and end as shares of the stage, such as 70%."
+            )
+
+
 class MethodStack(Method):
     def __init__(self, model: nn.Module, configs: Sequence[MethodConfig], setting: MethodSetting) -> None:
         check_order(configs, phase_reached(model))
         # Keyed by kind and count, so that adding a built-in step never disturbs stored checkpoints.
         self._methods: dict[str, Method] = {}
+        self._clock = setting.clock
         for config in configs:
             if config.phase < Phase.QUANTIZE:
                 self._add(config.kind, config.build(model, setting))
@@ -71,6 +91,11 @@ class MethodStack(Method):
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return self._gather("parameter_groups")
+
+    def late_starters(self) -> dict[nn.Parameter, Span]:
+        return {
+            each: span for method in self._methods.values() for each, span in method.late_starters().items()
+        }
 
     def observe(self, hidden: Tensor, targets: Tensor) -> None:
         for method in self._methods.values():
@@ -104,6 +129,13 @@ class MethodStack(Method):
             yield
 
     def finalize(self) -> None:
+        late = [key for key, method in self._methods.items() if not method.settled]
+        if late and self._clock.step:
+            log.warning(
+                "%s had not reached its goal when training ended, so the rest was applied at once, with no "
+                "recovery. Train for longer, or end its schedule earlier.",
+                late[0],
+            )
         self.before_step()  # Earlier methods finish on the unrounded weights.
         for method in self._methods.values():
             method.finalize()

@@ -23,7 +23,7 @@ class TargetedConfig(MethodConfig):
             name for name, each in weights.items() if each.parameter.ndim > 1 and not each.is_position_table
         }
         if self.targets is None:
-            names = {name for name in usual if self.embeddings or not weights[name].is_table}
+            names = {name for name in usual if self.embeddings or not weights[name].in_vocabulary}
         else:
             names = set()
             for pattern in self.targets:

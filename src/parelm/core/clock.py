@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 _RELATIVE_SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(%|epochs?)")
 
-# Stands in for the length of a timed stage until its first step has been timed.
+# Stands in for the length of a timed stage until its pace is known.
 NOMINAL_STEPS = 1000
 
 
@@ -33,6 +33,7 @@ class Clock:
     time_limit: float | None = None
     step: int = 0
     seconds: float = 0.0
+    first_seconds: float = 0.0
 
     @property
     def fraction(self) -> float:
@@ -69,11 +70,18 @@ class Clock:
     def advance(self, seconds: float = 0.0) -> None:
         self.step += 1
         self.seconds += seconds
-        if self.time_limit is not None:
-            self.total = max(self.step, round(self.step * self.time_limit / max(self.seconds, 1e-9)))
+        if self.step == 1:
+            self.first_seconds = seconds
+        if self.time_limit is None:
+            return
+        if self.seconds >= self.time_limit:
+            self.total = self.step
+        elif self.step > 1:  # The first step includes starting up, so it says nothing of the pace.
+            pace = max(self.seconds - self.first_seconds, 1e-9) / (self.step - 1)
+            self.total = self.step + round((self.time_limit - self.seconds) / pace)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "total": self.total, "seconds": self.seconds}
+        return {name: getattr(self, name) for name in ("step", "total", "seconds", "first_seconds")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.total, self.seconds = state["step"], state["total"], state["seconds"]
+        vars(self).update(state)

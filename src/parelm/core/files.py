@@ -105,7 +105,9 @@ class StoredFormat:
         write_text(path, json.dumps(self.stamp(content), indent=2) + "\n")
 
     def read(self, path: Path) -> dict[str, Any]:
-        content = read_json(path)
+        return self.check(read_json(path), path)
+
+    def check(self, content: dict[str, Any], path: Path) -> dict[str, Any]:
         version = content.get("format_version")
         if content.get("format") != self.name or not isinstance(version, int):
             raise UserError(f"{path} is not a {self.name} file. Check the path.")

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError, suggest
 from parelm.data.decoding import content_suffix, read_blocks, read_lines
@@ -98,6 +98,16 @@ def _record_texts(path: Path, text_field: str | None) -> Iterator[str]:
         yield record
 
 
+def _has_bare_quotes(path: Path) -> bool:
+    """Many tab-separated files quote nothing. In one, each line is a row, and a quotation mark is only text."""
+    widths, bare = set(), False
+    for line in filter(str.strip, read_lines(path)):
+        cells = line.rstrip("\n").split("\t")
+        widths.add(len(cells))
+        bare = bare or any(cell.startswith('"') and not re.fullmatch(r'("[^"]*")+', cell) for cell in cells)
+    return bare and len(widths) == 1 and widths != {1}
+
+
 def _table_texts(path: Path, text_field: str | None) -> Iterator[str]:
     csv.field_size_limit(_LONGEST_FIELD)
     lines = read_lines(path)
@@ -109,7 +119,8 @@ def _table_texts(path: Path, text_field: str | None) -> Iterator[str]:
     else:
         return
     delimiter = max("\t,;" if content_suffix(path) == ".tsv" else ",\t;", key=above[-1].count)
-    reader = csv.reader(itertools.chain(above, lines), delimiter=delimiter, strict=True)
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(path) else csv.QUOTE_MINIMAL
+    reader = csv.reader(itertools.chain(above, lines), delimiter=delimiter, quoting=quoting, strict=True)
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         header = next(rows, [])

@@ -14,6 +14,7 @@ from parelm.data.tokenizer import Tokenizer, byte_alphabet
 END_OF_TEXT = "<|endoftext|>"
 END_OF_LINE = "<eos>"
 UNKNOWN = "<unk>"
+UNKNOWN_CHARACTER = "<|unknown|>"  # Not <unk>, which some corpora spell out.
 _DEFAULT_BPE_SIZE = 4096
 _SMALLEST_BPE_SIZE = 257
 
@@ -84,10 +85,10 @@ def _char_tokenizer(texts: Iterable[str], vocab_size: int | None) -> Tokenizer:
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(text)
-    vocabulary = _by_frequency(counts, [END_OF_TEXT, UNKNOWN], vocab_size)
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[], unk_token=UNKNOWN))
+    vocabulary = _by_frequency(counts, [END_OF_TEXT, UNKNOWN_CHARACTER], vocab_size)
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[], unk_token=UNKNOWN_CHARACTER))
     backend.decoder = decoders.Fuse()
-    backend.add_special_tokens([END_OF_TEXT])
+    backend.add_special_tokens([END_OF_TEXT, UNKNOWN_CHARACTER])
     return Tokenizer(backend, {"eos_token": END_OF_TEXT})
 
 

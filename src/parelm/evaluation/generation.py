@@ -1,6 +1,7 @@
 """Continues a prompt, a token at a time, on the runtime's cache."""
 
 import codecs
+import logging
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +12,8 @@ from parelm.core.config import Config
 from parelm.core.errors import UserError
 from parelm.evaluation.runtime import Runtime
 
+log = logging.getLogger(__name__)
+
 
 class Sampling(Config):
     max_tokens: NonNegativeInt = 100
@@ -18,7 +21,7 @@ class Sampling(Config):
     top_k: NonNegativeInt = 40  # 0 keeps all.
     top_p: float = Field(1.0, gt=0, le=1)
     repetition_penalty: PositiveFloat = 1.0  # Divides the probability of tokens already in the text.
-    seed: NonNegativeInt | None = None
+    seed: NonNegativeInt | None = Field(None, lt=1 << 63)
 
 
 def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch.Generator) -> int:
@@ -49,6 +52,8 @@ def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[
         room = min(room, runtime.max_context or runtime.context)
     ends_at_eos = not codec.token_bytes[codec.eos_id]  # A word model's <eos> is only a line break.
 
+    if len(ids) > room:
+        log.warning("The prompt has %d tokens, and the model reads only its last %d", len(ids), room)
     runtime.reset(room)
     unread, held = ids[-room:], 0
     for _ in range(sampling.max_tokens):

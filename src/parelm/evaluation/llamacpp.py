@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import logging
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from parelm.evaluation.runtime import Runtime
 _BATCH = 256  # Tokens a call, and so the most rows of logits that are ever held.
 _LONGEST_DEFAULT_CONTEXT = 1024
 _LONGEST_TOKEN_BYTES = 1024
+CONTEXT_KEY = "parelm.training_context"
 INSTALL_HINT = "Install it with: pip install llama-cpp-python"
 
 
@@ -27,7 +29,10 @@ def llama_cpp_installed() -> bool:
 
 
 class LlamaCodec(Codec):
+    """It owns the model, which holds the vocabulary, so that it can outlive its runtime."""
+
     def __init__(self, library: Any, model: Any) -> None:
+        weakref.finalize(self, library.llama_model_free, model).atexit = False
         self._library = library
         self._vocab = library.llama_model_get_vocab(model)
         self.eos_id = library.llama_vocab_eos(self._vocab)
@@ -72,7 +77,9 @@ class LlamaRuntime(Runtime):
         self.codec = LlamaCodec(library, self._model)
         self._vocab_size = library.llama_vocab_n_tokens(library.llama_model_get_vocab(self._model))
         trained = library.llama_model_n_ctx_train(self._model)
-        self.context = min(trained, _LONGEST_DEFAULT_CONTEXT)
+        ours = ctypes.create_string_buffer(32)
+        library.llama_model_meta_val_str(self._model, CONTEXT_KEY.encode(), ours, len(ours))
+        self.context = int(ours.value or min(trained, _LONGEST_DEFAULT_CONTEXT))
         has_position_table = library.llama_model_rope_type(self._model) == library.LLAMA_ROPE_TYPE_NONE
         self.max_context = trained if has_position_table else None
         self._batch = library.llama_batch_init(_BATCH, 0, 1)
@@ -137,7 +144,6 @@ class LlamaRuntime(Runtime):
 
     def __del__(self) -> None:
         # At exit the library's functions may be gone already, and the memory is about to be.
-        if self._model and getattr(self._library, "llama_model_free", None):
+        if self._model and getattr(self._library, "llama_batch_free", None):
             self._close_session()
             self._library.llama_batch_free(self._batch)
-            self._library.llama_model_free(self._model)

@@ -5,6 +5,7 @@ import sys
 
 import psutil
 
+from parelm.core.devices import choose_device, peak_memory_bytes
 from parelm.core.errors import RunError
 from parelm.evaluation.llamacpp import llama_cpp_installed
 from parelm.evaluation.opening import gguf_file, open_runtime
@@ -31,7 +32,8 @@ def _measure(source: str, device: str) -> int:
     before = process.memory_info().rss
     runtime = open_runtime(source, device)
     measure_speeds([runtime], rounds=1, decode_tokens=4)
-    return max(0, process.memory_info().rss - before)
+    on_device = 0 if (chosen := choose_device(device)).type == "cpu" else peak_memory_bytes(chosen)
+    return max(0, process.memory_info().rss - before) + on_device
 
 
 if __name__ == "__main__":

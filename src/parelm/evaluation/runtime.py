@@ -32,8 +32,6 @@ class Runtime(ABC):
 
 
 class TorchRuntime(Runtime):
-    name = "PyTorch"
-
     def __init__(self, bundle: Bundle) -> None:
         self.model = bundle.model
         self.codec = bundle.tokenizer
@@ -42,6 +40,7 @@ class TorchRuntime(Runtime):
         self.carries_state = bundle.model.carries_state
         self._device = bundle.model.device
         self._state: Any = None
+        self.name = "PyTorch" if self._device.type == "cpu" else f"PyTorch on {self._device}"
 
     @torch.no_grad()
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:

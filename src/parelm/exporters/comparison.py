@@ -37,6 +37,8 @@ def compare_tokens(bundle: Bundle, encode: Callable[[str], list[int]], runtime: 
     text = PROBE_TEXT
     if tokenizer.family == "char":  # Runtimes differ in how many unknown tokens a foreign word becomes.
         text = "".join(character for character in text if character in tokenizer.tokens)
+    if tokenizer.family == "byte_level":  # Elsewhere a space may be added after a special token.
+        text += f"A <unk> word.{tokenizer.tokens[tokenizer.eos_id]}Next"
     ours, theirs = tokenizer.encode(text), encode(text)
     if ours != theirs:
         first = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)

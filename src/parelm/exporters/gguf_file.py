@@ -1,6 +1,7 @@
 """Writes GGUF. A quantized tensor is written from its stored codes, and is never rounded a second time."""
 
 import logging
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import UserError
-from parelm.evaluation.llamacpp import LlamaRuntime, llama_cpp_installed
+from parelm.evaluation.llamacpp import CONTEXT_KEY, LlamaRuntime, llama_cpp_installed
 from parelm.exporters.comparison import Agreement, compare_logits, compare_tokens
 from parelm.exporters.gguf_architectures import Architecture, architecture_of
 from parelm.exporters.gguf_vocabulary import add_vocabulary, vocabulary_of
@@ -24,6 +25,7 @@ from parelm.models.weights import Weight
 log = logging.getLogger(__name__)
 
 # llama.cpp keeps keys and values in float16, and rounds activations to 8 bits before a quantized product.
+_LAYOUT_TOLERANCE = 0.005
 _FLOAT_TOLERANCE = 0.02
 _QUANTIZED_TOLERANCE = 0.15
 _FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "Q8_0": "MOSTLY_Q8_0", "Q4_0": "MOSTLY_Q4_0"}
@@ -34,16 +36,17 @@ def check_gguf(bundle: Bundle) -> None:
     vocabulary_of(bundle.tokenizer)
 
 
-def write_gguf(bundle: Bundle, path: Path, half: bool = True) -> None:
-    """With `half`, matrices that are not quantized are written as float16."""
+def write_gguf(bundle: Bundle, path: Path, half: bool = True, packed: bool = True) -> None:
+    """With `packed`, quantized matrices are written as their codes. With `half`, the others are float16."""
     layout = exported(bundle)
     architecture = architecture_of(layout.config)
-    if any(not isinstance(each.format, BlockFormat) for each in layout.quantized.values()):
+    if packed and any(not isinstance(each.format, BlockFormat) for each in layout.quantized.values()):
         log.warning(
             "GGUF has no range-based formats, so those tensors are written as floats. Use qat to shrink it"
         )
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture.family])
     architecture.describe(writer)
+    writer.add_uint32(CONTEXT_KEY, bundle.context)
     add_vocabulary(writer, bundle.tokenizer)
     names = gguf.get_tensor_name_map(architecture.family, architecture.layers)
     parameters_by_type: Counter[str] = Counter()
@@ -52,7 +55,9 @@ def write_gguf(bundle: Bundle, path: Path, half: bool = True) -> None:
         if name is None:
             raise UserError(f"llama.cpp has no place for {source_name}. Export to hf.")
         rows = _row_order(name, weight, architecture, bundle.model.vocab_size)
-        data, tensor_type = _tensor_data(weight, layout.quantized.get(source_name), rows, half)
+        data, tensor_type = _tensor_data(
+            weight, layout.quantized.get(source_name) if packed else None, rows, half
+        )
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[tensor_type])
         parameters_by_type[tensor_type] += weight.parameter.numel()
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[parameters_by_type.most_common(1)[0][0]]])
@@ -91,6 +96,16 @@ def compare_gguf(bundle: Bundle, path: Path) -> Agreement | None:
     """None if llama.cpp is not installed."""
     if not llama_cpp_installed():
         return None
+    # Rounding noise could hide a wrong layout, so that is checked first, on a float32 twin of the file.
+    with tempfile.TemporaryDirectory(prefix=".twin-", dir=path.parent, ignore_cleanup_errors=True) as scratch:
+        write_gguf(bundle, Path(scratch) / "twin.gguf", half=False, packed=False)
+        _compare(bundle, Path(scratch) / "twin.gguf", _LAYOUT_TOLERANCE)
+    return _compare(
+        bundle, path, _QUANTIZED_TOLERANCE if record_of(bundle.model).quantized else _FLOAT_TOLERANCE
+    )
+
+
+def _compare(bundle: Bundle, path: Path, tolerance: float) -> Agreement:
     runtime = LlamaRuntime(path)
     compare_tokens(bundle, runtime.codec.encode, runtime.name)
 
@@ -101,5 +116,4 @@ def compare_gguf(bundle: Bundle, path: Path) -> Agreement | None:
             runtime.feed(ids[:-1])
         return runtime.feed(ids[-1:])
 
-    tolerance = _QUANTIZED_TOLERANCE if record_of(bundle.model).quantized else _FLOAT_TOLERANCE
     return compare_logits(bundle, last_logits, runtime.name, tolerance)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
+from parelm.core.tensor_files import save_tensors
 from parelm.exporters.comparison import Agreement, compare_logits, compare_tokens
 from parelm.exporters.layout import exported
 from parelm.models.folder import WEIGHTS_FILE, Bundle
@@ -20,7 +20,7 @@ def write_huggingface(bundle: Bundle, folder: Path) -> None:
     layout = exported(bundle)
     folder.mkdir()
     tensors = {name: weight.parameter.detach().cpu().contiguous() for name, weight in layout.weights.items()}
-    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    save_tensors(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     bundle.tokenizer.save(folder)
     generation = {key: layout.config[key] for key in ("bos_token_id", "eos_token_id")}
     if padding := list(range(bundle.model.vocab_size, layout.config["vocab_size"])):

@@ -30,10 +30,13 @@ def exported(bundle: Bundle) -> Exported:
     for weight in weights.values():
         check_record(weight, record)
     start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
-    defaults = {"max_position_embeddings": bundle.context} if bundle.model.max_context is None else {}
-    defaults |= {"bos_token_id": start, "eos_token_id": tokenizer.eos_id}
+    if bundle.model.max_context is None:
+        config.setdefault("max_position_embeddings", bundle.context)
+    ends = config.get("eos_token_id")
+    if tokenizer.eos_id not in (ends if isinstance(ends, list) else [ends]):  # An architecture's defaults.
+        config |= {"bos_token_id": start, "eos_token_id": tokenizer.eos_id, "pad_token_id": None}
     return Exported(
-        defaults | config,
+        {"bos_token_id": start} | config,
         {names[name]: weight for name, weight in weights.items()},
         {names[name]: quantized for name, quantized in record.quantized.items()},
     )

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from parelm.core.errors import UserError
 from parelm.layers.formats import NumberFormat, Quantized
 
 RangeMode = Literal["symmetric", "symmetric_restricted", "asymmetric"]
@@ -124,4 +125,8 @@ def quantize_output(module: nn.Module, quantizer: ActivationQuantizer) -> None:
 
 
 def _apply_quantizer(module: nn.Module, _: Any, output: Tensor) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise UserError(
+            f"A {type(module).__name__} gives more than a tensor, so leave it out of 'activations'."
+        )
     return module.get_submodule("output_quantizer")(output)

@@ -11,7 +11,7 @@ _BLOCK = 128
 
 
 @triton.jit
-def _activate(c: Any, tanh: tl.constexpr) -> Any:
+def _activate(c: tl.tensor, tanh: tl.constexpr) -> tl.tensor:
     g = c
     if tanh:
         g = 2 * tl.sigmoid(2 * c) - 1
@@ -19,7 +19,9 @@ def _activate(c: Any, tanh: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _gate(u: Any, v: Any, b: Any, c: Any, offsets: Any, inside: Any) -> Any:
+def _gate(
+    u: tl.tensor, v: tl.tensor, b: tl.tensor, c: tl.tensor, offsets: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
     """`u` points at the gate's own part of one step; `offsets` picks its units in `v` and `b`."""
     return tl.sigmoid(
         tl.load(u, inside, 0.0) + tl.load(v + offsets, inside, 0.0) * c + tl.load(b + offsets, inside, 0.0)
@@ -28,8 +30,8 @@ def _gate(u: Any, v: Any, b: Any, c: Any, offsets: Any, inside: Any) -> Any:
 
 @triton.jit
 def _forward(
-    u: Any, skip: Any, v: Any, b: Any, keep: Any, real: Any, cells: Any, h: Any,
-    length: Any, width: Any, tanh: tl.constexpr, block: tl.constexpr,
+    u: tl.tensor, skip: tl.tensor, v: tl.tensor, b: tl.tensor, keep: tl.tensor, real: tl.tensor, cells: tl.tensor, h: tl.tensor,
+    length: tl.tensor, width: tl.tensor, tanh: tl.constexpr, block: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     units = tl.program_id(1) * block + tl.arange(0, block)
@@ -50,9 +52,9 @@ def _forward(
 
 @triton.jit
 def _backward(
-    u: Any, skip: Any, v: Any, b: Any, keep: Any, real: Any, cells: Any,
-    d_h: Any, d_cells: Any, d_u: Any, d_skip: Any, d_gates: Any,
-    length: Any, width: Any, tanh: tl.constexpr, block: tl.constexpr,
+    u: tl.tensor, skip: tl.tensor, v: tl.tensor, b: tl.tensor, keep: tl.tensor, real: tl.tensor, cells: tl.tensor,
+    d_h: tl.tensor, d_cells: tl.tensor, d_u: tl.tensor, d_skip: tl.tensor, d_gates: tl.tensor,
+    length: tl.tensor, width: tl.tensor, tanh: tl.constexpr, block: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     units = tl.program_id(1) * block + tl.arange(0, block)

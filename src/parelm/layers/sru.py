@@ -57,9 +57,9 @@ class SRULayer(nn.Module):
             skip,
             self.state_weights.view(2, -1),
             self.bias.view(2, -1),
-            u.new_zeros(rows, self.width) if state is None else state,
+            u.new_zeros(rows, self.width) if state is None else state.expand(rows, self.width),
             functional.dropout(u.new_ones(rows, self.width), self.dropout, self.training),
-            u.new_ones(rows, length, dtype=torch.bool) if real is None else real,
+            u.new_ones(rows, length, dtype=torch.bool) if real is None else real.expand(rows, length),
         )
         return recur(inputs, self.tanh)
 

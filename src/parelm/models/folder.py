@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat, atomic
+from parelm.core.tensor_files import save_tensors
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.base import MODELS, LanguageModel
 from parelm.models.packing import Packed, pack, unpack
@@ -39,7 +40,7 @@ class Bundle:
 def write_folder(bundle: Bundle, folder: Path) -> None:
     folder.mkdir()
     packed = pack(bundle.model)
-    save_file(packed.tensors, folder / WEIGHTS_FILE)
+    save_tensors(packed.tensors, folder / WEIGHTS_FILE)
     bundle.tokenizer.save(folder)
     header = {
         "model": bundle.model.config.model_dump(mode="json"),
@@ -56,7 +57,7 @@ def read_folder(folder: Path) -> Bundle:
     try:
         with torch.random.fork_rng(devices=[]):  # The random start is overwritten, so it must leave no trace.
             model = MODELS.parse_stored(header["model"]).build(header["vocab_size"])
-        rebuild_structure(model, header["structure"])
+            rebuild_structure(model, header["structure"])
         unpack(Packed(load_file(folder / WEIGHTS_FILE), header["packed"]), model)
         context = int(header["context"])
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:

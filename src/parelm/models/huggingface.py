@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, suggest
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 
 
@@ -26,14 +26,25 @@ class HuggingFaceConfig(ModelConfig):
     kind: str = "huggingface"
     config: dict[str, Any]
 
+    def _check_keys(self, transformers: Any) -> None:
+        """transformers would keep a misspelled key and ignore it. A published config may have any keys."""
+        family = self.config.get("model_type")
+        if "architectures" in self.config or family not in transformers.CONFIG_MAPPING:
+            return
+        defaults = transformers.AutoConfig.for_model(family)
+        known = {*defaults.to_dict(), *defaults.attribute_map, "rope_theta"}
+        for key in self.config.keys() - known:
+            raise UserError(f"A {family} config has no key '{key}'. {suggest(key, known)}")
+
     def build(self, vocab_size: int) -> "HuggingFaceModel":
         transformers = quiet_transformers()
+        self._check_keys(transformers)
         try:
             config = transformers.AutoConfig.for_model(**{"vocab_size": vocab_size, **self.config})
             network = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=False
             )
-        except (TypeError, ValueError) as error:
+        except Exception as error:  # Its validators raise classes of their own.
             raise UserError(
                 f"transformers cannot build this model: {str(error)[:200]}. "
                 "Its config needs the 'model_type' of a causal language model, such as llama or gpt2."

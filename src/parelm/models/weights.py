@@ -16,6 +16,7 @@ class Weight:
     name: str
     parameter: nn.Parameter
     is_table: bool  # An embedding, or the output head.
+    in_vocabulary: bool  # A table, or a projection or bias of an adaptive vocabulary.
     is_position_table: bool
     transposed: bool  # Stored as [inputs, outputs], as in GPT-2's Conv1D.
 
@@ -49,9 +50,11 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
             tables.add(id(model.vocabulary.chooser.weight))
         if (head := model.linear_head()) is not None:
             tables.add(id(head.weight if head.weight._base is None else head.weight._base))
+    vocabulary = set(map(id, model.vocabulary.parameters())) if isinstance(model, AdaptiveModel) else set()
+    tables |= positions
     return {
         name: Weight(
-            name, each, id(each) in tables | positions, id(each) in positions, id(each) in transposed
+            name, each, *(id(each) in group for group in (tables, tables | vocabulary, positions, transposed))
         )
         for name, each in model.named_parameters()
     }

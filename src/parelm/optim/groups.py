@@ -1,20 +1,23 @@
 """A set of parameters with its own optimizer, schedule and clipping. Any part of a run may bring one."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from parelm.core.clock import Clock
+from parelm.core.clock import Clock, Span
 from parelm.core.patterns import select
 from parelm.optim.config import GroupConfig, OptimizerConfig, OptimizerKind
 from parelm.optim.schedules import ScheduleConfig
 
 
 class ParameterGroup:
-    """`tables` names the matrices that are looked up by row; Muon leaves those, and vectors, to AdamW."""
+    """`tables` names the matrices that are looked up by row; Muon leaves those, and vectors, to AdamW.
+
+    `starts` names parameters whose schedule, warm-up included, begins later than that of the rest.
+    """
 
     def __init__(
         self,
@@ -24,6 +27,7 @@ class ParameterGroup:
         clip: float | None = None,
         *,
         tables: Collection[str] = (),
+        starts: Mapping[nn.Parameter, Span] | None = None,
         trained: bool = False,
         width: int = 1,
     ) -> None:
@@ -39,7 +43,7 @@ class ParameterGroup:
         overrides: dict[str, GroupConfig] = {}
         for group in reversed(optimizer.groups):
             overrides |= dict.fromkeys(select(parameters, group.match, "optimizer.groups"), group)
-        alike: dict[tuple[OptimizerKind, float, float], list[nn.Parameter]] = defaultdict(list)
+        alike: dict[tuple[OptimizerKind, float, float, Span], list[nn.Parameter]] = defaultdict(list)
         for name, parameter in parameters.items():
             group = overrides.get(name, GroupConfig(match=[]))
             kind = group.kind or optimizer.chosen_kind(trained)
@@ -47,16 +51,17 @@ class ParameterGroup:
                 kind = "adamw"
             usual_decay = optimizer.weight_decay if parameter.ndim > 1 else 0.0
             decay = usual_decay if group.weight_decay is None else group.weight_decay
-            alike[kind, self._peak_rate if group.lr is None else group.lr, decay].append(parameter)
+            start = (starts or {}).get(parameter, schedule.start)
+            alike[kind, self._peak_rate if group.lr is None else group.lr, decay, start].append(parameter)
         self.optimizers = [
-            optimizer.build(kind, found, lr, decay) for (kind, lr, decay), found in alike.items()
+            optimizer.build(kind, found, lr, decay) for (kind, lr, decay, _), found in alike.items()
         ]
+        self._schedules = [schedule.model_copy(update={"start": start}) for *_, start in alike]
 
     def set_rate(self, clock: Clock) -> None:
-        factor = self._schedule.factor(clock, self._width)
-        self.rate = self._peak_rate * factor
-        for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
+        self.rate = self._peak_rate * self._schedule.factor(clock, self._width)
+        for optimizer, schedule in zip(self.optimizers, self._schedules, strict=True):
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * schedule.factor(clock, self._width)
 
     def clip_gradients(self) -> Tensor:
         """Returns their norm before clipping."""
@@ -67,8 +72,8 @@ class ParameterGroup:
         return norm
 
     def step(self) -> None:
-        if self.rate > 0:  # A schedule that has not started must not gather momentum.
-            for optimizer in self.optimizers:
+        for optimizer in self.optimizers:
+            if optimizer.param_groups[0]["lr"] > 0:  # One that has not started must not gather momentum.
                 optimizer.step()
 
     def zero_gradients(self) -> None:

@@ -56,6 +56,8 @@ def _make_tokenizer(recipe: Recipe, train: Split) -> Tokenizer:
     if config.kind == "model" and source is None:
         raise UserError("data.tokenizer.kind is 'model', but no model is named. Give data.tokenizer.source.")
     if config.kind in ("auto", "model") and source is not None:
+        if config.kind == "model" and config.vocab_size is not None:
+            raise UserError(f"{source} brings its own tokenizer, so drop data.tokenizer.vocab_size.")
         return load_tokenizer(source)
     if config.kind in ("auto", "bpe"):
         train = train.first(_BPE_SAMPLE_CHARACTERS)

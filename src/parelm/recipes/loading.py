@@ -22,7 +22,11 @@ def load_recipe(
     """`model` replaces the first stage's model, and brings its tokenizer."""
     values = _plain_values(source)
     if model is not None:
-        apply_override(values, "stages.0.model", model)
+        apply_override(
+            values,
+            "stages.0.model",
+            str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model,
+        )
         apply_override(values, "data.tokenizer", {"kind": "model"})
     for key, value in overrides:
         apply_override(values, key, value)

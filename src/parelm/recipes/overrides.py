@@ -47,6 +47,10 @@ def apply_override(recipe: dict[str, Any], key: str, value: Any) -> None:
 def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
     head, *rest = path
     slot: Any = head
+    if isinstance(node, str):
+        raise UserError(
+            f"Cannot set {key}: '{node}' is a model that exists, and keeps its settings. Drop the key."
+        )
     if isinstance(node, list):
         slot = _index_in(node, head, key)
     elif not isinstance(node, dict):

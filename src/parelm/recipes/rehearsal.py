@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 
 from parelm.compression.base import Phase
-from parelm.compression.stack import check_order, phase_reached
+from parelm.compression.stack import check_order, check_timing, phase_reached
 from parelm.core.errors import UserError
 from parelm.data.tokenizer import require_same_ids
 from parelm.exporters.exporting import check_export
@@ -42,6 +42,9 @@ def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
                 if isinstance(start, str)
                 else (start.build(corpus.tokenizer.vocab_size), Phase.UPDATE)
             )
+            for method in stage.methods:
+                if method.needs_new_model and isinstance(start, str):
+                    raise UserError(f"{method.kind} would undo earlier training. Use it only on a new model.")
             if any(method.phase == Phase.RESTRUCTURE for method in stage.methods):
                 model = copy.deepcopy(model)
             models[stage.name] = model, check_order(stage.methods, reached)
@@ -59,7 +62,9 @@ def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, co
     context = recipe.context_of(stage)
     model.check_context(context, "the context")
     model.check_context(stage.validation.context or context, "validation.context")
-    open_stream(stage, model, corpus, context, seed=0)
+    check_timing(
+        stage.methods, stage.clock(open_stream(stage, model, corpus, context, seed=0).batches_per_epoch)
+    )
     stage.objective.rehearse(corpus.tokenizer, corpus.train)
     for method in stage.methods:
         method.rehearse(model)

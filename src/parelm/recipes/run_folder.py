@@ -20,6 +20,8 @@ _FREE_TO_CHANGE: Any = {
     "device": True,
     "checkpoint": True,
     "logging": True,
+    "export": True,
+    "report": True,
     "data": {"path", "valid", "test"},
 }
 
@@ -70,6 +72,7 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, text: dict[str, str], models: dict[str, str]) -> None:
         """Tie the folder to this recipe, and to the fingerprints of its data and outside models."""
+        remove(self.report)
         write_text(
             self._recipe, yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
         )
@@ -86,6 +89,11 @@ class RunFolder:
                 f"{self.path} holds a run of another recipe: {'; '.join(changes[:3])}. "
                 f"Give a new --out, or resume that run with: parelm train {self._recipe} --out {self.path}"
             )
+
+    def has_finished(self, recipe: Recipe) -> bool:
+        """Whether the exports and the report are made, as this recipe wants them."""
+        stored = load_recipe(self._recipe)
+        return self.report.is_file() and (stored.export, stored.report) == (recipe.export, recipe.report)
 
     def check_inputs(self, inputs: dict[str, str], of: str) -> None:
         """Compare the fingerprints of one sort of input, `text` or `model`, with those at the beginning."""

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from parelm.core.devices import choose_device
+from parelm.core.errors import RunError
 from parelm.core.files import atomic, read_json
 from parelm.evaluation.scoring import token_limit
+from parelm.exporters.comparison import MismatchError
 from parelm.exporters.exporting import NAMES_IN_RUN, export_bundle
 from parelm.models.folder import read_folder
 from parelm.recipes.corpus import Corpus, prepare_corpus, splits_of
@@ -45,7 +47,7 @@ def run_recipe(recipe: Recipe, out: Path) -> Run:
         if folder.begun:
             folder.check_recipe(recipe)
             folder.check_inputs(inputs, of="text")
-            if folder.report.is_file():
+            if folder.has_finished(recipe):
                 log.info("The run in %s has already finished", out)
                 return Run(out, REPORT_FORMAT.read(folder.report))
         corpus = prepare_corpus(recipe, splits, folder.data)
@@ -69,12 +71,13 @@ def _finish(
     if not folder.model.is_dir():
         with atomic(folder.model) as draft:
             shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
-    exports = [
-        asdict(
-            export_bundle(read_folder(folder.model), export_format, folder.path / NAMES_IN_RUN[export_format])
-        )
-        for export_format in dict.fromkeys(recipe.export)
-    ]
+    try:
+        exports = [
+            asdict(export_bundle(read_folder(folder.model), kind, folder.path / NAMES_IN_RUN[kind]))
+            for kind in dict.fromkeys(recipe.export)
+        ]
+    except MismatchError as error:
+        raise RunError(f"{error} The model is saved. For its report, run again with 'export=[]'.") from error
     originals: dict[str, Subject] = {}
     stages = []
     for index, stage in enumerate(recipe.stages):

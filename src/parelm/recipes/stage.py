@@ -56,6 +56,8 @@ class StageRunner:
         # By name, so that adding a stage leaves the others as they were.
         seed = zlib.crc32(f"{recipe.seed}/{stage.name}".encode())
         torch.manual_seed(seed)
+        if self.device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats(self.device)
         start = recipe.start_of(index)
         facts = {}
         if isinstance(start, str) and any(method.phase > Phase.UPDATE for method in stage.methods):

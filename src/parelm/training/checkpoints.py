@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from parelm.core.clock import Clock
 from parelm.core.config import Config
 from parelm.core.errors import RunError, UserError
 from parelm.core.files import NewerFormatError, StoredFormat, atomic, checksum, discard, remove
+from parelm.core.tensor_files import save_tensors
 from parelm.core.trees import all_finite, join_tensors, split_tensors
 from parelm.training.loop import DIVERGENCE_REMEDY
 
@@ -64,10 +64,10 @@ class Checkpoints:
         try:
             with atomic(target) as draft:
                 draft.mkdir()
-                save_file(tensors, draft / "state.safetensors")
+                save_tensors(tensors, draft / "state.safetensors")
                 manifest = {"checksum": _checksum(draft, skeleton), "state": skeleton}
                 CHECKPOINT_FORMAT.write(draft / "manifest.json", manifest)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise RunError(
                 f"Could not write {target}: {error}. Earlier checkpoints are intact. Make room on the disk, "
                 "then run the same command again to resume."

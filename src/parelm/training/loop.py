@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parelm.compression.base import Method
-from parelm.core.clock import Clock
+from parelm.core.clock import Clock, Span
 from parelm.core.devices import random_state, restore_random_state
 from parelm.core.errors import RunError
 from parelm.data.streams import Stream
@@ -64,7 +64,10 @@ class Trainer:
         self._update = Backpropagation(model, objective, methods, precision)
         self._failures_in_a_row = 0
         brought = methods.parameter_groups() | objective.parameter_groups()
-        self.groups = {"model": main_group(config, model, trained, brought), **brought}
+        self.groups = {
+            "model": main_group(config, model, trained, brought, methods.late_starters()),
+            **brought,
+        }
 
     def steps(self) -> Iterator[Step]:
         device, counted_until = self.model.device, time.perf_counter()
@@ -78,9 +81,9 @@ class Trainer:
             for name, group in self.groups.items():
                 group.set_rate(self.clock)
                 values["gradient_norm" if name == "model" else f"{name}/gradient_norm"] = (
-                    group.clip_gradients()
+                    group.clip_gradients().to(device)
                 )
-            finite = bool(torch.stack([value.to(device) for value in values.values()]).isfinite().all())
+            finite = bool(torch.stack(list(values.values())).isfinite().all())
 
             now = time.perf_counter()
             self.clock.advance(now - counted_until)
@@ -157,7 +160,11 @@ class Trainer:
 
 
 def main_group(
-    config: TrainingConfig, model: LanguageModel, trained: bool, others: dict[str, ParameterGroup]
+    config: TrainingConfig,
+    model: LanguageModel,
+    trained: bool,
+    others: dict[str, ParameterGroup],
+    starts: dict[nn.Parameter, Span] | None = None,
 ) -> ParameterGroup:
     """The model's parameters that no other group has taken, so that none is stepped twice."""
     taken = {each for group in others.values() for each in group.parameters.values()}
@@ -168,6 +175,7 @@ def main_group(
         config.schedule,
         config.clip,
         tables=[name for name, weight in weights.items() if weight.is_table],
+        starts=starts,
         trained=trained,
         width=model.width,
     )

@@ -1,0 +1,98 @@
+"""Finds the layers that can take gates, and puts them in a form that does."""
+
+import logging
+from collections import Counter
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+from torch import nn
+
+from parelm.compression.base import MethodConfig
+from parelm.core.config import Patterns
+from parelm.core.errors import UserError
+from parelm.core.patterns import matches, select
+from parelm.layers.adaptive import Cluster
+from parelm.layers.factorized import FactorizedLinear, SelectiveLinear, same_size_rank
+from parelm.layers.gates import Gateable
+from parelm.layers.linear import Linear
+from parelm.models.structure import dense_parts
+from parelm.models.weights import weights_of
+
+log = logging.getLogger(__name__)
+
+_READ_CHILDRENS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+class GateTargetsConfig(MethodConfig):
+    """By default every linear layer but the output head, and every projected cluster of an adaptive vocabulary."""
+
+    targets: Patterns | None = None  # Names of modules.
+    exclude: Patterns = Field(default_factory=list)
+    embeddings: bool = True
+    factorize: bool = True  # Otherwise a whole matrix gets gates on its inputs.
+    rank: PositiveInt | Literal["same_size", "full"] = "same_size"
+
+    def prepare_layers(self, model: nn.Module, rehearsing: bool = False) -> dict[str, Gateable]:
+        """Replace the chosen linear layers with ones that can take gates, keeping what they compute."""
+        candidates, passed_over = self._candidates(model)
+        if passed_over and self.targets is None and not rehearsing:
+            name, reason = next(iter(passed_over.items()))
+            log.warning(
+                "%s leaves %d layer(s) whole, such as %s, which %s", self.kind, len(passed_over), name, reason
+            )
+        names = select(candidates, self.targets, f"{self.kind}.targets") if self.targets else list(candidates)
+        select(candidates, self.exclude, f"{self.kind}.exclude")
+        layers = {}
+        for name in names:
+            if not any(matches(name, pattern) for pattern in self.exclude):
+                layers[name] = self._gateable(candidates[name], rehearsing).train(candidates[name].training)
+                model.set_submodule(name, layers[name])
+        if not layers:
+            raise UserError(f"{self.kind} matches no layer of this model. Check its targets and exclude.")
+        return layers
+
+    def _candidates(self, model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
+        """The layers that can take gates, and for those that cannot, the reason."""
+        tables = {weight.parameter for weight in weights_of(model).values() if weight.is_table}
+        uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+        found: dict[str, nn.Module] = {}
+        passed_over: dict[str, str] = {}
+
+        def visit(module: nn.Module, name: str) -> None:
+            if isinstance(module, _READ_CHILDRENS_WEIGHTS):
+                passed_over[name] = "reads its layers' weights directly"
+            elif isinstance(module, Gateable):
+                usable = not isinstance(module, Cluster) or (self.embeddings and module.widen is not None)
+                if usable and module.components:
+                    found[name] = module
+            elif dense_parts(module) is None:
+                for child_name, child in module.named_children():
+                    visit(child, f"{name}.{child_name}".lstrip("."))
+            elif name and (weight := module.get_parameter("weight")) not in tables:
+                if uses[weight] > 1 or not weight.requires_grad:
+                    passed_over[name] = "is tied or frozen"
+                elif isinstance(module, nn.Linear) and type(module).forward not in (
+                    nn.Linear.forward,
+                    Linear.forward,
+                ):
+                    passed_over[name] = "has a forward pass of its own"
+                else:
+                    found[name] = module
+
+        visit(model, "")
+        return found, passed_over
+
+    def _gateable(self, module: nn.Module, rehearsing: bool) -> Gateable:
+        if isinstance(module, Gateable):
+            return module
+        dense = dense_parts(module)
+        assert dense is not None
+        matrix, bias = dense
+        if not self.factorize:
+            return SelectiveLinear(Linear.holding(matrix, bias))
+        rank = min(matrix.shape)
+        if self.rank != "full":
+            rank = same_size_rank(*matrix.shape) if self.rank == "same_size" else min(self.rank, rank)
+        if rehearsing:  # Only the shapes matter, and the decomposition is slow.
+            return FactorizedLinear(Linear.holding(matrix[:rank]), Linear.holding(matrix[:, :rank], bias))
+        return FactorizedLinear.from_matrix(matrix, bias, rank)
