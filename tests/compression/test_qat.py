@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from parelm.core.errors import UserError
-from parelm.layers.formats import Q4_0
+from parelm.layers.gguf_formats import Q4_0
 from parelm.models.record import record_of
 from parelm.models.weights import weights_of
 
@@ -70,12 +70,13 @@ def test_zeros_and_grid_outlast_later_stages(family):
     masks = dict(record_of(model).masks)
     training.compress(model, QAT)
     before = copy.deepcopy(model.state_dict())
+    scales = {name: each.scales for name, each in record_of(model).quantized.items()}
     training.compress(model)
     assert not tiny.same_tensors(before, model.state_dict())
     for name, mask in masks.items():
         weight = weights_of(model)[name]
         assert not weight.parameter[~mask].any()
-        assert torch.equal(Q4_0.round(weight.matrix), weight.matrix)
+        assert torch.equal(Q4_0.encode(weight.matrix, scales[name]).values(), weight.matrix)
 
 
 def test_pruning_after_quantizing_is_refused():

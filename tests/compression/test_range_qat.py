@@ -79,7 +79,7 @@ def test_a_stage_without_steps_leaves_a_quantized_model_as_it_is():
     assert torch.equal(losses(training.compress(model, steps=0)), before)
 
 
-def test_without_training_ranges_come_from_held_out_text(text, tmp_path):
+def test_without_training_ranges_come_from_a_little_text(text, tmp_path):
     stage = {"name": "rounded", "steps": 0, "methods": [{"kind": "range_qat", "activation_bits": 8}]}
     model = parelm.load(parelm.train(tiny.recipe(stage), data=text, out=tmp_path)).model
     assert [module.calibrated for module in model.modules() if isinstance(module, ActivationQuantizer)] == [

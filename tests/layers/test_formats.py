@@ -5,7 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parelm.layers.formats import Q4_0, Q8_0, pack_bits, unpack_bits
+from parelm.layers.bit_packing import pack_bits, unpack_bits
+from parelm.layers.formats import Quantized
+from parelm.layers.gguf_formats import GGUF_FORMATS, Q4_0, Q8_0
 
 both = pytest.mark.parametrize("number_format", [Q4_0, Q8_0], ids=lambda each: each.name)
 
@@ -49,3 +51,52 @@ def test_packing_equals_a_big_integer(bits, count):
 def test_packing_spans_chunks():
     values = torch.randint(512, ((1 << 20) + 13,), dtype=torch.int32)
     assert torch.equal(unpack_bits(pack_bits(values, 9), 9, len(values)), values)
+
+
+every = pytest.mark.parametrize("number_format", GGUF_FORMATS.values(), ids=list(GGUF_FORMATS))
+
+
+def uneven_matrix():
+    matrix = torch.randn(7, 512) * torch.rand(7, 512) * 0.1
+    matrix[1, :300], matrix[2], matrix[3, 40] = 0, matrix[2].abs() + 0.5, 3
+    return matrix
+
+
+@every
+@pytest.mark.parametrize("searched", [False, True])
+def test_every_format_decodes_in_ggufs_library_to_our_values(number_format, searched):
+    matrix = uneven_matrix()
+    scales = number_format.search_scales(matrix, torch.rand(512) + 0.1)
+    quantized = number_format.encode(matrix, scales) if searched else number_format.quantize(matrix)
+    stored = number_format.gguf_bytes(quantized)
+    decoded = gguf.dequantize(stored, gguf.GGMLQuantizationType[number_format.name.upper()])
+    assert np.array_equal(decoded, quantized.values().numpy())
+    assert stored.size == number_format.byte_cost(7, 512)
+    assert (quantized.values() - matrix).norm() < 1.5 * matrix.norm() / 2**number_format.bits
+    assert torch.equal(
+        number_format.encode(quantized.values(), quantized.scales).values(), quantized.values()
+    )
+    assert not number_format.keeps_zeros or not quantized.values()[matrix == 0].any()
+
+
+@every
+def test_encoding_takes_the_nearest_point_of_the_grid(number_format):
+    matrix = torch.randn(2, 256)
+    scales = number_format.quantize(matrix).scales
+    lowest = number_format.lowest_code(scales)
+    codes = range(max(lowest, -127), lowest + 2**number_format.bits)
+    points = torch.stack(
+        [Quantized(number_format, torch.full((2, 256), code), scales).values() for code in codes]
+    )
+    error = (number_format.encode(matrix, scales).values() - matrix).abs()
+    assert torch.allclose(error, (points - matrix).abs().amin(0), atol=1e-6)
+
+
+@every
+def test_searched_scales_beat_plain_ones_where_it_matters(number_format):
+    matrix, importance = torch.randn(64, 256), torch.rand(256) ** 4 + 0.01
+    searched = number_format.encode(matrix, number_format.search_scales(matrix, importance)).values()
+    better, plain = (
+        ((values - matrix).square() * importance).sum() for values in (searched, number_format.round(matrix))
+    )
+    assert better < 0.9 * plain

@@ -15,6 +15,10 @@ CACHED = tiny.STATEFUL["micronet"] | {"cache": {"size": 20}, "dropout": 0.1}
 
 _STAGES = {
     "method:cache_search": {"model": CACHED, "methods": ["cache_search"]},
+    "method:calibrated_pruning": {
+        "methods": [{"kind": "calibrated_pruning", "sparsity": 0.5, "tokens": 256}]
+    },
+    "method:gptq": {"methods": [{"kind": "gptq", "format": "iq4_nl", "tokens": 256}]},
     "method:distiller": {
         "model": CACHED,
         "methods": [{"kind": "distiller", "file": str(SCHEDULE), "rename": "micronet", "epoch_steps": 2}],

@@ -20,7 +20,9 @@ def trainer(model, objective=None, precision="fp32", **settings):
     stream = STREAMS[config.sampling or "windows"](ids, 12, config.batch_size, seed=0)
     clock = config.clock(stream.batches_per_epoch)
     methods = MethodStack(
-        model, config.methods, MethodSetting(clock, lambda: in_reading_order(ids[:100], 12))
+        model,
+        config.methods,
+        MethodSetting(clock, lambda: in_reading_order(ids[:100], 12), lambda _: in_reading_order(ids, 100)),
     )
     return Trainer(
         config, model, objective or Causal(), methods, stream, clock, Precision(precision, CPU), False

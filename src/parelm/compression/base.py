@@ -30,8 +30,10 @@ class MethodSetting:
     """What a method may use besides the model."""
 
     clock: Clock
-    # Held-out batches in reading order, for methods that search or calibrate. Never the test split.
+    # Held-out batches in reading order, for methods that search. Never the test split.
     validation_batches: Callable[[], Iterator[Batch]] | None = None
+    # Random windows of training text that hold about so many tokens, the same on every call.
+    calibration_batches: Callable[[int], Iterator[Batch]] | None = None
 
 
 class Method:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from parelm.compression.base import METHODS, Method, MethodSetting, Phase
+from parelm.compression.base import METHODS, Method, MethodSetting
 from parelm.compression.masks import drop_lowest_overall, magnitudes, pruned_count
-from parelm.compression.targets import TargetedConfig
+from parelm.compression.targets import PruningConfig
 from parelm.core.clock import Clock, Span
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError, suggest
@@ -22,12 +22,10 @@ from parelm.models.weights import Weight
 
 
 @METHODS.register
-class L0ProjectionConfig(TargetedConfig):
-    phase: ClassVar[Phase] = Phase.MASK
+class L0ProjectionConfig(PruningConfig):
     kind: str = "l0_projection"
     sparsity: ProperFraction = 0.9  # Of the weights that the starting mask keeps.
     scope: Literal["tensor", "global"] = "tensor"
-    embeddings: bool = False
     start: Span | None = None  # After an epoch, or after a fifth of the stage if that is sooner.
     every: Span = 1
     accumulate: bool = False  # Whether zeroed weights stay zero.
@@ -69,6 +67,7 @@ class L0ProjectionConfig(TargetedConfig):
 
     def rehearse(self, model: nn.Module) -> None:
         self.starting_masks(self.chosen_weights(model))
+        super().rehearse(model)
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "L0Projection":
         return L0Projection(self, model, setting.clock)

@@ -1,17 +1,21 @@
 """Gradual magnitude pruning: the smallest weights go first, and never come back."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from parelm.compression.base import METHODS, Method, MethodSetting, Phase
+from parelm.compression.base import METHODS, Method, MethodSetting
 from parelm.compression.masks import drop_lowest_overall, magnitudes, pruned_count
 from parelm.compression.ramp import RampConfig
-from parelm.compression.sparsity_patterns import KeepInGroups, SparsityPattern, read_pattern
-from parelm.compression.targets import TargetedConfig
+from parelm.compression.sparsity_patterns import (
+    KeepInGroups,
+    SparsityPattern,
+    read_pattern,
+    with_patterns_sparsity,
+)
+from parelm.compression.targets import PruningConfig
 from parelm.core.clock import Clock
 from parelm.core.config import Fraction
 from parelm.core.patterns import settings_by_name
@@ -20,22 +24,16 @@ from parelm.models.weights import Weight
 
 
 @METHODS.register
-class GradualMagnitudeConfig(RampConfig, TargetedConfig):
-    phase: ClassVar[Phase] = Phase.MASK
+class GradualMagnitudeConfig(RampConfig, PruningConfig):
     kind: str = "gradual_magnitude"
     scope: Literal["tensor", "global"] = "tensor"
-    embeddings: bool = False
     per_tensor: dict[str, Fraction] = Field(default_factory=dict)  # Patterns, and their own sparsity.
     pattern: str | None = None  # `2:4` keeps two of every four inputs; `4x8` prunes whole blocks.
 
     @model_validator(mode="before")
     @classmethod
     def _take_sparsity_from_pattern(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and isinstance(
-            pattern := read_pattern(values.get("pattern")), KeepInGroups
-        ):
-            return {"sparsity": pattern.sparsity, **values}
-        return values
+        return with_patterns_sparsity(values)
 
     @model_validator(mode="after")
     def _check_goals(self) -> Self:
@@ -43,11 +41,6 @@ class GradualMagnitudeConfig(RampConfig, TargetedConfig):
             raise ValueError(
                 "a global ranking decides each tensor's sparsity, so drop 'per_tensor' or 'scope'"
             )
-        pattern = read_pattern(self.pattern)
-        if isinstance(pattern, KeepInGroups) and (
-            self.per_tensor or abs(self.sparsity - pattern.sparsity) > 1e-9
-        ):
-            raise ValueError(f"the pattern {self.pattern} fixes the sparsity, so leave that out")
         return self
 
     def goals(self, model: nn.Module) -> list[tuple[list[Weight], float]]:
@@ -64,6 +57,7 @@ class GradualMagnitudeConfig(RampConfig, TargetedConfig):
 
     def rehearse(self, model: nn.Module) -> None:
         self.goals(model)
+        super().rehearse(model)
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "GradualMagnitude":
         return GradualMagnitude(self, model, setting.clock)

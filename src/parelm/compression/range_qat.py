@@ -1,6 +1,5 @@
 """Range-based quantization-aware training of weights and activations, as in Intel's Distiller."""
 
-import itertools
 import logging
 from typing import Annotated, ClassVar
 
@@ -28,7 +27,7 @@ from parelm.models.weights import weights_of
 log = logging.getLogger(__name__)
 
 Bits = Annotated[int, Field(ge=2, le=16)]
-_CALIBRATION_BATCHES = 8
+_CALIBRATION_TOKENS = 4096
 
 
 @METHODS.register
@@ -103,14 +102,14 @@ class RangeQat(HoldGrid):
 
     @torch.no_grad()
     def finalize(self) -> None:
-        """With no training behind it, a quantizer takes its range from a few held-out batches."""
+        """With no training behind it, a quantizer takes its range from a little training text."""
         super().finalize()
         fresh = [quantizer for quantizer in self._quantizers if not quantizer.calibrated]
-        if fresh and self._setting.validation_batches is not None:
+        if fresh and self._setting.calibration_batches is not None:
             self._model.eval()
             for quantizer in fresh:
                 quantizer.train()
-            for batch in itertools.islice(self._setting.validation_batches(), _CALIBRATION_BATCHES):
+            for batch in self._setting.calibration_batches(_CALIBRATION_TOKENS):
                 self._model(batch.inputs)
             self._model.eval()
         elif fresh:

@@ -1,12 +1,15 @@
 """The units that magnitude pruning ranks and removes: single weights, N of every M, or blocks."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
+from parelm.core.config import Fraction
 from parelm.core.errors import UserError
 from parelm.models.weights import Weight
 
@@ -85,3 +88,19 @@ def read_pattern(text: Any) -> SparsityPattern:
     if match and int(match[1]) < int(match[3]):
         return KeepInGroups(int(match[1]), int(match[3]))
     raise ValueError(f"{text!r} is no pattern. Write 2:4 to keep two of every four inputs, or 4x8 for blocks")
+
+
+def with_patterns_sparsity(values: Any) -> Any:
+    """A method's plain values, with the sparsity that an N:M pattern among them implies."""
+    if not (
+        isinstance(values, Mapping)
+        and isinstance(pattern := read_pattern(values.get("pattern")), KeepInGroups)
+    ):
+        return values
+    given = values.get("sparsity", pattern.sparsity)
+    if (
+        values.get("per_tensor")
+        or abs(TypeAdapter(Fraction).validate_python(given) - pattern.sparsity) > 1e-9
+    ):
+        raise ValueError(f"the pattern {values['pattern']} fixes the sparsity, so leave that out")
+    return {**values, "sparsity": pattern.sparsity}

@@ -1,10 +1,11 @@
 """Runs a list of methods as one, and keeps whatever compression the model came with."""
 
+import copy
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -18,12 +19,18 @@ from parelm.optim.groups import ParameterGroup
 
 log = logging.getLogger(__name__)
 
+M = TypeVar("M", bound=nn.Module)
 _UNDONE = {Phase.RESTRUCTURE: "restructured", Phase.MASK: "pruned", Phase.QUANTIZE: "quantized"}
 
 
 def phase_reached(model: nn.Module) -> Phase:
     record = record_of(model)
     return Phase.QUANTIZE if record.quantized else Phase.MASK if record.masks else Phase.UPDATE
+
+
+def sharing_weights(model: M) -> M:
+    """A copy to rehearse on, at no cost in memory. Rehearsals change layers and the record, but no values."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
@@ -70,7 +77,6 @@ class MethodStack(Method):
             if config.phase < Phase.QUANTIZE:
                 self._add(config.kind, config.build(model, setting))
         self._add("held_masks", HoldMasks(model))
-        held = {name: quantized.format for name, quantized in record_of(model).quantized.items()}
         taken: set[str] = set()
         for config in configs:
             if config.phase == Phase.QUANTIZE:
@@ -79,10 +85,11 @@ class MethodStack(Method):
                 if twice := names & taken:
                     raise UserError(f"Two methods quantize {min(twice)}. Give them separate targets.")
                 taken |= names
-        self._add(
-            "held_grid",
-            HoldGrid(model, {name: held[name] for name in held if name not in taken}, on_grid=True),
+        held = {name: each for name, each in record_of(model).quantized.items() if name not in taken}
+        formats, scales = (
+            {name: getattr(each, part) for name, each in held.items()} for part in ("format", "scales")
         )
+        self._add("held_grid", HoldGrid(model, formats, scales))
 
     def _add(self, kind: str, method: Method) -> Method:
         others = sum(key.partition("#")[0] == kind for key in self._methods)

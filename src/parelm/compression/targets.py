@@ -1,12 +1,16 @@
 """Which parameters a method works on."""
 
+from typing import ClassVar
+
+import torch
 from pydantic import Field
 from torch import nn
 
-from parelm.compression.base import MethodConfig
+from parelm.compression.base import MethodConfig, Phase
 from parelm.core.config import Patterns
 from parelm.core.errors import UserError
 from parelm.core.patterns import matches, select
+from parelm.models.record import record_of
 from parelm.models.weights import Weight, weights_of
 
 
@@ -44,3 +48,15 @@ class TargetedConfig(MethodConfig):
 
     def rehearse(self, model: nn.Module) -> None:
         self.chosen_weights(model)
+
+
+class PruningConfig(TargetedConfig):
+    phase: ClassVar[Phase] = Phase.MASK
+    embeddings: bool = False
+
+    def rehearse(self, model: nn.Module) -> None:
+        """Marks its tensors as pruned, so that a later format with no exact 0 is refused early."""
+        for weight in self.chosen_weights(model):
+            record_of(model).masks.setdefault(
+                weight.name, torch.ones_like(weight.parameter, dtype=torch.bool)
+            )

@@ -17,7 +17,8 @@ from parelm.exporters.comparison import Agreement, compare_logits, compare_token
 from parelm.exporters.gguf_architectures import Architecture, architecture_of
 from parelm.exporters.gguf_vocabulary import add_vocabulary, vocabulary_of
 from parelm.exporters.layout import exported
-from parelm.layers.formats import BlockFormat, Quantized
+from parelm.layers.block_grid import BlockFormat
+from parelm.layers.formats import Quantized
 from parelm.models.folder import Bundle
 from parelm.models.record import record_of
 from parelm.models.weights import Weight
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 _LAYOUT_TOLERANCE = 0.005
 _FLOAT_TOLERANCE = 0.02
 _QUANTIZED_TOLERANCE = 0.15
-_FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "Q8_0": "MOSTLY_Q8_0", "Q4_0": "MOSTLY_Q4_0"}
+_FILE_TYPES = {"F32": "ALL_F32", **{f"Q{bits}_K": f"MOSTLY_Q{bits}_K_M" for bits in (3, 4, 5)}}
 
 
 def check_gguf(bundle: Bundle) -> None:
@@ -60,7 +61,8 @@ def write_gguf(bundle: Bundle, path: Path, half: bool = True, packed: bool = Tru
         )
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[tensor_type])
         parameters_by_type[tensor_type] += weight.parameter.numel()
-    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[parameters_by_type.most_common(1)[0][0]]])
+    commonest = parameters_by_type.most_common(1)[0][0]
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(commonest, f"MOSTLY_{commonest}")])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     try:
         writer.write_header_to_file()

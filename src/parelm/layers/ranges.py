@@ -60,6 +60,10 @@ class RangeFormat(NumberFormat):
         scales = torch.cat(grid, 1) if self.mode == "asymmetric" else grid[0]
         return Quantized(self, codes_on(grid, matrix, self.bits).to(self.code_type), scales)
 
+    def encode(self, matrix: Tensor, scales: Tensor) -> Quantized:
+        grid = scales[:, :1], torch.as_tensor(self.lowest_code(scales)).to(scales)
+        return Quantized(self, codes_on(grid, matrix, self.bits).to(self.code_type), scales)
+
     def dequantize(self, quantized: Quantized) -> Tensor:
         return quantized.codes / quantized.scales[:, :1]
 

@@ -30,8 +30,8 @@ def _gate(
 
 @triton.jit
 def _forward(
-    u: tl.tensor, skip: tl.tensor, v: tl.tensor, b: tl.tensor, keep: tl.tensor, real: tl.tensor, cells: tl.tensor, h: tl.tensor,
-    length: tl.tensor, width: tl.tensor, tanh: tl.constexpr, block: tl.constexpr,
+    u: tl.tensor, skip: tl.tensor, v: tl.tensor, b: tl.tensor, keep: tl.tensor, real: tl.tensor,
+    cells: tl.tensor, h: tl.tensor, length: tl.tensor, width: tl.tensor, tanh: tl.constexpr, block: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     units = tl.program_id(1) * block + tl.arange(0, block)

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
-from parelm.layers.formats import Q4_0, Q8_0, NumberFormat, Quantized, pack_bits, unpack_bits
+from parelm.layers.bit_packing import pack_bits, unpack_bits
+from parelm.layers.formats import NumberFormat, Quantized
+from parelm.layers.gguf_formats import GGUF_FORMATS
 from parelm.layers.ranges import RangeFormat
 from parelm.models.record import CompressionRecord, record_of
 from parelm.models.weights import Weight, weights_of
 
-_FORMATS: dict[str, NumberFormat] = {each.name: each for each in (Q4_0, Q8_0, *RangeFormat.every())}
+_FORMATS: dict[str, NumberFormat] = {
+    each.name: each for each in (*GGUF_FORMATS.values(), *RangeFormat.every())
+}
 
 
 @dataclass

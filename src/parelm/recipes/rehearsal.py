@@ -1,10 +1,9 @@
 """Walks through every stage without training, so that a fault in the last is found before the first starts."""
 
-import copy
 from dataclasses import dataclass
 
 from parelm.compression.base import Phase
-from parelm.compression.stack import check_order, check_timing, phase_reached
+from parelm.compression.stack import check_order, check_timing, phase_reached, sharing_weights
 from parelm.core.errors import UserError
 from parelm.data.tokenizer import require_same_ids
 from parelm.exporters.exporting import check_export
@@ -45,8 +44,7 @@ def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
             for method in stage.methods:
                 if method.needs_new_model and isinstance(start, str):
                     raise UserError(f"{method.kind} would undo earlier training. Use it only on a new model.")
-            if any(method.phase == Phase.RESTRUCTURE for method in stage.methods):
-                model = copy.deepcopy(model)
+            model = sharing_weights(model)
             models[stage.name] = model, check_order(stage.methods, reached)
             for teacher in stage.objective.models():
                 models[teacher][0].check_context(recipe.context_of(stage), f"for {teacher}, the context")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -13,7 +14,7 @@ from parelm.compression.base import MethodSetting, Phase
 from parelm.compression.stack import MethodStack
 from parelm.core.clock import Clock
 from parelm.core.files import atomic
-from parelm.data.streams import STREAMS, Batch, Stream, in_reading_order
+from parelm.data.streams import STREAMS, Batch, RandomWindows, Stream, in_reading_order
 from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.scoring import score
 from parelm.models.base import LanguageModel
@@ -34,6 +35,7 @@ from parelm.training.validation import Validator
 log = logging.getLogger(__name__)
 
 FACTS_FILE = "training.json"
+_CALIBRATION_BATCH_TOKENS = 2048
 
 
 def open_stream(stage: StageConfig, model: LanguageModel, corpus: Corpus, context: int, seed: int) -> Stream:
@@ -60,7 +62,11 @@ class StageRunner:
             torch.cuda.reset_peak_memory_stats(self.device)
         start = recipe.start_of(index)
         facts = {}
-        if isinstance(start, str) and any(method.phase > Phase.UPDATE for method in stage.methods):
+        if (
+            isinstance(start, str)
+            and stage.steps != 0
+            and any(method.phase > Phase.UPDATE for method in stage.methods)
+        ):
             facts["before_recovery"] = self._scores_before_recovery(stage, start, context)
 
         model = (
@@ -109,7 +115,12 @@ class StageRunner:
             ids = self.corpus.held_out["valid"].ids
             return (batch.to(self.device) for batch in in_reading_order(ids, context))
 
-        return MethodSetting(clock, batches)
+        def windows(tokens: int) -> Iterator[Batch]:
+            rows = max(1, min(tokens, _CALIBRATION_BATCH_TOKENS) // context)
+            stream = RandomWindows(self.corpus.train.ids, context, rows, self.recipe.seed)
+            return (next(stream).to(self.device) for _ in range(math.ceil(tokens / rows / context)))
+
+        return MethodSetting(clock, batches, windows)
 
     def _scores_before_recovery(self, stage: StageConfig, start: str, context: int) -> dict[str, Any]:
         """On the validation text, with the stage's compression applied at once and no training."""
