@@ -19,6 +19,9 @@ _STAGES = {
         "methods": [{"kind": "calibrated_pruning", "sparsity": 0.5, "tokens": 256}]
     },
     "method:gptq": {"methods": [{"kind": "gptq", "format": "iq4_nl", "tokens": 256}]},
+    "method:structured": {
+        "methods": [{"kind": "structured", "layers": 0.5, "heads": 0.5, "ffn": 0.5, "tokens": 64}]
+    },
     "method:distiller": {
         "model": CACHED,
         "methods": [{"kind": "distiller", "file": str(SCHEDULE), "rename": "micronet", "epoch_steps": 2}],

@@ -22,7 +22,9 @@ def trainer(model, objective=None, precision="fp32", **settings):
     methods = MethodStack(
         model,
         config.methods,
-        MethodSetting(clock, lambda: in_reading_order(ids[:100], 12), lambda _: in_reading_order(ids, 100)),
+        MethodSetting(
+            clock, lambda: in_reading_order(ids[:100], 12), lambda tokens: in_reading_order(ids[:tokens], 100)
+        ),
     )
     return Trainer(
         config, model, objective or Causal(), methods, stream, clock, Precision(precision, CPU), False

@@ -96,6 +96,7 @@ class Method:
 class MethodConfig(PartConfig):
     phase: ClassVar[Phase] = Phase.UPDATE
     needs_new_model: ClassVar[bool] = False
+    reshapes_at_end: ClassVar[bool] = False  # If so, no method can follow it in its stage.
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         raise NotImplementedError

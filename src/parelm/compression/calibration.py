@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from parelm.compression.base import MethodConfig, MethodSetting
 from parelm.core.errors import RunError, UserError
+from parelm.data.streams import Batch
 from parelm.layers.linear import linear
 from parelm.models.base import LanguageModel
-from parelm.models.structure import dense_parts
-from parelm.models.weights import Weight, count_parameters
+from parelm.models.weights import Weight, count_parameters, dense_parts
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -22,13 +22,17 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 class CalibratedConfig(MethodConfig):
     tokens: PositiveInt = 16_384  # Of training text, in random windows.
 
+    def batches(self, model: nn.Module, setting: MethodSetting) -> list[Batch]:
+        if not isinstance(model, LanguageModel) or setting.calibration_batches is None:
+            raise UserError(f"{self.kind} needs text to calibrate on, so it runs only as part of a recipe.")
+        return list(setting.calibration_batches(self.tokens))
+
     def statistics(
         self, model: nn.Module, weights: Sequence[Weight], setting: MethodSetting
     ) -> Iterator[tuple[Weight, Tensor]]:
         """Each weight with the mean of x·xᵀ over its inputs. Change it before you ask for the next block's."""
-        if not isinstance(model, LanguageModel) or setting.calibration_batches is None:
-            raise UserError(f"{self.kind} needs text to calibrate on, so it runs only as part of a recipe.")
-        inputs = [batch.inputs for batch in setting.calibration_batches(self.tokens)]
+        inputs = [batch.inputs for batch in self.batches(model, setting)]
+        assert isinstance(model, LanguageModel)
         was_training = model.training
         try:
             yield from _block_by_block(model.eval(), inputs, weights)

@@ -15,8 +15,7 @@ from parelm.layers.adaptive import Cluster
 from parelm.layers.factorized import FactorizedLinear, SelectiveLinear, same_size_rank
 from parelm.layers.gates import Gateable
 from parelm.layers.linear import Linear
-from parelm.models.structure import dense_parts
-from parelm.models.weights import weights_of
+from parelm.models.weights import dense_parts, weights_of
 
 log = logging.getLogger(__name__)
 

@@ -21,6 +21,7 @@ _IDLE_FACTOR = 1e-12  # Keeps a dead component in its matrices, without letting 
 
 class GatingConfig(GateTargetsConfig):
     phase: ClassVar[Phase] = Phase.RESTRUCTURE
+    reshapes_at_end: ClassVar[bool] = True
     multiple: PositiveInt = 1  # Each layer's count of components is rounded up to a multiple of this.
     optimizer: OptimizerConfig = OptimizerConfig(kind="adam")
     schedule: ScheduleConfig = ScheduleConfig(kind="constant", warmup=0)

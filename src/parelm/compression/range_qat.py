@@ -21,8 +21,7 @@ from parelm.layers.ranges import (
     RangeMode,
     quantize_output,
 )
-from parelm.models.structure import dense_parts
-from parelm.models.weights import weights_of
+from parelm.models.weights import dense_parts, weights_of
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,7 @@ def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
     for earlier, later in itertools.pairwise(configs):
         if later.phase < earlier.phase:
             raise UserError(f"{later.kind} would undo the work of {earlier.kind}. List {later.kind} first.")
-        if earlier.phase == Phase.RESTRUCTURE:
+        if earlier.reshapes_at_end:
             raise UserError(
                 f"{earlier.kind} changes shapes when it ends, so {later.kind} must go in a later stage."
             )

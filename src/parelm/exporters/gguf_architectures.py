@@ -71,6 +71,8 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
     _require(config, "sliding_window", None)
     _require(config["rope_parameters"], "rope_type", "default")
     width, heads = config["hidden_size"], config["num_attention_heads"]
+    if kind == "qwen2":  # llama.cpp takes its queries to be as wide as the model.
+        _require(config, "head_dim", width // heads)
     return Architecture(
         _ROTARY_FAMILIES[kind],
         layers=config["num_hidden_layers"],

@@ -43,14 +43,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, kv_heads: int, dropout: float) -> None:
+    def __init__(self, width: int, heads: int, kv_heads: int, head_size: int, dropout: float) -> None:
         super().__init__()
-        self.head_size = width // heads
+        self.head_size = head_size
         self.dropout = dropout
-        self.query = Linear(width, width, bias=False)
+        self.query = Linear(width, heads * head_size, bias=False)
         self.key = Linear(width, kv_heads * self.head_size, bias=False)
         self.value = Linear(width, kv_heads * self.head_size, bias=False)
-        self.out = Linear(width, width, bias=False)
+        self.out = Linear(heads * head_size, width, bias=False)
 
     def forward(self, x: Tensor, angles: Tensor, past: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
         """`x` is [batch, length, width]; `past` is the keys and values of the positions before it."""

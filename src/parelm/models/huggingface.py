@@ -87,6 +87,13 @@ class HuggingFaceModel(LanguageModel):
         rows = slice(self.vocab_size)
         return LinearHead(head.weight[rows], None if head.bias is None else head.bias[rows])
 
+    def change_config(self, changes: dict[str, Any]) -> None:
+        """After the layers have been changed to match."""
+        self._network.config.update(changes)
+        names = self._network.config.attribute_map
+        renamed = {names.get(key, key): value for key, value in changes.items()}
+        self.config = HuggingFaceConfig(config=self.config.config | renamed)
+
     def position_tables(self) -> list[nn.Parameter]:
         words = self._network.get_input_embeddings().weight
         tables = [module.weight for module in self.modules() if isinstance(module, nn.Embedding)]

@@ -11,16 +11,8 @@ from parelm.layers.factorized import FactorizedLinear, SelectiveLinear
 from parelm.layers.gates import Gateable
 from parelm.layers.linear import Linear
 from parelm.layers.ranges import ActivationQuantizer, quantize_output
-from parelm.models.weights import is_conv1d
-
-
-def dense_parts(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
-    """The matrix [outputs, inputs] and bias of a linear layer of any kind, or None for other modules."""
-    if isinstance(module, nn.Linear):
-        return module.weight, module.bias
-    if is_conv1d(module):
-        return module.get_parameter("weight").T, module.get_parameter("bias")
-    return None
+from parelm.models.anatomy import NARROWED, Anatomy
+from parelm.models.weights import dense_parts
 
 
 def describe_structure(model: nn.Module) -> list[dict[str, Any]]:
@@ -31,7 +23,9 @@ def describe_structure(model: nn.Module) -> list[dict[str, Any]]:
             raise UserError(
                 f"{name} still has its gate. Call finalize() before you save or export the model."
             )
-        if isinstance(module, FactorizedLinear | SelectiveLinear):
+        if hasattr(module, NARROWED):
+            edits.append({"module": name, "edit": "narrowed", "shape": list(getattr(module, NARROWED))})
+        elif isinstance(module, FactorizedLinear | SelectiveLinear):
             edit = "factorized" if isinstance(module, FactorizedLinear) else "selective"
             edits.append({"module": name, "edit": edit, "components": module.components})
         elif isinstance(module, Cluster) and module.widen is not None:
@@ -47,6 +41,8 @@ def rebuild_structure(model: nn.Module, edits: list[dict[str, Any]]) -> None:
         module = model.get_submodule(edit["module"])
         if edit["edit"] == "quantized_output":
             quantize_output(module, ActivationQuantizer(edit["bits"], edit["mode"], edit["decay"]))
+        elif edit["edit"] == "narrowed":
+            Anatomy(model).narrow(module, *map(torch.arange, edit["shape"]))
         elif isinstance(module, Gateable):
             module.fold((torch.arange(module.components) < edit["components"]).float())
         elif (dense := dense_parts(module)) is not None:

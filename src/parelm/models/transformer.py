@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -36,6 +36,7 @@ class TransformerConfig(ModelConfig):
     width: PositiveInt = 128
     heads: PositiveInt = 4
     kv_heads: PositiveInt | None = None  # As many as heads.
+    head_size: PositiveInt | None = Field(None, multiple_of=2)  # The width, shared among the heads.
     ffn_width: PositiveInt | None = None  # 8/3 of the width, rounded up to GGUF's block of 32.
     dropout: ProperFraction = 0.0
     tie: bool = True
@@ -43,11 +44,15 @@ class TransformerConfig(ModelConfig):
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        if self.width % (2 * self.heads):
+        if self.head_size is None and self.width % (2 * self.heads):
             raise ValueError(f"width {self.width} must be a multiple of twice the {self.heads} heads")
         if self.heads % (self.kv_heads or self.heads):
             raise ValueError(f"kv_heads {self.kv_heads} must divide the {self.heads} heads")
         return self
+
+    @property
+    def chosen_head_size(self) -> int:
+        return self.head_size or self.width // self.heads
 
     @property
     def chosen_ffn_width(self) -> int:
@@ -75,7 +80,11 @@ class Block(nn.Module):
         super().__init__()
         self.attention_norm = nn.RMSNorm(config.width, _NORM_EPS)
         self.attention = Attention(
-            config.width, config.heads, config.kv_heads or config.heads, config.dropout
+            config.width,
+            config.heads,
+            config.kv_heads or config.heads,
+            config.chosen_head_size,
+            config.dropout,
         )
         self.ffn_norm = nn.RMSNorm(config.width, _NORM_EPS)
         self.ffn = SwiGLU(config.width, config.chosen_ffn_width, config.dropout)
@@ -105,9 +114,7 @@ class Transformer(LanguageModel):
     def forward(self, ids: Tensor, state: Any = None, *, remember: bool = False) -> Output:
         config = self.config
         start = state[0][0].shape[2] if state else 0
-        angles = rotary_angles(
-            start, ids.shape[1], config.width // config.heads, config.rope_base, ids.device
-        )
+        angles = rotary_angles(start, ids.shape[1], config.chosen_head_size, config.rope_base, ids.device)
         x = self.embedding(ids)
         cache = []
         for index, block in enumerate(self.blocks):
@@ -130,7 +137,7 @@ class Transformer(LanguageModel):
             "num_hidden_layers": config.layers,
             "num_attention_heads": config.heads,
             "num_key_value_heads": config.kv_heads or config.heads,
-            "head_dim": config.width // config.heads,
+            "head_dim": config.chosen_head_size,
             "hidden_act": "silu",
             "rms_norm_eps": _NORM_EPS,
             "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_base},

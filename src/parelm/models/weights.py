@@ -40,6 +40,15 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
+def dense_parts(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """The matrix [outputs, inputs] and bias of a linear layer of any kind, or None for other modules."""
+    if isinstance(module, nn.Linear):
+        return module.weight, module.bias
+    if is_conv1d(module):
+        return module.get_parameter("weight").T, module.get_parameter("bias")
+    return None
+
+
 def weights_of(model: nn.Module) -> dict[str, Weight]:
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     transposed = {id(module.weight) for module in model.modules() if is_conv1d(module)}

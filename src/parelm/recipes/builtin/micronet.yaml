@@ -31,6 +31,7 @@ stages:
   - <<: *training
     name: teacher
     model: {<<: *student, layers: 4, width: 192, head_size: 32, cluster_widths: [192, 96, 24], dropout: 0.05}
+    methods: [hebbian]
     epochs: 2
   - <<: *training
     name: distilled

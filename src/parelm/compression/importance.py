@@ -1,0 +1,60 @@
+"""How much a Transformer needs each of its blocks, heads and FFN channels, measured on some text."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from parelm.data.streams import Batch
+from parelm.models.anatomy import Anatomy
+
+
+@torch.no_grad()
+def block_influence(anatomy: Anatomy, batches: Sequence[Batch]) -> Tensor:
+    """How far each block turns the hidden state: 1 − cos (Men et al., 2024)."""
+    totals = torch.zeros(len(anatomy.blocks))
+
+    def measure(index: int, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        after = output if isinstance(output, Tensor) else output[0]
+        totals[index] += (1 - functional.cosine_similarity(arguments[0], after, dim=-1)).mean().cpu()
+
+    with ExitStack() as hooks:
+        for index, block in enumerate(anatomy.blocks):
+            hooks.enter_context(block.register_forward_hook(functools.partial(measure, index)))
+        for batch in batches:
+            anatomy.model(batch.inputs)
+    return totals
+
+
+def unit_importance(anatomy: Anatomy, batches: Sequence[Batch]) -> tuple[list[Tensor], list[Tensor]]:
+    """For each block's heads, then its channels: the squared change in the loss, to first order, without each.
+
+    The squares are summed over tokens, which estimates the Fisher information of a switch on the unit.
+    """
+    layers = [layer for block in anatomy.blocks for layer in anatomy.mixers(block)]
+    totals: list[Any] = [0.0] * len(layers)
+
+    def watch(index: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        inputs, size = arguments[0].detach(), 1 if index % 2 else anatomy.head_size
+
+        def add(gradient: Tensor) -> None:
+            totals[index] += (
+                (inputs * gradient).flatten(0, -2).unflatten(1, (-1, size)).sum(2).square().sum(0).cpu()
+            )
+
+        arguments[0].register_hook(add)
+
+    model = anatomy.model
+    first_norm = next(each for each in anatomy.blocks[0].parameters() if each.ndim == 1)
+    with ExitStack() as hooks, torch.enable_grad():
+        for index, layer in enumerate(layers):
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(watch, index)))
+        for batch in batches:
+            for inputs, targets in zip(batch.inputs.split(1), batch.targets.split(1), strict=True):
+                # Asking for one early gradient takes the backward pass through every block, but to no matrix.
+                torch.autograd.grad(model.target_log_probs(model(inputs), targets).sum(), first_norm)
+    return totals[0::2], totals[1::2]

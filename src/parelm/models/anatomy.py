@@ -1,0 +1,160 @@
+"""Where a Transformer keeps its blocks, heads and FFN channels, and how to take some of them out."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from parelm.core.errors import UserError
+from parelm.models.base import LanguageModel
+from parelm.models.huggingface import HuggingFaceModel
+from parelm.models.transformer import Transformer
+from parelm.models.weights import dense_parts, is_conv1d
+
+NARROWED = "narrowed_to"  # The attribute of a block whose shape is not the one in its model's config.
+
+
+class BlockShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    ffn_width: int
+
+
+@dataclass(frozen=True)
+class Family:
+    blocks: str
+    attention: str
+    qkv: tuple[str, ...]  # One layer if they are fused.
+    attention_out: str
+    ffn_in: tuple[str, ...]
+    ffn_out: str
+
+
+_OURS = Family("blocks", "attention", ("query", "key", "value"), "out", ("ffn.gate", "ffn.up"), "ffn.down")
+_GPT2 = Family("transformer.h", "attn", ("c_attn",), "c_proj", ("mlp.c_fc",), "mlp.c_proj")
+_LLAMA = Family(
+    "model.layers",
+    "self_attn",
+    ("q_proj", "k_proj", "v_proj"),
+    "o_proj",
+    ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.down_proj",
+)
+_FAMILIES = {"gpt2": _GPT2, **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA)}
+
+
+class Anatomy:
+    def __init__(self, model: nn.Module) -> None:
+        family = _OURS if isinstance(model, Transformer) else None
+        if isinstance(model, HuggingFaceModel):
+            family = _FAMILIES.get(model.config.config["model_type"])
+        if family is None or not isinstance(model, LanguageModel):
+            raise UserError(
+                f"Heads, channels and layers can be removed from our transformer and from {', '.join(_FAMILIES)}. "
+                "For other models, use gates."
+            )
+        self.model, self._family = model, family
+        attention: Any = self.blocks[0].get_submodule(family.attention)
+        self.head_size: int = getattr(attention, "head_size", None) or attention.head_dim
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.model.get_submodule(self._family.blocks).children())
+
+    def mixers(self, block: nn.Module) -> tuple[nn.Module, nn.Module]:
+        """The two layers that read the heads and the channels."""
+        family = self._family
+        return block.get_submodule(f"{family.attention}.{family.attention_out}"), block.get_submodule(
+            family.ffn_out
+        )
+
+    def _qkv(self, block: nn.Module) -> list[nn.Module]:
+        return [block.get_submodule(f"{self._family.attention}.{name}") for name in self._family.qkv]
+
+    def shape(self, block: nn.Module) -> BlockShape:
+        heads, channels = (_matrix(layer).shape[1] for layer in self.mixers(block))
+        keys = heads if len(self._family.qkv) == 1 else len(_matrix(self._qkv(block)[1]))
+        return BlockShape(heads // self.head_size, keys // self.head_size, channels)
+
+    def features(self, heads: Tensor) -> Tensor:
+        return (heads[:, None] * self.head_size + torch.arange(self.head_size, device=heads.device)).flatten()
+
+    def narrow(self, block: nn.Module, heads: Tensor, kv_heads: Tensor, channels: Tensor) -> None:
+        """Keep those with these indices. Each kept key head must keep equally many of its query heads."""
+        queries, keys, layers = self.features(heads), self.features(kv_heads), self._qkv(block)
+        before = self.shape(block).heads * self.head_size
+        rows = (
+            [torch.cat([queries, before + keys, 2 * before + keys])]
+            if len(layers) == 1
+            else [queries, keys, keys]
+        )
+        for layer, kept in zip(layers, rows, strict=True):
+            _keep(layer, outputs=kept)
+        for name in self._family.ffn_in:
+            _keep(block.get_submodule(name), outputs=channels)
+        for layer, kept in zip(self.mixers(block), (queries, channels), strict=True):
+            _keep(layer, inputs=kept)
+        counts = {
+            "num_heads": len(heads),
+            "split_size": len(queries),
+            "num_key_value_groups": len(heads) // len(kv_heads),
+        }
+        _set_existing(block.get_submodule(self._family.attention), counts)
+        setattr(block, NARROWED, self.shape(block))
+
+    def keep_blocks(self, indices: list[int]) -> None:
+        blocks = self.blocks
+        self.model.set_submodule(self._family.blocks, nn.ModuleList(blocks[index] for index in indices))
+        for index, block in enumerate(self.blocks):
+            _set_existing(block.get_submodule(self._family.attention), {"layer_idx": index})
+        if isinstance(self.model, HuggingFaceModel):
+            kinds = self.model.config.config.get("layer_types")
+            per_layer = {"layer_types": [kinds[index] for index in indices]} if kinds else {}
+            self.model.change_config({"num_hidden_layers": len(indices), **per_layer})
+        else:
+            self.model.config = self.model.config.model_copy(update={"layers": len(indices)})
+
+    def declare_shape(self) -> None:
+        """If all blocks have one shape that the config can state, state it, so that other runtimes load the model."""
+        shape, *others = set(map(self.shape, self.blocks))
+        model = self.model
+        if others:
+            return
+        if not isinstance(model, HuggingFaceModel):
+            model.config = model.config.model_copy(update={**shape._asdict(), "head_size": self.head_size})
+        elif self._family is _GPT2 and shape.heads * self.head_size == model.width:
+            model.change_config({"n_inner": shape.ffn_width})
+        elif self._family is _LLAMA and model.width % shape.heads == 0:  # transformers insists on that.
+            keys = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "head_dim")
+            model.change_config(dict(zip(keys, (*shape, self.head_size), strict=True)))
+        else:
+            return
+        for block in self.blocks:
+            vars(block).pop(NARROWED, None)
+
+
+def _matrix(layer: nn.Module) -> Tensor:
+    dense = dense_parts(layer)
+    if dense is None:
+        raise UserError(
+            "Heads and channels cannot be removed once gates have reshaped a model. Remove them first."
+        )
+    return dense[0]
+
+
+def _keep(
+    layer: nn.Module, outputs: Tensor | slice = slice(None), inputs: Tensor | slice = slice(None)
+) -> None:
+    matrix = _matrix(layer).detach()[outputs][:, inputs]
+    layer.weight = nn.Parameter((matrix.T if is_conv1d(layer) else matrix).contiguous())
+    if isinstance(layer.bias, Tensor):
+        layer.bias = nn.Parameter(layer.bias.detach()[outputs].clone())
+    rows, columns = matrix.shape
+    _set_existing(layer, {"out_features": rows, "in_features": columns, "nf": rows, "nx": columns})
+
+
+def _set_existing(module: nn.Module, values: dict[str, int]) -> None:
+    for name, value in values.items():
+        if hasattr(module, name):
+            setattr(module, name, value)
