@@ -89,7 +89,7 @@ def evaluate(
     text_field: str | None = None,
     device: str = "auto",
 ) -> Scores:
-    """Score a model, or a GGUF file, on the first `max_tokens` tokens of some text."""
+    """Score a model, or an exported file, on the first `max_tokens` tokens of some text."""
     if (max_tokens is not None and max_tokens < 2) or (batch_size is not None and batch_size < 1):
         raise UserError("Scoring needs max_tokens of at least 2 and a batch size of at least 1.")
     split = find_scoring_split(os.fspath(data), text_field)
@@ -115,15 +115,15 @@ def generate(model: ModelSource, prompt: str = "", *, device: str = "auto", **sa
 
 
 def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: str = "f16") -> Export:
-    """Write a GGUF file or a Hugging Face folder, reload it in its runtime, and compare.
+    """Write a GGUF or ONNX file or a Hugging Face folder, reload it in its runtime, and compare.
 
-    `weights` is GGUF's type for the matrices that are not quantized already: f16, f32, q8_0 or q4_0.
+    `weights` is a file's type for the matrices that are not quantized already: f16, f32, q8_0 or q4_0.
     """
     path = Path(out).expanduser()
     if weights not in _WEIGHT_TYPES:
         raise UserError(f"Unknown weight type '{weights}'. {suggest(weights, _WEIGHT_TYPES)}")
-    if format == "gguf" and path.suffix.lower() != ".gguf":
-        raise UserError(f"A GGUF file is known by its extension. Write to {path.with_suffix('.gguf').name}.")
+    if format in ("gguf", "onnx") and path.suffix.lower() != f".{format}":
+        raise UserError(f"The file is known by its extension. Write to {path.stem}.{format}.")
     if format == "hf" and weights in _ROUNDED_BITS:
         raise UserError(
             "A Hugging Face folder holds float32 weights. Leave --weights out, or export to gguf."

@@ -25,11 +25,11 @@ def as_json(*arguments):
 
 def test_the_demo_ends_with_a_table_and_a_sample(tmp_path):
     printed = run("demo", "--steps", 3, "--out", tmp_path).stdout
-    names = [line.split()[0] for line in printed.splitlines()[3:8]]
-    assert names == ["teacher", "student", "prune", "quantize", "model.gguf"]
+    names = [line.split()[0] for line in printed.splitlines()[3:9]]
+    assert names == ["teacher", "student", "prune", "quantize", "model.onnx", "model.gguf"]
     assert "Sample:" in printed
     assert (
-        as_json("demo", "--steps", 3, "--out", tmp_path)["exports"][0]["bytes"]
+        as_json("demo", "--steps", 3, "--out", tmp_path)["exports"][1]["bytes"]
         == (tmp_path / "model.gguf").stat().st_size
     )
 

@@ -9,7 +9,7 @@ import parelm
 from parelm.core.errors import RunError, UserError
 from parelm.data.tokenizer import Tokenizer
 from parelm.evaluation.llamacpp import LlamaRuntime
-from parelm.exporters import gguf_file, gguf_vocabulary, huggingface
+from parelm.exporters import exporting, gguf_file, gguf_vocabulary, huggingface
 from parelm.exporters.comparison import PROBE_TEXT
 from parelm.models.folder import Bundle
 from parelm.models.record import record_of
@@ -150,7 +150,7 @@ def test_padding_rows_cannot_be_sampled_from_an_export(tmp_path):
 
 
 def test_without_llama_cpp_the_file_is_written_and_said_not_to_be_run(text, tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_file, "llama_cpp_installed", lambda: False)
+    monkeypatch.setattr(exporting, "llama_cpp_installed", lambda: False)
     (row,) = parelm.train(tiny.recipe() | {"export": "gguf"}, data=text, out=tmp_path).report["exports"]
     assert (row["run"], row["bytes"]) == (False, (tmp_path / "model.gguf").stat().st_size)
     assert "valid" not in row

@@ -36,7 +36,7 @@ def inspect(model: Model, as_json: Json = False) -> None:
 
 def bench(
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL...", help="Folders, hub names or GGUF files.")
+        list[str], typer.Argument(metavar="MODEL...", help="Folders, hub names or exported files.")
     ],
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each model takes.")] = 5,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens read in one call.")] = 256,

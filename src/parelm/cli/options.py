@@ -7,7 +7,7 @@ import typer
 Model = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A model or run folder, a Hugging Face name or folder, or a GGUF file."
+        metavar="MODEL", help="A model or run folder, a Hugging Face name or folder, or an exported file."
     ),
 ]
 Json = Annotated[

@@ -23,7 +23,12 @@ def print_report(report: dict[str, Any], folder: str) -> None:
         "decode\ntokens/s": lambda row: format_rate(row["speed"]["decode"]),
     }
     cells = {header: [_cell(column, row) for row in rows] for header, column in columns.items()}
-    if set(cells["runtime"]) <= {"PyTorch", "llama.cpp", ""}:  # The names of the rows say as much.
+    if set(cells["runtime"]) <= {
+        "PyTorch",
+        "llama.cpp",
+        "ONNX Runtime",
+        "",
+    }:  # The names of the rows say as much.
         del cells["runtime"]
     cells = {"model": [row["name"] for row in rows]} | {
         header: each for header, each in cells.items() if any(each)

@@ -97,9 +97,9 @@ def export(
         str, typer.Argument(metavar="MODEL", help="A model or run folder, or a Hugging Face model.")
     ],
     out: Annotated[Path, typer.Option(help="The file or folder to make.")],
-    export_format: Annotated[str, typer.Option("--format", help="gguf or hf.")] = "gguf",
+    export_format: Annotated[str, typer.Option("--format", help="gguf, onnx or hf.")] = "gguf",
     weights: Annotated[
-        str, typer.Option(help="GGUF's type for a float model: f16, f32, q8_0 or q4_0.")
+        str, typer.Option(help="The file's type for a float model: f16, f32, q8_0 or q4_0.")
     ] = "f16",
     as_json: Json = False,
 ) -> None:

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from parelm.core.errors import UserError
-from parelm.evaluation.opening import ModelSource, gguf_file, open_bundle
+from parelm.evaluation.opening import ModelSource, exported_file, open_bundle
 from parelm.models.base import LanguageModel
 from parelm.models.packing import pack_weight
 from parelm.models.record import record_of
@@ -27,7 +27,11 @@ class TensorFacts:
 
 
 def inspect_tensors(source: ModelSource) -> list[TensorFacts]:
-    path = gguf_file(source)
+    path = exported_file(source)
+    if path is not None and path.suffix.lower() == ".onnx":
+        raise UserError(
+            "An ONNX file keeps no tensor names. Inspect the model folder that it was exported from."
+        )
     return _model_tensors(open_bundle(source).model) if path is None else _gguf_tensors(path)
 
 

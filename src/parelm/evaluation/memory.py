@@ -1,5 +1,6 @@
 """How much memory a model takes to run. Each is measured in a process of its own, which holds no other."""
 
+import importlib
 import subprocess
 import sys
 
@@ -7,8 +8,7 @@ import psutil
 
 from parelm.core.devices import choose_device, peak_memory_bytes
 from parelm.core.errors import RunError
-from parelm.evaluation.llamacpp import llama_cpp_installed
-from parelm.evaluation.opening import gguf_file, open_runtime
+from parelm.evaluation.opening import exported_file, open_runtime
 from parelm.evaluation.speed import measure_speeds
 from parelm.models.huggingface import quiet_transformers
 
@@ -24,10 +24,11 @@ def running_memory_bytes(source: str, device: str) -> int:
 
 
 def _measure(source: str, device: str) -> int:
-    if gguf_file(source) is None:
+    path = exported_file(source)
+    if path is None:
         _ = quiet_transformers().PreTrainedModel
-    elif llama_cpp_installed():
-        import llama_cpp  # noqa: F401
+    else:
+        importlib.import_module("llama_cpp" if path.suffix.lower() == ".gguf" else "onnxruntime")
     process = psutil.Process()
     before = process.memory_info().rss
     runtime = open_runtime(source, device)

@@ -6,6 +6,7 @@ from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.files import StrPath
 from parelm.evaluation.llamacpp import LlamaRuntime
+from parelm.evaluation.onnx_runtime import OnnxRuntime
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.models.folder import Bundle
 from parelm.models.loading import load_bundle
@@ -13,8 +14,8 @@ from parelm.models.loading import load_bundle
 ModelSource = StrPath | Bundle
 
 
-def gguf_file(source: ModelSource) -> Path | None:
-    if isinstance(source, Bundle) or Path(source).suffix.lower() != ".gguf":
+def exported_file(source: ModelSource) -> Path | None:
+    if isinstance(source, Bundle) or Path(source).suffix.lower() not in (".gguf", ".onnx"):
         return None
     path = Path(source).expanduser()
     if not path.is_file():
@@ -28,8 +29,8 @@ def open_bundle(source: ModelSource) -> Bundle:
 
 def open_runtime(source: ModelSource, device: str = "auto") -> Runtime:
     """A bundle stays on the device where its owner put it."""
-    if (path := gguf_file(source)) is not None:
-        return LlamaRuntime(path)
+    if (path := exported_file(source)) is not None:
+        return LlamaRuntime(path) if path.suffix.lower() == ".gguf" else OnnxRuntime(path)
     if not isinstance(source, Bundle):
         chosen = choose_device(device)
         source = load_bundle(source)

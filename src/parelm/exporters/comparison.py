@@ -1,5 +1,6 @@
 """Compares an export, reloaded in its runtime, with the model that it was made from."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import RunError
-from parelm.evaluation.runtime import TorchRuntime
+from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.models.folder import Bundle
 
 # Prose, digits, contractions, code, runs of spaces and other scripts: where tokenizers tend to part ways.
@@ -56,8 +57,7 @@ def compare_logits(
     lengths = sorted({min(length, len(ids), bundle.context) for length in _LENGTHS})
     errors, divergences = [], []
     for length in lengths:
-        reference.reset(length)
-        expected = reference.feed(ids[:length])
+        expected = _last_logits(reference, ids[:length])
         actual = last_logits(ids[:length])[: len(expected)].float().log_softmax(-1)
         errors.append((actual - expected).std() / expected.std().clamp_min(1e-6))
         divergences.append((expected.exp() * (expected - actual)).sum())
@@ -68,3 +68,16 @@ def compare_logits(
             f"{tolerance:.2%} is allowed. Nothing was exported. Please report this with the model's config.json."
         )
     return Agreement(runtime, lengths, worst, max(0.0, float(torch.stack(divergences).mean())))
+
+
+def compare_runtime(bundle: Bundle, runtime: Runtime, tolerance: float) -> Agreement:
+    compare_tokens(bundle, runtime.codec.encode, runtime.name)
+    return compare_logits(bundle, functools.partial(_last_logits, runtime), runtime.name, tolerance)
+
+
+def _last_logits(runtime: Runtime, ids: Sequence[int]) -> Tensor:
+    """The last token goes in alone, so that the cache is compared too."""
+    runtime.reset(len(ids))
+    if len(ids) > 1:
+        runtime.feed(ids[:-1])
+    return runtime.feed(ids[-1:])

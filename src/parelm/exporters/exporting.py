@@ -1,23 +1,35 @@
 """Write, reload, compare. An export appears under its name only once it has passed."""
 
 import logging
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic, size_on_disk
-from parelm.evaluation.llamacpp import INSTALL_HINT
-from parelm.exporters.comparison import Agreement
-from parelm.exporters.gguf_file import check_gguf, compare_gguf, write_gguf
+from parelm.evaluation.llamacpp import INSTALL_HINT, LlamaRuntime, llama_cpp_installed
+from parelm.evaluation.onnx_runtime import OnnxRuntime
+from parelm.evaluation.runtime import Runtime
+from parelm.exporters.comparison import Agreement, compare_runtime
+from parelm.exporters.gguf_file import check_gguf, write_gguf
 from parelm.exporters.huggingface import compare_huggingface, write_huggingface
 from parelm.exporters.layout import exported
+from parelm.exporters.onnx_file import check_onnx, write_onnx
+from parelm.layers.ranges import ActivationQuantizer
 from parelm.models.folder import Bundle
+from parelm.models.record import record_of
 
 log = logging.getLogger(__name__)
 
-ExportFormat = Literal["gguf", "hf"]
-NAMES_IN_RUN: dict[ExportFormat, str] = {"gguf": "model.gguf", "hf": "hf"}
+ExportFormat = Literal["gguf", "onnx", "hf"]
+NAMES_IN_RUN: dict[ExportFormat, str] = {"gguf": "model.gguf", "onnx": "model.onnx", "hf": "hf"}
+
+# The runtimes may keep keys and values in float16, and round activations to 8 bits for an integer product.
+_LAYOUT_TOLERANCE = 0.005
+_FLOAT_TOLERANCE = 0.02
+_QUANTIZED_TOLERANCE = 0.15
 
 
 @dataclass(frozen=True)
@@ -32,22 +44,46 @@ def check_export(bundle: Bundle, export_format: str) -> None:
     """Raise UserError if this model or its tokenizer has no form in the format."""
     if export_format not in get_args(ExportFormat):
         raise UserError(f"Unknown format '{export_format}'. {suggest(export_format, get_args(ExportFormat))}")
-    if export_format == "gguf":
-        check_gguf(bundle)
-    else:
-        exported(bundle)
+    checks: dict[str, Callable[[Bundle], object]] = {"gguf": check_gguf, "onnx": check_onnx, "hf": exported}
+    checks[export_format](bundle)
 
 
 def export_bundle(bundle: Bundle, export_format: str, path: Path, half: bool = True) -> Export:
     check_export(bundle, export_format)
     bundle.model.eval()
+    agreement = None
     with atomic(path) as draft:
-        if export_format == "gguf":
-            write_gguf(bundle, draft, half)
-            agreement = compare_gguf(bundle, draft)
-        else:
+        if export_format == "hf":
             write_huggingface(bundle, draft)
             agreement = compare_huggingface(bundle, draft)
-    if agreement is None:
-        log.warning("%s was written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT)
+        elif export_format == "onnx":
+            agreement = _write_and_compare(bundle, draft, half, write_onnx, OnnxRuntime)
+        elif llama_cpp_installed():
+            agreement = _write_and_compare(bundle, draft, half, write_gguf, LlamaRuntime)
+        else:
+            write_gguf(bundle, draft, half)
+            log.warning(
+                "%s is written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT
+            )
     return Export(str(path), export_format, size_on_disk(path), agreement)
+
+
+def _write_and_compare(
+    bundle: Bundle,
+    path: Path,
+    half: bool,
+    write: Callable[[Bundle, Path, bool, bool], None],
+    open_file: Callable[[Path], Runtime],
+) -> Agreement:
+    # The least difference can tip an activation to its next code, so such a model never agrees closely.
+    rounds_activations = any(isinstance(module, ActivationQuantizer) for module in bundle.model.modules())
+    if not rounds_activations:
+        # Rounding noise could hide a wrong layout, so that is checked first, on a float32 twin of the file.
+        with tempfile.TemporaryDirectory(
+            prefix=".twin-", dir=path.parent, ignore_cleanup_errors=True
+        ) as scratch:
+            write(bundle, Path(scratch) / "twin", False, False)
+            compare_runtime(bundle, open_file(Path(scratch) / "twin"), _LAYOUT_TOLERANCE)
+    write(bundle, path, half, True)
+    coarse = rounds_activations or record_of(bundle.model).quantized
+    return compare_runtime(bundle, open_file(path), _QUANTIZED_TOLERANCE if coarse else _FLOAT_TOLERANCE)

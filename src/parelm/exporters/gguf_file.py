@@ -1,9 +1,7 @@
 """Writes GGUF. A quantized tensor is written from its stored codes, and is never rounded a second time."""
 
 import logging
-import tempfile
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +10,17 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import UserError
-from parelm.evaluation.llamacpp import CONTEXT_KEY, LlamaRuntime, llama_cpp_installed
-from parelm.exporters.comparison import Agreement, compare_logits, compare_tokens
+from parelm.evaluation.llamacpp import CONTEXT_KEY
 from parelm.exporters.gguf_architectures import Architecture, architecture_of
 from parelm.exporters.gguf_vocabulary import add_vocabulary, vocabulary_of
 from parelm.exporters.layout import exported
 from parelm.layers.block_grid import BlockFormat
 from parelm.layers.formats import Quantized
 from parelm.models.folder import Bundle
-from parelm.models.record import record_of
 from parelm.models.weights import Weight
 
 log = logging.getLogger(__name__)
 
-# llama.cpp keeps keys and values in float16, and rounds activations to 8 bits before a quantized product.
-_LAYOUT_TOLERANCE = 0.005
-_FLOAT_TOLERANCE = 0.02
-_QUANTIZED_TOLERANCE = 0.15
 _FILE_TYPES = {"F32": "ALL_F32", **{f"Q{bits}_K": f"MOSTLY_Q{bits}_K_M" for bits in (3, 4, 5)}}
 
 
@@ -92,30 +84,3 @@ def _tensor_data(
     if half and not weight.is_position_table:
         return matrix.half().numpy(), "F16"
     return matrix.numpy(), "F32"
-
-
-def compare_gguf(bundle: Bundle, path: Path) -> Agreement | None:
-    """None if llama.cpp is not installed."""
-    if not llama_cpp_installed():
-        return None
-    # Rounding noise could hide a wrong layout, so that is checked first, on a float32 twin of the file.
-    with tempfile.TemporaryDirectory(prefix=".twin-", dir=path.parent, ignore_cleanup_errors=True) as scratch:
-        write_gguf(bundle, Path(scratch) / "twin.gguf", half=False, packed=False)
-        _compare(bundle, Path(scratch) / "twin.gguf", _LAYOUT_TOLERANCE)
-    return _compare(
-        bundle, path, _QUANTIZED_TOLERANCE if record_of(bundle.model).quantized else _FLOAT_TOLERANCE
-    )
-
-
-def _compare(bundle: Bundle, path: Path, tolerance: float) -> Agreement:
-    runtime = LlamaRuntime(path)
-    compare_tokens(bundle, runtime.codec.encode, runtime.name)
-
-    def last_logits(ids: Sequence[int]) -> Tensor:
-        # The last token goes in alone, so that the cache is compared too.
-        runtime.reset(len(ids))
-        if len(ids) > 1:
-            runtime.feed(ids[:-1])
-        return runtime.feed(ids[-1:])
-
-    return compare_logits(bundle, last_logits, runtime.name, tolerance)

@@ -64,7 +64,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
 def _refusal(what: str) -> UserError:
     return UserError(
         f"llama.cpp cannot reproduce {what}, so a GGUF file would misread text. "
-        "Export to hf instead, or train with data.tokenizer.kind=bpe."
+        "Export to onnx or hf instead, or train with data.tokenizer.kind=bpe."
     )
 
 

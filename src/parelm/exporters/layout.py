@@ -24,7 +24,7 @@ def exported(bundle: Bundle) -> Exported:
     if edits := describe_structure(bundle.model):
         raise UserError(
             f"{edits[0]['module']} is {edits[0]['edit'].replace('_', ' ')}, which transformers and llama.cpp have "
-            "no layer for. Use the model folder, which `parelm eval` and `generate` run."
+            "no layer for. Export to onnx."
         )
     tokenizer, record, weights = bundle.tokenizer, record_of(bundle.model), weights_of(bundle.model)
     for weight in weights.values():

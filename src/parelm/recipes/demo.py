@@ -14,6 +14,7 @@ DEMO_OVERRIDES = {
     "prune.steps": 80,
     "quantize.steps": 40,
     "batch_size": 8,
+    "export": ["onnx", "gguf"],
 }
 
 

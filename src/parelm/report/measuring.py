@@ -12,8 +12,8 @@ from parelm.core.config import Config, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
 from parelm.data.store import TokenStore
 from parelm.evaluation.generation import Sampling, generate_text
-from parelm.evaluation.llamacpp import LlamaRuntime
 from parelm.evaluation.micronet_score import micronet_score
+from parelm.evaluation.opening import open_runtime
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.evaluation.scoring import score
 from parelm.evaluation.speed import measure_speeds
@@ -93,9 +93,7 @@ class Measurer:
         path, was_run = Path(export["path"]), export["agreement"] is not None
         row = {"name": path.name, "parent": source["name"], **export, "path": path.name, "run": was_run}
         row |= {key: source[key] for key in ("parameters", "sparsity")}
-        return (
-            self._scored(row, LlamaRuntime(path), context) if export["format"] == "gguf" and was_run else row
-        )
+        return self._scored(row, open_runtime(path), context) if was_run and path.is_file() else row
 
     def _scored(self, row: Row, runtime: Runtime, context: int) -> Row:
         log.info("Measuring %s", row["name"])

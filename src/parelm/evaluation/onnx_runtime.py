@@ -1,0 +1,82 @@
+"""Our ONNX files in ONNX Runtime."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+from torch import Tensor
+
+from parelm.core.errors import UserError
+from parelm.core.files import StoredFormat
+from parelm.data.tokenizer import Tokenizer
+from parelm.evaluation.runtime import Runtime
+
+ONNX_FORMAT = StoredFormat("parelm-onnx", 1)
+_SCORED_AT_ONCE = 256
+
+State = dict[str, np.ndarray]
+
+
+class OnnxRuntime(Runtime):
+    name = "ONNX Runtime"
+
+    def __init__(self, path: Path) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 3
+        # Idle threads would otherwise spin on, and slow whichever runtime has the next turn.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # It raises a class of its own for each status code.
+            raise UserError(f"ONNX Runtime cannot load {path}: {error}. Export it again.") from None
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        if "parelm" not in metadata:
+            raise UserError(
+                f"{path} was not written by parelm, so it holds no tokenizer. Use `parelm export`."
+            )
+        header = ONNX_FORMAT.check(json.loads(metadata["parelm"]), path)
+        self.codec = Tokenizer(
+            tokenizers.Tokenizer.from_str(metadata["tokenizer"]), header["tokenizer_config"]
+        )
+        self.context, self.max_context = header["context"], header["max_context"]
+        self.carries_state = header["carries_state"]
+        self._empty: State = {
+            each.name: np.zeros(
+                [size if isinstance(size, int) else 0 for size in each.shape],
+                np.int64 if "int64" in each.type else np.float32,
+            )
+            for each in self._session.get_inputs()
+            if each.name.startswith("past.")
+        }
+        self._outputs = ["logits", *(name.replace("past.", "present.") for name in self._empty)]
+        self._state = self._empty
+
+    def _run(self, ids: Sequence[int], state: State, kept: int) -> tuple[Tensor, State]:
+        inputs = {"input_ids": np.array([ids], np.int64), "logits_to_keep": np.array([kept], np.int64)}
+        logits, *present = self._session.run(self._outputs, inputs | state)
+        return torch.from_numpy(logits[0]), dict(zip(self._empty, present, strict=True))
+
+    def reset(self, room: int) -> None:
+        self._state = self._empty
+
+    def feed(self, ids: Sequence[int]) -> Tensor:
+        logits, self._state = self._run(ids, self._state, 1)
+        return logits[0]
+
+    def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        # What Transformer-XL sees depends on where its windows end, so those are not cut.
+        size = inputs.shape[1] if self.carries_state else _SCORED_AT_ONCE
+        losses, carried = [], None
+        for row_inputs, row_targets in zip(inputs, targets, strict=True):
+            carried = state or self._empty
+            for ids, wanted in zip(row_inputs.split(size), row_targets.split(size), strict=True):
+                logits, carried = self._run(ids.tolist(), carried, len(ids))
+                losses.append(torch.nn.functional.cross_entropy(logits, wanted, reduction="none"))
+        return torch.cat(losses).view(inputs.shape), carried

@@ -1,0 +1,79 @@
+"""Writes one ONNX file that holds the model, its tokenizer and its settings."""
+
+import json
+import logging
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from parelm.core.errors import UserError
+from parelm.evaluation.onnx_runtime import ONNX_FORMAT
+from parelm.exporters.onnx_graph import INT64, Value
+from parelm.exporters.onnx_layers import LayerWriter, has_integer_kernel
+from parelm.exporters.onnx_stateful import ENCODERS, stateful_log_probs
+from parelm.exporters.onnx_transformers import check_transformer, transformer_logits
+from parelm.models.adaptive import AdaptiveModel
+from parelm.models.folder import Bundle
+from parelm.models.huggingface import HuggingFaceModel
+from parelm.models.packing import check_record
+from parelm.models.record import record_of
+from parelm.models.structure import describe_structure
+from parelm.models.transformer import Transformer
+from parelm.models.weights import count_parameters, weights_of
+
+log = logging.getLogger(__name__)
+
+_OPSETS = {"": 23, "com.microsoft": 1}
+_IR_VERSION = 11
+_MOST_PARAMETERS = 500_000_000  # As float32 they must fit in protobuf's 2 GB.
+
+
+def check_onnx(bundle: Bundle) -> None:
+    model = bundle.model
+    if isinstance(model, HuggingFaceModel):
+        check_transformer(model)
+    elif type(model) not in (Transformer, *ENCODERS):
+        raise UserError(f"ONNX export does not know a '{model.config.kind}' model. Use its model folder.")
+    if count_parameters(model) > _MOST_PARAMETERS:
+        raise UserError("One ONNX file holds at most 500 million parameters. Export to gguf.")
+    describe_structure(model)  # It refuses gates that are not finalized.
+    for weight in weights_of(model).values():
+        check_record(weight, record_of(model))
+
+
+def write_onnx(bundle: Bundle, path: Path, half: bool = True, packed: bool = True) -> None:
+    """With `packed`, quantized matrices are written as integers. With `half`, the others are float16."""
+    model = bundle.model
+    if packed and not all(map(has_integer_kernel, record_of(model).quantized.values())):
+        log.warning(
+            "ONNX Runtime has no kernel for some of these formats, so those tensors are written as floats"
+        )
+    writer = LayerWriter(model, half, packed)
+    ids = writer.graph.input("input_ids", [1, "length"], INT64)
+    wanted = writer.graph.input("logits_to_keep", [1], INT64)
+
+    def last(hidden: Value) -> Value:
+        return hidden.sliced(1, wanted("Neg"))
+
+    if isinstance(model, AdaptiveModel):
+        logits = stateful_log_probs(writer, model, ids, last)
+    else:
+        assert isinstance(model, Transformer | HuggingFaceModel)
+        logits = transformer_logits(writer, model, ids, last)
+    writer.graph.output("logits", logits, [1, "kept", model.vocab_size])
+
+    opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
+    file = helper.make_model(
+        writer.graph.proto("model"), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="parelm"
+    )
+    settings = {
+        "context": bundle.context,
+        "max_context": model.max_context,
+        "carries_state": model.carries_state,
+    }
+    header = ONNX_FORMAT.stamp(settings | {"tokenizer_config": bundle.tokenizer.settings})
+    helper.set_model_props(
+        file, {"parelm": json.dumps(header), "tokenizer": bundle.tokenizer.backend.to_str()}
+    )
+    onnx.save_model(file, path, "protobuf")

@@ -1,0 +1,99 @@
+"""A small way to write ONNX graphs as expressions."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
+END = 1 << 62  # As the end of a slice.
+
+
+@dataclass(frozen=True)
+class Value:
+    graph: "Graph"
+    name: str
+
+    def __call__(self, operator: str, *others: Any, **attributes: Any) -> "Value":
+        """The operator's result, with this as its first input."""
+        return self.graph.node(operator, self, *others, **attributes)[0]
+
+    def __add__(self, other: Any) -> "Value":
+        return self("Add", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self("Sub", other)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self("Mul", other)
+
+    def __matmul__(self, other: Any) -> "Value":
+        return self("MatMul", other)
+
+    def sliced(self, axis: int, start: Any, stop: Any = END) -> "Value":
+        bounds = ([bound] if isinstance(bound, int) else bound for bound in (start, stop))
+        return self("Slice", *bounds, [axis])
+
+    def split(self, sizes: Sequence[int], axis: int = -1) -> list["Value"]:
+        return self.graph.node("Split", self, list(sizes), axis=axis, outputs=len(sizes))
+
+    def size(self, axis: int) -> "Value":
+        """Of shape [1]."""
+        return self("Shape", start=axis, end=axis + 1)
+
+
+class Graph:
+    """Inputs of an operator may be values, tensors, floats (float32), integers (int64), lists of them, or None."""
+
+    def __init__(self, numbers: Iterator[int] | None = None) -> None:
+        self._numbers = numbers or itertools.count()
+        self._nodes: list[onnx.NodeProto] = []
+        self._initializers: list[TensorProto] = []
+        self._literals: dict[str, Value] = {}
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
+
+    def subgraph(self) -> "Graph":
+        return Graph(self._numbers)
+
+    def _fresh(self) -> Value:
+        return Value(self, f"v{next(self._numbers)}")
+
+    def input(self, name: str | None, shape: Sequence[int | str], kind: int = FLOAT) -> Value:
+        value = self._fresh() if name is None else Value(self, name)
+        self._inputs.append(helper.make_tensor_value_info(value.name, kind, shape))
+        return value
+
+    def output(self, name: str | None, value: Value, shape: Sequence[int | str], kind: int = FLOAT) -> None:
+        name = name or self._fresh().name
+        self._nodes.append(helper.make_node("Identity", [value.name], [name]))
+        self._outputs.append(helper.make_tensor_value_info(name, kind, shape))
+
+    def constant(self, content: Any) -> Value:
+        if isinstance(content, Value):
+            return content
+        if isinstance(content, Tensor):
+            value = self._fresh()
+            self._initializers.append(numpy_helper.from_array(content.detach().cpu().numpy(), value.name))
+            return value
+        if repr(content) not in self._literals:
+            value = self._literals[repr(content)] = self._fresh()
+            array = np.array(content, np.float32 if np.asarray(content).dtype.kind == "f" else np.int64)
+            self._initializers.append(numpy_helper.from_array(array, value.name))
+        return self._literals[repr(content)]
+
+    def node(self, operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
+        domain, _, operator = operator.rpartition(".")
+        names = ["" if each is None else self.constant(each).name for each in inputs]
+        results = [self._fresh() for _ in range(outputs)]
+        made = helper.make_node(operator, names, [each.name for each in results], domain=domain, **attributes)
+        self._nodes.append(made)
+        return results
+
+    def proto(self, name: str) -> onnx.GraphProto:
+        return helper.make_graph(self._nodes, name, self._inputs, self._outputs, self._initializers)

@@ -1,0 +1,141 @@
+"""Our layers as ONNX nodes. Each weight is stored once, and as integers where ONNX Runtime has a kernel for it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from parelm.exporters.onnx_graph import FLOAT, Graph, Value
+from parelm.layers.bit_packing import pack_bits
+from parelm.layers.block_grid import BlockFormat
+from parelm.layers.factorized import FactorizedLinear, SelectiveLinear
+from parelm.layers.formats import Quantized
+from parelm.layers.gguf_formats import Q4_0
+from parelm.layers.ranges import ActivationQuantizer, grid_for
+from parelm.models.base import LanguageModel
+from parelm.models.record import record_of
+from parelm.models.weights import Weight, weights_of
+
+HIDDEN = -1e30  # Added to a score that must get no attention.
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level for integer products.
+
+
+class Integers(NamedTuple):
+    codes: Value  # [rows, bytes]
+    steps: Value  # [rows, groups]
+    bits: int
+    group: int
+
+
+def has_integer_kernel(quantized: Quantized) -> bool:
+    """A format with no offset is a whole number times a step. Only Q4_0's fit in four bits."""
+    return isinstance(quantized.format, BlockFormat) and not quantized.format.has_offset
+
+
+class LayerWriter:
+    """Hidden states are [1, length, width]."""
+
+    def __init__(self, model: LanguageModel, half: bool, packed: bool) -> None:
+        self.graph = Graph()
+        self._half = half
+        self._vocab_size = model.vocab_size
+        self._weights: dict[Tensor, Weight] = {each.parameter: each for each in weights_of(model).values()}
+        self._quantized = record_of(model).quantized if packed else {}
+        self._stored: dict[Tensor, Value | Integers] = {}
+
+    def state(self, name: str, shape: Sequence[int | str], kind: int = FLOAT) -> Value:
+        return self.graph.input(f"past.{name}", shape, kind)
+
+    def carry(self, name: str, value: Value, shape: Sequence[int | str], kind: int = FLOAT) -> None:
+        shape = [f"next_{size}" if isinstance(size, str) else size for size in shape]
+        self.graph.output(f"present.{name}", value, shape, kind)
+
+    def _matrix(self, parameter: Tensor) -> Value | Integers:
+        if parameter not in self._stored:
+            weight = self._weights[parameter]
+            rows = slice(self._vocab_size if weight.is_table and not weight.is_position_table else None)
+            quantized = self._quantized.get(weight.name)
+            if quantized is not None and has_integer_kernel(quantized):
+                self._stored[parameter] = self._integers(quantized.take_rows(rows))
+            else:
+                self._stored[parameter] = self._floats(weight.matrix[rows], self._half)
+        return self._stored[parameter]
+
+    def _floats(self, values: Tensor, half: bool) -> Value:
+        return self.graph.constant(values.half())("Cast", to=FLOAT) if half else self.graph.constant(values)
+
+    def _integers(self, quantized: Quantized) -> Integers:
+        number_format = quantized.format
+        assert isinstance(number_format, BlockFormat)
+        bits, steps = 4 if number_format.name == Q4_0.name else 8, number_format.grid(quantized.scales).step
+        codes = pack_bits(number_format.level(quantized.codes).int() + (1 << (bits - 1)), bits).view(
+            len(steps), -1
+        )
+        stored_steps = self._floats(steps, half=torch.equal(steps.half().float(), steps))
+        return Integers(self.graph.constant(codes), stored_steps, bits, number_format.group)
+
+    def product(self, x: Value, parameter: Tensor, bias: Tensor | None = None) -> Value:
+        """x·Wᵀ + bias."""
+        matrix, weight = self._matrix(parameter), self._weights[parameter]
+        rows, columns = weight.matrix.shape
+        if weight.is_table:
+            rows = min(rows, self._vocab_size)
+        if isinstance(matrix, Value):
+            result = x @ matrix("Transpose")
+        else:
+            codes = matrix.codes("Reshape", [rows, columns // matrix.group, -1])
+            sizes = {"K": columns, "N": rows, "bits": matrix.bits, "block_size": matrix.group}
+            result = x(
+                "com.microsoft.MatMulNBits", codes, matrix.steps, accuracy_level=_INT8_ACTIVATIONS, **sizes
+            )
+        return result if bias is None else result + bias[:rows]
+
+    def as_floats(self, parameter: Tensor) -> Value:
+        return self.lookup(parameter, self.graph.constant(torch.arange(len(parameter))))
+
+    def lookup(self, table: Tensor, ids: Value) -> Value:
+        matrix = self._matrix(table)
+        if isinstance(matrix, Value):
+            return matrix("Gather", ids)
+        layout = {"bits": matrix.bits, "block_size": matrix.group, "gather_axis": 0, "quantize_axis": 1}
+        return matrix.codes("com.microsoft.GatherBlockQuantized", ids, matrix.steps, **layout)
+
+    def linear(self, layer: Any, x: Value) -> Value:
+        if isinstance(layer, FactorizedLinear):
+            return self.linear(layer.second, self.linear(layer.first, x))
+        if isinstance(layer, SelectiveLinear):
+            return self.linear(layer.layer, x("Gather", layer.selected, axis=-1))
+        return self.rounded(layer, self.product(x, layer.weight, layer.bias))
+
+    def norm(self, layer: Any, x: Value) -> Value:
+        if isinstance(layer, nn.Identity):
+            return x
+        if isinstance(layer, nn.LayerNorm):
+            return self.rounded(layer, x("LayerNormalization", layer.weight, layer.bias, epsilon=layer.eps))
+        epsilon = layer.eps if isinstance(layer, nn.RMSNorm) else layer.variance_epsilon
+        return self.rounded(layer, x("RMSNormalization", layer.weight, epsilon=epsilon))
+
+    def rounded(self, module: nn.Module, x: Value) -> Value:
+        """`x`, after the quantizer on the module's output if it has one."""
+        quantizer = getattr(module, "output_quantizer", None)
+        if not (isinstance(quantizer, ActivationQuantizer) and quantizer.calibrated):
+            return x
+        low, high = quantizer.range
+        scale, lowest = map(float, grid_for(low, high, quantizer.bits, quantizer.mode))
+        codes = (x("Clip", min(0.0, float(low)), max(0.0, float(high))) * scale)("Round")
+        return codes("Clip", lowest, lowest + (1 << quantizer.bits) - 1)("Div", scale)
+
+    def positions(self, first: Any, count: Value) -> Value:
+        start = self.graph.constant(first)("Reshape", torch.zeros(0, dtype=torch.long))
+        return start("Range", start + count("Squeeze"), 1)
+
+    def distances(self, queries: Value, keys: Value) -> Value:
+        """[queries, keys]: how far before each query each key lies. The queries are the last of the keys."""
+        return self.positions(keys - queries, queries)("Unsqueeze", [1]) - self.positions(0, keys)
+
+    def barrier(self, distances: Value, nearest: int = 0, farthest: int | None = None) -> Value:
+        visible = distances("GreaterOrEqual", nearest)
+        if farthest is not None:
+            visible = visible("And", distances("LessOrEqual", farthest))
+        return visible("Where", 0.0, HIDDEN)
