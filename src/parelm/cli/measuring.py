@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from parelm.cli.options import Device, Json, Model
-from parelm.cli.output import format_bytes, format_rate, print_json, print_table
+from parelm.cli.output import print_json, print_table
+from parelm.core.units import format_bytes, format_rate
 
 
 def inspect(model: Model, as_json: Json = False) -> None:

@@ -41,15 +41,3 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int
         table.add_row(*row)
     # Wider than any table: a line that wraps is better than a figure cut short.
     Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
-
-
-def format_bytes(size: float) -> str:
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= factor:
-            return f"{size / factor:.{1 if size >= 10 * factor else 2}f} {unit}"
-    return f"{size:.0f} B"
-
-
-def format_rate(rate: dict[str, float]) -> str:
-    """The median, and half the range between the slowest and the fastest round."""
-    return f"{rate['median']:,.0f} ±{(rate['high'] - rate['low']) / 2 / rate['median']:.0%}"

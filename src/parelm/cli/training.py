@@ -28,11 +28,12 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run the whole pipeline, offline, on text that ships with Python."""
-    from parelm.recipes.demo import DEMO_OVERRIDES, write_demo_text
+    from parelm.data.python_reference import write_python_reference
+    from parelm.recipes.demo import DEMO_OVERRIDES
 
     with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
         run = parelm.train(
-            "compress", DEMO_OVERRIDES, data=write_demo_text(Path(scratch)), out=out, steps=steps
+            "compress", DEMO_OVERRIDES, data=write_python_reference(Path(scratch)), out=out, steps=steps
         )
     _show(run, as_json)
 

@@ -8,7 +8,8 @@ import typer
 
 import parelm
 from parelm.cli.options import Device, Json, Model, TextField
-from parelm.cli.output import format_bytes, print_json
+from parelm.cli.output import print_json
+from parelm.core.units import format_bytes
 
 
 def evaluate(

@@ -90,7 +90,7 @@ def blocks_of(model: nn.Module) -> Sequence[nn.Module]:
         for name, each in model.named_modules()
         if isinstance(each, nn.ModuleList) and "vocabulary" not in name
     ]
-    return list(max(lists, key=count_parameters, default=[]))  # type: ignore[arg-type]
+    return list(max(lists, key=count_parameters, default=[]))
 
 
 @torch.no_grad()

@@ -107,6 +107,10 @@ class LlamaRuntime(Runtime):
             logits = self._decode(ids[start : start + _BATCH], every_position=False)
         return logits[0].clone()
 
+    def window_logits(self, ids: Sequence[int]) -> Tensor:
+        self.reset(len(ids))
+        return self._decode(ids, every_position=True).clone()
+
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         losses = torch.empty(inputs.shape)
         for row, ids in enumerate(inputs.tolist()):

@@ -70,6 +70,9 @@ class OnnxRuntime(Runtime):
         logits, self._state = self._run(ids, self._state, 1)
         return logits[0]
 
+    def window_logits(self, ids: Sequence[int]) -> Tensor:
+        return self._run(ids, self._empty, len(ids))[0]
+
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         # What Transformer-XL sees depends on where its windows end, so those are not cut.
         size = inputs.shape[1] if self.carries_state else _SCORED_AT_ONCE

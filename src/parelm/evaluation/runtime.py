@@ -23,6 +23,10 @@ class Runtime(ABC):
         """[rows, length] twice, to the nats of each target and the state after the inputs."""
 
     @abstractmethod
+    def window_logits(self, ids: Sequence[int]) -> Tensor:
+        """[length, vocabulary], after each of up to 256 tokens that are read from a fresh start."""
+
+    @abstractmethod
     def reset(self, room: int) -> None:
         """Forget what was fed, and prepare for up to `room` tokens."""
 
@@ -46,6 +50,13 @@ class TorchRuntime(Runtime):
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         output = self.model(inputs.to(self._device), state, remember=self.carries_state)
         return -self.model.target_log_probs(output, targets.to(self._device)).cpu(), output.state
+
+    @torch.no_grad()
+    def window_logits(self, ids: Sequence[int]) -> Tensor:
+        if not self.carries_state:
+            return self.model.log_probs(self.model(torch.tensor([ids], device=self._device)).hidden[0]).cpu()
+        self.reset(len(ids))  # A neural cache gives a whole distribution only for the last position.
+        return torch.stack([self.feed([token]) for token in ids])
 
     def reset(self, room: int) -> None:
         self._state = None

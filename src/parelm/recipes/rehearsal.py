@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from parelm.compression.base import Phase
 from parelm.compression.stack import check_order, check_timing, phase_reached, sharing_weights
 from parelm.core.errors import UserError
+from parelm.data.finding import list_files
 from parelm.data.tokenizer import require_same_ids
 from parelm.exporters.exporting import check_export
 from parelm.models.base import LanguageModel
@@ -51,6 +52,8 @@ def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
             _rehearse_stage(recipe, stage, model, corpus)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
+    if recipe.report.other_text is not None:
+        list_files(recipe.report.other_text)
     for export_format in recipe.export:
         check_export(Bundle(model, corpus.tokenizer, recipe.context_of(stage)), export_format)
     return Rehearsal(fingerprints, max(count_parameters(models[name][0]) for name in models))

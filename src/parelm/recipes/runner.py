@@ -1,26 +1,19 @@
 """Runs a recipe from wherever its folder has got to: stages, exports, report."""
 
 import logging
-import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from parelm.core.devices import choose_device
-from parelm.core.errors import RunError
-from parelm.core.files import atomic, read_json
 from parelm.evaluation.scoring import token_limit
-from parelm.exporters.comparison import MismatchError
-from parelm.exporters.exporting import NAMES_IN_RUN, export_bundle
-from parelm.models.folder import read_folder
-from parelm.recipes.corpus import Corpus, prepare_corpus, splits_of
+from parelm.recipes.corpus import prepare_corpus, splits_of
+from parelm.recipes.finishing import finish_run
 from parelm.recipes.rehearsal import rehearse
 from parelm.recipes.run_folder import RunFolder
 from parelm.recipes.schema import Recipe
-from parelm.recipes.stage import FACTS_FILE, StageRunner
-from parelm.report.measuring import AUTO_BUDGET, REPORT_FORMAT, Measurer, Subject
+from parelm.recipes.stage import StageRunner
+from parelm.report.measuring import AUTO_BUDGET, REPORT_FORMAT
 from parelm.training.precision import choose_precision
 
 log = logging.getLogger(__name__)
@@ -61,36 +54,5 @@ def run_recipe(recipe: Recipe, out: Path) -> Run:
         for index, name in enumerate(recipe.stage_names):
             if not folder.stage(name).is_dir():
                 stages.run(index)
-        _finish(recipe, corpus, folder, device, report_tokens)
+        finish_run(recipe, corpus, folder, device, report_tokens)
         return Run(out, REPORT_FORMAT.read(folder.report))
-
-
-def _finish(
-    recipe: Recipe, corpus: Corpus, folder: RunFolder, device: torch.device, max_tokens: int | None
-) -> None:
-    if not folder.model.is_dir():
-        with atomic(folder.model) as draft:
-            shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
-    try:
-        exports = [
-            asdict(export_bundle(read_folder(folder.model), kind, folder.path / NAMES_IN_RUN[kind]))
-            for kind in dict.fromkeys(recipe.export)
-        ]
-    except MismatchError as error:
-        raise RunError(f"{error} The model is saved. For its report, run again with 'export=[]'.") from error
-    originals: dict[str, Subject] = {}
-    stages = []
-    for index, stage in enumerate(recipe.stages):
-        sources = [
-            each for each in (recipe.start_of(index), *stage.objective.models()) if isinstance(each, str)
-        ]
-        path, context = folder.stage(stage.name), recipe.context_of(stage)
-        for source in sources:
-            if source not in recipe.stage_names:
-                originals.setdefault(source, Subject(source, source, context))
-        parent = stage.compare_with or next(iter(sources), None)
-        stages.append(Subject(stage.name, path, context, parent, read_json(path / FACTS_FILE)))
-    measurer = Measurer(corpus.held_out, max_tokens, device)
-    REPORT_FORMAT.write(
-        folder.report, measurer.report([*originals.values()], stages, exports, recipe.report.speed)
-    )

@@ -21,4 +21,6 @@ def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, An
     split = "test" if "test" in after else "valid"
     if split in after and before[split]["bits_per_byte"] > 0:
         gain["bits_per_byte_change"] = after[split]["bits_per_byte"] / before[split]["bits_per_byte"] - 1
+    if "other" in after and before["other"]["bits_per_byte"] > 0:
+        gain["other_text_change"] = after["other"]["bits_per_byte"] / before["other"]["bits_per_byte"] - 1
     return gain

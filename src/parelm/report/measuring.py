@@ -11,7 +11,9 @@ import torch
 from parelm.core.config import Config, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
 from parelm.data.store import TokenStore
+from parelm.evaluation.divergence import Reference
 from parelm.evaluation.generation import Sampling, generate_text
+from parelm.evaluation.inspection import inspect_tensors
 from parelm.evaluation.micronet_score import micronet_score
 from parelm.evaluation.opening import open_runtime
 from parelm.evaluation.runtime import Runtime, TorchRuntime
@@ -21,21 +23,22 @@ from parelm.models.loading import load_bundle, weight_bytes
 from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
 from parelm.report.gains import describe_gain
+from parelm.report.summary import Row
 
 log = logging.getLogger(__name__)
 
 REPORT_FORMAT = StoredFormat("parelm-report", 1)
 AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a laptop.
+OTHER_TOKENS = 8192
 _PROMPT_TOKENS = 12
 _SAMPLE = Sampling(max_tokens=80, seed=0)
 _LARGE_MODEL = 20_000_000  # Parameters, above which timing uses fewer rounds.
-
-Row = dict[str, Any]
 
 
 class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
     speed: bool = True
+    other_text: str | None = None  # Text of another kind, which shows what a model has lost.
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,29 @@ class Measurer:
         by_name = {row["name"]: row for row in (*original_rows, *stage_rows)}
         for row in (*stage_rows, *export_rows):
             row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
-        (first, _), (last, runtime) = self._running[0], self._running[-1]
-        rows = {"originals": original_rows, "stages": stage_rows, "exports": export_rows}
-        overall = None if last is first else describe_gain(first, last)
-        return rows | {"overall": overall, "sample": _sample(runtime, self._stores["valid"])}
+        (first, first_runtime), (last, _) = self._running[0], self._running[-1]
+        reference = Reference(first_runtime, self._stores["valid"], min(each.context for each in stages))
+        for row, runtime in self._running[1:]:
+            row["divergence"] = asdict(reference.divergence_of(runtime))
+        return {
+            "originals": original_rows,
+            "stages": stage_rows,
+            "exports": export_rows,
+            "overall": None if last is first else describe_gain(first, last),
+            "first_sample": None if last is first else self._sample(*self._running[0]),
+            "sample": self._sample(*self._running[-1]),
+            "tensors": [asdict(each) for each in inspect_tensors(stages[-1].source)],
+        }
+
+    def _sample(self, row: Row, runtime: Runtime) -> dict[str, str]:
+        prompt = runtime.codec.decode(
+            self._stores["valid"].ids[: min(_PROMPT_TOKENS, runtime.context)].tolist()
+        )
+        return {
+            "model": row["name"],
+            "prompt": prompt,
+            "continuation": "".join(generate_text(runtime, prompt, _SAMPLE)),
+        }
 
     def _model_row(self, subject: Subject) -> Row:
         bundle = load_bundle(subject.source)
@@ -98,7 +120,10 @@ class Measurer:
     def _scored(self, row: Row, runtime: Runtime, context: int) -> Row:
         log.info("Measuring %s", row["name"])
         for name, store in self._stores.items():
-            row[name] = asdict(score(runtime, store, context, None, self._max_tokens))
+            limit = (
+                min(OTHER_TOKENS, self._max_tokens or OTHER_TOKENS) if name == "other" else self._max_tokens
+            )
+            row[name] = asdict(score(runtime, store, context, None, limit))
         self._running.append((row, runtime))
         return row
 
@@ -107,8 +132,3 @@ class Measurer:
         rounds = 3 if max(row["parameters"] for row in rows) > _LARGE_MODEL else 7
         for row, speed in zip(rows, measure_speeds(runtimes, rounds), strict=True):
             row["speed"] = asdict(speed)
-
-
-def _sample(runtime: Runtime, store: TokenStore) -> dict[str, str]:
-    prompt = runtime.codec.decode(store.ids[: min(_PROMPT_TOKENS, runtime.context)].tolist())
-    return {"prompt": prompt, "continuation": "".join(generate_text(runtime, prompt, _SAMPLE))}

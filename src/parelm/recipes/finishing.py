@@ -1,0 +1,80 @@
+"""What follows a run's last stage: its model folder, its exports and its report."""
+
+import shutil
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parelm.core.errors import RunError
+from parelm.core.files import atomic, read_json, write_text
+from parelm.data.python_reference import write_python_reference
+from parelm.data.splits import Split, find_scoring_split
+from parelm.data.store import write_store
+from parelm.exporters.comparison import MismatchError
+from parelm.exporters.exporting import NAMES_IN_RUN, export_bundle
+from parelm.models.folder import read_folder
+from parelm.recipes.corpus import Corpus
+from parelm.recipes.run_folder import RunFolder
+from parelm.recipes.schema import Recipe
+from parelm.recipes.stage import FACTS_FILE
+from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
+from parelm.report.page import render_page
+
+
+def finish_run(
+    recipe: Recipe, corpus: Corpus, folder: RunFolder, device: torch.device, max_tokens: int | None
+) -> None:
+    if not folder.model.is_dir():
+        with atomic(folder.model) as draft:
+            shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
+    exports = _export(recipe, folder)
+    originals, stages = _subjects(recipe, folder)
+    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+        stores, (other_name, other) = dict(corpus.held_out), _other_text(recipe, Path(scratch))
+        if other is not None:
+            stores["other"] = write_store(Path(scratch) / "tokens", other, corpus.tokenizer, OTHER_TOKENS)
+        report = Measurer(stores, max_tokens, device).report(originals, stages, exports, recipe.report.speed)
+    report["other_text"] = other_name
+    write_text(
+        folder.path / "report.html",
+        render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl"),
+    )
+    REPORT_FORMAT.write(folder.report, report)  # Last, because it marks the run as finished.
+
+
+def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
+    try:
+        return [
+            asdict(export_bundle(read_folder(folder.model), kind, folder.path / NAMES_IN_RUN[kind]))
+            for kind in dict.fromkeys(recipe.export)
+        ]
+    except MismatchError as error:
+        raise RunError(f"{error} The model is saved. For its report, run again with 'export=[]'.") from error
+
+
+def _subjects(recipe: Recipe, folder: RunFolder) -> tuple[list[Subject], list[Subject]]:
+    originals: dict[str, Subject] = {}
+    stages = []
+    for index, stage in enumerate(recipe.stages):
+        sources = [
+            each for each in (recipe.start_of(index), *stage.objective.models()) if isinstance(each, str)
+        ]
+        path, context = folder.stage(stage.name), recipe.context_of(stage)
+        for source in sources:
+            if source not in recipe.stage_names:
+                originals.setdefault(source, Subject(source, source, context))
+        parent = stage.compare_with or next(iter(sources), None)
+        stages.append(Subject(stage.name, path, context, parent, read_json(path / FACTS_FILE)))
+    return list(originals.values()), stages
+
+
+def _other_text(recipe: Recipe, scratch: Path) -> tuple[str | None, Split | None]:
+    """A model that came already trained has something to forget, so it is scored on other text by default."""
+    if recipe.report.other_text is not None:
+        return Path(recipe.report.other_text).name, find_scoring_split(recipe.report.other_text)
+    if recipe.outside_models():
+        return "Python's language reference", Split((write_python_reference(scratch),))
+    return None, None

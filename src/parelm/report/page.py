@@ -1,0 +1,148 @@
+"""report.html: one page that needs no script and no network. Everything from the run is escaped."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from parelm.core.units import format_bytes
+from parelm.report.charts import COLORS, Axis, Chart, Point
+from parelm.report.summary import Row, describe, findings_of, rows_of, table_of
+
+_MOST_CURVE_POINTS = 300
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+def render_page(title: str, report: dict[str, Any], metrics: Path) -> str:
+    rows = rows_of(report)
+    colors = {row["name"]: COLORS[index % len(COLORS)] for index, row in enumerate(rows)}
+    sections = {
+        "Results": _results(report),
+        "Quality against size and speed": _trade_offs(rows, colors),
+        "Training": _curves(metrics, colors),
+        "Divergence": _divergences(rows),
+        "Samples": _samples(report),
+        f"Tensors of {report['stages'][-1]['name']}": _tensors(report["tensors"]),
+    }
+    lead = f'<p class="lead">{escape(describe(report["overall"]))}</p>' if report["overall"] else ""
+    style = (files("parelm.report") / "page.css").read_text(encoding="utf-8")
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>{escape(title)}</title><style>{style}</style><h1>{escape(title)}</h1>{lead}\n"
+        + "".join(f"<h2>{escape(heading)}</h2>{body}\n" for heading, body in sections.items() if body)
+        + "</html>\n"
+    )
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML already."""
+    head = "".join(f"<th>{escape(header)}</th>" for header in headers)
+    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
+
+
+def _bar(text: str, share: float) -> str:
+    return f'{text}<span class="bar"><span style="width:{100 * min(1, max(0, share)):.1f}%"></span></span>'
+
+
+def _results(report: dict[str, Any]) -> str:
+    columns = table_of(report)
+    cells = (list(map(escape, row)) for row in zip(*columns.values(), strict=True))
+    findings = "".join(f"<li>{escape(line)}</li>" for line in findings_of(report))
+    return f"{_table(list(columns), cells)}<ul>{findings}</ul>"
+
+
+def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
+    split = "test" if "test" in rows[0] else "valid"
+    scored = [row for row in rows if split in row and math.isfinite(row[split]["bits_per_byte"])]
+
+    def chart(across: Axis, measure: Callable[[Row], float], shown: list[Row]) -> str:
+        points = {row["name"]: (measure(row), row[split]["bits_per_byte"]) for row in shown}
+        if not points:
+            return ""
+        drawing = Chart(across, Axis(f"{split} bits per byte (lower is better)"), list(points.values()))
+        for name, point in points.items():
+            drawing.dot(point, colors[name], name if len(name) < 28 else f"…{name[-26:]}")
+        return drawing.svg()
+
+    size = chart(Axis("size on disk", format_bytes, True), lambda row: row["bytes"], scored)
+    timed = [row for row in scored if "speed" in row]
+    speed = chart(
+        Axis("decoded tokens a second", "{:,.0f}".format, True),
+        lambda row: row["speed"]["decode"]["median"],
+        timed,
+    )
+    return f'<div class="pair">{size}{speed}</div>'
+
+
+def _curves(metrics: Path, colors: dict[str, str]) -> str:
+    series: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    for line in metrics.read_text(encoding="utf-8").splitlines() if metrics.exists() else ():
+        row = json.loads(line)
+        if (loss := row.get("label_loss", row.get("loss"))) is not None:
+            series[row["split"]][row["stage"]].append((row["step"], loss))
+    charts = []
+    for split, title in (("train", "training loss on the labels"), ("valid", "validation loss")):
+        stages = {
+            name: points[:: math.ceil(len(points) / _MOST_CURVE_POINTS)]
+            for name, points in series[split].items()
+        }
+        if stages:
+            drawing = Chart(
+                Axis("step of its stage", "{:,g}".format),
+                Axis(title),
+                [each for points in stages.values() for each in points],
+            )
+            for name, points in stages.items():
+                drawing.line(points, colors[name])
+                drawing.dot(points[-1], colors[name])
+            charts.append(drawing.svg())
+    keys = "".join(
+        f'<span class="key" style="color:{colors[name]}">● {escape(name)}</span> ' for name in series["valid"]
+    )
+    return f'<div class="pair">{"".join(charts)}</div><p class="note">{keys}</p>' if charts else ""
+
+
+def _divergences(rows: list[Row]) -> str:
+    found = [(row["name"], row["divergence"]) for row in rows[1:] if "divergence" in row]
+    if not found:
+        return ""
+    most = max(each["nats"] for _, each in found) or 1.0
+    cells = [
+        (escape(name), _bar(f"{each['nats']:.4f}", each["nats"] / most), f"{each['same_top_token']:.1%}")
+        for name, each in found
+    ]
+    note = f"From {escape(rows[0]['name'])}, over {found[0][1]['tokens']:,} validation tokens."
+    return f'<p class="note">{note}</p>' + _table(
+        ["model", "KL divergence, nats a token", "same likeliest token"], cells
+    )
+
+
+def _samples(report: dict[str, Any]) -> str:
+    samples = [each for each in (report["first_sample"], report["sample"]) if each]
+    parts = (
+        f"<div><h3>{escape(each['model'])}</h3><pre><b>{escape(each['prompt'])}</b>{escape(each['continuation'])}</pre></div>"
+        for each in samples
+    )
+    return f'<div class="pair">{"".join(parts)}</div>'
+
+
+def _tensors(tensors: list[dict[str, Any]]) -> str:
+    cells = [
+        (
+            escape(each["name"]),
+            " × ".join(map(str, each["shape"])),
+            escape(each["format"]),
+            _bar(f"{each['bits']:.2f}", each["bits"] / 32),
+            _bar(f"{each['sparsity']:.0%}", each["sparsity"]),
+            format_bytes(each["bytes"]),
+        )
+        for each in tensors
+        if len(each["shape"]) > 1 or each["sparsity"]
+    ]
+    return _table(["matrix", "shape", "format", "bits a weight", "pruned", "size"], cells)

@@ -1,0 +1,73 @@
+"""A report's table and sentences, for the terminal and the page alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+from parelm.core.units import format_bytes, format_rate
+
+Row = dict[str, Any]
+
+_ON_THE_CPU = {"PyTorch", "llama.cpp", "ONNX Runtime", ""}
+_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "model": lambda row: row["name"],
+    "parameters": lambda row: f"{row['parameters']:,}",
+    "sparsity": lambda row: f"{row['sparsity']:.0%}",
+    "on disk": lambda row: format_bytes(row["bytes"]),
+    "32-bit\nwords": lambda row: f"{row['micronet']['size']:,.0f}",
+    "operations\na token": lambda row: f"{row['micronet']['operations']:,.0f}",
+    "before recovery\nbits/byte": lambda row: f"{row['before_recovery']['bits_per_byte']:.4f}",
+    "valid\nbits/byte": lambda row: f"{row['valid']['bits_per_byte']:.4f}",
+    "valid\nperplexity": lambda row: f"{row['valid']['perplexity']:.2f}",
+    "test\nbits/byte": lambda row: f"{row['test']['bits_per_byte']:.4f}",
+    "test\nperplexity": lambda row: f"{row['test']['perplexity']:.2f}",
+    "other text\nbits/byte": lambda row: f"{row['other']['bits_per_byte']:.4f}",
+    "runtime": lambda row: row["speed"]["runtime"],
+    "prompt\ntokens/s": lambda row: format_rate(row["speed"]["prompt"]),
+    "decode\ntokens/s": lambda row: format_rate(row["speed"]["decode"]),
+}
+
+
+def rows_of(report: dict[str, Any]) -> list[Row]:
+    return [*report.get("originals", []), *report["stages"], *report["exports"]]
+
+
+def table_of(report: dict[str, Any]) -> dict[str, list[str]]:
+    """By column, without those that apply to no row."""
+    cells = {header: [_cell(column, row) for row in rows_of(report)] for header, column in _COLUMNS.items()}
+    if set(cells["runtime"]) <= _ON_THE_CPU:  # Then the names of the rows say as much.
+        del cells["runtime"]
+    return {header: column for header, column in cells.items() if any(column)}
+
+
+def _cell(column: Callable[[Row], str], row: Row) -> str:
+    try:
+        return column(row)
+    except KeyError:
+        return ""
+
+
+def findings_of(report: dict[str, Any]) -> list[str]:
+    rows, first = rows_of(report), report["stages"][0]
+    counts = " and ".join(
+        f"{first[split]['tokens']:,} {split}" for split in ("valid", "test") if split in first
+    )
+    lines = [f"Scored on {counts} tokens."]
+    if "other" in first:
+        lines[0] += f" The other text is {first['other']['tokens']:,} tokens of {report['other_text']}."
+    for row in rows:
+        if row.get("gain") and "valid" in row:
+            lines.append(describe(row["gain"]))
+        if row.get("run") is False:
+            lines.append(f"{row['name']} was written but not run. To run it: pip install llama-cpp-python")
+    if report["overall"] and report["overall"] not in [row.get("gain") for row in rows]:
+        lines.append(f"In all, {describe(report['overall'])}")
+    return lines
+
+
+def describe(gain: dict[str, Any]) -> str:
+    parts = [gain["size"], *(f"{work} {gain[work]}" for work in ("prompt", "decode") if work in gain)]
+    if "bits_per_byte_change" in gain:
+        parts.append(f"bits/byte {gain['bits_per_byte_change']:+.1%}")
+    if "other_text_change" in gain:
+        parts.append(f"on other text {gain['other_text_change']:+.1%}")
+    return f"{gain['from']} to {gain['to']}: {', '.join(parts)}."
