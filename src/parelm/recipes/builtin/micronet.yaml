@@ -2,7 +2,7 @@
 # The first three stages are there to show what each step adds. Only the last five make the final model.
 data:
   tokenizer: {kind: word}
-  context: 192
+  context: 256
 stages:
   - &training
     name: adaptive
@@ -16,7 +16,9 @@ stages:
       cutoffs: [1500, 8000]
       cluster_widths: [128, 48, 12]
     epochs: 1
-    batch_size: 8
+    batch_size: 6
+    sampling: windows
+    optimizer: {weight_decay: 0.15}
     clip: 0.5
     validation: {every: 50%, max_tokens: 16384}
   - <<: *training
@@ -30,9 +32,9 @@ stages:
     compare_with: cache
   - <<: *training
     name: teacher
-    model: {<<: *student, layers: 4, width: 192, head_size: 32, cluster_widths: [192, 96, 24], dropout: 0.05}
+    model: {<<: *student, layers: 4, width: 192, head_size: 32, cluster_widths: [192, 96, 24]}
     methods: [hebbian]
-    epochs: 2
+    epochs: 1.5
   - <<: *training
     name: distilled
     model: *cached
@@ -52,5 +54,6 @@ stages:
     methods: [{kind: range_qat, bits: 6, bias_bits: 8, activation_bits: 9, per_channel: true, decay: 0.9}]
     optimizer: {kind: adamw, lr: 1e-4, groups: {match: cache, lr: 0}}
     steps: 40
+    sampling: windows
     validation: {every: 100%, max_tokens: 16384}
 report: {max_tokens: 100000}
