@@ -1,13 +1,11 @@
 import gguf
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 
 import parelm
 from parelm.core.errors import RunError, UserError
-from parelm.data.tokenizer import Tokenizer
 from parelm.evaluation.llamacpp import LlamaRuntime
 from parelm.exporters import exporting, gguf_file, gguf_vocabulary, huggingface
 from parelm.exporters.comparison import PROBE_TEXT
@@ -15,6 +13,7 @@ from parelm.models.folder import Bundle
 from parelm.models.record import record_of
 
 from support import examples, tiny, training
+from support.foreign_tokenizers import qwen_style, sentencepiece_style
 
 families = pytest.mark.parametrize("family", ["own", *tiny.FAMILIES])
 
@@ -60,33 +59,6 @@ def test_llama_cpp_scores_an_export_as_pytorch_does(family, quantized, text, tmp
         parelm.evaluate(each, text, context=100, max_tokens=400) for each in (bundle, tmp_path / "a.gguf")
     )
     assert (theirs.tokens, theirs.bits_per_byte) == (ours.tokens, pytest.approx(ours.bits_per_byte, rel=2e-3))
-
-
-def sentencepiece_style():
-    """A BPE with byte fallback and a begin token, as Llama 2 and its descendants have."""
-    trained = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
-    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=380, special_tokens=specials, show_progress=False)
-    trained.train_from_iterator(tiny.story().splitlines(), trainer)
-    model = Tokenizer(trained, {"eos_token": "</s>"}).definition["model"]
-    merges = [tuple(merge) for merge in model["merges"]]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(model["vocab"], merges, unk_token="<unk>", byte_fallback=True)
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    backend.decoder = tokenizers.decoders.Sequence(
-        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Metaspace()]
-    )
-    backend.add_special_tokens(specials[:3])
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    return Tokenizer(backend, {"eos_token": "</s>", "bos_token": "<s>"})
-
-
-def qwen_style():
-    backend = tiny.tokenizer(text=tiny.story() + PROBE_TEXT * 99, vocab_size=500).backend
-    backend.pre_tokenizer = transformers.Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
-    return Tokenizer(backend, {"eos_token": "<|endoftext|>"})
 
 
 @pytest.mark.llama

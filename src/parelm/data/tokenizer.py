@@ -97,6 +97,13 @@ class Tokenizer(Codec):
         by_id = {index: token for token, index in self.backend.get_vocab().items()}
         return [by_id.get(index, f"<unused{index}>") for index in range(max(by_id) + 1)]
 
+    @cached_property
+    def merges(self) -> list[list[str]]:
+        """A BPE's pairs, in order of rank."""
+        return [
+            pair.split(" ") if isinstance(pair, str) else pair for pair in self.definition["model"]["merges"]
+        ]
+
     def steps(self, stage: str) -> list[dict[str, Any]]:
         """The steps of the `normalizer`, `pre_tokenizer` or `decoder`, as a flat list."""
         part = self.definition[stage]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, Self
 
 import tokenizers
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from parelm.core.config import KindConfig
@@ -25,6 +25,7 @@ class TokenizerConfig(KindConfig):
     kind: Literal["auto", "bpe", "byte", "char", "word", "model"] = "auto"
     vocab_size: int | None = Field(None, ge=3)
     source: str | None = None  # With kind `model`: whose tokenizer to take.
+    trim: PositiveInt | Literal["used"] | None = None  # Cut a model's tokenizer down to this many tokens.
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -77,11 +77,6 @@ def _types(tokenizer: Tokenizer) -> list[int]:
     return types
 
 
-def _merges(tokenizer: Tokenizer) -> list[list[str]]:
-    merges = tokenizer.definition["model"]["merges"]
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
-
-
 def _splitting_rules(tokenizer: Tokenizer) -> tuple[str, ...]:
     rules = []
     for step in tokenizer.steps("pre_tokenizer"):
@@ -100,14 +95,14 @@ def _byte_level(tokenizer: Tokenizer) -> Vocabulary:
         raise _refusal("the rule by which this tokenizer splits words")
     end = tokenizer.tokens[tokenizer.eos_id]
     # llama.cpp insists on a merge, so the byte tokenizer gets one that no text can trigger.
-    merges = [" ".join(merge) for merge in _merges(tokenizer)] or [f"{end} {end}"]
+    merges = [" ".join(merge) for merge in tokenizer.merges] or [f"{end} {end}"]
     return Vocabulary("gpt2", tokenizer.tokens, _types(tokenizer), pre, merges)
 
 
 def _sentencepiece(tokenizer: Tokenizer) -> Vocabulary:
     """llama.cpp merges the pair whose result scores highest, so a token's score is minus its merge's rank."""
     ranks: dict[str, int] = {}
-    for rank, merge in enumerate(_merges(tokenizer)):
+    for rank, merge in enumerate(tokenizer.merges):
         ranks.setdefault("".join(merge), rank)
     types = _types(tokenizer)
     for index, token in enumerate(tokenizer.tokens):

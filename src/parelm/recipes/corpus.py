@@ -10,7 +10,10 @@ from parelm.data.splits import Split, find_splits
 from parelm.data.store import TokenStore, write_store
 from parelm.data.tokenizer import Tokenizer
 from parelm.data.tokenizer_training import train_tokenizer
-from parelm.models.loading import load_tokenizer
+from parelm.data.tokenizer_trimming import trim_tokenizer
+from parelm.models.folder import Bundle
+from parelm.models.loading import load_bundle, load_tokenizer
+from parelm.models.vocabulary_trimming import trim_to
 from parelm.recipes.schema import Recipe
 
 log = logging.getLogger(__name__)
@@ -50,6 +53,12 @@ def prepare_corpus(recipe: Recipe, splits: dict[str, Split], folder: Path) -> Co
     return Corpus(tokenizer, stores.pop("train"), stores)
 
 
+def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer) -> Bundle:
+    """A folder or hub model, cut down to the run's tokenizer if the recipe trims that."""
+    bundle = load_bundle(source)
+    return bundle if recipe.data.tokenizer.trim is None else trim_to(bundle, tokenizer)
+
+
 def _make_tokenizer(recipe: Recipe, train: Split) -> Tokenizer:
     config = recipe.data.tokenizer
     source = config.source or next(iter(recipe.outside_models()), None)
@@ -57,8 +66,15 @@ def _make_tokenizer(recipe: Recipe, train: Split) -> Tokenizer:
         raise UserError("data.tokenizer.kind is 'model', but no model is named. Give data.tokenizer.source.")
     if config.kind in ("auto", "model") and source is not None:
         if config.kind == "model" and config.vocab_size is not None:
-            raise UserError(f"{source} brings its own tokenizer, so drop data.tokenizer.vocab_size.")
-        return load_tokenizer(source)
+            raise UserError(
+                f"{source} brings its own tokenizer, so drop data.tokenizer.vocab_size, or use trim."
+            )
+        if config.trim is None:
+            return load_tokenizer(source)
+        texts = (piece.text for piece in train.first(_BPE_SAMPLE_CHARACTERS).pieces())
+        return trim_tokenizer(load_tokenizer(source), texts, None if config.trim == "used" else config.trim)
+    if config.trim is not None:
+        raise UserError("data.tokenizer.trim cuts a model's tokenizer. For a new one, set vocab_size.")
     if config.kind in ("auto", "bpe"):
         train = train.first(_BPE_SAMPLE_CHARACTERS)
     return train_tokenizer(config, (piece.text for piece in train.pieces()))

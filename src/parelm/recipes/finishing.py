@@ -36,7 +36,8 @@ def finish_run(
         stores, (other_name, other) = dict(corpus.held_out), _other_text(recipe, Path(scratch))
         if other is not None:
             stores["other"] = write_store(Path(scratch) / "tokens", other, corpus.tokenizer, OTHER_TOKENS)
-        report = Measurer(stores, max_tokens, device).report(originals, stages, exports, recipe.report.speed)
+        measurer = Measurer(stores, corpus.tokenizer, max_tokens, device, Path(scratch))
+        report = measurer.report(originals, stages, exports, recipe.report.speed)
     report["other_text"] = other_name
     write_text(
         folder.path / "report.html",

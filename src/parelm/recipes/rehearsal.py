@@ -10,9 +10,8 @@ from parelm.data.tokenizer import require_same_ids
 from parelm.exporters.exporting import check_export
 from parelm.models.base import LanguageModel
 from parelm.models.folder import Bundle
-from parelm.models.loading import load_bundle
 from parelm.models.weights import count_parameters, weights_fingerprint
-from parelm.recipes.corpus import Corpus
+from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.recipes.stage import open_stream
 from parelm.training.loop import main_group
@@ -28,7 +27,7 @@ def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
     models: dict[str, tuple[LanguageModel, Phase]] = {}
     fingerprints = {}
     for source in recipe.outside_models():
-        bundle = load_bundle(source)
+        bundle = load_outside_model(recipe, source, corpus.tokenizer)
         remedy = "Leave data.tokenizer.kind at auto, and use only models that share one tokenizer."
         require_same_ids(corpus.tokenizer, bundle.tokenizer, source, remedy)
         models[source] = bundle.model, phase_reached(bundle.model)

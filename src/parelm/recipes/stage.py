@@ -22,7 +22,7 @@ from parelm.models.folder import Bundle, write_folder
 from parelm.models.loading import load_bundle
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import ObjectiveSetting
-from parelm.recipes.corpus import Corpus
+from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.run_folder import RunFolder
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.training.checkpoints import Checkpoints
@@ -108,7 +108,9 @@ class StageRunner:
 
     def _open(self, source: str) -> Bundle:
         """Always from disk, so that a resumed run sees exactly what an unbroken one does."""
-        return load_bundle(self.folder.stage(source) if source in self.recipe.stage_names else source)
+        if source in self.recipe.stage_names:
+            return load_bundle(self.folder.stage(source))
+        return load_outside_model(self.recipe, source, self.corpus.tokenizer)
 
     def _method_setting(self, clock: Clock, context: int) -> MethodSetting:
         def batches() -> Iterator[Batch]:

@@ -1,6 +1,7 @@
 """Measures what a run left on disk. Every figure comes from a reloaded file."""
 
 import logging
+import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,7 +11,9 @@ import torch
 
 from parelm.core.config import Config, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
-from parelm.data.store import TokenStore
+from parelm.data.splits import Split
+from parelm.data.store import TokenStore, write_store
+from parelm.data.tokenizer import Codec, Tokenizer
 from parelm.evaluation.divergence import Reference
 from parelm.evaluation.generation import Sampling, generate_text
 from parelm.evaluation.inspection import inspect_tensors
@@ -55,8 +58,17 @@ class Subject:
 class Measurer:
     """`stores` holds the splits to score. This is the only place that sees the test split."""
 
-    def __init__(self, stores: dict[str, TokenStore], max_tokens: int | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        stores: dict[str, TokenStore],
+        tokenizer: Tokenizer,
+        max_tokens: int | None,
+        device: torch.device,
+        scratch: Path,
+    ) -> None:
         self._stores = stores
+        self._tokenizer = tokenizer
+        self._scratch = scratch
         self._max_tokens = max_tokens
         self._device = device
         self._running: list[tuple[Row, Runtime]] = []
@@ -73,10 +85,8 @@ class Measurer:
         by_name = {row["name"]: row for row in (*original_rows, *stage_rows)}
         for row in (*stage_rows, *export_rows):
             row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
-        (first, first_runtime), (last, _) = self._running[0], self._running[-1]
-        reference = Reference(first_runtime, self._stores["valid"], min(each.context for each in stages))
-        for row, runtime in self._running[1:]:
-            row["divergence"] = asdict(reference.divergence_of(runtime))
+        (first, _), (last, _) = self._running[0], self._running[-1]
+        self._add_divergences(min(each.context for each in stages))
         return {
             "originals": original_rows,
             "stages": stage_rows,
@@ -87,8 +97,18 @@ class Measurer:
             "tensors": [asdict(each) for each in inspect_tensors(stages[-1].source)],
         }
 
+    def _add_divergences(self, context: int) -> None:
+        """From the first model that has the run's vocabulary."""
+        (first, runtime), *others = (
+            each for each in self._running if each[1].codec.vocab_size == self._tokenizer.vocab_size
+        )
+        if others:
+            reference = Reference(runtime, self._stores["valid"], context)
+            for row, runtime in others:
+                row["divergence"] = {"from": first["name"], **asdict(reference.divergence_of(runtime))}
+
     def _sample(self, row: Row, runtime: Runtime) -> dict[str, str]:
-        prompt = runtime.codec.decode(
+        prompt = self._tokenizer.decode(
             self._stores["valid"].ids[: min(_PROMPT_TOKENS, runtime.context)].tolist()
         )
         return {
@@ -123,9 +143,18 @@ class Measurer:
             limit = (
                 min(OTHER_TOKENS, self._max_tokens or OTHER_TOKENS) if name == "other" else self._max_tokens
             )
-            row[name] = asdict(score(runtime, store, context, None, limit))
+            if runtime.codec.vocab_size == self._tokenizer.vocab_size:
+                row[name] = asdict(score(runtime, store, context, None, limit))
+            else:  # The original of a trimmed model reads the same text in its own tokens.
+                row[name] = asdict(score(runtime, self._retokenized(store, limit, runtime.codec), context))
         self._running.append((row, runtime))
         return row
+
+    def _retokenized(self, store: TokenStore, limit: int | None, codec: Codec) -> TokenStore:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        text = self._tokenizer.backend.decode(store.ids[:limit].tolist(), skip_special_tokens=False)
+        (folder / "text.txt").write_text(text, encoding="utf-8")
+        return write_store(folder / "tokens", Split((folder / "text.txt",)), codec)
 
     def _add_speeds(self) -> None:
         rows, runtimes = zip(*self._running, strict=True)

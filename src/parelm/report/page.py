@@ -109,7 +109,7 @@ def _curves(metrics: Path, colors: dict[str, str]) -> str:
 
 
 def _divergences(rows: list[Row]) -> str:
-    found = [(row["name"], row["divergence"]) for row in rows[1:] if "divergence" in row]
+    found = [(row["name"], row["divergence"]) for row in rows if "divergence" in row]
     if not found:
         return ""
     most = max(each["nats"] for _, each in found) or 1.0
@@ -117,7 +117,7 @@ def _divergences(rows: list[Row]) -> str:
         (escape(name), _bar(f"{each['nats']:.4f}", each["nats"] / most), f"{each['same_top_token']:.1%}")
         for name, each in found
     ]
-    note = f"From {escape(rows[0]['name'])}, over {found[0][1]['tokens']:,} validation tokens."
+    note = f"From {escape(found[0][1]['from'])}, over {found[0][1]['tokens']:,} validation tokens."
     return f'<p class="note">{note}</p>' + _table(
         ["model", "KL divergence, nats a token", "same likeliest token"], cells
     )
