@@ -36,6 +36,8 @@ def read_pieces(paths: Iterable[Path], text_field: str | None = None) -> Iterato
 
 def _documents(path: Path, text_field: str | None) -> Iterator[Iterable[str]]:
     suffix = content_suffix(path)
+    if suffix == ".json":  # As plain text it would teach the model brackets and quotation marks.
+        raise UserError(f"{path} is JSON. Give one record a line, in a file that ends in .jsonl.")
     if suffix in RECORD_SUFFIXES:
         yield from ([text] for text in _record_texts(path, text_field))
     elif suffix in TABLE_SUFFIXES:
