@@ -4,6 +4,7 @@ import gguf
 import pytest
 import torch
 
+import parelm
 from parelm.core.errors import UserError
 from parelm.layers.gguf_formats import Q4_0
 from parelm.models.record import record_of
@@ -89,4 +90,4 @@ def test_pruning_after_quantizing_is_refused():
 
 def test_two_grids_for_one_tensor_are_refused():
     with pytest.raises(UserError, match="Two methods quantize"):
-        training.compress(tiny.model(), QAT, {"kind": "qat", "targets": "embedding"})
+        parelm.attach(tiny.model(), [QAT, {"kind": "qat", "targets": "embedding"}], steps=1)

@@ -1,5 +1,7 @@
 """Pitfall 8."""
 
+import json
+
 import pytest
 import torch
 from hypothesis import given
@@ -46,24 +48,26 @@ def test_logits_of_kept_tokens_are_unchanged_and_the_table_stays_tied(family, tm
         return model(torch.tensor([ids])).hidden[0] @ model.linear_head().weight.T
 
     model, rows = (
-        tiny.model(family, WHOLE.vocab_size),
+        tiny.model(
+            family, WHOLE.vocab_size, **{"pad_token_id": WHOLE.vocab_size - 1} if family == "llama" else {}
+        ),
         [WHOLE.tokens.index(token) for token in TRIMMED.tokens],
     )
     ids, tensors = TRIMMED.encode(NARROW[:60]), len(list(model.parameters()))
     expected = logits(model, [rows[index] for index in ids])[:, rows]
     loaded = parelm.load(trim_to(parelm.Bundle(model, WHOLE, 64), TRIMMED).save(tmp_path / "model")).model
-    assert torch.allclose(logits(loaded, ids), expected, atol=1e-5)
+    assert all(torch.allclose(logits(each, ids), expected, atol=1e-5) for each in (model, loaded))
     assert len(list(loaded.parameters())) == tensors
 
 
 def test_a_run_trims_student_and_teacher_and_scores_the_original_on_the_same_text(tmp_path):
     original = str(parelm.Bundle(tiny.model("gpt2", WHOLE.vocab_size), WHOLE, 64).save(tmp_path / "original"))
     (tmp_path / "train.txt").write_text(NARROW)
-    (tmp_path / "valid.txt").write_text(tiny.story(9), "utf-8")
+    (tmp_path / "valid.jsonl").write_text("\n".join(json.dumps(tiny.story(2, seed)) for seed in range(9)))
     recipe = tiny.recipe(model=original, objective={"kind": "distill", "teacher": original})
     overrides = {"data.tokenizer.trim": "used", "export": ["gguf", "onnx", "hf"]}
     run = parelm.train(
-        recipe, overrides, data=tmp_path / "train.txt", valid=tmp_path / "valid.txt", out=tmp_path / "run"
+        recipe, overrides, data=tmp_path / "train.txt", valid=tmp_path / "valid.jsonl", out=tmp_path / "run"
     )
     (before,), (after,) = run.report["originals"], run.report["stages"]
     assert (
@@ -71,7 +75,7 @@ def test_a_run_trims_student_and_teacher_and_scores_the_original_on_the_same_tex
         == 64 * (WHOLE.vocab_size - parelm.load(run).tokenizer.vocab_size)
         > 0
     )
-    assert before["valid"]["loss"] == pytest.approx(
-        parelm.evaluate(original, tmp_path / "valid.txt", context=16).loss
+    assert before["valid"]["bits_per_byte"] == pytest.approx(
+        parelm.evaluate(original, tmp_path / "valid.jsonl", context=16).bits_per_byte
     )
     assert after["valid"]["tokens"] > before["valid"]["tokens"]

@@ -105,3 +105,12 @@ def test_a_damaged_file_is_refused(tmp_path):
     (tmp_path / "a.onnx").write_bytes(b"not a model")
     with pytest.raises(UserError, match="cannot load"):
         parelm.generate(tmp_path / "a.onnx")
+
+
+def test_a_quantized_activation_that_the_graph_lacks_is_refused(tmp_path):
+    bundle = tiny.bundle("gpt2")
+    training.compress(
+        bundle.model, {"kind": "range_qat", "activation_bits": 8, "activations": "*.mlp.act"}, steps=0
+    )
+    with pytest.raises(UserError, match=r"no place for transformer\.h\.0\.mlp\.act"):
+        parelm.export(bundle, tmp_path / "a.onnx", format="onnx")

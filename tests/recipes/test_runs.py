@@ -100,8 +100,26 @@ def test_a_folder_in_use_or_of_other_files_is_refused(text, tmp_path):
             "128 positions",
         ),
         (tiny.recipe() | {"export": "gguf", "data": {"tokenizer": "word", "context": 8}}, "WordLevel"),
+        (
+            tiny.recipe(methods={"kind": "range_qat", "activation_bits": 8}) | {"export": "hf"},
+            "quantized output",
+        ),
+        (
+            tiny.recipe(methods={"kind": "structured", "ffn": 0.5, "uniform": False}) | {"export": "hf"},
+            "is narrowed",
+        ),
+        (tiny.recipe(methods={"kind": "structured", "layers": 0.2}), "would remove nothing"),
     ],
-    ids=["pitfall-10", "pitfall-13", "short-text", "long-context", "pitfall-28"],
+    ids=[
+        "pitfall-10",
+        "pitfall-13",
+        "short-text",
+        "long-context",
+        "pitfall-28",
+        "activations",
+        "uneven",
+        "no-cut",
+    ],
 )
 def test_a_fault_in_any_stage_is_found_before_the_first_step(recipe, message, text, tmp_path):
     with pytest.raises(UserError, match=message):

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.base import MethodConfig, MethodList, MethodSetting
-from parelm.compression.stack import MethodStack, check_order, check_timing, phase_reached, sharing_weights
+from parelm.compression.stack import (
+    MethodStack,
+    check_order,
+    check_timing,
+    phase_reached,
+    rehearse_methods,
+    sharing_weights,
+)
 from parelm.core.clock import Clock
 from parelm.core.config import Config, parse
 from parelm.core.errors import UserError
@@ -36,9 +43,7 @@ class Attachment:
         configs = parse(_Methods, {"methods": methods}, "methods").methods
         check_timing(configs, clock)
         check_order(configs, phase_reached(model))
-        scratch = sharing_weights(model)
-        for config in configs:
-            config.rehearse(scratch)
+        rehearse_methods(configs, sharing_weights(model))
         self._stack = MethodStack(model, configs, MethodSetting(clock))
         self._groups = self._stack.parameter_groups()
         self._not_the_users = before - set(model.parameters())

@@ -1,6 +1,6 @@
 """A method changes a model during training through a few hooks. It never sees the trainer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,6 +13,7 @@ from parelm.core.clock import Clock, Span
 from parelm.core.config import OneOrMany
 from parelm.core.registry import PartConfig, Registry
 from parelm.data.streams import Batch
+from parelm.layers.formats import NumberFormat
 from parelm.optim.groups import ParameterGroup
 
 
@@ -104,6 +105,10 @@ class MethodConfig(PartConfig):
     def expand(self) -> list["MethodConfig"]:
         """The methods that this entry stands for. A recipe holds those, and so no longer needs its file."""
         return [self]
+
+    def formats(self, model: nn.Module) -> Mapping[str, NumberFormat]:
+        """The parameters that it quantizes."""
+        return {}
 
     def timing(self, clock: Clock) -> tuple[int, int] | None:
         """The steps at which its schedule starts and ends, if it has one."""

@@ -81,9 +81,18 @@ class RangeQatConfig(TargetedConfig):
     def rehearse(self, model: nn.Module) -> None:
         if not (self.formats(model) or self.quantized_outputs(model)):
             raise UserError(f"{self.kind} matches no layer of this model. Give it bits or activation_bits.")
+        self.add_quantizers(model)
+
+    def add_quantizers(self, model: nn.Module) -> list[ActivationQuantizer]:
+        quantizers = []
+        for module in self.quantized_outputs(model):
+            assert self.activation_bits is not None
+            quantizer = ActivationQuantizer(self.activation_bits, self.mode, self.decay)
+            quantizers.append(quantizer.to(next(model.parameters()).device))
+            quantize_output(module, quantizer)
+        return quantizers
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "RangeQat":
-        self.rehearse(model)
         return RangeQat(self, model, setting)
 
 
@@ -92,12 +101,7 @@ class RangeQat(HoldGrid):
         super().__init__(model, config.formats(model))
         self._model = model
         self._setting = setting
-        self._quantizers = []
-        for module in config.quantized_outputs(model):
-            assert config.activation_bits is not None
-            quantizer = ActivationQuantizer(config.activation_bits, config.mode, config.decay)
-            self._quantizers.append(quantizer.to(next(model.parameters()).device))
-            quantize_output(module, quantizer)
+        self._quantizers = config.add_quantizers(model)
 
     @torch.no_grad()
     def finalize(self) -> None:

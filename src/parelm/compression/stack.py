@@ -67,6 +67,16 @@ def check_timing(configs: Sequence[MethodConfig], clock: Clock) -> None:
             )
 
 
+def rehearse_methods(configs: Sequence[MethodConfig], scratch: nn.Module) -> None:
+    quantized: set[str] = set()
+    for config in configs:
+        config.rehearse(scratch)
+        names = set(config.formats(scratch))
+        if twice := names & quantized:
+            raise UserError(f"Two methods quantize {min(twice)}. Give them separate targets.")
+        quantized |= names
+
+
 class MethodStack(Method):
     def __init__(self, model: nn.Module, configs: Sequence[MethodConfig], setting: MethodSetting) -> None:
         check_order(configs, phase_reached(model))
@@ -82,8 +92,6 @@ class MethodStack(Method):
             if config.phase == Phase.QUANTIZE:
                 method = self._add(config.kind, config.build(model, setting))
                 names = set(method.formats) if isinstance(method, HoldGrid) else set()
-                if twice := names & taken:
-                    raise UserError(f"Two methods quantize {min(twice)}. Give them separate targets.")
                 taken |= names
         held = {name: each for name, each in record_of(model).quantized.items() if name not in taken}
         formats, scales = (

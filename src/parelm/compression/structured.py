@@ -13,8 +13,9 @@ from parelm.compression.calibration import CalibratedConfig
 from parelm.compression.importance import block_influence, unit_importance
 from parelm.compression.masks import drop_lowest, drop_lowest_overall, pruned_count
 from parelm.core.config import ProperFraction
+from parelm.core.errors import UserError
 from parelm.models.anatomy import Anatomy
-from parelm.models.weights import weights_of
+from parelm.models.weights import count_parameters, weights_of
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class StructuredConfig(CalibratedConfig):
         return self
 
     def rehearse(self, model: nn.Module) -> None:
-        anatomy = Anatomy(model)
+        anatomy, size = Anatomy(model), count_parameters(model)
         self._remove_blocks(anatomy, torch.zeros(len(anatomy.blocks)))
         shapes = [anatomy.shape(block) for block in anatomy.blocks]
         scores = (
@@ -57,6 +58,14 @@ class StructuredConfig(CalibratedConfig):
             [torch.arange(each.ffn_width) for each in shapes],
         )
         _narrow(anatomy, self.choose(anatomy, *scores, quiet=True))
+        if self.uniform or not (
+            self.heads or self.ffn
+        ):  # Otherwise the real cut may leave the blocks unlike.
+            anatomy.declare_shape()
+        if count_parameters(model) == size:
+            raise UserError(
+                f"{self.kind} would remove nothing, because its shares round down to 0. Raise them."
+            )
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         """Cuts at once. Any steps of the stage then train the smaller model."""
@@ -70,6 +79,7 @@ class StructuredConfig(CalibratedConfig):
             if self.refit:
                 self._refit(anatomy, kept, setting)
             _narrow(anatomy, kept)
+            anatomy.declare_shape()
         model.train(was_training)
         return Method()
 
@@ -160,4 +170,3 @@ def choose_heads(scores: Tensor, kv_heads: int, most: int, divides: int | None) 
 def _narrow(anatomy: Anatomy, kept: list[Kept]) -> None:
     for block, each in zip(anatomy.blocks, kept, strict=True):
         anatomy.narrow(block, *each)
-    anatomy.declare_shape()

@@ -33,10 +33,14 @@ def list_files(data: str) -> list[Path]:
     raise UserError(f"No data at {data}. Give a file, a folder or a quoted glob.")
 
 
+def _is_run_header(path: Path) -> bool:
+    return path.is_file() and b'"parelm-run"' in path.read_bytes()[:100]
+
+
 def _outside_runs(files: list[Path]) -> list[Path]:
     """A run folder may lie among the data, and its logs are no text to learn from."""
     folders = {folder for file in files for folder in file.parents}
-    runs = {folder for folder in folders if (folder / "run.json").is_file() and (folder / "data").is_dir()}
+    runs = {folder for folder in folders if _is_run_header(folder / "run.json")}
     return [file for file in files if runs.isdisjoint(file.parents)]
 
 

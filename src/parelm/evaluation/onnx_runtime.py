@@ -71,7 +71,7 @@ class OnnxRuntime(Runtime):
         return logits[0]
 
     def window_logits(self, ids: Sequence[int]) -> Tensor:
-        return self._run(ids, self._empty, len(ids))[0]
+        return super().window_logits(ids) if self.carries_state else self._run(ids, self._empty, len(ids))[0]
 
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         # What Transformer-XL sees depends on where its windows end, so those are not cut.

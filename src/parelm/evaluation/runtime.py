@@ -22,9 +22,13 @@ class Runtime(ABC):
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """[rows, length] twice, to the nats of each target and the state after the inputs."""
 
-    @abstractmethod
     def window_logits(self, ids: Sequence[int]) -> Tensor:
-        """[length, vocabulary], after each of up to 256 tokens that are read from a fresh start."""
+        """[length, vocabulary], after each of up to 256 tokens that are read from a fresh start.
+
+        Models that carry state keep to this form, a token at a time, so that all runtimes see the same memory.
+        """
+        self.reset(len(ids))
+        return torch.stack([self.feed([token]) for token in ids])
 
     @abstractmethod
     def reset(self, room: int) -> None:
@@ -53,10 +57,9 @@ class TorchRuntime(Runtime):
 
     @torch.no_grad()
     def window_logits(self, ids: Sequence[int]) -> Tensor:
-        if not self.carries_state:
-            return self.model.log_probs(self.model(torch.tensor([ids], device=self._device)).hidden[0]).cpu()
-        self.reset(len(ids))  # A neural cache gives a whole distribution only for the last position.
-        return torch.stack([self.feed([token]) for token in ids])
+        if self.carries_state:
+            return super().window_logits(ids)
+        return self.model.log_probs(self.model(torch.tensor([ids], device=self._device)).hidden[0]).cpu()
 
     def reset(self, room: int) -> None:
         self._state = None

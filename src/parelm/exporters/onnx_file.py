@@ -61,6 +61,10 @@ def write_onnx(bundle: Bundle, path: Path, half: bool = True, packed: bool = Tru
     else:
         assert isinstance(model, Transformer | HuggingFaceModel)
         logits = transformer_logits(writer, model, ids, last)
+    for name in writer.unwritten_quantizers.values():
+        raise UserError(
+            f"ONNX export has no place for {name}. Quantize only the outputs of linear layers and norms."
+        )
     writer.graph.output("logits", logits, [1, "kept", model.vocab_size])
 
     opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]

@@ -38,6 +38,11 @@ class LayerWriter:
 
     def __init__(self, model: LanguageModel, half: bool, packed: bool) -> None:
         self.graph = Graph()
+        self.unwritten_quantizers = {
+            each: name
+            for name, each in model.named_modules()
+            if isinstance(each, ActivationQuantizer) and each.calibrated
+        }
         self._half = half
         self._vocab_size = model.vocab_size
         self._weights: dict[Tensor, Weight] = {each.parameter: each for each in weights_of(model).values()}
@@ -121,6 +126,7 @@ class LayerWriter:
         quantizer = getattr(module, "output_quantizer", None)
         if not (isinstance(quantizer, ActivationQuantizer) and quantizer.calibrated):
             return x
+        self.unwritten_quantizers.pop(quantizer, None)
         low, high = quantizer.range
         scale, lowest = map(float, grid_for(low, high, quantizer.bits, quantizer.mode))
         codes = (x("Clip", min(0.0, float(low)), max(0.0, float(high))) * scale)("Round")

@@ -28,16 +28,18 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
             "Only a Transformer whose embedding is not yet compressed can have its vocabulary trimmed."
         )
     rows = torch.tensor([old_ids[token] for token in tokenizer.tokens])
+    new_ids = {old: new for new, old in enumerate(rows.tolist())}
     cut = {each.parameter: nn.Parameter(each.parameter.detach()[rows]) for each in tables}
     owners: list[Any] = [module for module in model.modules() if getattr(module, "weight", None) in cut]
     for module in owners:
         module.weight = cut[module.weight]
         setattr(module, "num_embeddings" if isinstance(module, nn.Embedding) else "out_features", len(rows))
+        if isinstance(module, nn.Embedding):
+            module.padding_idx = new_ids.get(module.padding_idx)
         if getattr(module, "bias", None) is not None:
             module.bias = nn.Parameter(module.bias.detach()[rows])
     model.vocab_size = len(rows)
     if isinstance(model, HuggingFaceModel):
-        new_ids = {old: new for new, old in enumerate(rows.tolist())}
         changes: dict[str, Any] = {"vocab_size": len(rows)}
         for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
             old = model.config.config.get(key)

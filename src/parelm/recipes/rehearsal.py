@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 
 from parelm.compression.base import Phase
-from parelm.compression.stack import check_order, check_timing, phase_reached, sharing_weights
+from parelm.compression.stack import (
+    check_order,
+    check_timing,
+    phase_reached,
+    rehearse_methods,
+    sharing_weights,
+)
 from parelm.core.errors import UserError
 from parelm.data.finding import list_files
 from parelm.data.tokenizer import require_same_ids
@@ -66,6 +72,5 @@ def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, co
         stage.methods, stage.clock(open_stream(stage, model, corpus, context, seed=0).batches_per_epoch)
     )
     stage.objective.rehearse(corpus.tokenizer, corpus.train)
-    for method in stage.methods:
-        method.rehearse(model)
+    rehearse_methods(stage.methods, model)
     main_group(stage, model, trained=False, others={})

@@ -1,5 +1,7 @@
 """Measures what a run left on disk. Every figure comes from a reloaded file."""
 
+import itertools
+import json
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -152,9 +154,16 @@ class Measurer:
 
     def _retokenized(self, store: TokenStore, limit: int | None, codec: Codec) -> TokenStore:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        text = self._tokenizer.backend.decode(store.ids[:limit].tolist(), skip_special_tokens=False)
-        (folder / "text.txt").write_text(text, encoding="utf-8")
-        return write_store(folder / "tokens", Split((folder / "text.txt",)), codec)
+        tokenizer, ids = self._tokenizer, store.ids[:limit].tolist()
+        with (folder / "text.jsonl").open("w", encoding="utf-8") as file:
+            for _, document in itertools.groupby(
+                ids, key=lambda index: index in (tokenizer.eos_id, tokenizer.bos_id)
+            ):
+                text = tokenizer.decode(document)
+                file.write(
+                    json.dumps(text.removeprefix(" ") if tokenizer.family == "sentencepiece" else text) + "\n"
+                )
+        return write_store(folder / "tokens", Split((folder / "text.jsonl",)), codec)
 
     def _add_speeds(self) -> None:
         rows, runtimes = zip(*self._running, strict=True)

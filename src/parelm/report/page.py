@@ -89,7 +89,7 @@ def _curves(metrics: Path, colors: dict[str, str]) -> str:
     charts = []
     for split, title in (("train", "training loss on the labels"), ("valid", "validation loss")):
         stages = {
-            name: points[:: math.ceil(len(points) / _MOST_CURVE_POINTS)]
+            name: points[:: -math.ceil(len(points) / _MOST_CURVE_POINTS)][::-1]
             for name, points in series[split].items()
         }
         if stages:
