@@ -115,7 +115,7 @@ def test_uneven_models_reload_in_a_new_process(tmp_path):
         bundle = tiny.bundle(family)
         anatomy = Anatomy(bundle.model)
         for layer in anatomy.mixers(anatomy.blocks[0]):
-            layer.weight.data *= 0.2
+            layer.weight.data *= 0.02
         cut(bundle.model, heads=0.3, ffn=0.4, uniform=False)
         first, second = map(anatomy.shape, anatomy.blocks)
         assert first.heads < second.heads

@@ -97,6 +97,7 @@ class Method:
 class MethodConfig(PartConfig):
     phase: ClassVar[Phase] = Phase.UPDATE
     needs_new_model: ClassVar[bool] = False
+    acts_at_once: ClassVar[bool] = False  # If so, the model is compressed as soon as the method is built.
     reshapes_at_end: ClassVar[bool] = False  # If so, no method can follow it in its stage.
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:

@@ -1,154 +1,83 @@
 """Statistics of each layer's inputs on some text, gathered block by block so that memory stays near one model's."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from parelm.compression.base import MethodConfig, MethodSetting
-from parelm.core.errors import RunError, UserError
+from parelm.compression.following import Follower, Statistics
+from parelm.compression.moments import Moments
+from parelm.compression.replay import recorded_calls, replay
+from parelm.core.errors import UserError
 from parelm.data.streams import Batch
-from parelm.layers.linear import linear
-from parelm.models.base import LanguageModel
-from parelm.models.weights import Weight, count_parameters, dense_parts
+from parelm.models.anatomy import Anatomy
+from parelm.models.base import LanguageModel, evaluation_mode
+from parelm.models.blocks import blocks_of
+from parelm.models.weights import Weight, head_parameter
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+_TOKENS_PER_INPUT = 8  # For the head's statistics, each token of which costs a pass through the whole model.
 
 
 class CalibratedConfig(MethodConfig):
+    acts_at_once: ClassVar[bool] = True
     tokens: PositiveInt = 16_384  # Of training text, in random windows.
 
-    def batches(self, model: nn.Module, setting: MethodSetting) -> list[Batch]:
+    def batches(self, model: nn.Module, setting: MethodSetting, share: float = 1.0) -> list[Batch]:
         if not isinstance(model, LanguageModel) or setting.calibration_batches is None:
             raise UserError(f"{self.kind} needs text to calibrate on, so it runs only as part of a recipe.")
-        return list(setting.calibration_batches(self.tokens))
+        return list(setting.calibration_batches(math.ceil(share * self.tokens)))
 
+    @torch.no_grad()
     def statistics(
-        self, model: nn.Module, weights: Sequence[Weight], setting: MethodSetting
-    ) -> Iterator[tuple[Weight, Tensor]]:
-        """Each weight with the mean of x·xᵀ over its inputs. Change it before you ask for the next block's."""
+        self, model: nn.Module, weights: Sequence[Weight], setting: MethodSetting, refit: bool = False
+    ) -> Iterator[Statistics]:
+        """Each weight with the mean of x·xᵀ over its inputs. Change it before you ask for the next.
+
+        With `refit`, a Transformer's weights first make up for the changes to those before them.
+        """
         inputs = [batch.inputs for batch in self.batches(model, setting)]
         assert isinstance(model, LanguageModel)
-        was_training = model.training
-        try:
-            yield from _block_by_block(model.eval(), inputs, weights)
-        finally:
-            model.train(was_training)
+        blocks = blocks_of(model)
+        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+        with evaluation_mode(model):
+            anatomy = Anatomy.if_known(model) if refit else None
+            follower = None if anatomy is None else Follower(anatomy, inputs)
+            # First, so that the blocks are calibrated on the embeddings that they will really get.
+            yield from _outside_blocks(
+                model, inputs, [each for each in weights if each.parameter not in in_blocks]
+            )
+            if anatomy is not None and follower is not None:
+                yield from follower.statistics(anatomy, weights)
+            elif blocks:
+                yield from _block_by_block(model, blocks, inputs, weights)
 
 
-class _Moments:
-    """Watches the linear layers that hold some weights."""
-
-    def __init__(self, weights: Sequence[Weight]) -> None:
-        self._weights = {weight.parameter: weight for weight in weights}
-        self._sums: dict[Tensor, Tensor] = {}
-        self._counts: dict[Tensor, int] = {}
-        self._last: tuple[Tensor, Tensor] | None = None
-
-    def watching(self, root: nn.Module) -> ExitStack:
-        hooks = ExitStack()
-        for module in root.modules():
-            if (
-                dense_parts(module) is not None
-                and (parameter := module.get_parameter("weight")) in self._weights
-            ):
-                hooks.enter_context(module.register_forward_pre_hook(functools.partial(self._see, parameter)))
-        return hooks
-
-    def _see(self, parameter: Tensor, _: nn.Module, arguments: tuple[Any, ...]) -> None:
-        self.add(parameter, arguments[0])
-
-    def add(self, parameter: Tensor, inputs: Tensor) -> None:
-        if self._last is None or self._last[0] is not inputs:  # Queries, keys and values read one tensor.
-            columns = inputs.flatten(0, -2).T.contiguous()
-            self._last = inputs, linear(columns, columns)
-        self._sums[parameter] = self._sums.get(parameter, 0) + self._last[1]
-        self._counts[parameter] = self._counts.get(parameter, 0) + inputs.shape[:-1].numel()
-
-    def results(self) -> Iterator[tuple[Weight, Tensor]]:
-        """A matrix that no linear layer reads, such as an untied embedding, has inputs that all count alike."""
-        for parameter, weight in self._weights.items():
-            if not self._counts.get(parameter):
-                yield weight, torch.eye(weight.matrix.shape[1], device=parameter.device)
-                continue
-            moments = self._sums.pop(parameter) / self._counts[parameter]
-            if not moments.isfinite().all():
-                raise RunError(
-                    f"The inputs of {weight.name} are not finite. Check the model with `parelm eval`."
-                )
-            yield weight, moments
-
-
-def blocks_of(model: nn.Module) -> Sequence[nn.Module]:
-    """The list of like layers that holds most of the parameters, the vocabulary's aside."""
-    lists = [
-        each
-        for name, each in model.named_modules()
-        if isinstance(each, nn.ModuleList) and "vocabulary" not in name
-    ]
-    return list(max(lists, key=count_parameters, default=[]))
-
-
-@torch.no_grad()
-def _block_by_block(
+def _outside_blocks(
     model: LanguageModel, inputs: list[Tensor], weights: Sequence[Weight]
-) -> Iterator[tuple[Weight, Tensor]]:
-    blocks = blocks_of(model)
-    owned = [set(block.parameters()) for block in blocks]
-    outside = [weight for weight in weights if not any(weight.parameter in each for each in owned)]
-    if outside:  # First, so that the blocks are calibrated on the embeddings that they will really get.
-        moments = _Moments(outside)
-        head = model.linear_head()
-        with moments.watching(model):
-            for ids in inputs:
-                hidden = model(ids).hidden
-                if head is not None:
-                    moments.add(head.weight if head.weight._base is None else head.weight._base, hidden)
-        yield from moments.results()
+) -> Iterator[Statistics]:
+    moments, head = Moments(weights), head_parameter(model)
+    enough = math.ceil(max(4096, _TOKENS_PER_INPUT * model.width) / inputs[0].numel())
+    with moments.watching(model):
+        for ids in inputs[:enough] if weights else ():
+            hidden = model(ids).hidden
+            if head is not None:
+                moments.add(head, hidden)
+    return moments.results()
 
-    hiddens, calls = (
-        zip(*(_recorded_calls(model, blocks, ids) for ids in inputs), strict=True) if blocks else ((), ())
-    )
-    for index, block in enumerate(blocks):
-        run: Callable[[], tuple[Tensor, ...]] = functools.partial(
-            _replay, block, hiddens, [each[index] for each in calls]
-        )
-        moments = _Moments([weight for weight in weights if weight.parameter in owned[index]])
+
+def _block_by_block(
+    model: LanguageModel, blocks: Sequence[nn.Module], inputs: list[Tensor], weights: Sequence[Weight]
+) -> Iterator[Statistics]:
+    hiddens: Sequence[Tensor]
+    hiddens, calls = zip(*(recorded_calls(model, blocks, ids) for ids in inputs), strict=True)
+    for block, block_calls in zip(blocks, zip(*calls, strict=True), strict=True):
+        owned = set(block.parameters())
+        moments = Moments([weight for weight in weights if weight.parameter in owned])
         with moments.watching(block):
-            run()
+            replay(block, hiddens, block_calls)
         yield from moments.results()
-        hiddens = run()  # Again, so that the next block sees what the changed one gives.
-
-
-def _recorded_calls(
-    model: LanguageModel, blocks: Sequence[nn.Module], ids: Tensor
-) -> tuple[Tensor, list[Call]]:
-    """The first block's input, and what else each block is called with, such as positions and masks."""
-    first: list[Tensor] = []
-    calls: list[Call] = []
-
-    def record(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        first.extend(() if first else arguments[:1])
-        calls.append((arguments[1:], keywords))
-
-    with ExitStack() as hooks:
-        for block in blocks:
-            hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
-        model(ids)
-    if not first or len(calls) != len(blocks):
-        raise UserError(
-            "Calibration needs a model that passes its hidden states through a list of blocks, once each."
-        )
-    return first[0], calls
-
-
-def _replay(block: nn.Module, hiddens: Sequence[Tensor], calls: Sequence[Call]) -> tuple[Tensor, ...]:
-    outputs = (
-        block(hidden, *arguments, **keywords)
-        for hidden, (arguments, keywords) in zip(hiddens, calls, strict=True)
-    )
-    return tuple(output if isinstance(output, Tensor) else output[0] for output in outputs)
+        hiddens = replay(block, hiddens, block_calls)  # Again, so that the next block sees the changed one.

@@ -16,10 +16,16 @@ log = logging.getLogger(__name__)
 SPAN = 128  # Inputs whose errors are passed on to the rest in one product.
 
 
+def typical_energy(moments: Tensor) -> float:
+    """The mean square of an input. A few huge inputs are common, and must not set the damping of all."""
+    energy = moments.diagonal()
+    return float(energy.clamp_max(10 * energy.median()).mean() or energy.mean()) or 1.0
+
+
 def inverse_factor(moments: Tensor, damping: float, name: str) -> Tensor:
     """U, upper triangular, with UᵀU the inverse of the damped moments. Damping rises until there is one."""
     moments = moments.cpu().double()
-    typical = float(moments.diagonal().mean()) or 1.0
+    typical = typical_energy(moments)
     tried = damping
     while True:
         # Factoring the matrix back to front gives U by one triangular inverse.

@@ -32,7 +32,10 @@ class GgufTargetsConfig(TargetedConfig):
             weight.name: for_tables if weight.is_table else usual for weight in self.chosen_weights(model)
         }
         names |= settings_by_name(list(names), self.per_tensor, f"{self.kind}.per_tensor")
-        formats, weights = {name: GGUF_FORMATS[chosen] for name, chosen in names.items()}, weights_of(model)
+        return self.checked(model, {name: GGUF_FORMATS[chosen] for name, chosen in names.items()})
+
+    def checked(self, model: nn.Module, formats: dict[str, BlockFormat]) -> dict[str, BlockFormat]:
+        weights = weights_of(model)
         for name, number_format in formats.items():
             if (width := weights[name].matrix.shape[1]) % number_format.block:
                 raise UserError(

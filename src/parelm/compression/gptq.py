@@ -1,40 +1,127 @@
 """GPTQ (Frantar et al., 2023): calibrated rounding onto GGUF's grids, with each error made up for."""
 
+import logging
+from collections import Counter
+
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
+from parelm.compression.allocation import Option, allocate
 from parelm.compression.base import METHODS, MethodSetting
 from parelm.compression.calibration import CalibratedConfig
 from parelm.compression.compensation import compensate, inverse_factor
+from parelm.compression.damage import survey
 from parelm.compression.gguf_targets import GgufTargetsConfig
 from parelm.compression.grid import HoldGrid
+from parelm.core.config import ByteSize
+from parelm.core.errors import UserError
+from parelm.core.patterns import settings_by_name
+from parelm.core.units import format_bytes
 from parelm.layers.block_grid import BlockFormat, reciprocal
+from parelm.layers.gguf_formats import GGUF_FORMATS, FormatName
+from parelm.models.base import LanguageModel
 from parelm.models.record import record_of
+from parelm.models.weights import Weight, weights_of
+
+log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 8192  # Rows are independent, and a table has very many.
+_SURVEY_SHARE = 0.25  # Of the tokens.
+_EMBEDDING_DAMPING = 0.2
+_FIXED_FORMAT_KEYS = ("bits", "format", "embedding_bits", "embedding_format")
 
 
 @METHODS.register
 class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     kind: str = "gptq"
-    damping: NonNegativeFloat = 0.02
+    # The bytes that its tensors may take together. Each then gets one of `choices`, by measured damage.
+    size: ByteSize | None = None
+    choices: list[FormatName] = Field(default_factory=lambda: list(GGUF_FORMATS), min_length=1)
+    refit: bool = True
+    damping: NonNegativeFloat = 0.05
     # A tied table is also looked up by row, where making up for errors only adds to them.
-    embedding_damping: NonNegativeFloat = 0.2
+    embedding_damping: NonNegativeFloat | None = None
+
+    def candidates(self, model: nn.Module) -> dict[str, dict[BlockFormat, int]]:
+        """The formats that each tensor can take, with their bytes. A tensor that none fits stays a float."""
+        weights, masks = self.chosen_weights(model), record_of(model).masks
+        fixed = settings_by_name([weight.name for weight in weights], self.per_tensor, "gptq.per_tensor")
+
+        def costs(weight: Weight) -> dict[BlockFormat, int]:
+            names = [fixed[weight.name]] if weight.name in fixed else self.choices
+            rows, columns = weight.matrix.shape
+            return {
+                each: each.byte_cost(rows, columns)
+                for each in map(GGUF_FORMATS.__getitem__, names)
+                if weight.name in fixed
+                or (columns % each.block == 0 and (each.keeps_zeros or weight.name not in masks))
+            }
+
+        return {weight.name: found for weight in weights if (found := costs(weight))}
+
+    def formats(self, model: nn.Module) -> dict[str, BlockFormat]:
+        """With a `size`, the smallest that each tensor could get."""
+        if self.size is None:
+            return super().formats(model)
+        if any(getattr(self, key) != GptqConfig.model_fields[key].default for key in _FIXED_FORMAT_KEYS):
+            raise UserError("gptq.size chooses the formats. Drop bits and format, and fix any by per_tensor.")
+        candidates = self.candidates(model)
+        if not candidates:
+            raise UserError("None of gptq.choices fits the width of any matrix. Use widths that 32 divides.")
+        if (least := sum(min(costs.values()) for costs in candidates.values())) > self.size:
+            raise UserError(
+                f"gptq.size is {self.size:,} bytes, and these tensors take at least {least:,}. "
+                "Raise it, or cut the model first with `structured`."
+            )
+        return self.checked(
+            model, {name: min(costs, key=costs.__getitem__) for name, costs in candidates.items()}
+        )
 
     @torch.no_grad()
     def build(self, model: nn.Module, setting: MethodSetting) -> HoldGrid:
         """Rounds at once. Any steps of the stage then train on the grids that were found."""
-        formats, masks, scales = self.formats(model), record_of(model).masks, {}
-        for weight, moments in self.statistics(model, self.chosen_weights(model), setting):
-            number_format, mask = formats[weight.name], masks.get(weight.name)
-            damping = self.embedding_damping if weight.is_table else self.damping
-            kept = None if mask is None else weight.oriented(mask).reshape(weight.matrix.shape)
+        formats, dampings = self.formats(model), dict[str, float]()
+        weights = [weight for name, weight in weights_of(model).items() if name in formats]
+        if self.size is not None:
+            formats, dampings = self._measured(model, weights, setting, self.size)
+        masks, scales = record_of(model).masks, {}
+        rounding = self.statistics(model, weights, setting, self.refit)
+        for done, (weight, moments) in enumerate(rounding, start=1):
+            damping, mask = self.damping, masks.get(weight.name)
+            if weight.is_table:
+                measured = dampings.get(weight.name, _EMBEDDING_DAMPING)
+                damping = measured if self.embedding_damping is None else self.embedding_damping
+            kept = None if mask is None else weight.as_matrix(mask)
+            matrix = weight.matrix if kept is None else weight.matrix * kept
             values, scales[weight.name] = round_with_compensation(
-                weight.matrix, moments, number_format, damping, kept, weight.name
+                matrix, moments, formats[weight.name], damping, kept, weight.name
             )
             weight.parameter.copy_(weight.shaped(values))
+            if done % 50 == 0:
+                log.info("Rounded %d of %d matrices", done, len(weights))
         return HoldGrid(model, dict(formats), scales)
+
+    def _measured(
+        self, model: nn.Module, weights: list[Weight], setting: MethodSetting, size: int
+    ) -> tuple[dict[str, BlockFormat], dict[str, float]]:
+        """Each tensor's format, and its damping if it is a tied table."""
+        batches = self.batches(model, setting, _SURVEY_SHARE)
+        assert isinstance(model, LanguageModel)
+        log.info("Measuring what each of %d matrices can spare", len(weights))
+        sensitivities, options = survey(model, weights, batches), {}
+        for name, costs in self.candidates(model).items():
+            damages = sensitivities[name].damages(costs, self.damping)
+            options[name] = {each: Option(costs[each], damages[each]) for each in costs}
+        formats = allocate(options, size)
+        spent = sum(
+            (Counter({each.name: options[name][each].bytes}) for name, each in formats.items()),
+            Counter[str](),
+        )
+        log.info(
+            "Formats: %s", ", ".join(f"{name} {format_bytes(amount)}" for name, amount in spent.most_common())
+        )
+        return formats, {name: self.damping + each.lookup_damping for name, each in sensitivities.items()}
 
 
 def round_with_compensation(
@@ -46,11 +133,11 @@ def round_with_compensation(
     name: str = "a matrix",
 ) -> tuple[Tensor, Tensor]:
     """The rounded values and their scales. Where `kept` is False the value stays 0."""
-    energy = moments.diagonal()
-    scales = number_format.search_scales(matrix, energy / energy.mean().clamp_min(1e-30) + max(damping, 1e-3))
     # The busiest inputs go first, while there are many left to make up for them.
-    order = energy.argsort(descending=True, stable=True)
+    order = moments.diagonal().argsort(descending=True, stable=True)
     factor = inverse_factor(moments[order][:, order], damping, name).to(matrix.device)
+    costs = factor.diagonal()[order.argsort()] ** -2  # Of each input's error, once it has been made up for.
+    scales = number_format.search_scales(matrix, costs / costs.mean() + 1e-3)
     parts = [
         _round_rows(
             matrix[rows], scales[rows], None if kept is None else kept[rows], number_format, factor, order

@@ -11,6 +11,14 @@ from torch.nn import functional
 
 from parelm.data.streams import Batch
 from parelm.models.anatomy import Anatomy
+from parelm.models.blocks import hidden_of
+
+
+def drawn_from(log_probs: Tensor, generator: torch.Generator) -> Tensor:
+    """[tokens, 1]: a token from each of a model's own predictions, so that a measure owes nothing to labels."""
+    totals = log_probs.detach().exp().cumsum(-1)
+    marks = torch.rand(len(totals), 1, generator=generator).to(totals) * totals[:, -1:]
+    return torch.searchsorted(totals, marks).clamp_max(totals.shape[1] - 1)
 
 
 @torch.no_grad()
@@ -19,7 +27,7 @@ def block_influence(anatomy: Anatomy, batches: Sequence[Batch]) -> Tensor:
     totals = torch.zeros(len(anatomy.blocks))
 
     def measure(index: int, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        after = output if isinstance(output, Tensor) else output[0]
+        after = hidden_of(output)
         totals[index] += (1 - functional.cosine_similarity(arguments[0], after, dim=-1)).mean().cpu()
 
     with ExitStack() as hooks:
@@ -48,13 +56,14 @@ def unit_importance(anatomy: Anatomy, batches: Sequence[Batch]) -> tuple[list[Te
 
         arguments[0].register_hook(add)
 
-    model = anatomy.model
+    model, generator = anatomy.model, torch.Generator().manual_seed(0)
     first_norm = next(each for each in anatomy.blocks[0].parameters() if each.ndim == 1)
     with ExitStack() as hooks, torch.enable_grad():
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(watch, index)))
         for batch in batches:
-            for inputs, targets in zip(batch.inputs.split(1), batch.targets.split(1), strict=True):
+            for inputs in batch.inputs.split(1):
+                log_probs = model.log_probs(model(inputs).hidden[0])
                 # Asking for one early gradient takes the backward pass through every block, but to no matrix.
-                torch.autograd.grad(model.target_log_probs(model(inputs), targets).sum(), first_norm)
+                torch.autograd.grad(log_probs.gather(1, drawn_from(log_probs, generator)).sum(), first_norm)
     return totals[0::2], totals[1::2]

@@ -1,5 +1,7 @@
 """Quantization-aware training on the exact grids of GGUF."""
 
+from typing import ClassVar
+
 from torch import nn
 
 from parelm.compression.base import METHODS, MethodSetting
@@ -9,6 +11,7 @@ from parelm.compression.grid import HoldGrid
 
 @METHODS.register
 class QatConfig(GgufTargetsConfig):
+    acts_at_once: ClassVar[bool] = True
     kind: str = "qat"
 
     def build(self, model: nn.Module, setting: MethodSetting) -> HoldGrid:

@@ -10,16 +10,19 @@ from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting, Phase
 from parelm.compression.calibration import CalibratedConfig
+from parelm.compression.following import Follower
 from parelm.compression.importance import block_influence, unit_importance
 from parelm.compression.masks import drop_lowest, drop_lowest_overall, pruned_count
+from parelm.compression.stack import sharing_weights
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError
 from parelm.models.anatomy import Anatomy
+from parelm.models.base import evaluation_mode
 from parelm.models.weights import count_parameters, weights_of
 
 log = logging.getLogger(__name__)
 
-_REFIT_DAMPING = 0.01
+_RANKING_SHARE = 0.25  # Of the tokens. Ranking needs fewer than refitting, and a backward pass for each.
 
 
 class Kept(NamedTuple):
@@ -52,12 +55,7 @@ class StructuredConfig(CalibratedConfig):
     def rehearse(self, model: nn.Module) -> None:
         anatomy, size = Anatomy(model), count_parameters(model)
         self._remove_blocks(anatomy, torch.zeros(len(anatomy.blocks)))
-        shapes = [anatomy.shape(block) for block in anatomy.blocks]
-        scores = (
-            [torch.arange(each.heads) for each in shapes],
-            [torch.arange(each.ffn_width) for each in shapes],
-        )
-        _narrow(anatomy, self.choose(anatomy, *scores, quiet=True))
+        _narrow(anatomy, self.choose(anatomy, *_in_order(anatomy), quiet=True))
         if self.uniform or not (
             self.heads or self.ffn
         ):  # Otherwise the real cut may leave the blocks unlike.
@@ -69,23 +67,33 @@ class StructuredConfig(CalibratedConfig):
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         """Cuts at once. Any steps of the stage then train the smaller model."""
-        anatomy, batches = Anatomy(model), self.batches(model, setting)
-        was_training = model.training
-        model.eval()
-        if self.layers:
-            self._remove_blocks(anatomy, block_influence(anatomy, batches))
-        if self.heads or self.ffn:
-            kept = self.choose(anatomy, *unit_importance(anatomy, batches))
-            if self.refit:
-                self._refit(anatomy, kept, setting)
-            _narrow(anatomy, kept)
+        anatomy, ranking = Anatomy(model), self.batches(model, setting, _RANKING_SHARE)
+        with evaluation_mode(model):
+            original = Anatomy(sharing_weights(model))
+            # Units are ranked in the whole model, which is what the refitted one will stand in for.
+            heads, channels = (
+                unit_importance(anatomy, ranking) if self.heads or self.ffn else _in_order(anatomy)
+            )
+            influence = block_influence(anatomy, ranking) if self.layers else torch.zeros(len(heads))
+            sources = self._remove_blocks(anatomy, influence)
+            _narrow(
+                anatomy,
+                self.choose(anatomy, *([scores[index] for index in sources] for scores in (heads, channels))),
+            )
             anatomy.declare_shape()
-        model.train(was_training)
+            if self.refit:
+                mixers = {layer.weight for block in anatomy.blocks for layer in anatomy.mixers(block)}
+                weights = [weight for weight in weights_of(model).values() if weight.parameter in mixers]
+                follower = Follower(original, [batch.inputs for batch in self.batches(model, setting)])
+                for _ in follower.statistics(anatomy, weights, sources):
+                    pass
         return Method()
 
-    def _remove_blocks(self, anatomy: Anatomy, influence: Tensor) -> None:
-        staying = drop_lowest(influence, pruned_count(self.layers, len(influence)))
-        anatomy.keep_blocks(staying.nonzero()[:, 0].tolist())
+    def _remove_blocks(self, anatomy: Anatomy, influence: Tensor) -> list[int]:
+        """Returns the indices of those that stay."""
+        staying = _best(influence, len(influence) - pruned_count(self.layers, len(influence))).tolist()
+        anatomy.keep_blocks(staying)
+        return staying
 
     def choose(
         self, anatomy: Anatomy, head_scores: list[Tensor], channel_scores: list[Tensor], quiet: bool = False
@@ -122,27 +130,11 @@ class StructuredConfig(CalibratedConfig):
         )
         return [int(mask.count_nonzero()) for mask in masks]
 
-    @torch.no_grad()
-    def _refit(self, anatomy: Anatomy, kept: list[Kept], setting: MethodSetting) -> None:
-        """Each kept input also takes on the part of the removed ones that it can predict."""
-        staying = {
-            layer.get_parameter("weight"): inputs
-            for block, each in zip(anatomy.blocks, kept, strict=True)
-            for layer, inputs in zip(
-                anatomy.mixers(block), (anatomy.features(each.heads), each.channels), strict=True
-            )
-        }
-        weights = [weight for weight in weights_of(anatomy.model).values() if weight.parameter in staying]
-        for weight, moments in self.statistics(anatomy.model, weights, setting):
-            inputs, matrix, moments = staying[weight.parameter], weight.matrix.cpu(), moments.cpu().double()
-            among = moments[inputs][:, inputs]
-            among.diagonal().add_(_REFIT_DAMPING * among.diagonal().mean() + 1e-12)
-            removed = matrix.double().index_fill(1, inputs, 0)
-            refitted = torch.zeros_like(matrix)
-            refitted[:, inputs] = (
-                matrix[:, inputs] + torch.linalg.solve(among, moments[inputs] @ removed.T).T.float()
-            )
-            weight.parameter.copy_(weight.shaped(refitted))
+
+def _in_order(anatomy: Anatomy) -> tuple[list[Tensor], list[Tensor]]:
+    """Scores for heads and channels, where it does not matter which of them stay."""
+    shapes = [anatomy.shape(block) for block in anatomy.blocks]
+    return [torch.arange(each.heads) for each in shapes], [torch.arange(each.ffn_width) for each in shapes]
 
 
 def _best(scores: Tensor, count: int) -> Tensor:

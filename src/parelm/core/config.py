@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from parelm.core.errors import UserError, suggest
+from parelm.core.units import parse_bytes
 
 
 class Config(BaseModel):
@@ -38,6 +39,10 @@ def _read_percentage(value: Any) -> Any:
     return value
 
 
+def _read_size(value: Any) -> Any:
+    return parse_bytes(value) if isinstance(value, str) else value
+
+
 def _wrap_in_list(value: Any) -> Any:
     return [value] if isinstance(value, str | Mapping) else value
 
@@ -51,6 +56,7 @@ def _read_token_limit(value: Any) -> Any:
 OneOrMany = BeforeValidator(_wrap_in_list)
 Fraction = Annotated[float, BeforeValidator(_read_percentage), Field(ge=0, le=1)]
 ProperFraction = Annotated[float, BeforeValidator(_read_percentage), Field(ge=0, lt=1)]
+ByteSize = Annotated[int, BeforeValidator(_read_size), Field(gt=0)]
 Patterns = Annotated[list[str], OneOrMany]
 TokenLimit = Annotated[int | Literal["auto", "all"], BeforeValidator(_read_token_limit)]
 

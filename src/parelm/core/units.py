@@ -1,4 +1,17 @@
-"""Figures as people read them."""
+"""Figures as people read and write them."""
+
+import re
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+
+
+def parse_bytes(text: str) -> int:
+    """`80MB` is 80 million, and `80 MiB` is 80·2²⁰."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        raise ValueError(f"'{text}' is no size. Write one such as 80MB, 80 MiB or 500kB")
+    power = "_kmgt".index((match[2] or "_").lower())
+    return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def format_bytes(size: float) -> str:

@@ -1,7 +1,7 @@
 """Where a Transformer keeps its blocks, heads and FFN channels, and how to take some of them out."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +57,17 @@ class Anatomy:
         self.model, self._family = model, family
         attention: Any = self.blocks[0].get_submodule(family.attention)
         self.head_size: int = getattr(attention, "head_size", None) or attention.head_dim
+
+    @classmethod
+    def if_known(cls, model: nn.Module) -> Self | None:
+        """None for another family, or if gates have replaced some layers."""
+        try:
+            anatomy = cls(model)
+            for block in anatomy.blocks:
+                anatomy.shape(block)
+        except UserError:
+            return None
+        return anatomy
 
     @property
     def blocks(self) -> list[nn.Module]:

@@ -1,6 +1,8 @@
 """What the rest of parelm needs from a language model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -20,6 +22,16 @@ _FEWEST_CHUNK_ROWS = 256  # Below this, reading the head's weights costs more th
 
 def chunk_rows(vocab_size: int) -> int:
     return max(_FEWEST_CHUNK_ROWS, _CHUNK_ELEMENTS // vocab_size)
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
 
 
 @dataclass(frozen=True)

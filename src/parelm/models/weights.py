@@ -27,8 +27,10 @@ class Weight:
     @property
     def matrix(self) -> Tensor:
         """The values as [outputs, inputs]. A vector is one row; a convolution's inputs are flattened."""
-        values = self.parameter.detach()
-        return self.oriented(values).flatten(1) if values.ndim > 1 else values.reshape(1, -1)
+        return self.as_matrix(self.parameter.detach())
+
+    def as_matrix(self, tensor: Tensor) -> Tensor:
+        return self.oriented(tensor).flatten(1) if tensor.ndim > 1 else tensor.reshape(1, -1)
 
     def shaped(self, matrix: Tensor) -> Tensor:
         """The inverse of `matrix`."""
@@ -49,6 +51,12 @@ def dense_parts(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     return None
 
 
+def head_parameter(model: LanguageModel) -> Tensor | None:
+    """The whole parameter of a linear head, with any padding rows."""
+    head = model.linear_head()
+    return None if head is None else head.weight if head.weight._base is None else head.weight._base
+
+
 def weights_of(model: nn.Module) -> dict[str, Weight]:
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     transposed = {id(module.weight) for module in model.modules() if is_conv1d(module)}
@@ -57,8 +65,7 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
         positions = set(map(id, model.position_tables()))
         if isinstance(model, AdaptiveModel) and model.vocabulary.chooser is not None:
             tables.add(id(model.vocabulary.chooser.weight))
-        if (head := model.linear_head()) is not None:
-            tables.add(id(head.weight if head.weight._base is None else head.weight._base))
+        tables.add(id(head_parameter(model)))
     vocabulary = set(map(id, model.vocabulary.parameters())) if isinstance(model, AdaptiveModel) else set()
     tables |= positions
     return {

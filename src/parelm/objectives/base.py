@@ -1,7 +1,7 @@
 """An objective maps a model, a batch and carried state to named sums, which the loop divides by counts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -74,6 +74,9 @@ class ObjectiveConfig(PartConfig):
 
     def rehearse(self, tokenizer: Tokenizer, train: TokenStore) -> None:
         """Before any training: raise UserError if the objective cannot work on this text."""
+
+    def check_models(self, model: LanguageModel, others: Mapping[str, LanguageModel]) -> None:
+        """Before any training: raise UserError if the model does not fit those that `models` names."""
 
     def models(self) -> list[str]:
         """Other models that it reads. They must share the run's tokenizer."""

@@ -1,20 +1,24 @@
 """Distillation from a live teacher (Hinton et al., 2015), with the teacher's weight annealed."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from pydantic import PositiveFloat
-from torch import Tensor
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from parelm.core.clock import Clock
 from parelm.core.config import Fraction
+from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
 from parelm.data.streams import IGNORED, Batch
 from parelm.models.base import LanguageModel, LinearHead, Output, chunk_rows
+from parelm.models.blocks import blocks_of, outputs_of
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
 from parelm.objectives.causal import label_loss
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient, scored_rows
+from parelm.objectives.hidden_states import hidden_state_loss
 
 Divergence = Literal["forward_kl", "reverse_kl"]
 
@@ -39,9 +43,20 @@ class DistillConfig(AnnealedConfig):
     teacher: str
     temperature: PositiveFloat = 1.0
     divergence: Divergence = "forward_kl"
+    hidden_weight: NonNegativeFloat = 0.0  # Of a further loss, on the hidden states.
 
     def models(self) -> list[str]:
         return [self.teacher]
+
+    def check_models(self, model: LanguageModel, others: Mapping[str, LanguageModel]) -> None:
+        teacher = others[self.teacher]
+        if self.hidden_weight and (
+            model.width != teacher.width or not (blocks_of(model) and blocks_of(teacher))
+        ):
+            raise UserError(
+                f"Hidden states can be compared only between models of blocks of one width, and these are "
+                f"{model.width} and {teacher.width} wide. Set hidden_weight to 0."
+            )
 
     def build(self, setting: ObjectiveSetting) -> "Distill":
         return Distill(self, setting.load_model(self.teacher).model.to(setting.device), setting.clock)
@@ -75,11 +90,12 @@ class Distill(Objective):
 
     def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result:
         self._weight = self._config.weight_at(self._clock)
-        with torch.no_grad():
+        with torch.no_grad(), outputs_of(self._compared_blocks(self._teacher)) as theirs:
             carried = self._teacher_state if batch.continues else None
             taught = self._teacher(batch.inputs, carried, remember=self._teacher.carries_state)
         self._teacher_state = taught.state
-        output = model(batch.inputs, state, remember=model.carries_state)
+        with outputs_of(self._compared_blocks(model)) as ours:
+            output = model(batch.inputs, state, remember=model.carries_state)
         teacher_hidden = scored_rows(taught.hidden, batch.targets)
         if (head := model.linear_head()) is not None:
             mixed, labels, teacher = self._through_linear_head(head, output, teacher_hidden, batch.targets)
@@ -88,7 +104,17 @@ class Distill(Objective):
             teacher = self._through_any_head(model, scored_rows(output.hidden, batch.targets), teacher_hidden)
             mixed = (1 - self._weight) * labels + self._weight * teacher
         logged = {"label_loss": Term(labels, weight=0), "teacher_loss": Term(teacher, weight=0)}
-        return Result({"mixed_loss": Term(mixed), **logged}, output)
+        terms = {"mixed_loss": Term(mixed), **logged}
+        if self._config.hidden_weight:
+            states = (
+                [scored_rows(each, batch.targets) for each in (*blocks, last.hidden)]
+                for blocks, last in ((ours, output), (theirs, taught))
+            )
+            terms["hidden_loss"] = Term(hidden_state_loss(*states), weight=self._config.hidden_weight)
+        return Result(terms, output)
+
+    def _compared_blocks(self, model: LanguageModel) -> list[nn.Module]:
+        return blocks_of(model) if self._config.hidden_weight else []
 
     def _divergence(self, logits: Tensor, teacher_hidden: Tensor) -> tuple[Tensor, Tensor]:
         config = self._config

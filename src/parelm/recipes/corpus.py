@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from parelm.core.errors import UserError
 from parelm.core.files import atomic
@@ -59,6 +60,11 @@ def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer) -> Bun
     return bundle if recipe.data.tokenizer.trim is None else trim_to(bundle, tokenizer)
 
 
+def trimmed_to_text(tokenizer: Tokenizer, train: Split, trim: int | Literal["used"]) -> Tokenizer:
+    texts = (piece.text for piece in train.first(_BPE_SAMPLE_CHARACTERS).pieces())
+    return trim_tokenizer(tokenizer, texts, None if trim == "used" else trim)
+
+
 def _make_tokenizer(recipe: Recipe, train: Split) -> Tokenizer:
     config = recipe.data.tokenizer
     source = config.source or next(iter(recipe.outside_models()), None)
@@ -71,8 +77,7 @@ def _make_tokenizer(recipe: Recipe, train: Split) -> Tokenizer:
             )
         if config.trim is None:
             return load_tokenizer(source)
-        texts = (piece.text for piece in train.first(_BPE_SAMPLE_CHARACTERS).pieces())
-        return trim_tokenizer(load_tokenizer(source), texts, None if config.trim == "used" else config.trim)
+        return trimmed_to_text(load_tokenizer(source), train, config.trim)
     if config.trim is not None:
         raise UserError("data.tokenizer.trim cuts a model's tokenizer. For a new one, set vocab_size.")
     if config.kind in ("auto", "bpe"):

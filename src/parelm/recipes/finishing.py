@@ -31,6 +31,7 @@ def finish_run(
         with atomic(folder.model) as draft:
             shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
     exports = _export(recipe, folder)
+    _check_budget(recipe, exports)
     originals, stages = _subjects(recipe, folder)
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         stores, (other_name, other) = dict(corpus.held_out), _other_text(recipe, Path(scratch))
@@ -38,7 +39,7 @@ def finish_run(
             stores["other"] = write_store(Path(scratch) / "tokens", other, corpus.tokenizer, OTHER_TOKENS)
         measurer = Measurer(stores, corpus.tokenizer, max_tokens, device, Path(scratch))
         report = measurer.report(originals, stages, exports, recipe.report.speed)
-    report["other_text"] = other_name
+    report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
     write_text(
         folder.path / "report.html",
         render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl"),
@@ -54,6 +55,15 @@ def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
         ]
     except MismatchError as error:
         raise RunError(f"{error} The model is saved. For its report, run again with 'export=[]'.") from error
+
+
+def _check_budget(recipe: Recipe, exports: list[dict[str, Any]]) -> None:
+    for export in exports:
+        if recipe.budget and export["format"] != "hf" and export["bytes"] > recipe.budget.size:
+            raise RunError(
+                f"{export['path']} has {export['bytes']:,} bytes, and budget.size is {recipe.budget.size:,}. "
+                "Lower gptq.size in a new run, or run again with 'budget=null' to accept the file."
+            )
 
 
 def _subjects(recipe: Recipe, folder: RunFolder) -> tuple[list[Subject], list[Subject]]:

@@ -52,8 +52,10 @@ def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
                     raise UserError(f"{method.kind} would undo earlier training. Use it only on a new model.")
             model = sharing_weights(model)
             models[stage.name] = model, check_order(stage.methods, reached)
-            for teacher in stage.objective.models():
-                models[teacher][0].check_context(recipe.context_of(stage), f"for {teacher}, the context")
+            teachers = {name: models[name][0] for name in stage.objective.models()}
+            for name, teacher in teachers.items():
+                teacher.check_context(recipe.context_of(stage), f"for {name}, the context")
+            stage.objective.check_models(model, teachers)
             _rehearse_stage(recipe, stage, model, corpus)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None

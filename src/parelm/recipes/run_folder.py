@@ -22,6 +22,7 @@ _FREE_TO_CHANGE: Any = {
     "logging": True,
     "export": True,
     "report": True,
+    "budget": True,
     "data": {"path", "valid", "test"},
 }
 
@@ -42,10 +43,7 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other processes. It must be new, empty, or a run folder."""
-        if self.path.is_file() or (not self._header.exists() and self._holds_other_files()):
-            raise UserError(
-                f"{self.path} holds other files, and is no parelm run. Give a new or empty --out."
-            )
+        self.check_usable()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / _LOCK).acquire(blocking=False)
@@ -62,6 +60,12 @@ class RunFolder:
                 remove(self.data)  # From a command that was refused before it trained.
             yield
 
+    def check_usable(self) -> None:
+        if self.path.is_file() or (not self._header.exists() and self._holds_other_files()):
+            raise UserError(
+                f"{self.path} holds other files, and is no parelm run. Give a new or empty --out."
+            )
+
     def _holds_other_files(self) -> bool:
         ours = (_LOCK, ".run.json.partial", ".DS_Store")
         return self.path.is_dir() and any(entry.name not in ours for entry in self.path.iterdir())
@@ -69,6 +73,10 @@ class RunFolder:
     @property
     def begun(self) -> bool:
         return RUN_FORMAT.read(self._header)["inputs"] is not None
+
+    def stored_recipe(self) -> Recipe | None:
+        """That of the run which has begun here, if one has."""
+        return load_recipe(self._recipe) if self._header.is_file() and self.begun else None
 
     def begin(self, recipe: Recipe, text: dict[str, str], models: dict[str, str]) -> None:
         """Tie the folder to this recipe, and to the fingerprints of its data and outside models."""

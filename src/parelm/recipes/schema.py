@@ -8,6 +8,7 @@ from parelm.core.config import Config, OneOrMany, ProperFraction
 from parelm.data.tokenizer_training import TokenizerConfig
 from parelm.exporters.exporting import ExportFormat
 from parelm.models.base import MODELS, ModelConfig
+from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import ReportConfig
 from parelm.training.checkpoints import CheckpointConfig
 from parelm.training.config import TrainingConfig
@@ -52,6 +53,7 @@ class Recipe(Config):
     data: DataConfig = DataConfig()
     stages: list[StageConfig] = Field(min_length=1)
     export: Annotated[list[ExportFormat], OneOrMany] = Field(default_factory=list)
+    budget: BudgetConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
     report: ReportConfig = ReportConfig()

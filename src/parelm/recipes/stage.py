@@ -62,22 +62,25 @@ class StageRunner:
             torch.cuda.reset_peak_memory_stats(self.device)
         start = recipe.start_of(index)
         facts = {}
-        if (
-            isinstance(start, str)
-            and stage.steps != 0
-            and any(method.phase > Phase.UPDATE for method in stage.methods)
-        ):
-            facts["before_recovery"] = self._scores_before_recovery(stage, start, context)
+        recovers = stage.steps != 0 and any(method.phase > Phase.UPDATE for method in stage.methods)
+        at_once = all(method.acts_at_once for method in stage.methods)
+        if isinstance(start, str) and recovers and not at_once:
+            facts["before_recovery"] = self._score(self._compressed_at_once(stage, start, context), context)
 
-        model = (
-            self._open(start).model
+        tokenizer = self.corpus.tokenizer
+        begun = (
+            self._open(start)
             if isinstance(start, str)
-            else start.build(self.corpus.tokenizer.vocab_size)
+            else Bundle(start.build(tokenizer.vocab_size), tokenizer, context)
         )
-        bundle = Bundle(model.to(self.device), self.corpus.tokenizer, context)
+        model = begun.model.to(self.device)
+        # A model that is not trained here still reads as much as it did.
+        bundle = Bundle(model, tokenizer, begun.context if stage.steps == 0 else context)
         stream = open_stream(stage, model, self.corpus, context, seed)
         clock = stage.clock(stream.batches_per_epoch, recipe.fit_steps)
         methods = MethodStack(model, stage.methods, self._method_setting(clock, context))
+        if isinstance(start, str) and recovers and at_once:
+            facts["before_recovery"] = self._score(bundle, context)
         objective = stage.objective.build(
             ObjectiveSetting(
                 clock, self.device, bundle.tokenizer, self.corpus.train, context, self._open, self.folder.data
@@ -124,11 +127,14 @@ class StageRunner:
 
         return MethodSetting(clock, batches, windows)
 
-    def _scores_before_recovery(self, stage: StageConfig, start: str, context: int) -> dict[str, Any]:
-        """On the validation text, with the stage's compression applied at once and no training."""
+    def _compressed_at_once(self, stage: StageConfig, start: str, context: int) -> Bundle:
+        """With the goal of each schedule reached in one step, and no training."""
         bundle = self._open(start)
         bundle.model.to(self.device)
         MethodStack(bundle.model, stage.methods, self._method_setting(Clock(total=0), context)).finalize()
+        return bundle
+
+    def _score(self, bundle: Bundle, context: int) -> dict[str, Any]:
         bundle.model.eval()
         return asdict(
             score(TorchRuntime(bundle), self.corpus.held_out["valid"], context, None, self.report_tokens)

@@ -59,6 +59,12 @@ def findings_of(report: dict[str, Any]) -> list[str]:
             lines.append(describe(row["gain"]))
         if row.get("run") is False:
             lines.append(f"{row['name']} was written but not run. To run it: pip install llama-cpp-python")
+    if budget := report.get("budget"):
+        lines += [
+            f"{row['name']} takes {row['bytes']:,} of the {budget['size']:,} bytes allowed."
+            for row in report["exports"]
+            if row["format"] != "hf"
+        ]
     if report["overall"] and report["overall"] not in [row.get("gain") for row in rows]:
         lines.append(f"In all, {describe(report['overall'])}")
     return lines

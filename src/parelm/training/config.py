@@ -22,6 +22,7 @@ class ValidationConfig(Config):
     max_tokens: TokenLimit = "auto"
     patience: PositiveInt | None = None  # Stop after this many validations without a new best.
     keep_best: bool = True
+    at_start: bool = False  # If so, the model as it came can be the best, and training can do it no harm.
 
 
 class TrainingConfig(Config):

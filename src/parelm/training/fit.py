@@ -41,6 +41,8 @@ def fit(
         return {"trainer": trainer.state_dict(), "validator": validator.state_dict()}
 
     with metrics, StageProgress(stage, clock) as progress, deferred_stop() as stop:
+        if validator.due_at_start:
+            metrics.add_validation(validator.validate())
         for step in () if validator.out_of_patience else trainer.steps():
             metrics.add_step(step)
             progress.add_step(step)

@@ -37,7 +37,7 @@ class MetricsLog:
 
     def __enter__(self) -> "MetricsLog":
         step = self._trainer.clock.step
-        self._drop_rows_after(step)
+        self._drop_rows_after(step or -1)  # No checkpoint is from step 0, but a validation may be.
         self._file = self._path.open("a", encoding="utf-8", buffering=1)
         if self._config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter

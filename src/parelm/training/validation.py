@@ -35,6 +35,11 @@ class Validator:
         return clock.finished or clock.step - self._last_step >= clock.interval(self._config.every)
 
     @property
+    def due_at_start(self) -> bool:
+        clock = self._trainer.clock
+        return self._config.at_start and clock.step == 0 and not clock.finished
+
+    @property
     def out_of_patience(self) -> bool:
         return self._config.patience is not None and self._since_best >= self._config.patience
 

@@ -1,0 +1,49 @@
+"""Least squares that keeps only as much of its fit as holds on tokens that it has not seen."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from parelm.layers.linear import linear
+
+_HELD_OUT = 8  # One token in so many, from the end of each batch.
+_RIDGE = 1e-5
+# What a direction must explain to count, relative to what it would explain of pure noise.
+_THRESHOLDS = (0.0, 0.01, 0.03, 0.1, 0.3, 0.6, 1.0, 1.5, 2.5, 5.0, 1e9)
+
+
+def summed_products(left: Tensor, right: Tensor) -> Tensor:
+    """leftᵀ·right, of [tokens, ...] each."""
+    columns = right.T.contiguous()
+    return linear(columns if left is right else left.T.contiguous(), columns)
+
+
+def regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """From batches of x [tokens, inputs] and y [tokens, outputs]: B with y ≈ x·Bᵀ, and the mean of x·xᵀ.
+
+    Each principal direction of x is shrunk by how little it explains, in the manner of James and Stein.
+    """
+    sums: list[Tensor] = []
+    energy, tokens = 0.0, 0
+    for x, y in batches:
+        cut = len(x) - len(x) // _HELD_OUT
+        parts = (x[:cut], y[:cut]), (x[cut:], y[cut:])
+        products = [summed_products(left, pair[0]) for pair in parts for left in pair]
+        sums = [old.add_(new) for old, new in zip(sums, products, strict=True)] if sums else products
+        energy, tokens = energy + float(y.square().sum()), tokens + len(x)
+    moments, cross, held_moments, held_cross = (each.cpu() for each in sums)
+    mean_moments = (sums[0] + sums[2]) / tokens
+    if not (mean_moments.isfinite().all() and cross.isfinite().all()):
+        return torch.zeros_like(sums[1]), mean_moments
+
+    # Inputs differ in size by orders of magnitude, which float32's eigenvectors would not survive.
+    unit = (moments.diagonal() + 1e-6 * moments.diagonal().median() + 1e-20).rsqrt()
+    values, vectors = torch.linalg.eigh(moments * unit * unit[:, None])
+    whitening = unit[:, None] * vectors * (values.clamp_min(0) + _RIDGE).rsqrt()
+    fit = cross @ whitening
+    explained = fit.square().sum(0).clamp_min(1e-30)
+    shrinks = (1 - torch.tensor(_THRESHOLDS)[:, None] * energy / tokens / explained).clamp_min(0)
+    spread = (fit.T @ fit) * (whitening.T @ held_moments @ whitening)
+    errors = ((shrinks @ spread) * shrinks).sum(1) - 2 * shrinks @ (fit * (held_cross @ whitening)).sum(0)
+    return ((fit * shrinks[errors.argmin()]) @ whitening.T).to(mean_moments.device), mean_moments

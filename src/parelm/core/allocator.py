@@ -1,0 +1,19 @@
+"""Spares a training process most of its page faults."""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Of glibc's mallopt.
+
+
+def reuse_memory() -> None:
+    """glibc hands each large tensor back to the kernel, which then has to clear it again page by page.
+
+    It changes the whole process, so only commands call it. Call it before PyTorch is imported.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        library = ctypes.CDLL(None)
+        library.mallopt(_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
+        library.mallopt(_TRIM_THRESHOLD, 1 << 30)
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for tensors above that.

@@ -1,0 +1,1 @@
+"""Plans the recipe that meets a budget of bytes and minutes."""

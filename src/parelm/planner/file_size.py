@@ -1,0 +1,69 @@
+"""How large a model's exported file would be, found by writing one."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from parelm.compression.gptq import GptqConfig
+from parelm.compression.stack import sharing_weights
+from parelm.exporters.gguf_file import write_gguf
+from parelm.exporters.onnx_file import write_onnx
+from parelm.layers.block_grid import BlockFormat
+from parelm.layers.formats import Quantized
+from parelm.layers.gguf_formats import GGUF_FORMATS
+from parelm.models.base import LanguageModel
+from parelm.models.folder import Bundle
+from parelm.models.record import record_of
+from parelm.models.weights import weights_of
+
+FileFormat = Literal["gguf", "onnx"]
+
+# ONNX Runtime has kernels for 4 and 8 bits, so any format between would take the room of the larger.
+CHOICES: dict[FileFormat, list[str]] = {"gguf": list(GGUF_FORMATS), "onnx": ["q4_0", "q8_0"]}
+_PADDING = 32  # The most that a tensor's alignment or header can grow by in another format.
+
+
+@dataclass(frozen=True)
+class TensorBytes:
+    """Of the matrices that can be quantized, each in its smallest format."""
+
+    tables: int
+    layers: int
+
+    @property
+    def total(self) -> int:
+        return self.tables + self.layers
+
+
+def _smallest_formats(model: LanguageModel, file_format: FileFormat) -> dict[str, BlockFormat]:
+    return GptqConfig(size=1 << 62, choices=CHOICES[file_format]).formats(model)
+
+
+def least_tensor_bytes(model: LanguageModel, file_format: FileFormat) -> TensorBytes:
+    weights, totals = weights_of(model), {True: 0, False: 0}
+    for name, number_format in _smallest_formats(model, file_format).items():
+        totals[weights[name].is_table] += number_format.byte_cost(*weights[name].matrix.shape)
+    return TensorBytes(tables=totals[True], layers=totals[False])
+
+
+@torch.no_grad()
+def overhead_bytes(bundle: Bundle, file_format: FileFormat) -> int:
+    """All else in the file: the tokenizer, the graph, and the tensors that stay floats. It zeroes the weights."""
+    model = sharing_weights(bundle.model)
+    weights, quantized = weights_of(model), record_of(model).quantized
+    quantized.clear()
+    formats = _smallest_formats(model, file_format)
+    for name, number_format in formats.items():
+        weights[name].parameter.zero_()
+        rows, columns = weights[name].matrix.shape
+        row = number_format.quantize(torch.zeros(1, columns))
+        quantized[name] = Quantized(number_format, row.codes, row.scales).take_rows(torch.zeros(rows).long())
+    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+        path = Path(scratch) / "model"
+        (write_gguf if file_format == "gguf" else write_onnx)(
+            Bundle(model, bundle.tokenizer, bundle.context), path
+        )
+        return path.stat().st_size - least_tensor_bytes(model, file_format).total + _PADDING * len(formats)

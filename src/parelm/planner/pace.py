@@ -1,0 +1,54 @@
+"""How long the steps of a plan take on this machine.
+
+Work is counted in forward passes of one token through one parameter, which are timed. What does not run on
+the device, such as packing and writing, is counted by the parameter. Both were fitted on two CPU cores.
+"""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from parelm.models.base import LanguageModel
+from parelm.models.weights import count_parameters
+
+# Passes for each token that a step is given.
+ROUNDING_PASSES = 5.0
+CUTTING_PASSES = 2.6  # Through the original.
+TRAINING_PASSES = 3.4
+
+_ROUNDING_SECONDS = 0.4e-6  # A parameter.
+_FILE_SECONDS = 0.12e-6  # A parameter, for each time that a model is saved, or loaded and measured.
+_SECONDS_OF_ANY_RUN = 15.0
+_DECODED_TOKENS = 400  # For a model's speed and sample in the report.
+
+
+@dataclass(frozen=True)
+class Pace:
+    forward: float  # Seconds for a token through a parameter, in a batch.
+    decoding: float  # The same for a token alone.
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: LanguageModel, context: int) -> "Pace":
+        def seconds(tokens: int) -> float:
+            ids = torch.arange(tokens, device=model.device)[None] % model.vocab_size
+            began = time.perf_counter()
+            float(model.target_log_probs(model(ids), ids).sum())  # Reading it waits for a GPU.
+            return (time.perf_counter() - began) / tokens / count_parameters(model)
+
+        return cls(min(seconds(context) for _ in range(2)), min(seconds(1) for _ in range(3)))
+
+    def seconds(self, parameters: int, tokens: float, passes: float = 1.0) -> float:
+        return self.forward * parameters * tokens * passes
+
+    def tokens(self, parameters: int, seconds: float, passes: float = 1.0) -> int:
+        return int(seconds / self.seconds(parameters, 1, passes))
+
+    def rounding(self, parameters: int, tokens: int) -> float:
+        return self.seconds(parameters, tokens, ROUNDING_PASSES) + _ROUNDING_SECONDS * parameters
+
+    def reporting(self, models: list[int], tokens: int) -> float:
+        """For models with these counts of parameters, each scored on `tokens` in all."""
+        each = self.forward * tokens + self.decoding * _DECODED_TOKENS + 2 * _FILE_SECONDS
+        return _SECONDS_OF_ANY_RUN + each * sum(models)

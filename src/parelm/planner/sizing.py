@@ -1,0 +1,101 @@
+"""Chooses the vocabulary and shape that a budget of bytes allows."""
+
+import bisect
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from parelm.compression.stack import sharing_weights
+from parelm.core.errors import UserError
+from parelm.core.units import format_bytes
+from parelm.data.splits import Split
+from parelm.data.tokenizer import Tokenizer
+from parelm.data.tokenizer_trimming import trim_tokenizer
+from parelm.models.folder import Bundle
+from parelm.models.vocabulary_trimming import trim_to
+from parelm.planner.file_size import FileFormat, least_tensor_bytes, overhead_bytes
+from parelm.planner.shapes import Cut, cuts_of
+from parelm.recipes.corpus import trimmed_to_text
+
+Trim = int | Literal["used"] | None
+
+_TABLE_SHARE = 1 / 3  # The most of the budget that a trimmed vocabulary may take.
+# A deep cut must be trained anew, and a smaller model trains further in the time. So it gets more bits.
+_MOST_EXTRA_BITS = 0.6
+
+
+@dataclass(frozen=True)
+class Sizing:
+    bundle: Bundle  # Of the chosen shape and vocabulary. Its values mean nothing.
+    trim: Trim
+    cut: Cut
+    overhead: int  # The bytes of the file that are no quantized matrix's.
+    least: int  # The file's size with each matrix in its smallest format.
+
+
+def choose_size(
+    original: Bundle, budget: int, file_format: FileFormat, trim_to_text: Split | None = None
+) -> Sizing:
+    """Rounding alone if that is enough; then trimming, if allowed; then a cut. It zeroes the model's weights."""
+    cuts = cuts_of(original.model)
+
+    def sized(bundle: Bundle, trim: Trim, cut: Cut) -> Sizing:
+        shaped = Bundle(cut.shape_of(bundle.model), bundle.tokenizer, bundle.context)
+        overhead = overhead_bytes(shaped, file_format)
+        return Sizing(
+            shaped, trim, cut, overhead, overhead + least_tensor_bytes(shaped.model, file_format).total
+        )
+
+    bare = None if trim_to_text is None else _bare(original)
+    smallest = sized(bare or original, bare and bare.tokenizer.vocab_size, cuts[-1])
+    if smallest.least > budget:
+        lower = " --specialize can go lower." if trim_to_text is None and _bare(original) else ""
+        raise UserError(
+            f"No {file_format} file of this model fits in {format_bytes(budget)}. The smallest reachable size is "
+            f"{format_bytes(smallest.least)} ({smallest.least} bytes). Raise --size.{lower}"
+        )
+    whole = sized(original, None, Cut())
+    if whole.least > budget and bare is not None and trim_to_text is not None:
+        tokenizer, trim = _vocabulary(original, trim_to_text, file_format, budget - smallest.least, budget)
+        whole = sized(_trimmed(original, tokenizer), trim, Cut())
+    if whole.least <= budget:
+        return whole
+
+    all_layers = least_tensor_bytes(whole.bundle.model, file_format).layers
+
+    def fits(cut: Cut) -> bool:
+        tensors = least_tensor_bytes(cut.shape_of(whole.bundle.model), file_format)
+        extra = _MOST_EXTRA_BITS * (1 - tensors.layers / all_layers) ** 2
+        return whole.overhead + tensors.total + extra * tensors.layers <= budget
+
+    chosen = sized(
+        whole.bundle, whole.trim, cuts[min(bisect.bisect_left(cuts, True, key=fits), len(cuts) - 1)]
+    )
+    return chosen if chosen.least <= budget else smallest
+
+
+def _trimmed(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
+    return trim_to(Bundle(sharing_weights(bundle.model), bundle.tokenizer, bundle.context), tokenizer)
+
+
+def _bare(bundle: Bundle) -> Bundle | None:
+    """With only bytes and special tokens, or None if this vocabulary cannot be trimmed."""
+    with suppress(UserError):
+        tokenizer = trim_tokenizer(bundle.tokenizer, [], None)
+        if tokenizer.vocab_size < bundle.tokenizer.vocab_size:
+            return _trimmed(bundle, tokenizer)
+    return None
+
+
+def _vocabulary(
+    bundle: Bundle, text: Split, file_format: FileFormat, spare: int, budget: int
+) -> tuple[Tokenizer, Trim]:
+    """All that the text uses, if that leaves room for the rest."""
+    used = trimmed_to_text(bundle.tokenizer, text, "used")
+    row_bytes = least_tensor_bytes(bundle.model, file_format).tables / bundle.tokenizer.vocab_size
+    most = trim_tokenizer(bundle.tokenizer, [], None).vocab_size + int(
+        min(spare / 2, _TABLE_SHARE * budget) / row_bytes
+    )
+    return (
+        (used, "used") if used.vocab_size <= most else (trimmed_to_text(bundle.tokenizer, text, most), most)
+    )
