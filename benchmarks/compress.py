@@ -1,18 +1,17 @@
 """`compress` on WikiText-2, beside a student that is trained as long with no teacher."""
 
-import time
-
 import parelm
 from parelm.recipes.loading import load_recipe
 
-from targets import arguments, at_least, at_most, finish, rows_of
+from targets import arguments, at_least, at_most, finish, rows_of, timed
 
 
 def main() -> None:
     args = arguments(__doc__, "compress")
-    began = time.perf_counter()
-    run = parelm.train("compress", args.overrides, data=args.data / "wikitext-2", out=args.out / "distilled")
-    print(f"The run took {(time.perf_counter() - began) / 60:.1f} minutes.")
+    with timed():
+        run = parelm.train(
+            "compress", args.overrides, data=args.data / "wikitext-2", out=args.out / "distilled"
+        )
     rows = rows_of(run)
     teacher, student, final = rows["teacher"], rows["student"], rows["model.gguf"]
 

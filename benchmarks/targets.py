@@ -4,14 +4,19 @@ import argparse
 import logging
 import os
 import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import parelm
 from parelm.cli.run_table import print_report
+from parelm.core.allocator import reuse_memory
 
 
-def arguments(description: str | None, name: str) -> argparse.Namespace:
+def arguments(description: str | None, name: str, cases: Sequence[str] = ()) -> argparse.Namespace:
+    """A benchmark with `cases` takes some of their names. Any other takes overrides."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--data", type=Path, default=os.environ.get("PARELM_DATA"), help="the data sets' folder"
@@ -19,13 +24,24 @@ def arguments(description: str | None, name: str) -> argparse.Namespace:
     parser.add_argument(
         "--out", type=Path, default=Path("runs") / name, help="finished runs in it are reused"
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="applied to every run")
+    if cases:
+        parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    else:
+        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="applied to every run")
     found = parser.parse_args()
     if found.data is None:
         parser.error("give --data, or set PARELM_DATA")
+    reuse_memory()  # As the commands do.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("parelm").setLevel(logging.INFO)
     return found
+
+
+@contextmanager
+def timed() -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    print(f"The run took {(time.perf_counter() - began) / 60:.1f} minutes.")
 
 
 def rows_of(run: parelm.Run) -> dict[str, dict[str, Any]]:
@@ -39,7 +55,7 @@ def at_least(what: str, value: float, target: float) -> bool:
 
 
 def at_most(what: str, value: float, target: float) -> bool:
-    return _verdict(value <= target, f"{what}: {value:.3f} (at most {target})")
+    return _verdict(value <= target, f"{what}: {value:.4f} (at most {target})")
 
 
 def _verdict(met: bool, line: str) -> bool:

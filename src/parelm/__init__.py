@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parelm.api import attach, evaluate, export, generate, load, stream, train
+    from parelm.api import attach, evaluate, export, generate, load, shrink, stream, train
     from parelm.compression.attachment import Attachment
     from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
     from parelm.core.errors import RunError, UserError
@@ -51,6 +51,7 @@ __all__ = [
     "load",
     "load_weights",
     "save_weights",
+    "shrink",
     "stream",
     "train",
 ]

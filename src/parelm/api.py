@@ -25,7 +25,8 @@ from parelm.exporters.exporting import Export, check_export, export_bundle
 from parelm.models.folder import Bundle
 from parelm.models.loading import load_bundle
 from parelm.models.record import record_of
-from parelm.recipes.loading import RecipeSource, load_recipe
+from parelm.planner.shrinking import Request, shrink_model
+from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe
 from parelm.recipes.overrides import parse_assignments
 from parelm.recipes.runner import Run, run_recipe
 
@@ -53,10 +54,7 @@ def train(
     `overrides` is `{"optimizer.lr": 1e-3}` or `["optimizer.lr=1e-3"]`. The rest are `parelm train`'s flags.
     """
     pairs = list(overrides.items()) if isinstance(overrides, Mapping) else parse_assignments(overrides)
-    paths = {"data.path": data, "data.valid": valid, "data.test": test}
-    pairs += [
-        (key, str(Path(path).expanduser().absolute())) for key, path in paths.items() if path is not None
-    ]
+    pairs += [(f"data.{key}", path) for key, path in _text_paths(data, valid, test).items()]
     flags = {
         "data.text_field": text_field,
         "seed": seed,
@@ -67,6 +65,43 @@ def train(
     pairs += [(key, value) for key, value in flags.items() if value is not None]
     loaded = load_recipe(recipe, pairs, None if model is None else os.fspath(model))
     return run_recipe(loaded, Path(out).expanduser())
+
+
+def shrink(
+    model: StrPath,
+    *,
+    data: StrPath,
+    size: int | str,
+    out: StrPath,
+    specialize: bool = False,
+    minutes: float = 25.0,
+    format: str | None = None,
+    valid: StrPath | None = None,
+    test: StrPath | None = None,
+    text_field: str | None = None,
+    seed: int = 0,
+    device: str = "auto",
+) -> Run:
+    """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"` or `"30%"`.
+
+    The same call again resumes it. The other arguments are `parelm shrink`'s flags.
+    """
+    request = {
+        "model": lasting_name(os.fspath(model)),
+        "data": {**_text_paths(data, valid, test), "text_field": text_field},
+        "size": size,
+        "specialize": specialize,
+        "minutes": minutes,
+        "format": format,
+        "seed": seed,
+        "device": device,
+    }
+    return shrink_model(parse(Request, request, "options"), Path(out).expanduser())
+
+
+def _text_paths(data: StrPath | None, valid: StrPath | None, test: StrPath | None) -> dict[str, str]:
+    paths = {"path": data, "valid": valid, "test": test}
+    return {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path is not None}
 
 
 def load(model: StrPath, *, device: str = "cpu") -> Bundle:

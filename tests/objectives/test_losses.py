@@ -3,11 +3,13 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import parelm
 from parelm.compression.base import Method
 from parelm.core.clock import Clock
 from parelm.data.streams import IGNORED, Batch
 from parelm.models import base
 from parelm.models.base import LinearHead
+from parelm.models.blocks import outputs_of
 from parelm.objectives.causal import Causal
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient
 from parelm.objectives.distill import Distill, DistillConfig, divergence_with_gradient
@@ -81,7 +83,9 @@ def test_distillation_equals_the_textbook_loss(divergence, temperature, linear_h
     assert torch.allclose(gradients, expected_gradients, atol=1e-5)
 
 
-@pytest.mark.parametrize("objective", [Causal, distill])
+@pytest.mark.parametrize(
+    "objective", [Causal, distill, lambda: distill(tiny.model(layers=3), hidden_weight=1)]
+)
 def test_accumulating_unequal_batches_changes_nothing(objective):
     """Pitfall 17."""
     model, whole = tiny.model(), ragged_batch()
@@ -148,3 +152,31 @@ def test_all_logits_are_never_held_at_once(distilled):
     with LargestTensor() as largest:
         step(model, objective, tiny.batch(rows=8, length=64))
     assert 0 < largest.elements < 8 * 64 * 1000 / 8
+
+
+@pytest.mark.parametrize("layers", [2, 3])
+def test_the_hidden_loss_equals_a_naive_loop(layers):
+    model, teacher, batch = tiny.model(), tiny.model(seed=1, layers=layers), ragged_batch()
+    values, _ = step(model, distill(teacher, hidden_weight=2), batch)
+
+    def states(network):
+        with outputs_of(network.blocks) as found:
+            last = network(batch.inputs).hidden
+        return [each[batch.targets != IGNORED] for each in (*found, last)]
+
+    ours, theirs = states(model), states(teacher)
+    total = 0
+    for index, state in enumerate(ours):
+        others = theirs[-1:] if index == 2 else theirs[index : index + 1] if layers == 2 else theirs[:-1]
+        total += (
+            torch.stack([2 - 2 * functional.cosine_similarity(state, each) for each in others]).amin(0).mean()
+        )
+    assert torch.allclose(values["hidden_loss"], total / 3, atol=1e-5)
+    assert torch.allclose(values["loss"], values["mixed_loss"] + 2 * values["hidden_loss"])
+
+
+def test_hidden_states_of_two_widths_are_refused_before_training(text, tmp_path):
+    objective = {"kind": "distill", "teacher": "base", "hidden_weight": 1}
+    recipe = tiny.recipe({"model": tiny.MODEL | {"width": 64}, "objective": objective, "steps": 1})
+    with pytest.raises(parelm.UserError, match="64 and 32 wide"):
+        parelm.train(recipe, data=text, out=tmp_path)

@@ -18,7 +18,7 @@ _STAGES = {
     "method:calibrated_pruning": {
         "methods": [{"kind": "calibrated_pruning", "sparsity": 0.5, "tokens": 256}]
     },
-    "method:gptq": {"methods": [{"kind": "gptq", "format": "iq4_nl", "tokens": 256}]},
+    "method:gptq": {"methods": [{"kind": "gptq", "size": "13kB", "tokens": 256}]},
     "method:structured": {
         "methods": [{"kind": "structured", "layers": 0.5, "heads": 0.5, "ffn": 0.5, "tokens": 64}]
     },
@@ -50,7 +50,10 @@ _STAGES = {
     **{f"model:{kind}": {"model": settings | {"dropout": 0.1}} for kind, settings in tiny.STATEFUL.items()},
     "method:gradual_magnitude": {"methods": [PRUNE]},
     "method:qat": {"methods": [PRUNE, {"kind": "qat", "bits": 4}]},
-    "objective:distill": {"objective": {"kind": "distill", "teacher": "base", "final_weight": 0.1}},
+    "objective:distill": {
+        "objective": {"kind": "distill", "teacher": "base", "final_weight": 0.1, "hidden_weight": 1},
+        "validation": {"every": 3, "at_start": True},
+    },
     "model:transformer": {"model": tiny.MODEL | {"dropout": 0.1}, "accumulation": 2, "sampling": "random"},
     "model:huggingface": {"model": {"kind": "huggingface", "config": tiny.FAMILIES["gpt2"]}},
 }

@@ -26,6 +26,12 @@ def test_patience_stops_and_the_best_model_is_kept_across_a_resume(overfitting, 
     assert stage["valid"]["loss"] == pytest.approx(losses[best])
 
 
+def test_a_model_that_training_only_harms_is_kept_as_it_came(overfitting, tmp_path):
+    harm = {"steps": 8, "optimizer": {"lr": 0.02}, "validation": {"every": 4, "at_start": True}}
+    base, harmed = parelm.train(tiny.recipe(harm), data=overfitting, out=tmp_path / "run").report["stages"]
+    assert (harmed["training"]["kept_step"], harmed["valid"]) == (0, base["valid"])
+
+
 def test_a_model_partway_up_the_ramp_is_never_the_best(overfitting, tmp_path):
     recipe = tiny.recipe(steps=20, methods=[examples.PRUNE], validation={"every": 1, "patience": 2})
     stage = parelm.train(recipe, data=overfitting, out=tmp_path / "run").report["stages"][0]

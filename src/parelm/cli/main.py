@@ -61,6 +61,7 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": training.demo,
     "train": training.train,
+    "shrink": training.shrink,
     "eval": using.evaluate,
     "generate": using.generate,
     "export": using.export,

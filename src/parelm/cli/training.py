@@ -1,4 +1,4 @@
-"""The commands that train: demo, train and recipes."""
+"""The commands that train: demo, train, shrink and recipes."""
 
 import tempfile
 from pathlib import Path
@@ -7,12 +7,15 @@ from typing import Annotated
 import typer
 
 import parelm
-from parelm.cli.options import Json, TextField
+from parelm.cli.options import Device, Json, TextField
 from parelm.cli.output import print_json, print_table
 from parelm.cli.run_table import print_report
+from parelm.core.allocator import reuse_memory
 from parelm.recipes.builtins import builtin_names, builtin_summary, builtin_text
 
 Steps = Annotated[int | None, typer.Option(help="Fit every stage and its schedules into this many steps.")]
+Valid = Annotated[str | None, typer.Option(help="The validation text.")]
+Test = Annotated[str | None, typer.Option(help="The test text, scored once at the end.")]
 
 
 def _show(run: "parelm.Run", as_json: bool) -> None:
@@ -28,6 +31,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run the whole pipeline, offline, on text that ships with Python."""
+    reuse_memory()
     from parelm.data.python_reference import write_python_reference
     from parelm.recipes.demo import DEMO_OVERRIDES
 
@@ -45,8 +49,8 @@ def train(
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-3.")
     ] = None,
     data: Annotated[str | None, typer.Option(help="A file, a folder or a quoted glob.")] = None,
-    valid: Annotated[str | None, typer.Option(help="The validation text.")] = None,
-    test: Annotated[str | None, typer.Option(help="The test text, scored once at the end.")] = None,
+    valid: Valid = None,
+    test: Test = None,
     text_field: TextField = None,
     model: Annotated[str | None, typer.Option(help="Start from this folder or Hugging Face model.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the weights, the data order and dropout.")] = None,
@@ -58,6 +62,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Run a recipe. The same command again resumes it."""
+    reuse_memory()
     run = parelm.train(
         recipe,
         overrides or [],
@@ -71,6 +76,51 @@ def train(
         device=device,
         steps=steps,
         save_every=save_every,
+    )
+    _show(run, as_json)
+
+
+def shrink(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A model or run folder, or a Hugging Face name or folder.")
+    ],
+    data: Annotated[
+        str, typer.Option(help="Text like that which it will read: a file, a folder or a quoted glob.")
+    ],
+    size: Annotated[
+        str, typer.Option(help="The most that the file may take: 80MB, or 30% of the model's files.")
+    ],
+    out: Annotated[Path, typer.Option(help="The run folder.")],
+    specialize: Annotated[
+        bool,
+        typer.Option("--specialize", help="Also learn from the text, and give up what it does not need."),
+    ] = False,
+    minutes: Annotated[float, typer.Option(help="The most time to take.")] = 25.0,
+    file_format: Annotated[
+        str | None, typer.Option("--format", help="gguf or onnx. By default gguf, if it can hold the model.")
+    ] = None,
+    valid: Valid = None,
+    test: Test = None,
+    text_field: TextField = None,
+    seed: Annotated[int, typer.Option(help="Seeds the choice and order of the text.")] = 0,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Make the best model that fits a size. The same command again resumes it."""
+    reuse_memory()
+    run = parelm.shrink(
+        model,
+        data=data,
+        size=size,
+        out=out,
+        specialize=specialize,
+        minutes=minutes,
+        format=file_format,
+        valid=valid,
+        test=test,
+        text_field=text_field,
+        seed=seed,
+        device=device,
     )
     _show(run, as_json)
 

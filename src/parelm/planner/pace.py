@@ -10,17 +10,17 @@ from dataclasses import dataclass
 import torch
 
 from parelm.models.base import LanguageModel
-from parelm.models.weights import count_parameters
+from parelm.models.weights import count_parameters, weights_of
 
 # Passes for each token that a step is given.
-ROUNDING_PASSES = 5.0
+ROUNDING_PASSES = 4.0
 CUTTING_PASSES = 2.6  # Through the original.
-TRAINING_PASSES = 3.4
+TRAINING_PASSES = 3.8
 
-_ROUNDING_SECONDS = 0.4e-6  # A parameter.
-_FILE_SECONDS = 0.12e-6  # A parameter, for each time that a model is saved, or loaded and measured.
-_SECONDS_OF_ANY_RUN = 15.0
-_DECODED_TOKENS = 400  # For a model's speed and sample in the report.
+_ROUNDING_SECONDS = 0.5e-6  # A parameter.
+_FACTORING_PASSES = 21  # For each input of the widest layer, whatever the tokens.
+_FILE_SECONDS = 0.06e-6  # A parameter, to save a model and to load and inspect it.
+_DECODED_TOKENS = 300  # For a model's speed and sample in the report.
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,15 @@ class Pace:
     def tokens(self, parameters: int, seconds: float, passes: float = 1.0) -> int:
         return int(seconds / self.seconds(parameters, 1, passes))
 
-    def rounding(self, parameters: int, tokens: int) -> float:
-        return self.seconds(parameters, tokens, ROUNDING_PASSES) + _ROUNDING_SECONDS * parameters
+    def rounding(self, model: LanguageModel) -> float:
+        """What calibrated rounding takes besides its passes over the text."""
+        widest, parameters = (
+            max(each.matrix.shape[1] for each in weights_of(model).values() if each.parameter.ndim > 1),
+            count_parameters(model),
+        )
+        return self.seconds(parameters, widest, _FACTORING_PASSES) + _ROUNDING_SECONDS * parameters
 
     def reporting(self, models: list[int], tokens: int) -> float:
         """For models with these counts of parameters, each scored on `tokens` in all."""
-        each = self.forward * tokens + self.decoding * _DECODED_TOKENS + 2 * _FILE_SECONDS
-        return _SECONDS_OF_ANY_RUN + each * sum(models)
+        each = self.forward * tokens + self.decoding * _DECODED_TOKENS + _FILE_SECONDS
+        return each * sum(models)

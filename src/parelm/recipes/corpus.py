@@ -15,7 +15,7 @@ from parelm.data.tokenizer_trimming import trim_tokenizer
 from parelm.models.folder import Bundle
 from parelm.models.loading import load_bundle, load_tokenizer
 from parelm.models.vocabulary_trimming import trim_to
-from parelm.recipes.schema import Recipe
+from parelm.recipes.schema import DataConfig, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,7 @@ class Corpus:
     held_out: dict[str, TokenStore]  # `valid`, and `test` if there is one.
 
 
-def splits_of(recipe: Recipe) -> dict[str, Split]:
-    data = recipe.data
+def splits_of(data: DataConfig) -> dict[str, Split]:
     if data.path is None:
         raise UserError("There is no text to train on. Give --data with a file, a folder or a quoted glob.")
     return find_splits(data.path, data.valid, data.test, data.text_field, data.hold_out)

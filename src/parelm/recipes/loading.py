@@ -22,15 +22,17 @@ def load_recipe(
     """`model` replaces the first stage's model, and brings its tokenizer."""
     values = _plain_values(source)
     if model is not None:
-        apply_override(
-            values,
-            "stages.0.model",
-            str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model,
-        )
+        apply_override(values, "stages.0.model", lasting_name(model))
         apply_override(values, "data.tokenizer", {"kind": "model"})
     for key, value in overrides:
         apply_override(values, key, value)
     return parse(Recipe, values, "recipe")
+
+
+def lasting_name(model: str) -> str:
+    """A folder's whole path, so that a stored recipe finds it from anywhere. A hub name stays as it is."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else model
 
 
 def _plain_values(source: RecipeSource) -> dict[str, Any]:

@@ -81,9 +81,17 @@ class RunFolder:
     def begin(self, recipe: Recipe, text: dict[str, str], models: dict[str, str]) -> None:
         """Tie the folder to this recipe, and to the fingerprints of its data and outside models."""
         remove(self.report)
-        write_text(
-            self._recipe, yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        )
+        values = recipe.model_dump(mode="json")
+        values["stages"] = [
+            {"name": None, "model": None} | stage for stage in values["stages"]
+        ]  # Those first.
+        style: dict[str, Any] = {
+            "sort_keys": False,
+            "allow_unicode": True,
+            "default_flow_style": None,
+            "width": 110,
+        }
+        write_text(self._recipe, yaml.safe_dump(values, **style))
         RUN_FORMAT.write(self._header, {"inputs": {"text": text, "model": models}})
 
     def check_recipe(self, recipe: Recipe) -> None:

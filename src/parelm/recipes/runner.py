@@ -33,7 +33,7 @@ class Run:
 def run_recipe(recipe: Recipe, out: Path) -> Run:
     device = choose_device(recipe.device)
     choose_precision(recipe.precision, device)
-    splits = splits_of(recipe)
+    splits = splits_of(recipe.data)
     inputs = {name: split.fingerprint() for name, split in splits.items()}
     folder = RunFolder(out)
     with folder.claimed():

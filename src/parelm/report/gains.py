@@ -4,7 +4,7 @@ from typing import Any
 
 from parelm.evaluation.speed import Rate
 
-_SAME_SIZE = 0.02
+_SAME_SIZE = 0.05
 
 
 def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,46 @@
+"""`shrink` on two pretrained models, against the best file of each size from llama.cpp's own quantizer."""
+
+from typing import NamedTuple
+
+import parelm
+
+from passages import bits_per_byte
+from targets import arguments, at_most, finish, rows_of, timed
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+TEXTS = {"WikiText": "wikitext-2-raw/test.txt", "Shakespeare": "tinyshakespeare/input.txt"}
+MINUTES = 8
+
+
+class Case(NamedTuple):
+    model: str
+    megabytes: int
+    targets: dict[str, float]  # Bits per byte. Each is below llama.cpp's best, which docs/results.md lists.
+
+
+CASES = {
+    "smollm-92": Case(SMOLLM, 92, {"WikiText": 1.127, "Shakespeare": 1.504}),
+    "smollm-78": Case(SMOLLM, 78, {"WikiText": 1.141, "Shakespeare": 1.538}),
+    "distilgpt2-61": Case("distilbert/distilgpt2", 61, {"WikiText": 1.363, "Shakespeare": 1.956}),
+}
+
+
+def main() -> None:
+    args = arguments(__doc__, "shrink", list(CASES))
+    verdicts = []
+    for name in args.cases:
+        model, megabytes, targets = CASES[name]
+        text, out = args.data / "wikitext-2-raw/valid.txt", args.out / name
+        with timed():
+            rows_of(parelm.shrink(model, data=text, size=f"{megabytes}MB", minutes=MINUTES, out=out))
+        file = out / "model.gguf"
+        verdicts.append(at_most(f"{name}: MB", file.stat().st_size / 1e6, megabytes))
+        for title, target in targets.items():
+            verdicts.append(
+                at_most(f"{name}: {title}", bits_per_byte(file, args.data / TEXTS[title]), target)
+            )
+    finish(*verdicts)
+
+
+if __name__ == "__main__":
+    main()

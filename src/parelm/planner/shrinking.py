@@ -1,0 +1,128 @@
+"""`shrink`: from a model, some text and a budget to a recipe, and then its run."""
+
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveFloat
+
+from parelm.core.config import Config, parse
+from parelm.core.devices import choose_device
+from parelm.core.errors import UserError
+from parelm.core.units import format_bytes
+from parelm.data.splits import Split
+from parelm.data.tokenizer import Tokenizer
+from parelm.exporters.exporting import check_export
+from parelm.models.folder import Bundle
+from parelm.models.loading import load_bundle, weight_bytes
+from parelm.models.weights import count_parameters
+from parelm.planner.file_size import FileFormat
+from parelm.planner.sizing import choose_size
+from parelm.planner.stages import Original, Timetable
+from parelm.recipes.budget import BudgetConfig
+from parelm.recipes.corpus import splits_of
+from parelm.recipes.run_folder import RunFolder
+from parelm.recipes.runner import Run, run_recipe
+from parelm.recipes.schema import DataConfig, Recipe
+
+log = logging.getLogger(__name__)
+
+_CONTEXT = 512
+_SAMPLE_CHARACTERS = 200_000
+_COUNTED_CHARACTERS = 200_000_000
+_FEWEST_WINDOWS = 8
+_SHORTEST_CONTEXT = 8
+
+
+class Request(Config):
+    model: str
+    data: DataConfig
+    size: int | str
+    specialize: bool
+    minutes: PositiveFloat
+    format: FileFormat | None
+    seed: NonNegativeInt
+    device: str
+
+    def budget(self) -> BudgetConfig:
+        size = self.size
+        if isinstance(size, str) and size.strip().endswith("%"):
+            with suppress(ValueError, OverflowError):
+                size = int(float(size.strip()[:-1]) / 100 * weight_bytes(self.model))
+        return parse(
+            BudgetConfig, {"size": size, "minutes": self.minutes, "specialize": self.specialize}, "budget"
+        )
+
+
+def shrink_model(request: Request, out: Path) -> Run:
+    folder = RunFolder(out)
+    folder.check_usable()
+    stored = folder.stored_recipe()
+    return run_recipe(plan(request) if stored is None else _resumed(stored, request, out), out)
+
+
+def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
+    """A plan depends on timings, so a run keeps the one that it began with."""
+    asked = (
+        request.model,
+        request.budget(),
+        request.seed,
+        [request.format] if request.format else stored.export,
+    )
+    if asked != (stored.stages[0].model, stored.budget, stored.seed, stored.export):
+        raise UserError(f"{out} holds a run with another model, budget, format or seed. Give a new --out.")
+    text = request.data.model_dump(include={"path", "valid", "test", "text_field"})
+    return stored.model_copy(update={"device": request.device, "data": stored.data.model_copy(update=text)})
+
+
+def plan(request: Request) -> Recipe:
+    began, device = time.monotonic(), choose_device(request.device)
+    train = splits_of(request.data)["train"]
+    bundle = load_bundle(request.model)
+    budget, file_format = request.budget(), _file_format(bundle, request.format)
+    text_tokens = _count_tokens(train, bundle.tokenizer)
+    context = min(_CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS))
+    original = Original.measured(request.model, bundle.model.to(device), context)
+    bundle.model.cpu()
+    sizing = choose_size(bundle, budget.size, file_format, train if request.specialize else None)
+    timetable = Timetable(
+        original, sizing, budget, text_tokens, 60 * request.minutes - (time.monotonic() - began)
+    )
+    values: dict[str, Any] = {
+        "seed": request.seed,
+        "device": request.device,
+        "data": request.data.model_dump()
+        | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim}},
+        "stages": timetable.stages(file_format),
+        "export": [file_format],
+        "budget": budget,
+        "report": {"max_tokens": timetable.scored_tokens},
+    }
+    log.info(
+        "Plan for %s: %s; %s of %s parameters and %s of %s tokens stay",
+        format_bytes(budget.size),
+        ", then ".join(stage["name"] for stage in values["stages"]),
+        *(f"{count:,}" for count in (count_parameters(sizing.bundle.model), original.parameters)),
+        *(f"{each.tokenizer.vocab_size:,}" for each in (sizing.bundle, bundle)),
+    )
+    return parse(Recipe, values, "plan")
+
+
+def _file_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
+    if asked is None:
+        try:
+            check_export(bundle, "gguf")
+        except UserError as reason:
+            log.info("The file will be ONNX. %s", reason)
+            asked = "onnx"
+    check_export(bundle, asked or "gguf")
+    return asked or "gguf"
+
+
+def _count_tokens(text: Split, tokenizer: Tokenizer) -> int:
+    """Estimated from its beginning."""
+    sample = [piece.text for piece in text.first(_SAMPLE_CHARACTERS).pieces()]
+    characters = sum(len(piece.text) for piece in text.first(_COUNTED_CHARACTERS).pieces())
+    return sum(map(len, tokenizer.encode_batch(sample))) * characters // max(1, sum(map(len, sample)))

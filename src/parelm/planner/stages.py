@@ -1,0 +1,157 @@
+"""Shares the time out among the steps that a shape needs, as a recipe's stages."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from parelm.models.base import LanguageModel
+from parelm.models.weights import count_parameters, weights_of
+from parelm.planner.file_size import CHOICES, FileFormat
+from parelm.planner.pace import CUTTING_PASSES, ROUNDING_PASSES, TRAINING_PASSES, Pace
+from parelm.planner.sizing import Sizing
+from parelm.recipes.budget import BudgetConfig
+
+log = logging.getLogger(__name__)
+
+Stage = dict[str, Any]
+
+_PLANNED_SHARE = 0.92  # Of the time. The rest covers errors in the estimates.
+_SECONDS_OF_ANY_RUN = 15.0
+_FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on.
+_MOST_SCORED_TOKENS = 50_000
+_STEP_TOKENS = 1024
+_MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
+_MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outputs are harder to overfit.
+_FEWEST_STEPS = 10
+_VALIDATIONS = 4
+# With fewer tokens for each parameter, training gains next to nothing over calibrated rounding.
+_WORTHWHILE_RECOVERY = 1 / 100
+_TRAINING_BYTES = (
+    40  # A parameter: weights, gradients, AdamW's state, the unrounded and best copies, a teacher.
+)
+# AdamW's rate, relative to the typical weight. Models differ tenfold in that.
+_REBUILDING_RATE, _TUNING_RATE = 4e-3, 1e-3
+
+
+@dataclass(frozen=True)
+class Original:
+    """What planning needs of the model, taken before sizing spoils its weights."""
+
+    source: str
+    parameters: int
+    typical_weight: float
+    context: int
+    device: torch.device
+    pace: Pace
+
+    @classmethod
+    def measured(cls, source: str, model: LanguageModel, context: int) -> "Original":
+        matrices = [each.matrix for each in weights_of(model).values() if each.parameter.ndim > 1]
+        sizes = torch.stack([each.square().mean().sqrt() for each in matrices if each.numel()])
+        return cls(
+            source,
+            count_parameters(model),
+            float(sizes.median()),
+            context,
+            model.device,
+            Pace.of(model, context),
+        )
+
+
+class Timetable:
+    """Each step takes its share of the seconds that are left, and training takes what remains."""
+
+    def __init__(
+        self, original: Original, sizing: Sizing, budget: BudgetConfig, text_tokens: int, seconds: float
+    ) -> None:
+        self._original, self._sizing, self._budget, self._text_tokens = original, sizing, budget, text_tokens
+        self._pace, self._parameters = original.pace, count_parameters(sizing.bundle.model)
+        self._trains_first = bool(sizing.cut) or budget.specialize
+        self._seconds = self._left = _PLANNED_SHARE * seconds
+        # The original, each stage and the file are scored on up to three texts.
+        reported = [original.parameters, *[self._parameters] * (2 + self._trains_first)]
+        affordable = self._pace.tokens(sum(reported), 0.08 * self._seconds, passes=3)
+        self.scored_tokens = min(_MOST_SCORED_TOKENS, max(2 * original.context, affordable))
+        self._left -= _SECONDS_OF_ANY_RUN + self._pace.reporting(reported, 3 * self.scored_tokens)
+
+    def stages(self, file_format: FileFormat) -> list[Stage]:
+        original, cut = self._original, self._sizing.cut
+        self._left -= self._pace.rounding(self._sizing.bundle.model)
+        tokens = self._calibration(self._parameters, 0.06 if self._trains_first else 1.0, ROUNDING_PASSES)
+        size = self._budget.size - self._sizing.overhead
+        rounding = {"kind": "gptq", "size": size, "choices": CHOICES[file_format], "tokens": tokens}
+        stages: list[Stage] = [{"name": "round", "methods": [rounding], "steps": 0}]
+        if self._trains_first:
+            first: Stage = {"name": "cut" if cut else "tune"}
+            if cut:
+                tokens = self._calibration(original.parameters, 0.2, CUTTING_PASSES)
+                first["methods"] = [cut.method() | {"tokens": tokens}]
+            removed = 1 - self._parameters / original.parameters
+            rate = _TUNING_RATE + (_REBUILDING_RATE - _TUNING_RATE) * removed * bool(cut)
+            teacher = None if self._budget.specialize else original.source
+            stages.insert(0, first | self._training(teacher, rate))
+        if self._left < -(1 - _PLANNED_SHARE) * self._seconds:
+            log.warning(
+                "Even the shortest plan takes about %.1f minutes more than were given", -self._left / 60
+            )
+        self._left -= self._pace.reporting([self._parameters], 3 * self.scored_tokens)
+        if self._recovery_is_worthwhile():
+            teacher = stages[0]["name"] if self._budget.specialize else original.source
+            stages.append({"name": "recover", **self._training(teacher, _TUNING_RATE)})
+        stages[0]["model"] = original.source
+        return stages
+
+    def _calibration(self, parameters: int, share: float, passes: float) -> int:
+        """The tokens that a share of the time left pays for."""
+        affordable = self._pace.tokens(parameters, share * self._left, passes)
+        tokens = _FEWEST_TOKENS * max(1, min(_MOST_TOKENS, self._text_tokens, affordable) // _FEWEST_TOKENS)
+        self._left -= self._pace.seconds(parameters, tokens, passes)
+        return tokens
+
+    def _affordable_tokens(self, teacher_parameters: int) -> int:
+        return self._pace.tokens(round(TRAINING_PASSES * self._parameters + teacher_parameters), self._left)
+
+    def _recovery_is_worthwhile(self) -> bool:
+        device = self._original.device
+        memory = (
+            torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+        )
+        tokens = min(
+            self._affordable_tokens(self._original.parameters), _MOST_EPOCHS[False] * self._text_tokens
+        )
+        return (
+            tokens >= _WORTHWHILE_RECOVERY * self._parameters and _TRAINING_BYTES * self._parameters < memory
+        )
+
+    def _training(self, teacher: str | None, rate: float) -> Stage:
+        """For all the time that is left, unless the text is used up sooner."""
+        context = self._original.context
+        self._left -= self._pace.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
+        affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
+        useful = _MOST_EPOCHS[teacher is None] * self._text_tokens
+        rows = math.ceil(max(_STEP_TOKENS, min(affordable, useful) / _MOST_STEPS) / context)
+        length: Stage = {"minutes": round(self._left / 60, 2)}
+        if affordable < _FEWEST_STEPS * rows * context or length["minutes"] <= 0:
+            length, self._left = {"steps": 0}, min(0.0, self._left)
+        elif useful < affordable / 2:  # Steps make the run repeatable, where they are sure to fit the time.
+            length = {"steps": max(_FEWEST_STEPS, useful // (rows * context))}
+            self._left *= 1 - 2 * useful / affordable
+        else:
+            length["minutes"] = max(0.01, round(length["minutes"] * min(1.0, useful / affordable), 2))
+            self._left -= 60 * length["minutes"]
+        distill = {"kind": "distill", "teacher": teacher, "weight": 1.0, "hidden_weight": 1.0}
+        return {
+            "objective": "causal" if teacher is None else distill,
+            **length,
+            "batch_size": rows,
+            "optimizer": {"kind": "adamw", "lr": float(f"{rate * self._original.typical_weight:.2g}")},
+            "validation": {
+                "every": f"{100 // _VALIDATIONS}%",
+                "max_tokens": self.scored_tokens,
+                "at_start": True,
+            },
+        }

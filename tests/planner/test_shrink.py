@@ -1,0 +1,166 @@
+"""`shrink` meets its budget. Pitfalls 3 and 4."""
+
+import re
+
+import pytest
+import yaml
+
+import parelm
+from parelm.core.errors import RunError, UserError
+from parelm.core.units import parse_bytes
+from parelm.exporters.gguf_file import write_gguf
+from parelm.exporters.onnx_file import write_onnx
+from parelm.models.weights import count_parameters
+from parelm.planner.file_size import CHOICES
+from parelm.planner.shapes import cuts_of
+from parelm.planner.sizing import choose_size
+from parelm.recipes.loading import load_recipe
+
+from support import tiny, training
+
+SHAPE = {"layers": 3, "width": 64, "ffn_width": 192}
+
+
+@pytest.fixture(scope="module")
+def original(text, tmp_path_factory):
+    recipe = tiny.recipe(model=tiny.MODEL | SHAPE, steps=60)
+    recipe["data"]["context"] = 32
+    return parelm.train(recipe, data=text, out=tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture(scope="module")
+def short_text(tmp_path_factory):
+    """It lacks some of the original's words."""
+    path = tmp_path_factory.mktemp("short") / "story.txt"
+    path.write_text(tiny.story(150, seed=3).replace("Our teacher", "Nobody"), encoding="utf-8")
+    return path
+
+
+def shrink(model, text, out, size, **options):
+    return parelm.shrink(model, data=text, size=size, out=out, **{"minutes": 1, "device": "cpu"} | options)
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def smallest_size(model, text, out, **options):
+    with pytest.raises(UserError, match="smallest reachable size") as refusal:
+        shrink(model, text, out, 100, **options)
+    assert not out.exists()
+    return int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
+
+
+@pytest.mark.parametrize("file_format", ["gguf", "onnx"])
+@pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
+def test_the_planned_size_is_the_files(family, file_format, tmp_path):
+    for budget in (66_000, 78_000, 95_000):
+        budget += 40_000 * (family == "gpt2")  # Its position table stays a float.
+        settings = SHAPE if family == "own" else {}
+        sizing = choose_size(tiny.bundle(family, **settings), budget, file_format)
+        bundle = tiny.bundle(family, **settings)
+        rounding = {"kind": "gptq", "size": budget - sizing.overhead, "choices": CHOICES[file_format]}
+        methods = [each | {"tokens": 400} for each in (sizing.cut.method(), rounding)]
+        training.compress(bundle.model, *methods[not sizing.cut :], steps=0)
+        (write_gguf if file_format == "gguf" else write_onnx)(bundle, tmp_path / "file")
+        assert 0.9 * budget < (tmp_path / "file").stat().st_size <= budget
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2"])
+def test_a_deeper_cut_always_has_fewer_parameters(family):
+    model = tiny.model(family, **{"layers": 7, "ffn_width": 300} if family == "own" else {})
+    sizes = [count_parameters(cut.shape_of(model)) for cut in cuts_of(model)]
+    assert sizes == sorted(set(sizes), reverse=True)
+    assert (sizes[0], len(sizes)) == (count_parameters(model), 16 if family == "own" else 9)
+
+
+def test_a_smaller_budget_never_keeps_more_parameters():
+    budgets = range(40_000, 110_000, 7_000)
+    sizes = [
+        count_parameters(choose_size(tiny.bundle(**SHAPE), each, "gguf").bundle.model) for each in budgets
+    ]
+    assert sizes == sorted(sizes)
+    assert len(set(sizes)) > 4
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_the_smallest_size_that_is_named_can_be_reached_and_no_less(
+    specialize, original, short_text, tmp_path
+):
+    least = smallest_size(original, short_text, tmp_path / "run", specialize=specialize)
+    with pytest.raises(UserError, match="smallest reachable size"):
+        shrink(original, short_text, tmp_path / "run", least - 1, specialize=specialize)
+    run = shrink(original, short_text, tmp_path / "run", least, specialize=specialize, minutes=0.01)
+    assert 0.97 * least < (run.folder / "model.gguf").stat().st_size <= least
+    assert (parelm.load(run).tokenizer.vocab_size < 300) == specialize
+
+
+def test_a_faithful_run_learns_from_the_original_alone_and_its_recipe_runs_again(
+    original, text, short_text, tmp_path
+):
+    run = shrink(original, short_text, tmp_path / "first", "12%", format="onnx")
+    (exported,), recipe = run.report["exports"], load_recipe(run.folder / "recipe.yaml")
+    assert exported["bytes"] <= 0.12 * (original.folder / "model/model.safetensors").stat().st_size
+    assert recipe.stage_names == ["cut", "round", "recover"]
+    assert all(stage.steps == 0 or stage.objective.weight == 1 for stage in recipe.stages)
+    assert exported["valid"]["loss"] < 1.05 * run.report["originals"][0]["valid"]["loss"]
+    assert parelm.load(run).tokenizer.tokens == parelm.load(original).tokenizer.tokens
+    again = parelm.train(run.folder / "recipe.yaml", {"report.speed": False}, out=tmp_path / "again", steps=2)
+    assert again.report["exports"][0]["bytes"] <= recipe.budget.size
+
+    tight = {"report.speed": False, "budget.size": 1000, "export": ["onnx", "gguf"]}
+    with pytest.raises(RunError, match=r"budget\.size is 1,000"):
+        parelm.train(run.folder / "recipe.yaml", tight, out=tmp_path / "again", steps=2)
+
+
+def test_specializing_learns_the_text_and_still_spells_any_other(original, tmp_path):
+    (tmp_path / "new.txt").write_text("The cat sings. A miller sleeps. " * 150)
+    run = shrink(original, tmp_path / "new.txt", tmp_path / "run", "60kB", specialize=True)
+    before, after = run.report["originals"][0], run.report["stages"][-1]
+    assert after["valid"]["bits_per_byte"] < 0.7 * before["valid"]["bits_per_byte"]
+    tokenizer = parelm.load(run).tokenizer
+    assert tokenizer.vocab_size < parelm.load(original).tokenizer.vocab_size
+    assert tokenizer.decode(tokenizer.encode("Zoë forgets 世界")) == "Zoë forgets 世界"
+
+
+def test_the_same_command_resumes_its_plan_and_another_is_refused(
+    original, short_text, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("parelm.recipes.runner.finish_run", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            shrink(original, short_text, tmp_path, "130kB")
+    planned = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
+    monkeypatch.setattr("parelm.planner.shrinking.plan", interrupt)
+    with pytest.raises(UserError, match="another model, budget"):
+        shrink(original, short_text, tmp_path, "120kB")
+    assert shrink(original, short_text, tmp_path, 130_000).report["budget"] == planned["budget"]
+
+
+def test_a_model_that_gguf_cannot_hold_is_rounded_to_onnx(short_text, tmp_path):
+    bundle = tiny.bundle("sru", width=64, rank=32, cluster_widths=[64, 32, 4])
+    run = shrink(bundle.save(tmp_path / "sru"), short_text, tmp_path / "run", "90kB", minutes=0.01)
+    assert (run.folder / "model.onnx").stat().st_size <= 90_000
+    assert {"q8_0", "float32"} <= {each["format"] for each in run.report["tensors"]}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": "80 furlongs"}, "is no size"),
+        ({"size": "much%"}, "is no size"),
+        ({"size": "0MB"}, "greater than 0"),
+        ({"size": "1MB", "minutes": 0}, "minutes"),
+        ({"size": "1MB", "format": "hf"}, "'gguf' or 'onnx'"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(options, message, original, text, tmp_path):
+    with pytest.raises(UserError, match=message):
+        shrink(original, text, tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_sizes_are_read_as_people_write_them():
+    sizes = ["80MB", "80 mb", "80M", "0.08 GB", "80000kB", "80000000"]
+    assert {parse_bytes(each) for each in sizes} == {80_000_000}
+    assert parse_bytes("80 MiB") == 80 << 20
