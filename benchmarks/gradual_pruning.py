@@ -1,4 +1,4 @@
-"""Gradual against one-shot pruning to 90%, from one dense model and with the same steps, on WikiText-2."""
+"""Gradual and one-shot pruning and L0 projection to 90%, from one dense model and with the same steps, on WikiText-2."""
 
 import parelm
 
@@ -17,6 +17,11 @@ RECIPE = {
         },
         {"name": "one-shot", "methods": [PRUNING | {"end": 0}], **RECOVERY},
         {"name": "gradual", "methods": [PRUNING], **RECOVERY, "compare_with": "one-shot"},
+        {
+            "name": "projected",
+            "methods": [{"kind": "l0_projection", "sparsity": 0.9, "start": 0}],
+            **RECOVERY,
+        },
     ],
     "report": {"max_tokens": "all", "speed": False},
 }

@@ -89,6 +89,19 @@ def test_no_bits_go_to_a_block_that_hardly_matters(quiet):
     assert {name: each.format for name, each in record_of(model).quantized.items()} == wanted
 
 
+@pytest.mark.parametrize("together", [True, False])
+def test_layers_that_read_one_input_can_share_a_format(together):
+    method = {"kind": "gptq", "size": "15kB", "choices": ["q4_0", "q8_0"], "together": together}
+    quantized = record_of(training.compress(tiny.model(), method, steps=0)).quantized
+    kinds = [
+        {quantized[f"blocks.{block}.{name}.weight"].format for name in group}
+        for block in (0, 1)
+        for group in (("attention.query", "attention.key", "attention.value"), ("ffn.gate", "ffn.up"))
+    ]
+    assert all(len(each) == 1 for each in kinds) == together
+    assert set.union(*kinds) == {Q4_0, Q8_0}
+
+
 def test_a_size_keeps_pruned_zeros_and_fixed_formats(tmp_path):
     """Pitfalls 7, 10 and 13. No format fits the FFN's 40 channels."""
     bundle = tiny.bundle(ffn_width=40)

@@ -33,6 +33,15 @@ def scores(text, *models):
     return [parelm.evaluate(model, text, context=37, max_tokens=150).loss for model in models]
 
 
+def test_neighbors_of_one_format_are_multiplied_together(tmp_path):
+    bundle = tiny.bundle()
+    finer = dict.fromkeys(("blocks.1.attention.value", "blocks.1.ffn.up"), "q8_0")
+    training.compress(bundle.model, {"kind": "qat", "bits": 4, "per_tensor": finer}, steps=0)
+    assert parelm.export(bundle, tmp_path / "a.onnx", format="onnx").agreement.logit_error < 0.03
+    operators = [node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node]
+    assert (operators.count("MatMulNBits"), operators.count("GroupQueryAttention")) == (4 + 6 + 1, 2)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_onnx_runtime_scores_and_generates_as_pytorch_does(shape, text, tmp_path):
     family, settings, methods = SHAPES[shape]
@@ -58,7 +67,7 @@ def test_integer_kernels_run_the_stored_codes_with_one_table(number_format, bits
     parelm.export(bundle, file, format="onnx")
     graph = onnx.load(file).graph
     operators = [node.op_type for node in graph.node]
-    assert [operators.count(name) for name in ("MatMulNBits", "GatherBlockQuantized", "MatMul")] == [8, 1, 0]
+    assert [operators.count(name) for name in ("MatMulNBits", "GatherBlockQuantized", "MatMul")] == [5, 1, 0]
     parameters = sum(each.numel() for each in bundle.model.parameters())
     assert sum(len(each.raw_data) for each in graph.initializer) == pytest.approx(
         parameters * bits / 8, rel=0.02
@@ -95,7 +104,7 @@ def test_the_file_runs_by_its_documented_inputs_alone_and_has_no_padding_rows(tm
 
 def test_a_wrong_graph_fails_the_export(tmp_path, monkeypatch):
     """Pitfall 27."""
-    monkeypatch.setattr(onnx_layers, "HIDDEN", 0.0)
+    monkeypatch.setattr(onnx_layers, "_epsilon", lambda _: 1.0)
     with pytest.raises(RunError, match="logits differ"):
         parelm.export(tiny.bundle(), tmp_path / "a.onnx", format="onnx")
     assert not any(tmp_path.iterdir())

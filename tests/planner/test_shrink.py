@@ -129,12 +129,12 @@ def test_the_same_command_resumes_its_plan_and_another_is_refused(
     with monkeypatch.context() as patch:
         patch.setattr("parelm.recipes.runner.finish_run", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            shrink(original, short_text, tmp_path, "130kB")
+            shrink(original, short_text, tmp_path, "130kB", minutes=0.01)
     planned = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
     monkeypatch.setattr("parelm.planner.shrinking.plan", interrupt)
     with pytest.raises(UserError, match="another model, budget"):
-        shrink(original, short_text, tmp_path, "120kB")
-    assert shrink(original, short_text, tmp_path, 130_000).report["budget"] == planned["budget"]
+        shrink(original, short_text, tmp_path, "120kB", minutes=0.01)
+    assert shrink(original, short_text, tmp_path, 130_000, minutes=0.01).report["budget"] == planned["budget"]
 
 
 def test_a_model_that_gguf_cannot_hold_is_rounded_to_onnx(short_text, tmp_path):

@@ -18,7 +18,7 @@ _STAGES = {
     "method:calibrated_pruning": {
         "methods": [{"kind": "calibrated_pruning", "sparsity": 0.5, "tokens": 256}]
     },
-    "method:gptq": {"methods": [{"kind": "gptq", "size": "13kB", "tokens": 256}]},
+    "method:gptq": {"methods": [{"kind": "gptq", "size": "19kB", "tokens": 256}]},
     "method:structured": {
         "methods": [{"kind": "structured", "layers": 0.5, "heads": 0.5, "ffn": 0.5, "tokens": 64}]
     },

@@ -38,6 +38,7 @@ class Sensitivity:
     looked_up: Any = 0.0  # Of the squared gradient on each row, where it is used in any other way.
     input_rounding: dict[int, Any] = field(default_factory=lambda: dict.fromkeys(_RUNTIME_BLOCKS, 0.0))
     tokens: int = 0
+    first_reader: str | None = None  # The matrix that read the same input before this one, if any did.
 
     def add(self, inputs: Tensor, input_gradient: Tensor, output_gradient: Tensor) -> None:
         inputs, squares = inputs.flatten(0, -2), output_gradient.flatten(0, -2).square()
@@ -93,25 +94,29 @@ def survey(
 ) -> dict[str, Sensitivity]:
     found: dict[Tensor, Sensitivity] = {weight.parameter: Sensitivity(weight) for weight in weights}
     generator, head = torch.Generator().manual_seed(0), head_parameter(model)
-    layers = [
-        module
-        for module in model.modules()
-        if dense_parts(module) is not None
-        and module.weight in found
-        and not found[module.weight].weight.is_table
-    ]
-    others = list(found.keys() - {layer.weight for layer in layers})
+    linears = {
+        each: each.get_parameter("weight") for each in model.modules() if dense_parts(each) is not None
+    }
+    layers = {
+        layer: found[each]
+        for layer, each in linears.items()
+        if each in found and not found[each].weight.is_table
+    }
+    read_by_layers = {each.weight.name for each in layers.values()}
+    others = [parameter for parameter, each in found.items() if each.weight.name not in read_by_layers]
     seen: list[tuple[Sensitivity, Tensor, Tensor]] = []
 
     def record(sensitivity: Sensitivity, _: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
         if output.requires_grad:
+            if seen and seen[-1][1].data_ptr() == arguments[0].data_ptr() and seen[-1][0] is not sensitivity:
+                sensitivity.first_reader = seen[-1][0].first_reader or seen[-1][0].weight.name
             seen.append((sensitivity, arguments[0], output))
 
     with ExitStack() as hooks, evaluation_mode(model), torch.enable_grad():
-        for layer in layers:
+        for layer, sensitivity in layers.items():
             # A view of its own, so that layers which read one tensor each get their own gradient on it.
             hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: given[0].view_as(given[0])))
-            hooks.enter_context(layer.register_forward_hook(functools.partial(record, found[layer.weight])))
+            hooks.enter_context(layer.register_forward_hook(functools.partial(record, sensitivity)))
         for ids in (row for batch in batches for row in batch.inputs.split(1)):
             seen.clear()
             hidden = model(ids).hidden[0]

@@ -38,6 +38,9 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     # The bytes that its tensors may take together. Each then gets one of `choices`, by measured damage.
     size: ByteSize | None = None
     choices: list[FormatName] = Field(default_factory=lambda: list(GGUF_FORMATS), min_length=1)
+    together: bool = (
+        False  # Whether layers that read one input share a format, so that a runtime can fuse them.
+    )
     refit: bool = True
     damping: NonNegativeFloat = 0.05
     # A tied table is also looked up by row, where making up for errors only adds to them.
@@ -109,15 +112,19 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         batches = self.batches(model, setting, _SURVEY_SHARE)
         assert isinstance(model, LanguageModel)
         log.info("Measuring what each of %d matrices can spare", len(weights))
-        sensitivities, options = survey(model, weights, batches), {}
-        for name, costs in self.candidates(model).items():
-            damages = sensitivities[name].damages(costs, self.damping)
-            options[name] = {each: Option(costs[each], damages[each]) for each in costs}
-        formats = allocate(options, size)
-        spent = sum(
-            (Counter({each.name: options[name][each].bytes}) for name, each in formats.items()),
-            Counter[str](),
-        )
+        sensitivities, candidates = survey(model, weights, batches), self.candidates(model)
+        options: dict[str, dict[BlockFormat, Option]] = {}
+        leaders = {}
+        for name, costs in candidates.items():
+            first = sensitivities[name].first_reader if self.together else None
+            leader = leaders[name] = first if first and candidates[first].keys() == costs.keys() else name
+            group = options.setdefault(leader, dict.fromkeys(costs, Option(0, 0.0)))
+            for each, damage in sensitivities[name].damages(costs, self.damping).items():
+                group[each] = Option(group[each].bytes + costs[each], group[each].damage + damage)
+        chosen, spent = allocate(options, size), Counter[str]()
+        formats = {name: chosen[leader] for name, leader in leaders.items()}
+        for name, each in formats.items():
+            spent[each.name] += candidates[name][each]
         log.info(
             "Formats: %s", ", ".join(f"{name} {format_bytes(amount)}" for name, amount in spent.most_common())
         )

@@ -86,6 +86,10 @@ class MethodStack(Method):
         for config in configs:
             if config.phase < Phase.QUANTIZE:
                 self._add(config.kind, config.build(model, setting))
+        if any(config.phase == Phase.QUANTIZE for config in configs):
+            for config in configs:
+                if config.phase == Phase.MASK:
+                    config.rehearse(model)  # Marks what it will prune, so that the formats chosen keep zeros.
         self._add("held_masks", HoldMasks(model))
         taken: set[str] = set()
         for config in configs:

@@ -76,10 +76,8 @@ class StructuredConfig(CalibratedConfig):
             )
             influence = block_influence(anatomy, ranking) if self.layers else torch.zeros(len(heads))
             sources = self._remove_blocks(anatomy, influence)
-            _narrow(
-                anatomy,
-                self.choose(anatomy, *([scores[index] for index in sources] for scores in (heads, channels))),
-            )
+            heads, channels = ([scores[index] for index in sources] for scores in (heads, channels))
+            _narrow(anatomy, self.choose(anatomy, heads, channels))
             anatomy.declare_shape()
             if self.refit:
                 mixers = {layer.weight for block in anatomy.blocks for layer in anatomy.mixers(block)}

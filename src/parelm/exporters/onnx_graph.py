@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
+FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 END = 1 << 62  # As the end of a slice.
 
 
@@ -87,10 +87,12 @@ class Graph:
             self._initializers.append(numpy_helper.from_array(array, value.name))
         return self._literals[repr(content)]
 
-    def node(self, operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
+    def node(
+        self, operator: str, *inputs: Any, outputs: int = 1, unused: Any = (), **attributes: Any
+    ) -> list[Value]:
         domain, _, operator = operator.rpartition(".")
         names = ["" if each is None else self.constant(each).name for each in inputs]
-        results = [self._fresh() for _ in range(outputs)]
+        results = [Value(self, "") if index in unused else self._fresh() for index in range(outputs)]
         made = helper.make_node(operator, names, [each.name for each in results], domain=domain, **attributes)
         self._nodes.append(made)
         return results

@@ -1,5 +1,6 @@
 """Our layers as ONNX nodes. Each weight is stored once, and as integers where ONNX Runtime has a kernel for it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,10 +28,19 @@ class Integers(NamedTuple):
     bits: int
     group: int
 
+    def times(self, x: Value, rows: int, columns: int) -> Value:
+        codes = self.codes("Reshape", [rows, columns // self.group, -1])
+        sizes = {"K": columns, "N": rows, "bits": self.bits, "block_size": self.group}
+        return x("com.microsoft.MatMulNBits", codes, self.steps, accuracy_level=_INT8_ACTIVATIONS, **sizes)
+
 
 def has_integer_kernel(quantized: Quantized) -> bool:
     """A format with no offset is a whole number times a step. Only Q4_0's fit in four bits."""
     return isinstance(quantized.format, BlockFormat) and not quantized.format.has_offset
+
+
+def _epsilon(rms_norm: Any) -> float:
+    return rms_norm.eps if hasattr(rms_norm, "eps") else rms_norm.variance_epsilon
 
 
 class LayerWriter:
@@ -86,15 +96,29 @@ class LayerWriter:
         rows, columns = weight.matrix.shape
         if weight.is_table:
             rows = min(rows, self._vocab_size)
-        if isinstance(matrix, Value):
-            result = x @ matrix("Transpose")
-        else:
-            codes = matrix.codes("Reshape", [rows, columns // matrix.group, -1])
-            sizes = {"K": columns, "N": rows, "bits": matrix.bits, "block_size": matrix.group}
-            result = x(
-                "com.microsoft.MatMulNBits", codes, matrix.steps, accuracy_level=_INT8_ACTIVATIONS, **sizes
-            )
+        result = x @ matrix("Transpose") if isinstance(matrix, Value) else matrix.times(x, rows, columns)
         return result if bias is None else result + bias[:rows]
+
+    def joined(self, layers: Sequence[Any], x: Value) -> list[Value]:
+        """The outputs of linear layers. Neighbors of one format take one call of the kernel, and share a value."""
+
+        def kind(layer: Any) -> Any:
+            plain = isinstance(layer, nn.Linear) and layer.bias is None and not list(layer.children())
+            quantized = self._quantized.get(self._weights[layer.weight].name) if plain else None
+            return quantized.format if quantized is not None and has_integer_kernel(quantized) else None
+
+        parts = []
+        for number_format, alike in itertools.groupby(layers, kind):
+            if number_format is None:
+                parts += [self.linear(layer, x) for layer in alike]
+            else:
+                stored = [self._quantized[self._weights[layer.weight].name] for layer in alike]
+                codes, scales = (
+                    torch.cat([each.codes for each in stored]),
+                    torch.cat([each.scales for each in stored]),
+                )
+                parts.append(self._integers(Quantized(number_format, codes, scales)).times(x, *codes.shape))
+        return parts
 
     def as_floats(self, parameter: Tensor) -> Value:
         return self.lookup(parameter, self.graph.constant(torch.arange(len(parameter))))
@@ -118,8 +142,14 @@ class LayerWriter:
             return x
         if isinstance(layer, nn.LayerNorm):
             return self.rounded(layer, x("LayerNormalization", layer.weight, layer.bias, epsilon=layer.eps))
-        epsilon = layer.eps if isinstance(layer, nn.RMSNorm) else layer.variance_epsilon
-        return self.rounded(layer, x("RMSNormalization", layer.weight, epsilon=epsilon))
+        return self.rounded(layer, x("RMSNormalization", layer.weight, epsilon=_epsilon(layer)))
+
+    def sum_and_rms_norm(self, layer: Any, x: Value, added: Value) -> tuple[Value, Value]:
+        operator = "com.microsoft.SkipSimplifiedLayerNormalization"
+        normed, _, _, total = self.graph.node(
+            operator, x, added, layer.weight, outputs=4, unused=(1, 2), epsilon=_epsilon(layer)
+        )
+        return total, self.rounded(layer, normed)
 
     def rounded(self, module: nn.Module, x: Value) -> Value:
         """`x`, after the quantizer on the module's output if it has one."""

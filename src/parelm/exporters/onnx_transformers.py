@@ -1,18 +1,20 @@
 """Transformers with a key-value cache as ONNX graphs: ours, the Llama families and GPT-2."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from parelm.core.errors import UserError
-from parelm.exporters.onnx_graph import FLOAT, Value
+from parelm.exporters.onnx_graph import FLOAT, INT32, Value
 from parelm.exporters.onnx_layers import LayerWriter
 from parelm.layers.factorized import FactorizedLinear, SelectiveLinear
 from parelm.models.huggingface import HuggingFaceModel
 from parelm.models.transformer import Transformer
 
 _ROTARY_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_FUSED_HEAD_MULTIPLE = 16
 _NEEDED_SETTINGS: dict[str, Sequence[Any]] = {
     "hidden_act": ["silu"],
     "sliding_window": [None],
@@ -51,9 +53,23 @@ class _CachedAttention:
     def __init__(self, writer: LayerWriter, ids: Value, head_size: int, first_kv_width: int) -> None:
         self._writer, self._head_size = writer, head_size
         self._first_past = self._past("0.key", first_kv_width)
-        length, seen = ids.size(1), self._first_past.size(2)
-        self.positions = writer.positions(seen, length)
-        self._barrier = writer.barrier(writer.distances(length, seen + length))
+        self._length, self._seen = ids.size(1), self._first_past.size(2)
+
+    @cached_property
+    def positions(self) -> Value:
+        return self._writer.positions(self._seen, self._length)
+
+    @cached_property
+    def total(self) -> Value:
+        return self._seen + self._length
+
+    @cached_property
+    def _barrier(self) -> Value:
+        return self._writer.barrier(self._writer.distances(self._length, self.total))
+
+    @cached_property
+    def _ends(self) -> tuple[Value, Value]:
+        return (self.total - 1)("Cast", to=INT32), self.total("Squeeze")("Cast", to=INT32)
 
     def _shape(self, width: int) -> list[int | str]:
         return [1, width // self._head_size, "seen", self._head_size]
@@ -61,14 +77,30 @@ class _CachedAttention:
     def _past(self, name: str, width: int) -> Value:
         return self._writer.state(name, self._shape(width))
 
+    def _pasts(self, index: int, width: int) -> tuple[Value, Value]:
+        key = self._past(f"{index}.key", width) if index else self._first_past
+        return key, self._past(f"{index}.value", width)
+
+    def _carried(self, index: int, width: int, outputs: list[Value]) -> Value:
+        for part, value in zip(("key", "value"), outputs[1:], strict=True):
+            self._writer.carry(f"{index}.{part}", value, self._shape(width))
+        return outputs[0]
+
     def __call__(self, index: int, qkv: Sequence[Value], width: int, kv_width: int) -> Value:
-        past_key = self._past(f"{index}.key", kv_width) if index else self._first_past
-        inputs = *qkv, self._barrier, past_key, self._past(f"{index}.value", kv_width)
+        inputs = *qkv, self._barrier, *self._pasts(index, kv_width)
         counts = {"q_num_heads": width // self._head_size, "kv_num_heads": kv_width // self._head_size}
-        mixed, *present = self._writer.graph.node("Attention", *inputs, outputs=3, **counts)
-        for part, value in zip(("key", "value"), present, strict=True):
-            self._writer.carry(f"{index}.{part}", value, self._shape(kv_width))
-        return mixed
+        return self._carried(
+            index, kv_width, self._writer.graph.node("Attention", *inputs, outputs=3, **counts)
+        )
+
+    def rotating(self, index: int, qkv: Value, turns: Sequence[Value], width: int, kv_width: int) -> Value:
+        """One kernel for it all. `turns` holds the cosines and sines of every position so far."""
+        inputs = qkv, None, None, *self._pasts(index, kv_width), *self._ends, *turns
+        counts = {"num_heads": width // self._head_size, "kv_num_heads": kv_width // self._head_size}
+        outputs = self._writer.graph.node(
+            "com.microsoft.GroupQueryAttention", *inputs, outputs=3, do_rotary=1, **counts
+        )
+        return self._carried(index, kv_width, outputs)
 
 
 def _llama_parts(model: Any) -> tuple[Any, list[list[Any]], Any, int, torch.Tensor]:
@@ -99,7 +131,13 @@ def _llama_parts(model: Any) -> tuple[Any, list[list[Any]], Any, int, torch.Tens
 def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
     embedding, blocks, final_norm, head_size, frequencies = _llama_parts(model)
     attend = _CachedAttention(writer, ids, head_size, _outputs_of(blocks[0][2]))
-    angles = attend.positions("Cast", to=FLOAT)("Reshape", [1, -1, 1]) * frequencies
+    fused = (
+        head_size % _FUSED_HEAD_MULTIPLE == 0 and blocks[0][-1] is None
+    )  # The kernel has no norm for heads.
+    positions, shape = (
+        (writer.positions(0, attend.total), [-1, 1]) if fused else (attend.positions, [1, -1, 1])
+    )
+    angles = positions("Cast", to=FLOAT)("Reshape", shape) * frequencies
     cos, sin = angles("Cos"), angles("Sin")
 
     def turned(layer: Any, head_norm: Any, x: Value) -> Value:
@@ -109,16 +147,25 @@ def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
         return x("RotaryEmbedding", cos, sin, num_heads=_outputs_of(layer) // head_size)
 
     x = writer.lookup(embedding.weight, ids)
-    for index, (norm, query, key, value, out, ffn_norm, gate, up, down, query_norm, key_norm) in enumerate(
+    read, next_norms = writer.norm(blocks[0][0], x), [*(block[0] for block in blocks[1:]), final_norm]
+    for index, (_, query, key, value, out, ffn_norm, gate, up, down, query_norm, key_norm) in enumerate(
         blocks
     ):
-        read = writer.norm(norm, x)
-        qkv = turned(query, query_norm, read), turned(key, key_norm, read), writer.linear(value, read)
-        x = x + writer.linear(out, attend(index, qkv, _outputs_of(query), _outputs_of(key)))
-        read = writer.norm(ffn_norm, x)
-        gated = writer.linear(gate, read)
-        x = x + writer.linear(down, gated * gated("Sigmoid") * writer.linear(up, read))
-    return writer.norm(final_norm, x)
+        widths = _outputs_of(query), _outputs_of(key)
+        if fused:
+            first, *rest = writer.joined((query, key, value), read)
+            mixed = attend.rotating(
+                index, first("Concat", *rest, axis=-1) if rest else first, (cos, sin), *widths
+            )
+        else:
+            qkv = turned(query, query_norm, read), turned(key, key_norm, read), writer.linear(value, read)
+            mixed = attend(index, qkv, *widths)
+        x, read = writer.sum_and_rms_norm(ffn_norm, x, writer.linear(out, mixed))
+        parts = writer.joined((gate, up), read)
+        gated, carried = parts if parts[1:] else parts[0].split([_outputs_of(gate)] * 2)
+        added = writer.linear(down, gated * gated("Sigmoid") * carried)
+        x, read = writer.sum_and_rms_norm(next_norms[index], x, added)
+    return read
 
 
 def _gpt2_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:

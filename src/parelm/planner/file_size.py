@@ -23,7 +23,8 @@ FileFormat = Literal["gguf", "onnx"]
 
 # ONNX Runtime has kernels for 4 and 8 bits, so any format between would take the room of the larger.
 CHOICES: dict[FileFormat, list[str]] = {"gguf": list(GGUF_FORMATS), "onnx": ["q4_0", "q8_0"]}
-_PADDING = 32  # The most that a tensor's alignment or header can grow by in another format.
+# The most that a tensor can add in another format: its alignment, or the nodes that it no longer shares.
+_SLACK: dict[FileFormat, int] = {"gguf": 32, "onnx": 160}
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,8 @@ def overhead_bytes(bundle: Bundle, file_format: FileFormat) -> int:
         (write_gguf if file_format == "gguf" else write_onnx)(
             Bundle(model, bundle.tokenizer, bundle.context), path
         )
-        return path.stat().st_size - least_tensor_bytes(model, file_format).total + _PADDING * len(formats)
+        return (
+            path.stat().st_size
+            - least_tensor_bytes(model, file_format).total
+            + _SLACK[file_format] * len(formats)
+        )

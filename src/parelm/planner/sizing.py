@@ -47,7 +47,7 @@ def choose_size(
         )
 
     bare = None if trim_to_text is None else _bare(original)
-    smallest = sized(bare or original, bare and bare.tokenizer.vocab_size, cuts[-1])
+    smallest = sized(bare or original, None if bare is None else bare.tokenizer.vocab_size, cuts[-1])
     if smallest.least > budget:
         lower = " --specialize can go lower." if trim_to_text is None and _bare(original) else ""
         raise UserError(

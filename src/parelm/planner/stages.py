@@ -84,6 +84,7 @@ class Timetable:
         tokens = self._calibration(self._parameters, 0.06 if self._trains_first else 1.0, ROUNDING_PASSES)
         size = self._budget.size - self._sizing.overhead
         rounding = {"kind": "gptq", "size": size, "choices": CHOICES[file_format], "tokens": tokens}
+        rounding["together"] = file_format == "onnx"
         stages: list[Stage] = [{"name": "round", "methods": [rounding], "steps": 0}]
         if self._trains_first:
             first: Stage = {"name": "cut" if cut else "tune"}
