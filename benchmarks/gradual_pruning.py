@@ -1,4 +1,4 @@
-"""Gradual and one-shot pruning and L0 projection to 90%, from one dense model and with the same steps, on WikiText-2."""
+"""Gradual and one-shot pruning and L0 projection to 90%, from one model and in equal steps, on WikiText-2."""
 
 import parelm
 

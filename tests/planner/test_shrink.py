@@ -137,11 +137,28 @@ def test_the_same_command_resumes_its_plan_and_another_is_refused(
     assert shrink(original, short_text, tmp_path, 130_000, minutes=0.01).report["budget"] == planned["budget"]
 
 
-def test_a_model_that_gguf_cannot_hold_is_rounded_to_onnx(short_text, tmp_path):
-    bundle = tiny.bundle("sru", width=64, rank=32, cluster_widths=[64, 32, 4])
-    run = shrink(bundle.save(tmp_path / "sru"), short_text, tmp_path / "run", "90kB", minutes=0.01)
-    assert (run.folder / "model.onnx").stat().st_size <= 90_000
+@pytest.mark.parametrize("family", ["sru", "transformer_xl"])
+def test_a_model_that_gguf_cannot_hold_is_rounded_to_onnx(family, tmp_path):
+    (tmp_path / "few.txt").write_text(tiny.story(81), "utf-8")
+    folder = tiny.bundle(family, width=32, cluster_widths=[32, 8, 4]).save(tmp_path / "model")
+    run = shrink(folder, tmp_path / "few.txt", tmp_path / "run", "120kB", minutes=0.01)
+    assert (run.folder / "model.onnx").stat().st_size <= 120_000
     assert {"q8_0", "float32"} <= {each["format"] for each in run.report["tensors"]}
+
+
+def test_a_table_that_no_format_fits_is_still_trimmed(short_text, tmp_path, caplog):
+    folder = tiny.bundle(width=48, ffn_width=192, layers=3).save(tmp_path / "model")
+    run = shrink(folder, short_text, tmp_path / "run", "75kB", specialize=True, minutes=0.01)
+    assert run.report["exports"][0]["bytes"] <= 75_000
+    assert parelm.load(run).tokenizer.vocab_size < parelm.load(folder).tokenizer.vocab_size
+    assert "No time is left to train" in caplog.text
+
+
+def test_a_short_text_does_not_shorten_the_context(tmp_path):
+    (tmp_path / "few.txt").write_text(tiny.story(20), "utf-8")
+    run = shrink(tiny.bundle().save(tmp_path / "model"), tmp_path / "few.txt", tmp_path / "run", "1MB")
+    assert run.report["stages"][-1]["training"]["steps"] > 0
+    assert parelm.load(run).context == 128
 
 
 @pytest.mark.parametrize(

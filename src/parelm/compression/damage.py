@@ -89,6 +89,12 @@ class Sensitivity:
         return {each: damage(each) for each in formats}
 
 
+def _own_view(_: nn.Module, arguments: tuple[Any, ...]) -> Tensor:
+    """So that layers which read one tensor each get their own gradient on it, even if it is a constant."""
+    x = arguments[0]
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+
+
 def survey(
     model: LanguageModel, weights: Sequence[Weight], batches: Sequence[Batch]
 ) -> dict[str, Sensitivity]:
@@ -114,8 +120,7 @@ def survey(
 
     with ExitStack() as hooks, evaluation_mode(model), torch.enable_grad():
         for layer, sensitivity in layers.items():
-            # A view of its own, so that layers which read one tensor each get their own gradient on it.
-            hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: given[0].view_as(given[0])))
+            hooks.enter_context(layer.register_forward_pre_hook(_own_view))
             hooks.enter_context(layer.register_forward_hook(functools.partial(record, sensitivity)))
         for ids in (row for batch in batches for row in batch.inputs.split(1)):
             seen.clear()

@@ -9,6 +9,7 @@ import torch
 
 from parelm.compression.gptq import GptqConfig
 from parelm.compression.stack import sharing_weights
+from parelm.core.errors import UserError
 from parelm.exporters.gguf_file import write_gguf
 from parelm.exporters.onnx_file import write_onnx
 from parelm.layers.block_grid import BlockFormat
@@ -40,7 +41,13 @@ class TensorBytes:
 
 
 def _smallest_formats(model: LanguageModel, file_format: FileFormat) -> dict[str, BlockFormat]:
-    return GptqConfig(size=1 << 62, choices=CHOICES[file_format]).formats(model)
+    rounding = GptqConfig(size=1 << 62, choices=CHOICES[file_format])
+    if not rounding.candidates(model):
+        raise UserError(
+            "No matrix of this model has inputs that 32 divides, as every integer format needs. "
+            "Train one with such widths, or pack this one with the method range_qat."
+        )
+    return rounding.formats(model)
 
 
 def least_tensor_bytes(model: LanguageModel, file_format: FileFormat) -> TensorBytes:

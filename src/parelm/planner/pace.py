@@ -46,11 +46,9 @@ class Pace:
         return int(seconds / self.seconds(parameters, 1, passes))
 
     def rounding(self, model: LanguageModel) -> float:
-        """What calibrated rounding takes besides its passes over the text."""
-        widest, parameters = (
-            max(each.matrix.shape[1] for each in weights_of(model).values() if each.parameter.ndim > 1),
-            count_parameters(model),
-        )
+        """What calibrated rounding takes besides its passes over the text. That part runs on the CPU."""
+        widest = max(each.matrix.shape[1] for each in weights_of(model).values() if each.parameter.ndim > 1)
+        parameters = count_parameters(model)
         return self.seconds(parameters, widest, _FACTORING_PASSES) + _ROUNDING_SECONDS * parameters
 
     def reporting(self, models: list[int], tokens: int) -> float:

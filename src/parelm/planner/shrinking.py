@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 
 _CONTEXT = 512
 _SAMPLE_CHARACTERS = 200_000
-_COUNTED_CHARACTERS = 200_000_000
 _FEWEST_WINDOWS = 8
 _SHORTEST_CONTEXT = 8
 
@@ -82,14 +81,13 @@ def plan(request: Request) -> Recipe:
     train = splits_of(request.data)["train"]
     bundle = load_bundle(request.model)
     budget, file_format = request.budget(), _file_format(bundle, request.format)
-    text_tokens = _count_tokens(train, bundle.tokenizer)
+    text_tokens, tokenizing_seconds = _measure_text(train, bundle.tokenizer)
     context = min(_CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS))
-    original = Original.measured(request.model, bundle.model.to(device), context)
-    bundle.model.cpu()
+    original = Original.measured(request.model, bundle.model, context, device)
     sizing = choose_size(bundle, budget.size, file_format, train if request.specialize else None)
-    timetable = Timetable(
-        original, sizing, budget, text_tokens, 60 * request.minutes - (time.monotonic() - began)
-    )
+    # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
+    spent = time.monotonic() - began + tokenizing_seconds * (1 if sizing.trim is None else 2)
+    timetable = Timetable(original, sizing, budget, text_tokens, 60 * request.minutes - spent)
     values: dict[str, Any] = {
         "seed": request.seed,
         "device": request.device,
@@ -121,8 +119,10 @@ def _file_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
     return asked or "gguf"
 
 
-def _count_tokens(text: Split, tokenizer: Tokenizer) -> int:
-    """Estimated from its beginning."""
+def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:
+    """Its tokens, and the seconds that tokenizing takes, both estimated from its beginning."""
     sample = [piece.text for piece in text.first(_SAMPLE_CHARACTERS).pieces()]
-    characters = sum(len(piece.text) for piece in text.first(_COUNTED_CHARACTERS).pieces())
-    return sum(map(len, tokenizer.encode_batch(sample))) * characters // max(1, sum(map(len, sample)))
+    scale = sum(len(piece.text) for piece in text.pieces()) / max(1, sum(map(len, sample)))
+    began = time.monotonic()
+    tokens = sum(map(len, tokenizer.encode_batch(sample)))
+    return int(tokens * scale), (time.monotonic() - began) * scale

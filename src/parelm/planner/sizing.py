@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from parelm.compression.stack import sharing_weights
+from parelm.compression.base import Phase
+from parelm.compression.stack import phase_reached, sharing_weights
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
 from parelm.data.splits import Split
@@ -49,14 +50,19 @@ def choose_size(
     bare = None if trim_to_text is None else _bare(original)
     smallest = sized(bare or original, None if bare is None else bare.tokenizer.vocab_size, cuts[-1])
     if smallest.least > budget:
-        lower = " --specialize can go lower." if trim_to_text is None and _bare(original) else ""
+        hint = " --specialize can go lower." if trim_to_text is None and _bare(original) else ""
+        if phase_reached(original.model) > Phase.RESTRUCTURE:
+            hint = " A pruned or quantized model cannot be cut, so to go lower start from its original."
         raise UserError(
             f"No {file_format} file of this model fits in {format_bytes(budget)}. The smallest reachable size is "
-            f"{format_bytes(smallest.least)} ({smallest.least} bytes). Raise --size.{lower}"
+            f"{format_bytes(smallest.least)} ({smallest.least} bytes). Raise --size.{hint}"
         )
     whole = sized(original, None, Cut())
     if whole.least > budget and bare is not None and trim_to_text is not None:
-        tokenizer, trim = _vocabulary(original, trim_to_text, file_format, budget - smallest.least, budget)
+        fewest, all_tokens = bare.tokenizer.vocab_size, original.tokenizer.vocab_size
+        token_bytes = (sized(original, None, cuts[-1]).least - smallest.least) / (all_tokens - fewest)
+        room = min((budget - smallest.least) / 2, _TABLE_SHARE * budget)
+        tokenizer, trim = _vocabulary(original.tokenizer, trim_to_text, fewest + int(room / token_bytes))
         whole = sized(_trimmed(original, tokenizer), trim, Cut())
     if whole.least <= budget:
         return whole
@@ -87,15 +93,6 @@ def _bare(bundle: Bundle) -> Bundle | None:
     return None
 
 
-def _vocabulary(
-    bundle: Bundle, text: Split, file_format: FileFormat, spare: int, budget: int
-) -> tuple[Tokenizer, Trim]:
-    """All that the text uses, if that leaves room for the rest."""
-    used = trimmed_to_text(bundle.tokenizer, text, "used")
-    row_bytes = least_tensor_bytes(bundle.model, file_format).tables / bundle.tokenizer.vocab_size
-    most = trim_tokenizer(bundle.tokenizer, [], None).vocab_size + int(
-        min(spare / 2, _TABLE_SHARE * budget) / row_bytes
-    )
-    return (
-        (used, "used") if used.vocab_size <= most else (trimmed_to_text(bundle.tokenizer, text, most), most)
-    )
+def _vocabulary(tokenizer: Tokenizer, text: Split, most: int) -> tuple[Tokenizer, Trim]:
+    used = trimmed_to_text(tokenizer, text, "used")
+    return (used, "used") if used.vocab_size <= most else (trimmed_to_text(tokenizer, text, most), most)

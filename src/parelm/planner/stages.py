@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from parelm.core.units import format_bytes
 from parelm.models.base import LanguageModel
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import CHOICES, FileFormat
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 Stage = dict[str, Any]
 
 _PLANNED_SHARE = 0.92  # Of the time. The rest covers errors in the estimates.
-_SECONDS_OF_ANY_RUN = 15.0
+_SECONDS_OF_ANY_RUN = 8.0
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on.
 _MOST_SCORED_TOKENS = 50_000
 _STEP_TOKENS = 1024
@@ -28,11 +29,11 @@ _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
 _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outputs are harder to overfit.
 _FEWEST_STEPS = 10
 _VALIDATIONS = 4
-# With fewer tokens for each parameter, training gains next to nothing over calibrated rounding.
-_WORTHWHILE_RECOVERY = 1 / 100
-_TRAINING_BYTES = (
-    40  # A parameter: weights, gradients, AdamW's state, the unrounded and best copies, a teacher.
-)
+_WORTHWHILE_RECOVERY = (
+    1 / 100
+)  # Tokens a parameter. Fewer are too few steps to move a weight to another code.
+# For each parameter: weights, gradients, AdamW's state, the unrounded and best copies, and a teacher.
+_TRAINING_BYTES = 40
 # AdamW's rate, relative to the typical weight. Models differ tenfold in that.
 _REBUILDING_RATE, _TUNING_RATE = 4e-3, 1e-3
 
@@ -47,19 +48,15 @@ class Original:
     context: int
     device: torch.device
     pace: Pace
+    cpu_pace: Pace
 
     @classmethod
-    def measured(cls, source: str, model: LanguageModel, context: int) -> "Original":
+    def measured(cls, source: str, model: LanguageModel, context: int, device: torch.device) -> "Original":
         matrices = [each.matrix for each in weights_of(model).values() if each.parameter.ndim > 1]
-        sizes = torch.stack([each.square().mean().sqrt() for each in matrices if each.numel()])
-        return cls(
-            source,
-            count_parameters(model),
-            float(sizes.median()),
-            context,
-            model.device,
-            Pace.of(model, context),
-        )
+        typical = torch.stack([each.square().mean().sqrt() for each in matrices if each.numel()]).median()
+        cpu_pace = Pace.of(model, context)
+        pace = cpu_pace if device.type == "cpu" else Pace.of(model.to(device), context)
+        return cls(source, count_parameters(model.cpu()), float(typical), context, device, pace, cpu_pace)
 
 
 class Timetable:
@@ -72,20 +69,26 @@ class Timetable:
         self._pace, self._parameters = original.pace, count_parameters(sizing.bundle.model)
         self._trains_first = bool(sizing.cut) or budget.specialize
         self._seconds = self._left = _PLANNED_SHARE * seconds
-        # The original, each stage and the file are scored on up to three texts.
-        reported = [original.parameters, *[self._parameters] * (2 + self._trains_first)]
-        affordable = self._pace.tokens(sum(reported), 0.08 * self._seconds, passes=3)
+        # The original and each stage are scored on up to three texts, and so is the file, on the CPU.
+        reported = [original.parameters, *[self._parameters] * (1 + self._trains_first)]
+
+        def reporting(tokens: int) -> float:
+            return self._pace.reporting(reported, 3 * tokens) + original.cpu_pace.reporting(
+                [self._parameters], 3 * tokens
+            )
+
+        affordable = int(0.08 * self._seconds / (reporting(1) - reporting(0)))
         self.scored_tokens = min(_MOST_SCORED_TOKENS, max(2 * original.context, affordable))
-        self._left -= _SECONDS_OF_ANY_RUN + self._pace.reporting(reported, 3 * self.scored_tokens)
+        self._left -= _SECONDS_OF_ANY_RUN + reporting(self.scored_tokens)
 
     def stages(self, file_format: FileFormat) -> list[Stage]:
         original, cut = self._original, self._sizing.cut
-        self._left -= self._pace.rounding(self._sizing.bundle.model)
+        self._left -= original.cpu_pace.rounding(self._sizing.bundle.model)
         tokens = self._calibration(self._parameters, 0.06 if self._trains_first else 1.0, ROUNDING_PASSES)
         size = self._budget.size - self._sizing.overhead
         rounding = {"kind": "gptq", "size": size, "choices": CHOICES[file_format], "tokens": tokens}
         rounding["together"] = file_format == "onnx"
-        stages: list[Stage] = [{"name": "round", "methods": [rounding], "steps": 0}]
+        stages: list[Stage] = [{"name": "round", "methods": [rounding], "steps": 0, "batch_size": 1}]
         if self._trains_first:
             first: Stage = {"name": "cut" if cut else "tune"}
             if cut:
@@ -95,6 +98,7 @@ class Timetable:
             rate = _TUNING_RATE + (_REBUILDING_RATE - _TUNING_RATE) * removed * bool(cut)
             teacher = None if self._budget.specialize else original.source
             stages.insert(0, first | self._training(teacher, rate))
+            self._warn_of(stages[0])
         if self._left < -(1 - _PLANNED_SHARE) * self._seconds:
             log.warning(
                 "Even the shortest plan takes about %.1f minutes more than were given", -self._left / 60
@@ -116,17 +120,30 @@ class Timetable:
     def _affordable_tokens(self, teacher_parameters: int) -> int:
         return self._pace.tokens(round(TRAINING_PASSES * self._parameters + teacher_parameters), self._left)
 
-    def _recovery_is_worthwhile(self) -> bool:
+    def _fits_in_memory(self) -> bool:
         device = self._original.device
         memory = (
             torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
         )
+        return _TRAINING_BYTES * self._parameters < memory
+
+    def _recovery_is_worthwhile(self) -> bool:
         tokens = min(
             self._affordable_tokens(self._original.parameters), _MOST_EPOCHS[False] * self._text_tokens
         )
-        return (
-            tokens >= _WORTHWHILE_RECOVERY * self._parameters and _TRAINING_BYTES * self._parameters < memory
-        )
+        return tokens >= _WORTHWHILE_RECOVERY * self._parameters and self._fits_in_memory()
+
+    def _warn_of(self, stage: Stage) -> None:
+        if stage.get("steps") == 0:
+            log.warning(
+                "No time is left to train in '%s', so the model will be poorer. Raise --minutes",
+                stage["name"],
+            )
+        elif not self._fits_in_memory():
+            needed = format_bytes(_TRAINING_BYTES * self._parameters)
+            log.warning(
+                "Training may need %s, more than this device has. A smaller --size needs less", needed
+            )
 
     def _training(self, teacher: str | None, rate: float) -> Stage:
         """For all the time that is left, unless the text is used up sooner."""
@@ -135,6 +152,7 @@ class Timetable:
         affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
         useful = _MOST_EPOCHS[teacher is None] * self._text_tokens
         rows = math.ceil(max(_STEP_TOKENS, min(affordable, useful) / _MOST_STEPS) / context)
+        rows = max(1, min(rows, self._text_tokens // context // 2))
         length: Stage = {"minutes": round(self._left / 60, 2)}
         if affordable < _FEWEST_STEPS * rows * context or length["minutes"] <= 0:
             length, self._left = {"steps": 0}, min(0.0, self._left)

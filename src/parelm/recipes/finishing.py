@@ -31,7 +31,7 @@ def finish_run(
         with atomic(folder.model) as draft:
             shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
     exports = _export(recipe, folder)
-    _check_budget(recipe, exports)
+    _check_budget(recipe, folder, exports)
     originals, stages = _subjects(recipe, folder)
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         stores, (other_name, other) = dict(corpus.held_out), _other_text(recipe, Path(scratch))
@@ -54,15 +54,17 @@ def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
             for kind in dict.fromkeys(recipe.export)
         ]
     except MismatchError as error:
-        raise RunError(f"{error} The model is saved. For its report, run again with 'export=[]'.") from error
+        remedy = folder.command("'export=[]'")
+        raise RunError(f"{error} The model is saved. For its report, run: {remedy}") from error
 
 
-def _check_budget(recipe: Recipe, exports: list[dict[str, Any]]) -> None:
+def _check_budget(recipe: Recipe, folder: RunFolder, exports: list[dict[str, Any]]) -> None:
     for export in exports:
         if recipe.budget and export["format"] != "hf" and export["bytes"] > recipe.budget.size:
+            remedy = folder.command(f"budget.size={export['bytes']}")
             raise RunError(
                 f"{export['path']} has {export['bytes']:,} bytes, and budget.size is {recipe.budget.size:,}. "
-                "Lower gptq.size in a new run, or run again with 'budget=null' to accept the file."
+                f"Lower gptq.size in a new run, or accept the file with: {remedy}"
             )
 
 

@@ -22,7 +22,7 @@ _FREE_TO_CHANGE: Any = {
     "logging": True,
     "export": True,
     "report": True,
-    "budget": True,
+    "budget": {"size"},
     "data": {"path", "valid", "test"},
 }
 
@@ -36,6 +36,10 @@ class RunFolder:
         self.report = path / "report.json"
         self._header = path / "run.json"
         self._recipe = path / "recipe.yaml"
+
+    def command(self, *overrides: str) -> str:
+        """The one that resumes this run, whichever began it."""
+        return " ".join(("parelm train", str(self._recipe), *overrides, "--out", str(self.path)))
 
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
@@ -103,7 +107,7 @@ class RunFolder:
         if changes := list(_differences(old, new)):
             raise UserError(
                 f"{self.path} holds a run of another recipe: {'; '.join(changes[:3])}. "
-                f"Give a new --out, or resume that run with: parelm train {self._recipe} --out {self.path}"
+                f"Give a new --out, or resume that run with: {self.command()}"
             )
 
     def has_finished(self, recipe: Recipe) -> bool:

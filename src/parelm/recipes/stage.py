@@ -74,8 +74,9 @@ class StageRunner:
             else Bundle(start.build(tokenizer.vocab_size), tokenizer, context)
         )
         model = begun.model.to(self.device)
-        # A model that is not trained here still reads as much as it did.
-        bundle = Bundle(model, tokenizer, begun.context if stage.steps == 0 else context)
+        # Rounding a model, or shrinking it in short windows, does not change how much it reads.
+        keeps_context = stage.steps == 0 or recipe.budget is not None
+        bundle = Bundle(model, tokenizer, begun.context if keeps_context else context)
         stream = open_stream(stage, model, self.corpus, context, seed)
         clock = stage.clock(stream.batches_per_epoch, recipe.fit_steps)
         methods = MethodStack(model, stage.methods, self._method_setting(clock, context))
@@ -101,7 +102,9 @@ class StageRunner:
         outcome = fit(
             stage.name,
             trainer,
-            Validator(stage.validation, trainer, bundle, self.corpus.held_out["valid"]),
+            Validator(
+                stage.validation, trainer, Bundle(model, tokenizer, context), self.corpus.held_out["valid"]
+            ),
             Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1),
             MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
         )
