@@ -71,7 +71,7 @@ def main() -> None:
     peer, text = built(args.out / "builder"), args.data / "wikitext-2-raw"
     with timed():
         run = parelm.shrink(
-            SMOLLM, data=text / "valid.txt", size="87MB", format="onnx", minutes=8, out=args.out / "shrunk"
+            SMOLLM, data=text / "valid.txt", size="87MB", format="onnx", minutes=7, out=args.out / "shrunk"
         )
     rows_of(run)
     file = run.folder / "model.onnx"

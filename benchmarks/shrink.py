@@ -9,7 +9,7 @@ from targets import arguments, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 TEXTS = {"WikiText": "wikitext-2-raw/test.txt", "Shakespeare": "tinyshakespeare/input.txt"}
-MINUTES = 8
+MINUTES = 7
 
 
 class Case(NamedTuple):

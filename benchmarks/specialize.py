@@ -13,7 +13,7 @@ from passages import bits_per_byte
 from targets import arguments, at_least, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
-MINUTES = 8
+MINUTES = 25
 QUICK_REPORT = {"max_tokens": 1025, "speed": False}
 
 
@@ -22,7 +22,12 @@ def controls(run: parelm.Run) -> dict[str, dict]:
     planned = load_recipe(run.folder / "recipe.yaml").model_dump(mode="json")
     shape = parelm.load(run).model.config.config
     same_shape = {"kind": "huggingface", "config": shape | {"initializer_range": 0.02}}
-    training = {"minutes": MINUTES, "batch_size": 2, "validation": {"every": "100%", "max_tokens": 1025}}
+    training = {
+        "minutes": MINUTES,
+        "batch_size": 2,
+        "fresh_starts": 0.5,
+        "validation": {"every": "100%", "max_tokens": 1025},
+    }
     tokenizer = {"kind": "model", "source": str(run.folder)}
     stages = {
         "fine-tuned": ({"kind": "model"}, {"model": SMOLLM, "optimizer": {"kind": "adamw", "lr": 4e-4}}),

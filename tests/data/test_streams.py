@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from parelm.core.errors import UserError
-from parelm.data.streams import STREAMS, ContiguousRows, ShuffledWindows
+from parelm.data.streams import STREAMS, ContiguousRows, Opening, ShuffledWindows
 
 IDS = np.arange(161)
 
@@ -37,3 +37,11 @@ def test_contiguous_rows_go_on_until_the_epoch_ends():
 def test_a_corpus_shorter_than_a_window_is_refused():
     with pytest.raises(UserError, match="161 tokens, too few for one window of 200"):
         ShuffledWindows(IDS, 200, 1, seed=0)
+
+
+def test_a_share_of_windows_open_as_a_text_does():
+    plain, opened = (STREAMS["windows"](np.arange(1, 500), 8, 3, seed=0) for _ in range(2))
+    opened.opening = Opening(token=0, share=0.25)
+    pairs = [(next(plain), next(opened)) for _ in range(8)]
+    assert sum(int((each.inputs[:, 0] == 0).sum()) for _, each in pairs) == 6
+    assert all(a.targets.equal(b.targets) and a.inputs[:, 1:].equal(b.inputs[:, 1:]) for a, b in pairs)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,13 @@ class Batch:
         return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
 
 
+class Opening(NamedTuple):
+    """A share of the windows begin with `token` in place of their first, as a prompt does."""
+
+    token: int = 0
+    share: float = 0.0
+
+
 class Stream(ABC):
     def __init__(self, ids: NDArray[np.integer], context: int, rows: int, seed: int) -> None:
         if len(ids) <= context:
@@ -40,6 +47,7 @@ class Stream(ABC):
                 f"The training text has {len(ids)} tokens, too few for one window of {context}. "
                 "Give more text, or set a smaller context."
             )
+        self.opening = Opening()
         self._ids = ids
         self._context = context
         self._rows = rows
@@ -55,6 +63,9 @@ class Stream(ABC):
     def __next__(self) -> Batch:
         starts = self._starts()
         windows = torch.from_numpy(self._ids[starts[:, None] + np.arange(self._context + 1)].astype(np.int64))
+        if not self._continues():
+            opened = np.floor((self._position * self._rows + np.arange(self._rows + 1)) * self.opening.share)
+            windows[torch.from_numpy(np.diff(opened) > 0), 0] = self.opening.token
         batch = Batch(windows[:, :-1], windows[:, 1:], torch.from_numpy(starts), self._continues())
         self._position += 1
         return batch

@@ -20,7 +20,7 @@ from parelm.models.loading import load_bundle, weight_bytes
 from parelm.models.weights import count_parameters
 from parelm.planner.file_size import FileFormat
 from parelm.planner.sizing import choose_size
-from parelm.planner.stages import Original, Timetable
+from parelm.planner.stages import Original, Timetable, training_cost
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.corpus import splits_of
 from parelm.recipes.run_folder import RunFolder
@@ -84,7 +84,8 @@ def plan(request: Request) -> Recipe:
     text_tokens, tokenizing_seconds = _measure_text(train, bundle.tokenizer)
     context = min(_CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS))
     original = Original.measured(request.model, bundle.model, context, device)
-    sizing = choose_size(bundle, budget.size, file_format, train if request.specialize else None)
+    cost = training_cost(original, text_tokens, budget)
+    sizing = choose_size(bundle, budget.size, file_format, train if request.specialize else None, cost)
     # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
     spent = time.monotonic() - began + tokenizing_seconds * (1 if sizing.trim is None else 2)
     timetable = Timetable(original, sizing, budget, text_tokens, 60 * request.minutes - spent)

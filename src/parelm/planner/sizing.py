@@ -14,6 +14,7 @@ from parelm.data.tokenizer import Tokenizer
 from parelm.data.tokenizer_trimming import trim_tokenizer
 from parelm.models.folder import Bundle
 from parelm.models.vocabulary_trimming import trim_to
+from parelm.models.weights import count_parameters
 from parelm.planner.file_size import FileFormat, least_tensor_bytes, overhead_bytes
 from parelm.planner.shapes import Cut, cuts_of
 from parelm.recipes.corpus import trimmed_to_text
@@ -21,8 +22,9 @@ from parelm.recipes.corpus import trimmed_to_text
 Trim = int | Literal["used"] | None
 
 _TABLE_SHARE = 1 / 3  # The most of the budget that a trimmed vocabulary may take.
-# A deep cut must be trained anew, and a smaller model trains further in the time. So it gets more bits.
-_MOST_EXTRA_BITS = 0.6
+# A deep cut must be trained anew, and a smaller model trains further in the time. So it is cut deeper still, and
+# gets more bits: at most these shares more, with time enough and with none.
+_EXTRA_BITS = 0.3, 1.2
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,11 @@ class Sizing:
 
 
 def choose_size(
-    original: Bundle, budget: int, file_format: FileFormat, trim_to_text: Split | None = None
+    original: Bundle,
+    budget: int,
+    file_format: FileFormat,
+    trim_to_text: Split | None = None,
+    training_cost: float = 0.0,
 ) -> Sizing:
     """Rounding alone if that is enough; then trimming, if allowed; then a cut. It zeroes the model's weights."""
     cuts = cuts_of(original.model)
@@ -70,8 +76,12 @@ def choose_size(
     all_layers = least_tensor_bytes(whole.bundle.model, file_format).layers
 
     def fits(cut: Cut) -> bool:
-        tensors = least_tensor_bytes(cut.shape_of(whole.bundle.model), file_format)
-        extra = _MOST_EXTRA_BITS * (1 - tensors.layers / all_layers) ** 2
+        shaped = cut.shape_of(whole.bundle.model)
+        tensors = least_tensor_bytes(shaped, file_format)
+        untrained = 1 - 1 / max(1.0, training_cost * count_parameters(shaped))
+        extra = (_EXTRA_BITS[0] + untrained * (_EXTRA_BITS[1] - _EXTRA_BITS[0])) * (
+            1 - tensors.layers / all_layers
+        ) ** 2
         return whole.overhead + tensors.total + extra * tensors.layers <= budget
 
     chosen = sized(

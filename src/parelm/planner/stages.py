@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Stage = dict[str, Any]
 
-_PLANNED_SHARE = 0.92  # Of the time. The rest covers errors in the estimates.
+_PLANNED_SHARE = 0.95  # Of the time. The rest covers errors in the estimates.
 _SECONDS_OF_ANY_RUN = 8.0
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on.
 _MOST_SCORED_TOKENS = 50_000
@@ -35,7 +35,7 @@ _WORTHWHILE_RECOVERY = (
 # For each parameter: weights, gradients, AdamW's state, the unrounded and best copies, and a teacher.
 _TRAINING_BYTES = 40
 # AdamW's rate, relative to the typical weight. Models differ tenfold in that.
-_REBUILDING_RATE, _TUNING_RATE = 4e-3, 1e-3
+_REBUILDING_RATE, _TUNING_RATE = 5e-3, 1e-3
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,13 @@ class Original:
         return cls(source, count_parameters(model.cpu()), float(typical), context, device, pace, cpu_pace)
 
 
+def training_cost(original: Original, text_tokens: int, budget: BudgetConfig) -> float:
+    """For each parameter, the share of the time that it would take to train for as long as that helps."""
+    assert budget.minutes is not None
+    useful = _MOST_EPOCHS[budget.specialize] * text_tokens
+    return original.pace.seconds(1, useful, TRAINING_PASSES) / (60 * budget.minutes)
+
+
 class Timetable:
     """Each step takes its share of the seconds that are left, and training takes what remains."""
 
@@ -77,14 +84,14 @@ class Timetable:
                 [self._parameters], 3 * tokens
             )
 
-        affordable = int(0.08 * self._seconds / (reporting(1) - reporting(0)))
+        affordable = int(0.05 * self._seconds / (reporting(1) - reporting(0)))
         self.scored_tokens = min(_MOST_SCORED_TOKENS, max(2 * original.context, affordable))
         self._left -= _SECONDS_OF_ANY_RUN + reporting(self.scored_tokens)
 
     def stages(self, file_format: FileFormat) -> list[Stage]:
         original, cut = self._original, self._sizing.cut
         self._left -= original.cpu_pace.rounding(self._sizing.bundle.model)
-        tokens = self._calibration(self._parameters, 0.06 if self._trains_first else 1.0, ROUNDING_PASSES)
+        tokens = self._calibration(self._parameters, 0.02 if self._trains_first else 1.0, ROUNDING_PASSES)
         size = self._budget.size - self._sizing.overhead
         rounding = {"kind": "gptq", "size": size, "choices": CHOICES[file_format], "tokens": tokens}
         rounding["together"] = file_format == "onnx"
@@ -92,7 +99,7 @@ class Timetable:
         if self._trains_first:
             first: Stage = {"name": "cut" if cut else "tune"}
             if cut:
-                tokens = self._calibration(original.parameters, 0.2, CUTTING_PASSES)
+                tokens = self._calibration(original.parameters, 0.12, CUTTING_PASSES)
                 first["methods"] = [cut.method() | {"tokens": tokens}]
             removed = 1 - self._parameters / original.parameters
             rate = _TUNING_RATE + (_REBUILDING_RATE - _TUNING_RATE) * removed * bool(cut)
@@ -108,7 +115,8 @@ class Timetable:
             teacher = stages[0]["name"] if self._budget.specialize else original.source
             stages.append({"name": "recover", **self._training(teacher, _TUNING_RATE)})
         stages[0]["model"] = original.source
-        return stages
+        # Some prompts begin with the opening token, which a text of few documents would hardly show.
+        return [stage | {"fresh_starts": 0.5} for stage in stages]
 
     def _calibration(self, parameters: int, share: float, passes: float) -> int:
         """The tokens that a share of the time left pays for."""

@@ -14,7 +14,7 @@ from parelm.compression.base import MethodSetting, Phase
 from parelm.compression.stack import MethodStack
 from parelm.core.clock import Clock
 from parelm.core.files import atomic
-from parelm.data.streams import STREAMS, Batch, RandomWindows, Stream, in_reading_order
+from parelm.data.streams import STREAMS, Batch, Opening, RandomWindows, Stream, in_reading_order
 from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.scoring import score
 from parelm.models.base import LanguageModel
@@ -41,7 +41,14 @@ _CALIBRATION_BATCH_TOKENS = 2048
 def open_stream(stage: StageConfig, model: LanguageModel, corpus: Corpus, context: int, seed: int) -> Stream:
     sampling = stage.sampling or ("contiguous" if model.carries_state else "windows")
     # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
-    return STREAMS[sampling](corpus.train.ids, context, stage.batch_size, seed)
+    stream = STREAMS[sampling](corpus.train.ids, context, stage.batch_size, seed)
+    stream.opening = _opening(stage, corpus)
+    return stream
+
+
+def _opening(stage: StageConfig, corpus: Corpus) -> Opening:
+    tokenizer = corpus.tokenizer
+    return Opening(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id, stage.fresh_starts)
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ class StageRunner:
         bundle = Bundle(model, tokenizer, begun.context if keeps_context else context)
         stream = open_stream(stage, model, self.corpus, context, seed)
         clock = stage.clock(stream.batches_per_epoch, recipe.fit_steps)
-        methods = MethodStack(model, stage.methods, self._method_setting(clock, context))
+        methods = MethodStack(model, stage.methods, self._method_setting(stage, clock, context))
         if isinstance(start, str) and recovers and at_once:
             facts["before_recovery"] = self._score(bundle, context)
         objective = stage.objective.build(
@@ -118,7 +125,7 @@ class StageRunner:
             return load_bundle(self.folder.stage(source))
         return load_outside_model(self.recipe, source, self.corpus.tokenizer)
 
-    def _method_setting(self, clock: Clock, context: int) -> MethodSetting:
+    def _method_setting(self, stage: StageConfig, clock: Clock, context: int) -> MethodSetting:
         def batches() -> Iterator[Batch]:
             ids = self.corpus.held_out["valid"].ids
             return (batch.to(self.device) for batch in in_reading_order(ids, context))
@@ -126,6 +133,7 @@ class StageRunner:
         def windows(tokens: int) -> Iterator[Batch]:
             rows = max(1, min(tokens, _CALIBRATION_BATCH_TOKENS) // context)
             stream = RandomWindows(self.corpus.train.ids, context, rows, self.recipe.seed)
+            stream.opening = _opening(stage, self.corpus)
             return (next(stream).to(self.device) for _ in range(math.ceil(tokens / rows / context)))
 
         return MethodSetting(clock, batches, windows)
@@ -134,7 +142,9 @@ class StageRunner:
         """With the goal of each schedule reached in one step, and no training."""
         bundle = self._open(start)
         bundle.model.to(self.device)
-        MethodStack(bundle.model, stage.methods, self._method_setting(Clock(total=0), context)).finalize()
+        MethodStack(
+            bundle.model, stage.methods, self._method_setting(stage, Clock(total=0), context)
+        ).finalize()
         return bundle
 
     def _score(self, bundle: Bundle, context: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from parelm.compression.base import MethodList
 from parelm.core.clock import NOMINAL_STEPS, Clock, Span
-from parelm.core.config import Config, TokenLimit
+from parelm.core.config import Config, Fraction, TokenLimit
 from parelm.data.streams import Sampling
 from parelm.objectives.base import AnyObjective
 from parelm.objectives.causal import CausalConfig
@@ -34,6 +34,7 @@ class TrainingConfig(Config):
     batch_size: PositiveInt = 8
     accumulation: PositiveInt = 1
     sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
+    fresh_starts: Fraction = 0.0  # The share of windows that begin as a text does, with its opening token.
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     clip: PositiveFloat | None = 1.0
