@@ -16,7 +16,7 @@ from parelm.compression.sparsity_patterns import (
     with_patterns_sparsity,
 )
 from parelm.compression.targets import PruningConfig
-from parelm.core.clock import Clock
+from parelm.core.clock import Clock, Span
 from parelm.core.config import Fraction
 from parelm.core.patterns import settings_by_name
 from parelm.models.record import record_of
@@ -26,6 +26,7 @@ from parelm.models.weights import Weight
 @METHODS.register
 class GradualMagnitudeConfig(RampConfig, PruningConfig):
     kind: str = "gradual_magnitude"
+    end: Span = "45%"  # Much later, and the rate has decayed too far to recover from a deep cut.
     scope: Literal["tensor", "global"] = "tensor"
     per_tensor: dict[str, Fraction] = Field(default_factory=dict)  # Patterns, and their own sparsity.
     pattern: str | None = None  # `2:4` keeps two of every four inputs; `4x8` prunes whole blocks.

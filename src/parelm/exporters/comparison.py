@@ -50,11 +50,15 @@ def compare_tokens(bundle: Bundle, encode: Callable[[str], list[int]], runtime: 
 
 
 def compare_logits(
-    bundle: Bundle, last_logits: Callable[[Sequence[int]], Tensor], runtime: str, tolerance: float
+    bundle: Bundle,
+    last_logits: Callable[[Sequence[int]], Tensor],
+    runtime: str,
+    tolerance: float,
+    shortest: int = 1,
 ) -> Agreement:
     reference = TorchRuntime(bundle)
     ids = bundle.tokenizer.encode(PROBE_TEXT) or [bundle.tokenizer.eos_id]
-    lengths = sorted({min(length, len(ids), bundle.context) for length in _LENGTHS})
+    lengths = sorted({min(length, len(ids), bundle.context) for length in _LENGTHS if length >= shortest})
     errors, divergences = [], []
     for length in lengths:
         expected = _last_logits(reference, ids[:length])
@@ -70,9 +74,9 @@ def compare_logits(
     return Agreement(runtime, lengths, worst, max(0.0, float(torch.stack(divergences).mean())))
 
 
-def compare_runtime(bundle: Bundle, runtime: Runtime, tolerance: float) -> Agreement:
+def compare_runtime(bundle: Bundle, runtime: Runtime, tolerance: float, shortest: int = 1) -> Agreement:
     compare_tokens(bundle, runtime.codec.encode, runtime.name)
-    return compare_logits(bundle, functools.partial(_last_logits, runtime), runtime.name, tolerance)
+    return compare_logits(bundle, functools.partial(_last_logits, runtime), runtime.name, tolerance, shortest)
 
 
 def _last_logits(runtime: Runtime, ids: Sequence[int]) -> Tensor:

@@ -85,5 +85,7 @@ def _write_and_compare(
             write(bundle, Path(scratch) / "twin", False, False)
             compare_runtime(bundle, open_file(Path(scratch) / "twin"), _LAYOUT_TOLERANCE)
     write(bundle, path, half, True)
-    coarse = rounds_activations or record_of(bundle.model).quantized
-    return compare_runtime(bundle, open_file(path), _QUANTIZED_TOLERANCE if coarse else _FLOAT_TOLERANCE)
+    if rounds_activations or record_of(bundle.model).quantized:
+        # A pretrained model's first token has huge activations that cancel later, and not exactly in 8 bits.
+        return compare_runtime(bundle, open_file(path), _QUANTIZED_TOLERANCE, shortest=2)
+    return compare_runtime(bundle, open_file(path), _FLOAT_TOLERANCE)

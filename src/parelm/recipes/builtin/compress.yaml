@@ -14,7 +14,7 @@ stages:
     batch_size: 16
   - name: prune
     objective: {kind: distill, teacher: teacher}
-    methods: [{kind: gradual_magnitude, sparsity: 0.3}]
+    methods: [{kind: gradual_magnitude, sparsity: 0.3, end: 70%}]
     optimizer: {kind: muon, lr: 1e-3}
     steps: 200
     batch_size: 16

@@ -44,7 +44,7 @@ stages:
   - <<: *training
     name: pruned
     model: distilled
-    methods: [{kind: gradual_magnitude, sparsity: 0.358, targets: [blocks, vocabulary.clusters]}]
+    methods: [{kind: gradual_magnitude, sparsity: 0.358, end: 70%, targets: [blocks, vocabulary.clusters]}]
     optimizer: {kind: muon, lr: 1e-3}
     epochs: 0.25
   - name: searched
