@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from parelm.core.allocator import reuse_memory
 from parelm.layers.sru import SRULayer
 
 from targets import at_least, finish
@@ -17,6 +18,7 @@ def seconds(layer: torch.nn.Module, x: torch.Tensor) -> float:
 
 
 def main() -> None:
+    reuse_memory()  # As training commands do. It holds for both layers.
     x = torch.randn(32, 128, 512, requires_grad=True)
     sru, lstm = SRULayer(512, 512), torch.nn.LSTM(512, 512)
     time_first = x.detach().transpose(0, 1).contiguous().requires_grad_()  # Each gets its own best layout.

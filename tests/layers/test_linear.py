@@ -3,7 +3,8 @@ import torch
 from parelm.layers.linear import linear
 
 
-def test_a_large_product_and_its_gradients_equal_pytorchs():
+def test_a_large_product_and_its_gradients_equal_pytorchs(monkeypatch):
+    monkeypatch.setattr("parelm.layers.linear._HAS_AVX512", True)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 100, 170), (190, 170), (190,))]
     ours, theirs = linear(*inputs), torch.nn.functional.linear(*inputs)
     upstream = torch.randn_like(theirs)

@@ -6,19 +6,22 @@ from torch.nn import functional
 
 _FEWEST_PRODUCTS = 1 << 23  # Below this, the convolution's set-up costs more than it saves.
 _FEWEST_ROWS = 64
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`.
 
-    PyTorch gives float32 products to MKL and convolutions to oneDNN, which on AMD processors is about twice
-    as fast. So a large product is posed as a 1×1 convolution, over the same memory.
+    PyTorch gives float32 products to MKL and convolutions to oneDNN, which on AMD processors is up to twice
+    as fast. So a large product is posed as a 1×1 convolution, over the same memory. Without AVX-512 that gains
+    little, and its backward pass can take twice as long.
     """
     rows = x.shape[:-1].numel()
     if (
         rows < _FEWEST_ROWS
         or rows * weight.numel() < _FEWEST_PRODUCTS
         or not (x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available())
+        or (torch.is_grad_enabled() and not _HAS_AVX512)
         or torch.is_autocast_enabled("cpu")
     ):
         return functional.linear(x, weight, bias)
