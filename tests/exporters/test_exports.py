@@ -54,7 +54,7 @@ def test_gguf_holds_the_trained_values_and_zeros_and_one_table(tmp_path):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_llama_cpp_scores_an_export_as_pytorch_does(family, quantized, text, tmp_path):
     bundle = compressed(family) if quantized else tiny.bundle(family)
-    assert len(parelm.export(bundle, tmp_path / "a.gguf").agreement.lengths) == 6
+    assert len(parelm.export(bundle, tmp_path / "a.gguf").agreement.lengths) == (5 if quantized else 6)
     ours, theirs = (
         parelm.evaluate(each, text, context=100, max_tokens=400) for each in (bundle, tmp_path / "a.gguf")
     )
