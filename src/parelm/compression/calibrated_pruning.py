@@ -56,9 +56,7 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
             before = masks.get(weight.name, torch.ones_like(weight.parameter, dtype=torch.bool)).to(
                 moments.device
             )
-            values, kept = prune(
-                weight.matrix, weight.oriented(before).reshape(weight.matrix.shape), moments, weight.name
-            )
+            values, kept = prune(weight.matrix, weight.as_matrix(before), moments, weight.name)
             masks[weight.name] = weight.shaped(kept).contiguous()
             weight.parameter.copy_(weight.shaped(values * kept))
         return Method()

@@ -38,9 +38,8 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     # The bytes that its tensors may take together. Each then gets one of `choices`, by measured damage.
     size: ByteSize | None = None
     choices: list[FormatName] = Field(default_factory=lambda: list(GGUF_FORMATS), min_length=1)
-    together: bool = (
-        False  # Whether layers that read one input share a format, so that a runtime can fuse them.
-    )
+    # Whether layers that read one input share a format, so that a runtime can fuse them.
+    together: bool = False
     refit: bool = True
     damping: NonNegativeFloat = 0.05
     # A tied table is also looked up by row, where making up for errors only adds to them.

@@ -38,6 +38,11 @@ class Codec(ABC):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
 
     @property
+    def start_id(self) -> int:
+        """The token that opens a text: the end of the one before, where there is none for the purpose."""
+        return self.eos_id if self.bos_id is None else self.bos_id
+
+    @property
     def vocab_size(self) -> int:
         return len(self.token_bytes)
 

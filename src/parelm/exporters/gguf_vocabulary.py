@@ -50,7 +50,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     if vocabulary.scores:
         writer.add_token_scores(vocabulary.scores)
     writer.add_eos_token_id(tokenizer.eos_id)
-    writer.add_bos_token_id(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id)
+    writer.add_bos_token_id(tokenizer.start_id)
     if tokenizer.unknown_id is not None:
         writer.add_unk_token_id(tokenizer.unknown_id)
     writer.add_add_bos_token(tokenizer.bos_id is not None)

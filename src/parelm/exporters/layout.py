@@ -29,7 +29,7 @@ def exported(bundle: Bundle) -> Exported:
     tokenizer, record, weights = bundle.tokenizer, record_of(bundle.model), weights_of(bundle.model)
     for weight in weights.values():
         check_record(weight, record)
-    start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+    start = tokenizer.start_id
     if bundle.model.max_context is None:
         config.setdefault("max_position_embeddings", bundle.context)
     ends = config.get("eos_token_id")

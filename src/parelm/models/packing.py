@@ -100,9 +100,8 @@ def _unpack_weight(weight: Weight, name: str, parts: dict[str, Tensor], record: 
     unsigned = unpack_bits(parts["codes"], number_format.bits, count)
     if count < kept.numel():
         unsigned = torch.zeros(shape, dtype=torch.int32).masked_scatter_(kept, unsigned)
-    matrix_shape = weight.matrix.shape
-    codes = weight.oriented(unsigned.view(shape)).reshape(matrix_shape) + number_format.lowest_code(scales)
-    codes *= weight.oriented(kept).reshape(matrix_shape)
+    codes = weight.as_matrix(unsigned.view(shape)) + number_format.lowest_code(scales)
+    codes *= weight.as_matrix(kept)
     quantized = Quantized(number_format, codes.to(number_format.code_type), scales)
     record.quantized[weight.name] = quantized
     weight.parameter.copy_(weight.shaped(quantized.values()))

@@ -113,11 +113,12 @@ def _file_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
     if asked is None:
         try:
             check_export(bundle, "gguf")
+            return "gguf"
         except UserError as reason:
             log.info("The file will be ONNX. %s", reason)
             asked = "onnx"
-    check_export(bundle, asked or "gguf")
-    return asked or "gguf"
+    check_export(bundle, asked)
+    return asked
 
 
 def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:

@@ -29,9 +29,8 @@ _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
 _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outputs are harder to overfit.
 _FEWEST_STEPS = 10
 _VALIDATIONS = 4
-_WORTHWHILE_RECOVERY = (
-    1 / 100
-)  # Tokens a parameter. Fewer are too few steps to move a weight to another code.
+# Tokens a parameter. Fewer are too few steps to move a weight to another code.
+_WORTHWHILE_RECOVERY = 1 / 100
 # For each parameter: weights, gradients, AdamW's state, the unrounded and best copies, and a teacher.
 _TRAINING_BYTES = 40
 # AdamW's rate, relative to the typical weight. Models differ tenfold in that.

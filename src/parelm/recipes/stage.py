@@ -42,13 +42,8 @@ def open_stream(stage: StageConfig, model: LanguageModel, corpus: Corpus, contex
     sampling = stage.sampling or ("contiguous" if model.carries_state else "windows")
     # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
     stream = STREAMS[sampling](corpus.train.ids, context, stage.batch_size, seed)
-    stream.opening = _opening(stage, corpus)
+    stream.opening = Opening(corpus.tokenizer.start_id, stage.fresh_starts)
     return stream
-
-
-def _opening(stage: StageConfig, corpus: Corpus) -> Opening:
-    tokenizer = corpus.tokenizer
-    return Opening(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id, stage.fresh_starts)
 
 
 @dataclass(frozen=True)
@@ -133,7 +128,7 @@ class StageRunner:
         def windows(tokens: int) -> Iterator[Batch]:
             rows = max(1, min(tokens, _CALIBRATION_BATCH_TOKENS) // context)
             stream = RandomWindows(self.corpus.train.ids, context, rows, self.recipe.seed)
-            stream.opening = _opening(stage, self.corpus)
+            stream.opening = Opening(self.corpus.tokenizer.start_id, stage.fresh_starts)
             return (next(stream).to(self.device) for _ in range(math.ceil(tokens / rows / context)))
 
         return MethodSetting(clock, batches, windows)
