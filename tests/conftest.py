@@ -26,6 +26,7 @@ def pytest_collection_modifyitems(config, items):
     available = {
         "data": "PARELM_DATA" in os.environ,
         "hub": False,
+        "launch": False,
         "llama": llama_cpp_installed(),
         "triton": find_spec("triton") is not None,
     }
@@ -49,6 +50,14 @@ def real_data():
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "story.txt"
     path.write_text(tiny.story(), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def short_text(tmp_path_factory):
+    """An epoch is about six steps, so that a short run crosses its end."""
+    path = tmp_path_factory.mktemp("short") / "story.txt"
+    path.write_text(tiny.story(45), encoding="utf-8")
     return path
 
 

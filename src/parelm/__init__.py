@@ -7,12 +7,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parelm.api import attach, evaluate, export, generate, load, shrink, stream, train
+    from parelm.api import attach, evaluate, export, generate, load, prepare, shrink, stream, train
     from parelm.compression.attachment import Attachment
     from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
     from parelm.core.errors import RunError, UserError
-    from parelm.data.streams import Batch
+    from parelm.data.batch import Batch
+    from parelm.data.prepared import Prepared
+    from parelm.data.reading import ReaderConfig
     from parelm.evaluation.scoring import Scores
+    from parelm.evaluation.task_scores import DetectionScores, MaskedScores, TargetScores
     from parelm.exporters.exporting import Export
     from parelm.models.base import LanguageModel, LinearHead, ModelConfig, Output
     from parelm.models.folder import Bundle
@@ -20,15 +23,17 @@ if TYPE_CHECKING:
     from parelm.objectives.base import Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
     from parelm.recipes.runner import Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Attachment",
     "Batch",
     "Bundle",
+    "DetectionScores",
     "Export",
     "LanguageModel",
     "LinearHead",
+    "MaskedScores",
     "Method",
     "MethodConfig",
     "MethodSetting",
@@ -38,10 +43,13 @@ __all__ = [
     "ObjectiveSetting",
     "Output",
     "Phase",
+    "Prepared",
+    "ReaderConfig",
     "Result",
     "Run",
     "RunError",
     "Scores",
+    "TargetScores",
     "Term",
     "UserError",
     "attach",
@@ -50,6 +58,7 @@ __all__ = [
     "generate",
     "load",
     "load_weights",
+    "prepare",
     "save_weights",
     "shrink",
     "stream",
@@ -57,7 +66,16 @@ __all__ = [
 ]
 
 # Searched in order, and imported on first use, so that `import parelm` does not wait for PyTorch.
-_HOMES = ("core.errors", "compression.base", "objectives.base", "models.base", "models.weights_file", "api")
+_HOMES = (
+    "core.errors",
+    "compression.base",
+    "objectives.base",
+    "models.base",
+    "models.weights_file",
+    "data.reading",
+    "evaluation.task_scores",
+    "api",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -2,25 +2,26 @@
 
 import copy
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import NonNegativeInt
 from torch import nn
 
 from parelm.compression.attachment import Attachment
 from parelm.compression.base import MethodConfig
 from parelm.core.clock import Clock
-from parelm.core.config import parse
+from parelm.core.config import ByteSize, Config, parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import StrPath
-from parelm.data.splits import find_scoring_split
-from parelm.data.store import write_store
-from parelm.evaluation.generation import Sampling, generate_text
+from parelm.data.prepared import Prepared
+from parelm.evaluation.answering import answer
+from parelm.evaluation.generation import Sampling
 from parelm.evaluation.opening import ModelSource, open_bundle, open_runtime
-from parelm.evaluation.scoring import Scores, check_windows, score
+from parelm.evaluation.requests import ScoringRequest, score_data
+from parelm.evaluation.task_scores import AnyScores
 from parelm.exporters.exporting import Export, check_export, export_bundle
 from parelm.models.folder import Bundle
 from parelm.models.loading import load_bundle
@@ -28,7 +29,9 @@ from parelm.models.record import record_of
 from parelm.planner.shrinking import Request, shrink_model
 from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe
 from parelm.recipes.overrides import parse_assignments
+from parelm.recipes.preparing import prepare_shards
 from parelm.recipes.runner import Run, run_recipe
+from parelm.recipes.schema import Recipe
 
 _ROUNDED_BITS = {"q8_0": 8, "q4_0": 4}
 _WEIGHT_TYPES = ("f16", "f32", *_ROUNDED_BITS)
@@ -48,23 +51,62 @@ def train(
     device: str | None = None,
     steps: int | None = None,
     save_every: int | None = None,
+    processes: int | None = None,
 ) -> Run:
     """Run a recipe: a built-in name, a YAML file or a dict. The same call again resumes it.
 
     `overrides` is `{"optimizer.lr": 1e-3}` or `["optimizer.lr=1e-3"]`. The rest are `parelm train`'s flags.
     """
-    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else parse_assignments(overrides)
-    pairs += [(f"data.{key}", path) for key, path in _text_paths(data, valid, test).items()]
     flags = {
         "data.text_field": text_field,
         "seed": seed,
         "device": device,
         "fit_steps": steps,
         "checkpoint.every": save_every,
+        "parallel.processes": processes,
     }
+    return run_recipe(
+        _recipe(recipe, overrides, model, _text_paths(data, valid, test), flags), Path(out).expanduser()
+    )
+
+
+def prepare(
+    recipe: RecipeSource = "lm",
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    *,
+    data: StrPath,
+    out: StrPath,
+    valid: StrPath | None = None,
+    test: StrPath | None = None,
+    text_field: str | None = None,
+    model: StrPath | None = None,
+    workers: int | None = None,
+    shard_size: int | str = "100MB",
+) -> Prepared:
+    """Tokenize data as `recipe` would, into a folder of shards that `train` and `evaluate` take as data."""
+    options = parse(_Preparing, {"workers": workers, "shard_size": shard_size}, "options")
+    loaded = _recipe(
+        recipe, overrides, model, _text_paths(data, valid, test), {"data.text_field": text_field}
+    )
+    return prepare_shards(loaded, Path(out).expanduser(), options.workers, options.shard_size)
+
+
+class _Preparing(Config):
+    workers: NonNegativeInt | None
+    shard_size: ByteSize
+
+
+def _recipe(
+    source: RecipeSource,
+    overrides: Mapping[str, Any] | Sequence[str],
+    model: StrPath | None,
+    paths: dict[str, str],
+    flags: Mapping[str, Any],
+) -> Recipe:
+    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else parse_assignments(overrides)
+    pairs += [(f"data.{key}", path) for key, path in paths.items()]
     pairs += [(key, value) for key, value in flags.items() if value is not None]
-    loaded = load_recipe(recipe, pairs, None if model is None else os.fspath(model))
-    return run_recipe(loaded, Path(out).expanduser())
+    return load_recipe(source, pairs, None if model is None else os.fspath(model))
 
 
 def shrink(
@@ -123,25 +165,39 @@ def evaluate(
     batch_size: int | None = None,
     text_field: str | None = None,
     device: str = "auto",
-) -> Scores:
-    """Score a model, or an exported file, on the first `max_tokens` tokens of some text."""
+    beams: int | None = None,
+    layout: str | None = None,
+    source_field: str | None = None,
+    target_field: str | None = None,
+    reader: Any = None,
+) -> AnyScores:
+    """Score a model, or an exported file, on the first `max_tokens` tokens of some data.
+
+    The class of the scores follows the kind of model. The last four arguments are as a recipe's `data` has them.
+    """
     if (max_tokens is not None and max_tokens < 2) or (batch_size is not None and batch_size < 1):
         raise UserError("Scoring needs max_tokens of at least 2 and a batch size of at least 1.")
-    split = find_scoring_split(os.fspath(data), text_field)
-    runtime = open_runtime(model, device)
-    check_windows(runtime, runtime.context if context is None else context, stride, separate_windows)
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
-        store = write_store(Path(scratch) / "tokens", split, runtime.codec, max_tokens)
-        return score(runtime, store, context, stride, max_tokens, separate_windows, batch_size)
+    fields = {"text_field": text_field, "source_field": source_field, "target_field": target_field}
+    request = {
+        "reading": {"layout": layout, "reader": reader, **fields},
+        "context": context,
+        "stride": stride,
+        "max_tokens": max_tokens,
+        "separate_windows": separate_windows,
+        "batch_size": batch_size,
+        "beams": beams,
+    }
+    return score_data(model, os.fspath(data), device, parse(ScoringRequest, request, "options"))
 
 
 def stream(model: ModelSource, prompt: str = "", *, device: str = "auto", **sampling: Any) -> Iterator[str]:
-    """Continue `prompt`, yielding text as it is made.
+    """Continue `prompt`, yielding text as it is made. Other kinds of model translate it or fill its masks.
 
-    `sampling` takes max_tokens, temperature, top_k, top_p, repetition_penalty and seed.
+    `sampling` takes max_tokens, temperature, top_k, top_p, repetition_penalty, seed and echo; and for an
+    encoder-decoder, beams and length_penalty.
     """
     settings = parse(Sampling, sampling, "sampling options")
-    return generate_text(open_runtime(model, device), prompt, settings)
+    return answer(open_runtime(model, device), prompt, settings)
 
 
 def generate(model: ModelSource, prompt: str = "", *, device: str = "auto", **sampling: Any) -> str:
@@ -150,19 +206,17 @@ def generate(model: ModelSource, prompt: str = "", *, device: str = "auto", **sa
 
 
 def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: str = "f16") -> Export:
-    """Write a GGUF or ONNX file or a Hugging Face folder, reload it in its runtime, and compare.
+    """Write a GGUF, ONNX or npz file or a Hugging Face folder, reload it in its runtime, and compare.
 
     `weights` is a file's type for the matrices that are not quantized already: f16, f32, q8_0 or q4_0.
     """
     path = Path(out).expanduser()
     if weights not in _WEIGHT_TYPES:
         raise UserError(f"Unknown weight type '{weights}'. {suggest(weights, _WEIGHT_TYPES)}")
-    if format in ("gguf", "onnx") and path.suffix.lower() != f".{format}":
+    if format in ("gguf", "onnx", "npz") and path.suffix.lower() != f".{format}":
         raise UserError(f"The file is known by its extension. Write to {path.stem}.{format}.")
-    if format == "hf" and weights in _ROUNDED_BITS:
-        raise UserError(
-            "A Hugging Face folder holds float32 weights. Leave --weights out, or export to gguf."
-        )
+    if format in ("hf", "npz") and weights in _ROUNDED_BITS:
+        raise UserError(f"The {format} format holds float32 weights. Leave --weights out, or export to gguf.")
     if path.exists() and not (format == "hf" and path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{path} already exists. Delete it, or export to another name.")
     bundle = open_bundle(model)

@@ -37,6 +37,8 @@ def test_the_demo_ends_with_a_table_and_a_sample(tmp_path):
 @pytest.mark.parametrize("name", [name for name in builtin_names() if not name.endswith("-full")])
 def test_every_recipe_prints_and_the_printed_file_runs(name, tmp_path):
     (tmp_path / "story.txt").write_text(tiny.story(2500), "utf-8")
+    if name == "seq2seq":
+        tiny.write_pairs(tmp_path / "story.txt")
     (tmp_path / "r.yaml").write_text(run("recipes", name).stdout, "utf-8")
     arguments = (
         "report.speed=false",

@@ -11,33 +11,39 @@ from torch import nn
 import parelm
 
 RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
-pytestmark = pytest.mark.parametrize("stored", RELEASES, ids=lambda folder: folder.name)
+every_release = pytest.mark.parametrize("stored", RELEASES, ids=lambda folder: folder.name)
 
 
 def expected(stored):
     return json.loads((stored / "expected.json").read_text())
 
 
+def data_for(stored, name):
+    return stored / expected(stored).get("data", {}).get(name, "story.txt")
+
+
+@every_release
 def test_models_score_as_they_did(stored):
     for name, loss in expected(stored)["losses"].items():
-        assert parelm.evaluate(stored / name, stored / "story.txt", max_tokens=200).loss == pytest.approx(
-            loss, rel=2e-3
-        ), name
+        scores = parelm.evaluate(stored / name, data_for(stored, name), max_tokens=200)
+        assert scores.loss == pytest.approx(loss, rel=2e-3), name
 
 
-def test_a_modules_weights_give_what_they_did(stored):
+def test_a_modules_weights_give_what_they_did():
+    stored = RELEASES[0]
     model = parelm.load_weights(
         nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), stored / "module.safetensors"
     )
     assert model(torch.ones(8)).tolist() == pytest.approx(expected(stored)["module_output"], abs=1e-5)
 
 
+@every_release
 def test_an_unfinished_run_resumes_from_its_checkpoint_token_stores_and_teacher_cache(
     stored, tmp_path, caplog
 ):
     run = shutil.copytree(stored / "run", tmp_path / "run")
     with caplog.at_level("INFO", "parelm"):
-        report = parelm.train(run / "recipe.yaml", data=stored / "story.txt", out=run).report
+        report = parelm.train(run / "recipe.yaml", data=data_for(stored, "run"), out=run).report
     assert "student: resuming from step" in caplog.text
     assert "Storing the teacher's" not in caplog.text
     assert report["stages"][-1]["valid"]["loss"] == pytest.approx(expected(stored)["resumed_loss"], rel=2e-3)

@@ -6,13 +6,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import parelm
 from parelm.compression.base import Method
 from parelm.core.clock import Clock
-from parelm.data.streams import IGNORED, Batch
+from parelm.data.batch import IGNORED, Batch
 from parelm.models import base
 from parelm.models.base import LinearHead
 from parelm.models.blocks import outputs_of
-from parelm.objectives.causal import Causal
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient
 from parelm.objectives.distill import Distill, DistillConfig, divergence_with_gradient
+from parelm.objectives.labels import Labels
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 
@@ -84,7 +84,7 @@ def test_distillation_equals_the_textbook_loss(divergence, temperature, linear_h
 
 
 @pytest.mark.parametrize(
-    "objective", [Causal, distill, lambda: distill(tiny.model(layers=3), hidden_weight=1)]
+    "objective", [Labels, distill, lambda: distill(tiny.model(layers=3), hidden_weight=1)]
 )
 def test_accumulating_unequal_batches_changes_nothing(objective):
     """Pitfall 17."""
@@ -100,7 +100,7 @@ def test_a_fully_masked_batch_is_finite(divergence):
     """Pitfall 23."""
     batch = tiny.batch()
     batch.targets.fill_(IGNORED)
-    for objective in (Causal(), distill(divergence=divergence)):
+    for objective in (Labels(), distill(divergence=divergence)):
         values, gradients = step(tiny.model(), objective, batch)
         assert values["loss"] == 0
         assert not gradients.any()
@@ -148,7 +148,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("distilled", [False, True])
 def test_all_logits_are_never_held_at_once(distilled):
     model = tiny.model(vocab_size=1000)
-    objective = distill(tiny.model(vocab_size=1000)) if distilled else Causal()
+    objective = distill(tiny.model(vocab_size=1000)) if distilled else Labels()
     with LargestTensor() as largest:
         step(model, objective, tiny.batch(rows=8, length=64))
     assert 0 < largest.elements < 8 * 64 * 1000 / 8

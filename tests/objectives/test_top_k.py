@@ -6,10 +6,11 @@ import torch
 import parelm
 from parelm.core.clock import Clock
 from parelm.core.errors import UserError
+from parelm.data.batch import Batch
 from parelm.data.splits import Split
 from parelm.data.store import write_store
-from parelm.data.streams import Batch, RandomWindows
-from parelm.objectives.causal import Causal
+from parelm.data.streams import RandomWindows
+from parelm.objectives.labels import Labels
 from parelm.objectives.teacher_cache import TeacherCache, write_teacher_cache
 from parelm.objectives.top_k import TopKConfig, TopKDistill, soft_targets
 
@@ -34,7 +35,7 @@ def batch():
 @pytest.mark.parametrize("family", ["own", "micronet"])
 def test_no_weight_or_a_teacher_sure_of_the_gold_word_gives_the_plain_loss(family, batch):
     model = tiny.model(family)
-    plain = Causal()(model, batch, None).terms["label_loss"].total
+    plain = Labels()(model, batch, None).terms["label_loss"].total
     expected = [plain, *torch.autograd.grad(plain, list(model.parameters()))]
     sure, vague = (
         Stored(batch.targets[..., None], torch.ones(4, 12, 1)),
@@ -50,9 +51,9 @@ def test_no_weight_or_a_teacher_sure_of_the_gold_word_gives_the_plain_loss(famil
 def test_the_cache_helps_the_labels_and_not_the_soft_term(batch):
     model = tiny.model("micronet", cache={"size": 9})
     terms = offline(Stored(batch.targets[..., None], torch.ones(4, 12, 1)))(model, batch, None).terms
-    assert torch.allclose(terms["label_loss"].total, Causal()(model, batch, None).terms["label_loss"].total)
+    assert torch.allclose(terms["label_loss"].total, Labels()(model, batch, None).terms["label_loss"].total)
     model.cache = None
-    assert torch.allclose(terms["teacher_loss"].total, Causal()(model, batch, None).terms["label_loss"].total)
+    assert torch.allclose(terms["teacher_loss"].total, Labels()(model, batch, None).terms["label_loss"].total)
 
 
 @pytest.mark.parametrize(

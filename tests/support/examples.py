@@ -11,6 +11,7 @@ from support import tiny
 SCHEDULE = Path(__file__).with_name("schedule.yaml")
 PRUNE = {"kind": "gradual_magnitude", "sparsity": 0.6, "end": "80%"}
 
+GPT2 = tiny.FAMILIES["gpt2"] | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1)
 CACHED = tiny.STATEFUL["micronet"] | {"cache": {"size": 20}, "dropout": 0.1}
 
 _STAGES = {
@@ -55,7 +56,17 @@ _STAGES = {
         "validation": {"every": 3, "at_start": True},
     },
     "model:transformer": {"model": tiny.MODEL | {"dropout": 0.1}, "accumulation": 2, "sampling": "random"},
-    "model:huggingface": {"model": {"kind": "huggingface", "config": tiny.FAMILIES["gpt2"]}},
+    "model:huggingface": {"model": {"kind": "huggingface", "config": GPT2}},
+    "model:encoder": {"model": tiny.OWN["encoder"] | tiny.OPTIONS["gmlp"] | {"layer_drop": 0.3}},
+    "objective:masked": {"model": tiny.OWN["encoder"] | tiny.OPTIONS["shaw"], "methods": [PRUNE]},
+    "model:electra": {"model": tiny.OWN["electra"], "accumulation": 2},
+    "objective:electra": {"model": tiny.OWN["electra"] | {"share_embeddings": False, "dropout": 0.1}},
+    "model:encoder_decoder": {"model": tiny.OWN["encoder_decoder"] | {"positions": "t5", "dropout": 0.1}},
+    "objective:seq2seq": {
+        "model": tiny.OWN["encoder_decoder"],
+        "objective": {"kind": "seq2seq", "label_smoothing": 0.1},
+        "sampling": "random",
+    },
 }
 
 
@@ -65,3 +76,14 @@ def every_part():
     stages |= {f"objective:{kind}": {"objective": {"kind": kind}} for kind in OBJECTIVES.classes()}
     stages |= {f"model:{kind}": {"model": {"kind": kind}} for kind in MODELS.classes()}
     return {name: _STAGES.get(name, default) for name, default in stages.items()}
+
+
+def two_stages(stage, steps=14, batch_size=4):
+    """A recipe in which `stage` follows a short one named `base`."""
+    second = {"name": "second", "steps": steps, "batch_size": batch_size, "validation": {"every": 3}, **stage}
+    paired = stage.get("model", {}).get("kind") == "encoder_decoder"
+    recipe = tiny.recipe(
+        second, model=tiny.OWN["encoder_decoder" if paired else "own"] | {"dropout": 0.2}, steps=3
+    )
+    recipe["data"]["layout"] = "halves" if paired else None
+    return recipe | {"checkpoint": {"every": 2}}

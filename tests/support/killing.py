@@ -8,6 +8,14 @@ import signal
 import parelm.api
 from parelm.data.streams import Stream
 
+# Imported once, and not by each child.
+PRELOADED = [
+    "parelm.api",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "transformers.models.gpt2.modeling_gpt2",
+]
+
 
 def _train_until(moment, recipe, data, out):
     """A moment is a batch being drawn or a file being flushed, so kills land in steps and in saves."""
@@ -29,7 +37,7 @@ def _train_until(moment, recipe, data, out):
 def train_until(moment, recipe, data, out):
     """Whether the run finished before the moment came."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["parelm.api", "torch._dynamo"])
+    context.set_forkserver_preload(PRELOADED)
     child = context.Process(target=_train_until, args=(moment, recipe, data, out))
     child.start()
     child.join()

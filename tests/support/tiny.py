@@ -6,14 +6,34 @@ import random
 import torch
 from safetensors.torch import load_file
 
-from parelm.data.streams import Batch
+from parelm.data.batch import Batch
 from parelm.data.tokenizer_training import TokenizerConfig, train_tokenizer
 from parelm.models.base import MODELS
 from parelm.models.folder import Bundle
 from parelm.models.huggingface import HuggingFaceConfig
-from parelm.models.transformer import TransformerConfig
 
 MODEL = {"kind": "transformer", "layers": 2, "width": 32, "heads": 2, "kv_heads": 1, "ffn_width": 64}
+OWN = {
+    "own": MODEL,
+    "encoder": MODEL | {"kind": "encoder"},
+    "encoder_decoder": MODEL | {"kind": "encoder_decoder"},
+    "electra": MODEL
+    | {"kind": "electra", "generator": {"layers": 1, "width": 64, "heads": 2, "ffn_width": 64}},
+}
+MEAD = {"kv_heads": 2, "positions": "shaw", "activation": "gelu", "norm": "layer", "bias": True}
+OPTIONS = {
+    "rotary": {"head_size": 6},
+    "none": {"positions": "none", "activation": "relu", "head_bias": True, "tie": False},
+    "sinusoidal": MEAD | {"positions": "sinusoidal", "norm_placement": "post"},
+    "learned": {"positions": "learned", "heads": 1, "bare_head": True, "head_size": 5},
+    "shaw": MEAD
+    | {"positions": {"kind": "shaw", "k": [3, 0], "in_source": True}, "norm_placement": "normed_residual"},
+    "window": {"positions": {"kind": "shaw", "k": 2, "values": True, "window": True}},
+    "t5": {"positions": {"kind": "t5", "buckets": 8, "max_distance": 10, "in_source": True}},
+    "alibi": {"positions": "alibi", "heads": 6, "kv_heads": 3, "head_size": 4},
+    "gmlp": {"block": "gmlp", "max_length": 128, "bias": True},
+    "toeplitz": {"block": "gmlp", "toeplitz": True, "positions": "learned"},
+}
 _ADAPTIVE = {"layers": 2, "width": 16, "cutoffs": [10, 30], "cluster_widths": [16, 8, 4]}
 STATEFUL = {
     "micronet": {"kind": "micronet", "heads": 2, "head_size": 6, "window": 4, **_ADAPTIVE},
@@ -34,6 +54,15 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, **_ROTARY},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, **_ROTARY},
 }
+_BERT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+_T5 = {"model_type": "t5", "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
+TWO_WAY = {
+    "bert": {"model_type": "bert", **_BERT, "max_position_embeddings": 128},
+    "roberta": {"model_type": "roberta", **_BERT, "max_position_embeddings": 130},
+    "distilbert": {"model_type": "distilbert", "dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 2},
+    "t5": _T5,
+    "flan": _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+}
 
 
 def story(sentences=600, seed=0):
@@ -44,6 +73,13 @@ def story(sentences=600, seed=0):
     things = ["the bridge", "12 apples", "a café", "the morning", "some bread", "the town"]
     ends = [". ", ". ", ".\n"]
     return "".join(f"{pick(subjects)} {pick(verbs)} {pick(things)}{pick(ends)}" for _ in range(sentences))
+
+
+def write_pairs(path, count=400, seed=0):
+    """A toy translation: the same words, backwards."""
+    sources = [each.strip() for each in story(count, seed).split(".") if each.strip()]
+    path.write_text("".join(f"{each}\t{' '.join(each.split()[::-1])}\n" for each in sources), "utf-8")
+    return path
 
 
 def tokenizer(kind="bpe", text=None, vocab_size=320):
@@ -66,17 +102,17 @@ def scramble(model, seed=0):
 
 def model(family="own", vocab_size=50, seed=0, **settings):
     torch.manual_seed(seed)
-    if family == "own":
-        config = TransformerConfig(**MODEL | settings)
+    if family in OWN:
+        config = MODELS.parse(OWN[family] | settings)
     elif family in STATEFUL:
         config = MODELS.parse(STATEFUL[family] | settings)
     else:
-        config = HuggingFaceConfig(config=FAMILIES[family] | settings)
+        config = HuggingFaceConfig(config=(FAMILIES | TWO_WAY)[family] | settings)
     return scramble(config.build(vocab_size), seed)
 
 
 def bundle(family="own", kind="bpe", padding=0, **settings):
-    words = tokenizer(kind)
+    words = tokenizer(kind).with_tokens(["[MASK]"] * (family in ("encoder", "electra", *TWO_WAY)))
     if padding:
         config = HuggingFaceConfig(config=FAMILIES[family] | {"vocab_size": words.vocab_size + padding})
         return Bundle(scramble(config.build(words.vocab_size)), words, 128)

@@ -5,8 +5,9 @@ import torch
 
 from parelm.compression.base import MethodSetting
 from parelm.compression.stack import MethodStack
-from parelm.data.streams import STREAMS, in_reading_order
-from parelm.objectives.causal import Causal
+from parelm.data.batching import in_reading_order
+from parelm.data.streams import STREAMS
+from parelm.objectives.labels import Labels
 from parelm.training.config import TrainingConfig
 from parelm.training.loop import Trainer
 from parelm.training.precision import Precision
@@ -27,7 +28,7 @@ def trainer(model, objective=None, precision="fp32", **settings):
         ),
     )
     return Trainer(
-        config, model, objective or Causal(), methods, stream, clock, Precision(precision, CPU), False
+        config, model, objective or Labels(), methods, stream, clock, Precision(precision, CPU), False
     )
 
 

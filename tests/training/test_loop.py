@@ -8,15 +8,16 @@ from parelm.compression.base import Method
 from parelm.core.errors import RunError
 from parelm.models.base import MODELS
 from parelm.objectives.base import Result, Term
-from parelm.objectives.causal import Causal
+from parelm.objectives.labels import Labels
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 
 from support import examples, tiny, training
 
 
-class Overflowing(Causal):
+class Overflowing(Labels):
     def __init__(self, calls):
+        super().__init__()
         self.bad_calls, self.calls = calls, 0
 
     def __call__(self, model, batch, state):
@@ -66,7 +67,7 @@ def test_a_penalty_is_added_once_however_many_batches():
 
     def gradient(method):
         model.zero_grad()
-        Backpropagation(model, Causal(), method, Precision("fp32", training.CPU))(
+        Backpropagation(model, Labels(), method, Precision("fp32", training.CPU))(
             [tiny.batch(seed=n) for n in range(3)]
         )
         return gain.grad
@@ -105,8 +106,15 @@ def test_mixed_precision_follows_float32(precision):
     assert torch.allclose(exact, mixed, rtol=0.03)
 
 
-@pytest.mark.parametrize("part", [name for name in examples.every_part() if not name.startswith("objective")])
-def test_every_model_and_method_trains_in_bfloat16(part):
+def _is_causal(stage):
+    return MODELS.parse(stage.get("model", tiny.MODEL)).task() == "causal"
+
+
+@pytest.mark.parametrize(
+    "part",
+    [name for name, each in examples.every_part().items() if "objective" not in name and _is_causal(each)],
+)
+def test_every_causal_model_and_method_trains_in_bfloat16(part):
     settings = dict(examples.every_part()[part])
     model = MODELS.parse(settings.pop("model", tiny.MODEL)).build(50)
     steps = list(training.trainer(model, None, "bf16", **settings | {"steps": 14}).steps())

@@ -16,20 +16,6 @@ from support import examples, killing, tiny
 PARTS = examples.every_part()
 
 
-@pytest.fixture(scope="module")
-def short_text(tmp_path_factory):
-    """An epoch is about six steps, so the kills fall on both sides of its end."""
-    path = tmp_path_factory.mktemp("short") / "story.txt"
-    path.write_text(tiny.story(45), encoding="utf-8")
-    return path
-
-
-def two_stages(stage, steps=14):
-    second = {"name": "second", "steps": steps, "batch_size": 4, "validation": {"every": 3}, **stage}
-    recipe = tiny.recipe(second, model=tiny.MODEL | {"dropout": 0.2}, steps=3)
-    return recipe | {"checkpoint": {"every": 2}}
-
-
 def history(folder):
     return [
         (row["stage"], row["step"], row["loss"])
@@ -40,7 +26,7 @@ def history(folder):
 
 @pytest.mark.parametrize("part", PARTS)
 def test_kills_in_steps_and_saves_change_no_bit(part, short_text, tmp_path):
-    recipe, chance = two_stages(PARTS[part]), random.Random(part)
+    recipe, chance = examples.two_stages(PARTS[part]), random.Random(part)
     assert killing.train_until(None, recipe, short_text, tmp_path / "unbroken")
     resumed_from = set()
     while not killing.train_until(chance.randint(17, 34), recipe, short_text, tmp_path / "killed"):
@@ -63,7 +49,7 @@ def test_a_timed_stage_resumes_with_the_time_that_is_left(short_text, tmp_path):
 
 
 def test_signals_from_outside_lose_nothing(short_text, tmp_path):
-    recipe = two_stages(PARTS["method:qat"], steps=120) | {"checkpoint": {"every": 25}}
+    recipe = examples.two_stages(PARTS["method:qat"], steps=120) | {"checkpoint": {"every": 25}}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     out = tmp_path / "stopped"
     command = [

@@ -5,6 +5,7 @@ import io
 import logging
 import re
 import sys
+import time
 from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
@@ -12,16 +13,25 @@ import typer
 
 import parelm
 from parelm.cli import measuring, training, using
-from parelm.cli.output import NoticeHandler
-from parelm.core.errors import RunError, UserError
+from parelm.cli.output import NoticeHandler, torchrun_rank
+from parelm.core.errors import RunError, UserError, is_relayed
+
+_FIRST_PROCESS_SECONDS = 10
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
 
-def _leave(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
+def _leave(message: str, status: int, said_elsewhere: bool = False) -> NoReturn:
+    """Under torchrun, a process other than the first speaks only of what it alone has met."""
+    rank = torchrun_rank()
+    if rank != "0" and status == 2:
+        time.sleep(
+            _FIRST_PROCESS_SECONDS
+        )  # The first has most likely met it too, and then torchrun ends this one.
+    if rank == "0" or not said_elsewhere:
+        print(message if rank == "0" else f"Process {rank}: {message}", file=sys.stderr)
     raise typer.Exit(status)
 
 
@@ -35,11 +45,11 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**arguments)
         except UserError as error:
-            _leave(f"Error: {error}", 2)
+            _leave(f"Error: {error}", 2, is_relayed(error))
         except BrokenPipeError:
             raise  # The reader has left, which Typer handles quietly.
         except RunError as error:
-            _leave(f"Failed: {error}", 1)
+            _leave(f"Failed: {error}", 1, is_relayed(error))
         except OSError as error:
             _leave(f"Failed: {error}. Check the disk's room and permissions, then run the command again.", 1)
         except (MemoryError, RuntimeError) as error:
@@ -50,7 +60,7 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
                 1,
             )
         except KeyboardInterrupt as interruption:
-            _leave(f"Interrupted. {interruption}".strip(), 130)
+            _leave(f"Interrupted. {interruption}".strip(), 130, said_elsewhere=True)
         finally:
             logger.removeHandler(handler)
             logger.setLevel(level)
@@ -67,6 +77,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": using.export,
     "inspect": measuring.inspect,
     "bench": measuring.bench,
+    "prepare": training.prepare,
     "recipes": training.recipes,
 }
 for name, function in _COMMANDS.items():

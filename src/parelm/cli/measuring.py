@@ -72,5 +72,7 @@ def bench(
     ]
     print_table(["model", "runtime", "prompt tokens/s", "decode tokens/s", "memory"], rows, left=2)
     for model, speed in zip(models[1:], speeds[1:], strict=True):
-        prompt, decode = speed.prompt.against(speeds[0].prompt), speed.decode.against(speeds[0].decode)
-        print(f"{models[0]} to {model}: prompt {prompt}, decode {decode}.")
+        changes = [f"prompt {speed.prompt.against(speeds[0].prompt)}"]
+        if speed.decode and speeds[0].decode:
+            changes.append(f"decode {speed.decode.against(speeds[0].decode)}")
+        print(f"{models[0]} to {model}: {', '.join(changes)}.")

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,10 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+
+def torchrun_rank() -> str:
+    return os.environ.get("RANK", "0") if "MASTER_ADDR" in os.environ else "0"
 
 
 class NoticeHandler(logging.Handler):

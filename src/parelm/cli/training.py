@@ -1,4 +1,4 @@
-"""The commands that train: demo, train, shrink and recipes."""
+"""The commands that train: demo, train, shrink, prepare and recipes."""
 
 import tempfile
 from pathlib import Path
@@ -14,11 +14,16 @@ from parelm.core.allocator import reuse_memory
 from parelm.recipes.builtins import builtin_names, builtin_summary, builtin_text
 
 Steps = Annotated[int | None, typer.Option(help="Fit every stage and its schedules into this many steps.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.context=128.")
+]
 Valid = Annotated[str | None, typer.Option(help="The validation text.")]
 Test = Annotated[str | None, typer.Option(help="The test text, scored once at the end.")]
 
 
 def _show(run: "parelm.Run", as_json: bool) -> None:
+    if not run.in_first_process:
+        return
     if as_json:
         print_json({"folder": str(run.folder), **run.report})
     else:
@@ -45,9 +50,7 @@ def demo(
 def train(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in name or a YAML file.")],
     out: Annotated[Path, typer.Option(help="The run folder.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-3.")
-    ] = None,
+    overrides: Overrides = None,
     data: Annotated[str | None, typer.Option(help="A file, a folder or a quoted glob.")] = None,
     valid: Valid = None,
     test: Test = None,
@@ -58,6 +61,9 @@ def train(
     steps: Steps = None,
     save_every: Annotated[
         int | None, typer.Option(metavar="STEPS", help="Save a checkpoint this often.")
+    ] = None,
+    processes: Annotated[
+        int | None, typer.Option(help="Train in this many processes on this machine.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -76,6 +82,7 @@ def train(
         device=device,
         steps=steps,
         save_every=save_every,
+        processes=processes,
     )
     _show(run, as_json)
 
@@ -123,6 +130,40 @@ def shrink(
         device=device,
     )
     _show(run, as_json)
+
+
+def prepare(
+    data: Annotated[str, typer.Option(help="A file, a folder or a quoted glob.")],
+    out: Annotated[Path, typer.Option(help="The folder to make.")],
+    overrides: Overrides = None,
+    recipe: Annotated[str, typer.Option(help="The recipe whose tokenizer and layout to use.")] = "lm",
+    model: Annotated[str | None, typer.Option(help="Use this model's tokenizer.")] = None,
+    valid: Valid = None,
+    test: Test = None,
+    text_field: TextField = None,
+    workers: Annotated[int | None, typer.Option(help="Threads that tokenize. By default one a core.")] = None,
+    shard_size: Annotated[str, typer.Option(help="The most in one file.")] = "100MB",
+    as_json: Json = False,
+) -> None:
+    """Tokenize once, into shards that train and eval take as --data."""
+    prepared = parelm.prepare(
+        recipe,
+        overrides or [],
+        data=data,
+        out=out,
+        model=model,
+        workers=workers,
+        shard_size=shard_size,
+        valid=valid,
+        test=test,
+        text_field=text_field,
+    )
+    if as_json:
+        print_json(
+            {"folder": str(out), "tokens": prepared.tokens, "vocab_size": prepared.tokenizer.vocab_size}
+        )
+    else:
+        print(f"Wrote {sum(prepared.tokens.values()):,} tokens. Train on them with --data {out}")
 
 
 def recipes(

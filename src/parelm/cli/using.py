@@ -11,6 +11,8 @@ from parelm.cli.options import Device, Json, Model, TextField
 from parelm.cli.output import print_json
 from parelm.core.units import format_bytes
 
+Beams = Annotated[int | None, typer.Option(help="For an encoder-decoder. By default 4; 1 is greedy.")]
+
 
 def evaluate(
     model: Model,
@@ -30,11 +32,16 @@ def evaluate(
     batch_size: Annotated[
         int | None, typer.Option(help="Windows at a time. It never changes the score.")
     ] = None,
+    beams: Beams = None,
     text_field: TextField = None,
+    source_field: Annotated[str | None, typer.Option(help="The field or column of a pair's source.")] = None,
+    target_field: Annotated[str | None, typer.Option(help="The field or column of its target.")] = None,
+    layout: Annotated[str | None, typer.Option(help="text, lines, pairs or halves.")] = None,
+    reader: Annotated[str | None, typer.Option(help="Your own reader, as module:Class.")] = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Score a model: loss, perplexity and bits per byte."""
+    """Score a model: by its kind, perplexity, masked loss, AUC, or BLEU and chrF."""
     scores = parelm.evaluate(
         model,
         data,
@@ -44,10 +51,19 @@ def evaluate(
         separate_windows=separate_windows,
         batch_size=batch_size,
         text_field=text_field,
+        beams=beams,
+        layout=layout,
+        source_field=source_field,
+        target_field=target_field,
+        reader=reader,
         device=device,
     )
     if as_json:
         print_json(asdict(scores))
+        return
+    if not isinstance(scores, parelm.Scores):
+        for name, value in asdict(scores).items():
+            print(f"{name.replace('_', ' '):15}{value:{',' if isinstance(value, int) else '.4f'}}")
         return
     print(f"loss           {scores.loss:.4f}")
     print(f"perplexity     {scores.perplexity:.2f}")
@@ -58,7 +74,9 @@ def evaluate(
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    prompt: Annotated[
+        str, typer.Option(help="The text to continue or translate, or with masks to fill.")
+    ] = "",
     max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 100,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int, typer.Option(help="Draw from this many tokens. 0 allows all.")] = 40,
@@ -69,10 +87,14 @@ def generate(
         float, typer.Option(help="Divides the probability of tokens already used.")
     ] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Makes the text repeatable.")] = None,
+    beams: Beams = None,
+    length_penalty: Annotated[
+        float, typer.Option(help="Higher lets beam search prefer longer targets.")
+    ] = 1.0,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt, streaming."""
+    """Continue a prompt, streaming. Other kinds of model translate it, or fill its masks."""
     pieces = parelm.stream(
         model,
         prompt,
@@ -83,11 +105,13 @@ def generate(
         top_p=top_p,
         repetition_penalty=repetition_penalty,
         seed=seed,
+        beams=beams,
+        length_penalty=length_penalty,
+        echo=not as_json,
     )
     if as_json:
         print_json({"prompt": prompt, "text": "".join(pieces)})
         return
-    print(prompt + next(pieces, ""), end="", flush=True)
     for piece in pieces:
         print(piece, end="", flush=True)
     print()
@@ -98,7 +122,7 @@ def export(
         str, typer.Argument(metavar="MODEL", help="A model or run folder, or a Hugging Face model.")
     ],
     out: Annotated[Path, typer.Option(help="The file or folder to make.")],
-    export_format: Annotated[str, typer.Option("--format", help="gguf, onnx or hf.")] = "gguf",
+    export_format: Annotated[str, typer.Option("--format", help="gguf, onnx, hf or npz.")] = "gguf",
     weights: Annotated[
         str, typer.Option(help="The file's type for a float model: f16, f32, q8_0 or q4_0.")
     ] = "f16",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from parelm.core.clock import Clock, Span
 from parelm.core.config import OneOrMany
 from parelm.core.registry import PartConfig, Registry
-from parelm.data.streams import Batch
+from parelm.data.batch import Batch
 from parelm.layers.formats import NumberFormat
 from parelm.optim.groups import ParameterGroup
 
@@ -50,6 +50,11 @@ class Method:
 
     def observe(self, hidden: Tensor, targets: Tensor) -> None:
         """After each forward pass of a language model, with its detached hidden states."""
+
+    @property
+    def observes(self) -> bool:
+        """If so, `observe` is shown the rows of all processes, so that they make one and the same update."""
+        return type(self).observe is not Method.observe
 
     def penalty(self) -> Tensor | None:
         """Added to the loss, once a step."""
@@ -102,6 +107,10 @@ class MethodConfig(PartConfig):
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         raise NotImplementedError
+
+    def works_sharded(self) -> bool:
+        """Whether it can work under FSDP, where each parameter is a DTensor."""
+        return False
 
     def expand(self) -> list["MethodConfig"]:
         """The methods that this entry stands for. A recipe holds those, and so no longer needs its file."""

@@ -58,7 +58,9 @@ class CacheSearchConfig(MethodConfig):
     def build(self, model: nn.Module, setting: MethodSetting) -> "CacheSearch":
         model = _as_adaptive(model)
         if setting.validation_batches is None:
-            raise UserError("cache_search needs validation text, so it runs only as part of a recipe.")
+            raise UserError(
+                "cache_search needs running validation text, so it runs only as part of a recipe."
+            )
         return CacheSearch(self, model, setting)
 
 

@@ -13,7 +13,7 @@ from parelm.compression.following import Follower, Statistics
 from parelm.compression.moments import Moments
 from parelm.compression.replay import recorded_calls, replay
 from parelm.core.errors import UserError
-from parelm.data.streams import Batch
+from parelm.data.batch import Batch
 from parelm.models.anatomy import Anatomy
 from parelm.models.base import LanguageModel, evaluation_mode
 from parelm.models.blocks import blocks_of
@@ -39,7 +39,7 @@ class CalibratedConfig(MethodConfig):
 
         With `refit`, a Transformer's weights first make up for the changes to those before them.
         """
-        inputs = [batch.inputs for batch in self.batches(model, setting)]
+        inputs = self.batches(model, setting)
         assert isinstance(model, LanguageModel)
         blocks = blocks_of(model)
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
@@ -57,23 +57,23 @@ class CalibratedConfig(MethodConfig):
 
 
 def _outside_blocks(
-    model: LanguageModel, inputs: list[Tensor], weights: Sequence[Weight]
+    model: LanguageModel, inputs: list[Batch], weights: Sequence[Weight]
 ) -> Iterator[Statistics]:
     moments, head = Moments(weights), head_parameter(model)
-    enough = math.ceil(max(4096, _TOKENS_PER_INPUT * model.width) / inputs[0].numel())
+    enough = math.ceil(max(4096, _TOKENS_PER_INPUT * model.width) / inputs[0].inputs.numel())
     with moments.watching(model):
-        for ids in inputs[:enough] if weights else ():
-            hidden = model(ids).hidden
+        for batch in inputs[:enough] if weights else ():
+            hidden = model.read(batch).hidden
             if head is not None:
                 moments.add(head, hidden)
     return moments.results()
 
 
 def _block_by_block(
-    model: LanguageModel, blocks: Sequence[nn.Module], inputs: list[Tensor], weights: Sequence[Weight]
+    model: LanguageModel, blocks: Sequence[nn.Module], inputs: list[Batch], weights: Sequence[Weight]
 ) -> Iterator[Statistics]:
     hiddens: Sequence[Tensor]
-    hiddens, calls = zip(*(recorded_calls(model, blocks, ids) for ids in inputs), strict=True)
+    hiddens, calls = zip(*(recorded_calls(model, blocks, batch) for batch in inputs), strict=True)
     for block, block_calls in zip(blocks, zip(*calls, strict=True), strict=True):
         owned = set(block.parameters())
         moments = Moments([weight for weight in weights if weight.parameter in owned])

@@ -18,7 +18,7 @@ from parelm.compression.compensation import inverse_factor, typical_energy
 from parelm.compression.importance import drawn_from
 from parelm.compression.moments import require_finite
 from parelm.compression.regression import summed_products
-from parelm.data.streams import Batch
+from parelm.data.batch import IGNORED, Batch
 from parelm.layers.block_grid import BlockFormat
 from parelm.layers.linear import linear
 from parelm.models.base import LanguageModel, evaluation_mode
@@ -76,7 +76,8 @@ class Sensitivity:
             moments = self.moments.lerp(energy.diag(), doubt)[order][:, order]
             factor = inverse_factor(moments, damping + self.lookup_damping, self.weight.name)
             costs[order] = factor.diagonal().to(costs.device) ** -2
-        shares = (self.looked_up if self.moments is None else self.rows).cpu().double() + 1e-30
+        shares = torch.as_tensor(self.looked_up if self.moments is None else self.rows).cpu().double()
+        shares = shares.expand(len(matrix)) + 1e-30
         marks = (torch.arange(_ROWS) + 0.5) / _ROWS * shares.sum()
         sample = matrix[torch.searchsorted(shares.cumsum(0), marks).to(matrix.device)]
         importance = costs / costs.mean().clamp_min(1e-30) + 1e-6
@@ -84,7 +85,7 @@ class Sensitivity:
         def damage(number_format: BlockFormat) -> float:
             rounded = number_format.encode(sample, number_format.search_scales(sample, importance)).values()
             total = (rounded - sample).square().mean(0) @ costs + self.input_rounding[number_format.block]
-            return float(total) / 2 / self.tokens
+            return float(total) / 2 / max(1, self.tokens)
 
         return {each: damage(each) for each in formats}
 
@@ -122,9 +123,9 @@ def survey(
         for layer, sensitivity in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(_own_view))
             hooks.enter_context(layer.register_forward_hook(functools.partial(record, sensitivity)))
-        for ids in (row for batch in batches for row in batch.inputs.split(1)):
+        for row in (row for batch in batches for row in batch.rows() if row.scored_tokens):
             seen.clear()
-            hidden = model(ids).hidden[0]
+            hidden = model.read(row).hidden[row.targets != IGNORED]
             if (plain := model.linear_head()) is not None:  # Detached, to keep a tied table's two uses apart.
                 hidden = hidden.view_as(hidden)
                 logits = linear(hidden, plain.weight.detach(), plain.bias)
@@ -138,5 +139,5 @@ def survey(
             for parameter, gradient in zip(others, gradients, strict=True):
                 found[parameter].looked_up += found[parameter].weight.as_matrix(gradient).square().sum(1)
             for sensitivity in found.values():
-                sensitivity.tokens += ids.numel()
+                sensitivity.tokens += len(hidden)
     return {each.weight.name: each for each in found.values()}

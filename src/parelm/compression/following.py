@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from parelm.compression.moments import Moments, require_finite
 from parelm.compression.regression import regress
 from parelm.compression.replay import Call, input_of, recorded_calls, replay, run_block
+from parelm.data.batch import Batch
 from parelm.models.anatomy import Anatomy
 from parelm.models.blocks import outputs_of
 from parelm.models.weights import Weight
@@ -24,18 +25,19 @@ class Follower:
     """Make it before the model's embedding changes. `original` may be the very model that is changed."""
 
     @torch.no_grad()
-    def __init__(self, original: Anatomy, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, original: Anatomy, inputs: Sequence[Batch]) -> None:
         self._original, self._inputs = original, inputs
         self._stream = self._embedded(original)
-        # A Transformer's positions and masks depend on the shape of a batch alone.
-        examples = {ids.shape: ids for ids in inputs}
+        # A Transformer's positions and masks depend on a batch's shape and padding alone.
+        kinds = [(batch.inputs.shape, id(batch.present)) for batch in inputs]
         calls = {
-            shape: recorded_calls(original.model, original.blocks, ids)[1] for shape, ids in examples.items()
+            kind: recorded_calls(original.model, original.blocks, batch)[1]
+            for kind, batch in dict(zip(kinds, inputs, strict=True)).items()
         }
-        self._calls = list(zip(*(calls[ids.shape] for ids in inputs), strict=True))
+        self._calls = list(zip(*(calls[kind] for kind in kinds), strict=True))
 
     def _embedded(self, anatomy: Anatomy) -> list[Tensor]:
-        return [input_of(anatomy.blocks[0], anatomy.model, ids) for ids in self._inputs]
+        return [input_of(anatomy.blocks[0], anatomy.model.read, batch) for batch in self._inputs]
 
     def _advance(self, indices: Sequence[int]) -> None:
         for index in indices:

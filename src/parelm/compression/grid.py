@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.base import Method
+from parelm.core.sharding import assign
 from parelm.layers.formats import NumberFormat, Quantized
 from parelm.models.record import record_of
 from parelm.models.weights import Weight, weights_of
@@ -36,7 +37,7 @@ class HoldGrid(Method):
         number_format, scales = self.formats[weight.name], self._scales.get(weight.name)
         matrix = weight.matrix
         quantized = number_format.quantize(matrix) if scales is None else number_format.encode(matrix, scales)
-        weight.parameter.copy_(weight.shaped(quantized.values()))
+        assign(weight.parameter, weight.shaped(quantized.values()))
         return quantized
 
     @torch.no_grad()
@@ -53,9 +54,10 @@ class HoldGrid(Method):
         self._record.quantized.update({weight.name: self._round(weight) for weight in self._weights})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"unrounded": self._unrounded, "scales": self._scales}
+        formats = {name: each.name for name, each in self.formats.items()}  # For processes to compare.
+        return {"unrounded": self._unrounded, "scales": self._scales, "formats": formats}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for part, tensors in self.state_dict().items():
+        for part, tensors in (("unrounded", self._unrounded), ("scales", self._scales)):
             for name, tensor in tensors.items():
-                tensor.copy_(state[part][name])
+                assign(tensor, state[part][name])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.data.streams import Batch
+from parelm.data.batch import IGNORED, Batch
 from parelm.models.anatomy import Anatomy
 from parelm.models.blocks import hidden_of
 
@@ -34,7 +34,7 @@ def block_influence(anatomy: Anatomy, batches: Sequence[Batch]) -> Tensor:
         for index, block in enumerate(anatomy.blocks):
             hooks.enter_context(block.register_forward_hook(functools.partial(measure, index)))
         for batch in batches:
-            anatomy.model(batch.inputs)
+            anatomy.model.read(batch)
     return totals
 
 
@@ -62,8 +62,8 @@ def unit_importance(anatomy: Anatomy, batches: Sequence[Batch]) -> tuple[list[Te
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(watch, index)))
         for batch in batches:
-            for inputs in batch.inputs.split(1):
-                log_probs = model.log_probs(model(inputs).hidden[0])
+            for row in batch.rows():
+                log_probs = model.log_probs(model.read(row).hidden[row.targets != IGNORED])
                 # Asking for one early gradient takes the backward pass through every block, but to no matrix.
                 torch.autograd.grad(log_probs.gather(1, drawn_from(log_probs, generator)).sum(), first_norm)
     return totals[0::2], totals[1::2]

@@ -12,11 +12,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting
-from parelm.compression.masks import drop_lowest_overall, magnitudes, pruned_count
+from parelm.compression.masks import apply_mask, drop_lowest_overall, magnitudes, pruned_count
 from parelm.compression.targets import PruningConfig
 from parelm.core.clock import Clock, Span
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError, suggest
+from parelm.core.sharding import assign
 from parelm.models.record import record_of
 from parelm.models.weights import Weight
 
@@ -39,6 +40,9 @@ class L0ProjectionConfig(PruningConfig):
         if self.rate is not None and not self.accumulate:
             raise ValueError("'rate' is the share that each accumulated mask cuts, so set accumulate: true")
         return self
+
+    def works_sharded(self) -> bool:
+        return True
 
     def timing(self, clock: Clock) -> tuple[int, int]:
         start = (
@@ -102,7 +106,7 @@ class L0Projection(Method):
             scores = [magnitudes(weight, self._masks) for weight in group]
             masks = drop_lowest_overall(scores, sum(map(torch.numel, scores)) - keep)
             for weight, mask in zip(group, masks, strict=True):
-                weight.parameter.mul_(mask)
+                apply_mask(weight.parameter, mask)
                 if hold:
                     self._masks[weight.name] = mask
 
@@ -125,13 +129,13 @@ class L0Projection(Method):
             yield
         finally:
             for weight, original in zip(self._weights, originals, strict=True):
-                weight.parameter.data.copy_(original)
+                assign(weight.parameter, original)
 
     def finalize(self) -> None:
         self._project(hold=True)
 
     def metrics(self) -> dict[str, float]:
-        live = sum(int(weight.parameter.count_nonzero()) for weight in self._weights)
+        live = sum(int(weight.matrix.count_nonzero()) for weight in self._weights)
         return {"sparsity": 1 - live / sum(weight.parameter.numel() for weight in self._weights)}
 
     def state_dict(self) -> dict[str, Any]:

@@ -44,6 +44,9 @@ class GradualMagnitudeConfig(RampConfig, PruningConfig):
             )
         return self
 
+    def works_sharded(self) -> bool:
+        return True
+
     def goals(self, model: nn.Module) -> list[tuple[list[Weight], float]]:
         """The weights that are ranked together, and their final sparsity."""
         weights = self.chosen_weights(model)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.base import Method
+from parelm.core.sharding import local, rows_for, whole
 from parelm.models.record import record_of
 from parelm.models.weights import Weight
 
@@ -20,8 +21,12 @@ def pruned_count(sparsity: float, size: int) -> int:
 
 def magnitudes(weight: Weight, masks: dict[str, Tensor]) -> Tensor:
     """With −1 for weights that are already pruned, so that they stay the lowest."""
-    found = weight.parameter.detach().abs()
+    found = whole(weight.parameter.detach()).abs()
     return torch.where(masks[weight.name].to(found.device), found, -1.0) if weight.name in masks else found
+
+
+def apply_mask(tensor: Tensor, mask: Tensor) -> None:
+    local(tensor).mul_(rows_for(tensor, mask))
 
 
 def drop_lowest(scores: Tensor, count: int) -> Tensor:
@@ -55,12 +60,12 @@ class HoldMasks(Method):
     def mask_gradients(self) -> None:
         for name, mask in self._masks.items():
             if (gradient := self._parameters[name].grad) is not None:
-                gradient.mul_(mask)
+                apply_mask(gradient, mask)
 
     @torch.no_grad()
     def after_step(self) -> None:
         for name, mask in self._masks.items():
-            self._parameters[name].mul_(mask)
+            apply_mask(self._parameters[name], mask)
 
     def finalize(self) -> None:
         self.after_step()

@@ -14,5 +14,8 @@ class QatConfig(GgufTargetsConfig):
     acts_at_once: ClassVar[bool] = True
     kind: str = "qat"
 
+    def works_sharded(self) -> bool:
+        return True
+
     def build(self, model: nn.Module, setting: MethodSetting) -> HoldGrid:
         return HoldGrid(model, dict(self.formats(model)))

@@ -21,6 +21,7 @@ from parelm.layers.ranges import (
     RangeMode,
     quantize_output,
 )
+from parelm.models.base import LanguageModel
 from parelm.models.weights import dense_parts, weights_of
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,9 @@ class RangeQatConfig(TargetedConfig):
             for name, width in bits.items()
             if width is not None
         }
+
+    def works_sharded(self) -> bool:
+        return self.activation_bits is None
 
     def quantized_outputs(self, model: nn.Module) -> list[nn.Module]:
         if self.activation_bits is None:
@@ -113,7 +117,8 @@ class RangeQat(HoldGrid):
             for quantizer in fresh:
                 quantizer.train()
             for batch in self._setting.calibration_batches(_CALIBRATION_TOKENS):
-                self._model(batch.inputs)
+                assert isinstance(self._model, LanguageModel)
+                self._model.read(batch)
             self._model.eval()
         elif fresh:
             log.warning("Activations stay unrounded until the model has made a forward pass in training mode")

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
+from parelm.data.batch import Batch
+from parelm.models.base import LanguageModel
 from parelm.models.blocks import hidden_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # What a block is given besides the hidden states.
@@ -29,7 +31,9 @@ def input_of(layer: nn.Module, run: Callable[..., Any], *arguments: Any) -> Tens
     return found[0]
 
 
-def recorded_calls(model: nn.Module, blocks: Sequence[nn.Module], ids: Tensor) -> tuple[Tensor, list[Call]]:
+def recorded_calls(
+    model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch
+) -> tuple[Tensor, list[Call]]:
     """The first block's input, and what else each block is called with, such as positions and masks."""
     first: list[Tensor] = []
     calls: list[Call] = []
@@ -41,7 +45,7 @@ def recorded_calls(model: nn.Module, blocks: Sequence[nn.Module], ids: Tensor) -
     with ExitStack() as hooks:
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
-        model(ids)
+        model.read(batch)
     if not first or len(calls) != len(blocks):
         raise UserError(
             "Calibration needs a model that passes its hidden states through a list of blocks, once each."

@@ -120,6 +120,10 @@ class MethodStack(Method):
         for method in self._methods.values():
             method.observe(hidden, targets)
 
+    @property
+    def observes(self) -> bool:
+        return any(method.observes for method in self._methods.values())
+
     def penalty(self) -> Tensor | None:
         penalties = [found for method in self._methods.values() if (found := method.penalty()) is not None]
         return sum(penalties[1:], penalties[0]) if penalties else None

@@ -82,7 +82,7 @@ class StructuredConfig(CalibratedConfig):
             if self.refit:
                 mixers = {layer.weight for block in anatomy.blocks for layer in anatomy.mixers(block)}
                 weights = [weight for weight in weights_of(model).values() if weight.parameter in mixers]
-                follower = Follower(original, [batch.inputs for batch in self.batches(model, setting)])
+                follower = Follower(original, self.batches(model, setting))
                 for _ in follower.statistics(anatomy, weights, sources):
                     pass
         return Method()

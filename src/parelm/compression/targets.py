@@ -10,6 +10,7 @@ from parelm.compression.base import MethodConfig, Phase
 from parelm.core.config import Patterns
 from parelm.core.errors import UserError
 from parelm.core.patterns import matches, select
+from parelm.models.electra import Electra
 from parelm.models.record import record_of
 from parelm.models.weights import Weight, weights_of
 
@@ -28,6 +29,10 @@ class TargetedConfig(MethodConfig):
         }
         if self.targets is None:
             names = {name for name in usual if self.embeddings or not weights[name].in_vocabulary}
+            if isinstance(
+                model, Electra
+            ):  # The generator is never shipped, and a worse one flatters the scores.
+                names = {name for name in names if not name.startswith("generator.")}
         else:
             names = set()
             for pattern in self.targets:
@@ -57,6 +62,5 @@ class PruningConfig(TargetedConfig):
     def rehearse(self, model: nn.Module) -> None:
         """Marks its tensors as pruned, so that a later format with no exact 0 is refused early."""
         for weight in self.chosen_weights(model):
-            record_of(model).masks.setdefault(
-                weight.name, torch.ones_like(weight.parameter, dtype=torch.bool)
-            )
+            every = torch.ones(weight.parameter.shape, dtype=torch.bool, device=weight.parameter.device)
+            record_of(model).masks.setdefault(weight.name, every)

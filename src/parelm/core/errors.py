@@ -2,6 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TypeVar
+
+E = TypeVar("E", bound=BaseException)
 
 
 class UserError(Exception):
@@ -14,6 +17,16 @@ class RunError(Exception):
 
 class Interrupted(KeyboardInterrupt):
     """A signal stopped training, after a checkpoint was saved."""
+
+
+def relayed(error: E) -> E:
+    """Marks an error that the first process of a group reports too, so that the others need not."""
+    vars(error)["relayed"] = True
+    return error
+
+
+def is_relayed(error: BaseException) -> bool:
+    return "relayed" in vars(error)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

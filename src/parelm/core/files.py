@@ -22,7 +22,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -46,11 +46,11 @@ def atomic(target: Path) -> Iterator[Path]:
     try:
         yield draft
         for path in [*(draft.rglob("*") if draft.is_dir() else ()), draft]:
-            _flush(path)
+            flush(path)
         if draft.is_dir() and target.is_dir():
             discard(target)
         draft.replace(target)
-        _flush(target.parent)
+        flush(target.parent)
     finally:
         remove(draft)
 

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_TENSOR_KEY = "__tensor__"
+from parelm.core.sharding import local
+
+TENSOR_KEY = "__tensor__"
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -36,15 +38,15 @@ def split_tensors(tree: Any) -> tuple[Any, dict[str, Tensor]]:
         # safetensors refuses tensors that share memory.
         tensors[key] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
-        return {_TENSOR_KEY: key}
+        return {TENSOR_KEY: key}
 
     return map_tensors(set_aside, tree), tensors
 
 
 def join_tensors(skeleton: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(skeleton, dict):
-        if _TENSOR_KEY in skeleton:
-            return tensors[skeleton[_TENSOR_KEY]]
+        if TENSOR_KEY in skeleton:
+            return tensors[skeleton[TENSOR_KEY]]
         return {key: join_tensors(value, tensors) for key, value in skeleton.items()}
     if isinstance(skeleton, list):
         return [join_tensors(value, tensors) for value in skeleton]
@@ -53,5 +55,5 @@ def join_tensors(skeleton: Any, tensors: dict[str, Tensor]) -> Any:
 
 def all_finite(tree: Any) -> bool:
     verdicts: list[bool] = []
-    map_tensors(lambda tensor: verdicts.append(bool(torch.isfinite(tensor).all())), tree)
+    map_tensors(lambda tensor: verdicts.append(bool(torch.isfinite(local(tensor)).all())), tree)
     return all(verdicts)

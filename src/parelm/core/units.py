@@ -21,6 +21,8 @@ def format_bytes(size: float) -> str:
     return f"{size:.0f} B"
 
 
-def format_rate(rate: dict[str, float]) -> str:
+def format_rate(rate: dict[str, float] | None) -> str:
     """The median, and half the range between the slowest and the fastest round."""
+    if rate is None:
+        return ""
     return f"{rate['median']:,.0f} ±{(rate['high'] - rate['low']) / 2 / rate['median']:.0%}"

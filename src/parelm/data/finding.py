@@ -7,12 +7,16 @@ from pathlib import Path
 
 from parelm.core.errors import UserError
 from parelm.data.decoding import content_suffix
-from parelm.data.documents import RECORD_SUFFIXES, TABLE_SUFFIXES
+from parelm.data.reading import ReaderConfig
+from parelm.data.rows import ROW_SUFFIXES
 
 log = logging.getLogger(__name__)
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".xml", ".raw", ".tokens")
-_DATA_SUFFIXES = (*_TEXT_SUFFIXES, *RECORD_SUFFIXES, *TABLE_SUFFIXES)
+_DATA_SUFFIXES = (*_TEXT_SUFFIXES, *ROW_SUFFIXES)
+_SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNORECASE)
+_BESIDE_SHARDS = re.compile(r"md(-\d+)?\.yml|vocabs\.json|.*\.index")
+_HEADERS = ("run.json", "prepared.json")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -21,40 +25,47 @@ _SPLIT_WORDS = {
 }
 
 
-def list_files(data: str) -> list[Path]:
+def list_files(data: str, reader: ReaderConfig | None = None) -> list[Path]:
     path = Path(data).expanduser()
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _data_files_in(path)
+        return _data_files_in(path, reader)
     matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if found := _outside_runs([file for file in matched if file.is_file()]):
         return found
     raise UserError(f"No data at {data}. Give a file, a folder or a quoted glob.")
 
 
-def _is_run_header(path: Path) -> bool:
-    return path.is_file() and b'"parelm-run"' in path.read_bytes()[:100]
+def _is_our_header(path: Path) -> bool:
+    return path.is_file() and b'"parelm-' in path.read_bytes()[:100]
 
 
 def _outside_runs(files: list[Path]) -> list[Path]:
-    """A run folder may lie among the data, and its logs are no text to learn from."""
+    """A run or prepared shards may lie among the data, and their files are no text to learn from."""
     folders = {folder for file in files for folder in file.parents}
-    runs = {folder for folder in folders if _is_run_header(folder / "run.json")}
+    runs = {folder for folder in folders if any(_is_our_header(folder / name) for name in _HEADERS)}
     return [file for file in files if runs.isdisjoint(file.parents)]
 
 
-def _data_files_in(folder: Path) -> list[Path]:
+def _data_files_in(folder: Path, reader: ReaderConfig | None) -> list[Path]:
     def is_visible(file: Path) -> bool:
         return file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
 
     files = _outside_runs(sorted(filter(is_visible, folder.rglob("*"))))
+    suffixes = _DATA_SUFFIXES if reader is None else reader.suffixes
     found = [
-        file for file in files if content_suffix(file) in _DATA_SUFFIXES and not _PAPERWORK.match(file.name)
+        file
+        for file in files
+        if (not suffixes or content_suffix(file) in suffixes) and not _PAPERWORK.match(file.name)
     ]
+    surely_shards = any(file.name == "md.yml" or content_suffix(file) == ".tfrecord" for file in files)
+    if (surely_shards or not found) and reader is None:
+        files = [file for file in files if not _BESIDE_SHARDS.fullmatch(file.name)]
+        found = [file for file in files if _SHARD.fullmatch(file.name)] or found
     if not found:
         raise UserError(
-            f"{folder} holds no file that ends in {', '.join(_DATA_SUFFIXES)}. "
+            f"{folder} holds no file that ends in {', '.join(suffixes)}, and no shards. "
             f"To read other files as text, give a glob such as '{folder}/**/*.py'."
         )
     if skipped := sorted(set(files) - set(found)):
@@ -64,7 +75,7 @@ def _data_files_in(folder: Path) -> list[Path]:
 
 def _words_of(file: Path) -> tuple[str, ...]:
     """The name without its extension and its shard numbers."""
-    stem = re.sub(r"\.[a-z]+(\.(gz|bz2|xz))?$", "", file.name.lower())
+    stem = re.sub(r"\.[a-z]+(\.(gz|bz2|xz|zst))?$", "", file.name.lower())
     return tuple(re.findall(r"[^\W\d_]+", re.sub(r"\d+-of-\d+", "", stem)))
 
 
@@ -86,8 +97,8 @@ def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> 
     return "train"
 
 
-def files_by_split(data: str) -> dict[str, list[Path]]:
-    files, root = list_files(data), Path(data).expanduser()
+def files_by_split(data: str, reader: ReaderConfig | None = None) -> dict[str, list[Path]]:
+    files, root = list_files(data, reader), Path(data).expanduser()
     if root.is_file():
         return {"train": files}
     while glob.has_magic(str(root)) and not root.is_dir():

@@ -1,31 +1,73 @@
 """Finds the training, validation and test text behind `--data`."""
 
 import hashlib
+import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
 from parelm.data.documents import Piece, read_pieces
 from parelm.data.finding import files_by_split, list_files
+from parelm.data.reading import Reading
+from parelm.data.records import Record, holds_ids, read_records
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Split:
-    """The characters from `start` up to `stop` of the documents in some files."""
+    """From `start` up to `stop` of what some files hold: in characters of running text, or else in records."""
 
     files: tuple[Path, ...]
-    text_field: str | None = None
+    reading: Reading = field(default_factory=Reading)
     start: int = 0
     stop: int | None = None
 
+    @property
+    def _filled(self) -> list[Path]:
+        return [path for path in self.files if path.stat().st_size]
+
+    @cached_property
+    def holds_ids(self) -> bool:
+        kinds = {holds_ids(path, self.reading): path for path in self._filled}
+        if len(kinds) > 1:
+            raise UserError(f"{kinds[True]} holds token ids and {kinds[False]} holds text. Give one kind.")
+        return True in kinds
+
+    @property
+    def is_running_text(self) -> bool:
+        return self.reading.layout in (None, "text") and not self.holds_ids
+
+    def records(self) -> Iterator[Record]:
+        found = itertools.chain.from_iterable(read_records(path, self.reading) for path in self._filled)
+        return itertools.islice(found, self.start, self.stop)
+
+    def texts(self, most_characters: int | None = None) -> Iterator[str]:
+        """For a tokenizer to learn from."""
+        if self.is_running_text:
+            part = self if most_characters is None else self.first(most_characters)
+            yield from (piece.text for piece in part.pieces())
+            return
+        if self.holds_ids:
+            raise UserError(
+                f"{self} holds token ids, from which no tokenizer can be made. Name the one that wrote "
+                "them in data.tokenizer, such as {kind: fastbpe, source: CODES, vocabulary: VOCAB}."
+            )
+        characters = 0
+        for _, *parts in self.records():
+            for text in filter(None, parts):
+                characters += len(text)
+                yield text
+            if most_characters is not None and characters >= most_characters:
+                return
+
     def pieces(self) -> Iterator[Piece]:
         position = 0
-        for piece in read_pieces(self.files, self.text_field):
+        for piece in read_pieces(self.files, self.reading.text_field, self.reading.reader):
             if self.stop is not None and position >= self.stop:
                 return
             text = piece.text[
@@ -41,7 +83,7 @@ class Split:
 
     def fingerprint(self) -> str:
         """Depends on what the files hold, not on where they are."""
-        parts = [*map(checksum, self.files), self.text_field, self.start, self.stop]
+        parts = [*map(checksum, self.files), self.reading.text_field, self.start, self.stop]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def __str__(self) -> str:
@@ -53,19 +95,20 @@ def find_splits(
     data: str,
     valid: str | None = None,
     test: str | None = None,
-    text_field: str | None = None,
+    reading: Reading | None = None,
     hold_out: float = 0.05,
 ) -> dict[str, Split]:
     """Always `train` and `valid`, and `test` if there is one."""
-    files = files_by_split(data)
+    reading = reading or Reading()
+    files = files_by_split(data, reading.reader)
     for name, path in (("valid", valid), ("test", test)):
         if path is not None:
-            files[name] = list_files(path)
+            files[name] = list_files(path, reading.reader)
     held_out = {file.resolve() for name in ("valid", "test") for file in files.get(name, [])}
     files["train"] = [file for file in files.get("train", []) if file.resolve() not in held_out]
     if not files["train"]:
         raise UserError(f"{data} holds only validation or test files. Add a file to train on.")
-    splits = {name: Split(tuple(found), text_field) for name, found in files.items()}
+    splits = {name: Split(tuple(found), reading) for name, found in files.items()}
     if len(splits) > 1:
         log.info("Splits: %s", "; ".join(f"{name} is {split}" for name, split in splits.items()))
     if "valid" not in splits:
@@ -73,19 +116,23 @@ def find_splits(
     return splits
 
 
-def find_scoring_split(data: str, text_field: str | None = None) -> Split:
+def find_scoring_split(data: str, reading: Reading | None = None) -> Split:
     """All of a file or glob; of a folder with named splits, the test split or else the validation split."""
+    reading = reading or Reading()
     if Path(data).expanduser().is_dir():
-        files = files_by_split(data)
+        files = files_by_split(data, reading.reader)
         name = next(name for name in ("test", "valid", "train") if name in files)
-        split = Split(tuple(files[name]), text_field)
+        split = Split(tuple(files[name]), reading)
         log.info("Scoring %s", split)
         return split
-    return Split(tuple(list_files(data)), text_field)
+    return Split(tuple(list_files(data)), reading)
 
 
 def _hold_out_end(split: Split, share: float) -> tuple[Split, Split]:
-    length = sum(len(piece.text) for piece in split.pieces())
+    if split.is_running_text:
+        length = sum(len(piece.text) for piece in split.pieces())
+    else:
+        length = sum(1 for _ in split.records())
     if length == 0:
         raise UserError(f"{split} holds no text. Check --data.")
     boundary = int(length * (1 - share))

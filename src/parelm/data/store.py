@@ -1,23 +1,34 @@
-"""Token ids on disk, written once and then memory-mapped, so that a corpus need not fit in memory."""
+"""Running text as ids on disk, written once and then memory-mapped, so that a corpus need not fit in memory."""
 
-import hashlib
+import functools
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from parelm.core.background import mapped_ahead
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat, atomic
 from parelm.data.documents import Piece
+from parelm.data.id_files import IdWriter, id_type, open_ids
 from parelm.data.splits import Split
 from parelm.data.tokenizer import Codec
 
 log = logging.getLogger(__name__)
 
-STORE_FORMAT = StoredFormat("parelm-tokens", 1)
+STORE_FORMAT = StoredFormat("parelm-tokens", 2)
 _BATCH_CHARACTERS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Writing:
+    workers: int = 0  # Threads that tokenize while the next text is read and the last ids are written.
+    shard_bytes: int | None = None
+    enough_tokens: int | None = None  # Stop some way past so many.
 
 
 class TokenStore:
@@ -25,10 +36,9 @@ class TokenStore:
 
     def __init__(self, folder: Path) -> None:
         header = STORE_FORMAT.read(folder / "tokens.json")
-        path, dtype = folder / "tokens.bin", np.dtype(header["dtype"])
-        if not path.is_file() or path.stat().st_size != header["tokens"] * dtype.itemsize:
-            raise UserError(f"{path} is damaged. Delete {folder}, and the text will be tokenized again.")
-        self.ids: NDArray[np.integer] = np.memmap(path, dtype, mode="r")
+        shards = header.get("shards", [header["tokens"]])  # Version 1 had a single file.
+        self.folder = folder
+        self.ids = open_ids(folder, "tokens", np.dtype(header["dtype"]), shards)
         self.checksum: str = header["checksum"]
         # 1 unless the tokenizer loses text, as one for words does with spacing and rare words.
         self.text_bytes_per_token_byte: float = header["text_bytes"] / max(1, header["token_bytes"])
@@ -37,33 +47,30 @@ class TokenStore:
         return len(self.ids)
 
 
-def write_store(folder: Path, split: Split, codec: Codec, enough_tokens: int | None = None) -> TokenStore:
-    """Tokenize `split`, stopping some way past `enough_tokens` if that is given."""
-    dtype = np.dtype("<u2" if codec.vocab_size <= 1 << 16 else "<u4")
+def write_store(folder: Path, split: Split, codec: Codec, writing: Writing | None = None) -> TokenStore:
+    writing, dtype = writing or Writing(), id_type(codec.vocab_size)
     lengths = np.array([len(spelling) for spelling in codec.token_bytes])
-    tokens = text_bytes = token_bytes = unknown = 0
-    digest = hashlib.sha256()
+    text_bytes = token_bytes = unknown = 0
+    batches = enumerate(_batches(split.pieces()))
     with atomic(folder) as draft:
         draft.mkdir()
-        with (draft / "tokens.bin").open("wb") as file:
-            for pieces in _batches(split.pieces()):
-                ids = np.array(_encode(pieces, codec, opens_corpus=tokens == 0), dtype)
-                file.write(ids.tobytes())
-                digest.update(ids.tobytes())
-                tokens += len(ids)
-                text_bytes += sum(len(piece.text.encode()) for piece in pieces)
-                token_bytes += int(lengths[ids].sum())
-                unknown += int((ids == codec.unknown_id).sum())
-                if enough_tokens is not None and tokens >= enough_tokens:
-                    break
-        if tokens < 2:
-            raise UserError(f"{split} gives {tokens} token(s), too few to predict any. Give more text.")
-        counts = {"tokens": tokens, "text_bytes": text_bytes, "token_bytes": token_bytes}
+        file = IdWriter(draft, "tokens", dtype, writing.shard_bytes)
+        for ids, size in mapped_ahead(functools.partial(_encode, codec), batches, writing.workers):
+            file.write(ids)
+            text_bytes += size
+            token_bytes += int(lengths[ids].sum())
+            unknown += int((ids == codec.unknown_id).sum())
+            if writing.enough_tokens is not None and len(file) >= writing.enough_tokens:
+                break
+        if len(file) < 2:
+            raise UserError(f"{split} gives {len(file)} token(s), too few to predict any. Give more text.")
+        counts = {"tokens": len(file), "shards": file.shards, "text_bytes": text_bytes}
         STORE_FORMAT.write(
-            draft / "tokens.json", {"dtype": dtype.str, "checksum": digest.hexdigest(), **counts}
+            draft / "tokens.json",
+            {"dtype": dtype.str, "checksum": file.digest.hexdigest(), **counts, "token_bytes": token_bytes},
         )
     if unknown:
-        log.warning("%s: %d of %d tokens are the unknown token", split, unknown, tokens)
+        log.warning("%s: %d of %d tokens are the unknown token", split, unknown, len(file))
     return TokenStore(folder)
 
 
@@ -80,17 +87,18 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _encode(pieces: list[Piece], codec: Codec, opens_corpus: bool) -> list[int]:
+def _encode(codec: Codec, batch: tuple[int, list[Piece]]) -> tuple[NDArray[np.int64], int]:
+    """The ids of a numbered batch, and the bytes of its text."""
+    number, pieces = batch
     texts = [
         piece.text.removeprefix(" ") if codec.adds_leading_space and not piece.opens_document else piece.text
         for piece in pieces
     ]
-    ids: list[int] = []
+    opening = [] if codec.bos_id is None else [codec.bos_id]
+    parts: list[list[int]] = []
     for piece, encoded in zip(pieces, codec.encode_batch(texts), strict=True):
         if piece.opens_document:
-            if ids or not opens_corpus:
-                ids.append(codec.eos_id)
-            if codec.bos_id is not None:
-                ids.append(codec.bos_id)
-        ids.extend(encoded)
-    return ids
+            parts.append([codec.eos_id, *opening] if number or parts else opening)
+        parts.append(encoded)
+    ids = np.fromiter(itertools.chain.from_iterable(parts), np.int64, sum(map(len, parts)))
+    return ids, sum(len(piece.text.encode()) for piece in pieces)

@@ -1,36 +1,69 @@
 """Streams yield batches. A batch depends only on the seed and the position, so resuming is exact."""
 
+import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from parelm.core.background import mapped_ahead
 from parelm.core.errors import UserError
-
-IGNORED = -100  # A target that adds nothing to any loss or count.
+from parelm.data.batch import Batch
+from parelm.data.batching import Batcher
+from parelm.data.examples import ExampleStore
+from parelm.data.id_files import Ids
 
 Sampling = Literal["windows", "random", "contiguous"]
 
+_BATCHES_SORTED_TOGETHER = 50
+_FOR_MASKS = 1  # Keeps their random numbers apart from those that choose the text.
 
-@dataclass(frozen=True)
-class Batch:
-    inputs: Tensor  # [rows, length]
-    targets: Tensor  # [rows, length]: the token after each input, or IGNORED.
-    starts: Tensor | None = None  # [rows]: where in the corpus each row's inputs begin.
-    continues: bool = False  # Whether each row goes on from the same row of the batch before.
+
+class Stream(ABC):
+    workers = 0  # Threads that make batches ahead. Only those that were handed out count as read.
+
+    def __init__(self, rows: int, seed: int) -> None:
+        self._rows = rows
+        self._seed = seed
+        self._position = 0
+        self._coming: Iterator[Batch] | None = None
 
     @property
-    def scored_tokens(self) -> Tensor:
-        return (self.targets != IGNORED).sum()
+    @abstractmethod
+    def batches_per_epoch(self) -> float: ...
 
-    def to(self, device: torch.device) -> "Batch":
-        return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
+    @abstractmethod
+    def batch_at(self, position: int) -> Batch: ...
+
+    def __next__(self) -> Batch:
+        if self._coming is None:
+            self._coming = mapped_ahead(self.batch_at, itertools.count(self._position), self.workers)
+        self._position += 1
+        return next(self._coming)
+
+    def seek(self, position: int) -> None:
+        self._position, self._coming = position, None
+
+    def close(self) -> None:
+        self._coming = None
+
+    def _generator(self, position: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, position, _FOR_MASKS])
+
+    def _epochs_and_places(self, position: int, size: int) -> Iterator[tuple[int, int]]:
+        """A batch may hold the end of one epoch and the start of the next."""
+        return (divmod(row, size) for row in range(position * self._rows, (position + 1) * self._rows))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self._position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seek(state["position"])
 
 
 class Opening(NamedTuple):
@@ -40,80 +73,74 @@ class Opening(NamedTuple):
     share: float = 0.0
 
 
-class Stream(ABC):
-    def __init__(self, ids: NDArray[np.integer], context: int, rows: int, seed: int) -> None:
+class Windows(Stream):
+    """Of running text. They are for next-token prediction, unless a `batcher` masks them."""
+
+    def __init__(self, ids: Ids, context: int, rows: int, seed: int) -> None:
+        super().__init__(rows, seed)
         if len(ids) <= context:
             raise UserError(
                 f"The training text has {len(ids)} tokens, too few for one window of {context}. "
                 "Give more text, or set a smaller context."
             )
         self.opening = Opening()
+        self.batcher: Batcher | None = None
         self._ids = ids
         self._context = context
-        self._rows = rows
-        self._seed = seed
         self._last_start = len(ids) - 1 - context
         self._windows = math.ceil((len(ids) - 1) / context)
-        self._position = 0  # Batches handed out.
 
     @property
     def batches_per_epoch(self) -> float:
         return self._windows / self._rows
 
-    def __next__(self) -> Batch:
-        starts = self._starts()
-        windows = torch.from_numpy(self._ids[starts[:, None] + np.arange(self._context + 1)].astype(np.int64))
-        if not self._continues():
-            opened = np.floor((self._position * self._rows + np.arange(self._rows + 1)) * self.opening.share)
-            windows[torch.from_numpy(np.diff(opened) > 0), 0] = self.opening.token
-        batch = Batch(windows[:, :-1], windows[:, 1:], torch.from_numpy(starts), self._continues())
-        self._position += 1
-        return batch
+    def batch_at(self, position: int) -> Batch:
+        starts, continues = self._starts(position), self._continues(position)
+        ids = self._ids[starts[:, None] + np.arange(self._context + 1)].astype(np.int64)
+        if self.batcher is not None:
+            return self.batcher.of_windows(list(ids[:, :-1]), self._generator(position))
+        if not continues:
+            opened = np.floor((position * self._rows + np.arange(self._rows + 1)) * self.opening.share)
+            ids[np.diff(opened) > 0, 0] = self.opening.token
+        windows = torch.from_numpy(ids)
+        return Batch(windows[:, :-1], windows[:, 1:], torch.from_numpy(starts), continues)
 
     @abstractmethod
-    def _starts(self) -> NDArray[np.int64]: ...
+    def _starts(self, position: int) -> NDArray[np.int64]: ...
 
-    def _continues(self) -> bool:
+    def _continues(self, position: int) -> bool:
         return False
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"position": self._position}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._position = state["position"]
+@functools.lru_cache(maxsize=2)
+def _tiles(seed: int, epoch: int, windows: int, context: int) -> NDArray[np.int64]:
+    generator = np.random.default_rng([seed, epoch])
+    offset = generator.integers(context) - context // 2 if epoch else 0
+    return generator.permutation(windows) * context + offset
 
 
-class ShuffledWindows(Stream):
+class ShuffledWindows(Windows):
     """Each epoch tiles the corpus with windows, in a new order and, after the first, at a new offset."""
 
-    _epoch = -1
-
-    def _starts(self) -> NDArray[np.int64]:
-        first = self._position * self._rows
-        return np.array([self._start_of(row) for row in range(first, first + self._rows)], np.int64)
-
-    def _start_of(self, row: int) -> int:
-        epoch, index = divmod(row, self._windows)
-        if epoch != self._epoch:
-            generator = np.random.default_rng([self._seed, epoch])
-            offset = generator.integers(self._context) - self._context // 2 if epoch else 0
-            tiles = generator.permutation(self._windows) * self._context + offset
-            self._epoch, self._tiles = epoch, tiles.clip(0, self._last_start)
-        return int(self._tiles[index])
+    def _starts(self, position: int) -> NDArray[np.int64]:
+        starts = [
+            _tiles(self._seed, epoch, self._windows, self._context)[place]
+            for epoch, place in self._epochs_and_places(position, self._windows)
+        ]
+        return np.array(starts, np.int64).clip(0, self._last_start)
 
 
-class RandomWindows(Stream):
+class RandomWindows(Windows):
     """Windows that start anywhere, drawn with replacement."""
 
-    def _starts(self) -> NDArray[np.int64]:
-        generator = np.random.default_rng([self._seed, self._position])
-        return generator.integers(self._last_start + 1, size=self._rows)
+    def _starts(self, position: int) -> NDArray[np.int64]:
+        return np.random.default_rng([self._seed, position]).integers(self._last_start + 1, size=self._rows)
 
 
-class ContiguousRows(Stream):
+class ContiguousRows(Windows):
     """Each row reads its own part of the corpus in order, so that a model can carry state along it."""
 
-    def __init__(self, ids: NDArray[np.integer], context: int, rows: int, seed: int) -> None:
+    def __init__(self, ids: Ids, context: int, rows: int, seed: int) -> None:
         super().__init__(ids, context, rows, seed)
         self._row_length = (len(ids) - 1) // rows
         self._batches = self._row_length // context
@@ -127,23 +154,47 @@ class ContiguousRows(Stream):
     def batches_per_epoch(self) -> float:
         return self._batches
 
-    def _starts(self) -> NDArray[np.int64]:
-        offset = self._position % self._batches * self._context
+    def _starts(self, position: int) -> NDArray[np.int64]:
+        offset = position % self._batches * self._context
         return np.arange(self._rows, dtype=np.int64) * self._row_length + offset
 
-    def _continues(self) -> bool:
-        return self._position % self._batches != 0
+    def _continues(self, position: int) -> bool:
+        return position % self._batches != 0
 
 
-STREAMS: dict[Sampling, type[Stream]] = {
+STREAMS: dict[Sampling, type[Windows]] = {
     "windows": ShuffledWindows,
     "random": RandomWindows,
     "contiguous": ContiguousRows,
 }
 
 
-def in_reading_order(ids: NDArray[np.integer], context: int) -> Iterator[Batch]:
-    """One pass in a single row, with every token after the first as a target once."""
-    for start in range(0, len(ids) - 1, context):
-        window = torch.from_numpy(ids[None, start : start + context + 1].astype(np.int64))
-        yield Batch(window[:, :-1], window[:, 1:], torch.tensor([start]), continues=start > 0)
+class Examples(Stream):
+    """Each once an epoch, in batches of like length so that little is padding. Or drawn `at_random`."""
+
+    def __init__(self, store: ExampleStore, batcher: Batcher, rows: int, seed: int, at_random: bool) -> None:
+        super().__init__(rows, seed)
+        self._store, self._batcher, self._at_random = store, batcher, at_random
+        self._order = functools.lru_cache(maxsize=2)(self._order_of)
+
+    @property
+    def batches_per_epoch(self) -> float:
+        return self._store.count / self._rows
+
+    def batch_at(self, position: int) -> Batch:
+        count, generator = self._store.count, self._generator(position)
+        if self._at_random:
+            return self._batcher.of_examples(generator.integers(count, size=self._rows).tolist(), generator)
+        numbers = [self._order(epoch)[place] for epoch, place in self._epochs_and_places(position, count)]
+        return self._batcher.of_examples(numbers, generator)
+
+    def _order_of(self, epoch: int) -> NDArray[np.int64]:
+        count, rows, generator = self._store.count, self._rows, np.random.default_rng([self._seed, epoch])
+        order, lengths = generator.permutation(count), sum(column.lengths for column in self._store.columns)
+        first = -epoch * count % rows  # Those before it complete the last batch of the epoch before.
+        whole = order[first : first + max(0, count - first) // rows * rows]
+        for start in range(0, len(whole), _BATCHES_SORTED_TOGETHER * rows):
+            pool = whole[start : start + _BATCHES_SORTED_TOGETHER * rows]
+            pool[:] = pool[np.argsort(np.take(lengths, pool), kind="stable")]
+        generator.shuffle(whole.reshape(-1, rows))
+        return order

@@ -14,6 +14,15 @@ import tokenizers
 from parelm.core.errors import UserError
 from parelm.core.files import read_json
 
+MASK = "[MASK]"
+WORD_END = "</w>"
+# A setting: for each of the pipeline's last ids, which the model does not have, the ids that it gets instead.
+RESPELLINGS = "respellings"
+
+
+def numbered(entries: Iterable[str]) -> dict[str, int]:
+    return {entry: index for index, entry in enumerate(dict.fromkeys(entries))}
+
 
 def byte_alphabet() -> list[str]:
     """The visible character that byte-level BPE writes for each byte."""
@@ -28,6 +37,7 @@ class Codec(ABC):
     eos_id: int
     bos_id: int | None  # Set only if the model expects it at the start of each document.
     unknown_id: int | None = None
+    spaces_follow_words = False  # Most tokenizers spell the space before a word.
 
     @property
     @abstractmethod
@@ -74,6 +84,43 @@ class Tokenizer(Codec):
         self.unknown_id = backend.token_to_id(unknown) if unknown else None
         opening = backend.encode("", add_special_tokens=True).tokens[:1]
         self.bos_id = backend.token_to_id(opening[0]) if opening == [settings.get("bos_token")] else None
+        self.mask_id = self._first_known(settings.get("mask_token"), MASK)
+        self.pad_id = self._first_known(settings.get("pad_token"), settings["eos_token"]) or 0
+        self.spaces_follow_words = isinstance(backend.decoder, tokenizers.decoders.BPEDecoder)
+
+    def _first_known(self, *tokens: str | None) -> int | None:
+        ids = (self.backend.token_to_id(token) for token in tokens if token is not None)
+        return next((index for index in ids if index is not None), None)
+
+    @property
+    def sequence_start_id(self) -> int:
+        """What a line begins with: [CLS] if there is one."""
+        found = self._first_known("[CLS]")
+        return self.start_id if found is None else found
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        added = {entry["id"] for entry in self.definition["added_tokens"] if entry["special"]}
+        named = {self.eos_id, self.pad_id, self.mask_id, self.bos_id}
+        return {index for index in added | named if index is not None and index < self.vocab_size}
+
+    @property
+    def lowercases(self) -> bool:
+        return any(step["type"] == "Lowercase" or step.get("lowercase") for step in self.steps("normalizer"))
+
+    def with_tokens(self, tokens: Iterable[str]) -> "Tokenizer":
+        """With these as special tokens. Any that are new come last, so that no id changes."""
+        if not (
+            new := [token for token in tokens if self.backend.token_to_id(token) not in self.special_ids]
+        ):
+            return self
+        if RESPELLINGS in self.settings:
+            raise UserError(
+                f"This tokenizer has no special token {new[0]}, and can gain none. Make it with extra_tokens."
+            )
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens(new)
+        return Tokenizer(backend, self.settings)
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -90,7 +137,14 @@ class Tokenizer(Codec):
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [found.ids for found in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        rows = [found.ids for found in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        if not (respellings := self.settings.get(RESPELLINGS)):
+            return rows
+        size = len(self.tokens)
+        return [
+            [part for index in row for part in (respellings[index - size] if index >= size else (index,))]
+            for row in rows
+        ]
 
     @cached_property
     def definition(self) -> dict[str, Any]:
@@ -100,7 +154,8 @@ class Tokenizer(Codec):
     def tokens(self) -> list[str]:
         """Each id's entry in the vocabulary."""
         by_id = {index: token for token, index in self.backend.get_vocab().items()}
-        return [by_id.get(index, f"<unused{index}>") for index in range(max(by_id) + 1)]
+        size = max(by_id) + 1 - len(self.settings.get(RESPELLINGS, ()))
+        return [by_id.get(index, f"<unused{index}>") for index in range(size)]
 
     @cached_property
     def merges(self) -> list[list[str]]:
@@ -120,12 +175,14 @@ class Tokenizer(Codec):
 
     @cached_property
     def family(self) -> str:
-        """How entries spell text: `byte_level`, `sentencepiece`, `word` or `char`."""
+        """How entries spell text: `byte_level`, `sentencepiece`, `wordpiece`, `fastbpe`, `word` or `char`."""
         decoders = {step["type"] for step in self.steps("decoder")}
         if "ByteLevel" in decoders:
             return "byte_level"
         if decoders & {"Metaspace", "ByteFallback"}:
             return "sentencepiece"
+        if decoders & {"WordPiece", "BPEDecoder"}:
+            return "wordpiece" if "WordPiece" in decoders else "fastbpe"
         return "word" if self.definition["model"]["type"] == "WordLevel" else "char"
 
     @cached_property
@@ -135,9 +192,13 @@ class Tokenizer(Codec):
 
         def spell(index: int, token: str) -> bytes:
             if self.family == "word":
+                if index in added and added[index]["special"]:
+                    return b""
                 return b"\n" if index == self.eos_id else f" {token}".encode()
             if index == self.unknown_id:
                 return "\N{REPLACEMENT CHARACTER}".encode()
+            if self.family == "fastbpe" and index == self.eos_id:
+                return b"\n"
             if index in added:
                 return b"" if added[index]["special"] else token.encode()
             if self.family == "byte_level" and set(token) <= byte_of.keys():
@@ -145,7 +206,9 @@ class Tokenizer(Codec):
             if self.family == "sentencepiece":
                 is_byte = re.fullmatch(r"<0x([0-9A-F]{2})>", token)
                 return bytes.fromhex(is_byte[1]) if is_byte else token.replace("▁", " ").encode()
-            return token.encode()
+            if self.family == "wordpiece":
+                return (token[2:] if token.startswith("##") else f" {token}").encode()
+            return (token.replace(WORD_END, " ") if self.family == "fastbpe" else token).encode()
 
         return [spell(index, token) for index, token in enumerate(self.tokens)]
 

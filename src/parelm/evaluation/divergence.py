@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from parelm.data.store import TokenStore
+from parelm.data.examples import running_ids
 from parelm.evaluation.runtime import Runtime
+from parelm.evaluation.task_scores import Scorer, electra_of
 
 _TOKENS = 512
 _LONGEST_WINDOW = 256
@@ -19,14 +20,21 @@ class Divergence:
 
 
 class Reference:
-    """Holds one model's predictions for the start of some text."""
+    """Holds one model's predictions for the start of some data."""
 
-    def __init__(self, runtime: Runtime, store: TokenStore, context: int) -> None:
-        ids, length = store.ids[:_TOKENS].tolist(), min(context, _LONGEST_WINDOW)
+    def __init__(self, runtime: Runtime, scorer: Scorer) -> None:
+        store, length = scorer.store, min(scorer.context, _LONGEST_WINDOW)
+        ids = running_ids(store)[:_TOKENS].tolist()
         self._windows = [ids[start : start + length] for start in range(0, len(ids), length)]
+        self._batch = None if runtime.task == "causal" else scorer.opening(runtime, _TOKENS)
+        if self._batch is not None and runtime.task == "replaced":
+            electra = electra_of(runtime)
+            self._batch = electra.replaced(self._batch.to(electra.device)).to(torch.device("cpu"))
         self._log_probs = self._predictions(runtime)
 
     def _predictions(self, runtime: Runtime) -> torch.Tensor:
+        if self._batch is not None:
+            return runtime.predictions(self._batch)
         return torch.cat([runtime.window_logits(window).log_softmax(-1) for window in self._windows])
 
     def divergence_of(self, runtime: Runtime) -> Divergence:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from parelm.core.config import Config
@@ -22,6 +22,9 @@ class Sampling(Config):
     top_p: float = Field(1.0, gt=0, le=1)
     repetition_penalty: PositiveFloat = 1.0  # Divides the probability of tokens already in the text.
     seed: NonNegativeInt | None = Field(None, lt=1 << 63)
+    beams: PositiveInt | None = None  # Of an encoder-decoder, which searches in place of sampling.
+    length_penalty: NonNegativeFloat = 1.0
+    echo: bool = False  # Whether a continuation begins with its prompt.
 
 
 def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch.Generator) -> int:
@@ -71,8 +74,13 @@ def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[
 def generate_text(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[str]:
     """The continuation in pieces, each as soon as its characters are whole."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    owes_space = runtime.codec.spaces_follow_words and prompt[-1:].strip()
+    lead = (prompt if sampling.echo else "") + (
+        " " if owes_space else ""
+    )  # Held until the prompt is accepted.
     for token in generate_ids(runtime, prompt, sampling):
-        if text := decoder.decode(runtime.codec.token_bytes[token]):
+        if text := lead + decoder.decode(runtime.codec.token_bytes[token]):
+            lead = ""
             yield text
-    if text := decoder.decode(b"", final=True):
+    if text := lead + decoder.decode(b"", final=True):
         yield text

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat
+from parelm.data.batch import IGNORED, Batch
 from parelm.data.tokenizer import Tokenizer
 from parelm.evaluation.runtime import Runtime
+from parelm.models.electra import two_classes
 
-ONNX_FORMAT = StoredFormat("parelm-onnx", 1)
+ONNX_FORMAT = StoredFormat("parelm-onnx", 2)
 _SCORED_AT_ONCE = 256
 
 State = dict[str, np.ndarray]
@@ -47,6 +49,7 @@ class OnnxRuntime(Runtime):
         )
         self.context, self.max_context = header["context"], header["max_context"]
         self.carries_state = header["carries_state"]
+        self.task = header.get("task", "causal")  # Version 1 had no other.
         self._empty: State = {
             each.name: np.zeros(
                 [size if isinstance(size, int) else 0 for size in each.shape],
@@ -57,6 +60,7 @@ class OnnxRuntime(Runtime):
         }
         self._outputs = ["logits", *(name.replace("past.", "present.") for name in self._empty)]
         self._state = self._empty
+        self._source: State = {}
 
     def _run(self, ids: Sequence[int], state: State, kept: int) -> tuple[Tensor, State]:
         inputs = {"input_ids": np.array([ids], np.int64), "logits_to_keep": np.array([kept], np.int64)}
@@ -83,3 +87,43 @@ class OnnxRuntime(Runtime):
                 logits, carried = self._run(ids.tolist(), carried, len(ids))
                 losses.append(torch.nn.functional.cross_entropy(logits, wanted, reduction="none"))
         return torch.cat(losses).view(inputs.shape), carried
+
+    def predictions(self, batch: Batch) -> Tensor:
+        scored = batch.targets != IGNORED
+        if batch.source is not None:
+            self.begin_targets(batch.source, batch.source_present)
+            return self._decode(batch.inputs)[scored].log_softmax(-1)
+        inputs = {
+            "input_ids": batch.inputs,
+            "attention_mask": _ones(batch.inputs, batch.present),
+            "wanted": scored,
+        }
+        (logits,) = self._session.run(None, {name: each.long().numpy() for name, each in inputs.items()})
+        logits = torch.from_numpy(logits)
+        return two_classes(logits) if self.task == "replaced" else logits.log_softmax(-1)
+
+    def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
+        self._source = {"source_ids": source.numpy(), "source_mask": _ones(source, present).numpy()}
+        self._state = {
+            name: np.zeros((len(source), *each.shape[1:]), each.dtype) for name, each in self._empty.items()
+        }
+
+    def _decode(self, ids: Tensor) -> Tensor:
+        logits, *present = self._session.run(
+            self._outputs, {"input_ids": ids.numpy()} | self._source | self._state
+        )
+        self._state = dict(zip(self._empty, present, strict=True))
+        self._source["source_ids"] = self._source["source_ids"][:, :0]
+        return torch.from_numpy(logits)
+
+    def extend_targets(self, tokens: Tensor) -> Tensor:
+        return self._decode(tokens[:, None])[:, 0].log_softmax(-1)
+
+    def keep_targets(self, rows: Tensor) -> None:
+        self._state, self._source = (
+            {name: each[rows.numpy()] for name, each in part.items()} for part in (self._state, self._source)
+        )
+
+
+def _ones(ids: Tensor, present: Tensor | None) -> Tensor:
+    return torch.ones_like(ids) if present is None else present.long()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parelm.data.batch import IGNORED, Batch, Task
 from parelm.data.tokenizer import Codec
 from parelm.models.folder import Bundle
 
@@ -17,6 +18,7 @@ class Runtime(ABC):
     context: int  # The one that it was trained with.
     max_context: int | None
     carries_state = False
+    task: Task = "causal"
 
     @abstractmethod
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
@@ -38,6 +40,22 @@ class Runtime(ABC):
     def feed(self, ids: Sequence[int]) -> Tensor:
         """Append to the sequence, and give the logits of the next token."""
 
+    def predictions(self, batch: Batch) -> Tensor:
+        """For tasks but the causal: log-probabilities [scored positions, tokens or classes]."""
+        raise NotImplementedError
+
+    def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
+        """Of an encoder-decoder: start an empty target for each row."""
+        raise NotImplementedError
+
+    def extend_targets(self, tokens: Tensor) -> Tensor:
+        """Append one token to each row, and give the log-probabilities of the next."""
+        raise NotImplementedError
+
+    def keep_targets(self, rows: Tensor) -> None:
+        """Go on with those rows, some perhaps twice."""
+        raise NotImplementedError
+
 
 class TorchRuntime(Runtime):
     def __init__(self, bundle: Bundle) -> None:
@@ -46,6 +64,7 @@ class TorchRuntime(Runtime):
         self.context = bundle.context
         self.max_context = bundle.model.max_context
         self.carries_state = bundle.model.carries_state
+        self.task = bundle.model.task
         self._device = bundle.model.device
         self._state: Any = None
         self.name = "PyTorch" if self._device.type == "cpu" else f"PyTorch on {self._device}"
@@ -69,3 +88,22 @@ class TorchRuntime(Runtime):
         output = self.model(torch.tensor([ids], device=self._device), self._state, remember=True)
         self._state = output.state
         return self.model.next_log_probs(output)[0].cpu()
+
+    @torch.no_grad()
+    def predictions(self, batch: Batch) -> Tensor:
+        batch = batch.to(self._device)
+        return self.model.log_probs(self.model.read(batch).hidden[batch.targets != IGNORED]).cpu()
+
+    @torch.no_grad()
+    def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
+        present = None if present is None else present.to(self._device)
+        self._state = self.model.encode_source(source.to(self._device), present)
+
+    @torch.no_grad()
+    def extend_targets(self, tokens: Tensor) -> Tensor:
+        output = self.model(tokens[:, None].to(self._device), self._state, remember=True)
+        self._state = output.state
+        return self.model.next_log_probs(output).cpu()
+
+    def keep_targets(self, rows: Tensor) -> None:
+        self._state = self.model.select_rows(self._state, rows.to(self._device))

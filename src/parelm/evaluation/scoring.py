@@ -11,10 +11,11 @@ import torch
 
 from parelm.core.config import TokenLimit
 from parelm.core.errors import UserError
+from parelm.core.group import ALONE, Group
 from parelm.data.store import TokenStore
 from parelm.evaluation.runtime import Runtime
 
-_BATCH_TOKENS = 4096
+BATCH_TOKENS = 4096
 _FEWEST_AUTO_TOKENS = 4096
 
 
@@ -59,6 +60,10 @@ def token_limit(limit: TokenLimit, parameters: int, budget: float) -> int | None
     return None if limit == "all" else limit
 
 
+def perplexity_of(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
 def check_windows(runtime: Runtime, context: int, stride: int | None, separate: bool) -> None:
     if context < (2 if separate else 1):
         raise UserError(f"A context of {context} leaves nothing to predict. Set a larger one.")
@@ -82,30 +87,38 @@ def score(
     max_tokens: int | None = None,
     separate: bool = False,
     batch_size: int | None = None,
+    group: Group = ALONE,
 ) -> Scores:
     context = runtime.context if context is None else context
     check_windows(runtime, context, stride, separate)
     stride = stride or context
-    ids = store.ids[:max_tokens]
-    windows = separate_windows(len(ids), context) if separate else sliding_windows(len(ids), context, stride)
+    ids, count = store.ids, min(len(store), max_tokens or len(store))
+    windows = separate_windows(count, context) if separate else sliding_windows(count, context, stride)
     carries = runtime.carries_state and not separate
-    rows = 1 if carries else batch_size or max(1, _BATCH_TOKENS // context)
+    rows = 1 if carries else batch_size or max(1, BATCH_TOKENS // context)
     lengths = np.array([len(spelling) for spelling in runtime.codec.token_bytes])
 
-    nats, tokens, token_bytes, state = 0.0, 0, 0, None
-    for batch in _batches(windows, rows):
-        text = torch.from_numpy(
-            np.stack([ids[each.start : each.stop + 1] for each in batch]).astype(np.int64)
+    state = None
+
+    def sums(batch: list[Window]) -> tuple[float, int, int]:
+        """Nats, tokens and their bytes."""
+        nonlocal state
+        text = np.stack([ids[each.start : each.stop + 1] for each in batch]).astype(np.int64)
+        losses, state = runtime.losses(
+            torch.from_numpy(text[:, :-1]), torch.from_numpy(text[:, 1:]), state if carries else None
         )
-        losses, state = runtime.losses(text[:, :-1], text[:, 1:], state if carries else None)
-        for window, row in zip(batch, losses, strict=True):
-            nats += float(row[window.seen :].double().sum())
-            tokens += len(row) - window.seen
-            token_bytes += int(lengths[ids[window.start + window.seen + 1 : window.stop + 1]].sum())
-    loss = nats / tokens
+        fresh = np.arange(losses.shape[1]) >= np.array([each.seen for each in batch])[:, None]
+        return (
+            float(losses.double().numpy()[fresh].sum()),
+            int(fresh.sum()),
+            int(lengths[text[:, 1:][fresh]].sum()),
+        )
+
+    parts = (ALONE if carries else group).divided(sums, _batches(windows, rows))
+    nats, tokens, token_bytes = map(sum, zip(*parts, strict=True))
     text_bytes = max(1.0, token_bytes * store.text_bytes_per_token_byte)
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    return Scores(loss, perplexity, nats / math.log(2) / text_bytes, tokens, context, stride)
+    loss = nats / tokens
+    return Scores(loss, perplexity_of(loss), nats / math.log(2) / text_bytes, tokens, context, stride)
 
 
 def _batches(windows: Iterator[Window], rows: int) -> Iterator[list[Window]]:

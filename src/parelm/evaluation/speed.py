@@ -5,6 +5,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
+from parelm.data.batch import IGNORED, Batch
 from parelm.evaluation.runtime import Runtime
 
 PROMPT_TOKENS = 256
@@ -37,7 +40,7 @@ class Rate:
 class Speed:
     runtime: str
     prompt: Rate
-    decode: Rate
+    decode: Rate | None  # An encoder does not decode.
 
 
 def measure_speeds(
@@ -53,8 +56,9 @@ def measure_speeds(
         time_round(runtime, lengths[0], lead, 1)
     timings = [[time_round(runtime, *lengths) for runtime in runtimes] for _ in range(rounds)]
     return [
-        Speed(runtime.name, *(Rate.of(rates) for rates in zip(*own, strict=True)))
+        Speed(runtime.name, Rate.of(prompt), Rate.of(decode) if any(decode) else None)
         for runtime, own in zip(runtimes, zip(*timings, strict=True), strict=True)
+        for prompt, decode in [zip(*own, strict=True)]
     ]
 
 
@@ -62,6 +66,8 @@ def time_round(runtime: Runtime, prompt_tokens: int, lead: int, decode_tokens: i
     """The rate of reading a prompt in one call, and of decoding single tokens after `lead` others."""
     room = max(prompt_tokens, lead + decode_tokens)
     ids = [index % runtime.codec.vocab_size for index in range(room)]
+    if runtime.task != "causal":
+        return _time_two_way(runtime, torch.tensor([ids]), prompt_tokens, lead, decode_tokens)
     runtime.reset(room)
     began = time.perf_counter()
     runtime.feed(ids[:prompt_tokens])
@@ -71,4 +77,23 @@ def time_round(runtime: Runtime, prompt_tokens: int, lead: int, decode_tokens: i
     began = time.perf_counter()
     for token in ids[lead : lead + decode_tokens]:
         runtime.feed([token])
+    return prompt_rate, decode_tokens / (time.perf_counter() - began)
+
+
+def _time_two_way(
+    runtime: Runtime, ids: torch.Tensor, prompt_tokens: int, lead: int, decode_tokens: int
+) -> tuple[float, float]:
+    """The prompt is what the encoder reads, with one prediction. A decoder's source has `lead` tokens."""
+    prompt, began = ids[:, :prompt_tokens], time.perf_counter()
+    if runtime.task != "seq2seq":
+        runtime.predictions(Batch(prompt, prompt.masked_fill(torch.arange(prompt_tokens) > 0, IGNORED)))
+        return prompt_tokens / (time.perf_counter() - began), 0.0
+    runtime.begin_targets(prompt, None)
+    runtime.extend_targets(ids[:, 0])
+    prompt_rate = prompt_tokens / (time.perf_counter() - began)
+    runtime.begin_targets(ids[:, :lead], None)
+    runtime.extend_targets(ids[:, 0])
+    began = time.perf_counter()
+    for token in ids[0, :decode_tokens]:
+        runtime.extend_targets(token[None])
     return prompt_rate, decode_tokens / (time.perf_counter() - began)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import RunError
+from parelm.data.batch import IGNORED, Batch, padded
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.models.folder import Bundle
 
@@ -18,6 +19,7 @@ PROBE_TEXT = (
     "def area(radius):\n    return 3.14159 * radius ** 2\t# in m²\n"
     "Zoë's café serves crème brûlée. Привет, мир! 你好，世界 🙂  The END of 2019's story.\n"
 )
+TARGET_TOKENS = 12
 _LENGTHS = (1, 2, 5, 17, 40, 96)
 
 
@@ -62,9 +64,11 @@ def compare_logits(
     errors, divergences = [], []
     for length in lengths:
         expected = _last_logits(reference, ids[:length])
-        actual = last_logits(ids[:length])[: len(expected)].float().log_softmax(-1)
-        errors.append((actual - expected).std() / expected.std().clamp_min(1e-6))
-        divergences.append((expected.exp() * (expected - actual)).sum())
+        actual = last_logits(ids[:length])[..., : expected.shape[-1]].float().log_softmax(-1)
+        # A discriminator's two log-probabilities may well be alike.
+        least_spread = 1.0 if bundle.model.task == "replaced" else 1e-6
+        errors.append((actual - expected).std() / expected.std().clamp_min(least_spread))
+        divergences.append((expected.exp() * (expected - actual)).sum(-1).mean())
     worst = float(torch.stack(errors).max())
     if not worst <= tolerance:
         raise MismatchError(
@@ -79,9 +83,21 @@ def compare_runtime(bundle: Bundle, runtime: Runtime, tolerance: float, shortest
     return compare_logits(bundle, functools.partial(_last_logits, runtime), runtime.name, tolerance, shortest)
 
 
+def probe_rows(ids: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """For a two-way model: the ids and their first half, so that padding is compared too."""
+    return padded([ids, ids[: (len(ids) + 1) // 2]], 0)
+
+
 def _last_logits(runtime: Runtime, ids: Sequence[int]) -> Tensor:
-    """The last token goes in alone, so that the cache is compared too."""
-    runtime.reset(len(ids))
-    if len(ids) > 1:
-        runtime.feed(ids[:-1])
-    return runtime.feed(ids[-1:])
+    """The last token goes in alone, so that the cache is compared too. An encoder is compared at every position."""
+    if runtime.task == "causal":
+        runtime.reset(len(ids))
+        if len(ids) > 1:
+            runtime.feed(ids[:-1])
+        return runtime.feed(ids[-1:])
+    rows, present = probe_rows(ids)
+    if runtime.task != "seq2seq":
+        targets = rows if present is None else rows.masked_fill(~present, IGNORED)
+        return runtime.predictions(Batch(rows, targets, present=present))
+    runtime.begin_targets(rows, present)
+    return [runtime.extend_targets(torch.tensor([token, token])) for token in ids[:TARGET_TOKENS]][-1]

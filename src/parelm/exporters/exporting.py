@@ -16,6 +16,7 @@ from parelm.exporters.comparison import Agreement, compare_runtime
 from parelm.exporters.gguf_file import check_gguf, write_gguf
 from parelm.exporters.huggingface import compare_huggingface, write_huggingface
 from parelm.exporters.layout import exported
+from parelm.exporters.mead_npz import check_npz, write_and_compare_npz
 from parelm.exporters.onnx_file import check_onnx, write_onnx
 from parelm.layers.ranges import ActivationQuantizer
 from parelm.models.folder import Bundle
@@ -23,8 +24,13 @@ from parelm.models.record import record_of
 
 log = logging.getLogger(__name__)
 
-ExportFormat = Literal["gguf", "onnx", "hf"]
-NAMES_IN_RUN: dict[ExportFormat, str] = {"gguf": "model.gguf", "onnx": "model.onnx", "hf": "hf"}
+ExportFormat = Literal["gguf", "onnx", "hf", "npz"]
+NAMES_IN_RUN: dict[ExportFormat, str] = {
+    "gguf": "model.gguf",
+    "onnx": "model.onnx",
+    "hf": "hf",
+    "npz": "model.npz",
+}
 
 # The runtimes may keep keys and values in float16, and round activations to 8 bits for an integer product.
 _LAYOUT_TOLERANCE = 0.005
@@ -44,7 +50,12 @@ def check_export(bundle: Bundle, export_format: str) -> None:
     """Raise UserError if this model or its tokenizer has no form in the format."""
     if export_format not in get_args(ExportFormat):
         raise UserError(f"Unknown format '{export_format}'. {suggest(export_format, get_args(ExportFormat))}")
-    checks: dict[str, Callable[[Bundle], object]] = {"gguf": check_gguf, "onnx": check_onnx, "hf": exported}
+    checks: dict[str, Callable[[Bundle], object]] = {
+        "gguf": check_gguf,
+        "onnx": check_onnx,
+        "hf": exported,
+        "npz": check_npz,
+    }
     checks[export_format](bundle)
 
 
@@ -56,6 +67,8 @@ def export_bundle(bundle: Bundle, export_format: str, path: Path, half: bool = T
         if export_format == "hf":
             write_huggingface(bundle, draft)
             agreement = compare_huggingface(bundle, draft)
+        elif export_format == "npz":
+            agreement = write_and_compare_npz(bundle, draft)
         elif export_format == "onnx":
             agreement = _write_and_compare(bundle, draft, half, write_onnx, OnnxRuntime)
         elif llama_cpp_installed():

@@ -25,6 +25,8 @@ _FILE_TYPES = {"F32": "ALL_F32", **{f"Q{bits}_K": f"MOSTLY_Q{bits}_K_M" for bits
 
 
 def check_gguf(bundle: Bundle) -> None:
+    if bundle.model.task != "causal":
+        raise UserError("GGUF export is for causal models. Export to onnx.")
     architecture_of(exported(bundle).config)
     vocabulary_of(bundle.tokenizer)
 

@@ -29,6 +29,8 @@ class Vocabulary:
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    if tokenizer.lowercases:
+        raise _refusal("a tokenizer that lower-cases")
     if tokenizer.definition["model"]["type"] == "BPE":
         if tokenizer.family == "byte_level":
             return _byte_level(tokenizer)

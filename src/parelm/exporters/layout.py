@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from parelm.core.errors import UserError
+from parelm.data.pairs import Framing
+from parelm.data.tokenizer import RESPELLINGS
 from parelm.layers.formats import Quantized
 from parelm.models.folder import Bundle
 from parelm.models.packing import check_record
@@ -29,11 +31,19 @@ def exported(bundle: Bundle) -> Exported:
     tokenizer, record, weights = bundle.tokenizer, record_of(bundle.model), weights_of(bundle.model)
     for weight in weights.values():
         check_record(weight, record)
+    if RESPELLINGS in tokenizer.settings:
+        raise UserError("transformers and llama.cpp cannot reproduce a fastBPE vocabulary. Export to onnx.")
     start = tokenizer.start_id
-    if bundle.model.max_context is None:
-        config.setdefault("max_position_embeddings", bundle.context)
+    if bundle.model.task == "causal" and "n_positions" not in config:
+        config.setdefault("max_position_embeddings", bundle.model.max_context or bundle.context)
     ends = config.get("eos_token_id")
-    if tokenizer.eos_id not in (ends if isinstance(ends, list) else [ends]):  # An architecture's defaults.
+    if bundle.model.task == "seq2seq":
+        framing = Framing(tokenizer, bundle.context)
+        config |= {"decoder_start_token_id": framing.target_begin, "eos_token_id": framing.target_end}
+    elif bundle.model.task == "causal" and tokenizer.eos_id not in (
+        ends if isinstance(ends, list) else [ends]
+    ):
+        # They are an architecture's defaults.
         config |= {"bos_token_id": start, "eos_token_id": tokenizer.eos_id, "pad_token_id": None}
     return Exported(
         {"bos_token_id": start} | config,

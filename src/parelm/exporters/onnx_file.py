@@ -9,11 +9,13 @@ from onnx import helper
 
 from parelm.core.errors import UserError
 from parelm.evaluation.onnx_runtime import ONNX_FORMAT
-from parelm.exporters.onnx_graph import INT64, Value
 from parelm.exporters.onnx_layers import LayerWriter, has_integer_kernel
-from parelm.exporters.onnx_stateful import ENCODERS, stateful_log_probs
-from parelm.exporters.onnx_transformers import check_transformer, transformer_logits
-from parelm.models.adaptive import AdaptiveModel
+from parelm.exporters.onnx_pretrained import check_two_way
+from parelm.exporters.onnx_stateful import ENCODERS
+from parelm.exporters.onnx_tasks import write_graph
+from parelm.exporters.onnx_transformers import check_transformer
+from parelm.models.electra import Electra
+from parelm.models.encoder_decoder import EncoderDecoder
 from parelm.models.folder import Bundle
 from parelm.models.huggingface import HuggingFaceModel
 from parelm.models.packing import check_record
@@ -32,8 +34,8 @@ _MOST_PARAMETERS = 500_000_000  # As float32 they must fit in protobuf's 2 GB.
 def check_onnx(bundle: Bundle) -> None:
     model = bundle.model
     if isinstance(model, HuggingFaceModel):
-        check_transformer(model)
-    elif type(model) not in (Transformer, *ENCODERS):
+        (check_transformer if model.task == "causal" else check_two_way)(model)
+    elif type(model) not in (Transformer, Electra, EncoderDecoder, *ENCODERS):
         raise UserError(f"ONNX export does not know a '{model.config.kind}' model. Use its model folder.")
     if count_parameters(model) > _MOST_PARAMETERS:
         raise UserError("One ONNX file holds at most 500 million parameters. Export to gguf.")
@@ -50,28 +52,18 @@ def write_onnx(bundle: Bundle, path: Path, half: bool = True, packed: bool = Tru
             "ONNX Runtime has no kernel for some of these formats, so those tensors are written as floats"
         )
     writer = LayerWriter(model, half, packed)
-    ids = writer.graph.input("input_ids", [1, "length"], INT64)
-    wanted = writer.graph.input("logits_to_keep", [1], INT64)
-
-    def last(hidden: Value) -> Value:
-        return hidden.sliced(1, wanted("Neg"))
-
-    if isinstance(model, AdaptiveModel):
-        logits = stateful_log_probs(writer, model, ids, last)
-    else:
-        assert isinstance(model, Transformer | HuggingFaceModel)
-        logits = transformer_logits(writer, model, ids, last)
+    write_graph(writer, model)
     for name in writer.unwritten_quantizers.values():
         raise UserError(
             f"ONNX export has no place for {name}. Quantize only the outputs of linear layers and norms."
         )
-    writer.graph.output("logits", logits, [1, "kept", model.vocab_size])
 
     opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
     file = helper.make_model(
         writer.graph.proto("model"), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="parelm"
     )
     settings = {
+        "task": model.task,
         "context": bundle.context,
         "max_context": model.max_context,
         "carries_state": model.carries_state,

@@ -39,16 +39,22 @@ def has_integer_kernel(quantized: Quantized) -> bool:
     return isinstance(quantized.format, BlockFormat) and not quantized.format.has_offset
 
 
+def outputs_of(layer: Any) -> int:
+    if isinstance(layer, FactorizedLinear | SelectiveLinear):
+        return (layer.second if isinstance(layer, FactorizedLinear) else layer.layer).out_features
+    return getattr(layer, "out_features", None) or layer.nf
+
+
 def _epsilon(rms_norm: Any) -> float:
     return rms_norm.eps if hasattr(rms_norm, "eps") else rms_norm.variance_epsilon
 
 
 class LayerWriter:
-    """Hidden states are [1, length, width]."""
+    """Hidden states are [rows, length, width]."""
 
     def __init__(self, model: LanguageModel, half: bool, packed: bool) -> None:
         self.graph = Graph()
-        self.unwritten_quantizers = {
+        self.unwritten_quantizers: dict[nn.Module, str] = {
             each: name
             for name, each in model.named_modules()
             if isinstance(each, ActivationQuantizer) and each.calibrated

@@ -1,4 +1,4 @@
-"""Transformers with a key-value cache as ONNX graphs: ours, the Llama families and GPT-2."""
+"""Transformers with a key-value cache as ONNX graphs: ours if Llama-shaped, the Llama families and GPT-2."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -8,8 +8,8 @@ import torch
 
 from parelm.core.errors import UserError
 from parelm.exporters.onnx_graph import FLOAT, INT32, Value
-from parelm.exporters.onnx_layers import LayerWriter
-from parelm.layers.factorized import FactorizedLinear, SelectiveLinear
+from parelm.exporters.onnx_layers import LayerWriter, outputs_of
+from parelm.layers.positions import frequencies as rotary_frequencies
 from parelm.models.huggingface import HuggingFaceModel
 from parelm.models.transformer import Transformer
 
@@ -39,12 +39,6 @@ def check_transformer(model: HuggingFaceModel) -> None:
         "llama3",
     ):
         raise UserError("ONNX export does not support this model's rotary scaling. Export to hf.")
-
-
-def _outputs_of(layer: Any) -> int:
-    if isinstance(layer, FactorizedLinear | SelectiveLinear):
-        return (layer.second if isinstance(layer, FactorizedLinear) else layer.layer).out_features
-    return getattr(layer, "out_features", None) or layer.nf
 
 
 class _CachedAttention:
@@ -109,7 +103,7 @@ def _llama_parts(model: Any) -> tuple[Any, list[list[Any]], Any, int, torch.Tens
         names = [f"attention.{name}" for name in ("query", "key", "value", "out")]
         names = ["attention_norm", *names, "ffn_norm", "ffn.gate", "ffn.up", "ffn.down"]
         size = model.config.chosen_head_size
-        frequencies = 1 / model.config.rope_base ** (torch.arange(0, size, 2).float() / size)
+        frequencies = rotary_frequencies(size, model.config.rope_base)
         blocks = [[*map(block.get_submodule, names), None, None] for block in model.blocks]
         return model.embedding, blocks, model.final_norm, size, frequencies
     base, blocks = model.model, []
@@ -130,7 +124,7 @@ def _llama_parts(model: Any) -> tuple[Any, list[list[Any]], Any, int, torch.Tens
 
 def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
     embedding, blocks, final_norm, head_size, frequencies = _llama_parts(model)
-    attend = _CachedAttention(writer, ids, head_size, _outputs_of(blocks[0][2]))
+    attend = _CachedAttention(writer, ids, head_size, outputs_of(blocks[0][2]))
     fused = (
         head_size % _FUSED_HEAD_MULTIPLE == 0 and blocks[0][-1] is None
     )  # The kernel has no norm for heads.
@@ -144,14 +138,14 @@ def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
         x = writer.linear(layer, x)
         if head_norm is not None:
             x = writer.norm(head_norm, x("Reshape", [0, 0, -1, head_size]))("Reshape", [0, 0, -1])
-        return x("RotaryEmbedding", cos, sin, num_heads=_outputs_of(layer) // head_size)
+        return x("RotaryEmbedding", cos, sin, num_heads=outputs_of(layer) // head_size)
 
     x = writer.lookup(embedding.weight, ids)
     read, next_norms = writer.norm(blocks[0][0], x), [*(block[0] for block in blocks[1:]), final_norm]
     for index, (_, query, key, value, out, ffn_norm, gate, up, down, query_norm, key_norm) in enumerate(
         blocks
     ):
-        widths = _outputs_of(query), _outputs_of(key)
+        widths = outputs_of(query), outputs_of(key)
         if fused:
             first, *rest = writer.joined((query, key, value), read)
             mixed = attend.rotating(
@@ -162,7 +156,7 @@ def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
             mixed = attend(index, qkv, *widths)
         x, read = writer.sum_and_rms_norm(ffn_norm, x, writer.linear(out, mixed))
         parts = writer.joined((gate, up), read)
-        gated, carried = parts if parts[1:] else parts[0].split([_outputs_of(gate)] * 2)
+        gated, carried = parts if parts[1:] else parts[0].split([outputs_of(gate)] * 2)
         added = writer.linear(down, gated * gated("Sigmoid") * carried)
         x, read = writer.sum_and_rms_norm(next_norms[index], x, added)
     return read

@@ -1,27 +1,26 @@
-"""Causal self-attention with rotary positions, grouped queries and a key-value cache."""
+"""Attention, causal or two-way, with grouped queries, any scheme of positions and a key-value cache."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.layers.linear import Linear
+from parelm.layers.positions import OffsetVectors, Relative, rotate
 
 # Up to here, plain products are two to four times as fast as the CPU's fused kernel in bfloat16.
 _LONGEST_PLAIN_ATTENTION = 512
 
 
-def rotary_angles(start: int, length: int, head_size: int, base: float, device: torch.device) -> Tensor:
-    """[2, length, head_size]: cosines, then sines with the sign that `rotate` needs."""
-    frequencies = 1 / base ** (torch.arange(0, head_size, 2, device=device).float() / head_size)
-    angles = torch.outer(torch.arange(start, start + length, device=device).float(), frequencies)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+class Surroundings(NamedTuple):
+    """What every block of one pass is told."""
 
-
-def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """Turn channel i together with channel i + size/2, as Hugging Face's Llama does."""
-    cos, sin = angles.to(heads.dtype)
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
+    start: int = 0  # The position of the first token.
+    angles: Tensor | None = None  # Of rotary positions.
+    present: Tensor | None = None  # [rows, length]: False at padding.
+    source: Tensor | None = None  # The encoder's states.
+    source_present: Tensor | None = None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -33,7 +32,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         hidden = query.new_full((length, keys), -torch.inf).triu(keys - length + 1)
         scores = torch.baddbmm(hidden, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=size**-0.5)
-        return (scores.softmax(-1) @ value.flatten(0, 1)).view_as(query)
+        return (scores.softmax(-1) @ value.flatten(0, 1)).unflatten(0, query.shape[:2])
     visible = (
         query.new_ones(length, keys, dtype=torch.bool).tril(keys - length) if 1 < length < keys else None
     )
@@ -42,26 +41,89 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     )
 
 
-class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, kv_heads: int, head_size: int, dropout: float) -> None:
-        super().__init__()
-        self.head_size = head_size
-        self.dropout = dropout
-        self.query = Linear(width, heads * head_size, bias=False)
-        self.key = Linear(width, kv_heads * self.head_size, bias=False)
-        self.value = Linear(width, kv_heads * self.head_size, bias=False)
-        self.out = Linear(heads * head_size, width, bias=False)
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    projected: bool = True  # Whether an output layer follows.
 
-    def forward(self, x: Tensor, angles: Tensor, past: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
+
+class Attention(nn.Module):
+    def __init__(
+        self,
+        width: int,
+        shape: HeadShape,
+        causal: bool,
+        relative: Relative | None = None,
+        bias: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.head_size, self.value_size = shape.key_size, shape.value_size
+        self.causal = causal
+        self.dropout = dropout  # Of the attention weights.
+        self.query = Linear(width, shape.heads * shape.key_size, bias)
+        self.key = Linear(width, shape.kv_heads * shape.key_size, bias)
+        self.value = Linear(width, shape.kv_heads * shape.value_size, bias)
+        self.out = Linear(shape.heads * shape.value_size, width, bias) if shape.projected else nn.Identity()
+        self.relative = relative
+
+    def forward(
+        self, x: Tensor, around: Surroundings, past: list[Tensor] | None
+    ) -> tuple[Tensor, list[Tensor]]:
         """`x` is [batch, length, width]; `past` is the keys and values of the positions before it."""
-        batch, length, _ = x.shape
-        query, key, value = (
-            projection(x).view(batch, length, -1, self.head_size).transpose(1, 2)
-            for projection in (self.query, self.key, self.value)
-        )
-        query, key = rotate(query, angles), rotate(key, angles)
-        if past is not None:
+        query, (key, value) = _by_head(self.query(x), self.head_size), self._keys_and_values(x)
+        if around.angles is not None:
+            query, key = rotate(query, around.angles), rotate(key, around.angles)
+        if past:
             key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
-        mixed = attend(query, key, value)
-        output = self.out(mixed.transpose(1, 2).reshape(batch, length, -1))
-        return functional.dropout(output, self.dropout, self.training), [key, value]
+        return self._output(query, key, value, around.start, around.present), [key, value]
+
+    def _keys_and_values(self, x: Tensor) -> list[Tensor]:
+        return [_by_head(self.key(x), self.head_size), _by_head(self.value(x), self.value_size)]
+
+    def _output(
+        self, query: Tensor, key: Tensor, value: Tensor, start: int, present: Tensor | None
+    ) -> Tensor:
+        if self.causal and self.relative is None and not (self.training and self.dropout):
+            mixed = attend(query, key, value)
+        else:
+            mixed = self._mixed(query, key, value, start, present)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def _mixed(self, query: Tensor, key: Tensor, value: Tensor, start: int, present: Tensor | None) -> Tensor:
+        relative, dropout = self.relative, self.dropout if self.training else 0.0
+        positions = torch.arange(max(start + query.shape[2], key.shape[2]), device=query.device)
+        offsets = positions[: key.shape[2]] - positions[start : start + query.shape[2], None]
+        # Padding is on the right, so a causal model never sees any.
+        mask = offsets <= 0 if self.causal else None if present is None else present[:, None, None]
+        if relative is not None:
+            if relative.reach is not None:
+                near = offsets.abs() <= relative.reach
+                mask = near if mask is None else mask & near
+            bias = relative(query, offsets).to(query.dtype)
+            # Finite, as a window can leave a padded position nothing to attend to.
+            mask = bias if mask is None else torch.where(mask, bias, torch.finfo(bias.dtype).min / 2)
+        if (groups := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        if not isinstance(relative, OffsetVectors) or relative.values is None:
+            return functional.scaled_dot_product_attention(query, key, value, mask, dropout)
+        weights = functional.dropout((query @ key.mT * self.head_size**-0.5 + mask).softmax(-1), dropout)
+        return weights @ value + relative.mixed_values(weights, offsets)
+
+
+class SourceAttention(Attention):
+    """A decoder's attention to its encoder's states, whose keys and values are made once."""
+
+    def forward(
+        self, x: Tensor, around: Surroundings, past: list[Tensor] | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        assert around.source is not None
+        key, value = past or self._keys_and_values(around.source)
+        query = _by_head(self.query(x), self.head_size)
+        return self._output(query, key, value, around.start, around.source_present), [key, value]
+
+
+def _by_head(x: Tensor, size: int) -> Tensor:
+    return x.unflatten(-1, (-1, size)).transpose(1, 2)

@@ -52,6 +52,7 @@ class AdaptiveModel(LanguageModel):
     def __init__(self, config: AdaptiveConfig, vocab_size: int) -> None:
         super().__init__(config, vocab_size, config.width)
         self.vocabulary = config.vocabulary(vocab_size)
+        self.skips_parameters = len(self.vocabulary.parts) > 1
         self.cache = None if config.cache is None else NeuralCache(**config.cache.model_dump())
 
     def add_cache(self, config: CacheConfig) -> NeuralCache:

@@ -1,6 +1,6 @@
 """Where a Transformer keeps its blocks, heads and FFN channels, and how to take some of them out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -44,9 +44,20 @@ _LLAMA = Family(
 _FAMILIES = {"gpt2": _GPT2, **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA)}
 
 
+def _our_family(model: Transformer) -> Family:
+    config = model.config
+    if model.task not in ("causal", "masked") or config.block == "gmlp" or config.norm_placement != "pre":
+        obstacle = "that is one stack of attention blocks with pre norms"
+    elif config.positions.kind in ("shaw", "t5", "alibi") or config.bare_head:
+        obstacle = "whose positions are rotary, absolute or none, and whose heads have an output layer"
+    else:
+        return _OURS if config.activation == "swiglu" else replace(_OURS, ffn_in=("ffn.up",))
+    raise UserError(f"Heads, channels and layers can be removed only from a model {obstacle}. Use gates.")
+
+
 class Anatomy:
     def __init__(self, model: nn.Module) -> None:
-        family = _OURS if isinstance(model, Transformer) else None
+        family = _our_family(model) if isinstance(model, Transformer) else None
         if isinstance(model, HuggingFaceModel):
             family = _FAMILIES.get(model.config.config["model_type"])
         if family is None or not isinstance(model, LanguageModel):

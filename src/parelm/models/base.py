@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from pydantic import BeforeValidator, SerializeAsAny
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from parelm.core.errors import UserError
 from parelm.core.registry import PartConfig, Registry
+from parelm.core.trees import map_tensors
+from parelm.data.batch import Batch, Task
 from parelm.layers.cache import Recall
 from parelm.layers.linear import linear
 
@@ -57,6 +59,14 @@ class ModelConfig(PartConfig):
     def build(self, vocab_size: int) -> "LanguageModel":
         raise NotImplementedError
 
+    def task(self) -> Task:
+        """What the model predicts, which decides its batches and its scores."""
+        return "causal"
+
+    def for_context(self, context: int) -> Self:
+        """With any size filled in that follows from the longest context of a recipe."""
+        return self
+
 
 MODELS = Registry("model", ModelConfig, "parelm.models")
 AnyModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(MODELS.parse)]
@@ -71,16 +81,37 @@ class LanguageModel(nn.Module, ABC):
 
     max_context: int | None = None
     carries_state = False  # Whether state from one window belongs in the next, in training and scoring.
+    skips_parameters = False  # Whether a batch can leave some unused.
 
     def __init__(self, config: ModelConfig, vocab_size: int, width: int) -> None:
         super().__init__()
         self.config = config
+        self.task = config.task()
         self.vocab_size = vocab_size
         self.width = width
 
     @abstractmethod
     def forward(self, ids: Tensor, state: Any = None, *, remember: bool = False) -> Output:
-        """`ids` is [rows, length]. With `remember`, the output's state continues the sequence."""
+        """`ids` is [rows, length]. With `remember`, the output's state continues the sequence.
+
+        A two-way model also takes `present`, which is False at padding.
+        """
+
+    def encode_source(self, source: Tensor, present: Tensor | None) -> Any:
+        """Of an encoder-decoder: the state from which `forward` begins a target."""
+        raise NotImplementedError
+
+    def select_rows(self, state: Any, rows: Tensor) -> Any:
+        """The state of those rows, as beam search needs."""
+        return map_tensors(lambda tensor: tensor[rows], state)
+
+    def read(self, batch: Batch, state: Any = None) -> Output:
+        """One pass over a batch of the model's task."""
+        if batch.source is not None:
+            return self(batch.inputs, self.encode_source(batch.source, batch.source_present))
+        if self.task == "causal":
+            return self(batch.inputs, state, remember=self.carries_state)
+        return self(batch.inputs, present=batch.present)
 
     def linear_head(self) -> LinearHead | None:
         return None
@@ -135,6 +166,9 @@ class LanguageModel(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def check_pad_id(self, pad_id: int) -> None:
+        """Raise UserError if the model takes another of the tokenizer's ids for padding."""
 
     def check_context(self, context: int, setting: str) -> None:
         if self.max_context is not None and context > self.max_context:

@@ -10,13 +10,29 @@ from parelm.models.weights import count_parameters
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The list of like layers that holds most of the parameters, the vocabulary's aside."""
+    """The list of like layers that holds most of the parameters, the vocabulary's aside.
+
+    Of two stacks it is the one that the head reads: a decoder, or a discriminator.
+    """
+    aside = ("encoder.", "generator.") if getattr(model, "task", None) in ("seq2seq", "replaced") else ()
     lists = [
         each
         for name, each in model.named_modules()
-        if isinstance(each, nn.ModuleList) and "vocabulary" not in name
+        if isinstance(each, nn.ModuleList) and "vocabulary" not in name and not name.startswith(aside)
     ]
     return list(max(lists, key=count_parameters, default=[]))
+
+
+def every_block(model: nn.Module) -> list[nn.Module]:
+    """Those of every stack: an encoder's and a generator's too."""
+    if isinstance(model, nn.ModuleList):
+        return list(model)
+    return [
+        block
+        for name, child in model.named_children()
+        if name != "vocabulary"
+        for block in every_block(child)
+    ]
 
 
 def hidden_of(output: Any) -> Tensor:

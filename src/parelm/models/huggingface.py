@@ -1,4 +1,4 @@
-"""The one adapter for Hugging Face causal models. They are wrapped, not rewritten, and keep their names."""
+"""The one adapter for Hugging Face models. They are wrapped, not rewritten, and keep their names."""
 
 import json
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError, suggest
+from parelm.data.batch import Task
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 
 
@@ -19,12 +20,38 @@ def quiet_transformers() -> Any:
     return transformers
 
 
+_T5_FAMILIES = ("t5", "mt5", "umt5")
+_AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+
+
+def task_of(settings: dict[str, Any]) -> Task:
+    """From a config.json. BERT's family is two-way, unless it says that it is a decoder."""
+    family, names = settings.get("model_type"), " ".join(settings.get("architectures") or ())
+    if family in _T5_FAMILIES:
+        return "seq2seq"
+    if settings.get("is_decoder") or settings.get("is_encoder_decoder") or "CausalLM" in names:
+        return "causal"
+    masked = quiet_transformers().models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return "masked" if family in masked else "causal"
+
+
+def auto_class(task: Task) -> Any:
+    return getattr(quiet_transformers(), _AUTO_CLASSES[task])
+
+
 @MODELS.register
 class HuggingFaceConfig(ModelConfig):
     """A transformers architecture, with `config` as in its config.json."""
 
     kind: str = "huggingface"
     config: dict[str, Any]
+
+    def task(self) -> Task:
+        return task_of(self.config)
 
     def _check_keys(self, transformers: Any) -> None:
         """transformers would keep a misspelled key and ignore it. A published config may have any keys."""
@@ -41,14 +68,19 @@ class HuggingFaceConfig(ModelConfig):
         self._check_keys(transformers)
         try:
             config = transformers.AutoConfig.for_model(**{"vocab_size": vocab_size, **self.config})
-            network = transformers.AutoModelForCausalLM.from_config(
+            if "scale_decoder_outputs" in self.config:  # T5's config would derive it from the tying.
+                config.scale_decoder_outputs = self.config["scale_decoder_outputs"]
+            network = auto_class(self.task()).from_config(
                 config, dtype=torch.float32, trust_remote_code=False
             )
         except Exception as error:  # Its validators raise classes of their own.
             raise UserError(
                 f"transformers cannot build this model: {str(error)[:200]}. "
-                "Its config needs the 'model_type' of a causal language model, such as llama or gpt2."
+                "Its config needs the 'model_type' of a language model, such as llama, gpt2, bert or t5."
             ) from None
+        if self.config.get("tie_word_embeddings") is False:  # T5 ties a new model whatever it is told.
+            head = network.get_output_embeddings()
+            head.weight = nn.Parameter(head.weight.detach().clone())
         return HuggingFaceModel(network, vocab_size)
 
 
@@ -64,6 +96,8 @@ class HuggingFaceModel(LanguageModel):
             settings.pop(transient, None)
         settings["architectures"] = [type(network).__name__]
         head = network.get_output_embeddings()
+        if settings.get("is_encoder_decoder"):
+            settings["tie_word_embeddings"] = head.weight is network.get_input_embeddings().weight
         super().__init__(HuggingFaceConfig(config=settings), vocab_size, head.weight.shape[1])
         if len(head.weight) < vocab_size:
             raise UserError(
@@ -75,13 +109,63 @@ class HuggingFaceModel(LanguageModel):
         for name, child in network.named_children():
             self.add_module(name, child)
         self.max_context = getattr(network.config, "max_position_embeddings", None)
+        self.skips_parameters = any(value for key, value in settings.items() if key.endswith("layerdrop"))
+        # RoBERTa gives this id no position, and counts the others from after it.
+        self._unplaced_id = getattr(getattr(network.base_model, "embeddings", None), "padding_idx", None)
+        if self.task == "masked" and self.max_context is not None and self._unplaced_id is not None:
+            self.max_context -= self._unplaced_id + 1
 
-    def forward(self, ids: Tensor, state: Any = None, *, remember: bool = False) -> Output:
-        result = self._network.base_model(input_ids=ids, cache=state, use_cache=remember)
-        return Output(result.last_hidden_state, result.cache if remember else None)
+    def check_pad_id(self, pad_id: int) -> None:
+        if self.task == "masked" and self._unplaced_id not in (None, pad_id):
+            raise UserError(
+                f"The model pads with id {self._unplaced_id}, and the tokenizer with {pad_id}. "
+                f"Set pad_token_id: {pad_id} in the model's config."
+            )
+
+    def forward(
+        self, ids: Tensor, state: Any = None, *, remember: bool = False, present: Tensor | None = None
+    ) -> Output:
+        if self.task == "causal":
+            result = self._network.base_model(input_ids=ids, cache=state, use_cache=remember)
+            return Output(result.last_hidden_state, result.cache if remember else None)
+        if self.task == "masked":
+            return Output(self._up_to_head(input_ids=ids, attention_mask=present)[0])
+        hidden, result = self._up_to_head(
+            decoder_input_ids=ids,
+            encoder_outputs=(state["source"],),
+            attention_mask=state["present"],
+            cache=state["cache"],
+            use_cache=remember,
+        )
+        return Output(hidden, state | {"cache": result.cache} if remember else None)
+
+    def _up_to_head(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """Each family has its own layers before the head, so all of it runs, and the head is given no positions."""
+        seen: list[Tensor] = []
+
+        def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            seen.append(arguments[0])
+            return arguments[0][:, :0]
+
+        with self.output_layer.register_forward_pre_hook(intercept):
+            result = self._network(**inputs)
+        return seen[0], result
+
+    def encode_source(self, source: Tensor, present: Tensor | None) -> dict[str, Any]:
+        states = self._network.get_encoder()(input_ids=source, attention_mask=present).last_hidden_state
+        return {"source": states, "present": present, "cache": None}
+
+    def select_rows(self, state: Any, rows: Tensor) -> Any:
+        if state["cache"] is not None:
+            state["cache"].reorder_cache(rows)
+        return super().select_rows(state, rows)
+
+    @property
+    def output_layer(self) -> nn.Linear:
+        return self._network.get_output_embeddings()
 
     def linear_head(self) -> LinearHead:
-        head = self._network.get_output_embeddings()
+        head = self.output_layer
         if len(head.weight) == self.vocab_size:
             return LinearHead(head.weight, head.bias)
         rows = slice(self.vocab_size)
@@ -108,16 +192,25 @@ class HuggingFaceModel(LanguageModel):
     def check_against_network(self, source: str) -> None:
         """Refuse architectures that do more after their last block than apply a linear head."""
         ids = torch.arange(8).remainder(self.vocab_size)[None]
-        expected = self._network.eval()(input_ids=ids).logits[..., : self.vocab_size].log_softmax(-1)
+        paired = self.task == "seq2seq"
         try:
-            hidden = self(ids).hidden
-            agrees = torch.allclose(self.log_probs(hidden), expected, atol=1e-3)
-            continued = self(ids[:, 4:], self(ids[:, :4], remember=True).state, remember=True).hidden
-            causal = torch.allclose(continued, hidden[:, 4:], atol=1e-2, rtol=1e-2)
-        except (AttributeError, TypeError, RuntimeError):
-            agrees = causal = False
-        if not (agrees and causal):
+            logits = self._network.eval()(
+                input_ids=ids, **({"decoder_input_ids": ids} if paired else {})
+            ).logits
+            start = self.encode_source(ids, None) if paired else None
+            hidden = self(ids, start).hidden
+            sound = torch.allclose(
+                self.log_probs(hidden), logits[..., : self.vocab_size].log_softmax(-1), atol=1e-3
+            )
+            if self.task != "masked":
+                continued = self(
+                    ids[:, 4:], self(ids[:, :4], start, remember=True).state, remember=True
+                ).hidden
+                sound = sound and torch.allclose(continued, hidden[:, 4:], atol=1e-2, rtol=1e-2)
+        except (AttributeError, IndexError, TypeError, RuntimeError):
+            sound = False
+        if not sound:
             raise UserError(
-                f"{source} ({self._network.config.model_type}) is not a causal model with a plain linear "
-                "head, so its losses here would be wrong. Use one of the GPT-2, Llama or Qwen2 families."
+                f"{source} ({self._network.config.model_type}) is not a language model with a plain linear "
+                "head, so its losses here would be wrong. Use one of the GPT-2, Llama, Qwen2, BERT or T5 families."
             )

@@ -1,22 +1,28 @@
 """Opens whatever a user calls a model: a model folder, a run folder, or a Hugging Face name or folder."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from parelm.core.errors import UserError
 from parelm.core.files import StrPath, read_json
+from parelm.data.batch import Task
 from parelm.data.tokenizer import Tokenizer
+from parelm.models.base import MODELS
 from parelm.models.folder import MODEL_FORMAT, Bundle, read_folder
-from parelm.models.huggingface import HuggingFaceModel, quiet_transformers
+from parelm.models.huggingface import HuggingFaceModel, auto_class, quiet_transformers, task_of
+
+log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LONGEST_DEFAULT_CONTEXT = 1024
-_TOKENIZER_SETTINGS = ("eos_token", "bos_token", "unk_token", "pad_token", "chat_template")
+_TOKENIZER_SETTINGS = ("eos_token", "bos_token", "unk_token", "pad_token", "mask_token", "chat_template")
 
 
 def load_bundle(source: StrPath) -> Bundle:
@@ -27,6 +33,17 @@ def load_bundle(source: StrPath) -> Bundle:
 def load_tokenizer(source: StrPath) -> Tokenizer:
     folder = own_folder(source)
     return _pretrained_tokenizer(os.fspath(source)) if folder is None else Tokenizer.load(folder)
+
+
+def load_task(source: StrPath) -> Task:
+    """Without loading any weights."""
+    folder = own_folder(source)
+    if folder is None:
+        return task_of(_pretrained_settings(os.fspath(source)))
+    try:
+        return MODELS.parse_stored(MODEL_FORMAT.read(folder / "config.json")["model"]).task()
+    except (KeyError, ValueError):
+        return read_folder(folder).model.task  # Which says what is wrong.
 
 
 def weight_bytes(source: StrPath) -> int:
@@ -70,26 +87,41 @@ def _explaining_failures(source: str) -> Iterator[None]:
         raise UserError(f"Cannot load '{source}' with transformers: {reason}\n{remedy}.") from None
 
 
+def _pretrained_settings(source: str) -> dict[str, Any]:
+    with _explaining_failures(source):
+        return quiet_transformers().AutoConfig.from_pretrained(source, trust_remote_code=False).to_dict()
+
+
 def _pretrained_tokenizer(source: str) -> Tokenizer:
     with _explaining_failures(source):
         loaded = quiet_transformers().AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    named = {key: getattr(loaded, key, None) for key in _TOKENIZER_SETTINGS}
+    if named["eos_token"] is None:  # As in BERT.
+        named |= {"eos_token": loaded.sep_token, "bos_token": loaded.cls_token}
     backend = getattr(loaded, "backend_tokenizer", None)
-    if backend is None or loaded.eos_token is None or backend.get_vocab_size(with_added_tokens=False) < 3:
+    if backend is None or named["eos_token"] is None or backend.get_vocab_size(with_added_tokens=False) < 3:
         raise UserError(
             f"{source} has no usable tokenizer. It needs a tokenizer.json, and an end-of-text token."
         )
-    settings = {key: getattr(loaded, key, None) for key in _TOKENIZER_SETTINGS}
-    return Tokenizer(backend, {key: value for key, value in settings.items() if isinstance(value, str)})
+    settings: dict[str, Any] = {key: value for key, value in named.items() if isinstance(value, str)}
+    if task_of(config := _pretrained_settings(source)) == "seq2seq":
+        start = config.get("decoder_start_token_id") or config.get("pad_token_id") or 0
+        usual = {"target_begin": backend.id_to_token(start)}
+        settings["pairs"] = usual | loaded.init_kwargs.get("pairs", {})  # An export of ours has its own.
+    return Tokenizer(backend, settings)
 
 
 def _load_pretrained(source: str) -> Bundle:
-    tokenizer = _pretrained_tokenizer(source)
+    tokenizer, task = _pretrained_tokenizer(source), task_of(_pretrained_settings(source))
     with _explaining_failures(source), torch.random.fork_rng(devices=[]):
-        network, loading = quiet_transformers().AutoModelForCausalLM.from_pretrained(
+        torch.default_generator.manual_seed(0)  # A head that is missing starts the same each time.
+        network, loading = auto_class(task).from_pretrained(
             source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(loading["missing_keys"]):
-        raise UserError(f"{source} has no weights for {missing[0]}. Give a complete causal language model.")
+        if task != "masked" or any(name.startswith(f"{network.base_model_prefix}.") for name in missing):
+            raise UserError(f"{source} has no weights for {missing[0]}. Give a complete language model.")
+        log.warning("%s has no head for masked tokens, so it gets a new one, which needs training", source)
     model = HuggingFaceModel(network, tokenizer.vocab_size)
     model.check_against_network(source)
     context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)

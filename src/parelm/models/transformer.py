@@ -1,17 +1,20 @@
-"""Our own Transformer, Llama-shaped so that llama.cpp and transformers both run it."""
+"""Our own Transformer. By default it is Llama-shaped, so that llama.cpp and transformers both run it."""
 
-from typing import Any, Self
+from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from parelm.core.config import ProperFraction
-from parelm.layers.attention import Attention, rotary_angles
+from parelm.core.errors import UserError
+from parelm.data.batch import Task
+from parelm.layers.attention import Surroundings
 from parelm.layers.linear import Linear
-from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
+from parelm.layers.positions import Relative, rotary_angles, sinusoids
+from parelm.layers.spatial_gate import SpatialGate
+from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, Output
+from parelm.models.transformer_blocks import Block, GatedMlpBlock, make_norm
+from parelm.models.transformer_shape import TransformerShape
 
-_NORM_EPS = 1e-5
 _LLAMA_NAMES = {
     "embedding.": "model.embed_tokens.",
     "blocks.": "model.layers.",
@@ -30,104 +33,95 @@ _LLAMA_NAMES = {
 
 
 @MODELS.register
-class TransformerConfig(ModelConfig):
+class TransformerConfig(TransformerShape):
     kind: str = "transformer"
-    layers: PositiveInt = 4
-    width: PositiveInt = 128
-    heads: PositiveInt = 4
-    kv_heads: PositiveInt | None = None  # As many as heads.
-    head_size: PositiveInt | None = Field(None, multiple_of=2)  # The width, shared among the heads.
-    ffn_width: PositiveInt | None = None  # 8/3 of the width, rounded up to GGUF's block of 32.
-    dropout: ProperFraction = 0.0
-    tie: bool = True
-    rope_base: PositiveFloat = 10_000.0
-
-    @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.head_size is None and self.width % (2 * self.heads):
-            raise ValueError(f"width {self.width} must be a multiple of twice the {self.heads} heads")
-        if self.heads % (self.kv_heads or self.heads):
-            raise ValueError(f"kv_heads {self.kv_heads} must divide the {self.heads} heads")
-        return self
-
-    @property
-    def chosen_head_size(self) -> int:
-        return self.head_size or self.width // self.heads
-
-    @property
-    def chosen_ffn_width(self) -> int:
-        return self.ffn_width or -(-self.width // 12) * 32
 
     def build(self, vocab_size: int) -> "Transformer":
         return Transformer(self, vocab_size)
 
 
-class SwiGLU(nn.Module):
-    def __init__(self, width: int, ffn_width: int, dropout: float) -> None:
-        super().__init__()
-        self.dropout = dropout
-        self.gate = Linear(width, ffn_width, bias=False)
-        self.up = Linear(width, ffn_width, bias=False)
-        self.down = Linear(ffn_width, width, bias=False)
+@MODELS.register
+class EncoderConfig(TransformerConfig):
+    """Attention runs both ways, so it learns by masking."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        output = self.down(functional.silu(self.gate(x)) * self.up(x))
-        return functional.dropout(output, self.dropout, self.training)
+    kind: str = "encoder"
 
-
-class Block(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
-        self.attention_norm = nn.RMSNorm(config.width, _NORM_EPS)
-        self.attention = Attention(
-            config.width,
-            config.heads,
-            config.kv_heads or config.heads,
-            config.chosen_head_size,
-            config.dropout,
-        )
-        self.ffn_norm = nn.RMSNorm(config.width, _NORM_EPS)
-        self.ffn = SwiGLU(config.width, config.chosen_ffn_width, config.dropout)
-        # Each block starts as the identity, which lets the first steps take a high rate.
-        nn.init.zeros_(self.attention.out.weight)
-        nn.init.zeros_(self.ffn.down.weight)
-
-    def forward(self, x: Tensor, angles: Tensor, past: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
-        attended, keys_and_values = self.attention(self.attention_norm(x), angles, past)
-        x = x + attended
-        return x + self.ffn(self.ffn_norm(x)), keys_and_values
+    def task(self) -> Task:
+        return "masked"
 
 
 class Transformer(LanguageModel):
-    config: TransformerConfig
+    config: TransformerShape
 
-    def __init__(self, config: TransformerConfig, vocab_size: int) -> None:
+    def __init__(self, config: TransformerShape, vocab_size: int, headless: bool = False) -> None:
         super().__init__(config, vocab_size, config.width)
+        self.max_context = config.chosen_max_length
+        self.skips_parameters = config.layer_drop > 0
+        causal, reads_source = self.task in ("causal", "seq2seq"), self.task == "seq2seq"
         self.embedding = nn.Embedding(vocab_size, config.width)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.final_norm = nn.RMSNorm(config.width, _NORM_EPS)
-        self.head = Linear(config.width, vocab_size, bias=False)
+        self.position_table = None
+        if config.positions.kind == "learned":
+            self.position_table = nn.Embedding(config.chosen_max_length or 0, config.width)
+            nn.init.normal_(self.position_table.weight, std=0.02)
+        self.blocks = nn.ModuleList(
+            GatedMlpBlock(config, causal)
+            if config.block == "gmlp"
+            else Block(config, layer, causal, reads_source)
+            for layer in range(config.layers)
+        )
+        self.final_norm = nn.Identity() if config.norm_placement == "post" else make_norm(config)
+        self.head = None if headless else Linear(config.width, vocab_size, config.head_bias)
         nn.init.normal_(self.embedding.weight, std=0.02)
-        if config.tie:
+        if self.head is not None and config.tie:
             self.head.weight = self.embedding.weight
 
-    def forward(self, ids: Tensor, state: Any = None, *, remember: bool = False) -> Output:
-        config = self.config
-        start = state[0][0].shape[2] if state else 0
-        angles = rotary_angles(start, ids.shape[1], config.chosen_head_size, config.rope_base, ids.device)
-        x = self.embedding(ids)
-        cache = []
+    def forward(
+        self, ids: Tensor, state: Any = None, *, remember: bool = False, present: Tensor | None = None
+    ) -> Output:
+        return self.through_blocks(ids, state, remember, Surroundings(present=present))
+
+    def looked_up(self, ids: Tensor) -> Tensor:
+        return self.embedding(ids)
+
+    def through_blocks(self, ids: Tensor, past: Any, remember: bool, around: Surroundings) -> Output:
+        config, length = self.config, ids.shape[1]
+        start = past[0][0].shape[2] if past else 0
+        x, angles = self.looked_up(ids), None
+        if config.positions.kind == "rotary":
+            angles = rotary_angles(start, length, config.chosen_head_size, config.rope_base, ids.device)
+        elif config.positions.kind == "sinusoidal":
+            positions = torch.arange(start, start + length, device=ids.device)
+            x = x * config.width**0.5 + sinusoids(positions, config.width)
+        elif self.position_table is not None:
+            x = x + self.position_table(torch.arange(start, start + length, device=ids.device))
+        around, cache = around._replace(start=start, angles=angles), []
+        drops = self.training and config.layer_drop > 0 and not remember
         for index, block in enumerate(self.blocks):
-            x, keys_and_values = block(x, angles, state[index] if state else None)
-            if remember:
-                cache.append(keys_and_values)
+            if not (drops and torch.rand(()) < config.layer_drop):
+                x, cached = block(x, around, past[index] if past else None)
+                cache += [cached] * remember
         return Output(self.final_norm(x), cache or None)
 
-    def linear_head(self) -> LinearHead:
-        return LinearHead(self.head.weight, None)
+    def linear_head(self) -> LinearHead | None:
+        return None if self.head is None else LinearHead(self.head.weight, self.head.bias)
+
+    def position_tables(self) -> list[nn.Parameter]:
+        holders: list[nn.Module] = [
+            each for each in self.modules() if isinstance(each, Relative | SpatialGate)
+        ]
+        stacks = [each for each in self.modules() if isinstance(each, Transformer)]
+        holders += [stack.position_table for stack in stacks if stack.position_table is not None]
+        return [parameter for holder in holders for parameter in holder.parameters(recurse=False)]
 
     def huggingface_layout(self) -> HuggingFaceLayout:
         config = self.config
+        if self.task != "causal":
+            return super().huggingface_layout()
+        if config.unlike_llama is not None:
+            raise UserError(
+                f"This model's '{config.unlike_llama}' is not Llama's, so transformers and llama.cpp cannot "
+                "run it. Export to onnx."
+            )
         settings = {
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
@@ -139,7 +133,7 @@ class Transformer(LanguageModel):
             "num_key_value_heads": config.kv_heads or config.heads,
             "head_dim": config.chosen_head_size,
             "hidden_act": "silu",
-            "rms_norm_eps": _NORM_EPS,
+            "rms_norm_eps": config.norm_eps,
             "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_base},
             "rope_theta": config.rope_base,  # Where transformers 4 and other converters look.
             "tie_word_embeddings": config.tie,

@@ -21,11 +21,10 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
         return bundle
     tables = [each for each in weights_of(model).values() if each.is_table and not each.is_position_table]
     record = record_of(model)
-    if not isinstance(model, Transformer | HuggingFaceModel) or any(
-        each.name in record.masks | record.quantized for each in tables
-    ):
+    compressed = any(each.name in record.masks | record.quantized for each in tables)
+    if not isinstance(model, Transformer | HuggingFaceModel) or model.task != "causal" or compressed:
         raise UserError(
-            "Only a Transformer whose embedding is not yet compressed can have its vocabulary trimmed."
+            "Only a causal Transformer whose embedding is not yet compressed can have its vocabulary trimmed."
         )
     rows = torch.tensor([old_ids[token] for token in tokenizer.tokens])
     new_ids = {old: new for new, old in enumerate(rows.tolist())}

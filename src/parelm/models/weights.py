@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from parelm.core.sharding import whole
 from parelm.models.adaptive import AdaptiveModel
 from parelm.models.base import LanguageModel
 
@@ -27,7 +28,7 @@ class Weight:
     @property
     def matrix(self) -> Tensor:
         """The values as [outputs, inputs]. A vector is one row; a convolution's inputs are flattened."""
-        return self.as_matrix(self.parameter.detach())
+        return self.as_matrix(whole(self.parameter.detach()))
 
     def as_matrix(self, tensor: Tensor) -> Tensor:
         return self.oriented(tensor).flatten(1) if tensor.ndim > 1 else tensor.reshape(1, -1)

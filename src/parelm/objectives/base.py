@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import BeforeValidator, SerializeAsAny
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from parelm.core.clock import Clock
 from parelm.core.registry import PartConfig, Registry
-from parelm.data.store import TokenStore
-from parelm.data.streams import Batch
+from parelm.data.batch import Batch, Task
+from parelm.data.examples import Store
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.base import LanguageModel, Output
 from parelm.models.folder import Bundle
@@ -24,7 +24,7 @@ class Term(NamedTuple):
     """A sum over one batch. It is divided by the whole step's count, so how the step is split is moot."""
 
     total: Tensor
-    per: str = "tokens"  # A key of `Objective.counts`.
+    per: str = "tokens"  # A key of `Objective.counts`. A term that is only logged may name another term.
     weight: float = 1.0  # Its share in the loss. A term of weight 0 is only logged.
 
 
@@ -41,10 +41,11 @@ class ObjectiveSetting:
     clock: Clock
     device: torch.device
     tokenizer: Tokenizer
-    train: TokenStore
+    train: Store
     context: int
     load_model: Callable[[str], Bundle]  # Opens one of the config's `models()`.
     work_folder: Path  # For files worth keeping between resumes and stages.
+    task: Task = "causal"  # The model's.
 
 
 class Objective(ABC):
@@ -69,10 +70,12 @@ class Objective(ABC):
 
 
 class ObjectiveConfig(PartConfig):
+    tasks: ClassVar[tuple[Task, ...]] = ()  # Of the models that it can train. With none, any.
+
     def build(self, setting: ObjectiveSetting) -> Objective:
         raise NotImplementedError
 
-    def rehearse(self, tokenizer: Tokenizer, train: TokenStore) -> None:
+    def rehearse(self, tokenizer: Tokenizer, train: Store) -> None:
         """Before any training: raise UserError if the objective cannot work on this text."""
 
     def check_models(self, model: LanguageModel, others: Mapping[str, LanguageModel]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parelm.data.streams import IGNORED
+from parelm.data.batch import IGNORED
 from parelm.models.base import LinearHead, chunk_rows
 
 # Takes float32 logits [tokens, vocabulary], which it may overwrite, and the tokens' place in the batch.

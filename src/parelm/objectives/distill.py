@@ -12,13 +12,14 @@ from parelm.core.clock import Clock
 from parelm.core.config import Fraction
 from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
-from parelm.data.streams import IGNORED, Batch
+from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch
 from parelm.models.base import LanguageModel, LinearHead, Output, chunk_rows
 from parelm.models.blocks import blocks_of, outputs_of
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
-from parelm.objectives.causal import label_loss
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient, scored_rows
+from parelm.objectives.electra import ReplacedTokens
 from parelm.objectives.hidden_states import hidden_state_loss
+from parelm.objectives.labels import label_loss
 
 Divergence = Literal["forward_kl", "reverse_kl"]
 
@@ -50,6 +51,11 @@ class DistillConfig(AnnealedConfig):
 
     def check_models(self, model: LanguageModel, others: Mapping[str, LanguageModel]) -> None:
         teacher = others[self.teacher]
+        if teacher.task != model.task:
+            raise UserError(
+                f"{self.teacher} is {MODEL_NOUNS[teacher.task]}, and cannot teach {MODEL_NOUNS[model.task]}. "
+                "Choose a teacher of the student's kind."
+            )
         if self.hidden_weight and (
             model.width != teacher.width or not (blocks_of(model) and blocks_of(teacher))
         ):
@@ -58,8 +64,9 @@ class DistillConfig(AnnealedConfig):
                 f"{model.width} and {teacher.width} wide. Set hidden_weight to 0."
             )
 
-    def build(self, setting: ObjectiveSetting) -> "Distill":
-        return Distill(self, setting.load_model(self.teacher).model.to(setting.device), setting.clock)
+    def build(self, setting: ObjectiveSetting) -> Objective:
+        taught = Distill(self, setting.load_model(self.teacher).model.to(setting.device), setting.clock)
+        return ReplacedTokens(taught) if setting.task == "replaced" else taught
 
 
 def divergence_with_gradient(
@@ -92,10 +99,10 @@ class Distill(Objective):
         self._weight = self._config.weight_at(self._clock)
         with torch.no_grad(), outputs_of(self._compared_blocks(self._teacher)) as theirs:
             carried = self._teacher_state if batch.continues else None
-            taught = self._teacher(batch.inputs, carried, remember=self._teacher.carries_state)
+            taught = self._teacher.read(batch, carried)
         self._teacher_state = taught.state
         with outputs_of(self._compared_blocks(model)) as ours:
-            output = model(batch.inputs, state, remember=model.carries_state)
+            output = model.read(batch, state)
         teacher_hidden = scored_rows(taught.hidden, batch.targets)
         if (head := model.linear_head()) is not None:
             mixed, labels, teacher = self._through_linear_head(head, output, teacher_hidden, batch.targets)

@@ -1,27 +1,72 @@
-"""Next-token prediction."""
+"""Cross-entropy on a batch's labels: the next token, a masked one, or a target's."""
 
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from parelm.data.streams import IGNORED, Batch
+from parelm.core.config import ProperFraction
+from parelm.core.errors import UserError
+from parelm.data.batch import IGNORED, Batch, Task
 from parelm.models.base import LanguageModel, Output
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient, scored_rows
 
 
+class LabelsConfig(ObjectiveConfig):
+    label_smoothing: ProperFraction = 0.0
+
+    def check_models(self, model: LanguageModel, others: Mapping[str, LanguageModel]) -> None:
+        if self.label_smoothing and model.linear_head() is None:
+            raise UserError("label_smoothing needs a plain output layer, and this model has none. Drop it.")
+
+    def build(self, setting: ObjectiveSetting) -> "Labels":
+        tokenizer = setting.tokenizer
+        return Labels(
+            self.label_smoothing, None if tokenizer.pad_id == tokenizer.eos_id else tokenizer.pad_id
+        )
+
+
 @OBJECTIVES.register
-class CausalConfig(ObjectiveConfig):
+class CausalConfig(LabelsConfig):
+    tasks: ClassVar[tuple[Task, ...]] = ("causal",)
     kind: str = "causal"
 
-    def build(self, setting: ObjectiveSetting) -> "Causal":
-        return Causal()
+
+@OBJECTIVES.register
+class MaskedConfig(LabelsConfig):
+    tasks: ClassVar[tuple[Task, ...]] = ("masked",)
+    kind: str = "masked"
 
 
-class Causal(Objective):
+@OBJECTIVES.register
+class Seq2SeqConfig(LabelsConfig):
+    tasks: ClassVar[tuple[Task, ...]] = ("seq2seq",)
+    kind: str = "seq2seq"
+
+
+class Labels(Objective):
+    """`pad_id` is a token that only pads, and so gets no share of the smoothing."""
+
+    def __init__(self, smoothing: float = 0.0, pad_id: int | None = None) -> None:
+        self._smoothing = smoothing
+        self._pad_id = pad_id
+
     def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result:
-        output = model(batch.inputs, state, remember=model.carries_state)
-        return Result({"label_loss": Term(label_loss(model, output, batch.targets))}, output)
+        output = model.read(batch, state)
+        if not self._smoothing:
+            return Result({"label_loss": Term(label_loss(model, output, batch.targets))}, output)
+        head, wanted = model.linear_head(), batch.targets[batch.targets != IGNORED]
+        assert head is not None
+        smoothed, plain = chunked_loss(
+            scored_rows(output.hidden, batch.targets),
+            head,
+            lambda logits, rows: smoothed_with_gradient(logits, wanted[rows], self._smoothing, self._pad_id),
+            sums=2,
+        )
+        return Result({"smoothed_loss": Term(smoothed), "label_loss": Term(plain, weight=0)}, output)
 
 
 def label_loss(model: LanguageModel, output: Output, targets: Tensor) -> Tensor:
@@ -34,3 +79,21 @@ def label_loss(model: LanguageModel, output: Output, targets: Tensor) -> Tensor:
     return chunked_loss(hidden, head, lambda logits, rows: cross_entropy_with_gradient(logits, wanted[rows]))[
         0
     ]
+
+
+def smoothed_with_gradient(
+    logits: Tensor, targets: Tensor, smoothing: float, pad_id: int | None
+) -> tuple[Tensor, Tensor]:
+    """The divergence from 1 − ε on the target and ε spread over the rest, and the plain loss; and the gradient."""
+    each = smoothing / (logits.shape[1] - (1 if pad_id is None else 2))
+    spread = logits.new_full(logits.shape[1:], each)
+    if pad_id is not None:
+        spread[pad_id] = 0
+    extra = 1 - smoothing - each
+    log_probs = torch.log_softmax(logits, -1, out=logits)
+    plain = -log_probs.gather(1, targets[:, None]).sum()
+    entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(each)
+    divergence = extra * plain - (log_probs.sum(0) * spread).sum() - len(targets) * entropy
+    gradient = log_probs.exp_().sub_(spread)
+    gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), -extra))
+    return torch.stack([divergence, plain]), gradient

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat, atomic
+from parelm.data.batching import in_reading_order
 from parelm.data.store import TokenStore
-from parelm.data.streams import in_reading_order
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.base import chunk_rows
 from parelm.models.folder import Bundle

@@ -1,7 +1,7 @@
 """Distillation from a teacher's stored top-k predictions, so that the teacher runs once and is then let go."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import PositiveInt, model_validator
@@ -10,8 +10,9 @@ from torch import Tensor
 from parelm.core.clock import Clock
 from parelm.core.config import Fraction
 from parelm.core.errors import UserError
+from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.examples import Store
 from parelm.data.store import TokenStore
-from parelm.data.streams import IGNORED, Batch
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.base import LanguageModel, LinearHead, Output
 from parelm.models.weights import weights_fingerprint
@@ -25,6 +26,7 @@ Support = Literal["gold_and_head", "gold", "all"]
 
 @OBJECTIVES.register
 class TopKConfig(AnnealedConfig):
+    tasks: ClassVar[tuple[Task, ...]] = ("causal",)  # Masks and draws are new each time, so cannot be stored.
     kind: str = "distill_top_k"
     teacher: str | None = None
     cache: str | None = None  # A folder that outlives the run. Once it is made, no teacher need be named.
@@ -42,7 +44,9 @@ class TopKConfig(AnnealedConfig):
     def models(self) -> list[str]:
         return [] if self.teacher is None else [self.teacher]
 
-    def rehearse(self, tokenizer: Tokenizer, train: TokenStore) -> None:
+    def rehearse(self, tokenizer: Tokenizer, train: Store) -> None:
+        if not isinstance(train, TokenStore):
+            raise UserError("A teacher's predictions are stored for running text only. Use `distill`.")
         if self.cache is None:
             return
         if _holds_files(folder := Path(self.cache).expanduser()):
@@ -51,6 +55,7 @@ class TopKConfig(AnnealedConfig):
             raise UserError(f"There is no teacher cache at {folder}. Name a 'teacher' to make it.")
 
     def build(self, setting: ObjectiveSetting) -> "TopKDistill":
+        assert isinstance(setting.train, TokenStore)
         k = min(self.k, setting.tokenizer.vocab_size)
         if self.teacher is None:
             folder = Path(str(self.cache)).expanduser()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from parelm.core.clock import Clock, Span
 from parelm.core.patterns import select
+from parelm.core.sharding import placed_like, whole
 from parelm.optim.config import GroupConfig, OptimizerConfig, OptimizerKind
 from parelm.optim.schedules import ScheduleConfig
 
@@ -66,7 +67,8 @@ class ParameterGroup:
     def clip_gradients(self) -> Tensor:
         """Returns their norm before clipping."""
         parameters = list(self.parameters.values())
-        norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        norm = whole(torch.nn.utils.get_total_norm(gradients))
         if self._clip is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
         return norm
@@ -93,5 +95,5 @@ class ParameterGroup:
             for name, saved in state.items():
                 if (parameter := self.parameters[name]) in owned:
                     optimizer.state[parameter] = {
-                        key: value.to(parameter.device, copy=True) for key, value in saved.items()
+                        key: placed_like(parameter, value) for key, value in saved.items()
                     }

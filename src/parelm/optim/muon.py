@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from parelm.core.devices import has_fast_bf16
+from parelm.core.sharding import is_sharded, local, rows_for, whole
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -41,14 +42,18 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             by_shape = defaultdict(list)
-            for parameter in group["params"]:
+            for index, parameter in enumerate(group["params"]):
                 if parameter.grad is not None and parameter.numel():
-                    by_shape[_wide(parameter).shape].append(parameter)
-            for (_, long_side), parameters in by_shape.items():
-                directions = [_wide(self._look_ahead(each, group["momentum"])) for each in parameters]
+                    # Sharded matrices are gathered one at a time, as together they may not fit.
+                    by_shape[index if is_sharded(parameter) else tuple(sorted(parameter.shape))].append(
+                        parameter
+                    )
+            for parameters in by_shape.values():
+                directions = [_wide(whole(self._look_ahead(each, group["momentum"]))) for each in parameters]
                 for parameter, update in zip(parameters, orthogonalize(torch.stack(directions)), strict=True):
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    _wide(parameter).add_(update, alpha=-group["lr"] * _UPDATE_RMS * long_side**0.5)
+                    update = rows_for(parameter, update if update.shape == parameter.shape else update.T)
+                    rate = group["lr"] * _UPDATE_RMS * max(parameter.shape) ** 0.5
+                    local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
 
     def _look_ahead(self, parameter: Tensor, momentum: float) -> Tensor:
         assert parameter.grad is not None

@@ -80,6 +80,11 @@ def plan(request: Request) -> Recipe:
     began, device = time.monotonic(), choose_device(request.device)
     train = splits_of(request.data)["train"]
     bundle = load_bundle(request.model)
+    if bundle.model.task != "causal" or not train.is_running_text:
+        raise UserError(
+            "shrink plans for a causal model and running text. Give any other to its own recipe, as in: "
+            "parelm train mlm --model MODEL 'methods=[{kind: gptq, size: 20MB}]' steps=0 export=onnx"
+        )
     budget, file_format = request.budget(), _file_format(bundle, request.format)
     text_tokens, tokenizing_seconds = _measure_text(train, bundle.tokenizer)
     context = min(_CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS))

@@ -1,19 +1,26 @@
-"""A run's tokenizer and token stores, made once and kept in its folder."""
+"""A run's tokenizer and stores of ids, made once and kept in its folder."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from parelm.core.errors import UserError
 from parelm.core.files import atomic
+from parelm.data.batch import Task, reads_masks
+from parelm.data.examples import Store, open_store, write_split
+from parelm.data.finding import list_files
+from parelm.data.pairs import PairsConfig, with_pairs
+from parelm.data.prepared import open_prepared
+from parelm.data.reading import Reading
 from parelm.data.splits import Split, find_splits
-from parelm.data.store import TokenStore, write_store
-from parelm.data.tokenizer import Tokenizer
+from parelm.data.store import Writing
+from parelm.data.tokenizer import MASK, Tokenizer
 from parelm.data.tokenizer_training import train_tokenizer
 from parelm.data.tokenizer_trimming import trim_tokenizer
 from parelm.models.folder import Bundle
-from parelm.models.loading import load_bundle, load_tokenizer
+from parelm.models.loading import load_bundle, load_task, load_tokenizer
 from parelm.models.vocabulary_trimming import trim_to
 from parelm.recipes.schema import DataConfig, Recipe
 
@@ -25,32 +32,127 @@ _BPE_SAMPLE_CHARACTERS = 200_000_000  # The trainer holds every distinct word, a
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer
-    train: TokenStore
-    held_out: dict[str, TokenStore]  # `valid`, and `test` if there is one.
+    train: Store
+    held_out: dict[str, Store]  # `valid`, and `test` if there is one.
+
+    @classmethod
+    def at(cls, places: dict[str, Path]) -> "Corpus":
+        """From the folders of the tokenizer and of each split."""
+        stores = {name: open_store(path) for name, path in places.items() if name != "tokenizer"}
+        return cls(Tokenizer.load(places["tokenizer"]), stores.pop("train"), stores)
 
 
-def splits_of(data: DataConfig) -> dict[str, Split]:
+def splits_of(data: DataConfig, paired: bool = False) -> dict[str, Split]:
     if data.path is None:
         raise UserError("There is no text to train on. Give --data with a file, a folder or a quoted glob.")
-    return find_splits(data.path, data.valid, data.test, data.text_field, data.hold_out)
+    if open_prepared(data.path) is not None:
+        raise UserError(f"{data.path} holds prepared shards, and this needs the text. Give that as --data.")
+    return find_splits(data.path, data.valid, data.test, _reading(data, paired), data.hold_out)
 
 
-def prepare_corpus(recipe: Recipe, splits: dict[str, Split], folder: Path) -> Corpus:
-    if not (folder / "tokenizer").is_dir():
-        made = _make_tokenizer(recipe, splits["train"])
-        with atomic(folder / "tokenizer") as draft:
-            draft.mkdir()
-            made.save(draft)
-    tokenizer = Tokenizer.load(folder / "tokenizer")
-    stores = {
-        name: TokenStore(folder / name)
-        if (folder / name).is_dir()
-        else write_store(folder / name, split, tokenizer)
-        for name, split in splits.items()
-    }
-    sizes = ", ".join(f"{name} {len(store):,}" for name, store in stores.items())
-    log.info("Tokens: %s; vocabulary %s", sizes, f"{tokenizer.vocab_size:,}")
-    return Corpus(tokenizer, stores.pop("train"), stores)
+def _reading(data: DataConfig, paired: bool) -> Reading:
+    settings = {key: getattr(data, key) for key in Reading.model_fields}
+    return Reading(**settings | {"layout": data.layout or ("pairs" if paired else "text")})
+
+
+def _tasks_of(recipe: Recipe) -> set[Task]:
+    """Objectives come first, as they need nothing loaded. What does not fit them is refused later."""
+    tasks: set[Task] = set()
+    for stage in recipe.stages:
+        if len(stage.objective.tasks) == 1:
+            tasks.update(stage.objective.tasks)
+        elif isinstance(stage.model, str) and stage.model not in recipe.stage_names:
+            with suppress(UserError):  # A run that has finished no longer needs that model.
+                tasks.add(load_task(stage.model))
+        if stage.model is not None and not isinstance(stage.model, str):
+            tasks.add(stage.model.task())
+    return tasks
+
+
+class Sources:
+    """What a recipe reads: text that is still to be tokenized, prepared shards, or both."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._tasks, data = recipe, _tasks_of(recipe), recipe.data
+        self.prepared = None if data.path is None else open_prepared(data.path)
+        paired = "seq2seq" in self._tasks
+        if self.prepared is None:
+            self.splits = splits_of(data, paired)
+        else:
+            named = {name: path for name, path in (("valid", data.valid), ("test", data.test)) if path}
+            reading = _reading(data, paired)
+            self.splits = {
+                name: Split(tuple(list_files(path, data.reader)), reading) for name, path in named.items()
+            }
+        self._ready = {} if self.prepared is None else self.prepared.stores
+
+    def fingerprints(self) -> dict[str, str]:
+        ready = {name: store.checksum for name, store in self._ready.items()}
+        return ready | {name: split.fingerprint() for name, split in self.splits.items()}
+
+    def tokenize(self, folder: Path, writing: Writing) -> dict[str, Path]:
+        """Whatever `folder` lacks. Returns the places from which `Corpus.at` opens it."""
+        places = {name: store.folder for name, store in self._ready.items()}
+        places |= {name: folder / name for name in ("tokenizer", *self.splits)}
+        if not places["tokenizer"].is_dir():
+            made = self._tokenizer()
+            with atomic(places["tokenizer"]) as draft:
+                draft.mkdir()
+                made.save(draft)
+        tokenizer = Tokenizer.load(places["tokenizer"])
+        for name, split in self.splits.items():
+            if not places[name].is_dir():
+                write_split(
+                    places[name], split, tokenizer, self._recipe.data.context, writing, name != "train"
+                )
+        sizes = ", ".join(f"{name} {len(open_store(places[name])):,}" for name in self._ready | self.splits)
+        log.info("Tokens: %s; vocabulary %s", sizes, f"{tokenizer.vocab_size:,}")
+        return places
+
+    def _tokenizer(self) -> Tokenizer:
+        data, masks = self._recipe.data, [MASK] * any(map(reads_masks, self._tasks))
+        if self.prepared is not None:
+            log.info("The tokenizer is that of %s, whatever the recipe says", self.prepared.folder)
+            return self._with_mask(self.prepared.tokenizer, masks)
+        train = self.splits["train"]
+        if not train.reading.is_paired and data.pairs != PairsConfig():
+            raise UserError("data.pairs is for an encoder-decoder's sources and targets. Drop it.")
+        tokenizer = self._pretrained_tokenizer(train)
+        if tokenizer is None:
+            most = _BPE_SAMPLE_CHARACTERS if data.tokenizer.kind in ("auto", "bpe") else None
+            tokenizer = train_tokenizer(data.tokenizer, train.texts(most), [*masks, *data.pairs.tokens])
+        tokenizer = self._with_mask(tokenizer, masks) if masks else tokenizer
+        return with_pairs(tokenizer, data.pairs, data.context) if train.reading.is_paired else tokenizer
+
+    def _with_mask(self, tokenizer: Tokenizer, masks: list[str]) -> Tokenizer:
+        """A model that is already trained has no row for a new token, but may have gained this one before."""
+        if tokenizer.mask_id is not None:
+            return tokenizer
+        for source in self._recipe.outside_models()[:1]:
+            masks = [MASK] * (load_tokenizer(source).tokens[tokenizer.vocab_size :] == [MASK])
+        return tokenizer.with_tokens(masks)
+
+    def _pretrained_tokenizer(self, train: Split) -> Tokenizer | None:
+        config = self._recipe.data.tokenizer
+        source = config.source or next(iter(self._recipe.outside_models()), None)
+        if config.kind == "model" and source is None:
+            raise UserError(
+                "data.tokenizer.kind is 'model', but no model is named. Give data.tokenizer.source."
+            )
+        if config.kind not in ("auto", "model") or source is None:
+            if config.trim is not None:
+                raise UserError(
+                    "data.tokenizer.trim cuts a model's tokenizer. For a new one, set vocab_size."
+                )
+            return None
+        if config.kind == "model" and config.vocab_size is not None:
+            raise UserError(
+                f"{source} brings its own tokenizer, so drop data.tokenizer.vocab_size, or use trim."
+            )
+        if config.lowercase:
+            raise UserError(f"{source} brings its own tokenizer, so drop data.tokenizer.lowercase.")
+        tokenizer = load_tokenizer(source).with_tokens(config.extra_tokens or ())
+        return tokenizer if config.trim is None else trimmed_to_text(tokenizer, train, config.trim)
 
 
 def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer) -> Bundle:
@@ -60,25 +162,4 @@ def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer) -> Bun
 
 
 def trimmed_to_text(tokenizer: Tokenizer, train: Split, trim: int | Literal["used"]) -> Tokenizer:
-    texts = (piece.text for piece in train.first(_BPE_SAMPLE_CHARACTERS).pieces())
-    return trim_tokenizer(tokenizer, texts, None if trim == "used" else trim)
-
-
-def _make_tokenizer(recipe: Recipe, train: Split) -> Tokenizer:
-    config = recipe.data.tokenizer
-    source = config.source or next(iter(recipe.outside_models()), None)
-    if config.kind == "model" and source is None:
-        raise UserError("data.tokenizer.kind is 'model', but no model is named. Give data.tokenizer.source.")
-    if config.kind in ("auto", "model") and source is not None:
-        if config.kind == "model" and config.vocab_size is not None:
-            raise UserError(
-                f"{source} brings its own tokenizer, so drop data.tokenizer.vocab_size, or use trim."
-            )
-        if config.trim is None:
-            return load_tokenizer(source)
-        return trimmed_to_text(load_tokenizer(source), train, config.trim)
-    if config.trim is not None:
-        raise UserError("data.tokenizer.trim cuts a model's tokenizer. For a new one, set vocab_size.")
-    if config.kind in ("auto", "bpe"):
-        train = train.first(_BPE_SAMPLE_CHARACTERS)
-    return train_tokenizer(config, (piece.text for piece in train.pieces()))
+    return trim_tokenizer(tokenizer, train.texts(_BPE_SAMPLE_CHARACTERS), None if trim == "used" else trim)

@@ -12,10 +12,11 @@ from parelm.core.errors import RunError
 from parelm.core.files import atomic, read_json, write_text
 from parelm.data.python_reference import write_python_reference
 from parelm.data.splits import Split, find_scoring_split
-from parelm.data.store import write_store
+from parelm.data.store import Writing, write_store
 from parelm.exporters.comparison import MismatchError
 from parelm.exporters.exporting import NAMES_IN_RUN, export_bundle
 from parelm.models.folder import read_folder
+from parelm.models.loading import load_task
 from parelm.recipes.corpus import Corpus
 from parelm.recipes.run_folder import RunFolder
 from parelm.recipes.schema import Recipe
@@ -35,9 +36,13 @@ def finish_run(
     originals, stages = _subjects(recipe, folder)
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         stores, (other_name, other) = dict(corpus.held_out), _other_text(recipe, Path(scratch))
+        if load_task(folder.model) != "causal":  # Its score is in bits per byte, which only those have.
+            other_name, other = None, None
         if other is not None:
-            stores["other"] = write_store(Path(scratch) / "tokens", other, corpus.tokenizer, OTHER_TOKENS)
-        measurer = Measurer(stores, corpus.tokenizer, max_tokens, device, Path(scratch))
+            stores["other"] = write_store(
+                Path(scratch) / "tokens", other, corpus.tokenizer, Writing(enough_tokens=OTHER_TOKENS)
+            )
+        measurer = Measurer(stores, corpus.tokenizer, max_tokens, device, Path(scratch), recipe.report.beams)
         report = measurer.report(originals, stages, exports, recipe.report.speed)
     report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
     write_text(

@@ -31,7 +31,7 @@ def apply_override(recipe: dict[str, Any], key: str, value: Any) -> None:
     if path[0] in Recipe.model_fields:
         _assign(recipe, path, value, key)
     elif path[0] in StageConfig.model_fields:
-        if path[0] == "model":  # Only stages that have a model: the others continue from one.
+        if path[0] in ("model", "init"):  # Only stages that have a model: the others continue from one.
             stages = [stage for stage in stages if isinstance(stage.get("model"), dict)] or stages[:1]
         for stage in stages:
             _assign(stage, path, value, key)
@@ -70,7 +70,7 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
     if child is None:
         child = [] if rest[0].isdecimal() else {}
     elif isinstance(child, str) and head != "model":
-        child = {"kind": child}
+        child = {"source" if head == "init" else "kind": child}
     # A copy, because YAML's aliases make one value part of several stages.
     node[slot] = copy.copy(child)
     _assign(node[slot], rest, value, key)

@@ -11,25 +11,31 @@ from parelm.compression.stack import (
     sharing_weights,
 )
 from parelm.core.errors import UserError
+from parelm.core.files import checksum
+from parelm.data.batch import MODEL_NOUNS
+from parelm.data.batching import Batcher
 from parelm.data.finding import list_files
 from parelm.data.tokenizer import require_same_ids
+from parelm.evaluation.task_scores import check_lengths
 from parelm.exporters.exporting import check_export
 from parelm.models.base import LanguageModel
 from parelm.models.folder import Bundle
 from parelm.models.weights import count_parameters, weights_fingerprint
 from parelm.recipes.corpus import Corpus, load_outside_model
-from parelm.recipes.schema import Recipe, StageConfig
-from parelm.recipes.stage import open_stream
+from parelm.recipes.feeding import Feeder
+from parelm.recipes.schema import PLAIN_OBJECTIVES, Recipe, StageConfig
 from parelm.training.loop import main_group
+from parelm.training.recomputing import check_recomputing
+from parelm.training.strategies import check_parallel
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    fingerprints: dict[str, str]  # Of the models from outside the run.
+    fingerprints: dict[str, str]  # Of the models and weights from outside the run.
     most_parameters: int
 
 
-def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
+def rehearse(recipe: Recipe, corpus: Corpus, processes: int = 1) -> Rehearsal:
     models: dict[str, tuple[LanguageModel, Phase]] = {}
     fingerprints = {}
     for source in recipe.outside_models():
@@ -47,32 +53,60 @@ def rehearse(recipe: Recipe, corpus: Corpus) -> Rehearsal:
                 if isinstance(start, str)
                 else (start.build(corpus.tokenizer.vocab_size), Phase.UPDATE)
             )
+            if stage.init is not None:
+                if (file := stage.init.file) is not None:
+                    fingerprints[stage.init.source] = checksum(file)
+                stage.init.apply(model, None if file else models[stage.init.source][0])
             for method in stage.methods:
-                if method.needs_new_model and isinstance(start, str):
+                if method.needs_new_model and (isinstance(start, str) or stage.init):
                     raise UserError(f"{method.kind} would undo earlier training. Use it only on a new model.")
             model = sharing_weights(model)
             models[stage.name] = model, check_order(stage.methods, reached)
-            teachers = {name: models[name][0] for name in stage.objective.models()}
-            for name, teacher in teachers.items():
-                teacher.check_context(recipe.context_of(stage), f"for {name}, the context")
-            stage.objective.check_models(model, teachers)
+            _check_objective(
+                recipe, stage, model, {name: models[name][0] for name in stage.objective.models()}
+            )
+            check_parallel(recipe.parallel, processes, stage, model)
             _rehearse_stage(recipe, stage, model, corpus)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
     if recipe.report.other_text is not None:
         list_files(recipe.report.other_text)
+        if model.task != "causal":
+            raise UserError(
+                "report.other_text is scored in bits per byte, which needs a causal model. Drop it."
+            )
     for export_format in recipe.export:
         check_export(Bundle(model, corpus.tokenizer, recipe.context_of(stage)), export_format)
     return Rehearsal(fingerprints, max(count_parameters(models[name][0]) for name in models))
 
 
+def _check_objective(
+    recipe: Recipe, stage: StageConfig, model: LanguageModel, teachers: dict[str, LanguageModel]
+) -> None:
+    objective = stage.objective
+    if objective.tasks and model.task not in objective.tasks:
+        raise UserError(
+            f"The model is {MODEL_NOUNS[model.task]}, which the objective '{objective.kind}' cannot train. "
+            f"Set objective={PLAIN_OBJECTIVES[model.task]}, or use another model."
+        )
+    for name, teacher in teachers.items():
+        teacher.check_context(recipe.context_of(stage), f"for {name}, the context")
+    objective.check_models(model, teachers)
+
+
 def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, corpus: Corpus) -> None:
     context = recipe.context_of(stage)
+    model.check_pad_id(corpus.tokenizer.pad_id)
     model.check_context(context, "the context")
     model.check_context(stage.validation.context or context, "validation.context")
-    check_timing(
-        stage.methods, stage.clock(open_stream(stage, model, corpus, context, seed=0).batches_per_epoch)
-    )
+    for store in (corpus.train, *corpus.held_out.values()):
+        Batcher(model.task, store, corpus.tokenizer)
+        check_lengths(store, model.max_context)
+    batches_per_epoch = Feeder(stage, model, corpus, context).stream(seed=0).batches_per_epoch
+    check_timing(stage.methods, stage.clock(batches_per_epoch))
+    stage.steps_done(stage.clock(batches_per_epoch, recipe.fit_steps))
     stage.objective.rehearse(corpus.tokenizer, corpus.train)
     rehearse_methods(stage.methods, model)
+    if recipe.activation_checkpointing and stage.steps != 0:
+        check_recomputing(model)
     main_group(stage, model, trained=False, others={})

@@ -15,15 +15,17 @@ from parelm.recipes.schema import Recipe
 
 RUN_FORMAT = StoredFormat("parelm-run", 1)
 _LOCK = ".lock"
-# These change neither the weights nor the data that they are trained on.
+# These change neither what is trained nor the data that it is trained on.
 _FREE_TO_CHANGE: Any = {
     "device": True,
+    "parallel": True,
+    "activation_checkpointing": True,
     "checkpoint": True,
     "logging": True,
     "export": True,
     "report": True,
     "budget": {"size"},
-    "data": {"path", "valid", "test"},
+    "data": {"path", "valid", "test", "workers"},
 }
 
 

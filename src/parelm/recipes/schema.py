@@ -4,15 +4,23 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PlainSerializer, PositiveInt, model_validator
 
+from parelm.core.clock import Clock
 from parelm.core.config import Config, OneOrMany, ProperFraction
+from parelm.core.errors import UserError
+from parelm.data.batch import Task
+from parelm.data.pairs import PairsConfig
+from parelm.data.reading import Reading
 from parelm.data.tokenizer_training import TokenizerConfig
 from parelm.exporters.exporting import ExportFormat
 from parelm.models.base import MODELS, ModelConfig
+from parelm.models.initial_weights import Init
+from parelm.objectives.base import OBJECTIVES
 from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import ReportConfig
 from parelm.training.checkpoints import CheckpointConfig
 from parelm.training.config import TrainingConfig
 from parelm.training.metrics import LoggingConfig
+from parelm.training.parallel import ParallelConfig
 from parelm.training.precision import PrecisionName
 
 
@@ -24,14 +32,23 @@ def _write_model(value: Any) -> Any:
     return value.model_dump(mode="json") if isinstance(value, ModelConfig) else value
 
 
-class DataConfig(Config):
+PLAIN_OBJECTIVES: dict[Task, str] = {
+    "causal": "causal",
+    "masked": "masked",
+    "replaced": "electra",
+    "seq2seq": "seq2seq",
+}
+
+
+class DataConfig(Reading):
     path: str | None = None
     valid: str | None = None
     test: str | None = None
-    text_field: str | None = None
     hold_out: Annotated[ProperFraction, Field(gt=0)] = 0.05  # Used when there is no validation split.
     tokenizer: TokenizerConfig = TokenizerConfig()
     context: PositiveInt = 256
+    pairs: PairsConfig = PairsConfig()
+    workers: NonNegativeInt = 0  # Threads that tokenize and make batches in the background.
 
 
 class StageConfig(TrainingConfig):
@@ -41,14 +58,38 @@ class StageConfig(TrainingConfig):
     model: Annotated[
         ModelConfig | str | None, BeforeValidator(_read_model), PlainSerializer(_write_model)
     ] = None
+    init: Init | None = None  # Weights for a new model to start from.
     context: PositiveInt | None = None
     compare_with: str | None = None  # An earlier stage. By default the one that it continues or learns from.
+
+    @model_validator(mode="after")
+    def _check_init(self) -> Self:
+        if self.init is not None and not isinstance(self.model, ModelConfig):
+            raise ValueError("'init' fills a model that the stage describes. Describe one, or drop it")
+        if self.init is not None and self.init.at is not None and self.minutes is not None:
+            raise ValueError("init.at counts steps, so give the stage's length in steps or epochs")
+        return self
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether `init` gives it a whole trained model, and not a part or a run that is under way."""
+        return self.init is not None and not (self.init.into or self.init.partial or self.init.at is not None)
+
+    def steps_done(self, clock: Clock) -> int:
+        done = 0 if self.init is None else clock.steps(self.init.done)
+        if done and done >= clock.total:
+            raise UserError(
+                f"init.at is step {done}, and the stage has {clock.total}. Lengthen it, or drop init.at."
+            )
+        return done
 
 
 class Recipe(Config):
     seed: NonNegativeInt = Field(0, lt=1 << 32)
     device: str = "auto"
     precision: PrecisionName = "auto"
+    parallel: ParallelConfig = ParallelConfig()
+    activation_checkpointing: bool = False
     fit_steps: PositiveInt | None = None
     data: DataConfig = DataConfig()
     stages: list[StageConfig] = Field(min_length=1)
@@ -77,11 +118,28 @@ class Recipe(Config):
         for index, stage in enumerate(self.stages):
             if stage.name.lower() in [name.lower() for name in names[:index]]:
                 raise ValueError(f"two stages are named '{stage.name}'. Rename one")
-            for source in (self.start_of(index), *stage.objective.models()):
+            for source in (self.start_of(index), *stage.objective.models(), stage.init and stage.init.source):
                 if source in names[index:]:
                     raise ValueError(f"stage '{stage.name}' needs '{source}', which has not run by then")
             if stage.compare_with not in (None, *names[:index]):
                 raise ValueError(f"stage '{stage.name}': compare_with must name an earlier stage")
+        return self
+
+    @model_validator(mode="after")
+    def _choose_objectives(self) -> Self:
+        """A stage that names none gets the plain one for its model, where the recipe shows what that is."""
+        tasks: dict[str, Task] = {}
+        for index, stage in enumerate(self.stages):
+            start = self.start_of(index)
+            task = tasks.get(start) if isinstance(start, str) else start.task()
+            if "objective" in stage.model_fields_set:
+                task = task or next(iter(stage.objective.tasks), None)
+            elif task is not None:
+                self.stages[index] = stage.model_copy(
+                    update={"objective": OBJECTIVES.parse(PLAIN_OBJECTIVES[task])}
+                )
+            if task is not None:
+                tasks[stage.name] = task
         return self
 
     @property
@@ -89,7 +147,14 @@ class Recipe(Config):
         return [stage.name for stage in self.stages]
 
     def start_of(self, index: int) -> ModelConfig | str:
-        return self.stages[index].model or self.stages[index - 1].name
+        start = self.stages[index].model or self.stages[index - 1].name
+        if isinstance(start, str):
+            return start
+        lengths = [self.data.pairs.source_length, self.data.pairs.target_length]
+        lengths += [
+            each for stage in self.stages for each in (self.context_of(stage), stage.validation.context)
+        ]
+        return start.for_context(max(each or 0 for each in lengths))
 
     def context_of(self, stage: StageConfig) -> int:
         return stage.context or self.data.context
@@ -97,6 +162,7 @@ class Recipe(Config):
     def outside_models(self) -> list[str]:
         """The folders and hub models that stages start from or learn from."""
         sources = [source for stage in self.stages for source in (stage.model, *stage.objective.models())]
+        sources += [stage.init.source for stage in self.stages if stage.init and stage.init.file is None]
         return list(
             dict.fromkeys(each for each in sources if isinstance(each, str) and each not in self.stage_names)
         )

@@ -2,48 +2,42 @@
 
 import json
 import logging
-import math
 import zlib
-from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
-from parelm.compression.base import MethodSetting, Phase
+from parelm.compression.base import Phase
 from parelm.compression.stack import MethodStack
 from parelm.core.clock import Clock
 from parelm.core.files import atomic
-from parelm.data.streams import STREAMS, Batch, Opening, RandomWindows, Stream, in_reading_order
+from parelm.core.group import Group
 from parelm.evaluation.runtime import TorchRuntime
-from parelm.evaluation.scoring import score
+from parelm.evaluation.task_scores import Scorer
 from parelm.models.base import LanguageModel
 from parelm.models.folder import Bundle, write_folder
 from parelm.models.loading import load_bundle
 from parelm.models.weights import count_parameters
-from parelm.objectives.base import ObjectiveSetting
+from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.corpus import Corpus, load_outside_model
+from parelm.recipes.feeding import Feeder
 from parelm.recipes.run_folder import RunFolder
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.training.checkpoints import Checkpoints
 from parelm.training.fit import fit
 from parelm.training.loop import Trainer
 from parelm.training.metrics import MetricsLog
+from parelm.training.parallel import Parallel
 from parelm.training.precision import Precision
+from parelm.training.recomputing import recomputing
+from parelm.training.strategies import share_stage
 from parelm.training.validation import Validator
 
 log = logging.getLogger(__name__)
 
 FACTS_FILE = "training.json"
-_CALIBRATION_BATCH_TOKENS = 2048
-
-
-def open_stream(stage: StageConfig, model: LanguageModel, corpus: Corpus, context: int, seed: int) -> Stream:
-    sampling = stage.sampling or ("contiguous" if model.carries_state else "windows")
-    # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
-    stream = STREAMS[sampling](corpus.train.ids, context, stage.batch_size, seed)
-    stream.opening = Opening(corpus.tokenizer.start_id, stage.fresh_starts)
-    return stream
 
 
 @dataclass(frozen=True)
@@ -53,66 +47,81 @@ class StageRunner:
     folder: RunFolder
     device: torch.device
     report_tokens: int | None
+    group: Group
 
     def run(self, index: int) -> None:
-        recipe, stage = self.recipe, self.recipe.stages[index]
-        context = recipe.context_of(stage)
+        recipe, stage, tokenizer = self.recipe, self.recipe.stages[index], self.corpus.tokenizer
+        context, continues = recipe.context_of(stage), isinstance(recipe.start_of(index), str)
         # By name, so that adding a stage leaves the others as they were.
         seed = zlib.crc32(f"{recipe.seed}/{stage.name}".encode())
         torch.manual_seed(seed)
         if self.device.type == "cuda" and torch.cuda.is_initialized():
             torch.cuda.reset_peak_memory_stats(self.device)
-        start = recipe.start_of(index)
         facts = {}
-        recovers = stage.steps != 0 and any(method.phase > Phase.UPDATE for method in stage.methods)
+        recovers = continues and stage.steps != 0 and any(each.phase > Phase.UPDATE for each in stage.methods)
         at_once = all(method.acts_at_once for method in stage.methods)
-        if isinstance(start, str) and recovers and not at_once:
-            facts["before_recovery"] = self._score(self._compressed_at_once(stage, start, context), context)
+        if recovers and not at_once:
+            facts["before_recovery"] = self._score(self._compressed_at_once(index), context)
 
-        tokenizer = self.corpus.tokenizer
-        begun = (
-            self._open(start)
-            if isinstance(start, str)
-            else Bundle(start.build(tokenizer.vocab_size), tokenizer, context)
-        )
-        model = begun.model.to(self.device)
-        # Rounding a model, or shrinking it in short windows, does not change how much it reads.
-        keeps_context = stage.steps == 0 or recipe.budget is not None
-        bundle = Bundle(model, tokenizer, begun.context if keeps_context else context)
-        stream = open_stream(stage, model, self.corpus, context, seed)
+        begun = self._begin(index)
+        model = begun.model
+        parallel = share_stage(recipe.parallel, stage, model, self.group, self.device)
+        feeder = Feeder(stage, model, self.corpus, context)
+        stream = feeder.stream(seed)
         clock = stage.clock(stream.batches_per_epoch, recipe.fit_steps)
-        methods = MethodStack(model, stage.methods, self._method_setting(stage, clock, context))
-        if isinstance(start, str) and recovers and at_once:
-            facts["before_recovery"] = self._score(bundle, context)
-        objective = stage.objective.build(
-            ObjectiveSetting(
-                clock, self.device, bundle.tokenizer, self.corpus.train, context, self._open, self.folder.data
-            )
-        )
+        clock.step = stage.steps_done(clock)
+        stream.workers = recipe.data.workers
+        stream.seek(clock.step * stage.accumulation)
+        methods = MethodStack(model, stage.methods, feeder.method_setting(clock, recipe.seed))
+        if recovers and at_once:
+            facts["before_recovery"] = self._score(parallel, context)
+        objective = self.group.leader_first(lambda: self._objective(stage, model, clock))
         precision = Precision(recipe.precision, self.device)
         trainer = Trainer(
-            stage, model, objective, methods, stream, clock, precision, trained=isinstance(start, str)
+            stage,
+            model,
+            objective,
+            methods,
+            stream,
+            clock,
+            precision,
+            continues or stage.fine_tunes,
+            parallel,
         )
+        if not self.group.leads:  # All build the same model, but dropout should differ between their rows.
+            torch.manual_seed(seed + self.group.rank)
+        size = count_parameters(model)
+        shared = f", in {self.group.size} processes with {recipe.parallel.kind}" * (self.group.size > 1)
         log.info(
-            "%s: %s parameters, on %s in %s",
-            stage.name,
-            f"{count_parameters(model):,}",
-            self.device,
-            precision.name,
+            "%s: %s parameters, on %s in %s%s", stage.name, f"{size:,}", self.device, precision.name, shared
         )
 
-        outcome = fit(
-            stage.name,
-            trainer,
-            Validator(
-                stage.validation, trainer, Bundle(model, tokenizer, context), self.corpus.held_out["valid"]
-            ),
-            Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1),
-            MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
-        )
-        with atomic(self.folder.stage(stage.name)) as draft:
-            write_folder(bundle, draft)
-            (draft / FACTS_FILE).write_text(json.dumps({**facts, "training": asdict(outcome)}, indent=2))
+        with closing(stream), recomputing(model) if recipe.activation_checkpointing else nullcontext():
+            outcome = fit(
+                stage.name,
+                trainer,
+                Validator(
+                    stage.validation,
+                    trainer,
+                    Bundle(model, tokenizer, context),
+                    self.corpus.held_out["valid"],
+                ),
+                Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1, self.group),
+                MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
+            )
+        # Rounding a model, or shrinking it in short windows, does not change how much it reads.
+        keeps_context = stage.steps == 0 or recipe.budget is not None
+        bundle = Bundle(parallel.finished(), tokenizer, begun.context if keeps_context else context)
+        self.group.led(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
+
+    def _begin(self, index: int) -> Bundle:
+        stage, start = self.recipe.stages[index], self.recipe.start_of(index)
+        if isinstance(start, str):
+            return self._open(start)
+        model = start.build(self.corpus.tokenizer.vocab_size)
+        if stage.init is not None:
+            stage.init.apply(model, None if stage.init.file else self._open(stage.init.source).model)
+        return Bundle(model, self.corpus.tokenizer, self.recipe.context_of(stage))
 
     def _open(self, source: str) -> Bundle:
         """Always from disk, so that a resumed run sees exactly what an unbroken one does."""
@@ -120,30 +129,40 @@ class StageRunner:
             return load_bundle(self.folder.stage(source))
         return load_outside_model(self.recipe, source, self.corpus.tokenizer)
 
-    def _method_setting(self, stage: StageConfig, clock: Clock, context: int) -> MethodSetting:
-        def batches() -> Iterator[Batch]:
-            ids = self.corpus.held_out["valid"].ids
-            return (batch.to(self.device) for batch in in_reading_order(ids, context))
-
-        def windows(tokens: int) -> Iterator[Batch]:
-            rows = max(1, min(tokens, _CALIBRATION_BATCH_TOKENS) // context)
-            stream = RandomWindows(self.corpus.train.ids, context, rows, self.recipe.seed)
-            stream.opening = Opening(self.corpus.tokenizer.start_id, stage.fresh_starts)
-            return (next(stream).to(self.device) for _ in range(math.ceil(tokens / rows / context)))
-
-        return MethodSetting(clock, batches, windows)
-
-    def _compressed_at_once(self, stage: StageConfig, start: str, context: int) -> Bundle:
-        """With the goal of each schedule reached in one step, and no training."""
-        bundle = self._open(start)
-        bundle.model.to(self.device)
-        MethodStack(
-            bundle.model, stage.methods, self._method_setting(stage, Clock(total=0), context)
-        ).finalize()
-        return bundle
-
-    def _score(self, bundle: Bundle, context: int) -> dict[str, Any]:
-        bundle.model.eval()
-        return asdict(
-            score(TorchRuntime(bundle), self.corpus.held_out["valid"], context, None, self.report_tokens)
+    def _objective(self, stage: StageConfig, model: LanguageModel, clock: Clock) -> Objective:
+        corpus, context = self.corpus, self.recipe.context_of(stage)
+        return stage.objective.build(
+            ObjectiveSetting(
+                clock,
+                self.device,
+                corpus.tokenizer,
+                corpus.train,
+                context,
+                self._open,
+                self.folder.data,
+                model.task,
+            )
         )
+
+    def _compressed_at_once(self, index: int) -> Parallel:
+        """With the goal of each schedule reached in one step, and no training."""
+        stage, model = self.recipe.stages[index], self._begin(index).model
+        if self.recipe.parallel.kind != "fsdp" or self.group.size == 1:  # Else it may not fit the device.
+            model.to(self.device)
+        feeder = Feeder(stage, model, self.corpus, self.recipe.context_of(stage))
+        MethodStack(model, stage.methods, feeder.method_setting(Clock(total=0), self.recipe.seed)).finalize()
+        return Parallel(model, self.group)
+
+    def _score(self, parallel: Parallel, context: int) -> dict[str, Any]:
+        valid, tokenizer = self.corpus.held_out["valid"], self.corpus.tokenizer
+        runtime = TorchRuntime(Bundle(parallel.model.eval(), tokenizer, context))
+        return asdict(
+            parallel.evaluated(
+                lambda group: Scorer(valid, tokenizer, context, self.report_tokens, group=group)(runtime)
+            )
+        )
+
+    def _save(self, stage: StageConfig, bundle: Bundle, facts: dict[str, Any]) -> None:
+        with atomic(self.folder.stage(stage.name)) as draft:
+            write_folder(bundle, draft)
+            (draft / FACTS_FILE).write_text(json.dumps(facts, indent=2))

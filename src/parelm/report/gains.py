@@ -3,6 +3,7 @@
 from typing import Any
 
 from parelm.evaluation.speed import Rate
+from parelm.report.summary import QUALITY
 
 _SAME_SIZE = 0.05
 
@@ -14,13 +15,16 @@ def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, An
         gain["size"] = "same size"
     else:
         gain["size"] = f"{ratio:.1f}x smaller" if ratio > 1 else f"{1 / ratio:.1f}x larger"
+    if before["task"] != after["task"]:
+        return gain
     if "speed" in before and "speed" in after:
-        for work in ("prompt", "decode"):
+        for work in ("prompt", "decode") if after["speed"]["decode"] else ("prompt",):
             old, new = Rate(**before["speed"][work]), Rate(**after["speed"][work])
             gain |= {f"{work}_ratio": new.median / old.median, work: new.against(old)}
     split = "test" if "test" in after else "valid"
-    if split in after and before[split]["bits_per_byte"] > 0:
-        gain["bits_per_byte_change"] = after[split]["bits_per_byte"] / before[split]["bits_per_byte"] - 1
+    measure = QUALITY[after["task"]]
+    if split in after and before[split][measure.key] > 0:
+        gain[f"{measure.key}_change"] = after[split][measure.key] / before[split][measure.key] - 1
     if "other" in after and before["other"]["bits_per_byte"] > 0:
         gain["other_text_change"] = after["other"]["bits_per_byte"] / before["other"]["bits_per_byte"] - 1
     return gain

@@ -10,20 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import PositiveInt
 
 from parelm.core.config import Config, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
+from parelm.data.examples import Store, running_ids
 from parelm.data.splits import Split
 from parelm.data.store import TokenStore, write_store
 from parelm.data.tokenizer import Codec, Tokenizer
+from parelm.evaluation.beam_search import BEAMS
 from parelm.evaluation.divergence import Reference
-from parelm.evaluation.generation import Sampling, generate_text
 from parelm.evaluation.inspection import inspect_tensors
 from parelm.evaluation.micronet_score import micronet_score
 from parelm.evaluation.opening import open_runtime
 from parelm.evaluation.runtime import Runtime, TorchRuntime
+from parelm.evaluation.samples import sample_of
 from parelm.evaluation.scoring import score
 from parelm.evaluation.speed import measure_speeds
+from parelm.evaluation.task_scores import Scorer
+from parelm.models.electra import Electra
 from parelm.models.loading import load_bundle, weight_bytes
 from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
@@ -35,8 +40,6 @@ log = logging.getLogger(__name__)
 REPORT_FORMAT = StoredFormat("parelm-report", 1)
 AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a laptop.
 OTHER_TOKENS = 8192
-_PROMPT_TOKENS = 12
-_SAMPLE = Sampling(max_tokens=80, seed=0)
 _LARGE_MODEL = 20_000_000  # Parameters, above which timing uses fewer rounds.
 
 
@@ -44,6 +47,7 @@ class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
     speed: bool = True
     other_text: str | None = None  # Text of another kind, which shows what a model has lost.
+    beams: PositiveInt = BEAMS  # For an encoder-decoder's BLEU and chrF.
 
 
 @dataclass(frozen=True)
@@ -62,12 +66,15 @@ class Measurer:
 
     def __init__(
         self,
-        stores: dict[str, TokenStore],
+        stores: dict[str, Store],
         tokenizer: Tokenizer,
         max_tokens: int | None,
         device: torch.device,
         scratch: Path,
+        beams: int = BEAMS,
     ) -> None:
+        self._beams = beams
+        self._electra: Electra | None = None  # The last that was measured, whose generator tests its exports.
         self._stores = stores
         self._tokenizer = tokenizer
         self._scratch = scratch
@@ -87,37 +94,34 @@ class Measurer:
         by_name = {row["name"]: row for row in (*original_rows, *stage_rows)}
         for row in (*stage_rows, *export_rows):
             row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
+        # Only models of the last one's task can be compared with it.
+        self._running = [each for each in self._running if each[0]["task"] == stage_rows[-1]["task"]]
         (first, _), (last, _) = self._running[0], self._running[-1]
-        self._add_divergences(min(each.context for each in stages))
+        scorer = Scorer(self._stores["valid"], self._tokenizer, min(each.context for each in stages))
+        self._add_divergences(scorer)
         return {
             "originals": original_rows,
             "stages": stage_rows,
             "exports": export_rows,
             "overall": None if last is first else describe_gain(first, last),
-            "first_sample": None if last is first else self._sample(*self._running[0]),
-            "sample": self._sample(*self._running[-1]),
+            "first_sample": None if last is first else self._sample(*self._running[0], scorer),
+            "sample": self._sample(*self._running[-1], scorer),
             "tensors": [asdict(each) for each in inspect_tensors(stages[-1].source)],
         }
 
-    def _add_divergences(self, context: int) -> None:
+    def _add_divergences(self, scorer: Scorer) -> None:
         """From the first model that has the run's vocabulary."""
         (first, runtime), *others = (
             each for each in self._running if each[1].codec.vocab_size == self._tokenizer.vocab_size
         )
         if others:
-            reference = Reference(runtime, self._stores["valid"], context)
+            reference = Reference(runtime, scorer)
             for row, runtime in others:
                 row["divergence"] = {"from": first["name"], **asdict(reference.divergence_of(runtime))}
 
-    def _sample(self, row: Row, runtime: Runtime) -> dict[str, str]:
-        prompt = self._tokenizer.decode(
-            self._stores["valid"].ids[: min(_PROMPT_TOKENS, runtime.context)].tolist()
-        )
-        return {
-            "model": row["name"],
-            "prompt": prompt,
-            "continuation": "".join(generate_text(runtime, prompt, _SAMPLE)),
-        }
+    def _sample(self, row: Row, runtime: Runtime, scorer: Scorer) -> dict[str, str]:
+        electra = None if isinstance(runtime, TorchRuntime) else self._electra
+        return {"model": row["name"], **sample_of(runtime, scorer, electra)._asdict()}
 
     def _model_row(self, subject: Subject) -> Row:
         bundle = load_bundle(subject.source)
@@ -125,10 +129,12 @@ class Measurer:
         row: Row = {
             "name": subject.name,
             "parent": subject.parent,
+            "task": model.task,
             "parameters": count_parameters(model),
             "sparsity": sparsity(model),
             "bytes": weight_bytes(subject.source),
         }
+        self._electra = model if isinstance(model, Electra) else None
         if (challenge := micronet_score(model)) is not None:
             row["micronet"] = asdict(challenge)
         return self._scored(row | subject.facts, TorchRuntime(bundle), subject.context)
@@ -136,8 +142,9 @@ class Measurer:
     def _export_row(self, export: Row, source: Row, context: int) -> Row:
         path, was_run = Path(export["path"]), export["agreement"] is not None
         row = {"name": path.name, "parent": source["name"], **export, "path": path.name, "run": was_run}
-        row |= {key: source[key] for key in ("parameters", "sparsity")}
-        return self._scored(row, open_runtime(path), context) if was_run and path.is_file() else row
+        runs = was_run and export["format"] in ("gguf", "onnx")
+        row |= {key: source[key] for key in ("task", "parameters", "sparsity")}
+        return self._scored(row, open_runtime(path), context) if runs else row
 
     def _scored(self, row: Row, runtime: Runtime, context: int) -> Row:
         log.info("Measuring %s", row["name"])
@@ -146,15 +153,17 @@ class Measurer:
                 min(OTHER_TOKENS, self._max_tokens or OTHER_TOKENS) if name == "other" else self._max_tokens
             )
             if runtime.codec.vocab_size == self._tokenizer.vocab_size:
-                row[name] = asdict(score(runtime, store, context, None, limit))
+                scorer = Scorer(store, self._tokenizer, context, limit, beams=self._beams)
+                if name != "other" or runtime.task == "causal":
+                    row[name] = asdict(scorer(runtime, self._electra))
             else:  # The original of a trimmed model reads the same text in its own tokens.
                 row[name] = asdict(score(runtime, self._retokenized(store, limit, runtime.codec), context))
         self._running.append((row, runtime))
         return row
 
-    def _retokenized(self, store: TokenStore, limit: int | None, codec: Codec) -> TokenStore:
+    def _retokenized(self, store: Store, limit: int | None, codec: Codec) -> TokenStore:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        tokenizer, ids = self._tokenizer, store.ids[:limit].tolist()
+        tokenizer, ids = self._tokenizer, running_ids(store)[:limit].tolist()
         with (folder / "text.jsonl").open("w", encoding="utf-8") as file:
             for _, document in itertools.groupby(
                 ids, key=lambda index: index in (tokenizer.eos_id, tokenizer.bos_id)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.units import format_bytes
+from parelm.data.batch import reads_masks
 from parelm.report.charts import COLORS, Axis, Chart, Point
-from parelm.report.summary import Row, describe, findings_of, rows_of, table_of
+from parelm.report.summary import QUALITY, Row, describe, findings_of, rows_of, table_of
 
 _MOST_CURVE_POINTS = 300
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -59,22 +60,25 @@ def _results(report: dict[str, Any]) -> str:
 
 def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
     split = "test" if "test" in rows[0] else "valid"
-    scored = [row for row in rows if split in row and math.isfinite(row[split]["bits_per_byte"])]
+    task = rows[-1]["task"]
+    key, title, better = QUALITY[task]
+    scored = [row for row in rows if row["task"] == task and split in row and math.isfinite(row[split][key])]
 
     def chart(across: Axis, measure: Callable[[Row], float], shown: list[Row]) -> str:
-        points = {row["name"]: (measure(row), row[split]["bits_per_byte"]) for row in shown}
+        points = {row["name"]: (measure(row), row[split][key]) for row in shown}
         if not points:
             return ""
-        drawing = Chart(across, Axis(f"{split} bits per byte (lower is better)"), list(points.values()))
+        drawing = Chart(across, Axis(f"{split} {title} ({better} is better)"), list(points.values()))
         for name, point in points.items():
             drawing.dot(point, colors[name], name if len(name) < 28 else f"…{name[-26:]}")
         return drawing.svg()
 
     size = chart(Axis("size on disk", format_bytes, True), lambda row: row["bytes"], scored)
     timed = [row for row in scored if "speed" in row]
+    work = "prompt" if reads_masks(task) else "decode"
     speed = chart(
-        Axis("decoded tokens a second", "{:,.0f}".format, True),
-        lambda row: row["speed"]["decode"]["median"],
+        Axis(f"{'decoded' if work == 'decode' else 'prompt'} tokens a second", "{:,.0f}".format, True),
+        lambda row: row["speed"][work]["median"],
         timed,
     )
     return f'<div class="pair">{size}{speed}</div>'
@@ -84,7 +88,7 @@ def _curves(metrics: Path, colors: dict[str, str]) -> str:
     series: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for line in metrics.read_text(encoding="utf-8").splitlines() if metrics.exists() else ():
         row = json.loads(line)
-        if (loss := row.get("label_loss", row.get("loss"))) is not None:
+        if (loss := row.get("label_loss", row.get("discriminator_loss", row.get("loss")))) is not None:
             series[row["split"]][row["stage"]].append((row["step"], loss))
     charts = []
     for split, title in (("train", "training loss on the labels"), ("valid", "validation loss")):

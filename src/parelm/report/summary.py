@@ -1,11 +1,35 @@
 """A report's table and sentences, for the terminal and the page alike."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from parelm.core.units import format_bytes, format_rate
 
 Row = dict[str, Any]
+
+
+class Quality(NamedTuple):
+    """The one score by which models of a task are compared."""
+
+    key: str
+    name: str
+    better: str
+
+
+QUALITY = {
+    "causal": Quality("bits_per_byte", "bits/byte", "lower"),
+    "masked": Quality("loss", "masked loss", "lower"),
+    "replaced": Quality("auc", "AUC", "higher"),
+    "seq2seq": Quality("bleu", "BLEU", "higher"),
+}
+
+
+def _scores(task: str, key: str, title: str, style: str, *splits: str) -> dict[str, Callable[[Row], str]]:
+    def column(split: str) -> Callable[[Row], str]:
+        return lambda row: format(row[split][key], style) if row["task"] == task else ""
+
+    return {f"{split.replace('_', ' ')}\n{title}": column(split) for split in splits or ("valid", "test")}
+
 
 _ON_THE_CPU = {"PyTorch", "llama.cpp", "ONNX Runtime", ""}
 _COLUMNS: dict[str, Callable[[Row], str]] = {
@@ -17,9 +41,17 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "operations\na token": lambda row: f"{row['micronet']['operations']:,.0f}",
     "before recovery\nbits/byte": lambda row: f"{row['before_recovery']['bits_per_byte']:.4f}",
     "valid\nbits/byte": lambda row: f"{row['valid']['bits_per_byte']:.4f}",
-    "valid\nperplexity": lambda row: f"{row['valid']['perplexity']:.2f}",
+    "valid\nperplexity": lambda row: f"{row['valid']['perplexity']:.2f}" * ("bits_per_byte" in row["valid"]),
     "test\nbits/byte": lambda row: f"{row['test']['bits_per_byte']:.4f}",
-    "test\nperplexity": lambda row: f"{row['test']['perplexity']:.2f}",
+    "test\nperplexity": lambda row: f"{row['test']['perplexity']:.2f}" * ("bits_per_byte" in row["test"]),
+    **_scores("masked", "loss", "masked loss", ".4f", "before_recovery", "valid", "test"),
+    **_scores("masked", "accuracy", "accuracy", ".1%"),
+    **_scores("replaced", "auc", "AUC", ".3f", "before_recovery", "valid", "test"),
+    **_scores("replaced", "recall", "recall", ".1%"),
+    **_scores("replaced", "generator_loss", "generator loss", ".4f"),
+    **_scores("seq2seq", "loss", "target loss", ".4f", "before_recovery", "valid"),
+    **_scores("seq2seq", "bleu", "BLEU", ".1f"),
+    **_scores("seq2seq", "chrf", "chrF", ".1f"),
     "other text\nbits/byte": lambda row: f"{row['other']['bits_per_byte']:.4f}",
     "runtime": lambda row: row["speed"]["runtime"],
     "prompt\ntokens/s": lambda row: format_rate(row["speed"]["prompt"]),
@@ -72,8 +104,9 @@ def findings_of(report: dict[str, Any]) -> list[str]:
 
 def describe(gain: dict[str, Any]) -> str:
     parts = [gain["size"], *(f"{work} {gain[work]}" for work in ("prompt", "decode") if work in gain)]
-    if "bits_per_byte_change" in gain:
-        parts.append(f"bits/byte {gain['bits_per_byte_change']:+.1%}")
+    parts += [
+        f"{name} {gain[f'{key}_change']:+.1%}" for key, name, _ in QUALITY.values() if f"{key}_change" in gain
+    ]
     if "other_text_change" in gain:
         parts.append(f"on other text {gain['other_text_change']:+.1%}")
     return f"{gain['from']} to {gain['to']}: {', '.join(parts)}."

@@ -8,9 +8,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from parelm.compression.base import MethodList
 from parelm.core.clock import NOMINAL_STEPS, Clock, Span
 from parelm.core.config import Config, Fraction, TokenLimit
+from parelm.data.masking import MaskingConfig
 from parelm.data.streams import Sampling
 from parelm.objectives.base import AnyObjective
-from parelm.objectives.causal import CausalConfig
+from parelm.objectives.labels import CausalConfig
 from parelm.optim.config import OptimizerConfig
 from parelm.optim.schedules import ScheduleConfig
 
@@ -35,6 +36,7 @@ class TrainingConfig(Config):
     accumulation: PositiveInt = 1
     sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
     fresh_starts: Fraction = 0.0  # The share of windows that begin as a text does, with its opening token.
+    masking: MaskingConfig = MaskingConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     clip: PositiveFloat | None = 1.0

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 from parelm.core.errors import Interrupted, RunError
 from parelm.core.trees import all_finite
@@ -31,14 +30,7 @@ def fit(
 ) -> Outcome:
     """Train to the end of the stage, and leave the model finalized."""
     clock = trainer.clock
-    if (saved := checkpoints.load_newest()) is not None:
-        trainer.load_state_dict(saved["trainer"])
-        validator.load_state_dict(saved["validator"])
-        log.info("%s: resuming from step %d", stage, clock.step)
-        del saved
-
-    def state() -> dict[str, Any]:
-        return {"trainer": trainer.state_dict(), "validator": validator.state_dict()}
+    _resume(stage, trainer, validator, checkpoints)
 
     with metrics, StageProgress(stage, clock) as progress, deferred_stop() as stop:
         if validator.due_at_start:
@@ -49,10 +41,12 @@ def fit(
             if validator.due:
                 scores = validator.validate()
                 metrics.add_validation(scores)
-                log.info("%s: step %d/%d, validation loss %.4f", stage, clock.step, clock.total, scores.loss)
-            if clock.finished or validator.out_of_patience or stop.is_set() or checkpoints.due(clock):
-                checkpoints.save(clock.step, state())
-            if stop.is_set():
+                log.info("%s: step %d/%d, %s", stage, clock.step, clock.total, validator.describe(scores))
+            stopping, overdue = trainer.parallel.anywhere(clock, stop.is_set(), checkpoints.overdue)
+            if clock.finished or validator.out_of_patience or stopping or overdue or checkpoints.due(clock):
+                state = {"trainer": trainer.state_dict(), "validator": validator.state_dict()}
+                checkpoints.save(clock.step, state, trainer.own_state())
+            if stopping:
                 raise Interrupted(
                     f"Saved step {clock.step} of {stage}. Run the same command again to resume."
                 )
@@ -61,14 +55,30 @@ def fit(
                     "%s: stopping, as validation has not improved since step %s", stage, validator.best_step
                 )
                 break
+        if trainer.parallel.group.highest(stop.is_set())[0]:  # One that came after the last step's look.
+            raise Interrupted(f"Saved step {clock.step} of {stage}. Run the same command again to resume.")
 
     if clock.step and trainer.skipped_steps == clock.step:
         raise RunError(f"Every step of {stage} was skipped, as none was finite. {DIVERGENCE_REMEDY}")
     kept_step = validator.restore_best()
     trainer.model.eval()
     trainer.methods.finalize()
-    if not all_finite(list(trainer.model.parameters())):
+    if trainer.parallel.group.highest(not all_finite(list(trainer.model.parameters())))[0]:
         raise RunError(f"{stage} ended with weights that are not finite. {DIVERGENCE_REMEDY}")
     return Outcome(
         clock.step, kept_step, trainer.skipped_steps, trainer.tokens, clock.seconds, trainer.precision.name
     )
+
+
+def _resume(stage: str, trainer: Trainer, validator: Validator, checkpoints: Checkpoints) -> None:
+    if (saved := checkpoints.load_newest()) is None:
+        return
+    group = trainer.parallel.group
+    own = {name: saved.own[name] for name in trainer.own_state() if name in saved.own}
+    trainer.load_state_dict(saved.state["trainer"] | own)
+    validator.load_state_dict(saved.state["validator"])
+    log.info("%s: resuming from step %d", stage, trainer.clock.step)
+    if saved.processes != group.size:
+        trainer.regroup()
+        log.info("%s: saved by %d process(es), and going on in %d", stage, saved.processes, group.size)
+    group.wait()  # Workers that share their weights must all have loaded them before any trains.

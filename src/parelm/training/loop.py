@@ -13,12 +13,14 @@ from parelm.compression.base import Method
 from parelm.core.clock import Clock, Span
 from parelm.core.devices import random_state, restore_random_state
 from parelm.core.errors import RunError
+from parelm.core.sharding import assign
 from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel
 from parelm.models.weights import weights_of
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
 from parelm.training.config import TrainingConfig
+from parelm.training.parallel import Parallel
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 
@@ -51,7 +53,9 @@ class Trainer:
         clock: Clock,
         precision: Precision,
         trained: bool,
+        parallel: Parallel | None = None,
     ) -> None:
+        self.parallel = parallel or Parallel(model)
         self.model = model
         self.objective = objective
         self.methods = methods
@@ -61,20 +65,22 @@ class Trainer:
         self.skipped_steps = 0
         self._stream = stream
         self._accumulation = config.accumulation
-        self._update = Backpropagation(model, objective, methods, precision)
+        self._update = Backpropagation(model, objective, methods, precision, self.parallel)
         self._failures_in_a_row = 0
         brought = methods.parameter_groups() | objective.parameter_groups()
         self.groups = {
             "model": main_group(config, model, trained, brought, methods.late_starters()),
             **brought,
         }
+        trained_here = [each for group in self.groups.values() for each in group.parameters.values()]
+        self.parallel.connect(trained_here, methods.state_dict())
 
     def steps(self) -> Iterator[Step]:
         device, counted_until = self.model.device, time.perf_counter()
         while not self.clock.finished:
             began = time.perf_counter()
             self.model.train()
-            batches = [next(self._stream).to(device) for _ in range(self._accumulation)]
+            batches = [next(self._stream) for _ in range(self._accumulation)]
             values = self._update(batches)
             self.precision.unscale(each for group in self.groups.values() for each in group.optimizers)
             self.methods.mask_gradients()
@@ -86,7 +92,7 @@ class Trainer:
             finite = bool(torch.stack(list(values.values())).isfinite().all())
 
             now = time.perf_counter()
-            self.clock.advance(now - counted_until)
+            self.clock.advance(self.parallel.seconds(now - counted_until, self.clock))
             counted_until = now
             if finite:
                 self._failures_in_a_row = 0
@@ -99,7 +105,7 @@ class Trainer:
             for group in self.groups.values():
                 group.zero_gradients()
 
-            tokens = sum(batch.inputs.numel() for batch in batches)
+            tokens = sum(batch.tokens for batch in batches)
             self.tokens += tokens
             yield Step(values, tokens, time.perf_counter() - began, skipped=not finite)
 
@@ -139,13 +145,25 @@ class Trainer:
     def load_weights_state(self, state: dict[str, Any]) -> None:
         tensors = self.model.state_dict()
         for name in self.weights_state()["model"]:
-            tensors[name].copy_(state["model"][name])
+            assign(tensors[name], state["model"][name])
         self.methods.load_state_dict(state["methods"])
 
     def state_dict(self) -> dict[str, Any]:
         counters = {"tokens": self.tokens, "skipped": self.skipped_steps, "failures": self._failures_in_a_row}
         parts = {name: part.state_dict() for name, part in self._parts().items()}
         return {**self.weights_state(), **parts, **counters, "random": random_state(self.model.device)}
+
+    def own_state(self) -> dict[str, Any]:
+        """The part of `state_dict` in which processes differ."""
+        state, names = self.state_dict(), ["random", "update", "objective"]
+        if not self.parallel.shares_optimizers:
+            names += ["precision", "skipped", "failures", *(f"optimizer/{name}" for name in self.groups)]
+        return {name: state[name] for name in names}
+
+    def regroup(self) -> None:
+        """After loading what another number of processes saved, whose rows were dealt out in another way."""
+        self._update.forget()
+        torch.manual_seed(hash((torch.initial_seed(), self.clock.step, self.parallel.group.rank)) % (1 << 32))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():

@@ -5,14 +5,15 @@ import math
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from pydantic import PositiveInt
 
 from parelm.core.config import Config
 from parelm.core.devices import peak_memory_bytes
-from parelm.evaluation.scoring import Scores
+from parelm.core.sharding import whole
+from parelm.evaluation.task_scores import AnyScores
 from parelm.models.record import sparsity
 from parelm.training.loop import Step, Trainer
 
@@ -34,8 +35,11 @@ class MetricsLog:
         self._trainer = trainer
         self._pending: list[Step] = []
         self._board: Any = None
+        self._file: TextIO | None = None
 
     def __enter__(self) -> "MetricsLog":
+        if not self._trainer.parallel.group.leads:  # The others only take part in measuring sharded weights.
+            return self
         step = self._trainer.clock.step
         self._drop_rows_after(step or -1)  # No checkpoint is from step 0, but a validation may be.
         self._file = self._path.open("a", encoding="utf-8", buffering=1)
@@ -46,7 +50,8 @@ class MetricsLog:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
         if self._board is not None:
             self._board.close()
 
@@ -84,7 +89,7 @@ class MetricsLog:
         if trainer.precision.name == "fp16":
             row["loss_scale"] = trainer.precision.loss_scale
         return row | {
-            "parameter_norm": float(torch.nn.utils.get_total_norm(trainer.model.parameters())),
+            "parameter_norm": float(whole(torch.nn.utils.get_total_norm(trainer.model.parameters()))),
             "sparsity": sparsity(trainer.model),
             "epoch": trainer.clock.epoch,
             "tokens": trainer.tokens,
@@ -96,20 +101,23 @@ class MetricsLog:
             **trainer.methods.metrics(),
         }
 
-    def add_validation(self, scores: Scores) -> None:
+    def add_validation(self, scores: AnyScores) -> None:
         self._write(
-            "valid", {name: getattr(scores, name) for name in ("loss", "perplexity", "bits_per_byte")}
+            "valid", {name: value for name, value in vars(scores).items() if isinstance(value, float)}
         )
-        if self._board is None:
+        if not self._config.tensorboard:
             return
         histograms = self._trainer.methods.histograms()
         if self._config.histograms:
             histograms |= {f"weights/{name}": each for name, each in self._trainer.model.named_parameters()}
-        for name, values in histograms.items():
-            if values.numel() and values.isfinite().all():
-                self._board.add_histogram(name, values.detach().float().cpu(), self._trainer.clock.step)
+        for name, tensor in histograms.items():
+            values = whole(tensor.detach())
+            if self._board is not None and values.numel() and values.isfinite().all():
+                self._board.add_histogram(name, values.float().cpu(), self._trainer.clock.step)
 
     def _write(self, split: str, values: dict[str, float]) -> None:
+        if self._file is None:
+            return
         step = self._trainer.clock.step
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._file.write(json.dumps({"stage": self._stage, "split": split, "step": step, **finite}) + "\n")

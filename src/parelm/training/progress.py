@@ -22,6 +22,7 @@ class StageProgress:
     def __init__(self, stage: str, clock: Clock) -> None:
         self._stage = stage
         self._clock = clock
+        self._uncounted = 0 if clock.seconds else clock.step  # Steps that a run was started at.
         self._loss: float | None = None
         self._tokens_per_second: float | None = None
         self._last_line = time.monotonic()
@@ -48,7 +49,9 @@ class StageProgress:
         clock = self._clock
         self._loss = _smooth(self._loss, float(step.values.get("label_loss", step.values["loss"])))
         self._tokens_per_second = _smooth(self._tokens_per_second, step.tokens / step.seconds)
-        left = timedelta(seconds=round(clock.seconds / clock.step * (clock.total - clock.step)))
+        left = timedelta(
+            seconds=round(clock.seconds / (clock.step - self._uncounted) * (clock.total - clock.step))
+        )
         status = f"loss {self._loss:.3f}, {self._tokens_per_second:,.0f} tokens/s, {left} left"
         if not self._bar.disable:
             self._bar.update(self._task, completed=clock.step, total=clock.total, description=status)

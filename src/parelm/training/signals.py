@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred_stop() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second stops at once."""
+    """The event is set by the first signal. Ctrl-C then stops at once. Schedulers may send SIGTERM twice."""
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():  # Only that one may handle signals.
         yield requested
         return
 
-    def request(*_: object) -> None:
-        if requested.is_set():
+    def request(number: int, _: object) -> None:
+        if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         requested.set()
 

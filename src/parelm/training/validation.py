@@ -1,13 +1,17 @@
 """Validation during training: the best model so far, and patience."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from parelm.core.devices import random_state, restore_random_state
+from parelm.core.group import Group
 from parelm.core.trees import snapshot
-from parelm.data.store import TokenStore
+from parelm.data.examples import Store
 from parelm.evaluation.runtime import TorchRuntime
-from parelm.evaluation.scoring import Scores, score, token_limit
+from parelm.evaluation.samples import sample_of
+from parelm.evaluation.scoring import token_limit
+from parelm.evaluation.task_scores import AnyScores, DetectionScores, Scorer
 from parelm.models.folder import Bundle
 from parelm.models.weights import count_parameters
 from parelm.training.config import ValidationConfig
@@ -17,12 +21,14 @@ _AUTO_BUDGET = 1e11  # Parameters × tokens: a few seconds on a laptop.
 
 
 class Validator:
-    def __init__(self, config: ValidationConfig, trainer: Trainer, bundle: Bundle, store: TokenStore) -> None:
+    def __init__(self, config: ValidationConfig, trainer: Trainer, bundle: Bundle, store: Store) -> None:
         self._config = config
         self._trainer = trainer
         self._runtime = TorchRuntime(bundle)
-        self._store = store
-        self._max_tokens = token_limit(config.max_tokens, count_parameters(bundle.model), _AUTO_BUDGET)
+        max_tokens = token_limit(config.max_tokens, count_parameters(bundle.model), _AUTO_BUDGET)
+        context = config.context or bundle.context
+        self._scorer = Scorer(store, bundle.tokenizer, context, max_tokens, config.batch_size)
+        self._sample = ""
         self._last_step = 0
         self._since_best = 0
         self._best_weights: dict[str, Any] | None = None
@@ -43,19 +49,32 @@ class Validator:
     def out_of_patience(self) -> bool:
         return self._config.patience is not None and self._since_best >= self._config.patience
 
-    def validate(self) -> Scores:
-        trainer, config = self._trainer, self._config
+    def validate(self) -> AnyScores:
+        trainer = self._trainer
         randomness = random_state(trainer.model.device)
         trainer.model.eval()
         with trainer.methods.evaluating():
-            scores = score(
-                self._runtime, self._store, config.context, None, self._max_tokens, False, config.batch_size
-            )
+            scores = trainer.parallel.evaluated(self._score)
         restore_random_state(randomness, trainer.model.device)
         self._last_step = trainer.clock.step
-        if trainer.methods.settled:
-            self._judge(scores.loss)
+        loss = trainer.parallel.group.gather(scores.loss)[0]  # Devices may differ in the last digit.
+        # A discriminator's loss rises as its generator improves, so there the last model is the best.
+        if trainer.methods.settled and self._runtime.task != "replaced":
+            self._judge(loss)
+        trainer.parallel.group.wait()  # No worker may change shared weights while they are copied.
         return scores
+
+    def _score(self, group: Group) -> AnyScores:
+        if self._runtime.task == "replaced":
+            self._sample = sample_of(self._runtime, self._scorer).continuation
+        return replace(self._scorer, group=group)(self._runtime)
+
+    def describe(self, scores: AnyScores) -> str:
+        line = f"validation loss {scores.loss:.4f}"
+        if isinstance(scores, DetectionScores):
+            line += f", AUC {scores.auc:.3f}, recall {scores.recall:.1%}, generator's loss {scores.generator_loss:.3f}"
+            return f"{line}\n  {' '.join(self._sample.split())}"
+        return line
 
     def _judge(self, loss: float) -> None:
         if not math.isfinite(loss) or (self.best_loss is not None and loss >= self.best_loss):

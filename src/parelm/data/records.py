@@ -1,0 +1,143 @@
+"""Reads data that comes as separate examples: lines, pairs, and shards that already hold ids."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from parelm.core.errors import UserError
+from parelm.data.decoding import as_lines, content_suffix
+from parelm.data.documents import USUAL_TEXT_FIELDS, read_documents
+from parelm.data.reading import Reading
+from parelm.data.rows import (
+    ROW_SUFFIXES,
+    SHARD_SUFFIXES,
+    TABLE_SUFFIXES,
+    Row,
+    checked_text,
+    choose_field,
+    read_rows,
+    table_cells,
+)
+
+_USUAL_SOURCES = ("x", "source", "src", "input", "input_ids")
+_USUAL_TARGETS = ("y", "target", "tgt", "output", "labels")
+_KEYED_SUFFIXES = tuple(each for each in (*ROW_SUFFIXES, *SHARD_SUFFIXES) if each not in TABLE_SUFFIXES)
+
+
+class Record(NamedTuple):
+    """Both parts are text, or both are lists of ids."""
+
+    place: str
+    source: Any
+    target: Any = None
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and set(map(type, value)) == {int}
+
+
+def holds_ids(path: Path, reading: Reading) -> bool:
+    """By its first record. One that has text too is read as text, unless `source_field` names the ids."""
+    if reading.reader or reading.text_field or content_suffix(path) not in _KEYED_SUFFIXES:
+        return False
+    try:
+        first = next(read_rows(path), None)
+    except UserError:
+        if content_suffix(path) == ".json":  # It is no shard, and the reader of documents says what to do.
+            return False
+        raise
+    if first is None or not isinstance(first.content, dict):
+        return False
+    content = _flattened(first)
+    fields = list(content)
+    if reading.source_field is None and choose_field(fields, None, USUAL_TEXT_FIELDS, first.place):
+        return False
+    field = choose_field(fields, reading.source_field, _USUAL_SOURCES, first.place)
+    return field is not None and _is_ids(content[field])
+
+
+def read_records(path: Path, reading: Reading) -> Iterator[Record]:
+    if holds_ids(path, reading):
+        return _id_records(path, reading)
+    if reading.layout == "pairs":
+        return _pairs(path, reading)
+    return map(_halved, _lines(path, reading)) if reading.layout == "halves" else _lines(path, reading)
+
+
+def _flattened(row: Row) -> dict[str, Any]:
+    """A pair may also lie one level down, as in {"translation": {"en": ..., "de": ...}}."""
+    content = row.content if isinstance(row.content, dict) else {}
+    for inner in [each for each in content.values() if isinstance(each, dict)]:
+        content = inner | content
+    return content
+
+
+def _fields_of(row: Row, reading: Reading, needs_target: bool) -> tuple[Any, Any]:
+    content = _flattened(row)
+    source = choose_field(list(content), reading.source_field, _USUAL_SOURCES, row.place)
+    target = choose_field(list(content), reading.target_field, _USUAL_TARGETS, row.place)
+    if source is None or (needs_target and target is None):
+        raise UserError(
+            f"{row.place}: cannot tell which of the fields {list(content)[:12]} hold the source and the "
+            "target. Name them with data.source_field and data.target_field."
+        )
+    return content[source], None if target is None else content[target]
+
+
+def _id_records(path: Path, reading: Reading) -> Iterator[Record]:
+    for row in read_rows(path):
+        source, target = _fields_of(row, reading, reading.is_paired)
+        if not _is_ids(source) or not (target is None or _is_ids(target)):
+            raise UserError(f"{row.place} does not hold lists of token ids, as the first does. Correct it.")
+        yield Record(row.place, source, target)
+
+
+def _lines(path: Path, reading: Reading) -> Iterator[Record]:
+    lines = itertools.chain.from_iterable(
+        map(as_lines, read_documents(path, reading.text_field, reading.reader))
+    )
+    for number, line in enumerate(lines, start=1):
+        if line.strip():
+            yield Record(f"{path}, line {number}", line.strip())
+
+
+def _halved(line: Record) -> Record:
+    words = line.source.split()
+    return Record(line.place, " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :]))
+
+
+def _pairs(path: Path, reading: Reading) -> Iterator[Record]:
+    if reading.reader is not None:
+        for number, pair in enumerate(reading.reader.read(path), start=1):
+            if isinstance(pair, str) or [type(each) for each in pair] != [str, str]:
+                raise UserError(f"{reading.reader.kind} gave {pair!r:.60} for {path}, and not two strings.")
+            yield Record(f"{path}, pair {number}", *pair)
+        return
+    for row in read_rows(path) if content_suffix(path) in _KEYED_SUFFIXES else _columns(path, reading):
+        source, target = _fields_of(row, reading, needs_target=True)
+        yield Record(
+            row.place,
+            checked_text(source, row.place, "data.source_field").strip(),
+            checked_text(target, row.place, "data.target_field").strip(),
+        )
+
+
+def _columns(path: Path, reading: Reading) -> Iterator[Row]:
+    """The first row is a header if it has the fields' names. Otherwise the columns are named 1, 2 and so on."""
+    rows = table_cells(path, tabs_first=True)
+    for place, first in itertools.islice(rows, 1):
+        named = reading.source_field or reading.target_field
+        if (named and not named.isdecimal()) or all(
+            choose_field(first, None, usual, place) for usual in (_USUAL_SOURCES, _USUAL_TARGETS)
+        ):
+            names, body = first, rows
+        elif named or len(first) == 2:
+            names = [str(number + 1) for number in range(len(first))] if named else ["source", "target"]
+            body = itertools.chain([Row(place, first)], rows)
+        else:
+            raise UserError(
+                f"{place} has {len(first)} column(s), and a pair is a source, a tab and a target. Choose two "
+                "by name or number with data.source_field and data.target_field, or set data.layout=halves."
+            )
+        yield from (Row(place, dict(zip(names, cells, strict=True))) for place, cells in body)

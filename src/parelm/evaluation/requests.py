@@ -1,0 +1,72 @@
+"""`eval`: from a model's name and a path to its scores."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from parelm.core.config import Config
+from parelm.core.errors import UserError
+from parelm.data.batch import MODEL_NOUNS
+from parelm.data.examples import Store, write_split
+from parelm.data.prepared import Prepared, open_prepared
+from parelm.data.reading import Reading
+from parelm.data.splits import find_scoring_split
+from parelm.data.store import TokenStore, Writing
+from parelm.data.tokenizer import Tokenizer
+from parelm.evaluation.beam_search import BEAMS
+from parelm.evaluation.opening import ModelSource, open_runtime
+from parelm.evaluation.runtime import Runtime
+from parelm.evaluation.scoring import check_windows, score
+from parelm.evaluation.task_scores import AnyScores, Scorer
+
+
+class ScoringRequest(Config):
+    reading: Reading
+    context: int | None
+    stride: int | None
+    max_tokens: int | None
+    separate_windows: bool
+    batch_size: int | None
+    beams: PositiveInt | None
+
+
+def score_data(model: ModelSource, data: str, device: str, request: ScoringRequest) -> AnyScores:
+    source = open_prepared(data) or find_scoring_split(data, request.reading)
+    runtime = open_runtime(model, device)
+    context = runtime.context if request.context is None else request.context
+    check_windows(runtime, context, request.stride, request.separate_windows)
+    if request.beams is not None and runtime.task != "seq2seq":
+        raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which has no use for beams. Leave them out.")
+    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+        if isinstance(source, Prepared):
+            store = _held_out(source, runtime)
+        else:
+            if runtime.task == "seq2seq" and source.reading.layout is None:
+                source = replace(source, reading=source.reading.model_copy(update={"layout": "pairs"}))
+            writing = Writing(enough_tokens=request.max_tokens)
+            store = write_split(Path(scratch) / "tokens", source, runtime.codec, context, writing)
+        if runtime.task == "causal" and isinstance(store, TokenStore):
+            windows = request.stride, request.max_tokens, request.separate_windows
+            return score(runtime, store, context, *windows, request.batch_size)
+        if request.stride is not None or request.separate_windows:
+            raise UserError(
+                "A stride and separate windows are for a causal model on running text. Leave them out."
+            )
+        tokenizer = source.tokenizer if isinstance(source, Prepared) else runtime.codec
+        tokenizer = runtime.codec if isinstance(runtime.codec, Tokenizer) else tokenizer
+        assert isinstance(tokenizer, Tokenizer)
+        return Scorer(
+            store, tokenizer, context, request.max_tokens, request.batch_size, request.beams or BEAMS
+        )(runtime)
+
+
+def _held_out(prepared: Prepared, runtime: Runtime) -> Store:
+    """The model may have further special tokens, such as a mask."""
+    ours, theirs = prepared.tokenizer.token_bytes, runtime.codec.token_bytes
+    if ours != theirs[: len(ours)] or any(theirs[len(ours) :]):
+        raise UserError(
+            f"{prepared.folder} was prepared with another tokenizer than the model's. Give the text."
+        )
+    return prepared.stores.get("test") or prepared.stores["valid"]

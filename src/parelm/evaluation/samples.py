@@ -1,0 +1,71 @@
+"""A model at work on the start of some held-out data, as text for a person to read."""
+
+from typing import NamedTuple
+
+import torch
+
+from parelm.data.batch import IGNORED
+from parelm.data.examples import ExampleStore
+from parelm.evaluation.beam_search import BEAMS
+from parelm.evaluation.generation import Sampling, generate_text
+from parelm.evaluation.runtime import Runtime
+from parelm.evaluation.task_scores import Scorer, electra_of
+from parelm.models.electra import Electra
+
+_PROMPT_TOKENS = 12
+_SHOWN_TOKENS = 64
+_SAMPLING = Sampling(max_tokens=80, seed=0)
+
+
+class Sample(NamedTuple):
+    prompt: str
+    continuation: str
+
+
+def sample_of(runtime: Runtime, scorer: Scorer, electra: Electra | None = None) -> Sample:
+    store, tokenizer = scorer.store, scorer.tokenizer
+    if runtime.task == "replaced":
+        return Sample("", _verdicts(runtime, scorer, electra or electra_of(runtime)))
+    if runtime.task == "masked":
+        return Sample("", _guesses(runtime, scorer))
+    ids = store.columns[0][0] if isinstance(store, ExampleStore) else store.ids[:_PROMPT_TOKENS]
+    if runtime.task == "seq2seq":
+        return Sample(f"{tokenizer.decode(ids.tolist()).strip()}\n", scorer.decoded(runtime, 1, BEAMS)[0][0])
+    prompt = tokenizer.decode(ids[: min(_PROMPT_TOKENS, runtime.context)].tolist())
+    return Sample(prompt, "".join(generate_text(runtime, prompt, _SAMPLING)))
+
+
+def _guesses(runtime: Runtime, scorer: Scorer) -> str:
+    row, decode = scorer.opening(runtime, 1), scorer.tokenizer.decode
+    guesses, parts = iter(runtime.predictions(row).argmax(1).tolist()), []
+    for shown, wanted in zip(row.inputs[0, :_SHOWN_TOKENS].tolist(), row.targets[0].tolist(), strict=False):
+        if wanted == IGNORED:
+            parts.append(decode([shown]))
+        elif (guess := next(guesses)) == wanted:
+            parts.append(f"[{decode([guess])}: right]")
+        else:
+            parts.append(f"[{decode([guess])} for{_spaced(decode([wanted]))}]")
+    return "".join(parts).strip()
+
+
+def _verdicts(runtime: Runtime, scorer: Scorer, electra: Electra) -> str:
+    masked, decode = scorer.opening(runtime, 1), scorer.tokenizer.decode
+    row = electra.replaced(masked.to(electra.device)).to(torch.device("cpu"))
+    columns = (
+        row.inputs[0, :_SHOWN_TOKENS],
+        masked.targets[0],
+        row.targets[0],
+        runtime.predictions(row).argmax(1),
+    )
+    parts = []
+    for shown, original, replaced, flagged in zip(*(column.tolist() for column in columns), strict=False):
+        if replaced:
+            verdict = "caught" if flagged else "missed"
+            parts.append(f"[{decode([shown])} for{_spaced(decode([original]))}: {verdict}]")
+        else:
+            parts.append(f"[{decode([shown])}: false alarm]" if flagged else decode([shown]))
+    return "".join(parts).strip()
+
+
+def _spaced(token: str) -> str:
+    return f" {token.strip()}"

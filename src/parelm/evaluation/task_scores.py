@@ -1,0 +1,212 @@
+"""Scores for every task: masked tokens, replaced tokens, targets, and next tokens in separate lines."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parelm.core.errors import UserError
+from parelm.core.group import ALONE, Group
+from parelm.data.batch import IGNORED, Batch
+from parelm.data.batching import Batcher
+from parelm.data.examples import ExampleStore, Store
+from parelm.data.masking import require_mask_token
+from parelm.data.pairs import Framing
+from parelm.data.store import TokenStore
+from parelm.data.tokenizer import Tokenizer
+from parelm.evaluation.beam_search import beam_search
+from parelm.evaluation.runtime import Runtime, TorchRuntime
+from parelm.evaluation.scoring import BATCH_TOKENS, Scores, check_windows, perplexity_of, score
+from parelm.models.electra import Electra
+from parelm.models.folder import Bundle
+
+_SOURCES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class MaskedScores:
+    """Of the positions that show the mask token."""
+
+    loss: float
+    perplexity: float
+    accuracy: float
+    tokens: int
+    context: int
+
+
+@dataclass(frozen=True)
+class DetectionScores:
+    loss: float  # The discriminator's, a position.
+    accuracy: float
+    recall: float  # The share of replaced tokens that it caught.
+    precision: float
+    auc: float
+    replaced: float  # The share of tokens that were.
+    generator_loss: float  # As a masked model's loss.
+    tokens: int
+    context: int
+
+
+@dataclass(frozen=True)
+class TargetScores:
+    loss: float  # Of the reference targets, a token.
+    perplexity: float
+    tokens: int
+    pairs: int
+    bleu: float | None = None  # None where nothing was decoded, as in validation.
+    chrf: float | None = None
+    beams: int | None = None
+
+
+AnyScores = Scores | MaskedScores | DetectionScores | TargetScores
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores any model of a task on one store. Masks and draws are fixed, so all models meet the same."""
+
+    store: Store
+    tokenizer: Tokenizer
+    context: int
+    max_tokens: int | None = None
+    batch_size: int | None = None
+    beams: int | None = None  # With these, targets are also decoded and compared with their references.
+    group: Group = ALONE
+
+    def __call__(self, runtime: Runtime, electra: Electra | None = None) -> AnyScores:
+        """A discriminator in a file needs the `electra` model whose generator replaces tokens."""
+        if runtime.task == "causal" and isinstance(self.store, TokenStore):
+            return score(
+                runtime, self.store, self.context, None, self.max_tokens, False, self.batch_size, self.group
+            )
+        check_windows(runtime, self.context, None, False)
+        check_lengths(self.store, runtime.max_context)
+        if runtime.task == "replaced":
+            return self._detection(runtime, electra or electra_of(runtime))
+        if runtime.task == "masked":
+            losses, right = self._over_batches(runtime, lambda batch: self._at_masks(runtime, batch))
+            loss = _mean(losses)
+            return MaskedScores(loss, perplexity_of(loss), _mean(right), len(losses), self.context)
+        return self._lines(runtime) if runtime.task == "causal" else self._targets(runtime)
+
+    def opening(self, runtime: Runtime, tokens: int) -> Batch:
+        """The first batch, of about so many tokens."""
+        batcher = Batcher(runtime.task, self.store, self.tokenizer)
+        return batcher.for_scoring(batcher.scoring_units(self.context, tokens), self.context)
+
+    def _over_batches(self, runtime: Runtime, work: Callable[[Batch], tuple[Tensor, ...]]) -> list[Tensor]:
+        batcher = Batcher(runtime.task, self.store, self.tokenizer)
+        units = batcher.scoring_units(self.context, self.max_tokens)
+        longest = self.store.longest if isinstance(self.store, ExampleStore) else self.context
+        rows = self.batch_size or max(1, BATCH_TOKENS // longest)
+        results = self.group.divided(
+            lambda start: work(batcher.for_scoring(units[start : start + rows], self.context)),
+            range(0, len(units), rows),
+        )
+        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    def _at_masks(self, runtime: Runtime, batch: Batch) -> tuple[Tensor, Tensor]:
+        shown = batch.inputs == require_mask_token(self.tokenizer)
+        return _losses_and_hits(runtime, replace(batch, targets=batch.targets.masked_fill(~shown, IGNORED)))
+
+    def _detection(self, runtime: Runtime, electra: Electra) -> DetectionScores:
+        generator = TorchRuntime(Bundle(electra.generator, self.tokenizer, self.context))
+
+        def work(batch: Batch) -> tuple[Tensor, ...]:
+            shown = electra.replaced(batch.to(electra.device)).to(torch.device("cpu"))
+            labels = shown.targets[shown.targets != IGNORED]
+            return runtime.predictions(shown), labels, self._at_masks(generator, batch)[0]
+
+        log_probs, labels, generator_losses = self._over_batches(runtime, work)
+        odds, replaced = log_probs[:, 1] - log_probs[:, 0], labels == 1
+        return DetectionScores(
+            loss=_mean(-log_probs.gather(1, labels[:, None])),
+            accuracy=_mean((odds > 0) == replaced),
+            recall=_mean(odds[replaced] > 0),
+            precision=_mean(replaced[odds > 0]) if (odds > 0).any() else 0.0,
+            auc=area_under_curve(odds[replaced], odds[~replaced]),
+            replaced=_mean(replaced),
+            generator_loss=_mean(generator_losses),
+            tokens=len(labels),
+            context=self.context,
+        )
+
+    def _lines(self, runtime: Runtime) -> Scores:
+        def work(batch: Batch) -> tuple[Tensor, Tensor]:
+            scored = batch.targets != IGNORED
+            return runtime.losses(batch.inputs, batch.targets.clamp_min(0))[0][scored], batch.targets[scored]
+
+        losses, targets = self._over_batches(runtime, work)
+        size = max(1, np.take([len(each) for each in self.tokenizer.token_bytes], targets.numpy()).sum())
+        loss = _mean(losses)
+        bits = loss * len(losses) / math.log(2) / float(size)
+        return Scores(loss, perplexity_of(loss), bits, len(losses), self.context, self.context)
+
+    def _targets(self, runtime: Runtime) -> TargetScores:
+        losses, _ = self._over_batches(runtime, lambda batch: _losses_and_hits(runtime, batch))
+        pairs = len(
+            Batcher("seq2seq", self.store, self.tokenizer).scoring_units(self.context, self.max_tokens)
+        )
+        scores = TargetScores(_mean(losses), perplexity_of(_mean(losses)), len(losses), pairs)
+        if self.beams is None:
+            return scores
+        import sacrebleu
+
+        found, references = self.decoded(runtime, pairs, self.beams)
+        bleu = sacrebleu.BLEU(force=True).corpus_score(found, [references]).score
+        return replace(
+            scores, bleu=bleu, chrf=sacrebleu.corpus_chrf(found, [references]).score, beams=self.beams
+        )
+
+    def decoded(self, runtime: Runtime, pairs: int, beams: int) -> tuple[list[str], list[str]]:
+        """The model's targets for the first sources, and the references."""
+        assert isinstance(self.store, ExampleStore)
+        (sources, targets), framing = self.store.columns, Framing(self.tokenizer, self.context)
+        order, found = np.argsort(sources.lengths[:pairs], kind="stable").tolist(), [""] * pairs
+        longest = min(framing.target_length, 2 * self.store.longest)  # Ends a model that repeats itself.
+        for start in range(0, pairs, _SOURCES_AT_ONCE):
+            numbers = order[start : start + _SOURCES_AT_ONCE]
+            paths = beam_search(
+                runtime, [sources[number].tolist() for number in numbers], framing, longest, beams
+            )
+            for number, path in zip(numbers, paths, strict=True):
+                found[number] = self.tokenizer.decode(path).strip()
+        stored = (self.tokenizer.decode(targets[number].tolist()).strip() for number in range(pairs))
+        references = itertools.islice(self.store.references() or stored, pairs)
+        return found, list(map(str.lower, references) if self.tokenizer.lowercases else references)
+
+
+def check_lengths(store: Store, max_context: int | None) -> None:
+    if isinstance(store, ExampleStore) and max_context is not None and store.longest > max_context:
+        raise UserError(
+            f"The data has an example of {store.longest} tokens, and the model has only {max_context} "
+            "positions. Raise the model's max_length, or lower the lengths in data.pairs."
+        )
+
+
+def electra_of(runtime: Runtime) -> Electra:
+    if not (isinstance(runtime, TorchRuntime) and isinstance(runtime.model, Electra)):
+        raise UserError(
+            "This file holds a discriminator and no generator to test it against. Score its folder."
+        )
+    return runtime.model
+
+
+def area_under_curve(positives: Tensor, negatives: Tensor) -> float:
+    """The chance that a positive scores above a negative. A tie counts half."""
+    ranked = negatives.sort().values
+    below = torch.searchsorted(ranked, positives) + torch.searchsorted(ranked, positives, right=True)
+    return _mean(below) / 2 / len(negatives) if len(negatives) else math.nan
+
+
+def _losses_and_hits(runtime: Runtime, batch: Batch) -> tuple[Tensor, Tensor]:
+    log_probs, wanted = runtime.predictions(batch), batch.targets[batch.targets != IGNORED]
+    return -log_probs.gather(1, wanted[:, None])[:, 0], log_probs.argmax(1) == wanted
+
+
+def _mean(values: Tensor) -> float:
+    return float(values.double().mean())

@@ -1,0 +1,74 @@
+"""The inputs and the logits of each task's ONNX graph."""
+
+from typing import Any
+
+from parelm.exporters.onnx_graph import INT64, Value
+from parelm.exporters.onnx_layers import LayerWriter
+from parelm.exporters.onnx_options import StackWriter
+from parelm.exporters.onnx_pretrained import before_encoder_head, encoder_hidden, t5_hidden
+from parelm.exporters.onnx_stateful import stateful_log_probs
+from parelm.exporters.onnx_transformers import transformer_logits
+from parelm.models.adaptive import AdaptiveModel
+from parelm.models.base import LanguageModel
+from parelm.models.electra import Electra
+from parelm.models.transformer import Transformer
+
+
+def write_graph(writer: LayerWriter, model: LanguageModel) -> None:
+    graphs = {"causal": _causal, "masked": _encoder, "replaced": _encoder, "seq2seq": _encoder_decoder}
+    writer.graph.output("logits", *graphs[model.task](writer, model))
+
+
+def _through_head(writer: LayerWriter, model: Any, hidden: Value) -> Value:
+    head = model.head if isinstance(model, Transformer) else model.output_layer
+    assert head is not None
+    return writer.product(hidden, head.weight, head.bias)
+
+
+def _causal(writer: LayerWriter, model: Any) -> tuple[Value, list[int | str]]:
+    ids = writer.graph.input("input_ids", [1, "length"], INT64)
+    wanted = writer.graph.input("logits_to_keep", [1], INT64)
+
+    def last(hidden: Value) -> Value:
+        return hidden.sliced(1, wanted("Neg"))
+
+    if isinstance(model, AdaptiveModel):
+        logits = stateful_log_probs(writer, model, ids, last)
+    elif isinstance(model, Transformer) and model.config.unlike_llama:
+        logits = _through_head(writer, model, last(StackWriter(writer, model, ids).hidden()))
+    else:
+        logits = transformer_logits(writer, model, ids, last)
+    return logits, [1, "kept", model.vocab_size]
+
+
+def _encoder(writer: LayerWriter, model: Any) -> tuple[Value, list[int | str]]:
+    ids, mask, wanted = (
+        writer.graph.input(name, ["rows", "length"], INT64)
+        for name in ("input_ids", "attention_mask", "wanted")
+    )
+    own = isinstance(model, Transformer)
+    hidden = (
+        StackWriter(writer, model, ids, mask).hidden() if own else encoder_hidden(writer, model, ids, mask)
+    )
+    hidden = hidden("Flatten", axis=2)("Compress", wanted("Greater", 0)("Reshape", [-1]), axis=0)
+    if isinstance(model, Electra):
+        for quantizer in model.generator.modules():  # The file holds the discriminator alone.
+            writer.unwritten_quantizers.pop(quantizer, None)
+        return hidden @ model.detector[:, None] + model.detector_bias, ["predicted", 1]
+    hidden = hidden if own else before_encoder_head(writer, model, hidden)
+    return _through_head(writer, model, hidden), ["predicted", model.vocab_size]
+
+
+def _encoder_decoder(writer: LayerWriter, model: Any) -> tuple[Value, list[int | str]]:
+    """After the first call `source_ids` is empty, so the encoder has no work, and the cache stands in for it."""
+    source_ids = writer.graph.input("source_ids", ["rows", "new_source"], INT64)
+    source_mask = writer.graph.input("source_mask", ["rows", "source"], INT64)
+    ids = writer.graph.input("input_ids", ["rows", "length"], INT64)
+    new_mask = source_mask.sliced(1, 0, source_ids.size(1))
+    if isinstance(model, Transformer):
+        encoder: Any = model.encoder
+        states = StackWriter(writer, encoder, source_ids, new_mask).hidden()
+        hidden = StackWriter(writer, model, ids, rows="rows").hidden(states, source_mask)
+    else:
+        hidden = t5_hidden(writer, model, ids, source_ids, new_mask, source_mask)
+    return _through_head(writer, model, hidden), ["rows", "length", model.vocab_size]

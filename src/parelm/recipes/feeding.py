@@ -1,0 +1,67 @@
+"""The batches of one stage: for training, for calibration, and for methods that search."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from parelm.compression.base import MethodSetting
+from parelm.core.clock import Clock
+from parelm.core.errors import UserError
+from parelm.data.batch import Batch, reads_masks
+from parelm.data.batching import Batcher, in_reading_order
+from parelm.data.examples import ExampleStore
+from parelm.data.store import TokenStore
+from parelm.data.streams import STREAMS, Examples, Opening, Sampling, Stream
+from parelm.models.base import LanguageModel
+from parelm.models.electra import Electra
+from parelm.recipes.corpus import Corpus
+from parelm.training.config import TrainingConfig
+
+_CALIBRATION_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Feeder:
+    stage: TrainingConfig
+    model: LanguageModel
+    corpus: Corpus
+    context: int
+
+    def stream(self, seed: int) -> Stream:
+        carries = self.model.carries_state and isinstance(self.corpus.train, TokenStore)
+        # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
+        sampling = self.stage.sampling or ("contiguous" if carries else "windows")
+        return self._stream(sampling, self.stage.batch_size, seed)
+
+    def _stream(self, sampling: Sampling, rows: int, seed: int) -> Stream:
+        train, tokenizer, task = self.corpus.train, self.corpus.tokenizer, self.model.task
+        batcher = Batcher(task, train, tokenizer, self.stage.masking)
+        if (task != "causal" or isinstance(train, ExampleStore)) and (
+            sampling == "contiguous" or self.stage.fresh_starts
+        ):
+            raise UserError(
+                "Contiguous sampling and fresh_starts are for causal models on running text. Drop them."
+            )
+        if isinstance(train, ExampleStore):
+            return Examples(train, batcher, rows, seed, at_random=sampling == "random")
+        length = batcher.window_length(self.context) if reads_masks(task) else self.context
+        stream = STREAMS[sampling](train.ids, length, rows, seed)
+        stream.opening = Opening(tokenizer.start_id, self.stage.fresh_starts)
+        stream.batcher = batcher if reads_masks(task) else None
+        return stream
+
+    def method_setting(self, clock: Clock, seed: int) -> MethodSetting:
+        train, valid, model = self.corpus.train, self.corpus.held_out["valid"], self.model
+        length = self.context if isinstance(train, TokenStore) else max(1, len(train) // train.count)
+
+        def held_out() -> Iterator[Batch]:
+            assert isinstance(valid, TokenStore)
+            return (batch.to(model.device) for batch in in_reading_order(valid.ids, self.context))
+
+        def drawn(tokens: int) -> Iterator[Batch]:
+            rows = max(1, min(tokens, _CALIBRATION_BATCH_TOKENS) // length)
+            stream = self._stream("random", rows, seed)
+            batches = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))
+            return map(model.replaced, batches) if isinstance(model, Electra) else batches
+
+        return MethodSetting(clock, held_out if isinstance(valid, TokenStore) else None, drawn)

@@ -1,0 +1,30 @@
+"""`prepare`: tokenizes once, into shards that any number of runs can read."""
+
+import os
+from pathlib import Path
+
+from parelm.core.errors import UserError
+from parelm.core.files import atomic
+from parelm.data.prepared import HEADER, PREPARED_FORMAT, Prepared, open_prepared
+from parelm.data.store import Writing
+from parelm.recipes.corpus import Sources
+from parelm.recipes.schema import Recipe
+
+_MOST_WORKERS = 8  # The tokenizer has threads of its own, so these only keep it fed.
+
+
+def prepare_shards(recipe: Recipe, out: Path, workers: int | None, shard_bytes: int) -> Prepared:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Name a new folder, or delete that one.")
+    sources = Sources(recipe)
+    if sources.prepared is not None:
+        raise UserError(
+            f"{sources.prepared.folder} is prepared already. Give it to `parelm train` as --data."
+        )
+    writing = Writing(min(_MOST_WORKERS, os.cpu_count() or 1) if workers is None else workers, shard_bytes)
+    with atomic(out) as draft:
+        sources.tokenize(draft, writing)
+        PREPARED_FORMAT.write(draft / HEADER, {"splits": list(sources.splits)})
+    prepared = open_prepared(out)
+    assert prepared is not None
+    return prepared

@@ -1,0 +1,53 @@
+"""Chooses how a stage is shared, and refuses the pairings that cannot work."""
+
+import torch
+
+from parelm.core.errors import UserError
+from parelm.core.group import Group
+from parelm.models.base import LanguageModel
+from parelm.models.record import record_of
+from parelm.training.config import TrainingConfig
+from parelm.training.data_parallel import Replicated, Sharded
+from parelm.training.hogwild import Hogwild
+from parelm.training.parallel import Parallel, ParallelConfig
+
+
+def check_parallel(
+    config: ParallelConfig, processes: int, stage: TrainingConfig, model: LanguageModel
+) -> None:
+    """`model` is as the stage finds it."""
+    if processes == 1 or stage.steps == 0:
+        return
+    if stage.batch_size < processes:
+        raise UserError(
+            f"batch_size is {stage.batch_size}, and is divided among {processes} processes. Raise it to at "
+            "least that, lowering accumulation to match."
+        )
+    if config.kind == "hogwild":
+        for name in [method.kind for method in stage.methods] + ["quantization"] * bool(
+            record_of(model).quantized
+        ):
+            raise UserError(f"Hogwild's workers would undo each other's {name}. Set parallel.kind=ddp.")
+    if config.kind == "fsdp":
+        for method in stage.methods:
+            if not method.works_sharded():
+                raise UserError(
+                    f"{method.kind} needs the whole model on one device, as it is set. Set parallel.kind=ddp, "
+                    "or give it a stage of 0 steps."
+                )
+        if model.skips_parameters or any(each.ndim == 0 for each in model.parameters()):
+            raise UserError(
+                "FSDP needs every batch to use every parameter, and none to be a lone number, which rules out "
+                "layer_drop, an adaptive softmax and a neural cache. Set parallel.kind=ddp."
+            )
+
+
+def share_stage(
+    config: ParallelConfig, stage: TrainingConfig, model: LanguageModel, group: Group, device: torch.device
+) -> Parallel:
+    """Puts the model on the device, or its share of it."""
+    if group.size == 1 or stage.steps == 0:
+        return Parallel(model.to(device), group)
+    if config.kind == "fsdp":
+        return Sharded(model, group, device)
+    return (Hogwild if config.kind == "hogwild" else Replicated)(model.to(device), group)
