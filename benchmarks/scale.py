@@ -1,0 +1,103 @@
+"""Two processes against one, on WikiText-2: their speed, their gradients, and a worker that is killed."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import parelm
+from parelm.recipes.loading import load_recipe
+
+from targets import arguments, at_least, at_most, finish
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support import nodes, ranks, tiny
+
+UPDATES, ROWS = 200, 16
+QUIET = {
+    "validation": {"every": "100%", "max_tokens": 4096},
+    "report": {"max_tokens": 32_768, "speed": False},
+}
+PRUNING = [{"kind": "gradual_magnitude", "sparsity": 0.5, "end": "80%"}]
+
+
+def recipe(kind: str, processes: int, **settings: object) -> dict:
+    overrides = QUIET | settings | {"parallel": {"kind": kind, "processes": processes}, "precision": "fp32"}
+    return load_recipe("hogwild", overrides.items()).model_dump(mode="json")
+
+
+def speed(shards: Path, out: Path) -> list[bool]:
+    """Every process has one thread and 16 rows, and every run makes as many updates."""
+    plans = {
+        "one": recipe("ddp", 1, steps=UPDATES, batch_size=ROWS),
+        "hogwild": recipe("hogwild", 2, steps=UPDATES // 2, batch_size=2 * ROWS),
+        "ddp": recipe("ddp", 2, steps=UPDATES, batch_size=2 * ROWS),
+    }
+    rates = {}
+    for name, plan in plans.items():
+        torch.set_num_threads(plan["parallel"]["processes"])
+        (row,) = parelm.train(plan, data=shards, out=out / name).report["stages"]
+        rates[name] = row["training"]["tokens"] / row["training"]["seconds"]
+        print(
+            f"{name}: {rates[name]:,.0f} tokens/s; validation loss {row['valid']['loss']:.3f} after {UPDATES} updates"
+        )
+    return [
+        at_least(f"{name}: times one process", rates[name] / rates["one"], 1.6) for name in ("hogwild", "ddp")
+    ]
+
+
+def gradients(shards: Path, out: Path) -> list[bool]:
+    """On the first step after 20 of one process, as a new model's gradients are mostly 0."""
+    start = str(
+        parelm.train(recipe("ddp", 1, steps=20, batch_size=ROWS), data=shards, out=out / "start").folder
+    )
+    verdicts = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, pair = Path(scratch), ranks.Ranks(Path(scratch))
+        settings = {"steps": 10, "batch_size": ROWS, "model": start, "methods": PRUNING}
+        expected = ranks.alone(recipe("ddp", 1, **settings), shards, folder / "alone")[0]["gradients"]
+        for kind in ("ddp", "fsdp"):
+            first, second = pair(ranks.watched_run, recipe(kind, 1, **settings), shards, folder / kind)
+            gap = max(
+                float((each - expected[name]).abs().max()) for name, each in first[0]["gradients"].items()
+            )
+            unlike = sum(
+                not tiny.same_tensors(a["masks"], b["masks"]) for a, b in zip(first, second, strict=True)
+            )
+            verdicts.append(
+                at_most(f"{kind}: largest difference in a gradient, in millionths", gap * 1e6, 10)
+            )
+            verdicts.append(at_most(f"{kind}: steps on which the ranks' masks differ", unlike, 0))
+        pair.close()
+    return verdicts
+
+
+def restart(shards: Path, _: Path) -> list[bool]:
+    settings = {"steps": 60, "batch_size": 8, "methods": PRUNING, "model.dropout": 0.1}
+    plan = recipe("ddp", 2, **settings, checkpoint={"every": 20}, logging={"every": 1})
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "recipe.yaml").write_text(json.dumps(plan))
+        command = ["train", folder / "recipe.yaml", "--data", shards, "--out", folder / "killed"]
+        printed = "".join(nodes.run_on_two_nodes(list(map(str, command)), folder / "killed", kill_after=30))
+        print(next(line for line in printed.splitlines() if "resuming from" in line))
+        torch.set_num_threads(2)
+        parelm.train(plan, data=shards, out=folder / "unbroken")
+        ours, theirs = (parelm.load(folder / name).model.state_dict() for name in ("killed", "unbroken"))
+    unlike = sum(int((ours[name] != theirs[name]).sum()) for name in theirs)
+    return [at_most("weights that differ from an unbroken run's", unlike, 0)]
+
+
+def main() -> None:
+    cases = {each.__name__: each for each in (speed, gradients, restart)}
+    args = arguments(__doc__, "scale", list(cases))
+    shards = args.out.absolute() / "shards"
+    if not shards.exists():
+        parelm.prepare(data=args.data / "wikitext-2", out=shards)
+    finish(*[verdict for name in args.cases for verdict in cases[name](shards, args.out.absolute())])
+
+
+if __name__ == "__main__":
+    main()
