@@ -105,7 +105,12 @@ def test_pairs_are_the_same_in_every_form(name, content, fields, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("a\tb\nc\td\te\n", "line 2: it has 3 fields"), ("just text\n", "1 column"), ("a\tb\tc\n", "3 column")],
+    [
+        ("a\tb\nc\td\te\n", "line 2: it has 3 fields"),
+        ("A title\t\na\tb\n", "line 1 has no target"),
+        ("just text\n", "1 column"),
+        ("a\tb\tc\n", "3 column"),
+    ],
 )
 def test_a_line_that_is_no_pair_is_named(content, message, tmp_path):
     (tmp_path / "a.tsv").write_text(content)

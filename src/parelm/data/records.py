@@ -116,11 +116,14 @@ def _pairs(path: Path, reading: Reading) -> Iterator[Record]:
         return
     for row in read_rows(path) if content_suffix(path) in _KEYED_SUFFIXES else _columns(path, reading):
         source, target = _fields_of(row, reading, needs_target=True)
-        yield Record(
-            row.place,
-            checked_text(source, row.place, "data.source_field").strip(),
-            checked_text(target, row.place, "data.target_field").strip(),
-        )
+        source = checked_text(source, row.place, "data.source_field").strip()
+        target = checked_text(target, row.place, "data.target_field").strip()
+        if not (source and target):
+            raise UserError(
+                f"{row.place} has no {'target' if source else 'source'}. Complete the pair, or remove it if it "
+                "is a title or a note."
+            )
+        yield Record(row.place, source, target)
 
 
 def _columns(path: Path, reading: Reading) -> Iterator[Row]:
