@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parelm.api import attach, evaluate, export, generate, load, prepare, shrink, stream, train
+    from parelm.api import adapt, attach, evaluate, export, generate, load, prepare, shrink, stream, train
     from parelm.compression.attachment import Attachment
     from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
     from parelm.core.errors import RunError, UserError
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from parelm.models.weights_file import load_weights, save_weights
     from parelm.objectives.base import Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
     from parelm.recipes.runner import Run
+    from parelm.training.callbacks import Progress
 
 __version__ = "0.2.0"
 
@@ -44,6 +45,7 @@ __all__ = [
     "Output",
     "Phase",
     "Prepared",
+    "Progress",
     "ReaderConfig",
     "Result",
     "Run",
@@ -52,6 +54,7 @@ __all__ = [
     "TargetScores",
     "Term",
     "UserError",
+    "adapt",
     "attach",
     "evaluate",
     "export",
@@ -74,6 +77,7 @@ _HOMES = (
     "models.weights_file",
     "data.reading",
     "evaluation.task_scores",
+    "training.callbacks",
     "api",
 )
 

@@ -26,12 +26,14 @@ from parelm.exporters.exporting import Export, check_export, export_bundle
 from parelm.models.folder import Bundle
 from parelm.models.loading import load_bundle
 from parelm.models.record import record_of
+from parelm.planner.adapting import adaptation_recipe
 from parelm.planner.shrinking import Request, shrink_model
 from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe
 from parelm.recipes.overrides import parse_assignments
 from parelm.recipes.preparing import prepare_shards
 from parelm.recipes.runner import Run, run_recipe
 from parelm.recipes.schema import Recipe
+from parelm.training.callbacks import Callback
 
 _ROUNDED_BITS = {"q8_0": 8, "q4_0": 4}
 _WEIGHT_TYPES = ("f16", "f32", *_ROUNDED_BITS)
@@ -52,10 +54,12 @@ def train(
     steps: int | None = None,
     save_every: int | None = None,
     processes: int | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Run a recipe: a built-in name, a YAML file or a dict. The same call again resumes it.
 
-    `overrides` is `{"optimizer.lr": 1e-3}` or `["optimizer.lr=1e-3"]`. The rest are `parelm train`'s flags.
+    `overrides` is `{"optimizer.lr": 1e-3}` or `["optimizer.lr=1e-3"]`. Each of `callbacks` is shown every step.
+    The rest are `parelm train`'s flags.
     """
     flags = {
         "data.text_field": text_field,
@@ -65,9 +69,29 @@ def train(
         "checkpoint.every": save_every,
         "parallel.processes": processes,
     }
-    return run_recipe(
-        _recipe(recipe, overrides, model, _text_paths(data, valid, test), flags), Path(out).expanduser()
-    )
+    loaded = _recipe(recipe, overrides, model, _text_paths(data, valid, test), flags)
+    return run_recipe(loaded, Path(out).expanduser(), callbacks)
+
+
+def adapt(
+    model: StrPath,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    *,
+    data: StrPath,
+    out: StrPath,
+    valid: StrPath | None = None,
+    test: StrPath | None = None,
+    text_field: str | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+) -> Run:
+    """Fit a copy of a saved model to a few examples. A compressed model keeps its zeros and number formats.
+
+    `overrides` change the recipe that it runs, as for `train`. The same call again resumes it.
+    """
+    folder, text = Path(out).expanduser(), {**_text_paths(data, valid, test), "text_field": text_field}
+    recipe = adaptation_recipe(lasting_name(os.fspath(model)), text, folder)
+    return run_recipe(_recipe(recipe, overrides, None, {}, {"seed": seed, "device": device}), folder)
 
 
 def prepare(

@@ -50,6 +50,16 @@ _STAGES = {
     },
     **{f"model:{kind}": {"model": settings | {"dropout": 0.1}} for kind, settings in tiny.STATEFUL.items()},
     "method:gradual_magnitude": {"methods": [PRUNE]},
+    "method:moving_average": {
+        "methods": ["moving_average", PRUNE, {"kind": "qat", "bits": 4}],
+        "optimizer": {"kind": "muon", "lr": 0.01, "layer_decay": 0.5},
+        "schedule": {"kind": "slanted", "unfreeze": 2, "momentum": {"cool_down": 1, "warm_up": 1}},
+        "clip_value": 0.01,
+    },
+    "method:weight_penalty": {
+        "methods": [{"kind": "weight_penalty", "l1": 1e-3, "l2": 0.01}],
+        "accumulation": 2,
+    },
     "method:qat": {"methods": [PRUNE, {"kind": "qat", "bits": 4}]},
     "objective:distill": {
         "objective": {"kind": "distill", "teacher": "base", "final_weight": 0.1, "hidden_weight": 1},

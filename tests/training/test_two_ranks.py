@@ -30,6 +30,7 @@ NEED_WHOLE_MODELS = (
     *(
         "range_qat",
         "structured",
+        "weight_penalty",
         "distill_top_k",
         "micronet",
         "sru",

@@ -72,6 +72,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": training.demo,
     "train": training.train,
     "shrink": training.shrink,
+    "adapt": training.adapt,
     "eval": using.evaluate,
     "generate": using.generate,
     "export": using.export,

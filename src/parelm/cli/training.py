@@ -1,4 +1,4 @@
-"""The commands that train: demo, train, shrink, prepare and recipes."""
+"""The commands that train: demo, train, shrink, adapt, prepare and recipes."""
 
 import tempfile
 from pathlib import Path
@@ -16,6 +16,9 @@ from parelm.recipes.builtins import builtin_names, builtin_summary, builtin_text
 Steps = Annotated[int | None, typer.Option(help="Fit every stage and its schedules into this many steps.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.context=128.")
+]
+TrainedModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model or run folder, or a Hugging Face name or folder.")
 ]
 Valid = Annotated[str | None, typer.Option(help="The validation text.")]
 Test = Annotated[str | None, typer.Option(help="The test text, scored once at the end.")]
@@ -88,9 +91,7 @@ def train(
 
 
 def shrink(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A model or run folder, or a Hugging Face name or folder.")
-    ],
+    model: TrainedModel,
     data: Annotated[
         str, typer.Option(help="Text like that which it will read: a file, a folder or a quoted glob.")
     ],
@@ -128,6 +129,34 @@ def shrink(
         text_field=text_field,
         seed=seed,
         device=device,
+    )
+    _show(run, as_json)
+
+
+def adapt(
+    model: TrainedModel,
+    data: Annotated[str, typer.Option(help="The examples: a file, a folder or a quoted glob.")],
+    out: Annotated[Path, typer.Option(help="The run folder.")],
+    overrides: Overrides = None,
+    valid: Valid = None,
+    test: Test = None,
+    text_field: TextField = None,
+    seed: Annotated[int | None, typer.Option(help="Seeds the order of the examples and dropout.")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Fit a copy of a model to a few examples. A compressed model stays as small."""
+    reuse_memory()
+    run = parelm.adapt(
+        model,
+        overrides or [],
+        data=data,
+        out=out,
+        seed=seed,
+        device=device,
+        valid=valid,
+        test=test,
+        text_field=text_field,
     )
     _show(run, as_json)
 

@@ -1,6 +1,5 @@
 """Methods on any `nn.Module`, in the user's own training loop."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -21,6 +20,7 @@ from parelm.core.clock import Clock
 from parelm.core.config import Config, parse
 from parelm.core.errors import UserError
 from parelm.core.trees import all_finite
+from parelm.optim.gradients import limit_gradients
 
 
 class _Methods(Config):
@@ -79,7 +79,7 @@ class Attachment:
                 scaler.unscale_(each)
             scaler.update()
         self._stack.mask_gradients()
-        norms = [nn.utils.clip_grad_norm_(self.parameters(), math.inf if clip is None else clip)]
+        norms = [limit_gradients(self.parameters(), clip)]
         for group in groups:
             group.set_rate(self._clock)
             norms.append(group.clip_gradients())

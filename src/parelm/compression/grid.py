@@ -50,6 +50,11 @@ class HoldGrid(Method):
             self._unrounded[weight.name].copy_(weight.parameter.detach())
             self._round(weight)
 
+    def round_in_place(self) -> None:
+        """For weights that are only visiting, such as an average."""
+        for weight in self._weights:
+            self._round(weight)
+
     def finalize(self) -> None:
         self._record.quantized.update({weight.name: self._round(weight) for weight in self._weights})
 

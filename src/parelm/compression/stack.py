@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
 from parelm.compression.grid import HoldGrid
 from parelm.compression.masks import HoldMasks
+from parelm.compression.moving_average import MovingAverage
 from parelm.core.clock import Clock, Span
 from parelm.core.errors import UserError
 from parelm.models.record import record_of
@@ -146,9 +147,15 @@ class MethodStack(Method):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        swapped = False
         with ExitStack() as stack:
             for method in self._methods.values():
                 stack.enter_context(method.evaluating())
+                if swapped and isinstance(method, HoldMasks):  # An average would revive pruned weights.
+                    method.after_step()
+                elif swapped and isinstance(method, HoldGrid):
+                    method.round_in_place()
+                swapped |= isinstance(method, MovingAverage) and method.swapped
             yield
 
     def finalize(self) -> None:

@@ -62,7 +62,7 @@ class Registry(Generic[P]):
 
     def _find(self, kind: str, may_import: bool) -> type[P]:
         if ":" in kind:
-            found = _import_path(kind, may_import)
+            found = import_path(kind, may_import)
         elif kind in self.classes():
             found = self._classes[kind]
         else:
@@ -76,7 +76,7 @@ class Registry(Generic[P]):
         return found
 
 
-def _import_path(path: str, may_import: bool) -> Any:
+def import_path(path: str, may_import: bool = True) -> Any:
     module, _, name = path.partition(":")
     if not may_import and module not in sys.modules:
         raise ValueError(f"'{path}' is defined outside parelm. Import {module} first, if you trust it")

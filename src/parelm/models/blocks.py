@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from parelm.models.weights import count_parameters
+from parelm.models.weights import count_parameters, weights_of
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -21,6 +21,21 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
         if isinstance(each, nn.ModuleList) and "vocabulary" not in name and not name.startswith(aside)
     ]
     return list(max(lists, key=count_parameters, default=[]))
+
+
+def depths_of(model: nn.Module) -> dict[nn.Parameter, int]:
+    """The layers above each parameter. What follows the last block counts with it, and the inputs come last."""
+    blocks = blocks_of(model)
+    depths = {
+        each: len(blocks) - 1 - index for index, block in enumerate(blocks) for each in block.parameters()
+    }
+    looked_up = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
+    past_blocks = False
+    for name, weight in weights_of(model).items():
+        past_blocks |= weight.parameter in depths
+        is_input = not past_blocks or weight.parameter in looked_up or name.startswith("encoder.")
+        depths.setdefault(weight.parameter, len(blocks) if is_input else 0)
+    return depths
 
 
 def every_block(model: nn.Module) -> list[nn.Module]:

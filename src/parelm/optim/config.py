@@ -41,6 +41,7 @@ class OptimizerConfig(KindConfig):
     momentum: ProperFraction = 0.9  # SGD's and Muon's, and Adadelta's ρ.
     nesterov: bool = False
     eps: float = Field(1e-8, gt=0)
+    layer_decay: float = Field(1.0, gt=0, le=1)  # Each layer's rate, relative to that of the one above it.
     groups: Annotated[list[GroupConfig], OneOrMany] = Field(default_factory=list)
 
     def chosen_kind(self, trained: bool) -> OptimizerKind:

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from parelm.core.clock import Clock, Span
+from parelm.core.errors import UserError
 from parelm.core.patterns import select
-from parelm.core.sharding import placed_like, whole
+from parelm.core.sharding import placed_like
 from parelm.optim.config import GroupConfig, OptimizerConfig, OptimizerKind
+from parelm.optim.gradients import limit_gradients
 from parelm.optim.schedules import ScheduleConfig
 
 
@@ -18,6 +19,7 @@ class ParameterGroup:
     """`tables` names the matrices that are looked up by row; Muon leaves those, and vectors, to AdamW.
 
     `starts` names parameters whose schedule, warm-up included, begins later than that of the rest.
+    `depths` counts the layers above each parameter.
     """
 
     def __init__(
@@ -29,13 +31,15 @@ class ParameterGroup:
         *,
         tables: Collection[str] = (),
         starts: Mapping[nn.Parameter, Span] | None = None,
+        depths: Mapping[nn.Parameter, int] | None = None,
+        clip_value: float | None = None,
         trained: bool = False,
         width: int = 1,
     ) -> None:
         self.parameters = parameters
         self.rate = 0.0
         self._schedule = schedule
-        self._clip = clip
+        self._limits = clip, clip_value
         self._width = width
         # Noam's formula holds the whole rate but for a factor, which is usually 1 or 2.
         noam_default = schedule.kind == "noam" and optimizer.lr is None
@@ -44,7 +48,7 @@ class ParameterGroup:
         overrides: dict[str, GroupConfig] = {}
         for group in reversed(optimizer.groups):
             overrides |= dict.fromkeys(select(parameters, group.match, "optimizer.groups"), group)
-        alike: dict[tuple[OptimizerKind, float, float, Span], list[nn.Parameter]] = defaultdict(list)
+        alike: dict[tuple[OptimizerKind, float, float, Span, int], list[nn.Parameter]] = defaultdict(list)
         for name, parameter in parameters.items():
             group = overrides.get(name, GroupConfig(match=[]))
             kind = group.kind or optimizer.chosen_kind(trained)
@@ -53,27 +57,39 @@ class ParameterGroup:
             usual_decay = optimizer.weight_decay if parameter.ndim > 1 else 0.0
             decay = usual_decay if group.weight_decay is None else group.weight_decay
             start = (starts or {}).get(parameter, schedule.start)
-            alike[kind, self._peak_rate if group.lr is None else group.lr, decay, start].append(parameter)
+            depth = (depths or {}).get(parameter, 0)
+            rate = self._peak_rate * optimizer.layer_decay**depth if group.lr is None else group.lr
+            alike[kind, rate, decay, start, depth].append(parameter)
         self.optimizers = [
-            optimizer.build(kind, found, lr, decay) for (kind, lr, decay, _), found in alike.items()
+            optimizer.build(kind, found, lr, decay) for (kind, lr, decay, *_), found in alike.items()
         ]
-        self._schedules = [schedule.model_copy(update={"start": start}) for *_, start in alike]
+        self._schedules = [schedule.model_copy(update={"start": start}) for *_, start, _ in alike]
+        self._depths = [depth for *_, depth in alike]
+        if schedule.momentum and not any(each.defaults.get("momentum") for each in self.optimizers):
+            raise UserError(
+                "schedule.momentum needs an optimizer with momentum. Use sgd or muon, or drop it."
+            )
 
     def set_rate(self, clock: Clock) -> None:
-        self.rate = self._peak_rate * self._schedule.factor(clock, self._width)
-        for optimizer, schedule in zip(self.optimizers, self._schedules, strict=True):
-            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * schedule.factor(clock, self._width)
+        """A layer that is still frozen loses its gradient, so that it counts in no norm."""
+        sizes = self._width, 1 + max(self._depths, default=0)
+        self.rate = self._peak_rate * self._schedule.factor(clock, *sizes)
+        for optimizer, schedule, depth in zip(self.optimizers, self._schedules, self._depths, strict=True):
+            settings = optimizer.param_groups[0]
+            settings["lr"] = optimizer.defaults["lr"] * schedule.factor(clock, *sizes)
+            if schedule.momentum and "momentum" in settings:
+                settings["momentum"] = optimizer.defaults["momentum"] * schedule.momentum.factor(clock)
+            if depth >= self._schedule.open_layers(clock):
+                optimizer.zero_grad()
 
     def clip_gradients(self) -> Tensor:
         """Returns their norm before clipping."""
-        parameters = list(self.parameters.values())
-        gradients = [each.grad for each in parameters if each.grad is not None]
-        norm = whole(torch.nn.utils.get_total_norm(gradients))
-        if self._clip is not None:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self._clip, norm)
-        return norm
+        return limit_gradients(self.parameters.values(), *self._limits)
 
     def step(self) -> None:
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:  # These optimizers keep dense state.
+                parameter.grad = parameter.grad.to_dense()
         for optimizer in self.optimizers:
             if optimizer.param_groups[0]["lr"] > 0:  # One that has not started must not gather momentum.
                 optimizer.step()

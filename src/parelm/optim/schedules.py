@@ -1,16 +1,34 @@
 """Rate schedules: the factor on an optimizer's rate at each step."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import PositiveInt, model_validator
 
 from parelm.core.clock import Clock, Span
-from parelm.core.config import Fraction, KindConfig
+from parelm.core.config import Config, Fraction, KindConfig
+
+_SLANTED_DEFAULTS = {"warmup": "10%", "floor": 1 / 32}
+
+
+class MomentumSchedule(Config):
+    """An inverted triangle: down to a tenth, back up, then constant. It changes once an epoch."""
+
+    cool_down: PositiveInt  # Epochs.
+    warm_up: PositiveInt
+
+    def factor(self, clock: Clock) -> float:
+        epoch = math.floor(clock.step / (clock.steps_per_epoch * clock.span_scale) + 1e-9)
+        depth = (
+            epoch / self.cool_down if epoch <= self.cool_down else 1 - (epoch - self.cool_down) / self.warm_up
+        )
+        return 1 - 0.9 * max(0.0, depth)
 
 
 class ScheduleConfig(KindConfig):
-    kind: Literal["constant", "cosine", "linear", "exponential", "inverse_time", "inverse_root", "noam"] = (
-        "linear"
-    )
+    kind: Literal[
+        "constant", "cosine", "linear", "exponential", "inverse_time", "inverse_root", "noam", "slanted"
+    ] = "linear"
     warmup: Span = "5%"
     start: Span = 0  # The rate is 0 before this, and the warm-up counts from it.
     # Cosine and linear: time to the floor (the rest of the stage). Exponential and inverse time: time to
@@ -18,13 +36,44 @@ class ScheduleConfig(KindConfig):
     decay: Span | None = None
     floor: Fraction = 0.0
     staircase: bool = False
+    unfreeze: Span | None = None  # One more layer trains after each such span, from the top down.
+    momentum: MomentumSchedule | None = None
 
-    def factor(self, clock: Clock, width: int = 1) -> float:
+    @model_validator(mode="before")
+    @classmethod
+    def _slant_as_published(cls, values: Any) -> Any:
+        values = {"kind": values} if isinstance(values, str) else values
+        return (
+            _SLANTED_DEFAULTS | values
+            if isinstance(values, dict) and values.get("kind") == "slanted"
+            else values
+        )
+
+    def open_layers(self, clock: Clock) -> float:
+        if self.unfreeze is None:
+            return math.inf
+        return 1 + max(0, clock.step - clock.steps(self.start)) // clock.interval(self.unfreeze)
+
+    def _slanted(self, clock: Clock, layers: int) -> float:
+        """While layers are still to open, each span has a triangle of its own. One more covers the rest."""
+        begin, end = clock.steps(self.start), clock.total
+        if self.unfreeze is not None:
+            span, opened = clock.interval(self.unfreeze), int(min(layers, self.open_layers(clock)))
+            begin += (opened - 1) * span
+            end = begin + span if opened < layers else end
+        length, done = max(1, end - begin), clock.step - begin
+        cut = math.floor(length * clock.steps(self.warmup) / max(1, clock.total) + 1e-9)
+        height = done / cut if done < cut else 1 - (done - cut) / max(1, length - cut)
+        return self.floor + (1 - self.floor) * max(0.0, height)
+
+    def factor(self, clock: Clock, width: int = 1, layers: int = 1) -> float:
         """For the update that the clock is about to make. `width` is the model's, which Noam divides by."""
         start, warmup = clock.steps(self.start), clock.steps(self.warmup)
         update = clock.step - start + 1
         if update < 1:
             return 0.0
+        if self.kind == "slanted":
+            return self._slanted(clock, layers)
         if self.kind == "noam":
             return width**-0.5 * min(update**-0.5, update * max(1, warmup) ** -1.5)
         if update <= warmup:

@@ -22,6 +22,7 @@ _FREE_TO_CHANGE: Any = {
     "activation_checkpointing": True,
     "checkpoint": True,
     "logging": True,
+    "callbacks": True,
     "export": True,
     "report": True,
     "budget": {"size"},

@@ -1,6 +1,7 @@
 """Runs a recipe from wherever its folder has got to: stages, exports, report."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from parelm.recipes.run_folder import RunFolder
 from parelm.recipes.schema import Recipe
 from parelm.recipes.stage import StageRunner
 from parelm.report.measuring import AUTO_BUDGET, REPORT_FORMAT
+from parelm.training.callbacks import Callback
 from parelm.training.launching import backend_for, device_for, launched_group, local_group
 from parelm.training.precision import choose_precision
 
@@ -49,20 +51,20 @@ class Job:
     stages: list[int]  # Those that are still to be trained.
 
 
-def run_recipe(recipe: Recipe, out: Path) -> Run:
+def run_recipe(recipe: Recipe, out: Path, callbacks: Sequence[Callback] = ()) -> Run:
     with launched_group(recipe.device, recipe.parallel) as group:
         folders = sorted(set(group.gather(str(out.absolute()))))
         if len(folders) == 1:
-            return run_in_group(recipe, out, group)
+            return run_in_group(recipe, out, group, callbacks)
         if len(folders) < group.size:
             raise UserError(
                 f"--out is {folders[0]} on one machine and {folders[1]} on another. Give all one path."
             )
     log.warning("The processes were given different --out folders, so each makes a run of its own")
-    return run_in_group(recipe, out, ALONE)
+    return run_in_group(recipe, out, ALONE, callbacks)
 
 
-def run_in_group(recipe: Recipe, out: Path, group: Group) -> Run:
+def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Callback]) -> Run:
     """The first process holds the folder, prepares the data and makes the report. All of them train."""
     processes = recipe.parallel.processes if group.size == 1 else group.size
     last_rank = processes - 1 if group.size == 1 else group.local_rank
@@ -78,12 +80,12 @@ def run_in_group(recipe: Recipe, out: Path, group: Group) -> Run:
             log.info("The run in %s has already finished", out)
         else:
             if group.size == processes or not job.stages:
-                train_stages(job, group, recipe)
+                train_stages(job, group, recipe, callbacks)
             else:
                 with local_group(
                     processes, backend_for(device, recipe.parallel), "parelm.recipes.helper"
                 ) as local:
-                    train_stages(job, local, recipe)
+                    train_stages(job, local, recipe, callbacks)
             group.led(lambda: finish_run(recipe, Corpus.at(job.places), folder, device, job.report_tokens))
         return Run(out, group.led(lambda: REPORT_FORMAT.read(folder.report)), group.leads)
 
@@ -107,7 +109,9 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
     return Job(recipe.model_dump(mode="json"), folder.path.absolute(), places, report_tokens, stages)
 
 
-def train_stages(job: Job | None, group: Group, recipe: Recipe | None = None) -> None:
+def train_stages(
+    job: Job | None, group: Group, recipe: Recipe | None = None, callbacks: Sequence[Callback] = ()
+) -> None:
     """Any process but the first takes the job and the recipe from it."""
     shared = group.led(lambda: job)
     assert shared is not None
@@ -121,7 +125,7 @@ def train_stages(job: Job | None, group: Group, recipe: Recipe | None = None) ->
         if device.type == "cuda" and group.size > 1:
             torch.cuda.set_device(device)
         corpus, folder = Corpus.at(shared.places), RunFolder(shared.out)
-        runners.append(StageRunner(chosen, corpus, folder, device, shared.report_tokens, group))
+        runners.append(StageRunner(chosen, corpus, folder, device, shared.report_tokens, group, callbacks))
 
     group.everywhere(get_ready)
     for index in shared.stages:

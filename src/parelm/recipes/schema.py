@@ -17,6 +17,7 @@ from parelm.models.initial_weights import Init
 from parelm.objectives.base import OBJECTIVES
 from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import ReportConfig
+from parelm.training.callbacks import CallbackPath
 from parelm.training.checkpoints import CheckpointConfig
 from parelm.training.config import TrainingConfig
 from parelm.training.metrics import LoggingConfig
@@ -60,6 +61,7 @@ class StageConfig(TrainingConfig):
     ] = None
     init: Init | None = None  # Weights for a new model to start from.
     context: PositiveInt | None = None
+    keep_context: bool = False  # Whether the saved model keeps the context that it came with.
     compare_with: str | None = None  # An earlier stage. By default the one that it continues or learns from.
 
     @model_validator(mode="after")
@@ -98,6 +100,7 @@ class Recipe(Config):
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
     report: ReportConfig = ReportConfig()
+    callbacks: Annotated[list[CallbackPath], OneOrMany] = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod

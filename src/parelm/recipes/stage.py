@@ -3,6 +3,7 @@
 import json
 import logging
 import zlib
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.feeding import Feeder
 from parelm.recipes.run_folder import RunFolder
 from parelm.recipes.schema import Recipe, StageConfig
+from parelm.training.callbacks import Callback, callback_at
 from parelm.training.checkpoints import Checkpoints
 from parelm.training.fit import fit
 from parelm.training.loop import Trainer
@@ -48,6 +50,7 @@ class StageRunner:
     device: torch.device
     report_tokens: int | None
     group: Group
+    callbacks: Sequence[Callback] = ()
 
     def run(self, index: int) -> None:
         recipe, stage, tokenizer = self.recipe, self.recipe.stages[index], self.corpus.tokenizer
@@ -108,9 +111,10 @@ class StageRunner:
                 ),
                 Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1, self.group),
                 MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
+                [*map(callback_at, recipe.callbacks), *self.callbacks],
             )
         # Rounding a model, or shrinking it in short windows, does not change how much it reads.
-        keeps_context = stage.steps == 0 or recipe.budget is not None
+        keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
         bundle = Bundle(parallel.finished(), tokenizer, begun.context if keeps_context else context)
         self.group.led(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
 

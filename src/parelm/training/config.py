@@ -40,6 +40,7 @@ class TrainingConfig(Config):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     clip: PositiveFloat | None = 1.0
+    clip_value: PositiveFloat | None = None
     validation: ValidationConfig = ValidationConfig()
 
     @model_validator(mode="after")

@@ -1,10 +1,13 @@
 """Drives the loop through one stage: resume, then log, validate and save as its steps go by."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from parelm.core.errors import Interrupted, RunError
 from parelm.core.trees import all_finite
+from parelm.evaluation.task_scores import AnyScores
+from parelm.training.callbacks import Callback, Callbacks
 from parelm.training.checkpoints import Checkpoints
 from parelm.training.loop import DIVERGENCE_REMEDY, Trainer
 from parelm.training.metrics import MetricsLog
@@ -26,36 +29,47 @@ class Outcome:
 
 
 def fit(
-    stage: str, trainer: Trainer, validator: Validator, checkpoints: Checkpoints, metrics: MetricsLog
+    stage: str,
+    trainer: Trainer,
+    validator: Validator,
+    checkpoints: Checkpoints,
+    metrics: MetricsLog,
+    functions: Sequence[Callback] = (),
 ) -> Outcome:
     """Train to the end of the stage, and leave the model finalized."""
-    clock = trainer.clock
+    clock, callbacks = trainer.clock, Callbacks(stage, trainer, functions)
     _resume(stage, trainer, validator, checkpoints)
+
+    def validate() -> AnyScores:
+        scores = validator.validate()
+        metrics.add_validation(scores)
+        log.info("%s: step %d/%d, %s", stage, clock.step, clock.total, validator.describe(scores))
+        return scores
 
     with metrics, StageProgress(stage, clock) as progress, deferred_stop() as stop:
         if validator.due_at_start:
-            metrics.add_validation(validator.validate())
+            validate()
         for step in () if validator.out_of_patience else trainer.steps():
             metrics.add_step(step)
             progress.add_step(step)
-            if validator.due:
-                scores = validator.validate()
-                metrics.add_validation(scores)
-                log.info("%s: step %d/%d, %s", stage, clock.step, clock.total, validator.describe(scores))
-            stopping, overdue = trainer.parallel.anywhere(clock, stop.is_set(), checkpoints.overdue)
+            scores = validate() if validator.due else None
+            callbacks.show(step, scores)
+            wishes = stop.is_set(), checkpoints.overdue, callbacks.wish_to_end
+            stopping, overdue, ending = trainer.parallel.anywhere(clock, *wishes)
+            if ending:
+                clock.total = clock.step  # It is saved, so a resumed run ends here too.
+                if scores is None:
+                    validate()
             if clock.finished or validator.out_of_patience or stopping or overdue or checkpoints.due(clock):
                 state = {"trainer": trainer.state_dict(), "validator": validator.state_dict()}
                 checkpoints.save(clock.step, state, trainer.own_state())
-            if stopping:
-                raise Interrupted(
-                    f"Saved step {clock.step} of {stage}. Run the same command again to resume."
-                )
             if validator.out_of_patience:
                 log.info(
                     "%s: stopping, as validation has not improved since step %s", stage, validator.best_step
                 )
+            if stopping or validator.out_of_patience:
                 break
-        if trainer.parallel.group.highest(stop.is_set())[0]:  # One that came after the last step's look.
+        if trainer.parallel.group.highest(stop.is_set())[0]:  # Also if it came during the last save.
             raise Interrupted(f"Saved step {clock.step} of {stage}. Run the same command again to resume.")
 
     if clock.step and trainer.skipped_steps == clock.step:

@@ -16,6 +16,7 @@ from parelm.core.errors import RunError
 from parelm.core.sharding import assign
 from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel
+from parelm.models.blocks import depths_of
 from parelm.models.weights import weights_of
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
@@ -187,6 +188,7 @@ def main_group(
     """The model's parameters that no other group has taken, so that none is stepped twice."""
     taken = {each for group in others.values() for each in group.parameters.values()}
     weights = weights_of(model)
+    by_layer = config.optimizer.layer_decay < 1 or config.schedule.unfreeze is not None
     return ParameterGroup(
         {name: each for name, each in model.named_parameters() if each.requires_grad and each not in taken},
         config.optimizer,
@@ -194,6 +196,8 @@ def main_group(
         config.clip,
         tables=[name for name, weight in weights.items() if weight.is_table],
         starts=starts,
+        depths=depths_of(model) if by_layer else None,
+        clip_value=config.clip_value,
         trained=trained,
         width=model.width,
     )
