@@ -1,10 +1,12 @@
 """Settings under which each registered part does real work on a tiny run. A part with none uses its defaults."""
 
 from pathlib import Path
+from typing import get_args
 
 from parelm.compression.base import METHODS
 from parelm.models.base import MODELS
 from parelm.objectives.base import OBJECTIVES
+from parelm.training.meta_config import MetaConfig
 
 from support import tiny
 
@@ -60,6 +62,10 @@ _STAGES = {
         "methods": [{"kind": "weight_penalty", "l1": 1e-3, "l2": 0.01}],
         "accumulation": 2,
     },
+    "rule:reptile": {
+        "meta": {"kind": "reptile", "tasks": 1},
+        "methods": [{"kind": "weight_penalty", "l2": 0.01}, PRUNE],
+    },
     "method:qat": {"methods": [PRUNE, {"kind": "qat", "bits": 4}]},
     "objective:distill": {
         "objective": {"kind": "distill", "teacher": "base", "final_weight": 0.1, "hidden_weight": 1},
@@ -81,10 +87,14 @@ _STAGES = {
 
 
 def every_part():
-    """A stage's settings for each method, objective and model, to follow a stage named `base`."""
+    """A stage's settings for each method, objective, model and meta-learning rule, to follow a stage named `base`."""
     stages = {f"method:{kind}": {"methods": [{"kind": kind}]} for kind in METHODS.classes()}
     stages |= {f"objective:{kind}": {"objective": {"kind": kind}} for kind in OBJECTIVES.classes()}
     stages |= {f"model:{kind}": {"model": {"kind": kind}} for kind in MODELS.classes()}
+    stages |= {
+        f"rule:{kind}": {"meta": {"kind": kind, "tasks": 3}}
+        for kind in get_args(MetaConfig.model_fields["kind"].annotation)
+    }
     return {name: _STAGES.get(name, default) for name, default in stages.items()}
 
 
@@ -96,4 +106,9 @@ def two_stages(stage, steps=14, batch_size=4):
         second, model=tiny.OWN["encoder_decoder" if paired else "own"] | {"dropout": 0.2}, steps=3
     )
     recipe["data"]["layout"] = "halves" if paired else None
+    recipe["data"]["tasks"] = "meta" in stage
     return recipe | {"checkpoint": {"every": 2}}
+
+
+def data_for(stage, text, folder):
+    return tiny.write_tasks(folder / "tasks") if "meta" in stage else text

@@ -82,6 +82,17 @@ def write_pairs(path, count=400, seed=0):
     return path
 
 
+def write_tasks(
+    folder, sentences=("A miller sees the bridge", "Zoë forgets 12 apples", "Our teacher carries bread")
+):
+    """A file for each sentence, named by its first word, in which that sentence is most of the text."""
+    folder.mkdir()
+    for seed, sentence in enumerate(sentences):
+        text = "".join(f"{sentence}. {sentence}. {each}. " for each in story(12, seed).split(". "))
+        (folder / f"{sentence.split()[0]}.txt").write_text(text, "utf-8")
+    return folder
+
+
 def tokenizer(kind="bpe", text=None, vocab_size=320):
     config = TokenizerConfig(kind=kind, vocab_size=vocab_size if kind == "bpe" else None)
     return train_tokenizer(config, [text or story()])

@@ -112,7 +112,7 @@ def _is_causal(stage):
 
 @pytest.mark.parametrize(
     "part",
-    [name for name, each in examples.every_part().items() if "objective" not in name and _is_causal(each)],
+    [name for name, each in examples.every_part().items() if name.startswith("m") and _is_causal(each)],
 )
 def test_every_causal_model_and_method_trains_in_bfloat16(part):
     settings = dict(examples.every_part()[part])

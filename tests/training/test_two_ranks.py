@@ -63,9 +63,10 @@ def test_every_part_gives_one_ranks_gradients_or_is_refused_at_the_start(part, p
         examples.two_stages(PARTS[part], steps=12 if "distiller" in part else 6, batch_size=5)
     )
     recipe["stages"][0]["steps"], recipe["checkpoint"] = 2, {}
+    short_text = examples.data_for(PARTS[part], short_text, tmp_path)
     expected = ranks.alone(recipe, short_text, tmp_path / "alone")
     for kind in ("ddp", "fsdp"):
-        if kind == "fsdp" and part.partition(":")[2] in NEED_WHOLE_MODELS:
+        if kind == "fsdp" and (part.partition(":")[2] in NEED_WHOLE_MODELS or "meta" in PARTS[part]):
             with pytest.raises(UserError, match=r"Set parallel\.kind=ddp"):
                 pair(ranks.watched_run, shared(recipe, kind), short_text, tmp_path / kind)
             assert not (tmp_path / kind / "metrics.jsonl").exists()

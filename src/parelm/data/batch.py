@@ -37,6 +37,7 @@ class Batch:
     source: Tensor | None = None  # [rows, source length], for an encoder-decoder.
     source_present: Tensor | None = None
     noise: Tensor | None = None  # [rows, length], uniform: draws that do not depend on how rows are split.
+    task_name: str | None = None  # In meta-learning: whose rows these are.
 
     @property
     def scored_tokens(self) -> Tensor:

@@ -104,13 +104,20 @@ def find_splits(
     for name, path in (("valid", valid), ("test", test)):
         if path is not None:
             files[name] = list_files(path, reading.reader)
+    splits = splits_from(files, data, reading, hold_out)
+    if len(files) > 1:
+        log.info("Splits: %s", "; ".join(f"{name} is {splits[name]}" for name in files))
+    return splits
+
+
+def splits_from(
+    files: dict[str, list[Path]], data: str, reading: Reading, hold_out: float
+) -> dict[str, Split]:
     held_out = {file.resolve() for name in ("valid", "test") for file in files.get(name, [])}
     files["train"] = [file for file in files.get("train", []) if file.resolve() not in held_out]
     if not files["train"]:
         raise UserError(f"{data} holds only validation or test files. Add a file to train on.")
     splits = {name: Split(tuple(found), reading) for name, found in files.items()}
-    if len(splits) > 1:
-        log.info("Splits: %s", "; ".join(f"{name} is {split}" for name, split in splits.items()))
     if "valid" not in splits:
         splits["train"], splits["valid"] = _hold_out_end(splits["train"], hold_out)
     return splits

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from parelm.core.second_order import needs_second_order
+
 
 class Inputs(NamedTuple):
     u: Tensor  # [rows, length, 3, width]
@@ -46,7 +48,7 @@ def recur_fused(kernels: ModuleType, inputs: Inputs, tanh: bool) -> tuple[Tensor
 
 
 def _kernels_for(u: Tensor) -> ModuleType | None:
-    if u.dtype != torch.float32:
+    if u.dtype != torch.float32 or needs_second_order():
         return None
     if u.is_cpu:
         from parelm.layers import recurrence_cpu

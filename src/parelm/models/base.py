@@ -120,7 +120,8 @@ class LanguageModel(nn.Module, ABC):
         """[..., width] to float32 [..., vocabulary]."""
         head = self.linear_head()
         assert head is not None, "a model without a linear head must override log_probs"
-        return linear(hidden, head.weight, head.bias).float().log_softmax(-1)
+        logits = linear(hidden, head.weight, head.bias)
+        return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
 
     def selected_log_probs(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """[tokens, width] and [tokens, k] to the log-probabilities of those ids."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from parelm.core.second_order import needs_second_order
 from parelm.data.batch import IGNORED
 from parelm.models.base import LinearHead, chunk_rows
 
@@ -35,6 +36,7 @@ def cross_entropy_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor
 
 def chunked_loss(hidden: Tensor, head: LinearHead, loss: ChunkLoss, sums: int = 1) -> tuple[Tensor, ...]:
     """The `sums` that `loss` returns, over all of `hidden` [tokens, width]. Only the first has a gradient."""
+    assert not needs_second_order(), "this loss has one derivative only"
     first, rest = _ChunkedLoss.apply(hidden, head.weight, head.bias, loss, sums)
     return first, *rest
 

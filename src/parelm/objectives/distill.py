@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from parelm.core.clock import Clock
 from parelm.core.config import Fraction
 from parelm.core.errors import UserError
+from parelm.core.second_order import needs_second_order
 from parelm.core.trees import map_tensors
 from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch
 from parelm.models.base import LanguageModel, LinearHead, Output, chunk_rows
@@ -87,6 +88,13 @@ def divergence_with_gradient(
     return loss * temperature**2, gradient if temperature == 1 else gradient.mul_(temperature)
 
 
+def _plain_divergence(log_probs: Tensor, teacher_log_probs: Tensor, config: DistillConfig) -> Tensor:
+    ours, theirs = ((each / config.temperature).log_softmax(-1) for each in (log_probs, teacher_log_probs))
+    pair = theirs.clamp_min(_LOWEST_LOG_PROB), ours
+    wanted, given = pair if config.divergence == "forward_kl" else reversed(pair)
+    return (wanted.exp() * (wanted - given)).sum() * config.temperature**2
+
+
 class Distill(Objective):
     def __init__(self, config: DistillConfig, teacher: LanguageModel, clock: Clock) -> None:
         self._config = config
@@ -104,7 +112,7 @@ class Distill(Objective):
         with outputs_of(self._compared_blocks(model)) as ours:
             output = model.read(batch, state)
         teacher_hidden = scored_rows(taught.hidden, batch.targets)
-        if (head := model.linear_head()) is not None:
+        if (head := model.linear_head()) is not None and not needs_second_order():
             mixed, labels, teacher = self._through_linear_head(head, output, teacher_hidden, batch.targets)
         else:
             labels = label_loss(model, output, batch.targets)
@@ -142,6 +150,11 @@ class Distill(Objective):
         return chunked_loss(scored_rows(output.hidden, targets), head, chunk_loss, sums=3)
 
     def _through_any_head(self, model: LanguageModel, hidden: Tensor, teacher_hidden: Tensor) -> Tensor:
+        if needs_second_order():
+            return _plain_divergence(
+                model.log_probs(hidden), self._teacher.log_probs(teacher_hidden), self._config
+            )
+
         def chunk_loss(student_chunk: Tensor, teacher_chunk: Tensor) -> Tensor:
             log_probs = model.log_probs(student_chunk)
             with torch.no_grad():

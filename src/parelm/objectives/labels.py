@@ -9,6 +9,7 @@ from torch import Tensor
 
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError
+from parelm.core.second_order import needs_second_order
 from parelm.data.batch import IGNORED, Batch, Task
 from parelm.models.base import LanguageModel, Output
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
@@ -60,19 +61,23 @@ class Labels(Objective):
             return Result({"label_loss": Term(label_loss(model, output, batch.targets))}, output)
         head, wanted = model.linear_head(), batch.targets[batch.targets != IGNORED]
         assert head is not None
-        smoothed, plain = chunked_loss(
-            scored_rows(output.hidden, batch.targets),
-            head,
-            lambda logits, rows: smoothed_with_gradient(logits, wanted[rows], self._smoothing, self._pad_id),
-            sums=2,
-        )
+        hidden, settings = scored_rows(output.hidden, batch.targets), (self._smoothing, self._pad_id)
+        if needs_second_order():
+            smoothed, plain = _smoothed(model.log_probs(hidden), wanted, *settings)[0].unbind()
+        else:
+            smoothed, plain = chunked_loss(
+                hidden,
+                head,
+                lambda logits, rows: smoothed_with_gradient(logits, wanted[rows], *settings),
+                sums=2,
+            )
         return Result({"smoothed_loss": Term(smoothed), "label_loss": Term(plain, weight=0)}, output)
 
 
 def label_loss(model: LanguageModel, output: Output, targets: Tensor) -> Tensor:
     """The summed cross-entropy of the targets."""
     head = model.linear_head()
-    if head is None:
+    if head is None or needs_second_order():
         return -scored_rows(model.target_log_probs(output, targets.clamp_min(0)), targets).sum()
     wanted = targets[targets != IGNORED]
     hidden = scored_rows(output.hidden, targets)
@@ -81,19 +86,25 @@ def label_loss(model: LanguageModel, output: Output, targets: Tensor) -> Tensor:
     ]
 
 
+def _smoothed(
+    log_probs: Tensor, targets: Tensor, smoothing: float, pad_id: int | None
+) -> tuple[Tensor, Tensor, float]:
+    """The divergence and the plain loss; then each token's share of ε, and what the target has on top."""
+    each = smoothing / (log_probs.shape[1] - (1 if pad_id is None else 2))
+    spread, extra = log_probs.new_full(log_probs.shape[1:], each), 1 - smoothing - each
+    if pad_id is not None:
+        spread[pad_id] = 0
+    plain = -log_probs.gather(1, targets[:, None]).sum()
+    entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(each)
+    divergence = extra * plain - (log_probs.sum(0) * spread).sum() - len(targets) * entropy
+    return torch.stack([divergence, plain]), spread, extra
+
+
 def smoothed_with_gradient(
     logits: Tensor, targets: Tensor, smoothing: float, pad_id: int | None
 ) -> tuple[Tensor, Tensor]:
     """The divergence from 1 − ε on the target and ε spread over the rest, and the plain loss; and the gradient."""
-    each = smoothing / (logits.shape[1] - (1 if pad_id is None else 2))
-    spread = logits.new_full(logits.shape[1:], each)
-    if pad_id is not None:
-        spread[pad_id] = 0
-    extra = 1 - smoothing - each
     log_probs = torch.log_softmax(logits, -1, out=logits)
-    plain = -log_probs.gather(1, targets[:, None]).sum()
-    entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(each)
-    divergence = extra * plain - (log_probs.sum(0) * spread).sum() - len(targets) * entropy
+    sums, spread, extra = _smoothed(log_probs, targets, smoothing, pad_id)
     gradient = log_probs.exp_().sub_(spread)
-    gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), -extra))
-    return torch.stack([divergence, plain]), gradient
+    return sums, gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), -extra))

@@ -16,6 +16,7 @@ from parelm.data.prepared import open_prepared
 from parelm.data.reading import Reading
 from parelm.data.splits import Split, find_splits
 from parelm.data.store import Writing
+from parelm.data.tasks import Pooled, find_tasks
 from parelm.data.tokenizer import MASK, Tokenizer
 from parelm.data.tokenizer_training import train_tokenizer
 from parelm.data.tokenizer_trimming import trim_tokenizer
@@ -34,12 +35,19 @@ class Corpus:
     tokenizer: Tokenizer
     train: Store
     held_out: dict[str, Store]  # `valid`, and `test` if there is one.
+    tasks: dict[str, Store]  # Each one's part of `train`.
+    held_out_tasks: dict[str, tuple[Store, Store]]  # What to adapt on, and what to score.
 
     @classmethod
     def at(cls, places: dict[str, Path]) -> "Corpus":
         """From the folders of the tokenizer and of each split."""
         stores = {name: open_store(path) for name, path in places.items() if name != "tokenizer"}
-        return cls(Tokenizer.load(places["tokenizer"]), stores.pop("train"), stores)
+        tasks, supports, queries = (
+            {key.removeprefix(role): stores.pop(key) for key in list(stores) if key.startswith(role)}
+            for role in ("tasks/", "supports/", "queries/")
+        )
+        unseen = {name: (support, queries[name]) for name, support in supports.items()}
+        return cls(Tokenizer.load(places["tokenizer"]), stores.pop("train"), stores, tasks, unseen)
 
 
 def splits_of(data: DataConfig, paired: bool = False) -> dict[str, Split]:
@@ -48,6 +56,30 @@ def splits_of(data: DataConfig, paired: bool = False) -> dict[str, Split]:
     if open_prepared(data.path) is not None:
         raise UserError(f"{data.path} holds prepared shards, and this needs the text. Give that as --data.")
     return find_splits(data.path, data.valid, data.test, _reading(data, paired), data.hold_out)
+
+
+def _splits_by_task(data: DataConfig, paired: bool) -> dict[str, Split]:
+    """The usual splits, each pooled over the tasks, and then the tasks' own."""
+    if data.path is None or open_prepared(data.path) is not None or data.valid or data.test:
+        raise UserError(
+            "With data.tasks, give --data a folder with a file or subfolder for each task, and no more."
+        )
+    reading = _reading(data, paired)
+    tasks = find_tasks(data.path, reading, data.hold_out)
+    if len(tasks) < 2:
+        raise UserError(f"{data.path} holds one task. Give a folder with a file or subfolder for each.")
+    log.info("Tasks: %s", ", ".join(tasks))
+    pools = {
+        name: [each[name] for each in tasks.values() if name in each] for name in ("train", "valid", "test")
+    }
+    splits: dict[str, Split] = {name: Pooled.of(parts) for name, parts in pools.items() if parts}
+    splits |= {f"tasks/{name}": each["train"] for name, each in tasks.items()}
+    unseen = {} if data.held_out_tasks is None else find_tasks(data.held_out_tasks, reading, data.hold_out)
+    for name, each in unseen.items():
+        if name in tasks:
+            raise UserError(f"'{name}' is a task to train on and a held-out one. Move it out of one folder.")
+        splits |= {f"supports/{name}": each["train"], f"queries/{name}": each.get("test", each["valid"])}
+    return splits
 
 
 def _reading(data: DataConfig, paired: bool) -> Reading:
@@ -76,7 +108,9 @@ class Sources:
         self._recipe, self._tasks, data = recipe, _tasks_of(recipe), recipe.data
         self.prepared = None if data.path is None else open_prepared(data.path)
         paired = "seq2seq" in self._tasks
-        if self.prepared is None:
+        if data.tasks:
+            self.splits = _splits_by_task(data, paired)
+        elif self.prepared is None:
             self.splits = splits_of(data, paired)
         else:
             named = {name: path for name, path in (("valid", data.valid), ("test", data.test)) if path}
@@ -105,7 +139,11 @@ class Sources:
                 write_split(
                     places[name], split, tokenizer, self._recipe.data.context, writing, name != "train"
                 )
-        sizes = ", ".join(f"{name} {len(open_store(places[name])):,}" for name in self._ready | self.splits)
+        sizes = ", ".join(
+            f"{name} {len(open_store(places[name])):,}"
+            for name in self._ready | self.splits
+            if "/" not in name
+        )
         log.info("Tokens: %s; vocabulary %s", sizes, f"{tokenizer.vocab_size:,}")
         return places
 

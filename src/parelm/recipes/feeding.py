@@ -1,6 +1,7 @@
 """The batches of one stage: for training, for calibration, and for methods that search."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,9 +10,10 @@ from parelm.core.clock import Clock
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch, reads_masks
 from parelm.data.batching import Batcher, in_reading_order
-from parelm.data.examples import ExampleStore
+from parelm.data.examples import ExampleStore, Store
 from parelm.data.store import TokenStore
 from parelm.data.streams import STREAMS, Examples, Opening, Sampling, Stream
+from parelm.data.tasks import Episodes
 from parelm.models.base import LanguageModel
 from parelm.models.electra import Electra
 from parelm.recipes.corpus import Corpus
@@ -28,13 +30,26 @@ class Feeder:
     context: int
 
     def stream(self, seed: int) -> Stream:
+        if (meta := self.stage.meta) is not None:
+            streams = {name: self.task_stream(name, store, seed) for name, store in self.corpus.tasks.items()}
+            return Episodes(streams, meta.tasks_in_step(len(streams)), meta.batches, seed)
         carries = self.model.carries_state and isinstance(self.corpus.train, TokenStore)
         # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
         sampling = self.stage.sampling or ("contiguous" if carries else "windows")
-        return self._stream(sampling, self.stage.batch_size, seed)
+        return self._stream(self.corpus.train, sampling, self.stage.batch_size, seed)
 
-    def _stream(self, sampling: Sampling, rows: int, seed: int) -> Stream:
-        train, tokenizer, task = self.corpus.train, self.corpus.tokenizer, self.model.task
+    def task_stream(self, name: str, store: Store, seed: int) -> Stream:
+        try:
+            own_seed = zlib.crc32(f"{seed}/{name}".encode())
+            return self._stream(store, self.stage.sampling or "windows", self.stage.batch_size, own_seed)
+        except UserError as error:
+            raise UserError(f"Task '{name}': {error}") from None
+
+    def clock(self, stream: Stream, fit_steps: int | None = None) -> Clock:
+        return self.stage.clock(stream.batches_per_epoch, fit_steps, len(self.corpus.tasks))
+
+    def _stream(self, train: Store, sampling: Sampling, rows: int, seed: int) -> Stream:
+        tokenizer, task = self.corpus.tokenizer, self.model.task
         batcher = Batcher(task, train, tokenizer, self.stage.masking)
         if (task != "causal" or isinstance(train, ExampleStore)) and (
             sampling == "contiguous" or self.stage.fresh_starts
@@ -60,7 +75,7 @@ class Feeder:
 
         def drawn(tokens: int) -> Iterator[Batch]:
             rows = max(1, min(tokens, _CALIBRATION_BATCH_TOKENS) // length)
-            stream = self._stream("random", rows, seed)
+            stream = self._stream(train, "random", rows, seed)
             batches = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))
             return map(model.replaced, batches) if isinstance(model, Electra) else batches
 

@@ -16,6 +16,8 @@ _MOST_WORKERS = 8  # The tokenizer has threads of its own, so these only keep it
 def prepare_shards(recipe: Recipe, out: Path, workers: int | None, shard_bytes: int) -> Prepared:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists. Name a new folder, or delete that one.")
+    if recipe.data.tasks:
+        raise UserError("Prepared shards do not keep tasks apart. Give the tasks' folder to `parelm train`.")
     sources = Sources(recipe)
     if sources.prepared is not None:
         raise UserError(

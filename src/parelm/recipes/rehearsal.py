@@ -102,9 +102,12 @@ def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, co
     for store in (corpus.train, *corpus.held_out.values()):
         Batcher(model.task, store, corpus.tokenizer)
         check_lengths(store, model.max_context)
-    batches_per_epoch = Feeder(stage, model, corpus, context).stream(seed=0).batches_per_epoch
-    check_timing(stage.methods, stage.clock(batches_per_epoch))
-    stage.steps_done(stage.clock(batches_per_epoch, recipe.fit_steps))
+    feeder = Feeder(stage, model, corpus, context)
+    stream = feeder.stream(seed=0)
+    for name, (support, _) in corpus.held_out_tasks.items() if stage.meta else ():
+        feeder.task_stream(name, support, seed=0)
+    check_timing(stage.methods, feeder.clock(stream))
+    stage.steps_done(feeder.clock(stream, recipe.fit_steps))
     stage.objective.rehearse(corpus.tokenizer, corpus.train)
     rehearse_methods(stage.methods, model)
     if recipe.activation_checkpointing and stage.steps != 0:

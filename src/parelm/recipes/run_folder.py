@@ -26,7 +26,7 @@ _FREE_TO_CHANGE: Any = {
     "export": True,
     "report": True,
     "budget": {"size"},
-    "data": {"path", "valid", "test", "workers"},
+    "data": {"path", "valid", "test", "held_out_tasks", "workers"},
 }
 
 

@@ -45,6 +45,8 @@ class DataConfig(Reading):
     path: str | None = None
     valid: str | None = None
     test: str | None = None
+    tasks: bool = False  # Whether each file or subfolder of `path` is a task of its own.
+    held_out_tasks: str | None = None  # A folder of further tasks, for a meta-trained model to adapt to.
     hold_out: Annotated[ProperFraction, Field(gt=0)] = 0.05  # Used when there is no validation split.
     tokenizer: TokenizerConfig = TokenizerConfig()
     context: PositiveInt = 256
@@ -126,6 +128,27 @@ class Recipe(Config):
                     raise ValueError(f"stage '{stage.name}' needs '{source}', which has not run by then")
             if stage.compare_with not in (None, *names[:index]):
                 raise ValueError(f"stage '{stage.name}': compare_with must name an earlier stage")
+        return self
+
+    @model_validator(mode="after")
+    def _check_meta_learning(self) -> Self:
+        stages = [stage for stage in self.stages if stage.meta is not None]
+        if self.data.held_out_tasks is not None and not stages:
+            raise ValueError("data.held_out_tasks is for a stage with 'meta'. Add one, or drop it")
+        for stage in stages:
+            obstacles = {
+                "data.tasks: false": not self.data.tasks,
+                "accumulation": stage.accumulation > 1,
+                "contiguous sampling": stage.sampling == "contiguous",
+                "precision: fp16": self.precision == "fp16",
+                "activation_checkpointing": self.activation_checkpointing,
+                "distill_top_k": stage.objective.kind == "distill_top_k",
+                "hebbian": any(method.kind == "hebbian" for method in stage.methods),
+            }
+            for name in (name for name, present in obstacles.items() if present):
+                raise ValueError(
+                    f"stage '{stage.name}' meta-learns, which cannot work with {name}. Change that"
+                )
         return self
 
     @model_validator(mode="after")

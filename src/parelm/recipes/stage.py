@@ -24,12 +24,14 @@ from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.feeding import Feeder
+from parelm.recipes.held_out_tasks import score_held_out_tasks
 from parelm.recipes.run_folder import RunFolder
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.training.callbacks import Callback, callback_at
 from parelm.training.checkpoints import Checkpoints
 from parelm.training.fit import fit
 from parelm.training.loop import Trainer
+from parelm.training.meta_update import Adapter
 from parelm.training.metrics import MetricsLog
 from parelm.training.parallel import Parallel
 from parelm.training.precision import Precision
@@ -71,10 +73,10 @@ class StageRunner:
         parallel = share_stage(recipe.parallel, stage, model, self.group, self.device)
         feeder = Feeder(stage, model, self.corpus, context)
         stream = feeder.stream(seed)
-        clock = stage.clock(stream.batches_per_epoch, recipe.fit_steps)
+        clock = feeder.clock(stream, recipe.fit_steps)
         clock.step = stage.steps_done(clock)
         stream.workers = recipe.data.workers
-        stream.seek(clock.step * stage.accumulation)
+        stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
         methods = MethodStack(model, stage.methods, feeder.method_setting(clock, recipe.seed))
         if recovers and at_once:
             facts["before_recovery"] = self._score(parallel, context)
@@ -90,6 +92,7 @@ class StageRunner:
             precision,
             continues or stage.fine_tunes,
             parallel,
+            len(self.corpus.tasks),
         )
         if not self.group.leads:  # All build the same model, but dropout should differ between their rows.
             torch.manual_seed(seed + self.group.rank)
@@ -112,6 +115,11 @@ class StageRunner:
                 Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1, self.group),
                 MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
                 [*map(callback_at, recipe.callbacks), *self.callbacks],
+            )
+        if stage.meta is not None and self.corpus.held_out_tasks:
+            adapter = Adapter(stage.meta, model, objective, precision)
+            facts["held_out_tasks"] = self.group.led(
+                lambda: score_held_out_tasks(feeder, adapter, self.report_tokens, seed)
             )
         # Rounding a model, or shrinking it in short windows, does not change how much it reads.
         keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None

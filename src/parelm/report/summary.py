@@ -89,6 +89,11 @@ def findings_of(report: dict[str, Any]) -> list[str]:
     for row in rows:
         if row.get("gain") and "valid" in row:
             lines.append(describe(row["gain"]))
+        for task, scores in row.get("held_out_tasks", {}).items():
+            before, after = (scores[when]["loss"] for when in ("before", "after"))
+            lines.append(
+                f"{row['name']} on the held-out {task}: loss {before:.4f}, and {after:.4f} once adapted."
+            )
         if row.get("run") is False:
             lines.append(f"{row['name']} was written but not run. To run it: pip install llama-cpp-python")
     if budget := report.get("budget"):

@@ -14,6 +14,7 @@ from parelm.objectives.base import AnyObjective
 from parelm.objectives.labels import CausalConfig
 from parelm.optim.config import OptimizerConfig
 from parelm.optim.schedules import ScheduleConfig
+from parelm.training.meta_config import MetaConfig
 
 
 class ValidationConfig(Config):
@@ -37,6 +38,7 @@ class TrainingConfig(Config):
     sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
     fresh_starts: Fraction = 0.0  # The share of windows that begin as a text does, with its opening token.
     masking: MaskingConfig = MaskingConfig()
+    meta: MetaConfig | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     clip: PositiveFloat | None = 1.0
@@ -49,8 +51,12 @@ class TrainingConfig(Config):
             raise ValueError("give the stage's length as exactly one of steps, epochs and minutes")
         return self
 
-    def clock(self, batches_per_epoch: float, fit_steps: int | None = None) -> Clock:
-        steps_per_epoch = batches_per_epoch / self.accumulation
+    def batches_in_step(self, tasks: int) -> int:
+        """`tasks` is how many the data has."""
+        return self.accumulation if self.meta is None else self.meta.tasks_in_step(tasks) * self.meta.batches
+
+    def clock(self, batches_per_epoch: float, fit_steps: int | None = None, tasks: int = 0) -> Clock:
+        steps_per_epoch = batches_per_epoch / self.batches_in_step(tasks)
         if self.steps is not None:
             total = self.steps
         else:

@@ -34,16 +34,18 @@ class _Synchronous(Parallel):
         self._others = [each for each in parameters if each not in in_model]
         self._buffers = [each for name, each in self.model.named_buffers() if name in stored]
 
-    def totals(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+    def reconcile(self) -> None:
         self._average_other_gradients()
         for buffer in self._buffers:  # Such as the ranges of activations, which each tracks on its own rows.
             _take_from_first(buffer)
+
+    def totals(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
         stacked = torch.stack(list(sums.values()))
         dist.all_reduce(stacked)
         return dict(zip(sums, stacked, strict=True))
 
     def _average_other_gradients(self) -> None:
-        """Of what an objective or a method trains outside the model."""
+        """Those that no wrapper sees, as of what an objective or a method trains outside the model."""
         used = self.group.highest(*(each.grad is not None for each in self._others)) if self._others else []
         for parameter, anywhere in zip(self._others, used, strict=True):
             if anywhere:
@@ -61,6 +63,9 @@ class Replicated(_Synchronous):
                 "The processes chose unlike shapes or formats. Give that method a stage of 0 steps."
             )
         map_tensors(_take_from_first, decisions)
+        self._wrap(parameters)
+
+    def _wrap(self, parameters: Sequence[nn.Parameter]) -> None:
         # Any batch may leave parameters unused: the tails of an adaptive softmax, a dropped layer, a user's head.
         self._wrapped = nn.parallel.DistributedDataParallel(
             Whole(self.model), forward_sync_buffers=False, find_unused_parameters=True
@@ -76,6 +81,15 @@ class Replicated(_Synchronous):
         for parameter in self.model.parameters():  # What a method adds up on a GPU can let the copies drift.
             _take_from_first(parameter)
         return super().evaluated(work)
+
+
+class ByTask(Replicated):
+    """For meta-learning, whose gradients do not come from a backward pass that DDP could watch."""
+
+    def _wrap(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._others = list(parameters)
+        for parameter in parameters:
+            _take_from_first(parameter)
 
 
 def _take_from_first(tensor: Tensor) -> None:

@@ -21,6 +21,7 @@ from parelm.models.weights import weights_of
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
 from parelm.training.config import TrainingConfig
+from parelm.training.meta_update import Adapter, MetaLearning
 from parelm.training.parallel import Parallel
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
@@ -55,6 +56,7 @@ class Trainer:
         precision: Precision,
         trained: bool,
         parallel: Parallel | None = None,
+        tasks: int = 0,
     ) -> None:
         self.parallel = parallel or Parallel(model)
         self.model = model
@@ -65,8 +67,7 @@ class Trainer:
         self.tokens = 0
         self.skipped_steps = 0
         self._stream = stream
-        self._accumulation = config.accumulation
-        self._update = Backpropagation(model, objective, methods, precision, self.parallel)
+        self._batches_in_step = config.batches_in_step(tasks)
         self._failures_in_a_row = 0
         brought = methods.parameter_groups() | objective.parameter_groups()
         self.groups = {
@@ -75,13 +76,19 @@ class Trainer:
         }
         trained_here = [each for group in self.groups.values() for each in group.parameters.values()]
         self.parallel.connect(trained_here, methods.state_dict())
+        self._update: Backpropagation | MetaLearning
+        if config.meta is None:
+            self._update = Backpropagation(model, objective, methods, precision, self.parallel)
+        else:
+            adapter = Adapter(config.meta, model, objective, precision)
+            self._update = MetaLearning(config.meta, adapter, methods, self.parallel, trained_here)
 
     def steps(self) -> Iterator[Step]:
         device, counted_until = self.model.device, time.perf_counter()
         while not self.clock.finished:
             began = time.perf_counter()
             self.model.train()
-            batches = [next(self._stream) for _ in range(self._accumulation)]
+            batches = [next(self._stream) for _ in range(self._batches_in_step)]
             values = self._update(batches)
             self.precision.unscale(each for group in self.groups.values() for each in group.optimizers)
             self.methods.mask_gradients()

@@ -48,6 +48,9 @@ class Parallel:
         """For each of a step's batches. After the `last`, the gradients are those of the whole step."""
         backward(forward())
 
+    def reconcile(self) -> None:
+        """After a step's last batch: agree on whatever `differentiate` has not."""
+
     def totals(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
         return sums
 

@@ -7,7 +7,7 @@ from parelm.core.group import Group
 from parelm.models.base import LanguageModel
 from parelm.models.record import record_of
 from parelm.training.config import TrainingConfig
-from parelm.training.data_parallel import Replicated, Sharded
+from parelm.training.data_parallel import ByTask, Replicated, Sharded
 from parelm.training.hogwild import Hogwild
 from parelm.training.parallel import Parallel, ParallelConfig
 
@@ -17,6 +17,12 @@ def check_parallel(
 ) -> None:
     """`model` is as the stage finds it."""
     if processes == 1 or stage.steps == 0:
+        return
+    if stage.meta is not None:
+        if config.kind != "ddp":
+            raise UserError(
+                f"Each task needs a whole model to adapt, which {config.kind} cannot give. Set parallel.kind=ddp."
+            )
         return
     if stage.batch_size < processes:
         raise UserError(
@@ -50,4 +56,6 @@ def share_stage(
         return Parallel(model.to(device), group)
     if config.kind == "fsdp":
         return Sharded(model, group, device)
+    if stage.meta is not None:
+        return ByTask(model.to(device), group)
     return (Hogwild if config.kind == "hogwild" else Replicated)(model.to(device), group)

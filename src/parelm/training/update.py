@@ -62,6 +62,7 @@ class Backpropagation:
             parallel.differentiate(
                 functools.partial(self._loss, own, tally, last), self._precision.backward, last
             )
+        parallel.reconcile()
         sums = parallel.totals(tally.sums)
         means = {"loss": sums["loss"]}
         for name, per in tally.divisors.items():

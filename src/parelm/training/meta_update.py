@@ -1,0 +1,150 @@
+"""Update rules that learn to adapt: MAML (Finn et al., 2017), its first-order form, Reptile (Nichol et al., 2018)."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from parelm.compression.base import Method
+from parelm.core.second_order import twice_differentiable
+from parelm.data.batch import Batch
+from parelm.layers.gates import Gate
+from parelm.models.base import LanguageModel
+from parelm.models.record import record_of
+from parelm.objectives.base import Objective
+from parelm.optim.inner import InnerOptimizer
+from parelm.training.meta_config import MetaConfig
+from parelm.training.parallel import Parallel, Whole
+from parelm.training.precision import Precision
+
+T = TypeVar("T")
+Weights = dict[str, Tensor]
+
+
+class Adapter:
+    """Runs a model with weights that stand in for its own, which never change."""
+
+    def __init__(
+        self, config: MetaConfig, model: LanguageModel, objective: Objective, precision: Precision
+    ) -> None:
+        self._config, self._model, self._objective, self._precision = config, model, objective, precision
+
+    def start(self) -> tuple[Weights, InnerOptimizer]:
+        gates = {each.logits for each in self._model.modules() if isinstance(each, Gate)}
+        named = self._model.named_parameters()
+        weights: Weights = {name: each for name, each in named if each.requires_grad and each not in gates}
+        return weights, InnerOptimizer(self._config.inner)
+
+    def using(self, weights: Weights, work: Callable[[], T]) -> T:
+        named = {f"model.{name}": each for name, each in weights.items()}
+        return torch.func.functional_call(Whole(self._model), named, (work,))
+
+    def losses(self, weights: Weights, batch: Batch) -> dict[str, Tensor]:
+        """`loss`, and the mean of each term."""
+        batch = batch.to(self._model.device)
+        with self._precision.autocast():
+            terms = self.using(weights, lambda: self._objective(self._model, batch, None)).terms
+        divisors = {name: term.total.detach() for name, term in terms.items()} | self._objective.counts(batch)
+        means = {name: term.total / divisors[term.per].clamp_min(1) for name, term in terms.items()}
+        weighted = [term.weight * means[name] for name, term in terms.items() if term.weight]
+        return means | {"loss": torch.stack(weighted).sum()}
+
+    def stepped(
+        self, weights: Weights, optimizer: InnerOptimizer, gradients: Sequence[Tensor | None]
+    ) -> Weights:
+        """Pruned weights stay at 0."""
+        masks = record_of(self._model).masks
+        named = ((name, each) for name, each in zip(weights, gradients, strict=False) if each is not None)
+        dense = {name: each.to_dense() for name, each in named}
+        return optimizer.stepped(
+            weights, {name: each * masks[name] if name in masks else each for name, each in dense.items()}
+        )
+
+    def adapted(self, batches: Iterable[Batch]) -> Weights:
+        weights, optimizer = self.start()
+        for batch in batches:
+            gradients = torch.autograd.grad(
+                self.losses(weights, batch)["loss"], list(weights.values()), allow_unused=True
+            )
+            weights = {
+                name: each.detach().requires_grad_()
+                for name, each in self.stepped(weights, optimizer, gradients).items()
+            }
+        return weights
+
+
+class MetaLearning:
+    """Every rule's gradient is a mean over tasks. The processes take the tasks in turns."""
+
+    def __init__(
+        self,
+        config: MetaConfig,
+        adapter: Adapter,
+        methods: Method,
+        parallel: Parallel,
+        trained: Sequence[nn.Parameter],
+    ) -> None:
+        self._config, self._adapter, self._methods, self._parallel = config, adapter, methods, parallel
+        self._trained = trained
+
+    def __call__(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+        """`loss` is that of each task's last batch, so after its adaptation."""
+        group = self._parallel.group
+        episodes = [list(own) for _, own in itertools.groupby(batches, lambda batch: batch.task_name)]
+        # `autograd.grad` passes DDP by, so the gradients are averaged afterward.
+        share = self._parallel.loss_scale / len(episodes)
+        with twice_differentiable() if self._config.kind == "maml" else nullcontext():
+            logs = group.divided(lambda episode: self._learn_from(episode, share), episodes)
+        values = _named_values([episode[0].task_name for episode in episodes], logs)
+        if (penalty := self._methods.penalty()) is not None:
+            penalty.backward()
+            values["penalty"] = float(penalty.detach())
+        self._parallel.reconcile()
+        return {name: torch.tensor(value, device=self._trained[0].device) for name, value in values.items()}
+
+    def _learn_from(self, episode: list[Batch], share: float) -> list[dict[str, float]]:
+        kind, (weights, optimizer), logs = self._config.kind, self._adapter.start(), []
+        learns_from_all = kind in ("reptile", "multitask")
+        for number, batch in enumerate(episode, start=1):
+            losses, last = self._adapter.losses(weights, batch), number == len(episode)
+            logs.append({name: float(each.detach()) for name, each in losses.items()})
+            adapts, teaches = not last and kind != "multitask", last or learns_from_all
+            # Without a graph through its steps, an adapted weight passes its gradient back unchanged.
+            inner, outer = list(weights.values()) * adapts, list(self._trained) * teaches
+            gradients = torch.autograd.grad(
+                losses["loss"], [*inner, *outer], create_graph=kind == "maml" and not last, allow_unused=True
+            )
+            scale = share / len(episode) if learns_from_all else share
+            for parameter, gradient in zip(outer, gradients[len(inner) :], strict=True):
+                if gradient is not None:
+                    parameter.grad = scale * gradient.to_dense() + (
+                        0 if parameter.grad is None else parameter.grad
+                    )
+            if adapts:
+                weights = self._adapter.stepped(weights, optimizer, gradients)
+        return logs
+
+    def forget(self) -> None:
+        """No state is carried between episodes."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def _named_values(tasks: list[str | None], logs: list[list[dict[str, float]]]) -> dict[str, float]:
+    """For each task and inner step, and as means over the tasks."""
+    values: dict[str, float] = defaultdict(float)
+    for task, steps in zip(tasks, logs, strict=True):
+        for done, terms in enumerate(steps):
+            values[f"inner_{done}/loss"] += terms["loss"] / len(tasks)
+            values |= {f"task/{task}/inner_{done}/{name}": value for name, value in terms.items()}
+        for name, value in steps[-1].items():
+            values[name] += value / len(tasks)
+    return values
