@@ -1,9 +1,12 @@
 """Two processes against one, on WikiText-2: their speed, their gradients, and a worker that is killed."""
 
+import itertools
 import json
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -15,7 +18,7 @@ from targets import arguments, at_least, at_most, finish
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import nodes, ranks, tiny
 
-UPDATES, ROWS = 200, 16
+UPDATES, ROWS, ROUNDS = 100, 16, 3
 QUIET = {
     "validation": {"every": "100%", "max_tokens": 4096},
     "report": {"max_tokens": 32_768, "speed": False},
@@ -29,23 +32,27 @@ def recipe(kind: str, processes: int, **settings: object) -> dict:
 
 
 def speed(shards: Path, out: Path) -> list[bool]:
-    """Every process has one thread and 16 rows, and every run makes as many updates."""
+    """Every process has one thread and 16 rows, and every run makes as many updates. The runs take turns."""
     plans = {
         "one": recipe("ddp", 1, steps=UPDATES, batch_size=ROWS),
         "hogwild": recipe("hogwild", 2, steps=UPDATES // 2, batch_size=2 * ROWS),
         "ddp": recipe("ddp", 2, steps=UPDATES, batch_size=2 * ROWS),
     }
-    rates = {}
-    for name, plan in plans.items():
+    rates, losses = defaultdict(list), defaultdict(list)
+    for seed, (name, plan) in itertools.product(range(ROUNDS), plans.items()):
         torch.set_num_threads(plan["parallel"]["processes"])
-        (row,) = parelm.train(plan, data=shards, out=out / name).report["stages"]
-        rates[name] = row["training"]["tokens"] / row["training"]["seconds"]
+        (row,) = parelm.train(plan, data=shards, out=out / f"{name}-{seed}", seed=seed).report["stages"]
+        rates[name].append(row["training"]["tokens"] / row["training"]["seconds"])
+        losses[name].append(row["valid"]["loss"])
+    ratios = {
+        name: [ours / one for ours, one in zip(rates[name], rates["one"], strict=True)] for name in plans
+    }
+    for name, each in ratios.items():
         print(
-            f"{name}: {rates[name]:,.0f} tokens/s; validation loss {row['valid']['loss']:.3f} after {UPDATES} updates"
+            f"{name}: {median(rates[name]):,.0f} tokens/s, {min(each):.2f} to {max(each):.2f} times one process; "
+            f"validation loss {median(losses[name]):.3f} after {UPDATES} updates"
         )
-    return [
-        at_least(f"{name}: times one process", rates[name] / rates["one"], 1.6) for name in ("hogwild", "ddp")
-    ]
+    return [at_least(f"{name}: times one process", median(ratios[name]), 1.6) for name in ("hogwild", "ddp")]
 
 
 def gradients(shards: Path, out: Path) -> list[bool]:

@@ -1,6 +1,7 @@
 """The verbs of the Python interface. The command line is a thin layer over them."""
 
 import copy
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -90,8 +91,10 @@ def adapt(
     `overrides` change the recipe that it runs, as for `train`. The same call again resumes it.
     """
     folder, text = Path(out).expanduser(), {**_text_paths(data, valid, test), "text_field": text_field}
-    recipe = adaptation_recipe(lasting_name(os.fspath(model)), text, folder)
-    return run_recipe(_recipe(recipe, overrides, None, {}, {"seed": seed, "device": device}), folder)
+    load = functools.partial(
+        _recipe, overrides=overrides, model=None, paths={}, flags={"seed": seed, "device": device}
+    )
+    return run_recipe(adaptation_recipe(lasting_name(os.fspath(model)), text, folder, load), folder)
 
 
 def prepare(

@@ -3,6 +3,7 @@ import torch
 
 import parelm
 from parelm.core.errors import UserError
+from parelm.data.pairs import PairsConfig, with_pairs
 from parelm.models.record import record_of
 
 from support import examples, tiny, training
@@ -47,12 +48,14 @@ def test_training_that_only_does_harm_leaves_the_model_as_it_came(trained, few, 
     assert tiny.same_tensors(tiny.stored_weights(run.folder), tiny.stored_weights(trained.folder))
 
 
-def test_an_encoder_decoder_adapts_to_pairs(tmp_path):
-    start = tiny.bundle("encoder_decoder").save(tmp_path / "start")
-    report = parelm.adapt(
-        start, QUICK, data=tiny.write_pairs(tmp_path / "a.tsv", 20), out=tmp_path / "run"
-    ).report
-    assert report["stages"][0]["valid"]["loss"] < report["originals"][0]["valid"]["loss"] - 1
+def test_an_encoder_decoder_adapts_to_named_fields_and_keeps_its_lengths(tmp_path):
+    bundle, path = tiny.bundle("encoder_decoder"), tiny.write_pairs(tmp_path / "a.tsv", 20)
+    bundle.tokenizer = with_pairs(bundle.tokenizer, PairsConfig(source_length=300), 40)
+    path.write_text("".join(f"7\t{line}\n" for line in path.read_text("utf-8").splitlines()), "utf-8")
+    overrides = QUICK | {"data.source_field": 2, "data.target_field": 3}
+    run = parelm.adapt(bundle.save(tmp_path / "start"), overrides, data=path, out=tmp_path / "run")
+    assert run.report["stages"][0]["valid"]["loss"] < run.report["originals"][0]["valid"]["loss"] - 1
+    assert parelm.load(run).tokenizer.settings["pairs"] == {"source_length": 300, "target_length": 40}
 
 
 def test_the_models_own_folder_is_refused_as_the_output(trained, few):

@@ -11,6 +11,7 @@ import parelm
 from parelm.compression.base import Method
 from parelm.core.clock import Clock
 from parelm.core.errors import UserError
+from parelm.layers import adaptive
 from parelm.models.record import record_of
 from parelm.objectives.distill import Distill, DistillConfig
 from parelm.objectives.labels import Labels
@@ -19,6 +20,7 @@ from parelm.training.meta_config import MetaConfig
 from parelm.training.meta_update import Adapter, MetaLearning
 from parelm.training.parallel import Parallel
 from parelm.training.precision import Precision
+from parelm.training.update import Backpropagation
 
 from support import examples, tiny, training
 
@@ -139,6 +141,34 @@ def test_with_no_inner_rate_the_plain_forms_give_the_fused_gradient(family):
     assert torch.allclose(*found, atol=1e-5)
 
 
+@pytest.mark.parametrize("distills", [False, True])
+def test_chunks_that_save_memory_see_the_adapted_weights(distills, monkeypatch):
+    monkeypatch.setattr(adaptive, "_MOST_HELD_LOGITS", 40)
+    model, batches = tiny.model("micronet"), episodes(1, 2)
+    objective = Distill(DistillConfig(teacher=""), tiny.model(), Clock(1)) if distills else Labels()
+    step(model, objective, batches, kind="first_order_maml", inner={"kind": "sgd", "lr": 0.5})
+    moved = copy.deepcopy(model)
+    for batch, rate in zip(batches, (0.5, 0), strict=True):
+        moved.zero_grad()
+        Backpropagation(moved, objective, Method(), Precision("fp32", training.CPU))([batch])
+        torch.optim.SGD(moved.parameters(), rate).step()
+    assert torch.allclose(training.gradients(model), training.gradients(moved), atol=1e-5)
+
+
+def test_held_out_text_never_becomes_a_task_to_train_on(domains, tmp_path):
+    recipe, inside = tiny.recipe(meta="reptile"), domains[1].rename(domains[0] / "new")
+    with pytest.raises(UserError, match="Move it out of --data"):
+        parelm.train(
+            recipe,
+            {"data.tasks": True, "data.held_out_tasks": str(inside)},
+            data=domains[0],
+            out=tmp_path / "a",
+        )
+    (domains[0] / "A.txt").rename(domains[0] / "en-test.txt")
+    with pytest.raises(UserError, match=r"en-test\.txt is named as a split"):
+        parelm.train(recipe, {"data.tasks": True}, data=domains[0], out=tmp_path / "a")
+
+
 def test_adaptation_revives_no_pruned_weight():
     model = training.compress(tiny.model(), examples.PRUNE, steps=0)
     adapter = Adapter(MetaConfig(kind="reptile"), model, Labels(), Precision("fp32", training.CPU))
@@ -158,14 +188,14 @@ def domains(tmp_path):
 def test_a_run_logs_each_task_and_adapts_to_a_held_out_one(rule, domains, tmp_path, caplog):
     meta = {"kind": rule, "tasks": 2, "inner": {"kind": "sgd", "lr": 0.1}}
     overrides = {"data.tasks": True, "data.held_out_tasks": str(domains[1]), "data.tokenizer": "byte"}
-    (domains[0] / "only-dev").mkdir()
-    (domains[0] / "only-dev/dev.txt").write_text(tiny.story(20), "utf-8")
+    (domains[0] / "scarce").mkdir()
+    (domains[0] / "scarce/dev.txt").write_text(tiny.story(20), "utf-8")
     run = parelm.train(tiny.recipe(meta=meta, steps=12), overrides, data=domains[0], out=tmp_path / "run")
     rows = tiny.metrics(run.folder)
     drawn = [frozenset(key.split("/")[1] for key in row if key.startswith("task/")) for row in rows]
     assert ({len(each) for each in drawn}, len(frozenset.union(*drawn))) == ({2}, 4)
     assert sum(row["inner_1/loss"] for row in rows) < sum(row["inner_0/loss"] for row in rows)
-    assert "only-dev has no training file, so it trains on dev.txt" in caplog.text
+    assert "scarce has no training file, so it trains on dev.txt" in caplog.text
     scores = run.report["stages"][0]["held_out_tasks"]["Nobody"]
     assert scores["after"]["loss"] < scores["before"]["loss"] - 0.3
     assert run.report["stages"][0]["valid"]["loss"] == pytest.approx(

@@ -121,6 +121,11 @@ def test_the_embedding_is_the_lowest_layer_in_every_family(family):
     assert depths.keys() == set(model.parameters())
 
 
+def test_a_discriminators_head_is_its_top_layer():
+    model = tiny.model("electra")
+    assert depths_of(model)[model.detector] == 0
+
+
 def test_momentum_falls_to_a_tenth_and_returns_an_epoch_at_a_time():
     parameters, schedule = (
         {"a": nn.Parameter(torch.ones(1))},

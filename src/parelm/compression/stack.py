@@ -167,7 +167,8 @@ class MethodStack(Method):
                 late[0],
             )
         self.before_step()  # Earlier methods finish on the unrounded weights.
-        for method in self._methods.values():
+        # An average comes first, as it overwrites every weight.
+        for method in sorted(self._methods.values(), key=lambda each: not isinstance(each, MovingAverage)):
             method.finalize()
 
     @property

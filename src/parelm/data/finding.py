@@ -79,6 +79,10 @@ def _words_of(file: Path) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W\d_]+", re.sub(r"\d+-of-\d+", "", stem)))
 
 
+def names_a_split(path: Path) -> bool:
+    return any(word in _SPLIT_WORDS for word in _words_of(path)[-1:])
+
+
 def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> str:
     """By a folder, by the name's last word, or by a word in which it differs from a file of another split."""
     folders = file.relative_to(root).parts[:-1] if file.is_relative_to(root) else ()

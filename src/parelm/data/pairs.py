@@ -30,7 +30,7 @@ class PairsConfig(Config):
 
 def with_pairs(tokenizer: Tokenizer, config: PairsConfig, context: int) -> Tokenizer:
     lengths = dict.fromkeys(("source_length", "target_length"), context)
-    chosen = tokenizer.settings.get(_SETTING, {}) | lengths | config.model_dump(exclude_none=True)
+    chosen = lengths | tokenizer.settings.get(_SETTING, {}) | config.model_dump(exclude_none=True)
     changed = Tokenizer(tokenizer.backend, tokenizer.settings | {_SETTING: chosen})
     Framing(changed, context)
     return changed

@@ -12,7 +12,7 @@ import numpy as np
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
 from parelm.data.documents import Piece
-from parelm.data.finding import files_by_split, list_files
+from parelm.data.finding import files_by_split, list_files, names_a_split
 from parelm.data.reading import Reading
 from parelm.data.records import Record
 from parelm.data.splits import Split, splits_from
@@ -27,6 +27,10 @@ def find_tasks(data: str, reading: Reading, hold_out: float) -> dict[str, dict[s
     for file in list_files(data, reading.reader):
         place = root / file.relative_to(root).parts[0] if root.is_dir() else file
         name = place.name if place.is_dir() else place.name.partition(".")[0]
+        if names_a_split(place):
+            raise UserError(
+                f"{place} is named as a split, and would be a task. Give each task a subfolder for its splits."
+            )
         if places.setdefault(name, place) != place:
             raise UserError(f"{places[name]} and {place} would both be the task '{name}'. Rename one.")
     tasks = {}
@@ -77,6 +81,6 @@ class Episodes(Stream):
         step, place = divmod(position, self._tasks * self._batches)
         drawn = np.random.default_rng([self._seed, step]).permutation(list(self._streams))
         name = str(drawn[place // self._batches])
-        # By the step, so that one episode's batches are neighbors in the task's order, and share no example.
+        # By the step, so that one episode's batches are neighbors in the task's order, and within an epoch differ.
         batch = self._streams[name].batch_at(step * self._batches + place % self._batches)
         return replace(batch, task_name=name)

@@ -42,9 +42,9 @@ def _guesses(runtime: Runtime, scorer: Scorer) -> str:
         if wanted == IGNORED:
             parts.append(decode([shown]))
         elif (guess := next(guesses)) == wanted:
-            parts.append(f"[{decode([guess])}: right]")
+            parts.append(_noted(decode([guess]), ": right"))
         else:
-            parts.append(f"[{decode([guess])} for{_spaced(decode([wanted]))}]")
+            parts.append(_noted(decode([guess]), f" for {decode([wanted]).strip()}"))
     return "".join(parts).strip()
 
 
@@ -61,11 +61,13 @@ def _verdicts(runtime: Runtime, scorer: Scorer, electra: Electra) -> str:
     for shown, original, replaced, flagged in zip(*(column.tolist() for column in columns), strict=False):
         if replaced:
             verdict = "caught" if flagged else "missed"
-            parts.append(f"[{decode([shown])} for{_spaced(decode([original]))}: {verdict}]")
+            parts.append(_noted(decode([shown]), f" for {decode([original]).strip()}: {verdict}"))
         else:
-            parts.append(f"[{decode([shown])}: false alarm]" if flagged else decode([shown]))
+            parts.append(_noted(decode([shown]), ": false alarm") if flagged else decode([shown]))
     return "".join(parts).strip()
 
 
-def _spaced(token: str) -> str:
-    return f" {token.strip()}"
+def _noted(token: str, note: str) -> str:
+    """In brackets, with the token's own spaces outside them."""
+    before, text, after = token.partition(token.strip() or token) if token else ("", "", "")
+    return f"{before}[{text}{note}]{after}"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from parelm.core.derivatives import recomputed
 from parelm.layers.gates import Gateable
 from parelm.layers.linear import Linear, linear
 
@@ -147,4 +147,4 @@ class AdaptiveVocabulary(nn.Module):
         if len(hidden) <= size:
             return gather(hidden, columns)
         chunks = zip(hidden.split(size), columns.split(size), strict=True)
-        return torch.cat([checkpoint(gather, *chunk, use_reentrant=False) for chunk in chunks])
+        return torch.cat([recomputed(gather, *chunk) for chunk in chunks])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parelm.core.second_order import needs_second_order
+from parelm.core.derivatives import needs_second_order
 
 
 class Inputs(NamedTuple):

@@ -34,6 +34,7 @@ def depths_of(model: nn.Module) -> dict[nn.Parameter, int]:
     for name, weight in weights_of(model).items():
         past_blocks |= weight.parameter in depths
         is_input = not past_blocks or weight.parameter in looked_up or name.startswith("encoder.")
+        is_input &= not name.startswith("detector")  # ELECTRA's head, which is listed first.
         depths.setdefault(weight.parameter, len(blocks) if is_input else 0)
     return depths
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parelm.core.second_order import needs_second_order
+from parelm.core.derivatives import needs_second_order
 from parelm.data.batch import IGNORED
 from parelm.models.base import LinearHead, chunk_rows
 

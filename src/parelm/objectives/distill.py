@@ -6,12 +6,11 @@ from typing import Any, Literal
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from parelm.core.clock import Clock
 from parelm.core.config import Fraction
+from parelm.core.derivatives import needs_second_order, recomputed
 from parelm.core.errors import UserError
-from parelm.core.second_order import needs_second_order
 from parelm.core.trees import map_tensors
 from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch
 from parelm.models.base import LanguageModel, LinearHead, Output, chunk_rows
@@ -164,7 +163,7 @@ class Distill(Objective):
 
         size = chunk_rows(model.vocab_size)
         chunks = zip(hidden.split(size), teacher_hidden.split(size), strict=True)
-        return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in chunks]).sum()
+        return torch.stack([recomputed(chunk_loss, *pair) for pair in chunks]).sum()
 
     def metrics(self) -> dict[str, float]:
         return {"teacher_weight": self._weight}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from parelm.core.config import ProperFraction
+from parelm.core.derivatives import needs_second_order
 from parelm.core.errors import UserError
-from parelm.core.second_order import needs_second_order
 from parelm.data.batch import IGNORED, Batch, Task
 from parelm.models.base import LanguageModel, Output
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term

@@ -75,9 +75,12 @@ def _splits_by_task(data: DataConfig, paired: bool) -> dict[str, Split]:
     splits: dict[str, Split] = {name: Pooled.of(parts) for name, parts in pools.items() if parts}
     splits |= {f"tasks/{name}": each["train"] for name, each in tasks.items()}
     unseen = {} if data.held_out_tasks is None else find_tasks(data.held_out_tasks, reading, data.hold_out)
+    trained_on = {
+        file.resolve() for each in tasks.values() for split in each.values() for file in split.files
+    }
     for name, each in unseen.items():
-        if name in tasks:
-            raise UserError(f"'{name}' is a task to train on and a held-out one. Move it out of one folder.")
+        if name in tasks or not trained_on.isdisjoint(file.resolve() for file in each["train"].files):
+            raise UserError(f"'{name}' is a task to train on and a held-out one. Move it out of --data.")
         splits |= {f"supports/{name}": each["train"], f"queries/{name}": each.get("test", each["valid"])}
     return splits
 

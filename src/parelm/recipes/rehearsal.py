@@ -1,5 +1,7 @@
 """Walks through every stage without training, so that a fault in the last is found before the first starts."""
 
+import itertools
+import logging
 from dataclasses import dataclass
 
 from parelm.compression.base import Phase
@@ -27,6 +29,8 @@ from parelm.recipes.schema import PLAIN_OBJECTIVES, Recipe, StageConfig
 from parelm.training.loop import main_group
 from parelm.training.recomputing import check_recomputing
 from parelm.training.strategies import check_parallel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -99,13 +103,18 @@ def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, co
     model.check_pad_id(corpus.tokenizer.pad_id)
     model.check_context(context, "the context")
     model.check_context(stage.validation.context or context, "validation.context")
-    for store in (corpus.train, *corpus.held_out.values()):
+    for store in (corpus.train, *corpus.held_out.values(), *itertools.chain(*corpus.held_out_tasks.values())):
         Batcher(model.task, store, corpus.tokenizer)
         check_lengths(store, model.max_context)
     feeder = Feeder(stage, model, corpus, context)
     stream = feeder.stream(seed=0)
     for name, (support, _) in corpus.held_out_tasks.items() if stage.meta else ():
         feeder.task_stream(name, support, seed=0)
+    for name, store in corpus.tasks.items() if stage.meta else ():
+        if stage.meta and feeder.task_stream(name, store, seed=0).batches_per_epoch < stage.meta.batches:
+            log.warning(
+                "Task '%s' is so small that an episode's batches repeat its examples. Lower batch_size", name
+            )
     check_timing(stage.methods, feeder.clock(stream))
     stage.steps_done(feeder.clock(stream, recipe.fit_steps))
     stage.objective.rehearse(corpus.tokenizer, corpus.train)

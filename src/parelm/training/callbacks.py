@@ -57,4 +57,4 @@ class Callbacks:
                 self._stage, clock.step, clock.total, values, step.skipped, scores, self._trainer.model
             )
             answers = [function(progress) for function in self._functions]
-            self.wish_to_end |= any(answer is True for answer in answers)
+            self.wish_to_end |= any(answers)

@@ -54,6 +54,12 @@ class _Synchronous(Parallel):
 
 
 class Replicated(_Synchronous):
+    """`may_skip` is whether a batch may leave parameters unused. Looking for those costs a message a step."""
+
+    def __init__(self, model: LanguageModel, group: Group, may_skip: bool = True) -> None:
+        super().__init__(model, group)
+        self._may_skip = may_skip
+
     def connect(self, parameters: Sequence[nn.Parameter], decisions: Any = None) -> None:
         super().connect(parameters)
         # Each process has calibrated for itself, and a GPU's sums are not the same from run to run.
@@ -66,9 +72,11 @@ class Replicated(_Synchronous):
         self._wrap(parameters)
 
     def _wrap(self, parameters: Sequence[nn.Parameter]) -> None:
-        # Any batch may leave parameters unused: the tails of an adaptive softmax, a dropped layer, a user's head.
+        whole_model = Whole(self.model)
+        if self._may_skip:  # DDP warns if it looks for an unused parameter and finds none.
+            whole_model.unused = nn.Parameter(parameters[0].new_zeros(1))
         self._wrapped = nn.parallel.DistributedDataParallel(
-            Whole(self.model), forward_sync_buffers=False, find_unused_parameters=True
+            whole_model, forward_sync_buffers=False, find_unused_parameters=self._may_skip
         )
 
     def differentiate(

@@ -58,6 +58,7 @@ def fit(
             stopping, overdue, ending = trainer.parallel.anywhere(clock, *wishes)
             if ending:
                 clock.total = clock.step  # It is saved, so a resumed run ends here too.
+                metrics.write_pending()
                 if scores is None:
                     validate()
             if clock.finished or validator.out_of_patience or stopping or overdue or checkpoints.due(clock):

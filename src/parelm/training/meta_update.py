@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.base import Method
-from parelm.core.second_order import twice_differentiable
+from parelm.core.derivatives import keeping_activations, twice_differentiable
 from parelm.data.batch import Batch
 from parelm.layers.gates import Gate
 from parelm.models.base import LanguageModel
@@ -41,7 +41,8 @@ class Adapter:
 
     def using(self, weights: Weights, work: Callable[[], T]) -> T:
         named = {f"model.{name}": each for name, each in weights.items()}
-        return torch.func.functional_call(Whole(self._model), named, (work,))
+        with keeping_activations():
+            return torch.func.functional_call(Whole(self._model), named, (work,))
 
     def losses(self, weights: Weights, batch: Batch) -> dict[str, Tensor]:
         """`loss`, and the mean of each term."""
@@ -121,9 +122,8 @@ class MetaLearning:
             scale = share / len(episode) if learns_from_all else share
             for parameter, gradient in zip(outer, gradients[len(inner) :], strict=True):
                 if gradient is not None:
-                    parameter.grad = scale * gradient.to_dense() + (
-                        0 if parameter.grad is None else parameter.grad
-                    )
+                    parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    parameter.grad.add_(gradient, alpha=scale)
             if adapts:
                 weights = self._adapter.stepped(weights, optimizer, gradients)
         return logs

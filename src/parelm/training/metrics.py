@@ -73,6 +73,10 @@ class MetricsLog:
     def add_step(self, step: Step) -> None:
         self._pending.append(step)
         if self._trainer.clock.step % self._config.every == 0 or self._trainer.clock.finished:
+            self.write_pending()
+
+    def write_pending(self) -> None:
+        if self._pending:
             self._write("train", self._training_row())
             self._pending.clear()
 

@@ -6,6 +6,7 @@ from parelm.core.errors import UserError
 from parelm.core.group import Group
 from parelm.models.base import LanguageModel
 from parelm.models.record import record_of
+from parelm.models.transformer import Transformer
 from parelm.training.config import TrainingConfig
 from parelm.training.data_parallel import ByTask, Replicated, Sharded
 from parelm.training.hogwild import Hogwild
@@ -58,4 +59,10 @@ def share_stage(
         return Sharded(model, group, device)
     if stage.meta is not None:
         return ByTask(model.to(device), group)
-    return (Hogwild if config.kind == "hogwild" else Replicated)(model.to(device), group)
+    if config.kind == "hogwild":
+        return Hogwild(model.to(device), group)
+    all_ours = all(
+        type(part).__module__.startswith("parelm.") for part in (model, stage.objective, *stage.methods)
+    )
+    uses_all = all_ours and isinstance(model, Transformer) and not model.skips_parameters
+    return Replicated(model.to(device), group, may_skip=not uses_all)
