@@ -12,6 +12,7 @@ from support import tiny
 
 SCHEDULE = Path(__file__).with_name("schedule.yaml")
 PRUNE = {"kind": "gradual_magnitude", "sparsity": 0.6, "end": "80%"}
+PRUNE_FIRST = PRUNE | {"end": 0}  # Before any step, so that rounding cannot tip a weight over the threshold.
 
 GPT2 = tiny.FAMILIES["gpt2"] | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1)
 CACHED = tiny.STATEFUL["micronet"] | {"cache": {"size": 20}, "dropout": 0.1}

@@ -21,7 +21,7 @@ def started(recipe, text, folder):
 
 
 def test_two_local_processes_end_with_one_processs_weights(short_text, tmp_path):
-    recipe = tiny.recipe(methods=[examples.PRUNE], optimizer="sgd")
+    recipe = tiny.recipe(methods=[examples.PRUNE_FIRST], optimizer="sgd")
     for processes in (1, 2):
         parelm.train(recipe, data=short_text, out=tmp_path / str(processes), processes=processes)
     ours, theirs = (parelm.load(tmp_path / name).model.state_dict() for name in "21")

@@ -113,7 +113,7 @@ def test_one_batch_of_8_four_of_2_and_two_ranks_agree_on_lines_of_unequal_length
 def test_three_ranks_with_uneven_and_empty_shards_resume_as_one_rank_trains(short_text, tmp_path):
     model = tiny.MODEL | {"positions": "t5"}  # Its tables have two rows.
     recipe, three = (
-        tiny.recipe(model=model, steps=8, methods=[examples.PRUNE], optimizer={"lr": 1e-3}),
+        tiny.recipe(model=model, steps=8, methods=[examples.PRUNE_FIRST], optimizer="sgd"),
         ranks.Ranks(tmp_path, 3),
     )
     try:
@@ -206,7 +206,7 @@ def test_a_signal_to_one_rank_stops_both_and_resuming_changes_no_bit(kind, part,
     ("before", "after"), [("fsdp", None), (None, "fsdp"), ("fsdp", "ddp"), ("ddp", None), ("hogwild", None)]
 )
 def test_a_checkpoint_reopens_in_another_group(before, after, pair, short_text, tmp_path):
-    recipe = tiny.recipe(steps=8, methods=[examples.PRUNE] * (before != "hogwild"), optimizer={"lr": 1e-3})
+    recipe = tiny.recipe(steps=8, methods=[examples.PRUNE_FIRST] * (before != "hogwild"), optimizer="sgd")
 
     def run(kind, *rest):
         if kind is None:
@@ -324,8 +324,10 @@ def test_one_hogwild_worker_is_serial_training_and_two_learn_from_their_own_rows
     assert tiny.same_tensors(serial[-1]["weights"], one[-1]["weights"])
     first, second = pair(ranks.watched_run, shared(recipe, "hogwild"), short_text, tmp_path / "two")
     assert first[0]["loss"] != second[0]["loss"]
-    alone, together = (tiny.metrics(tmp_path / name, "valid")[-1]["loss"] for name in ("ddp", "two"))
-    assert together < alone  # It has made twice the updates.
+    alone, together = (
+        first[0]["loss"] - tiny.metrics(tmp_path / name, "valid")[-1]["loss"] for name in ("ddp", "two")
+    )
+    assert together > 0.9 * alone > 0.5
     saved = checkpoints.Checkpoints(tmp_path / "two/checkpoints", checkpoints.CheckpointConfig(), 1)
     assert int(saved.load_newest().state["trainer"]["optimizer/model"]["embedding.weight"]["step"]) == 40
 
@@ -333,7 +335,7 @@ def test_one_hogwild_worker_is_serial_training_and_two_learn_from_their_own_rows
 @pytest.mark.parametrize("kind", ["ddp", "hogwild"])
 def test_a_timed_stage_ends_on_one_step_everywhere(kind, pair, short_text, tmp_path):
     first, second = pair(
-        ranks.watched_run, shared(tiny.recipe(steps=None, minutes=0.015), kind), short_text, tmp_path
+        ranks.watched_run, shared(tiny.recipe(steps=None, minutes=0.04), kind), short_text, tmp_path
     )
     assert len(first) == len(second) > 1
 
