@@ -20,6 +20,7 @@ def started(recipe, text, folder):
     return [str(each) for each in arguments]
 
 
+@pytest.mark.launch
 def test_two_local_processes_end_with_one_processs_weights(short_text, tmp_path):
     recipe = tiny.recipe(methods=[examples.PRUNE_FIRST], optimizer="sgd")
     for processes in (1, 2):

@@ -52,6 +52,7 @@ def test_a_timed_stage_resumes_with_the_time_that_is_left(short_text, tmp_path):
     assert run.report["stages"][0]["training"]["steps"] == len(tiny.metrics(tmp_path))
 
 
+@pytest.mark.launch
 def test_signals_from_outside_lose_nothing(short_text, tmp_path):
     recipe = examples.two_stages(PARTS["method:qat"], steps=120) | {"checkpoint": {"every": 25}}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
