@@ -27,9 +27,8 @@ def _leave(message: str, status: int, said_elsewhere: bool = False) -> NoReturn:
     """Under torchrun, a process other than the first speaks only of what it alone has met."""
     rank = torchrun_rank()
     if rank != "0" and status == 2:
-        time.sleep(
-            _FIRST_PROCESS_SECONDS
-        )  # The first has most likely met it too, and then torchrun ends this one.
+        # The first has most likely met it too, and then torchrun ends this one.
+        time.sleep(_FIRST_PROCESS_SECONDS)
     if rank == "0" or not said_elsewhere:
         print(message if rank == "0" else f"Process {rank}: {message}", file=sys.stderr)
     raise typer.Exit(status)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from parelm.compression.base import METHODS, Method, MethodConfig, MethodSetting
 from parelm.core.config import ProperFraction
 from parelm.core.sharding import assign, placed_like
-from parelm.layers.gates import Gate
+from parelm.layers.gates import parameters_without_gates
 
 
 @METHODS.register
@@ -40,9 +40,8 @@ class MovingAverage(Method):
     def before_step(self) -> None:
         """Not begun sooner, as a method listed after this one may replace layers. Gates have their own goal."""
         if not self._averages:
-            gates = {each.logits for each in self._model.modules() if isinstance(each, Gate)}
-            named = self._model.named_parameters()
-            self._averages = {name: each.detach().clone() for name, each in named if each not in gates}
+            named = parameters_without_gates(self._model).items()
+            self._averages = {name: each.detach().clone() for name, each in named}
 
     @torch.no_grad()
     def after_step(self) -> None:

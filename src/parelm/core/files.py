@@ -32,6 +32,11 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def require_new_or_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists. Name a new folder, or delete that one.")
+
+
 def _draft_of(target: Path) -> Path:
     return target.with_name(f".{target.name}.partial")
 

@@ -6,7 +6,7 @@ import torch
 
 from parelm.data.examples import running_ids
 from parelm.evaluation.runtime import Runtime
-from parelm.evaluation.task_scores import Scorer, electra_of
+from parelm.evaluation.task_scores import Scorer, electra_of, replaced_by
 
 _TOKENS = 512
 _LONGEST_WINDOW = 256
@@ -28,8 +28,7 @@ class Reference:
         self._windows = [ids[start : start + length] for start in range(0, len(ids), length)]
         self._batch = None if runtime.task == "causal" else scorer.opening(runtime, _TOKENS)
         if self._batch is not None and runtime.task == "replaced":
-            electra = electra_of(runtime)
-            self._batch = electra.replaced(self._batch.to(electra.device)).to(torch.device("cpu"))
+            self._batch = replaced_by(electra_of(runtime), self._batch)
         self._log_probs = self._predictions(runtime)
 
     def _predictions(self, runtime: Runtime) -> torch.Tensor:

@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
-
 from parelm.data.batch import IGNORED
 from parelm.data.examples import ExampleStore
 from parelm.evaluation.beam_search import BEAMS
 from parelm.evaluation.generation import Sampling, generate_text
 from parelm.evaluation.runtime import Runtime
-from parelm.evaluation.task_scores import Scorer, electra_of
+from parelm.evaluation.task_scores import Scorer, electra_of, replaced_by
 from parelm.models.electra import Electra
 
 _PROMPT_TOKENS = 12
@@ -50,7 +48,7 @@ def _guesses(runtime: Runtime, scorer: Scorer) -> str:
 
 def _verdicts(runtime: Runtime, scorer: Scorer, electra: Electra) -> str:
     masked, decode = scorer.opening(runtime, 1), scorer.tokenizer.decode
-    row = electra.replaced(masked.to(electra.device)).to(torch.device("cpu"))
+    row = replaced_by(electra, masked)
     columns = (
         row.inputs[0, :_SHOWN_TOKENS],
         masked.targets[0],

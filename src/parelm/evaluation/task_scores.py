@@ -117,7 +117,7 @@ class Scorer:
         generator = TorchRuntime(Bundle(electra.generator, self.tokenizer, self.context))
 
         def work(batch: Batch) -> tuple[Tensor, ...]:
-            shown = electra.replaced(batch.to(electra.device)).to(torch.device("cpu"))
+            shown = replaced_by(electra, batch)
             labels = shown.targets[shown.targets != IGNORED]
             return runtime.predictions(shown), labels, self._at_masks(generator, batch)[0]
 
@@ -186,6 +186,11 @@ def check_lengths(store: Store, max_context: int | None) -> None:
             f"The data has an example of {store.longest} tokens, and the model has only {max_context} "
             "positions. Raise the model's max_length, or lower the lengths in data.pairs."
         )
+
+
+def replaced_by(electra: Electra, masked: Batch) -> Batch:
+    """On the CPU, where every runtime takes its input."""
+    return electra.replaced(masked.to(electra.device)).to(torch.device("cpu"))
 
 
 def electra_of(runtime: Runtime) -> Electra:

@@ -28,6 +28,11 @@ class Gate(nn.Module, ABC):
         return self.settled_values()
 
 
+def parameters_without_gates(model: nn.Module) -> dict[str, nn.Parameter]:
+    gates = {each.logits for each in model.modules() if isinstance(each, Gate)}
+    return {name: each for name, each in model.named_parameters() if each not in gates}
+
+
 class PlainGate(Gate):
     """An ordinary trained vector."""
 

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat, atomic
+from parelm.core.files import StoredFormat, atomic, require_new_or_empty
 from parelm.core.tensor_files import save_tensors
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.base import MODELS, LanguageModel
@@ -30,8 +30,7 @@ class Bundle:
     def save(self, folder: str | Path) -> Path:
         """Write a model folder, which must be new or empty."""
         folder = Path(folder)
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} already exists. Name a new folder, or delete that one.")
+        require_new_or_empty(folder)
         with atomic(folder) as draft:
             write_folder(self, draft)
         return folder

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from parelm.core.errors import UserError
-from parelm.core.files import atomic
+from parelm.core.files import atomic, require_new_or_empty
 from parelm.data.prepared import HEADER, PREPARED_FORMAT, Prepared, open_prepared
 from parelm.data.store import Writing
 from parelm.recipes.corpus import Sources
@@ -14,8 +14,7 @@ _MOST_WORKERS = 8  # The tokenizer has threads of its own, so these only keep it
 
 
 def prepare_shards(recipe: Recipe, out: Path, workers: int | None, shard_bytes: int) -> Prepared:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Name a new folder, or delete that one.")
+    require_new_or_empty(out)
     if recipe.data.tasks:
         raise UserError("Prepared shards do not keep tasks apart. Give the tasks' folder to `parelm train`.")
     sources = Sources(recipe)

@@ -98,6 +98,16 @@ def _check_objective(
     objective.check_models(model, teachers)
 
 
+def _rehearse_tasks(feeder: Feeder, corpus: Corpus, episode_batches: int) -> None:
+    for name, (support, _) in corpus.held_out_tasks.items():
+        feeder.task_stream(name, support, seed=0)
+    for name, store in corpus.tasks.items():
+        if feeder.task_stream(name, store, seed=0).batches_per_epoch < episode_batches:
+            log.warning(
+                "Task '%s' is so small that an episode's batches repeat its examples. Lower batch_size", name
+            )
+
+
 def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, corpus: Corpus) -> None:
     context = recipe.context_of(stage)
     model.check_pad_id(corpus.tokenizer.pad_id)
@@ -108,13 +118,8 @@ def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, co
         check_lengths(store, model.max_context)
     feeder = Feeder(stage, model, corpus, context)
     stream = feeder.stream(seed=0)
-    for name, (support, _) in corpus.held_out_tasks.items() if stage.meta else ():
-        feeder.task_stream(name, support, seed=0)
-    for name, store in corpus.tasks.items() if stage.meta else ():
-        if stage.meta and feeder.task_stream(name, store, seed=0).batches_per_epoch < stage.meta.batches:
-            log.warning(
-                "Task '%s' is so small that an episode's batches repeat its examples. Lower batch_size", name
-            )
+    if stage.meta:
+        _rehearse_tasks(feeder, corpus, stage.meta.batches)
     check_timing(stage.methods, feeder.clock(stream))
     stage.steps_done(feeder.clock(stream, recipe.fit_steps))
     stage.objective.rehearse(corpus.tokenizer, corpus.train)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from parelm.compression.base import Method
 from parelm.core.derivatives import keeping_activations, twice_differentiable
 from parelm.data.batch import Batch
-from parelm.layers.gates import Gate
+from parelm.layers.gates import parameters_without_gates
 from parelm.models.base import LanguageModel
 from parelm.models.record import record_of
 from parelm.objectives.base import Objective
@@ -34,9 +34,8 @@ class Adapter:
         self._config, self._model, self._objective, self._precision = config, model, objective, precision
 
     def start(self) -> tuple[Weights, InnerOptimizer]:
-        gates = {each.logits for each in self._model.modules() if isinstance(each, Gate)}
-        named = self._model.named_parameters()
-        weights: Weights = {name: each for name, each in named if each.requires_grad and each not in gates}
+        named = parameters_without_gates(self._model).items()
+        weights: Weights = {name: each for name, each in named if each.requires_grad}
         return weights, InnerOptimizer(self._config.inner)
 
     def using(self, weights: Weights, work: Callable[[], T]) -> T:
