@@ -7,13 +7,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parelm.api import adapt, attach, evaluate, export, generate, load, prepare, shrink, stream, train
+    from parelm.api import (
+        adapt,
+        attach,
+        evaluate,
+        export,
+        generate,
+        load,
+        predict,
+        prepare,
+        shrink,
+        stream,
+        train,
+    )
     from parelm.compression.attachment import Attachment
     from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
     from parelm.core.errors import RunError, UserError
     from parelm.data.batch import Batch
     from parelm.data.prepared import Prepared
     from parelm.data.reading import ReaderConfig
+    from parelm.evaluation.annotation_scores import ClassScores, SpanScores, TreeScores
+    from parelm.evaluation.dialogue_scores import DialogueScores, ReplyScores
+    from parelm.evaluation.predicting import Prediction
     from parelm.evaluation.scoring import Scores
     from parelm.evaluation.task_scores import DetectionScores, MaskedScores, TargetScores
     from parelm.exporters.exporting import Export
@@ -24,13 +39,15 @@ if TYPE_CHECKING:
     from parelm.recipes.runner import Run
     from parelm.training.callbacks import Progress
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Attachment",
     "Batch",
     "Bundle",
+    "ClassScores",
     "DetectionScores",
+    "DialogueScores",
     "Export",
     "LanguageModel",
     "LinearHead",
@@ -44,15 +61,19 @@ __all__ = [
     "ObjectiveSetting",
     "Output",
     "Phase",
+    "Prediction",
     "Prepared",
     "Progress",
     "ReaderConfig",
+    "ReplyScores",
     "Result",
     "Run",
     "RunError",
     "Scores",
+    "SpanScores",
     "TargetScores",
     "Term",
+    "TreeScores",
     "UserError",
     "adapt",
     "attach",
@@ -61,6 +82,7 @@ __all__ = [
     "generate",
     "load",
     "load_weights",
+    "predict",
     "prepare",
     "save_weights",
     "shrink",

@@ -17,11 +17,19 @@ from parelm.core.config import ByteSize, Config, parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import StrPath
+from parelm.data.batch import MODEL_NOUNS, is_annotation
+from parelm.data.dialogues import Episode
+from parelm.data.finding import require_data
 from parelm.data.prepared import Prepared
+from parelm.data.reading import Reading
+from parelm.data.splits import find_scoring_split
 from parelm.evaluation.answering import answer
+from parelm.evaluation.dialogue_scores import ReplyScores
 from parelm.evaluation.generation import Sampling
 from parelm.evaluation.opening import ModelSource, open_bundle, open_runtime
+from parelm.evaluation.predicting import Prediction, predict_items
 from parelm.evaluation.requests import ScoringRequest, score_data
+from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.task_scores import AnyScores
 from parelm.exporters.exporting import Export, check_export, export_bundle
 from parelm.models.folder import Bundle
@@ -29,6 +37,8 @@ from parelm.models.loading import load_bundle
 from parelm.models.record import record_of
 from parelm.planner.adapting import adaptation_recipe
 from parelm.planner.shrinking import Request, shrink_model
+from parelm.recipes.episodes import find_episodes, predict_replies, score_episodes
+from parelm.recipes.held_out_tasks import Adaptation
 from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe
 from parelm.recipes.overrides import parse_assignments
 from parelm.recipes.preparing import prepare_shards
@@ -56,6 +66,7 @@ def train(
     save_every: int | None = None,
     processes: int | None = None,
     callbacks: Sequence[Callback] = (),
+    label_field: str | None = None,
 ) -> Run:
     """Run a recipe: a built-in name, a YAML file or a dict. The same call again resumes it.
 
@@ -64,6 +75,7 @@ def train(
     """
     flags = {
         "data.text_field": text_field,
+        "data.label_field": label_field,
         "seed": seed,
         "device": device,
         "fit_steps": steps,
@@ -85,12 +97,16 @@ def adapt(
     text_field: str | None = None,
     seed: int | None = None,
     device: str | None = None,
+    label_field: str | None = None,
 ) -> Run:
     """Fit a copy of a saved model to a few examples. A compressed model keeps its zeros and number formats.
 
     `overrides` change the recipe that it runs, as for `train`. The same call again resumes it.
     """
-    folder, text = Path(out).expanduser(), {**_text_paths(data, valid, test), "text_field": text_field}
+    folder, text = (
+        Path(out).expanduser(),
+        {**_text_paths(data, valid, test), "text_field": text_field, "label_field": label_field},
+    )
     load = functools.partial(
         _recipe, overrides=overrides, model=None, paths={}, flags={"seed": seed, "device": device}
     )
@@ -150,6 +166,7 @@ def shrink(
     text_field: str | None = None,
     seed: int = 0,
     device: str = "auto",
+    label_field: str | None = None,
 ) -> Run:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"` or `"30%"`.
 
@@ -157,7 +174,7 @@ def shrink(
     """
     request = {
         "model": lasting_name(os.fspath(model)),
-        "data": {**_text_paths(data, valid, test), "text_field": text_field},
+        "data": {**_text_paths(data, valid, test), "text_field": text_field, "label_field": label_field},
         "size": size,
         "specialize": specialize,
         "minutes": minutes,
@@ -197,16 +214,22 @@ def evaluate(
     source_field: str | None = None,
     target_field: str | None = None,
     reader: Any = None,
-) -> AnyScores:
+    label_field: str | None = None,
+    episodes: StrPath | None = None,
+    retrieval: bool = False,
+) -> AnyScores | ReplyScores:
     """Score a model, or an exported file, on the first `max_tokens` tokens of some data.
 
-    The class of the scores follows the kind of model. The last four arguments are as a recipe's `data` has them.
+    The class of the scores follows the kind of model. The layout, the fields and the reader are as a recipe's
+    `data` has them. `episodes` and `retrieval` are as for `predict`.
     """
+    if episodes is not None or retrieval:
+        return score_episodes(*_episodes(model, data, episodes, retrieval, device))
     if (max_tokens is not None and max_tokens < 2) or (batch_size is not None and batch_size < 1):
         raise UserError("Scoring needs max_tokens of at least 2 and a batch size of at least 1.")
     fields = {"text_field": text_field, "source_field": source_field, "target_field": target_field}
     request = {
-        "reading": {"layout": layout, "reader": reader, **fields},
+        "reading": {"layout": layout, "reader": reader, "label_field": label_field, **fields},
         "context": context,
         "stride": stride,
         "max_tokens": max_tokens,
@@ -215,6 +238,50 @@ def evaluate(
         "beams": beams,
     }
     return score_data(model, os.fspath(data), device, parse(ScoringRequest, request, "options"))
+
+
+def predict(
+    model: ModelSource,
+    data: StrPath,
+    *,
+    text_field: str | None = None,
+    label_field: str | None = None,
+    episodes: StrPath | None = None,
+    retrieval: bool = False,
+    device: str = "auto",
+) -> Iterator[Prediction]:
+    """Classify, tag, parse or reply, yielding a prediction for each row, sentence or dialogue in turn.
+
+    `episodes` is a MetaLWOz test specification: the model adapts afresh to each episode's support before it
+    replies. With `retrieval`, any model picks one of the support's turns instead.
+    """
+    require_data(os.fspath(data))
+    if episodes is not None or retrieval:
+        return predict_replies(*_episodes(model, data, episodes, retrieval, device))
+    runtime = open_runtime(model, device)
+    if not is_annotation(runtime.task):
+        raise UserError(
+            f"This is {MODEL_NOUNS[runtime.task]}, which has no labels to predict. Use `parelm generate`, or "
+            "give it a head, as in: parelm train classify --model MODEL"
+        )
+    if runtime.task == "dialogues":
+        assert isinstance(runtime, TorchRuntime)
+        return predict_replies(runtime.bundle, find_episodes(os.fspath(data), None), Adaptation())
+    reading = Reading(text_field=text_field, label_field=label_field).for_task(runtime.task)
+    return predict_items(runtime, find_scoring_split(os.fspath(data), reading))
+
+
+def _episodes(
+    model: ModelSource, data: StrPath, specification: StrPath | None, retrieval: bool, device: str
+) -> tuple[Bundle, list[Episode], Adaptation | None]:
+    if specification is None:
+        raise UserError("Retrieval answers from each episode's support. Give --episodes.")
+    episodes = find_episodes(os.fspath(data), Path(specification).expanduser())
+    bundle, recorded = (
+        (model, None) if isinstance(model, Bundle) else (load(model, device=device), Adaptation.of(model))
+    )
+    bundle.model.eval()
+    return bundle, episodes, None if retrieval else recorded or Adaptation()
 
 
 def stream(model: ModelSource, prompt: str = "", *, device: str = "auto", **sampling: Any) -> Iterator[str]:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED, Batch
 from parelm.data.batching import Batcher
-from parelm.data.examples import write_split
+from parelm.data.example_writing import write_split
 from parelm.data.masking import Masker, MaskingConfig
 from parelm.data.pairs import PairsConfig, with_pairs
 from parelm.data.reading import Reading

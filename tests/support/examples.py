@@ -8,7 +8,7 @@ from parelm.models.base import MODELS
 from parelm.objectives.base import OBJECTIVES
 from parelm.training.meta_config import MetaConfig
 
-from support import tiny
+from support import labelled, tiny
 
 SCHEDULE = Path(__file__).with_name("schedule.yaml")
 PRUNE = {"kind": "gradual_magnitude", "sparsity": 0.6, "end": "80%"}
@@ -84,6 +84,35 @@ _STAGES = {
         "objective": {"kind": "seq2seq", "label_smoothing": 0.1},
         "sampling": "random",
     },
+    "model:bilstm": {"model": tiny.OWN["bilstm"] | {"alternating": True, "highway": True, "dropout": 0.1}},
+    "model:task_model": {
+        "head": labelled.HEADS["roles"],
+        "objective": {"kind": "distill", "teacher": "base", "hidden_weight": 1},
+        "methods": [PRUNE, "qat"],
+    },
+    "objective:classify": {"head": labelled.HEADS["classes"], "accumulation": 2},
+    "objective:tag": {
+        "head": labelled.HEADS["tags"],
+        "objective": {"kind": "tag", "average": "sentences", "label_smoothing": 0.1},
+    },
+    "objective:parse": {"model": tiny.OWN["bilstm"], "head": labelled.PARSER | {"predicts_tags": True}},
+    "objective:reply": {
+        "head": labelled.HEADS["dialogues"],
+        "objective": {"kind": "reply", "history_weight": 1},
+    },
+}
+_ADVERSARY = {"weight": "ramp", "every": 2, "filters": 8}
+_COMBINED = {
+    "with:adversary": {
+        "model": tiny.OWN["bilstm"],
+        "head": labelled.PARSER,
+        "meta": {"kind": "maml", "tasks": 3, "inner": "sgd", "adversary": _ADVERSARY},
+    },
+    "with:bottleneck": {
+        "head": labelled.PARSER | {"bottleneck": labelled.BOTTLENECK | {"tasks": ["mill"]}},
+        "meta": {"kind": "reptile", "tasks": 3, "adversary": _ADVERSARY | {"loss": "reversed"}},
+    },
+    "with:dialogues": {"head": labelled.HEADS["dialogues"], "meta": {"kind": "first_order_maml", "tasks": 3}},
 }
 
 
@@ -96,7 +125,7 @@ def every_part():
         f"rule:{kind}": {"meta": {"kind": kind, "tasks": 3}}
         for kind in get_args(MetaConfig.model_fields["kind"].annotation)
     }
-    return {name: _STAGES.get(name, default) for name, default in stages.items()}
+    return {name: _STAGES.get(name, default) for name, default in stages.items()} | _COMBINED
 
 
 def two_stages(stage, steps=14, batch_size=4):
@@ -106,10 +135,15 @@ def two_stages(stage, steps=14, batch_size=4):
     recipe = tiny.recipe(
         second, model=tiny.OWN["encoder_decoder" if paired else "own"] | {"dropout": 0.2}, steps=3
     )
+    if "head" in stage:
+        recipe = labelled.recipe(labelled.LAYOUTS[stage["head"]["kind"]], second, head=stage["head"], steps=3)
     recipe["data"]["layout"] = "halves" if paired else None
     recipe["data"]["tasks"] = "meta" in stage
     return recipe | {"checkpoint": {"every": 2}}
 
 
 def data_for(stage, text, folder):
+    if "head" in stage:
+        write = labelled.write_tasks if "meta" in stage else labelled.write
+        return write(labelled.LAYOUTS[stage["head"]["kind"]], folder / "labelled", 24)
     return tiny.write_tasks(folder / "tasks") if "meta" in stage else text

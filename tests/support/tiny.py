@@ -16,6 +16,7 @@ MODEL = {"kind": "transformer", "layers": 2, "width": 32, "heads": 2, "kv_heads"
 OWN = {
     "own": MODEL,
     "encoder": MODEL | {"kind": "encoder"},
+    "bilstm": {"kind": "bilstm", "units": 32, "embedding_width": 32},
     "encoder_decoder": MODEL | {"kind": "encoder_decoder"},
     "electra": MODEL
     | {"kind": "electra", "generator": {"layers": 1, "width": 64, "heads": 2, "ffn_width": 64}},
@@ -123,7 +124,7 @@ def model(family="own", vocab_size=50, seed=0, **settings):
 
 
 def bundle(family="own", kind="bpe", padding=0, **settings):
-    words = tokenizer(kind).with_tokens(["[MASK]"] * (family in ("encoder", "electra", *TWO_WAY)))
+    words = tokenizer(kind).with_tokens(["[MASK]"] * (family in ("encoder", "bilstm", "electra", *TWO_WAY)))
     if padding:
         config = HuggingFaceConfig(config=FAMILIES[family] | {"vocab_size": words.vocab_size + padding})
         return Bundle(scramble(config.build(words.vocab_size)), words, 128)

@@ -29,7 +29,7 @@ RULES = ["maml", "first_order_maml", "reptile", "multitask"]
 
 def step(model, objective, batches, **settings):
     config = MetaConfig(**settings)
-    adapter = Adapter(config, model, objective, Precision("fp32", training.CPU))
+    adapter = Adapter(config.inner, model, objective, Precision("fp32", training.CPU))
     model.zero_grad()
     return MetaLearning(config, adapter, Method(), Parallel(model), list(model.parameters()))(batches)
 
@@ -123,7 +123,7 @@ def test_the_second_order_gradient_matches_finite_differences(family, objective,
         for each, way in zip(moved.parameters(), direction, strict=True):
             each.data += distance * way
         adapter = Adapter(
-            MetaConfig(kind="maml", **settings), moved, objective, Precision("fp32", training.CPU)
+            MetaConfig(kind="maml", **settings).inner, moved, objective, Precision("fp32", training.CPU)
         )
         return adapter.losses(adapter.adapted(batches[:2]), batches[2])["loss"].item()
 
@@ -171,7 +171,7 @@ def test_held_out_text_never_becomes_a_task_to_train_on(domains, tmp_path):
 
 def test_adaptation_revives_no_pruned_weight():
     model = training.compress(tiny.model(), examples.PRUNE, steps=0)
-    adapter = Adapter(MetaConfig(kind="reptile"), model, Labels(), Precision("fp32", training.CPU))
+    adapter = Adapter(InnerOptimizerConfig(), model, Labels(), Precision("fp32", training.CPU))
     weights = adapter.adapted(episodes(1, 2))
     for name, mask in record_of(model).masks.items():
         assert torch.equal(weights[name] != model.get_parameter(name), mask)

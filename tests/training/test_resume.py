@@ -29,12 +29,11 @@ def test_kills_in_steps_and_saves_change_no_bit(part, short_text, tmp_path):
     recipe, chance = examples.two_stages(PARTS[part]), random.Random(part)
     short_text = examples.data_for(PARTS[part], short_text, tmp_path)
     assert killing.train_until(None, recipe, short_text, tmp_path / "unbroken")
-    resumed_from, moments = (
-        set(),
-        (34, 60) if "meta" in PARTS[part] else (17, 34),
-    )  # Its steps draw more batches.
-    while not killing.train_until(chance.randint(*moments), recipe, short_text, tmp_path / "killed"):
+    resumed_from, extra = set(), 0
+    moments = (34, 60) if "meta" in PARTS[part] else (17, 34)  # Its steps draw more batches.
+    while not killing.train_until(chance.randint(*moments) + extra, recipe, short_text, tmp_path / "killed"):
         resumed_from.add(max((path.name for path in tmp_path.glob("killed/checkpoints/stage-*")), default=""))
+        extra = 0 if (tmp_path / "killed/recipe.yaml").exists() else extra + 15  # Tokenizing starts afresh.
     assert any("stage-002" in name and 2 <= int(name[-2:]) <= 10 for name in resumed_from)
     weights = tiny.stored_weights(tmp_path / "killed")
     assert tiny.same_tensors(weights, tiny.stored_weights(tmp_path / "unbroken"))

@@ -20,11 +20,11 @@ from parelm.training.config import TrainingConfig
 from parelm.training.hogwild import Hogwild
 from parelm.training.recomputing import recomputing
 
-from support import examples, ranks, shards, tiny
+from support import examples, labelled, ranks, shards, tiny
 
 PARTS = examples.every_part()
-# Each rank draws its own gates, and tracks its activations' ranges on its own rows.
-DIFFER_BY_RANK = ("method:hard_concrete", "method:range_qat", "method:distiller")
+# Each rank draws its own gates and codes, and tracks its activations' ranges on its own rows.
+DIFFER_BY_RANK = ("method:hard_concrete", "method:range_qat", "method:distiller", "with:bottleneck")
 NEED_WHOLE_MODELS = (
     *("cache_search", "calibrated_pruning", "distiller", "gptq", "gradual_gates", "hard_concrete", "hebbian"),
     *(
@@ -48,6 +48,7 @@ def pair(tmp_path_factory):
 
 def without_chance(value):
     if isinstance(value, dict):
+        value = value | {"dropout": 0} if value.get("kind") in labelled.LAYOUTS else value
         return {key: 0 if re.search("drop", key) else without_chance(each) for key, each in value.items()}
     return list(map(without_chance, value)) if isinstance(value, list) else value
 

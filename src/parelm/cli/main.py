@@ -74,6 +74,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "adapt": training.adapt,
     "eval": using.evaluate,
     "generate": using.generate,
+    "predict": using.predict,
     "export": using.export,
     "inspect": measuring.inspect,
     "bench": measuring.bench,

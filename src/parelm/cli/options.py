@@ -15,3 +15,4 @@ Json = Annotated[
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 TextField = Annotated[str | None, typer.Option(help="The JSONL field or CSV column that holds the text.")]
+LabelField = Annotated[str | None, typer.Option(help="The one that holds a classifier's label.")]

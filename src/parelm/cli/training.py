@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import parelm
-from parelm.cli.options import Device, Json, TextField
+from parelm.cli.options import Device, Json, LabelField, TextField
 from parelm.cli.output import print_json, print_table
 from parelm.cli.run_table import print_report
 from parelm.core.allocator import reuse_memory
@@ -58,6 +58,7 @@ def train(
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
+    label_field: LabelField = None,
     model: Annotated[str | None, typer.Option(help="Start from this folder or Hugging Face model.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the weights, the data order and dropout.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
@@ -80,6 +81,7 @@ def train(
         valid=valid,
         test=test,
         text_field=text_field,
+        label_field=label_field,
         model=model,
         seed=seed,
         device=device,
@@ -110,6 +112,7 @@ def shrink(
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
+    label_field: LabelField = None,
     seed: Annotated[int, typer.Option(help="Seeds the choice and order of the text.")] = 0,
     device: Device = "auto",
     as_json: Json = False,
@@ -127,6 +130,7 @@ def shrink(
         valid=valid,
         test=test,
         text_field=text_field,
+        label_field=label_field,
         seed=seed,
         device=device,
     )
@@ -141,6 +145,7 @@ def adapt(
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
+    label_field: LabelField = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the order of the examples and dropout.")] = None,
     device: Device = "auto",
     as_json: Json = False,
@@ -157,6 +162,7 @@ def adapt(
         valid=valid,
         test=test,
         text_field=text_field,
+        label_field=label_field,
     )
     _show(run, as_json)
 

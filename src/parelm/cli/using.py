@@ -1,17 +1,23 @@
-"""The commands that use a finished model: eval, generate and export."""
+"""The commands that use a finished model: eval, generate, predict and export."""
 
+import io
+import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import parelm
-from parelm.cli.options import Device, Json, Model, TextField
-from parelm.cli.output import print_json
+from parelm.cli.options import Device, Json, LabelField, Model, TextField
+from parelm.cli.output import print_json, print_table
 from parelm.core.units import format_bytes
 
 Beams = Annotated[int | None, typer.Option(help="For an encoder-decoder. By default 4; 1 is greedy.")]
+Episodes = Annotated[
+    Path | None, typer.Option(help="A MetaLWOz test specification. The model adapts afresh to each episode.")
+]
+Retrieval = Annotated[bool, typer.Option("--retrieval", help="Reply with a turn of the episode's support.")]
 
 
 def evaluate(
@@ -38,10 +44,13 @@ def evaluate(
     target_field: Annotated[str | None, typer.Option(help="The field or column of its target.")] = None,
     layout: Annotated[str | None, typer.Option(help="text, lines, pairs or halves.")] = None,
     reader: Annotated[str | None, typer.Option(help="Your own reader, as module:Class.")] = None,
+    label_field: LabelField = None,
+    episodes: Episodes = None,
+    retrieval: Retrieval = False,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Score a model: by its kind, perplexity, masked loss, AUC, or BLEU and chrF."""
+    """Score a model: by its kind, perplexity, BLEU, accuracy, F1 or LAS."""
     scores = parelm.evaluate(
         model,
         data,
@@ -56,14 +65,16 @@ def evaluate(
         source_field=source_field,
         target_field=target_field,
         reader=reader,
+        label_field=label_field,
+        episodes=episodes,
+        retrieval=retrieval,
         device=device,
     )
     if as_json:
         print_json(asdict(scores))
         return
     if not isinstance(scores, parelm.Scores):
-        for name, value in asdict(scores).items():
-            print(f"{name.replace('_', ' '):15}{value:{',' if isinstance(value, int) else '.4f'}}")
+        _print_scores(asdict(scores))
         return
     print(f"loss           {scores.loss:.4f}")
     print(f"perplexity     {scores.perplexity:.2f}")
@@ -72,10 +83,48 @@ def evaluate(
     print(f"tokens         {scores.tokens:,}, in {windows} of {scores.context} with stride {scores.stride}")
 
 
+def _figure(value: float | None) -> str:
+    return "" if value is None else format(value, "," if isinstance(value, int) else ".4f")
+
+
+def _print_scores(scores: dict[str, Any]) -> None:
+    domains, width = scores.pop("domains", {}), max(14, *map(len, scores)) + 1
+    for name, value in scores.items():
+        if value is not None:
+            print(f"{name.replace('_', ' '):{width}}{_figure(value)}")
+    if names := list(dict.fromkeys(name for each in domains.values() for name in each)):
+        rows = [(domain, *(_figure(each.get(name)) for name in names)) for domain, each in domains.items()]
+        print()
+        print_table(["domain", *(name.replace("_", " ") for name in names)], rows)
+
+
+def predict(
+    model: Model,
+    data: Annotated[
+        str, typer.Option(help="A file, a quoted glob, or a folder, of which the test split is used.")
+    ],
+    text_field: TextField = None,
+    label_field: LabelField = None,
+    episodes: Episodes = None,
+    retrieval: Retrieval = False,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Classify, tag, parse or reply, and print the result in the input's own format."""
+    fields = {"text_field": text_field, "label_field": label_field}
+    found = parelm.predict(model, data, episodes=episodes, retrieval=retrieval, device=device, **fields)
+    if as_json:
+        print_json({"predictions": [example for each in found for example in each.examples]})
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It is a file's content, which no locale may change.
+        sys.stdout.reconfigure(encoding="utf-8")
+    sys.stdout.writelines(each.text for each in found)
+
+
 def generate(
     model: Model,
     prompt: Annotated[
-        str, typer.Option(help="The text to continue or translate, or with masks to fill.")
+        str, typer.Option(help="The text to continue or translate, or a dialogue with a turn to a line.")
     ] = "",
     max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 100,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
@@ -94,7 +143,7 @@ def generate(
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt, streaming. Other kinds of model translate it, or fill its masks."""
+    """Continue a prompt, streaming. Other kinds of model translate it, reply, label it or fill its masks."""
     pieces = parelm.stream(
         model,
         prompt,

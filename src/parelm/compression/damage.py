@@ -125,12 +125,13 @@ def survey(
             hooks.enter_context(layer.register_forward_hook(functools.partial(record, sensitivity)))
         for row in (row for batch in batches for row in batch.rows() if row.scored_tokens):
             seen.clear()
-            hidden = model.read(row).hidden[row.targets != IGNORED]
+            output = model.read(row)
+            hidden = output.hidden[row.targets != IGNORED]
             if (plain := model.linear_head()) is not None:  # Detached, to keep a tied table's two uses apart.
                 hidden = hidden.view_as(hidden)
                 logits = linear(hidden, plain.weight.detach(), plain.bias)
                 seen += [(found[head], hidden, logits)] if head is not None and head in found else []
-            log_probs = model.log_probs(hidden) if plain is None else logits.log_softmax(-1)
+            log_probs = model.predictions(output, row) if plain is None else logits.log_softmax(-1)
             loss = log_probs.gather(1, drawn_from(log_probs, generator)).sum()
             watched = [tensor for _, *tensors in seen for tensor in tensors]
             gradients = iter(torch.autograd.grad(loss, [*watched, *others], materialize_grads=True))

@@ -15,7 +15,7 @@ from parelm.compression.regression import regress
 from parelm.compression.replay import Call, input_of, recorded_calls, replay, run_block
 from parelm.data.batch import Batch
 from parelm.models.anatomy import Anatomy
-from parelm.models.blocks import outputs_of
+from parelm.models.blocks import inputs_of, outputs_of
 from parelm.models.weights import Weight
 
 Statistics = tuple[Weight, Tensor]
@@ -60,20 +60,26 @@ class Follower:
             original, mixers, before = self._original.blocks[source], anatomy.mixers(block), self._stream
             owned = set(block.parameters()) - {layer.weight for layer in mixers}
             readers = Moments([weight for weight in weights if weight.parameter in owned])
-            with readers.watching(original), outputs_of(self._original.mixers(original)[:1]) as attended:
-                self._advance([source])
-            self._advance(range(source + 1, stop))
+            last_norm = self._original.norms_after(self._original.blocks[stop - 1])[1:]
+            with inputs_of(last_norm) as last_sums:
+                with readers.watching(original), outputs_of(self._original.mixers(original)[:1]) as attended:
+                    self._advance([source])
+                self._advance(range(source + 1, stop))
+            norms = anatomy.norms_after(block) or [nn.Identity()] * 2
+            for norm in last_norm:  # The block must end as the last of those that it stands for.
+                norms[1].load_state_dict(norm.state_dict())
             yield from readers.results()
 
             entering, calls = ours, self._calls[source]
             halfway = [hidden + added for hidden, added in zip(before, attended, strict=True)]
-            for layer, wanted in zip(mixers, (halfway, self._stream), strict=True):
+            for layer, norm, wanted in zip(mixers, norms, (halfway, last_sums or self._stream), strict=True):
                 weight = by_parameter.get(layer.get_parameter("weight"))
-                features = _inputs_of(layer, block, entering, calls)
-                ours = yield from _refitted(layer, weight, features, ours, wanted)
+                features = _given_to(layer, block, entering, calls)
+                sums = yield from _refitted(layer, weight, features, ours, wanted)
+                ours = list(map(norm, sums))
 
 
-def _inputs_of(
+def _given_to(
     layer: nn.Module, block: nn.Module, hiddens: Sequence[Tensor], calls: Sequence[Call]
 ) -> list[Tensor]:
     return [input_of(layer, run_block, block, *each) for each in zip(hiddens, calls, strict=True)]

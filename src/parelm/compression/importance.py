@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.data.batch import IGNORED, Batch
+from parelm.data.batch import Batch
 from parelm.models.anatomy import Anatomy
 from parelm.models.blocks import hidden_of
 
@@ -57,13 +57,13 @@ def unit_importance(anatomy: Anatomy, batches: Sequence[Batch]) -> tuple[list[Te
         arguments[0].register_hook(add)
 
     model, generator = anatomy.model, torch.Generator().manual_seed(0)
-    first_norm = next(each for each in anatomy.blocks[0].parameters() if each.ndim == 1)
+    early = next(anatomy.blocks[0].parameters())  # A norm, or the queries where norms come last.
     with ExitStack() as hooks, torch.enable_grad():
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(watch, index)))
         for batch in batches:
             for row in batch.rows():
-                log_probs = model.log_probs(model.read(row).hidden[row.targets != IGNORED])
-                # Asking for one early gradient takes the backward pass through every block, but to no matrix.
-                torch.autograd.grad(log_probs.gather(1, drawn_from(log_probs, generator)).sum(), first_norm)
+                log_probs = model.predictions(model.read(row), row)
+                # Asking for one early gradient takes the backward pass through every block.
+                torch.autograd.grad(log_probs.gather(1, drawn_from(log_probs, generator)).sum(), early)
     return totals[0::2], totals[1::2]

@@ -108,7 +108,7 @@ class StructuredConfig(CalibratedConfig):
                 width = min(width, max(1, channel_counts[index] // self.multiple) * self.multiple)
             if head_counts[index] < 1 or channel_counts[index] < width:
                 at_minimum.append(index)
-            divides = anatomy.model.width if self.uniform and self.heads else None
+            divides = anatomy.body.width if self.uniform and self.heads else None
             heads, kv_heads = choose_heads(
                 head_scores[index], shape.kv_heads, max(1, head_counts[index]), divides
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard, get_args
 
 import numpy as np
 import torch
@@ -11,14 +11,29 @@ from torch import Tensor
 
 IGNORED = -100  # A target that adds nothing to any loss or count.
 
-# What a model predicts: the next token, masked tokens, which tokens were replaced, or a source's target.
-Task = Literal["causal", "masked", "replaced", "seq2seq"]
+# What a task model predicts, which is also how its data is laid out.
+Annotation = Literal["classes", "tags", "roles", "trees", "dialogues"]
+# What a model predicts: the next token, masked tokens, which tokens were replaced, a source's target, or that.
+Task = Literal["causal", "masked", "replaced", "seq2seq", Annotation]
 MODEL_NOUNS: dict[Task, str] = {
     "causal": "a causal model",
     "masked": "a masked language model",
     "replaced": "an ELECTRA model",
     "seq2seq": "an encoder-decoder",
+    "classes": "a classifier",
+    "tags": "a tagger",
+    "roles": "a role tagger",
+    "trees": "a parser",
+    "dialogues": "a dialogue model",
 }
+
+
+def is_annotation(task: str | None) -> TypeGuard[Annotation]:
+    return task in get_args(Annotation)
+
+
+def decodes(task: Task) -> bool:
+    return task in ("causal", "seq2seq", "dialogues")
 
 
 def reads_masks(task: Task) -> bool:
@@ -30,7 +45,7 @@ class Batch:
     """Rows are padded on the right."""
 
     inputs: Tensor  # [rows, length]
-    targets: Tensor  # [rows, length]: what to predict at each input, or IGNORED.
+    targets: Tensor  # [rows, length]: what to predict at each input, or at each of `words`; or IGNORED.
     starts: Tensor | None = None  # [rows]: where in the corpus each row's inputs begin.
     continues: bool = False  # Whether each row goes on from the same row of the batch before.
     present: Tensor | None = None  # [rows, length]: False at padding. None if there is none.
@@ -38,6 +53,12 @@ class Batch:
     source_present: Tensor | None = None
     noise: Tensor | None = None  # [rows, length], uniform: draws that do not depend on how rows are split.
     task_name: str | None = None  # In meta-learning: whose rows these are.
+    segments: Tensor | None = None  # [rows, length]: marks of a predicate, a speaker or a part of speech.
+    words: Tensor | None = None  # [rows, words]: where each begins. Of a dialogue, where its reply ends.
+    heads: Tensor | None = None  # [rows, words], counted from 1, with 0 for the root.
+    tags: Tensor | None = None  # [rows, words]: parts of speech, or IGNORED.
+    distractors: Tensor | None = None  # [rows, count, 2, length]: ids and segments, with a wrong reply.
+    distractor_ends: Tensor | None = None  # [rows, count]
 
     @property
     def scored_tokens(self) -> Tensor:
@@ -63,6 +84,10 @@ class Batch:
         rows = len(self.inputs)
         return self._mapped(lambda tensor: tensor[index * rows // parts : (index + 1) * rows // parts])
 
+    def repeated(self, times: int) -> "Batch":
+        """All rows, and then all of them again."""
+        return self._mapped(lambda tensor: torch.cat([tensor] * times))
+
     def rows(self) -> list["Batch"]:
         return [self.part(index, len(self.inputs)) for index in range(len(self.inputs))]
 
@@ -75,3 +100,13 @@ def padded(rows: Sequence[ArrayLike], filler: int) -> tuple[Tensor, Tensor | Non
     ids = np.full(present.shape, filler, np.int64)
     ids[present] = np.concatenate(arrays)
     return torch.from_numpy(ids), None if present.all() else torch.from_numpy(present)
+
+
+def asking_everywhere(task: Task, ids: Tensor, present: Tensor | None = None) -> Batch:
+    """To try or time a two-way model: each token is a word, and every third has a mark."""
+    targets = torch.zeros_like(ids) if present is None else (~present).long() * IGNORED
+    if not is_annotation(task):
+        return Batch(ids, targets, present=present)
+    positions, count = torch.arange(ids.shape[1]).expand_as(ids), 1 if task == "classes" else None
+    marks = (positions % 3 == 0).long()
+    return Batch(ids, targets[:, :count], present=present, segments=marks, words=positions[:, :count])

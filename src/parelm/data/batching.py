@@ -1,14 +1,26 @@
 """From stored ids to the batch that a task needs, for training and scoring alike."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from parelm.core.errors import UserError
-from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, Task, padded, reads_masks
+from parelm.data.annotated_batches import AnnotatedBatches
+from parelm.data.batch import (
+    IGNORED,
+    MODEL_NOUNS,
+    Annotation,
+    Batch,
+    Task,
+    is_annotation,
+    padded,
+    reads_masks,
+)
 from parelm.data.examples import ExampleStore, Store
 from parelm.data.id_files import Ids
 from parelm.data.masking import Masker, MaskingConfig
@@ -20,12 +32,18 @@ _CONTENTS: dict[Task, tuple[str, ...]] = {
     "masked": ("text", "sequences", "masked"),
     "replaced": ("text", "sequences", "masked"),
     "seq2seq": ("pairs",),
+    **{task: (task,) for task in get_args(Annotation)},
 }
 _NOUNS = {"text": "running text", "sequences": "lines", "masked": "already masked", "pairs": "pairs"}
 
 
 def content_of(store: Store) -> str:
     return "text" if isinstance(store, TokenStore) else store.content
+
+
+def evenly(numbers: Sequence[int], most: int | None) -> list[int]:
+    count = min(len(numbers), most or len(numbers))
+    return [numbers[index * len(numbers) // count] for index in range(count)]
 
 
 class Batcher:
@@ -35,10 +53,13 @@ class Batcher:
         content = content_of(store)
         if content not in _CONTENTS[task]:
             raise UserError(
-                f"The data is {_NOUNS[content]}, which {MODEL_NOUNS[task]} cannot learn from. Give other "
+                f"The data is {_NOUNS.get(content, content)}, which {MODEL_NOUNS[task]} cannot learn from. Give other "
                 "data, another data.layout or another kind of model."
             )
         self._task, self._store, self._tokenizer = task, store, tokenizer
+        self._annotated = None
+        if is_annotation(task) and isinstance(store, ExampleStore):
+            self._annotated = AnnotatedBatches(store, tokenizer)
         masks_afresh = reads_masks(task) and content != "masked"
         self._masker = Masker(masking or MaskingConfig(), tokenizer) if masks_afresh else None
         # An encoder that was trained between [CLS] and [SEP] needs them around every window.
@@ -53,6 +74,8 @@ class Batcher:
         return self._masked([np.concatenate([before, window, after]) for window in windows], None, generator)
 
     def of_examples(self, numbers: Sequence[int], generator: np.random.Generator) -> Batch:
+        if self._annotated is not None:
+            return self._annotated(numbers, [generator] * len(numbers))
         assert isinstance(self._store, ExampleStore)
         xs, *rest = ([column[number] for number in numbers] for column in self._store.columns)
         if reads_masks(self._task):
@@ -83,10 +106,18 @@ class Batcher:
         return batch
 
     def scoring_units(self, context: int, max_tokens: int | None) -> Sequence[int]:
-        """The windows' starts, or the examples' numbers, for about the first `max_tokens`."""
+        """The windows' starts, or the examples' numbers, for about the first `max_tokens`.
+
+        A task's examples often come sorted, so those are taken from all over, and in order of length.
+        """
         store = self._store
         if isinstance(store, TokenStore):
             return range(0, min(len(store), max_tokens or len(store)), self.window_length(context))
+        if self._annotated is not None:
+            units = evenly(
+                range(store.count), math.ceil(store.count * (max_tokens or len(store)) / len(store))
+            )
+            return sorted(units, key=store.lengths.__getitem__)
         totals = store.columns[-1].lengths.cumsum()
         return range(
             store.count if max_tokens is None else min(store.count, int(totals.searchsorted(max_tokens)) + 1)
@@ -94,6 +125,8 @@ class Batcher:
 
     def for_scoring(self, units: Sequence[int], context: int) -> Batch:
         """Each unit has random numbers of its own, so that its score does not depend on the batch."""
+        if self._annotated is not None:
+            return self._annotated(units, [np.random.default_rng([unit]) for unit in units])
         store, parts = self._store, []
         for unit in units:
             generator = np.random.default_rng([unit])

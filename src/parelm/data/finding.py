@@ -1,19 +1,28 @@
 """Which files `--data` means, and which split each one's name puts it in."""
 
 import glob
+import itertools
 import logging
 import re
 from pathlib import Path
 
 from parelm.core.errors import UserError
+from parelm.data.archives import data_root
 from parelm.data.decoding import content_suffix
-from parelm.data.reading import ReaderConfig
+from parelm.data.reading import Reading
 from parelm.data.rows import ROW_SUFFIXES
 
 log = logging.getLogger(__name__)
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".xml", ".raw", ".tokens")
 _DATA_SUFFIXES = (*_TEXT_SUFFIXES, *ROW_SUFFIXES)
+_SENTENCE_SUFFIXES = (".conllu", ".conllup", ".conll", ".bio", ".iob", ".iob2")
+# For each layout, the kinds of file that a folder is searched for, until one is found.
+_PREFERRED: dict[str | None, list[tuple[str, ...]]] = {
+    "classes": [ROW_SUFFIXES, (".json",), (".txt",)],
+    **{layout: [_SENTENCE_SUFFIXES, (".txt", ".tsv")] for layout in ("tags", "roles", "trees")},
+    "dialogues": [(".jsonl", ".ndjson", ".parquet"), (".json",), (".txt",)],
+}
 _SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNORECASE)
 _BESIDE_SHARDS = re.compile(r"md(-\d+)?\.yml|vocabs\.json|.*\.index")
 _HEADERS = ("run.json", "prepared.json")
@@ -25,16 +34,22 @@ _SPLIT_WORDS = {
 }
 
 
-def list_files(data: str, reader: ReaderConfig | None = None) -> list[Path]:
-    path = Path(data).expanduser()
+def list_files(data: str, reading: Reading | None = None) -> list[Path]:
+    path = data_root(data)
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _data_files_in(path, reader)
+        return _data_files_in(path, reading or Reading())
     matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if found := _outside_runs([file for file in matched if file.is_file()]):
         return found
     raise UserError(f"No data at {data}. Give a file, a folder or a quoted glob.")
+
+
+def require_data(data: str) -> None:
+    """Before a slow model is loaded, which is what tells how the data is to be read."""
+    if not Path(data).expanduser().exists():
+        list_files(data)
 
 
 def _is_our_header(path: Path) -> bool:
@@ -48,24 +63,22 @@ def _outside_runs(files: list[Path]) -> list[Path]:
     return [file for file in files if runs.isdisjoint(file.parents)]
 
 
-def _data_files_in(folder: Path, reader: ReaderConfig | None) -> list[Path]:
+def _data_files_in(folder: Path, reading: Reading) -> list[Path]:
     def is_visible(file: Path) -> bool:
         return file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
 
     files = _outside_runs(sorted(filter(is_visible, folder.rglob("*"))))
-    suffixes = _DATA_SUFFIXES if reader is None else reader.suffixes
-    found = [
-        file
-        for file in files
-        if (not suffixes or content_suffix(file) in suffixes) and not _PAPERWORK.match(file.name)
-    ]
+    reader, files = reading.reader, [file for file in files if not _PAPERWORK.match(file.name)]
+    choices = _PREFERRED.get(reading.layout, [_DATA_SUFFIXES]) if reader is None else [reader.suffixes]
+    matching = ([file for file in files if not kinds or content_suffix(file) in kinds] for kinds in choices)
+    found: list[Path] = next(filter(None, matching), [])
     surely_shards = any(file.name == "md.yml" or content_suffix(file) == ".tfrecord" for file in files)
     if (surely_shards or not found) and reader is None:
         files = [file for file in files if not _BESIDE_SHARDS.fullmatch(file.name)]
         found = [file for file in files if _SHARD.fullmatch(file.name)] or found
     if not found:
         raise UserError(
-            f"{folder} holds no file that ends in {', '.join(suffixes)}, and no shards. "
+            f"{folder} holds no file that ends in {', '.join(itertools.chain(*choices))}, and no shards. "
             f"To read other files as text, give a glob such as '{folder}/**/*.py'."
         )
     if skipped := sorted(set(files) - set(found)):
@@ -101,8 +114,8 @@ def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> 
     return "train"
 
 
-def files_by_split(data: str, reader: ReaderConfig | None = None) -> dict[str, list[Path]]:
-    files, root = list_files(data, reader), Path(data).expanduser()
+def files_by_split(data: str, reading: Reading | None = None) -> dict[str, list[Path]]:
+    files, root = list_files(data, reading), data_root(data)
     if root.is_file():
         return {"train": files}
     while glob.has_magic(str(root)) and not root.is_dir():

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError
+from parelm.data.batch import is_annotation
+from parelm.data.classes import read_class_items
 from parelm.data.decoding import as_lines, content_suffix
+from parelm.data.dialogues import read_dialogues
 from parelm.data.documents import USUAL_TEXT_FIELDS, read_documents
 from parelm.data.reading import Reading
 from parelm.data.rows import (
@@ -19,6 +22,7 @@ from parelm.data.rows import (
     read_rows,
     table_cells,
 )
+from parelm.data.sentences import Item, read_sentence_items
 
 _USUAL_SOURCES = ("x", "source", "src", "input", "input_ids")
 _USUAL_TARGETS = ("y", "target", "tgt", "output", "labels")
@@ -26,7 +30,7 @@ _KEYED_SUFFIXES = tuple(each for each in (*ROW_SUFFIXES, *SHARD_SUFFIXES) if eac
 
 
 class Record(NamedTuple):
-    """Both parts are text, or both are lists of ids."""
+    """Both parts are text, or both are lists of ids. A task model's source is a list of examples or of dialogues."""
 
     place: str
     source: Any
@@ -39,7 +43,9 @@ def _is_ids(value: Any) -> bool:
 
 def holds_ids(path: Path, reading: Reading) -> bool:
     """By its first record. One that has text too is read as text, unless `source_field` names the ids."""
-    if reading.reader or reading.text_field or content_suffix(path) not in _KEYED_SUFFIXES:
+    if reading.reader or reading.text_field or is_annotation(reading.layout):
+        return False
+    if content_suffix(path) not in _KEYED_SUFFIXES:
         return False
     try:
         first = next(read_rows(path), None)
@@ -57,7 +63,22 @@ def holds_ids(path: Path, reading: Reading) -> bool:
     return field is not None and _is_ids(content[field])
 
 
+def read_items(path: Path, reading: Reading, labelled: bool) -> Iterator[Item]:
+    assert is_annotation(reading.layout)
+    if reading.layout == "classes":
+        return read_class_items(path, reading, labelled)
+    return read_sentence_items(path, reading.layout, labelled)
+
+
 def read_records(path: Path, reading: Reading) -> Iterator[Record]:
+    if is_annotation(reading.layout):
+        if reading.reader is not None and reading.layout != "classes":
+            raise UserError(f"A reader of your own gives texts or pairs, and not {reading.layout}. Drop it.")
+        if reading.layout == "dialogues":
+            return (Record(each.place, [each]) for each in read_dialogues(path))
+        return (
+            Record(each.place, each.examples) for each in read_items(path, reading, True) if each.examples
+        )
     if holds_ids(path, reading):
         return _id_records(path, reading)
     if reading.layout == "pairs":

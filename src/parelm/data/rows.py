@@ -104,13 +104,18 @@ def _has_bare_quotes(path: Path) -> bool:
     return bare and len(widths) == 1 and widths != {1}
 
 
+def delimiter_of(path: Path) -> str:
+    first = next(filter(str.strip, read_lines(path)), "")
+    return max(",\t;" if content_suffix(path) == ".csv" else "\t,;", key=first.count)
+
+
 def table_cells(path: Path, tabs_first: bool = False) -> Iterator[Row]:
     """Each row as a list, the header too. With `tabs_first`, a tab in the first line settles the delimiter."""
     csv.field_size_limit(_LONGEST_FIELD)
     first = next(filter(str.strip, read_lines(path)), None)
     if first is None:
         return
-    delimiter = max(",\t;" if content_suffix(path) == ".csv" else "\t,;", key=first.count)
+    delimiter = delimiter_of(path)
     if tabs_first and ("\t" in first or content_suffix(path) not in TABLE_SUFFIXES):
         delimiter = "\t"
     quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(path) else csv.QUOTE_MINIMAL

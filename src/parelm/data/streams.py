@@ -190,7 +190,7 @@ class Examples(Stream):
 
     def _order_of(self, epoch: int) -> NDArray[np.int64]:
         count, rows, generator = self._store.count, self._rows, np.random.default_rng([self._seed, epoch])
-        order, lengths = generator.permutation(count), sum(column.lengths for column in self._store.columns)
+        order, lengths = generator.permutation(count), self._store.lengths
         first = -epoch * count % rows  # Those before it complete the last batch of the epoch before.
         whole = order[first : first + max(0, count - first) // rows * rows]
         for start in range(0, len(whole), _BATCHES_SORTED_TOGETHER * rows):
@@ -198,3 +198,31 @@ class Examples(Stream):
             pool[:] = pool[np.argsort(np.take(lengths, pool), kind="stable")]
         generator.shuffle(whole.reshape(-1, rows))
         return order
+
+
+class SeparateDialogues(Stream):
+    """Each of an episode's `batches` has dialogues of its own, as one's history could show another's reply."""
+
+    def __init__(self, store: ExampleStore, batcher: Batcher, rows: int, seed: int, batches: int) -> None:
+        super().__init__(rows, seed)
+        self._batcher, self._batches, self._count = batcher, batches, store.count
+        owners = store.named["dialogue"].ids[:]
+        self._replies = np.split(
+            np.argsort(owners, kind="stable"), np.unique(owners, return_counts=True)[1].cumsum()[:-1]
+        )
+        if len(self._replies) < batches:
+            raise UserError(
+                f"An episode needs {batches} dialogues, and there are {len(self._replies)}. Give more."
+            )
+
+    @property
+    def batches_per_epoch(self) -> float:
+        return self._count / self._rows
+
+    def batch_at(self, position: int) -> Batch:
+        (episode, place), generator = divmod(position, self._batches), self._generator(position)
+        own = np.random.default_rng([self._seed, episode]).permutation(len(self._replies))[
+            place :: self._batches
+        ]
+        numbers = [int(generator.choice(self._replies[each])) for each in np.resize(own, self._rows)]
+        return self._batcher.of_examples(numbers, generator)

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,21 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from parelm.core.errors import UserError
+from parelm.data.archives import data_root
 from parelm.data.batch import Batch
 from parelm.data.documents import Piece
 from parelm.data.finding import files_by_split, list_files, names_a_split
 from parelm.data.reading import Reading
 from parelm.data.records import Record
-from parelm.data.splits import Split, splits_from
+from parelm.data.splits import Split, splits_from, train_on_validation_files
 from parelm.data.streams import Stream
-
-log = logging.getLogger(__name__)
 
 
 def find_tasks(data: str, reading: Reading, hold_out: float) -> dict[str, dict[str, Split]]:
     """Each task's splits. A subfolder may name its own, and else the end of the task is held out."""
-    root, places = Path(data).expanduser(), dict[str, Path]()
-    for file in list_files(data, reading.reader):
+    root, places = data_root(data), dict[str, Path]()
+    for file in list_files(data, reading):
         place = root / file.relative_to(root).parts[0] if root.is_dir() else file
         name = place.name if place.is_dir() else place.name.partition(".")[0]
         if names_a_split(place):
@@ -35,12 +33,24 @@ def find_tasks(data: str, reading: Reading, hold_out: float) -> dict[str, dict[s
             raise UserError(f"{places[name]} and {place} would both be the task '{name}'. Rename one.")
     tasks = {}
     for name, place in places.items():
-        files = files_by_split(str(place), reading.reader)
-        if "train" not in files and "valid" in files:
-            log.warning("%s has no training file, so it trains on %s", name, files["valid"][0].name)
-            files["train"] = files.pop("valid")
+        files = files_by_split(str(place), reading)
+        train_on_validation_files(files, name)
         tasks[name] = splits_from(files, str(place), reading, hold_out)
     return tasks
+
+
+def support_and_query(splits: dict[str, Split], support: int | None) -> tuple[Split, Split]:
+    """What a held-out task is adapted on, and what it is scored on: at least half, if it has no file for that."""
+    train, query = splits["train"], splits.get("test", splits["valid"])
+    if support is None:
+        return train, query
+    if train.is_running_text:
+        raise UserError(
+            "data.support counts examples, and this is running text. Drop it, or set data.layout=lines."
+        )
+    if query.files != train.files:
+        return train.whole().parted(support)[0], query
+    return train.whole().parted(min(support, sum(1 for _ in train.whole().records()) // 2))
 
 
 @dataclass(frozen=True)

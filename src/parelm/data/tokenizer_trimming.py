@@ -1,4 +1,4 @@
-"""Cuts a BPE vocabulary down to what some text uses. Any other text is still spelled, in smaller pieces."""
+"""Cuts a vocabulary down to what some text uses. Any other text is still spelled, in smaller pieces."""
 
 import copy
 import itertools
@@ -15,15 +15,16 @@ from parelm.data.tokenizer import Tokenizer
 
 def trim_tokenizer(tokenizer: Tokenizer, texts: Iterable[str], most: int | None) -> Tokenizer:
     """Keeps bytes, special tokens, and the commonest tokens with the merges that build them: `most` in all."""
-    if tokenizer.definition["model"]["type"] != "BPE" or tokenizer.family not in (
-        "byte_level",
-        "sentencepiece",
-    ):
+    kind = tokenizer.definition["model"]["type"]
+    if kind == "WordPiece":  # It takes the longest piece that fits, so a piece needs no others.
+        ranks, merged = {}, {token for token in tokenizer.tokens if len(token.removeprefix("##")) > 1}
+    elif kind == "BPE" and tokenizer.family in ("byte_level", "sentencepiece"):
+        ranks = {(left, right): rank for rank, (left, right) in reversed(list(enumerate(tokenizer.merges)))}
+        merged = {left + right for left, right in ranks}
+    else:
         raise UserError(
-            "Only a BPE vocabulary that can fall back on bytes can be trimmed. Drop data.tokenizer.trim."
+            "Only WordPiece, or a BPE that can fall back on bytes, can be trimmed. Drop data.tokenizer.trim."
         )
-    ranks = {(left, right): rank for rank, (left, right) in reversed(list(enumerate(tokenizer.merges)))}
-    merged = {left + right for left, right in ranks}
     added = {entry["content"] for entry in tokenizer.definition["added_tokens"]}
     kept = {token for token in tokenizer.backend.get_vocab() if token not in merged or token in added}
     if most is not None and most < len(kept):
@@ -55,11 +56,14 @@ def _restricted(tokenizer: Tokenizer, kept: set[str]) -> Tokenizer:
     definition = copy.deepcopy(tokenizer.definition)
     # Added tokens go into the vocabulary too, or the library would number them afresh.
     definition["model"]["vocab"] = ids
-    definition["model"]["merges"] = [pair for pair in tokenizer.merges if {*pair, "".join(pair)} <= kept]
+    if "merges" in definition["model"]:
+        definition["model"]["merges"] = [pair for pair in tokenizer.merges if {*pair, "".join(pair)} <= kept]
     for entry in definition["added_tokens"]:
         entry["id"] = ids[entry["content"]]
     processor: dict[str, Any] = definition["post_processor"] or {}
     for step in processor.get("processors", [processor]):
+        for key in step.keys() & {"cls", "sep"}:  # RoBERTa's and the older BERTs'.
+            step[key] = [step[key][0], ids[step[key][0]]]
         for special in step.get("special_tokens", {}).values():
             special["ids"] = [ids[token] for token in special["tokens"]]
     return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), tokenizer.settings)

@@ -1,4 +1,4 @@
-"""What each kind of model makes of a prompt: a continuation, a target, filled masks, or suspect tokens."""
+"""What each kind of model makes of a prompt: a continuation, a target, a reply, labels or filled masks."""
 
 import logging
 import re
@@ -7,13 +7,17 @@ from collections.abc import Iterator
 import torch
 
 from parelm.core.errors import UserError
-from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch
+from parelm.data.annotation import Example
+from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, is_annotation
+from parelm.data.dialogues import dialogue_in
 from parelm.data.masking import require_mask_token
 from parelm.data.pairs import Framing
 from parelm.data.tokenizer import Tokenizer
 from parelm.evaluation.beam_search import BEAMS, beam_search
-from parelm.evaluation.generation import Sampling, generate_text
-from parelm.evaluation.runtime import Runtime
+from parelm.evaluation.generation import Sampling, check_prompt, generate_text, spelled
+from parelm.evaluation.predicting import annotate_examples
+from parelm.evaluation.replying import reply_ids
+from parelm.evaluation.runtime import Runtime, TorchRuntime
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +29,9 @@ def answer(runtime: Runtime, prompt: str, options: Sampling) -> Iterator[str]:
     changed = set(options.model_dump(exclude_defaults=True)) - (
         {"temperature"} if not options.temperature else set()
     )
-    unused = {"causal": _OF_SEARCH, "seq2seq": _OF_SAMPLING}.get(runtime.task, _OF_SAMPLING | _OF_SEARCH)
+    unused = {"causal": _OF_SEARCH, "dialogues": _OF_SEARCH, "seq2seq": _OF_SAMPLING}.get(
+        runtime.task, _OF_SAMPLING | _OF_SEARCH
+    )
     for name in sorted(changed & unused):
         raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which has no use for {name}. Leave it out.")
     if runtime.task == "causal":
@@ -33,9 +39,32 @@ def answer(runtime: Runtime, prompt: str, options: Sampling) -> Iterator[str]:
     assert isinstance(runtime.codec, Tokenizer)
     if not prompt.strip():
         raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which needs text to work on. Give --prompt.")
+    if runtime.task == "dialogues":
+        return _reply(runtime, prompt, options)
+    if is_annotation(runtime.task):
+        return iter([_labelled(runtime, prompt)])
     if runtime.task == "seq2seq":
         return iter([_target(runtime, runtime.codec, prompt, options)])
     return iter([(_filled if runtime.task == "masked" else _marked)(runtime, runtime.codec, prompt).strip()])
+
+
+def _reply(runtime: Runtime, history: str, options: Sampling) -> Iterator[str]:
+    assert isinstance(runtime, TorchRuntime)
+    dialogue = dialogue_in(history)
+    pieces = spelled(runtime.codec, reply_ids(runtime.bundle, dialogue, len(dialogue.turns) - 1, options))
+    return (piece if number else piece.lstrip() for number, piece in enumerate(pieces))
+
+
+def _labelled(runtime: Runtime, prompt: str) -> str:
+    if runtime.task not in ("classes", "tags"):
+        raise UserError(
+            f"This is {MODEL_NOUNS[runtime.task]}, which reads a file of columns. Use `parelm predict`."
+        )
+    words = [prompt.strip()] if runtime.task == "classes" else prompt.split()
+    labels = annotate_examples(runtime, [Example("The prompt", words)])[0].found.labels
+    return (
+        labels[0] if runtime.task == "classes" else "\n".join(map("\t".join, zip(words, labels, strict=True)))
+    )
 
 
 def _target(runtime: Runtime, tokenizer: Tokenizer, prompt: str, options: Sampling) -> str:
@@ -52,10 +81,7 @@ def _target(runtime: Runtime, tokenizer: Tokenizer, prompt: str, options: Sampli
 
 def _framed(runtime: Runtime, tokenizer: Tokenizer, ids: list[int]) -> torch.Tensor:
     ids = ids if tokenizer.bos_id is None else [tokenizer.bos_id, *ids, tokenizer.eos_id]
-    if runtime.max_context is not None and len(ids) > runtime.max_context:
-        raise UserError(
-            f"The prompt has {len(ids)} tokens, and the model reads {runtime.max_context}. Shorten it."
-        )
+    check_prompt(runtime, ids)
     return torch.tensor([ids])
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from parelm.core.config import Config
 from parelm.core.errors import UserError
+from parelm.data.tokenizer import Codec
 from parelm.evaluation.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -40,15 +41,23 @@ def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch
     return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])
 
 
-def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[int]:
-    codec = runtime.codec
-    ids = ([] if codec.bos_id is None else [codec.bos_id]) + codec.encode(prompt) or [codec.eos_id]
+def seeded_generator(sampling: Sampling) -> torch.Generator:
+    generator = torch.Generator()
+    return generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
+
+
+def check_prompt(runtime: Runtime, ids: list[int]) -> None:
     if runtime.max_context is not None and len(ids) > runtime.max_context:
         raise UserError(
             f"The prompt has {len(ids)} tokens, and the model reads {runtime.max_context}. Shorten it."
         )
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
+
+
+def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[int]:
+    codec = runtime.codec
+    ids = ([] if codec.bos_id is None else [codec.bos_id]) + codec.encode(prompt) or [codec.eos_id]
+    check_prompt(runtime, ids)
+    generator = seeded_generator(sampling)
     room = len(ids) + sampling.max_tokens
     if not runtime.carries_state:
         # Past the context that it was trained with a model writes nonsense, so the window slides there.
@@ -72,14 +81,16 @@ def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[
 
 
 def generate_text(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[str]:
-    """The continuation in pieces, each as soon as its characters are whole."""
+    owes_space = runtime.codec.spaces_follow_words and bool(prompt[-1:].strip())
+    lead = prompt * sampling.echo + " " * owes_space
+    return spelled(runtime.codec, generate_ids(runtime, prompt, sampling), lead)
+
+
+def spelled(codec: Codec, ids: Iterable[int], lead: str = "") -> Iterator[str]:
+    """In pieces, each as soon as its characters are whole. `lead` is held back until the first is made."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    owes_space = runtime.codec.spaces_follow_words and prompt[-1:].strip()
-    lead = (prompt if sampling.echo else "") + (
-        " " if owes_space else ""
-    )  # Held until the prompt is accepted.
-    for token in generate_ids(runtime, prompt, sampling):
-        if text := lead + decoder.decode(runtime.codec.token_bytes[token]):
+    for token in ids:
+        if text := lead + decoder.decode(codec.token_bytes[token]):
             lead = ""
             yield text
     if text := lead + decoder.decode(b"", final=True):

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat
-from parelm.data.batch import IGNORED, Batch
+from parelm.data.batch import IGNORED, Batch, is_annotation
 from parelm.data.tokenizer import Tokenizer
 from parelm.evaluation.runtime import Runtime
 from parelm.models.electra import two_classes
+from parelm.models.heads import Logits, decisions
 
-ONNX_FORMAT = StoredFormat("parelm-onnx", 2)
+ONNX_FORMAT = StoredFormat("parelm-onnx", 3)
 _SCORED_AT_ONCE = 256
 
 State = dict[str, np.ndarray]
@@ -59,6 +60,8 @@ class OnnxRuntime(Runtime):
             if each.name.startswith("past.")
         }
         self._outputs = ["logits", *(name.replace("past.", "present.") for name in self._empty)]
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self._all_outputs = [each.name for each in self._session.get_outputs()]
         self._state = self._empty
         self._source: State = {}
 
@@ -89,6 +92,8 @@ class OnnxRuntime(Runtime):
         return torch.cat(losses).view(inputs.shape), carried
 
     def predictions(self, batch: Batch) -> Tensor:
+        if is_annotation(self.task):
+            return decisions(self.logits(batch), batch)
         scored = batch.targets != IGNORED
         if batch.source is not None:
             self.begin_targets(batch.source, batch.source_present)
@@ -101,6 +106,20 @@ class OnnxRuntime(Runtime):
         (logits,) = self._session.run(None, {name: each.long().numpy() for name, each in inputs.items()})
         logits = torch.from_numpy(logits)
         return two_classes(logits) if self.task == "replaced" else logits.log_softmax(-1)
+
+    def logits(self, batch: Batch) -> Logits:
+        given: dict[str, Any] = {
+            "input_ids": batch.inputs,
+            "attention_mask": _ones(batch.inputs, batch.present),
+            "segment_ids": batch.segments,
+            "word_starts": batch.words,
+            "word_mask": batch.targets != IGNORED,
+        }
+        results = self._session.run(
+            None, {name: given[name].long().contiguous().numpy() for name in self._inputs}
+        )
+        found = dict(zip(self._all_outputs, map(torch.from_numpy, results), strict=True))
+        return {"logits": found["logits"][:, None]} if self.task == "classes" else found
 
     def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
         self._source = {"source_ids": source.numpy(), "source_mask": _ones(source, present).numpy()}

@@ -1,7 +1,7 @@
 """`eval`: from a model's name and a path to its scores."""
 
+import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from pydantic import PositiveInt
@@ -9,7 +9,9 @@ from pydantic import PositiveInt
 from parelm.core.config import Config
 from parelm.core.errors import UserError
 from parelm.data.batch import MODEL_NOUNS
-from parelm.data.examples import Store, write_split
+from parelm.data.example_writing import write_split
+from parelm.data.examples import Store
+from parelm.data.finding import require_data
 from parelm.data.prepared import Prepared, open_prepared
 from parelm.data.reading import Reading
 from parelm.data.splits import find_scoring_split
@@ -33,8 +35,9 @@ class ScoringRequest(Config):
 
 
 def score_data(model: ModelSource, data: str, device: str, request: ScoringRequest) -> AnyScores:
-    source = open_prepared(data) or find_scoring_split(data, request.reading)
+    require_data(data)
     runtime = open_runtime(model, device)
+    source = open_prepared(data) or find_scoring_split(data, request.reading.for_task(runtime.task))
     context = runtime.context if request.context is None else request.context
     check_windows(runtime, context, request.stride, request.separate_windows)
     if request.beams is not None and runtime.task != "seq2seq":
@@ -43,8 +46,6 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
         if isinstance(source, Prepared):
             store = _held_out(source, runtime)
         else:
-            if runtime.task == "seq2seq" and source.reading.layout is None:
-                source = replace(source, reading=source.reading.model_copy(update={"layout": "pairs"}))
             writing = Writing(enough_tokens=request.max_tokens)
             store = write_split(Path(scratch) / "tokens", source, runtime.codec, context, writing)
         if runtime.task == "causal" and isinstance(store, TokenStore):
@@ -58,7 +59,13 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
         tokenizer = runtime.codec if isinstance(runtime.codec, Tokenizer) else tokenizer
         assert isinstance(tokenizer, Tokenizer)
         return Scorer(
-            store, tokenizer, context, request.max_tokens, request.batch_size, request.beams or BEAMS
+            store,
+            tokenizer,
+            context,
+            request.max_tokens,
+            request.batch_size,
+            request.beams or BEAMS,
+            decoded_replies=sys.maxsize,
         )(runtime)
 
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.batch import Batch, Task
 from parelm.data.tokenizer import Codec
 from parelm.models.folder import Bundle
+from parelm.models.heads import Logits
+from parelm.models.task_model import TaskModel
 
 
 class Runtime(ABC):
@@ -44,6 +46,10 @@ class Runtime(ABC):
         """For tasks but the causal: log-probabilities [scored positions, tokens or classes]."""
         raise NotImplementedError
 
+    def logits(self, batch: Batch) -> Logits:
+        """Of a classifier, tagger or parser: what its head gives."""
+        raise NotImplementedError
+
     def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
         """Of an encoder-decoder: start an empty target for each row."""
         raise NotImplementedError
@@ -59,7 +65,7 @@ class Runtime(ABC):
 
 class TorchRuntime(Runtime):
     def __init__(self, bundle: Bundle) -> None:
-        self.model = bundle.model
+        self.bundle, self.model = bundle, bundle.model
         self.codec = bundle.tokenizer
         self.context = bundle.context
         self.max_context = bundle.model.max_context
@@ -92,7 +98,12 @@ class TorchRuntime(Runtime):
     @torch.no_grad()
     def predictions(self, batch: Batch) -> Tensor:
         batch = batch.to(self._device)
-        return self.model.log_probs(self.model.read(batch).hidden[batch.targets != IGNORED]).cpu()
+        return self.model.predictions(self.model.read(batch), batch).cpu()
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Logits:
+        assert isinstance(self.model, TaskModel)
+        return {name: each.cpu() for name, each in self.model.logits(batch.to(self._device)).items()}
 
     @torch.no_grad()
     def begin_targets(self, source: Tensor, present: Tensor | None) -> None:

@@ -1,12 +1,14 @@
 """A model at work on the start of some held-out data, as text for a person to read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from parelm.data.batch import IGNORED
+from parelm.data.batch import IGNORED, is_annotation
 from parelm.data.examples import ExampleStore
 from parelm.evaluation.beam_search import BEAMS
 from parelm.evaluation.generation import Sampling, generate_text
-from parelm.evaluation.runtime import Runtime
+from parelm.evaluation.predicting import annotate_examples
+from parelm.evaluation.replying import reply_to
+from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.evaluation.task_scores import Scorer, electra_of, replaced_by
 from parelm.models.electra import Electra
 
@@ -22,6 +24,8 @@ class Sample(NamedTuple):
 
 def sample_of(runtime: Runtime, scorer: Scorer, electra: Electra | None = None) -> Sample:
     store, tokenizer = scorer.store, scorer.tokenizer
+    if is_annotation(runtime.task):
+        return _of_task(runtime, scorer.items[0])
     if runtime.task == "replaced":
         return Sample("", _verdicts(runtime, scorer, electra or electra_of(runtime)))
     if runtime.task == "masked":
@@ -31,6 +35,25 @@ def sample_of(runtime: Runtime, scorer: Scorer, electra: Electra | None = None) 
         return Sample(f"{tokenizer.decode(ids.tolist()).strip()}\n", scorer.decoded(runtime, 1, BEAMS)[0][0])
     prompt = tokenizer.decode(ids[: min(_PROMPT_TOKENS, runtime.context)].tolist())
     return Sample(prompt, "".join(generate_text(runtime, prompt, _SAMPLING)))
+
+
+def _of_task(runtime: Runtime, item: Any) -> Sample:
+    if runtime.task == "dialogues":
+        assert isinstance(runtime, TorchRuntime)
+        dialogue, turn = item
+        return Sample(
+            "".join(f"{each}\n" for each in dialogue.turns[:turn]), reply_to(runtime.bundle, dialogue, turn)
+        )
+    found = annotate_examples(runtime, [item._replace(labels=())])[0].found
+    if runtime.task == "classes":
+        return Sample(f"{found.words[0]}\n", found.labels[0])
+    notes = [
+        f"{label} of {head}" for label, head in zip(found.labels, found.heads, strict=False)
+    ] or found.labels
+    noted = (
+        word if note == "O" else f"[{word}: {note}]" for word, note in zip(found.words, notes, strict=True)
+    )
+    return Sample("", " ".join(noted))
 
 
 def _guesses(runtime: Runtime, scorer: Scorer) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from parelm.data.batch import IGNORED, Batch
+from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation
 from parelm.evaluation.runtime import Runtime
 
 PROMPT_TOKENS = 256
@@ -66,7 +66,7 @@ def time_round(runtime: Runtime, prompt_tokens: int, lead: int, decode_tokens: i
     """The rate of reading a prompt in one call, and of decoding single tokens after `lead` others."""
     room = max(prompt_tokens, lead + decode_tokens)
     ids = [index % runtime.codec.vocab_size for index in range(room)]
-    if runtime.task != "causal":
+    if runtime.task not in ("causal", "dialogues"):
         return _time_two_way(runtime, torch.tensor([ids]), prompt_tokens, lead, decode_tokens)
     runtime.reset(room)
     began = time.perf_counter()
@@ -86,7 +86,10 @@ def _time_two_way(
     """The prompt is what the encoder reads, with one prediction. A decoder's source has `lead` tokens."""
     prompt, began = ids[:, :prompt_tokens], time.perf_counter()
     if runtime.task != "seq2seq":
-        runtime.predictions(Batch(prompt, prompt.masked_fill(torch.arange(prompt_tokens) > 0, IGNORED)))
+        if is_annotation(runtime.task):
+            runtime.logits(asking_everywhere(runtime.task, prompt))
+        else:
+            runtime.predictions(Batch(prompt, prompt.masked_fill(torch.arange(prompt_tokens) > 0, IGNORED)))
         return prompt_tokens / (time.perf_counter() - began), 0.0
     runtime.begin_targets(prompt, None)
     runtime.extend_targets(ids[:, 0])

@@ -1,9 +1,12 @@
 """Scores for every task: masked tokens, replaced tokens, targets, and next tokens in separate lines."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,20 +14,29 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
-from parelm.data.batch import IGNORED, Batch
-from parelm.data.batching import Batcher
+from parelm.data.annotation import scheme_of
+from parelm.data.batch import IGNORED, Batch, is_annotation
+from parelm.data.batching import Batcher, evenly
 from parelm.data.examples import ExampleStore, Store
 from parelm.data.masking import require_mask_token
 from parelm.data.pairs import Framing
 from parelm.data.store import TokenStore
 from parelm.data.tokenizer import Tokenizer
+from parelm.evaluation.annotating import Annotated, annotate
+from parelm.evaluation.annotation_scores import ClassScores, SpanScores, TreeScores, score_annotations
 from parelm.evaluation.beam_search import beam_search
+from parelm.evaluation.dialogue_scores import DialogueScores, Turn, judge, score_dialogues, turns_of
+from parelm.evaluation.replying import reply_to
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.evaluation.scoring import BATCH_TOKENS, Scores, check_windows, perplexity_of, score
 from parelm.models.electra import Electra
 from parelm.models.folder import Bundle
+from parelm.models.task_model import TaskModel
 
 _SOURCES_AT_ONCE = 64
+REPORTED_REPLIES = 300  # They are decoded one at a time.
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,7 +74,18 @@ class TargetScores:
     beams: int | None = None
 
 
-AnyScores = Scores | MaskedScores | DetectionScores | TargetScores
+AnyScores = (
+    Scores
+    | MaskedScores
+    | DetectionScores
+    | TargetScores
+    | ClassScores
+    | SpanScores
+    | TreeScores
+    | DialogueScores
+)
+# A task model's loss can rise while it still gets better, as it grows surer of its mistakes.
+HEADLINES: dict[type[AnyScores], str] = {ClassScores: "accuracy", SpanScores: "f1", TreeScores: "las"}
 
 
 @dataclass(frozen=True)
@@ -76,6 +99,7 @@ class Scorer:
     batch_size: int | None = None
     beams: int | None = None  # With these, targets are also decoded and compared with their references.
     group: Group = ALONE
+    decoded_replies: int = 0  # Of a dialogue model, for BLEU.
 
     def __call__(self, runtime: Runtime, electra: Electra | None = None) -> AnyScores:
         """A discriminator in a file needs the `electra` model whose generator replaces tokens."""
@@ -85,6 +109,8 @@ class Scorer:
             )
         check_windows(runtime, self.context, None, False)
         check_lengths(self.store, runtime.max_context)
+        if is_annotation(runtime.task):
+            return self._dialogues(runtime) if runtime.task == "dialogues" else self._annotations(runtime)
         if runtime.task == "replaced":
             return self._detection(runtime, electra or electra_of(runtime))
         if runtime.task == "masked":
@@ -98,16 +124,55 @@ class Scorer:
         batcher = Batcher(runtime.task, self.store, self.tokenizer)
         return batcher.for_scoring(batcher.scoring_units(self.context, tokens), self.context)
 
-    def _over_batches(self, runtime: Runtime, work: Callable[[Batch], tuple[Tensor, ...]]) -> list[Tensor]:
+    def _of_each_batch(self, runtime: Runtime, work: Callable[[Batch, Sequence[int]], T]) -> list[T]:
+        """`work` is also told which windows or examples the batch holds."""
         batcher = Batcher(runtime.task, self.store, self.tokenizer)
         units = batcher.scoring_units(self.context, self.max_tokens)
         longest = self.store.longest if isinstance(self.store, ExampleStore) else self.context
         rows = self.batch_size or max(1, BATCH_TOKENS // longest)
-        results = self.group.divided(
-            lambda start: work(batcher.for_scoring(units[start : start + rows], self.context)),
-            range(0, len(units), rows),
-        )
+        parts = (units[start : start + rows] for start in range(0, len(units), rows))
+        return self.group.divided(lambda part: work(batcher.for_scoring(part, self.context), part), parts)
+
+    def _over_batches(self, runtime: Runtime, work: Callable[[Batch], tuple[Tensor, ...]]) -> list[Tensor]:
+        results = self._of_each_batch(runtime, lambda batch, _: work(batch))
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    @cached_property
+    def items(self) -> list[Any]:
+        """A task's examples, or its replies as a dialogue and a turn, in the store's order."""
+        assert isinstance(self.store, ExampleStore)
+        found = self.store.items()
+        return turns_of(found, scheme_of(self.tokenizer)) if self.store.content == "dialogues" else found
+
+    def _annotations(self, runtime: Runtime) -> ClassScores | SpanScores | TreeScores:
+        assert isinstance(runtime.codec, Tokenizer)
+        scheme = scheme_of(runtime.codec)
+
+        def work(batch: Batch, units: Sequence[int]) -> list[tuple[int, Annotated]]:
+            return list(
+                zip(
+                    units, annotate(runtime, scheme, batch, [self.items[each] for each in units]), strict=True
+                )
+            )
+
+        units, found = zip(*itertools.chain(*self._of_each_batch(runtime, work)), strict=True)
+        return score_annotations(scheme.layout, [self.items[each] for each in units], found)
+
+    def turns_to_decode(self) -> list[Turn]:
+        units = Batcher("dialogues", self.store, self.tokenizer).scoring_units(self.context, self.max_tokens)
+        return [self.items[each] for each in evenly(sorted(units), self.decoded_replies)] * bool(
+            self.decoded_replies
+        )
+
+    def _dialogues(self, runtime: Runtime) -> DialogueScores:
+        assert isinstance(runtime, TorchRuntime) and isinstance(runtime.model, TaskModel)
+        model = runtime.model
+        parts = self._of_each_batch(
+            runtime, lambda batch, units: list(zip(units, judge(model, batch), strict=True))
+        )
+        units, judged = zip(*itertools.chain(*parts), strict=True)
+        reply = functools.partial(reply_to, Bundle(model, self.tokenizer, self.context))
+        return score_dialogues([self.items[each] for each in units], judged, self.turns_to_decode(), reply)
 
     def _at_masks(self, runtime: Runtime, batch: Batch) -> tuple[Tensor, Tensor]:
         shown = batch.inputs == require_mask_token(self.tokenizer)
@@ -184,7 +249,7 @@ def check_lengths(store: Store, max_context: int | None) -> None:
     if isinstance(store, ExampleStore) and max_context is not None and store.longest > max_context:
         raise UserError(
             f"The data has an example of {store.longest} tokens, and the model has only {max_context} "
-            "positions. Raise the model's max_length, or lower the lengths in data.pairs."
+            "positions. Raise the model's max_length, split the example, or lower the lengths in data.pairs."
         )
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import RunError
-from parelm.data.batch import IGNORED, Batch, padded
+from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation, padded
 from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.models.folder import Bundle
+from parelm.models.heads import IMPOSSIBLE, decisions, normalized
 
 # Prose, digits, contractions, code, runs of spaces and other scripts: where tokenizers tend to part ways.
 PROBE_TEXT = (
@@ -65,9 +66,11 @@ def compare_logits(
     for length in lengths:
         expected = _last_logits(reference, ids[:length])
         actual = last_logits(ids[:length])[..., : expected.shape[-1]].float().log_softmax(-1)
-        # A discriminator's two log-probabilities may well be alike.
-        least_spread = 1.0 if bundle.model.task == "replaced" else 1e-6
-        errors.append((actual - expected).std() / expected.std().clamp_min(least_spread))
+        # The log-probabilities of a few classes may well be alike.
+        least_spread = 1.0 if bundle.model.task == "replaced" or is_annotation(bundle.model.task) else 1e-6
+        # Both rule some choices out, such as a word as its own head, and those must not count in the spread.
+        possible = (expected > IMPOSSIBLE / 2) | (actual > IMPOSSIBLE / 2)
+        errors.append((actual - expected)[possible].std() / expected[possible].std().clamp_min(least_spread))
         divergences.append((expected.exp() * (expected - actual)).sum(-1).mean())
     worst = float(torch.stack(errors).max())
     if not worst <= tolerance:
@@ -96,8 +99,16 @@ def _last_logits(runtime: Runtime, ids: Sequence[int]) -> Tensor:
             runtime.feed(ids[:-1])
         return runtime.feed(ids[-1:])
     rows, present = probe_rows(ids)
+    if is_annotation(runtime.task):
+        return _task_log_probs(runtime, asking_everywhere(runtime.task, rows, present))
     if runtime.task != "seq2seq":
-        targets = rows if present is None else rows.masked_fill(~present, IGNORED)
-        return runtime.predictions(Batch(rows, targets, present=present))
+        return runtime.predictions(asking_everywhere(runtime.task, rows, present))
     runtime.begin_targets(rows, present)
     return [runtime.extend_targets(torch.tensor([token, token])) for token in ids[:TARGET_TOKENS]][-1]
+
+
+def _task_log_probs(runtime: Runtime, batch: Batch) -> Tensor:
+    """Parts of speech follow a parser's other choices, each set with half of the probability."""
+    found = runtime.logits(batch)
+    tags = [normalized(found["tag_logits"][batch.targets != IGNORED])] if "tag_logits" in found else []
+    return torch.cat([decisions(found, batch), *tags], 1).log_softmax(1)

@@ -14,6 +14,7 @@ from parelm.exporters.onnx_pretrained import check_two_way
 from parelm.exporters.onnx_stateful import ENCODERS
 from parelm.exporters.onnx_tasks import write_graph
 from parelm.exporters.onnx_transformers import check_transformer
+from parelm.models.bilstm import BiLstm
 from parelm.models.electra import Electra
 from parelm.models.encoder_decoder import EncoderDecoder
 from parelm.models.folder import Bundle
@@ -21,6 +22,7 @@ from parelm.models.huggingface import HuggingFaceModel
 from parelm.models.packing import check_record
 from parelm.models.record import record_of
 from parelm.models.structure import describe_structure
+from parelm.models.task_model import body_of
 from parelm.models.transformer import Transformer
 from parelm.models.weights import count_parameters, weights_of
 
@@ -32,11 +34,13 @@ _MOST_PARAMETERS = 500_000_000  # As float32 they must fit in protobuf's 2 GB.
 
 
 def check_onnx(bundle: Bundle) -> None:
-    model = bundle.model
-    if isinstance(model, HuggingFaceModel):
-        (check_transformer if model.task == "causal" else check_two_way)(model)
-    elif type(model) not in (Transformer, Electra, EncoderDecoder, *ENCODERS):
-        raise UserError(f"ONNX export does not know a '{model.config.kind}' model. Use its model folder.")
+    model, body = bundle.model, body_of(bundle.model)
+    if model.task == "dialogues":
+        raise UserError("ONNX export does not take a dialogue model. Use its model folder.")
+    if isinstance(body, HuggingFaceModel):
+        (check_transformer if body.task == "causal" else check_two_way)(body)
+    elif type(body) not in (Transformer, Electra, EncoderDecoder, BiLstm, *ENCODERS):
+        raise UserError(f"ONNX export does not know a '{body.config.kind}' model. Use its model folder.")
     if count_parameters(model) > _MOST_PARAMETERS:
         raise UserError("One ONNX file holds at most 500 million parameters. Export to gguf.")
     describe_structure(model)  # It refuses gates that are not finalized.

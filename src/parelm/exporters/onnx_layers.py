@@ -100,7 +100,7 @@ class LayerWriter:
         """x·Wᵀ + bias."""
         matrix, weight = self._matrix(parameter), self._weights[parameter]
         rows, columns = weight.matrix.shape
-        if weight.is_table:
+        if weight.is_table and not weight.is_position_table:
             rows = min(rows, self._vocab_size)
         result = x @ matrix("Transpose") if isinstance(matrix, Value) else matrix.times(x, rows, columns)
         return result if bias is None else result + bias[:rows]

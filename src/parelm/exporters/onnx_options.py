@@ -38,8 +38,13 @@ class StackWriter:
         size = block.attention.head_size
         return cache.past("0.key", outputs_of(block.attention.key) // size, size)
 
-    def hidden(self, source: Value | None = None, source_mask: Value | None = None) -> Value:
-        x, of_source = self._embedded(), None
+    def hidden(
+        self, source: Value | None = None, source_mask: Value | None = None, embedded: Value | None = None
+    ) -> Value:
+        x, of_source = (
+            self._placed(embedded or self._writer.lookup(self._model.embedding.weight, self._ids)),
+            None,
+        )
         if source_mask is not None:
             of_source = View.of(self._writer, self._positions, source_mask.size(1), source_mask)
         block: Any
@@ -60,9 +65,8 @@ class StackWriter:
     def _angles(self, size: int, base: float) -> Value:
         return self._positions("Cast", to=FLOAT)("Unsqueeze", [1]) * frequencies(size, base)
 
-    def _embedded(self) -> Value:
+    def _placed(self, x: Value) -> Value:
         model, width = self._model, self._model.width
-        x = self._writer.lookup(model.embedding.weight, self._ids)
         if model.position_table is not None:
             return x + self._writer.lookup(model.position_table.weight, self._positions)
         if model.config.positions.kind != "sinusoidal":

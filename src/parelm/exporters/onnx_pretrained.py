@@ -4,30 +4,16 @@ from typing import Any
 
 from parelm.core.errors import UserError
 from parelm.exporters.onnx_attention import ACTIVATIONS, Cache, View, bucket_bias, joined, products, projected
-from parelm.exporters.onnx_graph import INT64, Value
+from parelm.exporters.onnx_graph import Value
 from parelm.exporters.onnx_layers import LayerWriter
+from parelm.models.anatomy import FAMILIES, Anatomy
 from parelm.models.huggingface import HuggingFaceModel
 
-# A block's query, key, value, output and norm, then its two dense layers and norm.
-_BERT_BLOCK = (
-    *(f"attention.self.{name}" for name in ("query", "key", "value")),
-    *("attention.output.dense", "attention.output.LayerNorm"),
-    *("intermediate.dense", "output.dense", "output.LayerNorm"),
-)
-_DISTILBERT_BLOCK = (
-    *(f"attention.{name}_lin" for name in ("q", "k", "v", "out")),
-    *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
-)
-_ROBERTA = ("roberta", "encoder", _BERT_BLOCK, ("lm_head.dense", "lm_head.layer_norm"))
-# The base model, the owner of its blocks, their layers, and the two layers before the head.
+_ROBERTA = ("lm_head.dense", "lm_head.layer_norm")
+# The two layers before each encoder's head.
 _ENCODERS = {
-    "bert": (
-        "bert",
-        "encoder",
-        _BERT_BLOCK,
-        tuple(f"cls.predictions.transform.{n}" for n in ("dense", "LayerNorm")),
-    ),
-    "distilbert": ("distilbert", "transformer", _DISTILBERT_BLOCK, ("vocab_transform", "vocab_layer_norm")),
+    "bert": ("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
+    "distilbert": ("vocab_transform", "vocab_layer_norm"),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
 }
@@ -47,25 +33,22 @@ def check_two_way(model: HuggingFaceModel) -> None:
         raise UserError(f"ONNX export does not support the activation {_activation(config)}. Export to hf.")
 
 
-def encoder_hidden(writer: LayerWriter, model: Any, ids: Value, mask: Value) -> Value:
+def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Value:
+    """From the words' embeddings."""
     config = model.config.config
-    base_name, owner, names, _ = _ENCODERS[config["model_type"]]
-    base, size = (
-        model.get_submodule(base_name),
-        model.width // (config.get("n_heads") or config["num_attention_heads"]),
-    )
-    tables, positions = base.embeddings, writer.positions(0, ids.size(1))
-    barrier = View.of(writer, positions, ids.size(1), mask).barrier
+    family, anatomy = FAMILIES[config["model_type"]], Anatomy(model)
+    base_name, size = family.blocks.partition(".")[0], anatomy.head_size
+    tables, positions = model.get_submodule(base_name).embeddings, writer.positions(0, x.size(1))
+    barrier = View.of(writer, positions, x.size(1), mask).barrier
     if base_name == "roberta":  # It counts the tokens that are no padding, from after the padding's id.
-        real = ids("Equal", tables.padding_idx)("Not")("Cast", to=INT64)
-        positions = real("CumSum", 1) * real + tables.padding_idx
-    x = writer.lookup(tables.word_embeddings.weight, ids)
+        positions = mask("CumSum", 1) * mask + tables.padding_idx
     x += writer.lookup(tables.position_embeddings.weight, positions)
     if hasattr(tables, "token_type_embeddings"):
         x += writer.lookup(tables.token_type_embeddings.weight, writer.graph.constant([0]))
     x = writer.norm(tables.LayerNorm, x)
-    for block in base.get_submodule(owner).layer:
-        *qkv, out, attention_norm, up, down, ffn_norm = map(block.get_submodule, names)
+    for block in anatomy.blocks:
+        (out, down), (attention_norm, ffn_norm) = anatomy.mixers(block), anatomy.norms_after(block)
+        qkv, up = anatomy.qkv(block), block.get_submodule(*family.ffn_in)
         (query, heads), (key, _), (value, _) = (projected(writer, layer, x, size) for layer in qkv)
         mixed = (products(query * size**-0.5, key) + barrier)("Softmax") @ value
         x = writer.norm(attention_norm, x + writer.linear(out, joined(mixed, heads * size)))
@@ -77,9 +60,9 @@ def encoder_hidden(writer: LayerWriter, model: Any, ids: Value, mask: Value) -> 
 
 def before_encoder_head(writer: LayerWriter, model: Any, x: Value) -> Value:
     config = model.config.config
-    base_name, _, _, names = _ENCODERS[config["model_type"]]
+    names = _ENCODERS[config["model_type"]]
     dense, norm = map(model.get_submodule, names)
-    activation = ACTIVATIONS["gelu" if base_name == "roberta" else _activation(config)]
+    activation = ACTIVATIONS["gelu" if names is _ROBERTA else _activation(config)]
     return writer.norm(norm, activation(writer.linear(dense, x)))
 
 

@@ -3,24 +3,33 @@
 from typing import Any
 
 from parelm.exporters.onnx_graph import INT64, Value
+from parelm.exporters.onnx_heads import encoded, task_outputs
 from parelm.exporters.onnx_layers import LayerWriter
 from parelm.exporters.onnx_options import StackWriter
-from parelm.exporters.onnx_pretrained import before_encoder_head, encoder_hidden, t5_hidden
+from parelm.exporters.onnx_pretrained import before_encoder_head, t5_hidden
 from parelm.exporters.onnx_stateful import stateful_log_probs
 from parelm.exporters.onnx_transformers import transformer_logits
 from parelm.models.adaptive import AdaptiveModel
 from parelm.models.base import LanguageModel
+from parelm.models.bilstm import BiLstm
 from parelm.models.electra import Electra
+from parelm.models.task_model import TaskModel
 from parelm.models.transformer import Transformer
 
 
 def write_graph(writer: LayerWriter, model: LanguageModel) -> None:
     graphs = {"causal": _causal, "masked": _encoder, "replaced": _encoder, "seq2seq": _encoder_decoder}
-    writer.graph.output("logits", *graphs[model.task](writer, model))
+    outputs = (
+        task_outputs(writer, model)
+        if isinstance(model, TaskModel)
+        else {"logits": graphs[model.task](writer, model)}
+    )
+    for name, (value, shape) in outputs.items():
+        writer.graph.output(name, value, shape)
 
 
 def _through_head(writer: LayerWriter, model: Any, hidden: Value) -> Value:
-    head = model.head if isinstance(model, Transformer) else model.output_layer
+    head = model.head if isinstance(model, Transformer | BiLstm) else model.output_layer
     assert head is not None
     return writer.product(hidden, head.weight, head.bias)
 
@@ -46,10 +55,7 @@ def _encoder(writer: LayerWriter, model: Any) -> tuple[Value, list[int | str]]:
         writer.graph.input(name, ["rows", "length"], INT64)
         for name in ("input_ids", "attention_mask", "wanted")
     )
-    own = isinstance(model, Transformer)
-    hidden = (
-        StackWriter(writer, model, ids, mask).hidden() if own else encoder_hidden(writer, model, ids, mask)
-    )
+    own, hidden = isinstance(model, Transformer | BiLstm), encoded(writer, model, ids, mask)
     hidden = hidden("Flatten", axis=2)("Compress", wanted("Greater", 0)("Reshape", [-1]), axis=0)
     if isinstance(model, Electra):
         for quantizer in model.generator.modules():  # The file holds the discriminator alone.

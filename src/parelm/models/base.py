@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from parelm.core.errors import UserError
 from parelm.core.registry import PartConfig, Registry
 from parelm.core.trees import map_tensors
-from parelm.data.batch import Batch, Task
+from parelm.data.batch import IGNORED, Batch, Task
 from parelm.layers.cache import Recall
 from parelm.layers.linear import linear
 
@@ -70,6 +70,7 @@ class ModelConfig(PartConfig):
 
 MODELS = Registry("model", ModelConfig, "parelm.models")
 AnyModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(MODELS.parse)]
+AnyStoredModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(MODELS.parse_stored)]
 
 
 class LanguageModel(nn.Module, ABC):
@@ -112,6 +113,26 @@ class LanguageModel(nn.Module, ABC):
         if self.task == "causal":
             return self(batch.inputs, state, remember=self.carries_state)
         return self(batch.inputs, present=batch.present)
+
+    def predictions(self, output: Output, batch: Batch) -> Tensor:
+        """[scored positions, choices]: log-probabilities, from what `read` gave."""
+        return self.log_probs(output.hidden[batch.targets != IGNORED])
+
+    def input_table(self) -> nn.Embedding:
+        """With `read_embedded` and `drop_head`, what it takes to be the body of a task model."""
+        raise UserError(
+            f"A '{self.config.kind}' model cannot take a head. Use bilstm, encoder, transformer or a hub model."
+        )
+
+    def read_embedded(
+        self, x: Tensor, present: Tensor | None, state: Any = None, remember: bool = False
+    ) -> Output:
+        """From rows of the input table to the last block's states."""
+        raise NotImplementedError
+
+    def drop_head(self) -> None:
+        """Remove what only pretraining needs."""
+        raise NotImplementedError
 
     def linear_head(self) -> LinearHead | None:
         return None

@@ -57,6 +57,16 @@ def hidden_of(output: Any) -> Tensor:
 
 
 @contextmanager
+def inputs_of(modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
+    """As `outputs_of`, for what they are first given."""
+    found: list[Tensor] = []
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, given: found.append(given[0])))
+        yield found
+
+
+@contextmanager
 def outputs_of(modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
     """A list that gains an entry whenever one of the modules runs."""
     found: list[Tensor] = []

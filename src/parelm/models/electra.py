@@ -75,6 +75,10 @@ class Electra(Transformer):
         self.max_context = min(limits, default=None)
         self.skips_parameters |= self.generator.skips_parameters
 
+    def drop_head(self) -> None:
+        if hasattr(self, "generator"):
+            del self.generator, self.detector, self.detector_bias
+
     def log_probs(self, hidden: Tensor) -> Tensor:
         return two_classes(functional.linear(hidden, self.detector[None], self.detector_bias).float())
 

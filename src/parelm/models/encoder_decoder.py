@@ -51,5 +51,5 @@ class EncoderDecoder(Transformer):
         self, ids: Tensor, state: Any = None, *, remember: bool = False, present: Tensor | None = None
     ) -> Output:
         around = Surroundings(source=state["source"], source_present=state["present"])
-        output = self.through_blocks(ids, state["cache"], remember, around)
+        output = self.through_blocks(self.looked_up(ids), state["cache"], remember, around)
         return Output(output.hidden, state | {"cache": output.state} if remember else None)

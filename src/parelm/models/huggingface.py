@@ -89,6 +89,7 @@ class HuggingFaceModel(LanguageModel):
 
     config: HuggingFaceConfig
     _network: Any
+    _headless = False
 
     def __init__(self, network: Any, vocab_size: int) -> None:
         settings = json.loads(network.config.to_json_string(use_diff=False))
@@ -139,6 +140,24 @@ class HuggingFaceModel(LanguageModel):
         )
         return Output(hidden, state | {"cache": result.cache} if remember else None)
 
+    def input_table(self) -> nn.Embedding:
+        return self._network.get_input_embeddings()
+
+    def read_embedded(
+        self, x: Tensor, present: Tensor | None, state: Any = None, remember: bool = False
+    ) -> Output:
+        if self.task != "causal":
+            return Output(self._network.base_model(inputs_embeds=x, attention_mask=present).last_hidden_state)
+        result = self._network.base_model(inputs_embeds=x, cache=state, use_cache=remember)
+        return Output(result.last_hidden_state, result.cache if remember else None)
+
+    def drop_head(self) -> None:
+        for name, child in list(self.named_children()):
+            if child is not self._network.base_model:
+                delattr(self, name)
+                delattr(self._network, name)
+        self._headless, self.width = True, self._network.config.hidden_size
+
     def _up_to_head(self, **inputs: Any) -> tuple[Tensor, Any]:
         """Each family has its own layers before the head, so all of it runs, and the head is given no positions."""
         seen: list[Tensor] = []
@@ -164,7 +183,9 @@ class HuggingFaceModel(LanguageModel):
     def output_layer(self) -> nn.Linear:
         return self._network.get_output_embeddings()
 
-    def linear_head(self) -> LinearHead:
+    def linear_head(self) -> LinearHead | None:
+        if self._headless:
+            return None
         head = self.output_layer
         if len(head.weight) == self.vocab_size:
             return LinearHead(head.weight, head.bias)

@@ -25,9 +25,10 @@ _LONGEST_DEFAULT_CONTEXT = 1024
 _TOKENIZER_SETTINGS = ("eos_token", "bos_token", "unk_token", "pad_token", "mask_token", "chat_template")
 
 
-def load_bundle(source: StrPath) -> Bundle:
+def load_bundle(source: StrPath, as_body: bool = False) -> Bundle:
+    """The body of a task model needs no head of its own."""
     folder = own_folder(source)
-    return _load_pretrained(os.fspath(source)) if folder is None else read_folder(folder)
+    return _load_pretrained(os.fspath(source), as_body) if folder is None else read_folder(folder)
 
 
 def load_tokenizer(source: StrPath) -> Tokenizer:
@@ -111,7 +112,7 @@ def _pretrained_tokenizer(source: str) -> Tokenizer:
     return Tokenizer(backend, settings)
 
 
-def _load_pretrained(source: str) -> Bundle:
+def _load_pretrained(source: str, as_body: bool) -> Bundle:
     tokenizer, task = _pretrained_tokenizer(source), task_of(_pretrained_settings(source))
     with _explaining_failures(source), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A head that is missing starts the same each time.
@@ -121,7 +122,10 @@ def _load_pretrained(source: str) -> Bundle:
     if missing := sorted(loading["missing_keys"]):
         if task != "masked" or any(name.startswith(f"{network.base_model_prefix}.") for name in missing):
             raise UserError(f"{source} has no weights for {missing[0]}. Give a complete language model.")
-        log.warning("%s has no head for masked tokens, so it gets a new one, which needs training", source)
+        if not as_body:
+            log.warning(
+                "%s has no head for masked tokens, so it gets a new one, which needs training", source
+            )
     model = HuggingFaceModel(network, tokenizer.vocab_size)
     model.check_against_network(source)
     context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)

@@ -78,22 +78,33 @@ class Transformer(LanguageModel):
     def forward(
         self, ids: Tensor, state: Any = None, *, remember: bool = False, present: Tensor | None = None
     ) -> Output:
-        return self.through_blocks(ids, state, remember, Surroundings(present=present))
+        return self.read_embedded(self.looked_up(ids), present, state, remember)
+
+    def input_table(self) -> nn.Embedding:
+        return self.embedding
+
+    def read_embedded(
+        self, x: Tensor, present: Tensor | None, state: Any = None, remember: bool = False
+    ) -> Output:
+        return self.through_blocks(x, state, remember, Surroundings(present=present))
+
+    def drop_head(self) -> None:
+        self.head = None
 
     def looked_up(self, ids: Tensor) -> Tensor:
         return self.embedding(ids)
 
-    def through_blocks(self, ids: Tensor, past: Any, remember: bool, around: Surroundings) -> Output:
-        config, length = self.config, ids.shape[1]
+    def through_blocks(self, x: Tensor, past: Any, remember: bool, around: Surroundings) -> Output:
+        config, length, device = self.config, x.shape[1], x.device
         start = past[0][0].shape[2] if past else 0
-        x, angles = self.looked_up(ids), None
+        angles = None
         if config.positions.kind == "rotary":
-            angles = rotary_angles(start, length, config.chosen_head_size, config.rope_base, ids.device)
+            angles = rotary_angles(start, length, config.chosen_head_size, config.rope_base, device)
         elif config.positions.kind == "sinusoidal":
-            positions = torch.arange(start, start + length, device=ids.device)
+            positions = torch.arange(start, start + length, device=device)
             x = x * config.width**0.5 + sinusoids(positions, config.width)
         elif self.position_table is not None:
-            x = x + self.position_table(torch.arange(start, start + length, device=ids.device))
+            x = x + self.position_table(torch.arange(start, start + length, device=device))
         around, cache = around._replace(start=start, angles=angles), []
         drops = self.training and config.layer_drop > 0 and not remember
         for index, block in enumerate(self.blocks):

@@ -10,6 +10,7 @@ from parelm.data.tokenizer import Tokenizer
 from parelm.models.folder import Bundle
 from parelm.models.huggingface import HuggingFaceModel
 from parelm.models.record import record_of
+from parelm.models.task_model import TaskModel, body_of
 from parelm.models.transformer import Transformer
 from parelm.models.weights import weights_of
 
@@ -22,9 +23,11 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
     tables = [each for each in weights_of(model).values() if each.is_table and not each.is_position_table]
     record = record_of(model)
     compressed = any(each.name in record.masks | record.quantized for each in tables)
-    if not isinstance(model, Transformer | HuggingFaceModel) or model.task != "causal" or compressed:
+    is_causal = isinstance(model, Transformer | HuggingFaceModel) and model.task == "causal"
+    if not (is_causal or isinstance(model, TaskModel)) or compressed:
         raise UserError(
-            "Only a causal Transformer whose embedding is not yet compressed can have its vocabulary trimmed."
+            "Only a causal Transformer or a task model can have its vocabulary trimmed, and only before its "
+            "embedding is compressed. Drop data.tokenizer.trim."
         )
     rows = torch.tensor([old_ids[token] for token in tokenizer.tokens])
     new_ids = {old: new for new, old in enumerate(rows.tolist())}
@@ -37,15 +40,16 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
             module.padding_idx = new_ids.get(module.padding_idx)
         if getattr(module, "bias", None) is not None:
             module.bias = nn.Parameter(module.bias.detach()[rows])
-    model.vocab_size = len(rows)
-    if isinstance(model, HuggingFaceModel):
+    body = body_of(model)
+    model.vocab_size = body.vocab_size = len(rows)
+    if isinstance(body, HuggingFaceModel):
         changes: dict[str, Any] = {"vocab_size": len(rows)}
         for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
-            old = model.config.config.get(key)
+            old = body.config.config.get(key)
             changes[key] = (
                 [new_ids[each] for each in old if each in new_ids]
                 if isinstance(old, list)
                 else new_ids.get(old)
             )
-        model.change_config(changes)
+        body.change_config(changes)
     return Bundle(model, tokenizer, bundle.context)

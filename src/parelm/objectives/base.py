@@ -86,5 +86,16 @@ class ObjectiveConfig(PartConfig):
         return []
 
 
+PLAIN_OBJECTIVES: dict[Task, str] = {
+    "causal": "causal",
+    "masked": "masked",
+    "replaced": "electra",
+    "seq2seq": "seq2seq",
+    "classes": "classify",
+    "tags": "tag",
+    "roles": "tag",
+    "trees": "parse",
+    "dialogues": "reply",
+}
 OBJECTIVES = Registry("objective", ObjectiveConfig, "parelm.objectives")
 AnyObjective = Annotated[SerializeAsAny[ObjectiveConfig], BeforeValidator(OBJECTIVES.parse)]

@@ -1,6 +1,7 @@
 """Distillation from a live teacher (Hinton et al., 2015), with the teacher's weight annealed."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -12,14 +13,24 @@ from parelm.core.config import Fraction
 from parelm.core.derivatives import needs_second_order, recomputed
 from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
-from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch
+from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, is_annotation
 from parelm.models.base import LanguageModel, LinearHead, Output, chunk_rows
 from parelm.models.blocks import blocks_of, outputs_of
-from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
+from parelm.models.task_model import TaskModel, body_of
+from parelm.objectives.base import (
+    OBJECTIVES,
+    PLAIN_OBJECTIVES,
+    Objective,
+    ObjectiveConfig,
+    ObjectiveSetting,
+    Result,
+    Term,
+)
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient, scored_rows
 from parelm.objectives.electra import ReplacedTokens
 from parelm.objectives.hidden_states import hidden_state_loss
 from parelm.objectives.labels import label_loss
+from parelm.objectives.task_distill import TaughtTask
 
 Divergence = Literal["forward_kl", "reverse_kl"]
 
@@ -56,6 +67,13 @@ class DistillConfig(AnnealedConfig):
                 f"{self.teacher} is {MODEL_NOUNS[teacher.task]}, and cannot teach {MODEL_NOUNS[model.task]}. "
                 "Choose a teacher of the student's kind."
             )
+        if (
+            isinstance(model, TaskModel)
+            and isinstance(teacher, TaskModel)
+            and model.config.labels != teacher.config.labels
+        ):
+            raise UserError(f"{self.teacher} has other labels than this run. Train it on this data first.")
+        model, teacher = body_of(model), body_of(teacher)
         if self.hidden_weight and (
             model.width != teacher.width or not (blocks_of(model) and blocks_of(teacher))
         ):
@@ -65,7 +83,15 @@ class DistillConfig(AnnealedConfig):
             )
 
     def build(self, setting: ObjectiveSetting) -> Objective:
-        taught = Distill(self, setting.load_model(self.teacher).model.to(setting.device), setting.clock)
+        teacher = setting.load_model(self.teacher).model.to(setting.device)
+        if is_annotation(setting.task):
+            task = OBJECTIVES.parse(PLAIN_OBJECTIVES[setting.task]).build(setting)
+            divergence, weight = (
+                partial(_plain_divergence, config=self),
+                partial(self.weight_at, setting.clock),
+            )
+            return TaughtTask(task, teacher, divergence, weight, self.hidden_weight)
+        taught = Distill(self, teacher, setting.clock)
         return ReplacedTokens(taught) if setting.task == "replaced" else taught
 
 

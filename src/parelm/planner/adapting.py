@@ -5,14 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.errors import UserError
+from parelm.data.batch import is_annotation
+from parelm.data.example_writing import items_in
+from parelm.models.base import LanguageModel
+from parelm.models.huggingface import HuggingFaceModel
 from parelm.models.loading import load_bundle, own_folder
+from parelm.models.task_model import body_of
+from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.corpus import splits_of
-from parelm.recipes.schema import PLAIN_OBJECTIVES, Recipe
+from parelm.recipes.held_out_tasks import Adaptation
+from parelm.recipes.schema import Recipe
 
 _STEPS, _ROWS = 60, 4
 _LONGEST_WINDOW, _SHORTEST_WINDOW, _FEWEST_WINDOWS = 256, 4, 8
 _SAMPLE_CHARACTERS = 50_000
 _HELD_OUT = 0.2
+_FEWEST_TO_HOLD_OUT = (
+    100  # Of a task's examples. A fifth of fewer would judge too roughly to be worth their loss.
+)
+_TASK_ROWS, _TASK_EPOCHS = 8, 5
+_RATES = {"hub": 1e-4, "own": 1e-3, "labels": 3e-3}
 
 
 def adaptation_recipe(
@@ -23,7 +35,7 @@ def adaptation_recipe(
     if folder.is_dir() and out.resolve() in (folder.resolve(), folder.resolve().parent):
         raise UserError(f"{out} holds the model itself, which adapt leaves alone. Give a new --out.")
     bundle = load_bundle(model)
-    stage = {
+    stage: dict[str, Any] = {
         "name": "adapt",
         "model": model,
         "objective": PLAIN_OBJECTIVES[bundle.model.task],
@@ -33,19 +45,37 @@ def adaptation_recipe(
         "validation": {"every": "10%", "at_start": True},
     }
 
-    def in_windows_of(context: int) -> Recipe:
+    def in_windows_of(context: int, hold_out: float = _HELD_OUT) -> Recipe:
         return load(
             {
-                "data": data | {"hold_out": _HELD_OUT, "context": context, "tokenizer": "model"},
+                "data": data | {"hold_out": hold_out, "context": context, "tokenizer": "model"},
                 "stages": [stage],
             }
         )
 
     draft = in_windows_of(bundle.context)
-    train = splits_of(draft.data, paired=bundle.model.task == "seq2seq")["train"]
+    train = splits_of(draft.data, bundle.model.task)["train"]
+    if is_annotation(bundle.model.task):
+        examples = sum(1 for _ in items_in(train.whole()))
+        stage |= _task_settings(bundle.model, Adaptation.of(model), examples)
+        return in_windows_of(bundle.context, _HELD_OUT if examples >= _FEWEST_TO_HOLD_OUT else 0)
     if not train.is_running_text:
         return draft
     tokens = sum(map(len, bundle.tokenizer.encode_batch(list(train.texts(_SAMPLE_CHARACTERS)))))
     return in_windows_of(
         min(bundle.context, _LONGEST_WINDOW, max(_SHORTEST_WINDOW, tokens // _FEWEST_WINDOWS))
     )
+
+
+def _task_settings(model: LanguageModel, recorded: Adaptation | None, examples: int) -> dict[str, Any]:
+    """A meta-trained model adapts with the optimizer that it was trained for."""
+    optimizer: dict[str, Any] = {
+        "kind": "adamw",
+        "lr": _RATES["hub" if isinstance(body_of(model), HuggingFaceModel) else "own"],
+    }
+    if recorded is not None:
+        optimizer = {"kind": recorded.inner.kind, "lr": recorded.inner.lr, "momentum": 0, "weight_decay": 0}
+    # Labels that are new start from nothing.
+    optimizer["groups"] = [{"match": "head.labels", "kind": "adamw", "lr": _RATES["labels"]}]
+    steps = max(_STEPS, _TASK_EPOCHS * examples // _TASK_ROWS)
+    return {"optimizer": optimizer, "steps": steps, "batch_size": min(_TASK_ROWS, examples)}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from parelm.models.base import LanguageModel
+from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
 
 # Passes for each token that a step is given.
@@ -23,6 +24,13 @@ _FILE_SECONDS = 0.06e-6  # A parameter, to save a model and to load and inspect 
 _DECODED_TOKENS = 300  # For a model's speed and sample in the report.
 
 
+def working_parameters(model: LanguageModel) -> int:
+    """Those that a token passes through. With no head for the vocabulary, the embedding is only looked up."""
+    return count_parameters(model) - (
+        model.input_table().weight.numel() if isinstance(model, TaskModel) else 0
+    )
+
+
 @dataclass(frozen=True)
 class Pace:
     forward: float  # Seconds for a token through a parameter, in a batch.
@@ -33,9 +41,10 @@ class Pace:
     def of(cls, model: LanguageModel, context: int) -> "Pace":
         def seconds(tokens: int) -> float:
             ids = torch.arange(tokens, device=model.device)[None] % model.vocab_size
-            began = time.perf_counter()
-            float(model.target_log_probs(model(ids), ids).sum())  # Reading it waits for a GPU.
-            return (time.perf_counter() - began) / tokens / count_parameters(model)
+            began, output = time.perf_counter(), model(ids)
+            result = output.hidden if isinstance(model, TaskModel) else model.target_log_probs(output, ids)
+            float(result.sum())  # Reading it waits for a GPU.
+            return (time.perf_counter() - began) / tokens / working_parameters(model)
 
         return cls(min(seconds(context) for _ in range(2)), min(seconds(1) for _ in range(3)))
 
@@ -48,8 +57,8 @@ class Pace:
     def rounding(self, model: LanguageModel) -> float:
         """What calibrated rounding takes besides its passes over the text. That part runs on the CPU."""
         widest = max(each.matrix.shape[1] for each in weights_of(model).values() if each.parameter.ndim > 1)
-        parameters = count_parameters(model)
-        return self.seconds(parameters, widest, _FACTORING_PASSES) + _ROUNDING_SECONDS * parameters
+        factoring = self.seconds(working_parameters(model), widest, _FACTORING_PASSES)
+        return factoring + _ROUNDING_SECONDS * count_parameters(model)
 
     def reporting(self, models: list[int], tokens: int) -> float:
         """For models with these counts of parameters, each scored on `tokens` in all."""

@@ -12,6 +12,11 @@ from parelm.core.config import Config, parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
+from parelm.data.annotation_encoding import AnnotationEncoder
+from parelm.data.batch import is_annotation
+from parelm.data.batching import evenly
+from parelm.data.example_writing import items_in
+from parelm.data.finding import require_data
 from parelm.data.splits import Split
 from parelm.data.tokenizer import Tokenizer
 from parelm.exporters.exporting import check_export
@@ -31,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _CONTEXT = 512
 _SAMPLE_CHARACTERS = 200_000
+_SAMPLE_EXAMPLES = 2000
 _FEWEST_WINDOWS = 8
 _SHORTEST_CONTEXT = 8
 
@@ -72,23 +78,33 @@ def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
     )
     if asked != (stored.stages[0].model, stored.budget, stored.seed, stored.export):
         raise UserError(f"{out} holds a run with another model, budget, format or seed. Give a new --out.")
-    text = request.data.model_dump(include={"path", "valid", "test", "text_field"})
+    text = request.data.model_dump(include={"path", "valid", "test", "text_field", "label_field"})
     return stored.model_copy(update={"device": request.device, "data": stored.data.model_copy(update=text)})
 
 
 def plan(request: Request) -> Recipe:
     began, device = time.monotonic(), choose_device(request.device)
-    train = splits_of(request.data)["train"]
+    require_data(request.data.path or "")
     bundle = load_bundle(request.model)
-    if bundle.model.task != "causal" or not train.is_running_text:
+    task = bundle.model.task
+    train = splits_of(request.data, task)["train"]
+    if not (is_annotation(task) or (task == "causal" and train.is_running_text)):
         raise UserError(
-            "shrink plans for a causal model and running text. Give any other to its own recipe, as in: "
-            "parelm train mlm --model MODEL 'methods=[{kind: gptq, size: 20MB}]' steps=0 export=onnx"
+            "shrink plans for a task model, or for a causal model and running text. Give any other to its own "
+            "recipe, as in: parelm train mlm --model MODEL 'methods=[{kind: gptq, size: 20MB}]' steps=0 export=onnx"
         )
     budget, file_format = request.budget(), _file_format(bundle, request.format)
-    text_tokens, tokenizing_seconds = _measure_text(train, bundle.tokenizer)
-    context = min(_CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS))
-    original = Original.measured(request.model, bundle.model, context, device)
+    if is_annotation(task):
+        (text_tokens, row_tokens, tokenizing_seconds), context = (
+            _measure_examples(train, bundle),
+            bundle.context,
+        )
+    else:
+        text_tokens, tokenizing_seconds = _measure_text(train, bundle.tokenizer)
+        row_tokens = context = min(
+            _CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS)
+        )
+    original = Original.measured(request.model, bundle.model, row_tokens, device)
     cost = training_cost(original, text_tokens, budget)
     sizing = choose_size(bundle, budget.size, file_format, train if request.specialize else None, cost)
     # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
@@ -115,15 +131,14 @@ def plan(request: Request) -> Recipe:
 
 
 def _file_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
-    if asked is None:
+    if asked is None and not is_annotation(bundle.model.task):
         try:
             check_export(bundle, "gguf")
             return "gguf"
         except UserError as reason:
             log.info("The file will be ONNX. %s", reason)
-            asked = "onnx"
-    check_export(bundle, asked)
-    return asked
+    check_export(bundle, asked or "onnx")
+    return asked or "onnx"
 
 
 def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:
@@ -133,3 +148,15 @@ def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:
     began = time.monotonic()
     tokens = sum(map(len, tokenizer.encode_batch(sample)))
     return int(tokens * scale), (time.monotonic() - began) * scale
+
+
+def _measure_examples(data: Split, bundle: Bundle) -> tuple[int, int, float]:
+    """The tokens of all and of a typical one, and the seconds that tokenizing takes, from a sample."""
+    examples = list(items_in(data))
+    sample = [examples[each]._replace(labels=()) for each in evenly(range(len(examples)), _SAMPLE_EXAMPLES)]
+    scale, began = len(examples) / len(sample), time.monotonic()
+    tokens = sum(
+        len(each.columns["x"])
+        for each in AnnotationEncoder(bundle.tokenizer, bundle.context).examples(sample)
+    )
+    return int(tokens * scale), tokens // len(sample), (time.monotonic() - began) * scale

@@ -14,8 +14,8 @@ from parelm.data.tokenizer import Tokenizer
 from parelm.data.tokenizer_trimming import trim_tokenizer
 from parelm.models.folder import Bundle
 from parelm.models.vocabulary_trimming import trim_to
-from parelm.models.weights import count_parameters
 from parelm.planner.file_size import FileFormat, least_tensor_bytes, overhead_bytes
+from parelm.planner.pace import working_parameters
 from parelm.planner.shapes import Cut, cuts_of
 from parelm.recipes.corpus import trimmed_to_text
 
@@ -78,7 +78,7 @@ def choose_size(
     def fits(cut: Cut) -> bool:
         shaped = cut.shape_of(whole.bundle.model)
         tensors = least_tensor_bytes(shaped, file_format)
-        untrained = 1 - 1 / max(1.0, training_cost * count_parameters(shaped))
+        untrained = 1 - 1 / max(1.0, training_cost * working_parameters(shaped))
         extra = (_EXTRA_BITS[0] + untrained * (_EXTRA_BITS[1] - _EXTRA_BITS[0])) * (
             1 - tensors.layers / all_layers
         ) ** 2

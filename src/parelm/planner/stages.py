@@ -10,9 +10,10 @@ import torch
 
 from parelm.core.units import format_bytes
 from parelm.models.base import LanguageModel
-from parelm.models.weights import count_parameters, weights_of
+from parelm.models.task_model import TaskModel
+from parelm.models.weights import weights_of
 from parelm.planner.file_size import CHOICES, FileFormat
-from parelm.planner.pace import CUTTING_PASSES, ROUNDING_PASSES, TRAINING_PASSES, Pace
+from parelm.planner.pace import CUTTING_PASSES, ROUNDING_PASSES, TRAINING_PASSES, Pace, working_parameters
 from parelm.planner.sizing import Sizing
 from parelm.recipes.budget import BudgetConfig
 
@@ -24,6 +25,8 @@ _PLANNED_SHARE = 0.95  # Of the time. The rest covers errors in the estimates.
 _SECONDS_OF_ANY_RUN = 8.0
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on.
 _MOST_SCORED_TOKENS = 50_000
+_FEWEST_TASK_TOKENS = 8000  # To score. An example gives one verdict, where a window gives hundreds.
+_TIMED_TOKENS = 256
 _STEP_TOKENS = 1024
 _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
 _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outputs are harder to overfit.
@@ -44,18 +47,30 @@ class Original:
     source: str
     parameters: int
     typical_weight: float
-    context: int
+    context: int  # The tokens of a row: a window, or a typical example.
     device: torch.device
     pace: Pace
     cpu_pace: Pace
+    is_task_model: bool
 
     @classmethod
     def measured(cls, source: str, model: LanguageModel, context: int, device: torch.device) -> "Original":
         matrices = [each.matrix for each in weights_of(model).values() if each.parameter.ndim > 1]
         typical = torch.stack([each.square().mean().sqrt() for each in matrices if each.numel()]).median()
-        cpu_pace = Pace.of(model, context)
-        pace = cpu_pace if device.type == "cpu" else Pace.of(model.to(device), context)
-        return cls(source, count_parameters(model.cpu()), float(typical), context, device, pace, cpu_pace)
+        is_task_model = isinstance(model, TaskModel)
+        timed = min(_TIMED_TOKENS, model.max_context or _TIMED_TOKENS) if is_task_model else context
+        cpu_pace = Pace.of(model, timed)
+        pace = cpu_pace if device.type == "cpu" else Pace.of(model.to(device), timed)
+        return cls(
+            source,
+            working_parameters(model.cpu()),
+            float(typical),
+            context,
+            device,
+            pace,
+            cpu_pace,
+            is_task_model,
+        )
 
 
 def training_cost(original: Original, text_tokens: int, budget: BudgetConfig) -> float:
@@ -72,8 +87,10 @@ class Timetable:
         self, original: Original, sizing: Sizing, budget: BudgetConfig, text_tokens: int, seconds: float
     ) -> None:
         self._original, self._sizing, self._budget, self._text_tokens = original, sizing, budget, text_tokens
-        self._pace, self._parameters = original.pace, count_parameters(sizing.bundle.model)
-        self._trains_first = bool(sizing.cut) or budget.specialize
+        self._pace, self._parameters = original.pace, working_parameters(sizing.bundle.model)
+        # A task model has learned from this data already, so it is the best teacher of its cut.
+        self._learns_afresh = budget.specialize and not original.is_task_model
+        self._trains_first = bool(sizing.cut) or self._learns_afresh
         self._seconds = self._left = _PLANNED_SHARE * seconds
         # The original and each stage are scored on up to three texts, and so is the file, on the CPU.
         reported = [original.parameters, *[self._parameters] * (1 + self._trains_first)]
@@ -84,7 +101,10 @@ class Timetable:
             )
 
         affordable = int(0.05 * self._seconds / (reporting(1) - reporting(0)))
-        self.scored_tokens = min(_MOST_SCORED_TOKENS, max(2 * original.context, affordable))
+        self.scored_tokens = min(
+            _MOST_SCORED_TOKENS,
+            max(2 * original.context, _FEWEST_TASK_TOKENS * original.is_task_model, affordable),
+        )
         self._left -= _SECONDS_OF_ANY_RUN + reporting(self.scored_tokens)
 
     def stages(self, file_format: FileFormat) -> list[Stage]:
@@ -102,7 +122,7 @@ class Timetable:
                 first["methods"] = [cut.method() | {"tokens": tokens}]
             removed = 1 - self._parameters / original.parameters
             rate = _TUNING_RATE + (_REBUILDING_RATE - _TUNING_RATE) * removed * bool(cut)
-            teacher = None if self._budget.specialize else original.source
+            teacher = None if self._learns_afresh else original.source
             stages.insert(0, first | self._training(teacher, rate))
             self._warn_of(stages[0])
         if self._left < -(1 - _PLANNED_SHARE) * self._seconds:
@@ -111,11 +131,11 @@ class Timetable:
             )
         self._left -= self._pace.reporting([self._parameters], 3 * self.scored_tokens)
         if self._recovery_is_worthwhile():
-            teacher = stages[0]["name"] if self._budget.specialize else original.source
+            teacher = stages[0]["name"] if self._learns_afresh else original.source
             stages.append({"name": "recover", **self._training(teacher, _TUNING_RATE)})
         stages[0]["model"] = original.source
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
-        return [stage | {"fresh_starts": 0.5} for stage in stages]
+        return [stage | {"fresh_starts": 0.0 if original.is_task_model else 0.5} for stage in stages]
 
     def _calibration(self, parameters: int, share: float, passes: float) -> int:
         """The tokens that a share of the time left pays for."""

@@ -1,22 +1,24 @@
 """A run's tokenizer and stores of ids, made once and kept in its folder."""
 
 import logging
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic
-from parelm.data.batch import Task, reads_masks
-from parelm.data.examples import Store, open_store, write_split
+from parelm.data.annotation import InputsConfig, has_scheme, scheme_of, with_scheme
+from parelm.data.batch import MODEL_NOUNS, Annotation, Task, is_annotation, reads_masks
+from parelm.data.example_writing import items_in, labels_in, write_split
+from parelm.data.examples import Store, open_store
 from parelm.data.finding import list_files
 from parelm.data.pairs import PairsConfig, with_pairs
 from parelm.data.prepared import open_prepared
-from parelm.data.reading import Reading
 from parelm.data.splits import Split, find_splits
 from parelm.data.store import Writing
-from parelm.data.tasks import Pooled, find_tasks
+from parelm.data.tasks import Pooled, find_tasks, support_and_query
 from parelm.data.tokenizer import MASK, Tokenizer
 from parelm.data.tokenizer_training import train_tokenizer
 from parelm.data.tokenizer_trimming import trim_tokenizer
@@ -50,50 +52,68 @@ class Corpus:
         return cls(Tokenizer.load(places["tokenizer"]), stores.pop("train"), stores, tasks, unseen)
 
 
-def splits_of(data: DataConfig, paired: bool = False) -> dict[str, Split]:
+def splits_of(data: DataConfig, task: Task | None = None) -> dict[str, Split]:
     if data.path is None:
         raise UserError("There is no text to train on. Give --data with a file, a folder or a quoted glob.")
     if open_prepared(data.path) is not None:
         raise UserError(f"{data.path} holds prepared shards, and this needs the text. Give that as --data.")
-    return find_splits(data.path, data.valid, data.test, _reading(data, paired), data.hold_out)
+    return find_splits(data.path, data.valid, data.test, data.for_task(task), data.hold_out)
 
 
-def _splits_by_task(data: DataConfig, paired: bool) -> dict[str, Split]:
+def _splits_by_task(data: DataConfig, task: Task | None) -> dict[str, Split]:
     """The usual splits, each pooled over the tasks, and then the tasks' own."""
     if data.path is None or open_prepared(data.path) is not None or data.valid or data.test:
         raise UserError(
             "With data.tasks, give --data a folder with a file or subfolder for each task, and no more."
         )
-    reading = _reading(data, paired)
+    reading = data.for_task(task)
     tasks = find_tasks(data.path, reading, data.hold_out)
+    if isinstance(data.held_out_tasks, str):
+        unseen = find_tasks(data.held_out_tasks, reading, data.hold_out)
+    else:
+        unseen = {name: tasks.pop(name) for name in _names_to_hold_out(list(tasks), data.held_out_tasks)}
     if len(tasks) < 2:
-        raise UserError(f"{data.path} holds one task. Give a folder with a file or subfolder for each.")
+        raise UserError(
+            f"{data.path} has fewer than two tasks to train on. Give a folder with a file or subfolder for each."
+        )
     log.info("Tasks: %s", ", ".join(tasks))
     pools = {
         name: [each[name] for each in tasks.values() if name in each] for name in ("train", "valid", "test")
     }
     splits: dict[str, Split] = {name: Pooled.of(parts) for name, parts in pools.items() if parts}
     splits |= {f"tasks/{name}": each["train"] for name, each in tasks.items()}
-    unseen = {} if data.held_out_tasks is None else find_tasks(data.held_out_tasks, reading, data.hold_out)
     trained_on = {
         file.resolve() for each in tasks.values() for split in each.values() for file in split.files
     }
     for name, each in unseen.items():
         if name in tasks or not trained_on.isdisjoint(file.resolve() for file in each["train"].files):
             raise UserError(f"'{name}' is a task to train on and a held-out one. Move it out of --data.")
-        splits |= {f"supports/{name}": each["train"], f"queries/{name}": each.get("test", each["valid"])}
+        splits |= zip(
+            (f"supports/{name}", f"queries/{name}"), support_and_query(each, data.support), strict=True
+        )
     return splits
 
 
-def _reading(data: DataConfig, paired: bool) -> Reading:
-    settings = {key: getattr(data, key) for key in Reading.model_fields}
-    return Reading(**settings | {"layout": data.layout or ("pairs" if paired else "text")})
+def _names_to_hold_out(names: list[str], wanted: int | list[str] | None) -> list[str]:
+    """A count takes them by a hash of their names, and leaves two to train on."""
+    if isinstance(wanted, int):
+        wanted = sorted(
+            sorted(names, key=lambda name: zlib.crc32(name.encode()))[: min(wanted, max(0, len(names) - 2))]
+        )
+    for name in (each for each in wanted or () if each not in names):
+        raise UserError(f"data.held_out_tasks names '{name}', which is no task. {suggest(name, names)}")
+    if wanted:
+        log.info("Held out: %s", ", ".join(wanted))
+    return list(dict.fromkeys(wanted or ()))
 
 
 def _tasks_of(recipe: Recipe) -> set[Task]:
     """Objectives come first, as they need nothing loaded. What does not fit them is refused later."""
     tasks: set[Task] = set()
     for stage in recipe.stages:
+        if stage.head is not None:
+            tasks.add(stage.head.task)
+            continue
         if len(stage.objective.tasks) == 1:
             tasks.update(stage.objective.tasks)
         elif isinstance(stage.model, str) and stage.model not in recipe.stage_names:
@@ -110,16 +130,19 @@ class Sources:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._tasks, data = recipe, _tasks_of(recipe), recipe.data
         self.prepared = None if data.path is None else open_prepared(data.path)
-        paired = "seq2seq" in self._tasks
+        task = next((each for each in sorted(self._tasks) if each == "seq2seq" or is_annotation(each)), None)
+        if is_annotation(task) and len(self._tasks) > 1:
+            nouns = " and ".join(MODEL_NOUNS[each] for each in sorted(self._tasks))
+            raise UserError(f"The recipe has {nouns}, which read unlike data. Give each a run of its own.")
         if data.tasks:
-            self.splits = _splits_by_task(data, paired)
+            self.splits = _splits_by_task(data, task)
         elif self.prepared is None:
-            self.splits = splits_of(data, paired)
+            self.splits = splits_of(data, task)
         else:
             named = {name: path for name, path in (("valid", data.valid), ("test", data.test)) if path}
-            reading = _reading(data, paired)
+            reading = data.for_task(task)
             self.splits = {
-                name: Split(tuple(list_files(path, data.reader)), reading) for name, path in named.items()
+                name: Split(tuple(list_files(path, reading)), reading) for name, path in named.items()
             }
         self._ready = {} if self.prepared is None else self.prepared.stores
 
@@ -161,9 +184,25 @@ class Sources:
         tokenizer = self._pretrained_tokenizer(train)
         if tokenizer is None:
             most = _BPE_SAMPLE_CHARACTERS if data.tokenizer.kind in ("auto", "bpe") else None
-            tokenizer = train_tokenizer(data.tokenizer, train.texts(most), [*masks, *data.pairs.tokens])
+            tokenizer = train_tokenizer(
+                data.tokenizer, train.texts(most, data.inputs.words == "tags"), [*masks, *data.pairs.tokens]
+            )
         tokenizer = self._with_mask(tokenizer, masks) if masks else tokenizer
+        if is_annotation(train.reading.layout):
+            return self._with_scheme(tokenizer, train.reading.layout)
+        if data.inputs != InputsConfig():
+            raise UserError("data.inputs is for a parser or a dialogue model. Drop it.")
         return with_pairs(tokenizer, data.pairs, data.context) if train.reading.is_paired else tokenizer
+
+    def _with_scheme(self, tokenizer: Tokenizer, layout: Annotation) -> Tokenizer:
+        """Labels come from all that is learned from, and never from what is only scored."""
+        learned = (
+            split for name, split in self.splits.items() if name == "train" or name.startswith("supports/")
+        )
+        labels = labels_in(item for split in learned for item in items_in(split))
+        others = (tokenizer, *map(load_tokenizer, self._recipe.outside_models()))
+        inherited = next((scheme_of(each) for each in others if has_scheme(each, layout)), None)
+        return with_scheme(tokenizer, layout, self._recipe.data.inputs, labels, inherited)
 
     def _with_mask(self, tokenizer: Tokenizer, masks: list[str]) -> Tokenizer:
         """A model that is already trained has no row for a new token, but may have gained this one before."""
@@ -198,7 +237,7 @@ class Sources:
 
 def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer) -> Bundle:
     """A folder or hub model, cut down to the run's tokenizer if the recipe trims that."""
-    bundle = load_bundle(source)
+    bundle = load_bundle(source, as_body=any(stage.head and stage.model == source for stage in recipe.stages))
     return bundle if recipe.data.tokenizer.trim is None else trim_to(bundle, tokenizer)
 
 

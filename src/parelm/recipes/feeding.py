@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from parelm.compression.base import MethodSetting
 from parelm.core.clock import Clock
 from parelm.core.errors import UserError
-from parelm.data.batch import Batch, reads_masks
+from parelm.data.batch import Batch, is_annotation, reads_masks
 from parelm.data.batching import Batcher, in_reading_order
 from parelm.data.examples import ExampleStore, Store
 from parelm.data.store import TokenStore
-from parelm.data.streams import STREAMS, Examples, Opening, Sampling, Stream
+from parelm.data.streams import STREAMS, Examples, Opening, Sampling, SeparateDialogues, Stream
 from parelm.data.tasks import Episodes
 from parelm.models.base import LanguageModel
 from parelm.models.electra import Electra
@@ -20,6 +20,7 @@ from parelm.recipes.corpus import Corpus
 from parelm.training.config import TrainingConfig
 
 _CALIBRATION_BATCH_TOKENS = 2048
+_SORTED_BATCH_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,19 @@ class Feeder:
         sampling = self.stage.sampling or ("contiguous" if carries else "windows")
         return self._stream(self.corpus.train, sampling, self.stage.batch_size, seed)
 
-    def task_stream(self, name: str, store: Store, seed: int) -> Stream:
+    def task_stream(self, name: str, store: Store, seed: int, in_episodes: bool = True) -> Stream:
         try:
             own_seed = zlib.crc32(f"{seed}/{name}".encode())
+            if (
+                in_episodes
+                and self.stage.meta
+                and isinstance(store, ExampleStore)
+                and store.content == "dialogues"
+            ):
+                batcher = Batcher(self.model.task, store, self.corpus.tokenizer)
+                return SeparateDialogues(
+                    store, batcher, self.stage.batch_size, own_seed, self.stage.meta.batches
+                )
             return self._stream(store, self.stage.sampling or "windows", self.stage.batch_size, own_seed)
         except UserError as error:
             raise UserError(f"Task '{name}': {error}") from None
@@ -74,8 +85,10 @@ class Feeder:
             return (batch.to(model.device) for batch in in_reading_order(valid.ids, self.context))
 
         def drawn(tokens: int) -> Iterator[Batch]:
-            rows = max(1, min(tokens, _CALIBRATION_BATCH_TOKENS) // length)
-            stream = self._stream(train, "random", rows, seed)
+            # A task's examples go in batches of like length, or else the padding would outweigh them.
+            sorts = is_annotation(model.task)
+            rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if sorts else _CALIBRATION_BATCH_TOKENS) // length)
+            stream = self._stream(train, "windows" if sorts else "random", rows, seed)
             batches = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))
             return map(model.replaced, batches) if isinstance(model, Electra) else batches
 

@@ -18,9 +18,8 @@ from parelm.exporters.exporting import NAMES_IN_RUN, export_bundle
 from parelm.models.folder import read_folder
 from parelm.models.loading import load_task
 from parelm.recipes.corpus import Corpus
-from parelm.recipes.run_folder import RunFolder
+from parelm.recipes.run_folder import FACTS_FILE, RunFolder
 from parelm.recipes.schema import Recipe
-from parelm.recipes.stage import FACTS_FILE
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
 from parelm.report.page import render_page
 
@@ -35,9 +34,9 @@ def finish_run(
     _check_budget(recipe, folder, exports)
     originals, stages = _subjects(recipe, folder)
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
-        stores, (other_name, other) = dict(corpus.held_out), _other_text(recipe, Path(scratch))
-        if load_task(folder.model) != "causal":  # Its score is in bits per byte, which only those have.
-            other_name, other = None, None
+        stores, is_causal = dict(corpus.held_out), load_task(folder.model) == "causal"
+        # Its score is in bits per byte, which only a causal model has.
+        other_name, other = _other_text(recipe, Path(scratch)) if is_causal else (None, None)
         if other is not None:
             stores["other"] = write_store(
                 Path(scratch) / "tokens", other, corpus.tokenizer, Writing(enough_tokens=OTHER_TOKENS)
@@ -80,6 +79,10 @@ def _subjects(recipe: Recipe, folder: RunFolder) -> tuple[list[Subject], list[Su
         sources = [
             each for each in (recipe.start_of(index), *stage.objective.models()) if isinstance(each, str)
         ]
+        if stage.head is not None:  # A body has no head to be scored with.
+            sources = [
+                each for each in sources if each in recipe.stage_names or load_task(each) == stage.head.task
+            ]
         path, context = folder.stage(stage.name), recipe.context_of(stage)
         for source in sources:
             if source not in recipe.stage_names:

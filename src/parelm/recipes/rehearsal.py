@@ -14,7 +14,7 @@ from parelm.compression.stack import (
 )
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
-from parelm.data.batch import MODEL_NOUNS
+from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.batching import Batcher
 from parelm.data.finding import list_files
 from parelm.data.tokenizer import require_same_ids
@@ -22,10 +22,12 @@ from parelm.evaluation.task_scores import check_lengths
 from parelm.exporters.exporting import check_export
 from parelm.models.base import LanguageModel
 from parelm.models.folder import Bundle
+from parelm.models.task_model import with_head
 from parelm.models.weights import count_parameters, weights_fingerprint
+from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.feeding import Feeder
-from parelm.recipes.schema import PLAIN_OBJECTIVES, Recipe, StageConfig
+from parelm.recipes.schema import Recipe, StageConfig
 from parelm.training.loop import main_group
 from parelm.training.recomputing import check_recomputing
 from parelm.training.strategies import check_parallel
@@ -64,7 +66,7 @@ def rehearse(recipe: Recipe, corpus: Corpus, processes: int = 1) -> Rehearsal:
             for method in stage.methods:
                 if method.needs_new_model and (isinstance(start, str) or stage.init):
                     raise UserError(f"{method.kind} would undo earlier training. Use it only on a new model.")
-            model = sharing_weights(model)
+            model = with_head(sharing_weights(model), stage.head, corpus.tokenizer)
             models[stage.name] = model, check_order(stage.methods, reached)
             _check_objective(
                 recipe, stage, model, {name: models[name][0] for name in stage.objective.models()}
@@ -89,9 +91,10 @@ def _check_objective(
 ) -> None:
     objective = stage.objective
     if objective.tasks and model.task not in objective.tasks:
+        other = "give the stage a head" if is_annotation(objective.tasks[0]) else "use another model"
         raise UserError(
             f"The model is {MODEL_NOUNS[model.task]}, which the objective '{objective.kind}' cannot train. "
-            f"Set objective={PLAIN_OBJECTIVES[model.task]}, or use another model."
+            f"Set objective={PLAIN_OBJECTIVES[model.task]}, or {other}."
         )
     for name, teacher in teachers.items():
         teacher.check_context(recipe.context_of(stage), f"for {name}, the context")
@@ -100,7 +103,7 @@ def _check_objective(
 
 def _rehearse_tasks(feeder: Feeder, corpus: Corpus, episode_batches: int) -> None:
     for name, (support, _) in corpus.held_out_tasks.items():
-        feeder.task_stream(name, support, seed=0)
+        feeder.task_stream(name, support, seed=0, in_episodes=False)
     for name, store in corpus.tasks.items():
         if feeder.task_stream(name, store, seed=0).batches_per_epoch < episode_batches:
             log.warning(

@@ -14,6 +14,7 @@ from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
 
 RUN_FORMAT = StoredFormat("parelm-run", 1)
+FACTS_FILE = "training.json"  # In a stage's model folder.
 _LOCK = ".lock"
 # These change neither what is trained nor the data that it is trained on.
 _FREE_TO_CHANGE: Any = {

@@ -1,5 +1,6 @@
 """What a recipe may say."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PlainSerializer, PositiveInt, model_validator
@@ -7,14 +8,17 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PlainSerializer, Po
 from parelm.core.clock import Clock
 from parelm.core.config import Config, OneOrMany, ProperFraction
 from parelm.core.errors import UserError
+from parelm.data.annotation import InputsConfig
 from parelm.data.batch import Task
 from parelm.data.pairs import PairsConfig
 from parelm.data.reading import Reading
 from parelm.data.tokenizer_training import TokenizerConfig
 from parelm.exporters.exporting import ExportFormat
 from parelm.models.base import MODELS, ModelConfig
+from parelm.models.heads import AnyHead
 from parelm.models.initial_weights import Init
-from parelm.objectives.base import OBJECTIVES
+from parelm.models.loading import load_task, own_folder
+from parelm.objectives.base import OBJECTIVES, PLAIN_OBJECTIVES
 from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import ReportConfig
 from parelm.training.callbacks import CallbackPath
@@ -33,12 +37,11 @@ def _write_model(value: Any) -> Any:
     return value.model_dump(mode="json") if isinstance(value, ModelConfig) else value
 
 
-PLAIN_OBJECTIVES: dict[Task, str] = {
-    "causal": "causal",
-    "masked": "masked",
-    "replaced": "electra",
-    "seq2seq": "seq2seq",
-}
+def _saved_task(source: str) -> Task | None:
+    """Of a folder of ours. Any other model takes seconds to ask."""
+    with suppress(UserError):
+        return None if own_folder(source) is None else load_task(source)
+    return None
 
 
 class DataConfig(Reading):
@@ -46,11 +49,14 @@ class DataConfig(Reading):
     valid: str | None = None
     test: str | None = None
     tasks: bool = False  # Whether each file or subfolder of `path` is a task of its own.
-    held_out_tasks: str | None = None  # A folder of further tasks, for a meta-trained model to adapt to.
-    hold_out: Annotated[ProperFraction, Field(gt=0)] = 0.05  # Used when there is no validation split.
+    # For a meta-trained model to adapt to: a folder of further tasks, or the names or a count of some of `path`'s.
+    held_out_tasks: PositiveInt | str | list[str] | None = None
+    support: PositiveInt | None = None  # The examples of each of those that it may learn from.
+    hold_out: ProperFraction = 0.05  # Used when there is no validation split.
     tokenizer: TokenizerConfig = TokenizerConfig()
     context: PositiveInt = 256
     pairs: PairsConfig = PairsConfig()
+    inputs: InputsConfig = InputsConfig()
     workers: NonNegativeInt = 0  # Threads that tokenize and make batches in the background.
 
 
@@ -61,6 +67,7 @@ class StageConfig(TrainingConfig):
     model: Annotated[
         ModelConfig | str | None, BeforeValidator(_read_model), PlainSerializer(_write_model)
     ] = None
+    head: AnyHead | None = None  # Makes the model the body of a task model.
     init: Init | None = None  # Weights for a new model to start from.
     context: PositiveInt | None = None
     keep_context: bool = False  # Whether the saved model keeps the context that it came with.
@@ -135,6 +142,8 @@ class Recipe(Config):
         stages = [stage for stage in self.stages if stage.meta is not None]
         if self.data.held_out_tasks is not None and not stages:
             raise ValueError("data.held_out_tasks is for a stage with 'meta'. Add one, or drop it")
+        if self.data.support is not None and self.data.held_out_tasks is None:
+            raise ValueError("data.support is for data.held_out_tasks. Give those, or drop it")
         for stage in stages:
             obstacles = {
                 "data.tasks: false": not self.data.tasks,
@@ -157,7 +166,11 @@ class Recipe(Config):
         tasks: dict[str, Task] = {}
         for index, stage in enumerate(self.stages):
             start = self.start_of(index)
-            task = tasks.get(start) if isinstance(start, str) else start.task()
+            if not isinstance(start, str):
+                task: Task | None = start.task()
+            else:
+                task = tasks.get(start) if start in self.stage_names else _saved_task(start)
+            task = task if stage.head is None else stage.head.task
             if "objective" in stage.model_fields_set:
                 task = task or next(iter(stage.objective.tasks), None)
             elif task is not None:

@@ -20,12 +20,13 @@ from parelm.evaluation.task_scores import Scorer
 from parelm.models.base import LanguageModel
 from parelm.models.folder import Bundle, write_folder
 from parelm.models.loading import load_bundle
+from parelm.models.task_model import with_head
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.feeding import Feeder
-from parelm.recipes.held_out_tasks import score_held_out_tasks
-from parelm.recipes.run_folder import RunFolder
+from parelm.recipes.held_out_tasks import Adaptation, score_held_out_tasks
+from parelm.recipes.run_folder import FACTS_FILE, RunFolder
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.training.callbacks import Callback, callback_at
 from parelm.training.checkpoints import Checkpoints
@@ -40,8 +41,6 @@ from parelm.training.strategies import share_stage
 from parelm.training.validation import Validator
 
 log = logging.getLogger(__name__)
-
-FACTS_FILE = "training.json"
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class StageRunner:
             precision,
             continues or stage.fine_tunes,
             parallel,
-            len(self.corpus.tasks),
+            list(self.corpus.tasks),
         )
         if not self.group.leads:  # All build the same model, but dropout should differ between their rows.
             torch.manual_seed(seed + self.group.rank)
@@ -116,8 +115,13 @@ class StageRunner:
                 MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
                 [*map(callback_at, recipe.callbacks), *self.callbacks],
             )
-        if stage.meta is not None and self.corpus.held_out_tasks:
-            adapter = Adapter(stage.meta, model, objective, precision)
+        if (meta := stage.meta) is not None:
+            adaptation = Adaptation(
+                inner=meta.inner, steps=meta.adaptation_steps, batch_size=stage.batch_size
+            )
+            facts["adaptation"] = adaptation.model_dump()
+        if meta is not None and self.corpus.held_out_tasks:
+            adapter = Adapter(meta.inner, model, objective, precision)
             facts["held_out_tasks"] = self.group.led(
                 lambda: score_held_out_tasks(feeder, adapter, self.report_tokens, seed)
             )
@@ -128,12 +132,15 @@ class StageRunner:
 
     def _begin(self, index: int) -> Bundle:
         stage, start = self.recipe.stages[index], self.recipe.start_of(index)
-        if isinstance(start, str):
-            return self._open(start)
-        model = start.build(self.corpus.tokenizer.vocab_size)
+        tokenizer, context = self.corpus.tokenizer, self.recipe.context_of(stage)
+        begun = (
+            self._open(start)
+            if isinstance(start, str)
+            else Bundle(start.build(tokenizer.vocab_size), tokenizer, context)
+        )
         if stage.init is not None:
-            stage.init.apply(model, None if stage.init.file else self._open(stage.init.source).model)
-        return Bundle(model, self.corpus.tokenizer, self.recipe.context_of(stage))
+            stage.init.apply(begun.model, None if stage.init.file else self._open(stage.init.source).model)
+        return Bundle(with_head(begun.model, stage.head, tokenizer), tokenizer, begun.context)
 
     def _open(self, source: str) -> Bundle:
         """Always from disk, so that a resumed run sees exactly what an unbroken one does."""

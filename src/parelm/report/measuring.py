@@ -14,7 +14,10 @@ from pydantic import PositiveInt
 
 from parelm.core.config import Config, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
-from parelm.data.examples import Store, running_ids
+from parelm.data.annotation import scheme_of
+from parelm.data.batch import is_annotation
+from parelm.data.example_writing import write_items
+from parelm.data.examples import ExampleStore, Store, running_ids
 from parelm.data.splits import Split
 from parelm.data.store import TokenStore, write_store
 from parelm.data.tokenizer import Codec, Tokenizer
@@ -27,7 +30,7 @@ from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.evaluation.samples import sample_of
 from parelm.evaluation.scoring import score
 from parelm.evaluation.speed import measure_speeds
-from parelm.evaluation.task_scores import Scorer
+from parelm.evaluation.task_scores import REPORTED_REPLIES, Scorer
 from parelm.models.electra import Electra
 from parelm.models.loading import load_bundle, weight_bytes
 from parelm.models.record import sparsity
@@ -59,6 +62,11 @@ class Subject:
     context: int
     parent: str | None = None  # The subject that it is compared with.
     facts: dict[str, Any] = field(default_factory=dict)  # What training recorded.
+
+
+def _labels_of(runtime: Runtime) -> list[str]:
+    codec = runtime.codec
+    return scheme_of(codec).labels if is_annotation(runtime.task) and isinstance(codec, Tokenizer) else []
 
 
 class Measurer:
@@ -114,6 +122,7 @@ class Measurer:
         (first, runtime), *others = (
             each for each in self._running if each[1].codec.vocab_size == self._tokenizer.vocab_size
         )
+        others = [each for each in others if _labels_of(each[1]) == _labels_of(runtime)]
         if others:
             reference = Reference(runtime, scorer)
             for row, runtime in others:
@@ -153,10 +162,26 @@ class Measurer:
                 min(OTHER_TOKENS, self._max_tokens or OTHER_TOKENS) if name == "other" else self._max_tokens
             )
             if runtime.codec.vocab_size == self._tokenizer.vocab_size:
-                scorer = Scorer(store, self._tokenizer, context, limit, beams=self._beams)
+                scorer = Scorer(
+                    store,
+                    self._tokenizer,
+                    context,
+                    limit,
+                    beams=self._beams,
+                    decoded_replies=REPORTED_REPLIES,
+                )
                 if name != "other" or runtime.task == "causal":
                     row[name] = asdict(scorer(runtime, self._electra))
-            else:  # The original of a trimmed model reads the same text in its own tokens.
+            # The original of a trimmed model reads the same data in its own tokens.
+            elif isinstance(store, ExampleStore) and is_annotation(store.content):
+                assert isinstance(runtime.codec, Tokenizer)
+                folder = Path(tempfile.mkdtemp(dir=self._scratch)) / "examples"
+                own = write_items(folder, store.items(), runtime.codec, context, name)
+                limit = limit and limit * len(own) // len(store)
+                row[name] = asdict(
+                    Scorer(own, runtime.codec, context, limit, decoded_replies=REPORTED_REPLIES)(runtime)
+                )
+            else:
                 row[name] = asdict(score(runtime, self._retokenized(store, limit, runtime.codec), context))
         self._running.append((row, runtime))
         return row

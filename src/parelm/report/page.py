@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.units import format_bytes
-from parelm.data.batch import reads_masks
+from parelm.data.batch import decodes
 from parelm.report.charts import COLORS, Axis, Chart, Point
 from parelm.report.summary import QUALITY, Row, describe, findings_of, rows_of, table_of
 
@@ -75,7 +75,7 @@ def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
 
     size = chart(Axis("size on disk", format_bytes, True), lambda row: row["bytes"], scored)
     timed = [row for row in scored if "speed" in row]
-    work = "prompt" if reads_masks(task) else "decode"
+    work = "decode" if decodes(task) else "prompt"
     speed = chart(
         Axis(f"{'decoded' if work == 'decode' else 'prompt'} tokens a second", "{:,.0f}".format, True),
         lambda row: row["speed"][work]["median"],

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from parelm.core.units import format_bytes, format_rate
+from parelm.data.batch import is_annotation
 
 Row = dict[str, Any]
 
@@ -21,12 +22,17 @@ QUALITY = {
     "masked": Quality("loss", "masked loss", "lower"),
     "replaced": Quality("auc", "AUC", "higher"),
     "seq2seq": Quality("bleu", "BLEU", "higher"),
+    "classes": Quality("accuracy", "accuracy", "higher"),
+    "tags": Quality("f1", "F1", "higher"),
+    "roles": Quality("f1", "F1", "higher"),
+    "trees": Quality("las", "LAS", "higher"),
+    "dialogues": Quality("perplexity", "reply perplexity", "lower"),
 }
 
 
-def _scores(task: str, key: str, title: str, style: str, *splits: str) -> dict[str, Callable[[Row], str]]:
+def _scores(tasks: str, key: str, title: str, style: str, *splits: str) -> dict[str, Callable[[Row], str]]:
     def column(split: str) -> Callable[[Row], str]:
-        return lambda row: format(row[split][key], style) if row["task"] == task else ""
+        return lambda row: format(row[split][key], style) if row["task"] in tasks.split() else ""
 
     return {f"{split.replace('_', ' ')}\n{title}": column(split) for split in splits or ("valid", "test")}
 
@@ -45,12 +51,21 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "test\nbits/byte": lambda row: f"{row['test']['bits_per_byte']:.4f}",
     "test\nperplexity": lambda row: f"{row['test']['perplexity']:.2f}" * ("bits_per_byte" in row["test"]),
     **_scores("masked", "loss", "masked loss", ".4f", "before_recovery", "valid", "test"),
-    **_scores("masked", "accuracy", "accuracy", ".1%"),
+    **_scores("classes", "accuracy", "accuracy", ".1%", "before_recovery"),
+    **_scores("masked classes", "accuracy", "accuracy", ".1%"),
+    **_scores("classes", "macro_f1", "macro F1", ".1%"),
+    **_scores("tags roles", "f1", "F1", ".1%", "before_recovery", "valid", "test"),
+    **_scores("tags roles", "precision", "span precision", ".1%"),
+    **_scores("tags roles", "recall", "span recall", ".1%"),
+    **_scores("trees", "las", "LAS", ".1%", "before_recovery", "valid", "test"),
+    **_scores("trees", "uas", "UAS", ".1%"),
+    **_scores("dialogues", "perplexity", "reply perplexity", ".2f", "before_recovery", "valid", "test"),
+    **_scores("dialogues", "choice_accuracy", "right choices", ".1%"),
     **_scores("replaced", "auc", "AUC", ".3f", "before_recovery", "valid", "test"),
     **_scores("replaced", "recall", "recall", ".1%"),
     **_scores("replaced", "generator_loss", "generator loss", ".4f"),
     **_scores("seq2seq", "loss", "target loss", ".4f", "before_recovery", "valid"),
-    **_scores("seq2seq", "bleu", "BLEU", ".1f"),
+    **_scores("seq2seq dialogues", "bleu", "BLEU", ".1f"),
     **_scores("seq2seq", "chrf", "chrF", ".1f"),
     "other text\nbits/byte": lambda row: f"{row['other']['bits_per_byte']:.4f}",
     "runtime": lambda row: row["speed"]["runtime"],
@@ -80,20 +95,16 @@ def _cell(column: Callable[[Row], str], row: Row) -> str:
 
 def findings_of(report: dict[str, Any]) -> list[str]:
     rows, first = rows_of(report), report["stages"][0]
-    counts = " and ".join(
-        f"{first[split]['tokens']:,} {split}" for split in ("valid", "test") if split in first
-    )
-    lines = [f"Scored on {counts} tokens."]
+    unit = next(each for each in ("examples", "replies", "tokens") if each in first["valid"])
+    counts = " and ".join(f"{first[split][unit]:,} {split}" for split in ("valid", "test") if split in first)
+    lines = [f"Scored on {counts} {unit}."]
     if "other" in first:
         lines[0] += f" The other text is {first['other']['tokens']:,} tokens of {report['other_text']}."
     for row in rows:
         if row.get("gain") and "valid" in row:
             lines.append(describe(row["gain"]))
         for task, scores in row.get("held_out_tasks", {}).items():
-            before, after = (scores[when]["loss"] for when in ("before", "after"))
-            lines.append(
-                f"{row['name']} on the held-out {task}: loss {before:.4f}, and {after:.4f} once adapted."
-            )
+            lines.append(f"{row['name']} on the held-out {task}: {_adaptation(row['task'], scores)}.")
         if row.get("run") is False:
             lines.append(f"{row['name']} was written but not run. To run it: pip install llama-cpp-python")
     if budget := report.get("budget"):
@@ -107,11 +118,31 @@ def findings_of(report: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _adaptation(task: str, scores: dict[str, Row]) -> str:
+    shown = {"loss": ("loss", ".4f")}
+    if task == "dialogues":
+        shown = {
+            "perplexity": ("perplexity", ".2f"),
+            "choice_accuracy": ("right choices", ".1%"),
+            "bleu": ("BLEU", ".1f"),
+        }
+    elif is_annotation(task):
+        shown = {QUALITY[task].key: (QUALITY[task].name, ".1%")}
+    parts = [
+        f"{name} {scores['before'][key]:{style}}, and {scores['after'][key]:{style}} once adapted"
+        for key, (name, style) in shown.items()
+    ]
+    if "retrieval" in scores:
+        parts.append(
+            f"BLEU {scores['retrieval']['bleu']:.1f} by retrieval, {scores['random']['bleu']:.1f} by chance"
+        )
+    return "; ".join(parts)
+
+
 def describe(gain: dict[str, Any]) -> str:
     parts = [gain["size"], *(f"{work} {gain[work]}" for work in ("prompt", "decode") if work in gain)]
-    parts += [
-        f"{name} {gain[f'{key}_change']:+.1%}" for key, name, _ in QUALITY.values() if f"{key}_change" in gain
-    ]
+    names = {f"{key}_change": name for key, name, _ in QUALITY.values()}
+    parts += [f"{name} {gain[key]:+.1%}" for key, name in names.items() if key in gain]
     if "other_text_change" in gain:
         parts.append(f"on other text {gain['other_text_change']:+.1%}")
     return f"{gain['from']} to {gain['to']}: {', '.join(parts)}."

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel
 from parelm.models.blocks import depths_of
 from parelm.models.weights import weights_of
+from parelm.objectives.adversary import Adversary
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
 from parelm.training.config import TrainingConfig
@@ -56,7 +57,7 @@ class Trainer:
         precision: Precision,
         trained: bool,
         parallel: Parallel | None = None,
-        tasks: int = 0,
+        tasks: Sequence[str] = (),
     ) -> None:
         self.parallel = parallel or Parallel(model)
         self.model = model
@@ -67,9 +68,13 @@ class Trainer:
         self.tokens = 0
         self.skipped_steps = 0
         self._stream = stream
-        self._batches_in_step = config.batches_in_step(tasks)
+        self._batches_in_step = config.batches_in_step(len(tasks))
         self._failures_in_a_row = 0
         brought = methods.parameter_groups() | objective.parameter_groups()
+        adversary = None
+        if config.meta is not None and config.meta.adversary is not None:
+            adversary = Adversary(config.meta.adversary, model, tasks, clock)
+            brought["discriminator"] = adversary.group
         self.groups = {
             "model": main_group(config, model, trained, brought, methods.late_starters()),
             **brought,
@@ -80,8 +85,8 @@ class Trainer:
         if config.meta is None:
             self._update = Backpropagation(model, objective, methods, precision, self.parallel)
         else:
-            adapter = Adapter(config.meta, model, objective, precision)
-            self._update = MetaLearning(config.meta, adapter, methods, self.parallel, trained_here)
+            adapter = Adapter(config.meta.inner, model, objective, precision)
+            self._update = MetaLearning(config.meta, adapter, methods, self.parallel, trained_here, adversary)
 
     def steps(self) -> Iterator[Step]:
         device, counted_until = self.model.device, time.perf_counter()

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +16,9 @@ from parelm.data.batch import Batch
 from parelm.layers.gates import parameters_without_gates
 from parelm.models.base import LanguageModel
 from parelm.models.record import record_of
+from parelm.objectives.adversary import Adversary
 from parelm.objectives.base import Objective
-from parelm.optim.inner import InnerOptimizer
+from parelm.optim.inner import InnerOptimizer, InnerOptimizerConfig
 from parelm.training.meta_config import MetaConfig
 from parelm.training.parallel import Parallel, Whole
 from parelm.training.precision import Precision
@@ -29,25 +31,25 @@ class Adapter:
     """Runs a model with weights that stand in for its own, which never change."""
 
     def __init__(
-        self, config: MetaConfig, model: LanguageModel, objective: Objective, precision: Precision
+        self, inner: InnerOptimizerConfig, model: LanguageModel, objective: Objective, precision: Precision
     ) -> None:
-        self._config, self._model, self._objective, self._precision = config, model, objective, precision
+        self._inner, self.model, self._objective, self.precision = inner, model, objective, precision
 
     def start(self) -> tuple[Weights, InnerOptimizer]:
-        named = parameters_without_gates(self._model).items()
+        named = parameters_without_gates(self.model).items()
         weights: Weights = {name: each for name, each in named if each.requires_grad}
-        return weights, InnerOptimizer(self._config.inner)
+        return weights, InnerOptimizer(self._inner)
 
     def using(self, weights: Weights, work: Callable[[], T]) -> T:
         named = {f"model.{name}": each for name, each in weights.items()}
         with keeping_activations():
-            return torch.func.functional_call(Whole(self._model), named, (work,))
+            return torch.func.functional_call(Whole(self.model), named, (work,))
 
     def losses(self, weights: Weights, batch: Batch) -> dict[str, Tensor]:
         """`loss`, and the mean of each term."""
-        batch = batch.to(self._model.device)
-        with self._precision.autocast():
-            terms = self.using(weights, lambda: self._objective(self._model, batch, None)).terms
+        batch = batch.to(self.model.device)
+        with self.precision.autocast():
+            terms = self.using(weights, lambda: self._objective(self.model, batch, None)).terms
         divisors = {name: term.total.detach() for name, term in terms.items()} | self._objective.counts(batch)
         means = {name: term.total / divisors[term.per].clamp_min(1) for name, term in terms.items()}
         weighted = [term.weight * means[name] for name, term in terms.items() if term.weight]
@@ -57,7 +59,7 @@ class Adapter:
         self, weights: Weights, optimizer: InnerOptimizer, gradients: Sequence[Tensor | None]
     ) -> Weights:
         """Pruned weights stay at 0."""
-        masks = record_of(self._model).masks
+        masks = record_of(self.model).masks
         named = ((name, each) for name, each in zip(weights, gradients, strict=False) if each is not None)
         dense = {name: each.to_dense() for name, each in named}
         return optimizer.stepped(
@@ -87,9 +89,10 @@ class MetaLearning:
         methods: Method,
         parallel: Parallel,
         trained: Sequence[nn.Parameter],
+        adversary: Adversary | None = None,
     ) -> None:
         self._config, self._adapter, self._methods, self._parallel = config, adapter, methods, parallel
-        self._trained = trained
+        self._trained, self._adversary = trained, adversary
 
     def __call__(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
         """`loss` is that of each task's last batch, so after its adaptation."""
@@ -100,11 +103,27 @@ class MetaLearning:
         with twice_differentiable() if self._config.kind == "maml" else nullcontext():
             logs = group.divided(lambda episode: self._learn_from(episode, share), episodes)
         values = _named_values([episode[0].task_name for episode in episodes], logs)
+        if self._adversary is not None:
+            values |= self._confuse(self._adversary, episodes, share)
         if (penalty := self._methods.penalty()) is not None:
             penalty.backward()
             values["penalty"] = float(penalty.detach())
         self._parallel.reconcile()
         return {name: torch.tensor(value, device=self._trained[0].device) for name, value in values.items()}
+
+    def _confuse(self, adversary: Adversary, episodes: list[list[Batch]], share: float) -> dict[str, float]:
+        """At the shared weights. Its gradients join the rule's, before clipping and the one step."""
+
+        def learn(batch: Batch) -> dict[str, float]:
+            with self._adapter.precision.autocast():
+                losses = adversary.losses(batch.to(self._adapter.model.device))
+            (losses.pop("total") * share / adversary.config.batches).backward()
+            return {name: float(each.detach()) for name, each in losses.items()}
+
+        seen = [batch for episode in episodes for batch in episode[: adversary.config.batches]]
+        logs = self._parallel.group.divided(learn, seen)
+        means = {name: fmean(each[name] for each in logs) for name in logs[0]} | adversary.metrics()
+        return {f"discriminator/{name}": value for name, value in means.items()}
 
     def _learn_from(self, episode: list[Batch], share: float) -> list[dict[str, float]]:
         kind, (weights, optimizer), logs = self._config.kind, self._adapter.start(), []
@@ -131,10 +150,11 @@ class MetaLearning:
         """No state is carried between episodes."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {} if self._adversary is None else self._adversary.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        if self._adversary is not None:
+            self._adversary.load_state_dict(state)
 
 
 def _named_values(tasks: list[str | None], logs: list[list[dict[str, float]]]) -> dict[str, float]:

@@ -8,16 +8,18 @@ from parelm.core.devices import random_state, restore_random_state
 from parelm.core.group import Group
 from parelm.core.trees import snapshot
 from parelm.data.examples import Store
+from parelm.evaluation.dialogue_scores import DialogueScores
 from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.samples import sample_of
 from parelm.evaluation.scoring import token_limit
-from parelm.evaluation.task_scores import AnyScores, DetectionScores, Scorer
+from parelm.evaluation.task_scores import HEADLINES, AnyScores, DetectionScores, Scorer
 from parelm.models.folder import Bundle
 from parelm.models.weights import count_parameters
 from parelm.training.config import ValidationConfig
 from parelm.training.loop import Trainer
 
 _AUTO_BUDGET = 1e11  # Parameters × tokens: a few seconds on a laptop.
+_TIE_BREAK = 1e-6
 
 
 class Validator:
@@ -57,7 +59,9 @@ class Validator:
             scores = trainer.parallel.evaluated(self._score)
         restore_random_state(randomness, trainer.model.device)
         self._last_step = trainer.clock.step
-        loss = trainer.parallel.group.gather(scores.loss)[0]  # Devices may differ in the last digit.
+        headline = HEADLINES.get(type(scores))
+        own = scores.loss if headline is None else 1 - getattr(scores, headline) + _TIE_BREAK * scores.loss
+        loss = trainer.parallel.group.gather(own)[0]  # Devices may differ in the last digit.
         # A discriminator's loss rises as its generator improves, so there the last model is the best.
         if trainer.methods.settled and self._runtime.task != "replaced":
             self._judge(loss)
@@ -74,7 +78,12 @@ class Validator:
         if isinstance(scores, DetectionScores):
             line += f", AUC {scores.auc:.3f}, recall {scores.recall:.1%}, generator's loss {scores.generator_loss:.3f}"
             return f"{line}\n  {' '.join(self._sample.split())}"
-        return line
+        key = "choice_accuracy" if isinstance(scores, DialogueScores) else HEADLINES.get(type(scores))
+        return (
+            line
+            if key is None
+            else f"{line}, {key.replace('_', ' ') if 'accuracy' in key else key.upper()} {getattr(scores, key):.1%}"
+        )
 
     def _judge(self, loss: float) -> None:
         if not math.isfinite(loss) or (self.best_loss is not None and loss >= self.best_loss):

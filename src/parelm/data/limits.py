@@ -1,0 +1,15 @@
+"""Sizes past which a file is taken to be broken or hostile, and is refused before it fills the memory or the disk."""
+
+from pathlib import Path
+
+from parelm.core.errors import UserError
+
+_MOST_EXPANSION = 500  # Text compresses about 4 to 1, and very repetitive logs 100 to 1.
+_HARMLESS_BYTES = 1 << 28
+
+
+def check_expansion(path: Path, unpacked_bytes: int) -> None:
+    if unpacked_bytes > _HARMLESS_BYTES and unpacked_bytes > _MOST_EXPANSION * path.stat().st_size:
+        raise UserError(
+            f"{path} unpacks to over {_MOST_EXPANSION} times its size. If it is sound, unpack it yourself."
+        )

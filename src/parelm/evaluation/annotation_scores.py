@@ -1,0 +1,94 @@
+"""Accuracy, span F1, UAS and LAS. A label that the model lacks counts as a mistake, and is left out of the loss."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from parelm.data.annotation import Example
+from parelm.data.batch import Annotation
+from parelm.data.bio import PREDICATE, spans_of
+from parelm.evaluation.annotating import Annotated
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    loss: float
+    accuracy: float
+    macro_f1: float  # The mean over the classes that occur or are predicted.
+    examples: int
+
+
+@dataclass(frozen=True)
+class SpanScores:
+    """A span is right if its kind and both its ends are. A predicate's own span is left out."""
+
+    loss: float
+    f1: float
+    precision: float
+    recall: float
+    accuracy: float  # Of single tags.
+    spans: int
+    examples: int
+
+
+@dataclass(frozen=True)
+class TreeScores:
+    """Over all words, punctuation too, and without relations' subtypes, as Universal Dependencies scores."""
+
+    loss: float
+    las: float
+    uas: float
+    las_without_punctuation: float
+    tag_accuracy: float | None  # None for a parser that does not predict parts of speech.
+    words: int
+    examples: int
+
+
+def _mean(values: Iterable[float]) -> float:
+    return fmean(listed) if (listed := list(values)) else math.nan
+
+
+def score_annotations(
+    layout: Annotation, gold: Sequence[Example], found: Sequence[Annotated]
+) -> ClassScores | SpanScores | TreeScores:
+    loss = _mean(loss for each in found for loss in each.losses)
+    pairs = [(wanted, each.found) for wanted, each in zip(gold, found, strict=True)]
+
+    def agreements(field: str) -> list[bool]:
+        return [
+            a == b for pair in pairs for a, b in zip(*(getattr(each, field) for each in pair), strict=True)
+        ]
+
+    if layout == "classes":
+        right = Counter(wanted.labels[0] for wanted, given in pairs if wanted.labels[0] == given.labels[0])
+        both = Counter(each.labels[0] for pair in pairs for each in pair)
+        return ClassScores(
+            loss, _mean(agreements("labels")), _mean(2 * right[each] / both[each] for each in both), len(gold)
+        )
+    if layout == "trees":
+        attached = agreements("heads")
+        labelled = [head and label for head, label in zip(attached, agreements("labels"), strict=True)]
+        tags = (tag for each in gold for tag in each.tags)
+        unpunctuated = _mean(each for each, tag in zip(labelled, tags, strict=True) if tag != "PUNCT")
+        tagged = _mean(agreements("tags")) if found[0].is_tagged else None
+        return TreeScores(
+            loss, _mean(labelled), _mean(attached), unpunctuated, tagged, len(attached), len(gold)
+        )
+    wanted_spans, given_spans = (
+        {
+            (number, *span)
+            for number, example in enumerate(side)
+            for span in spans_of(example.labels)
+            if layout == "tags" or span[0] != PREDICATE
+        }
+        for side in zip(*pairs, strict=True)
+    )
+    hits, wanted_count, given_count = len(wanted_spans & given_spans), len(wanted_spans), len(given_spans)
+    shares = (
+        2 * hits / max(1, wanted_count + given_count),
+        hits / max(1, given_count),
+        hits / max(1, wanted_count),
+    )
+    return SpanScores(loss, *shares, _mean(agreements("labels")), wanted_count, len(gold))

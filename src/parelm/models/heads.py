@@ -1,0 +1,162 @@
+"""The heads of task models. Each maps the states of words, [rows, words, width], to named logits."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import BeforeValidator, Field, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from parelm.core.config import Config, ProperFraction
+from parelm.data.annotation import UPOS
+from parelm.data.batch import IGNORED, Annotation, Batch
+from parelm.layers.bottleneck import BottleneckConfig
+from parelm.layers.linear import Linear
+
+IMPOSSIBLE = -1e4  # A logit that float16 can still hold.
+
+Logits = dict[str, Tensor]
+
+
+class Head(nn.Module):
+    labels: Linear  # The layer whose outputs go by label, with equally many for each.
+
+
+class HeadConfig(Config):
+    task: ClassVar[Annotation]
+    dropout: ProperFraction = 0.1
+    bottleneck: BottleneckConfig | None = None
+
+    def build(self, width: int, labels: int) -> Head:
+        return Labeller(width, labels)
+
+
+class ClassifierConfig(HeadConfig):
+    task: ClassVar[Annotation] = "classes"
+    kind: Literal["classifier"] = "classifier"
+    pooling: Literal["mean", "first"] = "mean"
+
+
+class TaggerConfig(HeadConfig):
+    task: ClassVar[Annotation] = "tags"
+    kind: Literal["tagger"] = "tagger"
+
+
+class RoleTaggerConfig(HeadConfig):
+    task: ClassVar[Annotation] = "roles"
+    kind: Literal["role_tagger"] = "role_tagger"
+    pair_width: PositiveInt | None = 256  # Of a layer that reads each word beside the predicate.
+
+    def build(self, width: int, labels: int) -> Head:
+        return (
+            Labeller(width, labels)
+            if self.pair_width is None
+            else RoleLabeller(width, self.pair_width, labels)
+        )
+
+
+class ParserConfig(HeadConfig):
+    task: ClassVar[Annotation] = "trees"
+    kind: Literal["parser"] = "parser"
+    arc_width: PositiveInt = 128
+    label_width: PositiveInt = 32
+    predicts_tags: bool = False
+
+    def build(self, width: int, labels: int) -> Head:
+        return Biaffine(self, width, labels)
+
+
+class DialogueConfig(HeadConfig):
+    task: ClassVar[Annotation] = "dialogues"
+    kind: Literal["dialogue"] = "dialogue"
+    bottleneck: None = None
+
+    def build(self, width: int, labels: int) -> Head:
+        return Labeller(width, 1)
+
+
+def _expand_bare_kind(value: Any) -> Any:
+    return {"kind": value} if isinstance(value, str) else value
+
+
+AnyHead = Annotated[
+    Annotated[
+        ClassifierConfig | TaggerConfig | RoleTaggerConfig | ParserConfig | DialogueConfig,
+        Field(discriminator="kind"),
+    ],
+    BeforeValidator(_expand_bare_kind),
+]
+
+
+class Labeller(Head):
+    def __init__(self, width: int, labels: int) -> None:
+        super().__init__()
+        self.labels = Linear(width, labels)
+
+    def forward(self, states: Tensor, batch: Batch) -> Logits:
+        return {"logits": self.labels(states)}
+
+
+class RoleLabeller(Head):
+    def __init__(self, width: int, pair_width: int, labels: int) -> None:
+        super().__init__()
+        self.pairs = Linear(3 * width, pair_width)
+        self.labels = Linear(pair_width, labels)
+
+    def forward(self, states: Tensor, batch: Batch) -> Logits:
+        assert batch.segments is not None and batch.words is not None
+        marked = (batch.segments.gather(1, batch.words) * (batch.targets != IGNORED))[..., None]
+        predicate = (states * marked).sum(1, keepdim=True) / marked.sum(1, keepdim=True).clamp_min(1)
+        paired = torch.cat([states, predicate.expand_as(states), states * predicate], -1)
+        return {"logits": self.labels(functional.gelu(self.pairs(paired)))}
+
+
+class Biaffine(Head):
+    """Dozat and Manning (2017). The biases of `arcs` and `labels` are the terms that read a head alone."""
+
+    def __init__(self, config: ParserConfig, width: int, labels: int) -> None:
+        super().__init__()
+        self.root = nn.Parameter(0.1 * torch.randn(width))
+        self.arc_dependent, self.arc_head = Linear(width, config.arc_width), Linear(width, config.arc_width)
+        self.label_dependent, self.label_head = (
+            Linear(width, config.label_width),
+            Linear(width, config.label_width),
+        )
+        self.arcs = Linear(config.arc_width, config.arc_width)
+        self.labels = Linear(config.label_width, labels * (config.label_width + 1))
+        self.tags = Linear(width, len(UPOS)) if config.predicts_tags else None
+
+    def forward(self, states: Tensor, batch: Batch, heads: Tensor | None = None) -> Logits:
+        """`arc_logits` is [rows, words, 1 + words]. `logits` has the labels for each of those, or for `heads`."""
+        rooted = torch.cat([self.root.expand(len(states), 1, -1).to(states.dtype), states], 1)
+        arcs = (
+            self.arcs(functional.elu(self.arc_dependent(states))) @ functional.elu(self.arc_head(rooted)).mT
+        )
+        real = functional.pad(batch.targets != IGNORED, (1, 0), value=True)
+        others = ~torch.eye(rooted.shape[1], dtype=torch.bool, device=states.device)[1:]
+        found = {"arc_logits": arcs.masked_fill(~(real[:, None] & others), IMPOSSIBLE)}
+
+        as_head = functional.pad(functional.elu(self.label_head(rooted)), (0, 1), value=1.0)
+        as_dependent = self.labels(functional.elu(self.label_dependent(states))).unflatten(
+            -1, (-1, as_head.shape[2])
+        )
+        if heads is None:
+            found["logits"] = torch.einsum("rwlk,rhk->rwhl", as_dependent, as_head)
+        else:
+            found["logits"] = (as_dependent * as_head.take_along_dim(heads[..., None], 1)[:, :, None]).sum(-1)
+        return found if self.tags is None else found | {"tag_logits": self.tags(states)}
+
+
+def normalized(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+
+
+def decisions(found: Logits, batch: Batch) -> Tensor:
+    """[words, choices] log-probabilities. A parser's choice is a head and a label together."""
+    scored = batch.targets != IGNORED
+    labels = normalized(found["logits"][scored])
+    return (
+        (labels + normalized(found["arc_logits"][scored])[..., None]).flatten(1)
+        if "arc_logits" in found
+        else labels
+    )

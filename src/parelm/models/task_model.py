@@ -1,0 +1,208 @@
+"""A model for a task: an encoder or a causal model as its body, and a head."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from pydantic import Field, NonNegativeInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from parelm.core.errors import UserError
+from parelm.data.annotation import scheme_of
+from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, Task
+from parelm.data.tokenizer import Tokenizer
+from parelm.layers.bottleneck import Bottleneck
+from parelm.layers.linear import Linear
+from parelm.models.base import (
+    MODELS,
+    AnyStoredModel,
+    HuggingFaceLayout,
+    LanguageModel,
+    LinearHead,
+    ModelConfig,
+    Output,
+)
+from parelm.models.heads import AnyHead, ClassifierConfig, Head, Logits, decisions
+from parelm.models.record import record_of
+
+_LABEL_WEIGHT = "head.labels.weight"
+
+
+@MODELS.register
+class TaskModelConfig(ModelConfig):
+    """As it is stored. A recipe makes one by giving a stage a `head`."""
+
+    kind: str = "task_model"
+    body: AnyStoredModel
+    head: AnyHead
+    labels: list[str] = Field(default_factory=list)
+    segments: NonNegativeInt = 0
+
+    def task(self) -> Task:
+        return self.head.task
+
+    def build(self, vocab_size: int) -> "TaskModel":
+        return TaskModel(self, self.body.build(vocab_size))
+
+
+@dataclass(frozen=True)
+class Coded(Output):
+    """In training a bottleneck draws several `samples`, and `hidden` then has all rows once for each."""
+
+    samples: int = 1
+    divergences: dict[str, Tensor] = field(default_factory=dict)
+
+
+class TaskModel(LanguageModel):
+    """Its hidden states are those of words, of whole texts for a classifier, and of tokens in a dialogue."""
+
+    def __init__(self, config: TaskModelConfig, body: LanguageModel) -> None:
+        super().__init__(config, body.vocab_size, body.width)
+        narrowing, talks = config.head.bottleneck, self.task == "dialogues"
+        if body.task not in (("causal",) if talks else ("masked", "replaced")) or body.carries_state:
+            wanted = "a causal Transformer, such as gpt2" if talks else "an encoder, such as bilstm or a BERT"
+            raise UserError(
+                f"The model is {MODEL_NOUNS[body.task]} ({body.config.kind}), and the head '{config.head.kind}' "
+                f"needs {wanted}. Give that as the model."
+            )
+        table = body.input_table()
+        if not talks:
+            body.drop_head()
+        self.marks = nn.Embedding(config.segments, table.embedding_dim) if config.segments else None
+        if self.marks is not None:  # Faint in a dialogue, where every token has one.
+            nn.init.normal_(self.marks.weight, std=float(table.weight.detach().std()) * (0.2 if talks else 1))
+            self.marks.weight.data[0] = 0
+        self.body = body
+        self.width = body.width if narrowing is None else narrowing.width
+        self.bottleneck = (
+            None if narrowing is None else Bottleneck(narrowing, body.width, table.embedding_dim)
+        )
+        self.head: Head = config.head.build(self.width, len(config.labels))
+        self.max_context, self.skips_parameters = body.max_context, body.skips_parameters
+
+    @property  # type: ignore[override]
+    def config(self) -> TaskModelConfig:
+        """A cut changes the body's."""
+        return (
+            self._config.model_copy(update={"body": self.body.config})
+            if hasattr(self, "body")
+            else self._config
+        )
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        self._config: TaskModelConfig = config
+
+    def forward(
+        self,
+        ids: Tensor,
+        state: Any = None,
+        *,
+        remember: bool = False,
+        present: Tensor | None = None,
+        segments: Tensor | None = None,
+    ) -> Output:
+        """The body's states, one for each token."""
+        x = self.body.input_table()(ids)
+        if self.marks is not None and segments is not None:
+            x = x + self.marks(segments)
+        return self.body.read_embedded(x, None if self.task == "dialogues" else present, state, remember)
+
+    def read(self, batch: Batch, state: Any = None) -> Coded:
+        states = self(batch.inputs, present=batch.present, segments=batch.segments).hidden
+        if self.task == "dialogues":
+            return Coded(states)
+        states = functional.dropout(self._of_words(states, batch), self._config.head.dropout, self.training)
+        if self.bottleneck is None:
+            return Coded(states)
+        embedded = self._of_words(self.body.input_table()(batch.inputs), batch)
+        codes, divergences = self.bottleneck(states, embedded, batch.targets != IGNORED, batch.task_name)
+        return Coded(codes, samples=len(codes) // len(states), divergences=divergences)
+
+    def _of_words(self, states: Tensor, batch: Batch) -> Tensor:
+        head = self._config.head
+        if not isinstance(head, ClassifierConfig):
+            assert batch.words is not None
+            return states.take_along_dim(batch.words[..., None], 1)
+        if head.pooling == "first":
+            return states[:, :1]
+        real = torch.ones_like(batch.inputs) if batch.present is None else batch.present
+        return (states * real[..., None]).sum(1, keepdim=True) / real.sum(1)[:, None, None]
+
+    def logits(self, batch: Batch) -> Logits:
+        return self.head(self.read(batch).hidden, batch)
+
+    def choice_logits(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """[rows, candidates], with the true reply first. `hidden` is what `read` gave for that."""
+        assert batch.words is not None and batch.distractors is not None and batch.distractor_ends is not None
+        ids, segments = batch.distractors.flatten(0, 1).unbind(1)
+        wrong = self(ids, segments=segments).hidden.take_along_dim(batch.distractor_ends.view(-1, 1, 1), 1)
+        ends = torch.cat(
+            [hidden.take_along_dim(batch.words[..., None], 1), wrong.view(len(hidden), -1, self.width)], 1
+        )
+        return self.head.labels(functional.dropout(ends, self._config.head.dropout, self.training))[..., 0]
+
+    def predictions(self, output: Output, batch: Batch) -> Tensor:
+        if self.task == "dialogues":
+            return super().predictions(output, batch)
+        return decisions(self.head(output.hidden, batch), batch)
+
+    def linear_head(self) -> LinearHead | None:
+        return self.body.linear_head() if self.task == "dialogues" else None
+
+    def input_table(self) -> nn.Embedding:
+        return self.body.input_table()
+
+    def position_tables(self) -> list[nn.Parameter]:
+        own = [] if self.marks is None else list(self.marks.parameters())
+        own += [] if self.bottleneck is None else [self.bottleneck.priors]
+        return [*self.body.position_tables(), *own, *self.head.labels.parameters()]
+
+    def check_pad_id(self, pad_id: int) -> None:
+        self.body.check_pad_id(pad_id)
+
+    def huggingface_layout(self) -> HuggingFaceLayout:
+        remedy = "Use its model folder." if self.task == "dialogues" else "Export to onnx."
+        raise UserError(
+            f"transformers and llama.cpp have no counterpart of {MODEL_NOUNS[self.task]} of ours. {remedy}"
+        )
+
+    def relabel(self, labels: list[str]) -> None:
+        """A label that it knows keeps its weights."""
+        old, known = self.head.labels, self._config.labels
+        if labels == known:
+            return
+        record = record_of(self)
+        if _LABEL_WEIGHT in record.masks | record.quantized or not isinstance(old, Linear):
+            raise UserError(
+                "The data has new labels, and the model's layer for them is compressed. Use its original."
+            )
+        new = Linear(old.in_features, old.out_features // len(known) * len(labels), device=old.weight.device)
+        for ours, theirs in zip(new.parameters(), old.parameters(), strict=True):
+            rows, before = ours.data.view(len(labels), -1), theirs.data.view(len(known), -1)
+            for index, label in enumerate(labels):
+                rows[index] = before[known.index(label)] if label in known else rows[index]
+        self.head.labels, self.config = new, self._config.model_copy(update={"labels": labels})
+
+
+def body_of(model: LanguageModel) -> LanguageModel:
+    return model.body if isinstance(model, TaskModel) else model
+
+
+def with_head(model: LanguageModel, head: AnyHead | None, tokenizer: Tokenizer) -> LanguageModel:
+    """The model as a stage trains it. A task model keeps its head, unless `head` describes another."""
+    if isinstance(model, TaskModel) and head in (None, model.config.head):
+        model.relabel(scheme_of(tokenizer).labels)
+        return model
+    if head is None:
+        return model
+    scheme, body = scheme_of(tokenizer), body_of(model)
+    config = TaskModelConfig(body=body.config, head=head, labels=scheme.labels, segments=scheme.segments)
+    headed, old = TaskModel(config, body), record_of(model)
+    names, prefix = dict(headed.named_parameters()), "body." * (body is model)
+    for part, entries in vars(old).items():
+        kept = {prefix + name: each for name, each in entries.items() if (prefix + name).startswith("body.")}
+        setattr(record_of(headed), part, {name: each for name, each in kept.items() if name in names})
+    vars(record_of(body)).update(masks={}, quantized={})
+    return headed

@@ -1,0 +1,99 @@
+"""A discriminator that tells tasks apart by a model's states, and the loss by which the model confuses it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from parelm.core.clock import Clock
+from parelm.core.config import Config
+from parelm.data.batch import IGNORED, Batch
+from parelm.layers.linear import Linear
+from parelm.models.base import LanguageModel
+from parelm.models.heads import normalized
+from parelm.optim.config import OptimizerConfig
+from parelm.optim.groups import ParameterGroup
+from parelm.optim.schedules import ScheduleConfig
+
+_WINDOW = 3
+
+
+class AdversaryConfig(Config):
+    weight: NonNegativeFloat | Literal["ramp"] = 0.1
+    loss: Literal["uniform", "reversed"] = (
+        "uniform"  # KL from the uniform guess, or minus the discriminator's loss.
+    )
+    batches: PositiveInt = 1  # The first so many of each task's episode.
+    every: PositiveInt = 5  # Steps between the discriminator's own.
+    filters: PositiveInt = 128
+    optimizer: OptimizerConfig = OptimizerConfig(kind="sgd", lr=0.01, nesterov=True, weight_decay=0)
+    clip: PositiveFloat | None = 5.0
+
+    def weight_at(self, progress: float) -> float:
+        """The ramp is Ganin and Lempitsky's (2015)."""
+        return 2 / (1 + math.exp(-10 * progress)) - 1 if self.weight == "ramp" else self.weight
+
+
+class Discriminator(nn.Module):
+    """A convolution over the positions, its highest values, and a linear layer."""
+
+    def __init__(self, width: int, filters: int, tasks: int) -> None:
+        super().__init__()
+        self.filters, self.tasks = Linear(_WINDOW * width, filters), Linear(filters, tasks)
+
+    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+        padded = nn.functional.pad(states * real[..., None], (0, 0, _WINDOW // 2, _WINDOW // 2))
+        features = self.filters(padded.unfold(1, _WINDOW, 1).flatten(2)).relu()
+        return normalized(self.tasks((features * real[..., None]).amax(1)))
+
+
+class Adversary:
+    def __init__(
+        self, config: AdversaryConfig, model: LanguageModel, tasks: Sequence[str], clock: Clock
+    ) -> None:
+        self.config, self._model, self._tasks, self._clock = config, model, list(tasks), clock
+        self.discriminator = Discriminator(model.width, config.filters, len(tasks)).to(model.device)
+        steady = ScheduleConfig(kind="constant", warmup=0)
+        self.group = ParameterGroup(
+            dict(self.discriminator.named_parameters()), config.optimizer, steady, config.clip
+        )
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """`total` is to be differentiated. Neither side's part of it has a gradient on the other's weights."""
+        states = self._model.read(batch).hidden
+        batch = batch.repeated(len(states) // len(batch.inputs))  # A bottleneck's samples.
+        real = (
+            batch.targets != IGNORED
+            if batch.words is not None and batch.distractors is None
+            else batch.present
+        )
+        real = torch.ones_like(batch.inputs, dtype=torch.bool) if real is None else real
+        task = self._tasks.index(batch.task_name or "")
+        frozen = {name: each.detach() for name, each in self.discriminator.named_parameters()}
+        guesses = torch.func.functional_call(self.discriminator, frozen, (states, real))
+        own_loss = -guesses[:, task].mean()
+        confusion = (
+            -guesses.mean() - math.log(len(self._tasks)) if self.config.loss == "uniform" else -own_loss
+        )
+        total = self.config.weight_at(self._clock.fraction) * confusion
+        if self._clock.step % self.config.every == 0:
+            total = total - self.discriminator(states.detach(), real)[:, task].mean()
+        return {
+            "total": total,
+            "confusion": confusion,
+            "loss": own_loss,
+            "accuracy": (guesses.argmax(1) == task).float().mean(),
+        }
+
+    def metrics(self) -> dict[str, float]:
+        norm = nn.utils.get_total_norm(each.detach() for each in self.discriminator.parameters())
+        return {"weight": self.config.weight_at(self._clock.fraction), "weight_norm": float(norm)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.discriminator.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.discriminator.load_state_dict(state)

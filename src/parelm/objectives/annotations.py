@@ -1,0 +1,113 @@
+"""The losses of classifiers, taggers and parsers."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Literal
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from parelm.core.config import ProperFraction
+from parelm.data.batch import IGNORED, Batch, Task
+from parelm.models.base import LanguageModel
+from parelm.models.heads import normalized
+from parelm.models.task_model import TaskModel
+from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
+
+
+@OBJECTIVES.register
+class ClassifyConfig(ObjectiveConfig):
+    tasks: ClassVar[tuple[Task, ...]] = ("classes",)
+    kind: str = "classify"
+    label_smoothing: ProperFraction = 0.0
+
+    def build(self, setting: ObjectiveSetting) -> Objective:
+        return Labelling(self.label_smoothing)
+
+
+@OBJECTIVES.register
+class TagConfig(ClassifyConfig):
+    tasks: ClassVar[tuple[Task, ...]] = ("tags", "roles")
+    kind: str = "tag"
+    average: Literal["words", "sentences"] = (
+        "words"  # With `sentences`, each counts alike, whatever its length.
+    )
+
+    def build(self, setting: ObjectiveSetting) -> Objective:
+        return Labelling(self.label_smoothing, self.average == "sentences")
+
+
+@OBJECTIVES.register
+class ParseConfig(ObjectiveConfig):
+    tasks: ClassVar[tuple[Task, ...]] = ("trees",)
+    kind: str = "parse"
+    tag_weight: NonNegativeFloat = 1.0  # Of the loss on parts of speech, for a head that predicts them.
+
+    def build(self, setting: ObjectiveSetting) -> Objective:
+        return Parsing(self.tag_weight)
+
+
+def losses_and_hits(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
+    """For each target, and 0 where it is IGNORED. Smoothing spreads ε over all classes, the target too."""
+    log_probs, scored = normalized(logits), targets != IGNORED
+    losses = -log_probs.take_along_dim(targets.clamp_min(0)[..., None], -1)[..., 0]
+    losses = losses.lerp(-log_probs.mean(-1), smoothing) if smoothing else losses
+    return losses * scored, (log_probs.argmax(-1) == targets).to(losses.dtype)
+
+
+class _OnCodes(Objective):
+    """The head reads a bottleneck's samples, not their mean, so that its noise reaches the task."""
+
+    @abstractmethod
+    def _terms(self, model: TaskModel, codes: Tensor, batch: Batch) -> dict[str, Term]: ...
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return {"tokens": batch.scored_tokens, "sentences": batch.targets.new_tensor(len(batch.targets))}
+
+    def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result:
+        assert isinstance(model, TaskModel)
+        output = model.read(batch)
+        terms = self._terms(model, output.hidden, batch.repeated(output.samples))
+        terms = {name: term._replace(total=term.total / output.samples) for name, term in terms.items()}
+        if model.bottleneck is not None:
+            weights = {"kl": model.bottleneck.config.beta, "type_kl": model.bottleneck.config.gamma}
+            terms |= {name: Term(total, weight=weights[name]) for name, total in output.divergences.items()}
+        return Result(terms, output)
+
+
+class Labelling(_OnCodes):
+    def __init__(self, smoothing: float = 0.0, by_sentence: bool = False) -> None:
+        self._smoothing, self._by_sentence = smoothing, by_sentence
+
+    def _terms(self, model: TaskModel, codes: Tensor, batch: Batch) -> dict[str, Term]:
+        losses, hits = losses_and_hits(model.head(codes, batch)["logits"], batch.targets, self._smoothing)
+        loss = Term(losses.sum())
+        if self._by_sentence:
+            loss = Term((losses.sum(1) / (batch.targets != IGNORED).sum(1)).sum(), "sentences")
+        return {"label_loss": loss, "accuracy": Term(hits.sum(), weight=0)}
+
+
+class Parsing(_OnCodes):
+    """The scores that it logs take each word's best head, which need not make a tree."""
+
+    def __init__(self, tag_weight: float = 1.0) -> None:
+        self._tag_weight = tag_weight
+
+    def _terms(self, model: TaskModel, codes: Tensor, batch: Batch) -> dict[str, Term]:
+        assert batch.heads is not None and batch.tags is not None
+        found = model.head(codes, batch, batch.heads)
+        heads = batch.heads.masked_fill(batch.targets == IGNORED, IGNORED)
+        arc_losses, attached = losses_and_hits(found["arc_logits"], heads)
+        relation_losses, related = losses_and_hits(found["logits"], batch.targets)
+        terms = {
+            "arc_loss": Term(arc_losses.sum()),
+            "relation_loss": Term(relation_losses.sum()),
+            "uas": Term(attached.sum(), weight=0),
+            "las": Term((attached * related).sum(), weight=0),
+        }
+        if "tag_logits" in found:
+            losses, hits = losses_and_hits(found["tag_logits"], batch.tags)
+            terms |= {
+                "tag_loss": Term(losses.sum(), weight=self._tag_weight),
+                "tag_accuracy": Term(hits.sum(), weight=0),
+            }
+        return terms

@@ -1,0 +1,233 @@
+"""The heads of task models, the bottleneck and the adversary."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Normal, kl_divergence
+from torch.nn import functional
+
+from parelm.compression.base import Method
+from parelm.core.clock import Clock
+from parelm.data.batch import IGNORED
+from parelm.layers.bottleneck import Gaussian
+from parelm.layers.lstm import reversal
+from parelm.objectives.adversary import Adversary, AdversaryConfig
+from parelm.objectives.annotations import Labelling, Parsing
+from parelm.objectives.dialogue import ReplyConfig, Replying
+from parelm.training.meta_config import MetaConfig
+from parelm.training.meta_update import Adapter, MetaLearning
+from parelm.training.parallel import Parallel
+from parelm.training.precision import Precision
+
+from support import labelled, tiny, training
+
+OBJECTIVES = {"trees": Parsing(), "dialogues": Replying(ReplyConfig(history_weight=1))}
+NARROW = {"bottleneck": labelled.BOTTLENECK}
+
+
+def totals(model, batch, objective=None):
+    result = (objective or OBJECTIVES.get(model.task, Labelling()))(model, batch, None)
+    return {name: float(term.total.detach()) for name, term in result.terms.items()}
+
+
+def unpadded(row):
+    tokens, words = int(row.present.sum()), int((row.targets != IGNORED).sum())
+    lengths = {"inputs": tokens, "segments": tokens, "present": tokens}
+    lengths |= (
+        {"targets": tokens}
+        if row.distractors is not None
+        else dict.fromkeys(("targets", "words", "heads", "tags"), words)
+    )
+    return replace(
+        row,
+        **{
+            name: getattr(row, name)[:, :size]
+            for name, size in lengths.items()
+            if getattr(row, name) is not None
+        },
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        *((layout, each) for layout in list(labelled.HEADS)[:4] for each in ("bilstm", "encoder", "bert")),
+        ("dialogues", "gpt2"),
+    ],
+)
+def test_padding_changes_no_term_and_no_divergence(layout, family, tmp_path):
+    bundle, batch = labelled.untrained(layout, tmp_path, family, None if layout == "dialogues" else NARROW)
+    assert not batch.present.all()
+    alone = [totals(bundle.model, unpadded(row)) for row in batch.rows()]
+    assert totals(bundle.model, batch) == pytest.approx(
+        {name: sum(each[name] for each in alone) for name in alone[0]}, rel=1e-4
+    )
+
+
+def test_the_lstm_is_pytorchs():
+    block, theirs = tiny.model("bilstm").blocks[0], nn.LSTM(32, 32, batch_first=True, bidirectional=True)
+    for suffix, ours in zip(("", "_reverse"), block.directions, strict=True):
+        values = ours.input_weight, ours.recurrent_weight, ours.bias, 0 * ours.bias
+        for name, value in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), values, strict=True):
+            getattr(theirs, f"{name}_l0{suffix}").data = value.detach()
+    x = torch.randn(3, 7, 32)
+    assert torch.allclose(block(x, reversal(None, x)), theirs(x)[0], atol=1e-6)
+
+
+def test_a_role_taggers_loss_is_smoothed_and_averaged_within_sentences_and_reads_the_predicate(tmp_path):
+    bundle, batch = labelled.untrained("roles", tmp_path)
+    logits = bundle.model.logits(batch)["logits"].detach()
+    means = [
+        functional.cross_entropy(*row, label_smoothing=0.2) for row in zip(logits, batch.targets, strict=True)
+    ]
+    assert totals(bundle.model, batch, Labelling(0.2, by_sentence=True))["label_loss"] == pytest.approx(
+        float(sum(means))
+    )
+    assert not torch.allclose(
+        bundle.model.logits(replace(batch, segments=batch.segments.roll(1, 1)))["logits"], logits
+    )
+
+
+@torch.no_grad()
+def test_the_parsers_loss_is_the_biaffine_formula_word_by_word(tmp_path):
+    bundle, batch = labelled.untrained("trees", tmp_path)
+    row, head = unpadded(batch.rows()[0]), bundle.model.head
+    states, total = torch.cat([head.root[None], bundle.model.read(row).hidden[0]]), 0
+    arc_matrix = torch.cat([head.arcs.weight.T, head.arcs.bias[None]])
+    label_matrices = torch.cat([head.labels.weight, head.labels.bias[:, None]], 1).view(-1, 33, 33)
+
+    def with_one(layer, word):
+        return torch.cat([functional.elu(layer(states[word])), torch.ones(1)])
+
+    for word, (parent, label) in enumerate(zip(row.heads[0], row.targets[0], strict=True), start=1):
+        arcs = with_one(head.arc_dependent, word) @ arc_matrix @ functional.elu(head.arc_head(states)).T
+        arcs[word] = -math.inf
+        labels = with_one(head.label_head, parent) @ label_matrices @ with_one(head.label_dependent, word)
+        total -= arcs.log_softmax(0)[parent] + labels.log_softmax(0)[label]
+    found = totals(bundle.model, row)
+    assert found["arc_loss"] + found["relation_loss"] == pytest.approx(float(total), rel=1e-5)
+    joint = bundle.model.predictions(bundle.model.read(row), row)
+    assert -joint.gather(1, (row.heads * len(label_matrices) + row.targets).T).sum() == pytest.approx(
+        float(total), rel=1e-5
+    )
+
+
+@torch.no_grad()
+def test_candidates_are_scored_apart_and_distractors_leave_the_language_loss_alone(tmp_path):
+    bundle, batch = labelled.untrained("dialogues", tmp_path, inputs={"candidates": 4})
+    model, hidden = bundle.model, bundle.model.read(batch).hidden
+    turned = replace(
+        batch, distractors=batch.distractors.flip(1), distractor_ends=batch.distractor_ends.flip(1)
+    )
+    assert torch.allclose(
+        model.choice_logits(turned, hidden), model.choice_logits(batch, hidden)[:, [0, 3, 2, 1]], atol=1e-6
+    )
+    before, after = totals(model, batch), totals(model, replace(batch, distractors=batch.distractors // 2))
+    assert before["label_loss"] == after["label_loss"]
+    assert before["choice_loss"] != after["choice_loss"]
+    model.head.labels.weight.zero_()
+    assert [totals(model, batch)[name] / 6 for name in ("choice_loss", "choice_accuracy")] == pytest.approx(
+        [math.log(4), 0]
+    )
+
+
+def test_the_divergence_is_the_librarys_and_0_at_the_prior():
+    code, prior = Gaussian.of(torch.randn(5, 8)), Gaussian.of(torch.randn(5, 8))
+    expected = kl_divergence(*(Normal(each.mean, each.variance.sqrt()) for each in (code, prior))).sum(1)
+    assert torch.allclose(code.divergence_from(prior), expected, rtol=1e-4)
+    assert not prior.divergence_from(prior).any()
+
+
+def test_noise_reaches_the_task_in_training_alone_and_a_task_may_have_its_own_prior(tmp_path):
+    head = {"dropout": 0, "bottleneck": labelled.BOTTLENECK | {"tasks": ["mill"]}}
+    bundle, batch = labelled.untrained("tags", tmp_path, head=head)
+    model, at_rest = bundle.model, totals(bundle.model, batch)
+    assert at_rest == totals(model, batch) == totals(model, replace(batch, task_name="unseen"))
+    assert at_rest["kl"] != totals(model, replace(batch, task_name="mill"))["kl"]
+    first, second = totals(model.train(), batch), totals(model, batch)
+    assert first["label_loss"] != second["label_loss"]
+    assert first["kl"] == second["kl"] == at_rest["kl"]
+    assert first["label_loss"] == pytest.approx(at_rest["label_loss"], rel=0.5)
+
+
+def test_the_adversarys_ramp():
+    assert [AdversaryConfig(weight="ramp").weight_at(each) for each in (0, 0.5)] == pytest.approx(
+        [0, 0.9866], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("loss", ["uniform", "reversed"])
+def test_each_side_has_gradients_of_its_own_and_the_models_step_confuses_the_discriminator(loss, tmp_path):
+    bundle, batch = labelled.untrained("trees", tmp_path)
+    model, batch, clock = bundle.model, replace(batch, task_name="b"), Clock(10)
+
+    def backward(step, weight):
+        torch.manual_seed(0)
+        clock.step, adversary = (
+            step,
+            Adversary(AdversaryConfig(loss=loss, weight=weight), model, "abc", clock),
+        )
+        model.zero_grad()
+        (found := adversary.losses(batch))["total"].backward()
+        sides = model, adversary.discriminator
+        return found, [
+            any(each.grad is not None and each.grad.any() for each in side.parameters()) for side in sides
+        ]
+
+    assert backward(step=5, weight=0)[1] == [False, True]
+    before, learning = backward(step=1, weight=1)
+    assert learning == [True, False]
+    torch.optim.SGD(model.parameters(), 0.01).step()
+    after, _ = backward(step=1, weight=1)
+    assert (
+        0 < after["confusion"] < before["confusion"] if loss == "uniform" else after["loss"] > before["loss"]
+    )
+
+
+def meta_step(model, batch, rule, adversary=None):
+    config = MetaConfig(kind=rule, inner={"kind": "sgd", "lr": 0.1})
+    adapter = Adapter(config.inner, model, Parsing(), Precision("fp32", training.CPU))
+    batches = [replace(batch.part(index, 4), task_name="ab"[index // 2]) for index in range(4)]
+    model.zero_grad()
+    torch.manual_seed(0)
+    return MetaLearning(config, adapter, Method(), Parallel(model), list(model.parameters()), adversary)(
+        batches
+    ), batches
+
+
+@pytest.mark.parametrize("rule", ["maml", "first_order_maml", "reptile", "multitask"])
+def test_the_adversarys_gradient_is_added_to_each_rules_once(rule, tmp_path):
+    bundle, batch = labelled.untrained("trees", tmp_path, "bilstm", NARROW)
+    model = bundle.model
+    adversary = Adversary(AdversaryConfig(weight=3), model, "ab", Clock(10))
+    values, batches = meta_step(model, batch, rule, adversary)
+    together = training.gradients(model)
+    meta_step(model, batch, rule)
+    for each in batches[::2]:
+        (3 * adversary.losses(each)["confusion"] / 2).backward()
+    assert torch.allclose(together, training.gradients(model), atol=1e-5)
+    assert {
+        "task/b/inner_1/las",
+        "task/a/inner_0/kl",
+        "discriminator/accuracy",
+        "discriminator/weight_norm",
+    } < values.keys()
+
+
+def test_mamls_gradient_through_an_lstm_and_sampled_codes_matches_finite_differences(tmp_path):
+    """Pitfall 29."""
+    bundle, batch = labelled.untrained("trees", tmp_path, "bilstm", NARROW)
+    model = bundle.model.double().train()
+    narrow = model.bottleneck
+    for scales in (narrow.coder.down.bias, narrow.type_coder.down.bias, narrow.priors):
+        scales.data[..., 32:] = 3  # Near 0 they would make the inner step wild.
+    meta_step(model, batch, "maml")
+    gradient, start = training.gradients(model), nn.utils.parameters_to_vector(model.parameters()).detach()
+    losses = []
+    for sign in (1, -1):
+        nn.utils.vector_to_parameters(start + sign * 1e-3 * gradient / gradient.norm(), model.parameters())
+        losses.append(float(meta_step(model, batch, "maml")[0]["loss"]))
+    assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(float(gradient.norm()), rel=5e-3)

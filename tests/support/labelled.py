@@ -1,0 +1,118 @@
+"""Tiny labelled data of each layout, and tiny task models."""
+
+import json
+import random
+
+import torch
+
+from parelm.data.annotation import InputsConfig, with_scheme
+from parelm.data.batching import Batcher
+from parelm.data.example_writing import items_in, labels_in, write_split
+from parelm.data.reading import Reading
+from parelm.data.splits import Split
+from parelm.models.folder import Bundle
+from parelm.models.task_model import with_head
+from parelm.recipes.schema import StageConfig
+
+from support import tiny
+
+PARSER = {"kind": "parser", "arc_width": 32, "label_width": 32}
+HEADS = {
+    "classes": {"kind": "classifier"},
+    "tags": {"kind": "tagger"},
+    "roles": {"kind": "role_tagger", "pair_width": 32},
+    "trees": PARSER,
+    "dialogues": {"kind": "dialogue"},
+}
+LAYOUTS = {head["kind"]: layout for layout, head in HEADS.items()}
+SUFFIXES = {"classes": ".csv", "tags": ".conll", "roles": ".bio", "trees": ".conllu", "dialogues": ".jsonl"}
+BOTTLENECK = {"width": 32, "samples": 2, "positions": 4, "beta": 0.01, "gamma": 0.01}
+_SUBJECTS = ["The cat", "A miller", "Zoë", "The old river"]
+_VERBS = ["sees", "carries", "forgets"]
+_THINGS = ["the bridge", "12 apples", "bread", "a small café"]
+
+
+def clauses(count, seed=0):
+    pick = random.Random(seed).choice
+    return [(pick(_SUBJECTS).split(), pick(_VERBS), pick(_THINGS).split()) for _ in range(count)]
+
+
+def _span(kind, words):
+    return [f"{'I' if at else 'B'}-{kind}" for at in range(len(words))]
+
+
+def _sentence(layout, subject, verb, thing, number):
+    words, at = [*subject, verb, *thing, "."], len(subject) + 1
+    if layout != "trees":
+        kinds = ("ARG0", "B-V", "ARG1") if layout == "roles" else ("who", "O", "what")
+        tags = [*_span(kinds[0], subject), kinds[1], *_span(kinds[2], thing), "O"]
+        return "".join(f"{word}\t{tag}\n" for word, tag in zip(words, tags, strict=True)) + "\n"
+    arcs = [("DET", len(subject), "det")] * (len(subject) - 1) + [("NOUN", at, "nsubj"), ("VERB", 0, "root")]
+    arcs += [("DET", at + len(thing), "det")] * (len(thing) - 1) + [
+        ("NOUN", at, "obj"),
+        ("PUNCT", at, "punct"),
+    ]
+    rows = (
+        f"{index}\t{word}\t_\t{tag}\t_\t_\t{head}\t{relation}\t_\t_\n"
+        for index, (word, (tag, head, relation)) in enumerate(zip(words, arcs, strict=True), start=1)
+    )
+    return f"# sent_id = {number}\n# text = {' '.join(words)}\n{''.join(rows)}\n"
+
+
+def text(layout, count=60, seed=0, domain="town"):
+    found = clauses(count, seed)
+    if layout == "classes":
+        return "text,label\n" + "".join(f"{' '.join([*a, verb, *b])},{verb}\n" for a, verb, b in found)
+    if layout == "dialogues":
+        turns = (
+            [
+                "Hello",
+                f"Who {verb} {' '.join(b)}?",
+                f"{' '.join(a)} {verb} it.",
+                f"Thanks from the {domain}, {a[-1]}",
+            ]
+            for a, verb, b in found
+        )
+        rows = (
+            {"id": f"{domain}-{number}", "domain": domain, "turns": each} for number, each in enumerate(turns)
+        )
+        return "".join(json.dumps(row) + "\n" for row in rows)
+    return "".join(_sentence(layout, *clause, number) for number, clause in enumerate(found, start=1))
+
+
+def write(layout, folder, count=60, seed=0, name="town"):
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{name}{SUFFIXES[layout]}"
+    path.write_text(text(layout, count, seed, name), "utf-8")
+    return path
+
+
+def write_tasks(layout, folder, count=30, names=("mill", "river", "town")):
+    for seed, name in enumerate(names):
+        write(layout, folder, count, seed, name)
+    return folder
+
+
+def body(layout):
+    return tiny.MODEL if layout == "dialogues" else tiny.OWN["encoder"]
+
+
+def recipe(layout, *later_stages, **first_stage):
+    found = tiny.recipe(*later_stages, **{"model": body(layout), "head": HEADS[layout]} | first_stage)
+    found["data"] = {"tokenizer": {"kind": "auto", "vocab_size": 320}, "context": 64}
+    return found
+
+
+def untrained(layout, folder, family=None, head=None, inputs=None, **settings):
+    """A scrambled model, and a batch of rows of unequal length."""
+    split = Split((write(layout, folder, 12),), Reading(layout=layout))
+    labels = labels_in(items_in(split))
+    tokenizer = with_scheme(tiny.tokenizer(), layout, InputsConfig(**inputs or {}), labels)
+    network = tiny.model(
+        family or ("own" if layout == "dialogues" else "encoder"), tokenizer.vocab_size, **settings
+    )
+    config = StageConfig(name="any", steps=0, head=HEADS[layout] | (head or {})).head
+    torch.manual_seed(0)
+    model = tiny.scramble(with_head(network, config, tokenizer))
+    store = write_split(folder / "store", split, tokenizer, 100)
+    return Bundle(model, tokenizer, 100), Batcher(layout, store, tokenizer).for_scoring(range(6), 100)
