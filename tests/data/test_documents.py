@@ -79,7 +79,7 @@ def test_tables_round_trip(tmp_path_factory, texts, delimiter):
         ("a.jsonl", b'{"text": null}', "line 1: the text must be a string"),
         ("a.jsonl", b'{"a": "x", "b": "y"}', "--text-field"),
         ("a.csv", b"text,label\nyes,1\nwell, no,0\n", "line 3: it has 3 fields"),
-        ("a.json", b'[{"text": "a"}]', "ends in .jsonl"),
+        ("a.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2 is not JSON .a comma"),
         ("a.csv", b'text,label\n"open,1\n', "line 2"),
     ],
     ids=range(10),

@@ -55,7 +55,7 @@ def test_every_changed_byte_and_every_cut_is_noticed(tmp_path):
 def test_a_huge_length_and_a_payload_of_another_kind_are_refused(tmp_path):
     path, length = tmp_path / "a.tfrecord", struct.pack("<Q", 1 << 60)
     path.write_bytes(length + struct.pack("<I", masked_crc(length)))
-    with pytest.raises(UserError, match="over 1 GiB"):
+    with pytest.raises(UserError, match="over 64 MiB"):
         features(path)
     with path.open("wb") as file:
         RecordWriter(file).write(b"\xff\xff\xff")

@@ -34,12 +34,27 @@ def _train_until(moment, recipe, data, out):
     parelm.api.train(recipe, data=data, out=out)
 
 
-def train_until(moment, recipe, data, out):
-    """Whether the run finished before the moment came."""
+def export_until_compared(model, path):
+    """Dies when the file is written, and still under its draft's name."""
+
+    def fatal(*_, **__):
+        if path.with_name(f".{path.name}.partial").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    parelm.exporters.exporting.compare_runtime = fatal
+    parelm.api.export(model, path, format="onnx")
+
+
+def survives(work, *arguments):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
-    child = context.Process(target=_train_until, args=(moment, recipe, data, out))
+    child = context.Process(target=work, args=arguments)
     child.start()
     child.join()
     assert child.exitcode in (0, -signal.SIGKILL)
     return child.exitcode == 0
+
+
+def train_until(moment, recipe, data, out):
+    """Whether the run finished before the moment came."""
+    return survives(_train_until, moment, recipe, data, out)

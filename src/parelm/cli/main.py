@@ -3,7 +3,9 @@
 import functools
 import io
 import logging
+import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -67,22 +69,29 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": training.demo,
-    "train": training.train,
-    "shrink": training.shrink,
-    "adapt": training.adapt,
-    "eval": using.evaluate,
-    "generate": using.generate,
-    "predict": using.predict,
-    "export": using.export,
-    "inspect": measuring.inspect,
-    "bench": measuring.bench,
-    "prepare": training.prepare,
-    "recipes": training.recipes,
+# Each with an example for its help.
+COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
+    "demo": (training.demo, "--out runs/demo"),
+    "train": (training.train, "lm --data corpus/ --out runs/mine model.layers=6"),
+    "shrink": (training.shrink, "HuggingFaceTB/SmolLM2-135M --data corpus/ --size 80MB --out runs/small"),
+    "adapt": (training.adapt, "runs/mine --data few.txt --out runs/fitted"),
+    "eval": (using.evaluate, "runs/mine --data test.txt"),
+    "generate": (using.generate, "runs/mine --prompt 'The river'"),
+    "predict": (using.predict, "runs/intents --data new.csv"),
+    "export": (using.export, "runs/mine --format onnx --out mine.onnx"),
+    "inspect": (measuring.inspect, "runs/mine"),
+    "bench": (measuring.bench, "runs/mine mine.onnx"),
+    "prepare": (training.prepare, "--data corpus/ --out shards/"),
+    "recipes": (training.recipes, "lm"),
 }
-for name, function in _COMMANDS.items():
-    app.command(name)(_with_exit_statuses(function))
+
+
+def _example(name: str) -> str:
+    return f"\b\nExample:\n  parelm {name} {COMMANDS[name][1]}"  # \b keeps it from being wrapped.
+
+
+for name, (function, _) in COMMANDS.items():
+    app.command(name, epilog=_example(name))(_with_exit_statuses(function))
 
 
 def _print_version(wanted: bool) -> None:
@@ -91,7 +100,7 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(epilog=_example("shrink"))
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -100,7 +109,17 @@ def _options(
     """Train small language models, and pare them down to a file that is smaller, faster and measured."""
 
 
+def _interrupt(*_: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
 def main() -> None:
+    if (
+        sys.getfilesystemencoding() == "ascii"
+    ):  # Python could then hand no accented path or prompt to a library.
+        if os.environ.get("PYTHONUTF8") != "1":
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    signal.signal(signal.SIGTERM, _interrupt)  # So that half-written files are cleared away.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Generated text need not fit the locale.

@@ -119,7 +119,7 @@ class DistillerConfig(MethodConfig):
     rename: Annotated[dict[str, str], BeforeValidator(_expand_preset)] = Field(default_factory=dict)
 
     def expand(self) -> list[MethodConfig]:
-        values = parse_yaml("".join(read_blocks(Path(self.file).expanduser())), self.file)
+        values = parse_yaml(read_blocks(Path(self.file).expanduser()), self.file)
         try:
             return self._methods(values)
         except UserError as error:

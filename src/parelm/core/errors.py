@@ -1,6 +1,8 @@
 """The ways a command can end badly. Each maps to one exit status."""
 
 import difflib
+import functools
+import logging
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -35,3 +37,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices)}."
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """For a remark on a file, which is read several times."""
+    logging.getLogger("parelm").warning("%s", message)

@@ -1,14 +1,32 @@
 """Reads YAML safely, as people write it."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
 
 from parelm.core.errors import UserError
 
+_MOST_CHARACTERS = 1 << 20  # A Distiller schedule that names every tensor has some 10,000.
+_MOST_VALUES = 100_000  # Once aliases are written out.
+_MOST_DEPTH = 50
+
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """A few lines of aliases can stand for billions of values, or hold themselves."""
+        waiting, count = [(node, 1)], 0
+        while waiting:
+            (current, depth), count = waiting.pop(), count + 1
+            if count + len(waiting) > _MOST_VALUES or depth > _MOST_DEPTH:
+                problem = f"with its aliases it has over {_MOST_VALUES:,} values or {_MOST_DEPTH} levels"
+                raise yaml.YAMLError(problem)
+            if not isinstance(current, yaml.ScalarNode):
+                pairs = current.value if isinstance(current, yaml.MappingNode) else [current.value]
+                waiting += [(child, depth + 1) for pair in pairs for child in pair]
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         # PyYAML would keep the last of two equal keys without a word.
         seen = set()
@@ -34,7 +52,11 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(blocks: str | Iterable[str], source: str) -> Any:
+    text = ""
+    for block in [blocks] if isinstance(blocks, str) else blocks:
+        if len(text := text + block) > _MOST_CHARACTERS:
+            raise UserError(f"{source} is over 1 MiB long, which no recipe or schedule is. Check the path.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -43,5 +65,13 @@ def parse_yaml(text: str, source: str) -> Any:
             f"{source}{line} is not valid YAML: {error.problem}. Check its indentation and brackets, "
             "and quote values that start with * or hold a colon."
         ) from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except RecursionError:
+        raise UserError(f"{source} is nested over {_MOST_DEPTH} levels deep. Correct it.") from None
+    except (
+        yaml.YAMLError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+    ) as error:  # The last from wrong tags.
         raise UserError(f"{source} is not valid YAML: {error}. Correct it.") from None

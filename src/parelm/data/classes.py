@@ -11,29 +11,23 @@ from typing import Any
 from parelm.core.errors import UserError
 from parelm.data.annotation import Example
 from parelm.data.decoding import content_suffix, read_lines
-from parelm.data.documents import USUAL_TEXT_FIELDS
+from parelm.data.fields import LABELS, SHORT_TEXTS, checked_text, choose_field
 from parelm.data.reading import Reading
-from parelm.data.rows import (
-    ROW_SUFFIXES,
-    TABLE_SUFFIXES,
-    Row,
-    checked_text,
-    choose_field,
-    delimiter_of,
-    read_rows,
-)
+from parelm.data.rows import Row, holds_rows, read_rows
 from parelm.data.sentences import Item
-
-_USUAL_TEXTS = (*USUAL_TEXT_FIELDS, "utterance", "query", "question", "review", "message")
-_USUAL_LABELS = ("label", "category", "class", "intent", "target", "sentiment", "topic", "label_text")
+from parelm.data.tables import TABLE_SUFFIXES, open_table
 
 
 def read_class_items(path: Path, reading: Reading, labelled: bool) -> Iterator[Item]:
     """Unless `labelled`, the rows need no label, and a plain file may have a text on each line."""
+    names = [
+        *([reading.text_field] if reading.text_field else SHORT_TEXTS),
+        *([reading.label_field] if reading.label_field else LABELS),
+    ]
     if reading.reader is not None:
         rows = _from_reader(path, reading)
-    elif content_suffix(path) in (*ROW_SUFFIXES, ".json"):
-        rows = read_rows(path)
+    elif holds_rows(path):
+        rows = read_rows(path, names)
     elif labelled:
         raise UserError(
             f"{path} is plain text. Give a CSV, TSV or JSONL file with a text and a label in each row."
@@ -41,7 +35,7 @@ def read_class_items(path: Path, reading: Reading, labelled: bool) -> Iterator[I
     else:
         yield from _from_lines(path)
         return
-    delimiter = delimiter_of(path) if content_suffix(path) in TABLE_SUFFIXES else None
+    delimiter = open_table(path, names).delimiter if content_suffix(path) in TABLE_SUFFIXES else None
     for number, (place, content) in enumerate(rows):
         if not isinstance(content, dict):
             raise UserError(f'{place} is no object. Give each as {{"text": ..., "label": ...}}.')
@@ -71,11 +65,9 @@ def _from_lines(path: Path) -> Iterator[Item]:
 def _fields_of(row: Row, reading: Reading, labelled: bool) -> tuple[str, str]:
     """Of two fields, one that is known makes the other known."""
     fields = list(row.content)
-    text = choose_field(fields, reading.text_field, _USUAL_TEXTS, row.place)
+    text = choose_field(fields, reading.text_field, SHORT_TEXTS, row.place)
     is_new = not labelled and (reading.label_field or "").lower() not in ("", *map(str.lower, fields))
-    label = (
-        reading.label_field if is_new else choose_field(fields, reading.label_field, _USUAL_LABELS, row.place)
-    )
+    label = reading.label_field if is_new else choose_field(fields, reading.label_field, LABELS, row.place)
     others = [field for field in fields if field not in (text, label)]
     if len(others) == 1 and labelled and (text or label):
         text, label = text or others[0], label or others[0]

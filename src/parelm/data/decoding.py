@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -12,14 +13,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
+from parelm.data.limits import check_expansion, check_record
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
+
 _BLOCK_BYTES = 1 << 16
+_WINDOWS = "cp1252"
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -59,16 +63,19 @@ def read_blocks(path: Path, verbatim: bool = False) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    return as_lines(read_blocks(path))
+    return as_lines(read_blocks(path), path)
 
 
-def as_lines(blocks: Iterable[str]) -> Iterator[str]:
+def as_lines(blocks: Iterable[str], path: Path) -> Iterator[str]:
     unfinished: list[str] = []
+    number, length = 1, 0
     for block in blocks:
         *lines, rest = block.split("\n")
         for line in lines:
             yield "".join([*unfinished, line, "\n"])
             unfinished.clear()
+        number, length = number + len(lines), len(rest) + (0 if lines else length)
+        check_record(f"{path}, line {number}", length)
         unfinished.append(rest)
     if last := "".join(unfinished):
         yield last
@@ -77,23 +84,63 @@ def as_lines(blocks: Iterable[str]) -> Iterator[str]:
 def _decode(path: Path, file: io.BufferedIOBase, verbatim: bool) -> Iterator[str]:
     block = file.read(_BLOCK_BYTES)
     mark = next((mark for mark in _BYTE_ORDER_MARKS if block.startswith(mark)), b"")
-    encoding = _BYTE_ORDER_MARKS.get(mark, "utf-8")
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=not verbatim)
-    bytes_read, block = len(block), block[len(mark) :]
+    encoding = _BYTE_ORDER_MARKS.get(mark) or (None if verbatim else _unmarked_utf16(block)) or "utf-8"
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line_ends = io.IncrementalNewlineDecoder(None, translate=not verbatim)
+    bytes_read, block, may_change = len(block), block[len(mark) :], encoding == "utf-8" and not mark
     while True:
         try:
-            text = decoder.decode(block, final=not block)
+            if encoding == _WINDOWS and _is_mostly_utf8(block):
+                raise UserError(
+                    f"{path} mixes UTF-8 with another encoding, by offset {bytes_read}. Save it as UTF-8."
+                )
+            text = line_ends.decode(decoder.decode(block, final=not block), final=not block)
         except UnicodeDecodeError as error:
             offset = bytes_read - len(error.object) + error.start
+            if may_change and _is_windows_text(error.object, error.start):
+                warn_once(f"{path} is not UTF-8 (see offset {offset}), so it is read as Windows-1252")
+                encoding, block, may_change = _WINDOWS, error.object, False
+                decoder = codecs.getincrementaldecoder(encoding)()
+                continue
             raise UserError(
                 f"{path} is not {encoding.upper()} text: byte {error.object[error.start]:#04x} at offset "
                 f"{offset} is invalid. Save the file as UTF-8."
             ) from None
         if "\0" in text and not verbatim:
-            raise UserError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+            raise UserError(f"{path} holds NUL bytes, so it is binary. Give text, saved as UTF-8.")
         if text:
+            may_change = may_change and text.isascii()
             yield text
         if not block:
             return
         block = file.read(_BLOCK_BYTES)
         bytes_read += len(block)
+        check_expansion(path, bytes_read)
+
+
+def _detected(sample: bytes, *encodings: str) -> Any:
+    from charset_normalizer import from_bytes
+
+    return from_bytes(sample, cp_isolation=list(encodings), enable_fallback=False).best()
+
+
+def _unmarked_utf16(block: bytes) -> str | None:
+    found = _detected(block, "utf_16_le", "utf_16_be") if b"\0" in block else None
+    # Nearly any bytes are some UTF-16, but few have its spaces or line ends.
+    return (
+        found.encoding.replace("_", "-") if found is not None and re.search("[ \t\r\n]", str(found)) else None
+    )
+
+
+def _is_mostly_utf8(block: bytes) -> bool:
+    """Then it is UTF-8 with a damaged byte, and any other encoding would garble the rest."""
+    text = block.decode(errors="replace")
+    invalid = text.count("\N{REPLACEMENT CHARACTER}")
+    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    return valid > 0 and valid >= invalid
+
+
+def _is_windows_text(block: bytes, first_invalid: int) -> bool:
+    # No text has these, which are left by damage, or where a UTF-16 file was appended.
+    damaged = _is_mostly_utf8(block) or re.search(b"[\xfe\xff]{2}|(?<![A-Za-z])\xff", block)
+    return not damaged and _detected(block[max(0, first_invalid - 200) :], _WINDOWS) is not None

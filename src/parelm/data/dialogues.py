@@ -2,40 +2,32 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from parelm.core.errors import UserError
 from parelm.data.annotation import SPEAKERS, Dialogue
-from parelm.data.rows import checked_text, choose_field, read_rows
+from parelm.data.fields import CHATS, turns_in, value_of
+from parelm.data.rows import read_rows
 
 _USERS = ("user", "human", "customer")
-
-
-def _field(content: Any, usual: tuple[str, ...], place: str) -> Any:
-    name = choose_field(list(content), None, usual, place) if isinstance(content, dict) else None
-    return None if name is None else content[name]
 
 
 def read_dialogues(path: Path) -> Iterator[Dialogue]:
     """Plain strings take turns, from the system's, as in MetaLWOz. With no domain given, it is the file's name."""
     name = path.name.partition(".")[0]
     for number, (place, content) in enumerate(read_rows(path), start=1):
-        turns = _field(content, ("turns", "messages", "dialogue", "conversations"), place)
+        turns = value_of(content, ("turns", "dialogue", *CHATS))
         if not isinstance(turns, list) or not turns:
             raise UserError(f'{place} has no turns. Give each dialogue as {{"turns": ["Hello", ...]}}.')
-        texts, speakers = zip(*(_turn(turn, index, place) for index, turn in enumerate(turns)), strict=True)
-        known_as = _field(content, ("id", "dialogue_id"), place)
-        domain = _field(content, ("domain",), place) or name
+        who, texts = zip(*turns_in(turns, place), strict=True)
+        speakers = tuple(
+            at % 2 if each is None else int(each.lower() in _USERS) for at, each in enumerate(who)
+        )
+        known_as = value_of(content, ("id", "dialogue_id"))
+        domain = value_of(content, ("domain",)) or name
         yield Dialogue(
             place, f"{name}-{number}" if known_as is None else str(known_as), str(domain), texts, speakers
         )
-
-
-def _turn(turn: Any, index: int, place: str) -> tuple[str, int]:
-    speaker = _field(turn, ("speaker", "role", "from"), place)
-    text = _field(turn, ("utterance", "content", "text", "value"), place) if isinstance(turn, dict) else turn
-    text = checked_text(text, f"{place}, turn {index}", "the key 'utterance'").strip()
-    return text, index % 2 if speaker is None else int(str(speaker).lower() in _USERS)
 
 
 def dialogue_in(prompt: str) -> Dialogue:
@@ -61,7 +53,7 @@ def read_episodes(path: Path, dialogues: Mapping[str, Dialogue]) -> Iterator[Epi
     """MetaLWOz's test specification."""
     for place, content in read_rows(path):
         target, support, turn = (
-            _field(content, (key,), place) for key in ("target_dlg", "support_dlgs", "predict_turn")
+            value_of(content, (key,)) for key in ("target_dlg", "support_dlgs", "predict_turn")
         )
         if target is None or not (isinstance(support, list) and support and isinstance(turn, int)):
             raise UserError(

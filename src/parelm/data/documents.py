@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from parelm.core.errors import UserError
-from parelm.data.decoding import content_suffix, read_blocks
+from parelm.data.decoding import read_blocks
+from parelm.data.fields import CHATS, TEXTS, chat_lines, checked_text, choose_field
 from parelm.data.reading import ReaderConfig
-from parelm.data.rows import ROW_SUFFIXES, checked_text, choose_field, read_rows
+from parelm.data.rows import holds_rows, read_rows
 
-USUAL_TEXT_FIELDS = ("text", "content", "body", "document", "sentence")
 _LONGEST_UNCUT = 1 << 20
 # Greedy, so each finds the last place where cutting the text leaves its tokens unchanged.
 _SAFE_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
@@ -36,15 +36,12 @@ def read_documents(
     path: Path, text_field: str | None, reader: ReaderConfig | None
 ) -> Iterator[Iterable[str]]:
     """Each as its blocks of text."""
-    suffix = content_suffix(path)
     if reader is not None:
         for document in reader.read(path):
             if not isinstance(document, str):
                 raise UserError(f"{reader.kind} gave {document!r:.60} for {path}, where a string is needed.")
             yield [document]
-    elif suffix == ".json":  # As plain text it would teach the model brackets and quotation marks.
-        raise UserError(f"{path} is JSON. Give one record a line, in a file that ends in .jsonl.")
-    elif suffix in (*ROW_SUFFIXES, ".tfrecord"):
+    elif holds_rows(path):
         yield from ([text] for text in _row_texts(path, text_field))
     else:
         yield read_blocks(path)
@@ -65,13 +62,15 @@ def _recut(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _row_texts(path: Path, text_field: str | None) -> Iterator[str]:
-    for place, content in read_rows(path):
+    for place, content in read_rows(path, TEXTS if text_field is None else [text_field]):
         if isinstance(content, dict):
-            text_field = choose_field(list(content), text_field, USUAL_TEXT_FIELDS, place)
+            text_field = choose_field(list(content), text_field, (*TEXTS, *CHATS), place)
             if text_field is None:
                 raise UserError(
                     f"{place}: cannot tell which of the fields {list(content)[:12]} holds the text. "
                     "Name it with --text-field."
                 )
             content = content[text_field]
+            if isinstance(content, list) and text_field.lower() in CHATS:
+                content = "\n".join(chat_lines(content, place))
         yield checked_text(content, place, "--text-field")

@@ -76,6 +76,7 @@ def _data_files_in(folder: Path, reading: Reading) -> list[Path]:
     if (surely_shards or not found) and reader is None:
         files = [file for file in files if not _BESIDE_SHARDS.fullmatch(file.name)]
         found = [file for file in files if _SHARD.fullmatch(file.name)] or found
+        found = found or [file for file in files if content_suffix(file) == ".json"]
     if not found:
         raise UserError(
             f"{folder} holds no file that ends in {', '.join(itertools.chain(*choices))}, and no shards. "

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from parelm.core.errors import UserError
 
+LONGEST_RECORD = 1 << 26  # Characters or bytes: some ten times the longest novel.
 _MOST_EXPANSION = 500  # Text compresses about 4 to 1, and very repetitive logs 100 to 1.
 _HARMLESS_BYTES = 1 << 28
 
@@ -12,4 +13,11 @@ def check_expansion(path: Path, unpacked_bytes: int) -> None:
     if unpacked_bytes > _HARMLESS_BYTES and unpacked_bytes > _MOST_EXPANSION * path.stat().st_size:
         raise UserError(
             f"{path} unpacks to over {_MOST_EXPANSION} times its size. If it is sound, unpack it yourself."
+        )
+
+
+def check_record(place: str, length: int) -> None:
+    if length > LONGEST_RECORD:
+        raise UserError(
+            f"{place} is over {LONGEST_RECORD >> 20} MiB long. Split it, or give such a text as a file of its own."
         )

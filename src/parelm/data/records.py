@@ -10,23 +10,22 @@ from parelm.data.batch import is_annotation
 from parelm.data.classes import read_class_items
 from parelm.data.decoding import as_lines, content_suffix
 from parelm.data.dialogues import read_dialogues
-from parelm.data.documents import USUAL_TEXT_FIELDS, read_documents
-from parelm.data.reading import Reading
-from parelm.data.rows import (
-    ROW_SUFFIXES,
-    SHARD_SUFFIXES,
-    TABLE_SUFFIXES,
-    Row,
+from parelm.data.documents import read_documents
+from parelm.data.fields import (
+    CHATS,
+    SOURCES,
+    TARGETS,
+    TEXTS,
+    chat_lines,
     checked_text,
     choose_field,
-    read_rows,
-    table_cells,
+    turns_in,
+    value_of,
 )
+from parelm.data.reading import Reading
+from parelm.data.rows import KEYED_SUFFIXES, Row, named_by_header, read_rows
 from parelm.data.sentences import Item, read_sentence_items
-
-_USUAL_SOURCES = ("x", "source", "src", "input", "input_ids")
-_USUAL_TARGETS = ("y", "target", "tgt", "output", "labels")
-_KEYED_SUFFIXES = tuple(each for each in (*ROW_SUFFIXES, *SHARD_SUFFIXES) if each not in TABLE_SUFFIXES)
+from parelm.data.tables import open_table
 
 
 class Record(NamedTuple):
@@ -45,21 +44,16 @@ def holds_ids(path: Path, reading: Reading) -> bool:
     """By its first record. One that has text too is read as text, unless `source_field` names the ids."""
     if reading.reader or reading.text_field or is_annotation(reading.layout):
         return False
-    if content_suffix(path) not in _KEYED_SUFFIXES:
+    if content_suffix(path) not in KEYED_SUFFIXES:
         return False
-    try:
-        first = next(read_rows(path), None)
-    except UserError:
-        if content_suffix(path) == ".json":  # It is no shard, and the reader of documents says what to do.
-            return False
-        raise
+    first = next(read_rows(path), None)
     if first is None or not isinstance(first.content, dict):
         return False
     content = _flattened(first)
     fields = list(content)
-    if reading.source_field is None and choose_field(fields, None, USUAL_TEXT_FIELDS, first.place):
+    if reading.source_field is None and choose_field(fields, None, TEXTS, first.place):
         return False
-    field = choose_field(fields, reading.source_field, _USUAL_SOURCES, first.place)
+    field = choose_field(fields, reading.source_field, SOURCES, first.place)
     return field is not None and _is_ids(content[field])
 
 
@@ -96,8 +90,10 @@ def _flattened(row: Row) -> dict[str, Any]:
 
 def _fields_of(row: Row, reading: Reading, needs_target: bool) -> tuple[Any, Any]:
     content = _flattened(row)
-    source = choose_field(list(content), reading.source_field, _USUAL_SOURCES, row.place)
-    target = choose_field(list(content), reading.target_field, _USUAL_TARGETS, row.place)
+    if reading.source_field is None and isinstance(chat := value_of(content, CHATS), list) and chat:
+        return "\n".join(chat_lines(chat[:-1], row.place)), turns_in(chat, row.place)[-1][1]
+    source = choose_field(list(content), reading.source_field, SOURCES, row.place)
+    target = choose_field(list(content), reading.target_field, TARGETS, row.place)
     if source is None or (needs_target and target is None):
         raise UserError(
             f"{row.place}: cannot tell which of the fields {list(content)[:12]} hold the source and the "
@@ -115,9 +111,8 @@ def _id_records(path: Path, reading: Reading) -> Iterator[Record]:
 
 
 def _lines(path: Path, reading: Reading) -> Iterator[Record]:
-    lines = itertools.chain.from_iterable(
-        map(as_lines, read_documents(path, reading.text_field, reading.reader))
-    )
+    documents = read_documents(path, reading.text_field, reading.reader)
+    lines = (line for blocks in documents for line in as_lines(blocks, path))
     for number, line in enumerate(lines, start=1):
         if line.strip():
             yield Record(f"{path}, line {number}", line.strip())
@@ -135,7 +130,7 @@ def _pairs(path: Path, reading: Reading) -> Iterator[Record]:
                 raise UserError(f"{reading.reader.kind} gave {pair!r:.60} for {path}, and not two strings.")
             yield Record(f"{path}, pair {number}", *pair)
         return
-    for row in read_rows(path) if content_suffix(path) in _KEYED_SUFFIXES else _columns(path, reading):
+    for row in read_rows(path) if content_suffix(path) in KEYED_SUFFIXES else _columns(path, reading):
         source, target = _fields_of(row, reading, needs_target=True)
         source = checked_text(source, row.place, "data.source_field").strip()
         target = checked_text(target, row.place, "data.target_field").strip()
@@ -148,20 +143,21 @@ def _pairs(path: Path, reading: Reading) -> Iterator[Record]:
 
 
 def _columns(path: Path, reading: Reading) -> Iterator[Row]:
-    """The first row is a header if it has the fields' names. Otherwise the columns are named 1, 2 and so on."""
-    rows = table_cells(path, tabs_first=True)
-    for place, first in itertools.islice(rows, 1):
-        named = reading.source_field or reading.target_field
-        if (named and not named.isdecimal()) or all(
-            choose_field(first, None, usual, place) for usual in (_USUAL_SOURCES, _USUAL_TARGETS)
+    """A row with the fields' names is the header. Without one, the columns are named 1, 2 and so on."""
+    named = [each for each in (reading.source_field, reading.target_field) if each]
+    names = [each for each in named if not each.isdecimal()] or ([] if named else [*SOURCES, *TARGETS])
+    table = open_table(path, names, tabs_first=True)
+    for place, first in itertools.islice(table.rows(), 1):
+        if (named and names) or (
+            table.is_named and all(choose_field(first, None, each, place) for each in (SOURCES, TARGETS))
         ):
-            names, body = first, rows
+            yield from named_by_header(table, names)
         elif named or len(first) == 2:
-            names = [str(number + 1) for number in range(len(first))] if named else ["source", "target"]
-            body = itertools.chain([Row(place, first)], rows)
+            keys = [str(number + 1) for number in range(len(first))] if named else ["source", "target"]
+            rows = table._replace(title_lines=0).rows()
+            yield from (Row(place, dict(zip(keys, cells, strict=True))) for place, cells in rows)
         else:
             raise UserError(
                 f"{place} has {len(first)} column(s), and a pair is a source, a tab and a target. Choose two "
                 "by name or number with data.source_field and data.target_field, or set data.layout=halves."
             )
-        yield from (Row(place, dict(zip(names, cells, strict=True))) for place, cells in body)

@@ -1,72 +1,41 @@
-"""Reads files of records: JSON lines, tables, Parquet and TFRecord."""
+"""The one way in for files of records: JSON, tables, Parquet and TFRecord."""
 
-import csv
 import itertools
-import json
-import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parelm.core.errors import UserError, suggest
-from parelm.data.decoding import content_suffix, opened, read_lines
+from parelm.core.errors import UserError, warn_once
+from parelm.data.decoding import content_suffix, opened
+from parelm.data.fields import plain
+from parelm.data.json_rows import read_json_records
+from parelm.data.limits import check_expansion
+from parelm.data.tables import TABLE_SUFFIXES, Table, open_table
 from parelm.data.tfrecord import read_tfrecord
 
-TABLE_SUFFIXES = (".csv", ".tsv")
-ROW_SUFFIXES = (".jsonl", ".ndjson", ".parquet", *TABLE_SUFFIXES)
-SHARD_SUFFIXES = (".json", ".tfrecord")  # MEAD's.
-_LONGEST_FIELD = (1 << 31) - 1
+KEYED_SUFFIXES = (".jsonl", ".ndjson", ".parquet", ".json", ".tfrecord")
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".parquet", *TABLE_SUFFIXES)  # Those that are looked for in a folder.
 _PARQUET_ROWS_AT_ONCE = 256
 
 
 class Row(NamedTuple):
     place: str  # For messages.
-    content: Any  # Its fields by name. A JSON line may be any other value.
+    content: Any  # Its fields by name. A JSON record may be any other value.
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def holds_rows(path: Path) -> bool:
+    return content_suffix(path) in (*KEYED_SUFFIXES, *TABLE_SUFFIXES)
+
+
+def read_rows(path: Path, names: Collection[str] = ()) -> Iterator[Row]:
+    """`names` are the fields that may be wanted, by which a table's header is known."""
     suffix = content_suffix(path)
-    if suffix == ".tfrecord":
-        return itertools.starmap(Row, read_tfrecord(path))
     if suffix == ".parquet":
         return _parquet_rows(path)
-    return _named_by_header(path) if suffix in TABLE_SUFFIXES else _json_rows(path)
-
-
-def choose_field(fields: Sequence[str], wanted: str | None, usual: Sequence[str], place: str) -> str | None:
-    """The field that is asked for, which must be there, or else the first of the usual ones that is."""
-    by_plain_name = {field.strip().lower(): field for field in fields}
-    if wanted is None:
-        return next((by_plain_name[name] for name in usual if name in by_plain_name), None)
-    if wanted in fields:
-        return wanted
-    if wanted.lower() not in by_plain_name:
-        raise UserError(f"{place} has no field '{wanted}'. {suggest(wanted, fields)}")
-    return by_plain_name[wanted.lower()]
-
-
-def checked_text(value: Any, place: str, option: str) -> str:
-    if not isinstance(value, str):
-        raise UserError(
-            f"{place}: the text must be a string, not {json.dumps(value, default=str)[:40]}. "
-            f"Correct the record, or name another field with {option}."
-        )
-    if re.search("[\ud800-\udfff]", value):
-        raise UserError(f"{place} escapes half of a surrogate pair. Correct or remove the record.")
-    return value
-
-
-def _json_rows(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(read_lines(path), start=1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            content = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise UserError(f"{place} is not JSON ({reason}). Put one whole object on each line.") from None
-        yield Row(place, content)
+    if suffix in TABLE_SUFFIXES:
+        return named_by_header(open_table(path, names), names)
+    return itertools.starmap(Row, read_tfrecord(path) if suffix == ".tfrecord" else read_json_records(path))
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
@@ -75,61 +44,26 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 
     try:
         with opened(path) as file:
-            batches = parquet.ParquetFile(file, page_checksum_verification=True).iter_batches(
-                _PARQUET_ROWS_AT_ONCE
+            table = parquet.ParquetFile(file, page_checksum_verification=True)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            check_expansion(path, sum(group.total_byte_size for group in groups))
+            rows = itertools.chain.from_iterable(
+                each.to_pylist() for each in table.iter_batches(_PARQUET_ROWS_AT_ONCE)
             )
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, content in enumerate(rows, start=1):
                 yield Row(f"{path}, row {number}", content)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}. Copy or write the file again.") from None
 
 
-def _named_by_header(path: Path) -> Iterator[Row]:
-    rows = table_cells(path)
-    for _, header in itertools.islice(rows, 1):
-        # Reversed, so that the first of two columns with one name counts.
-        columns = list(reversed(list(enumerate(header))))
-        for place, cells in rows:
-            yield Row(place, dict.fromkeys(header) | {name: cells[index] for index, name in columns})
-
-
-def _has_bare_quotes(path: Path) -> bool:
-    """Many tab-separated files quote nothing. In one, each line is a row, and a quotation mark is only text."""
-    widths, bare = set(), False
-    for line in filter(str.strip, read_lines(path)):
-        cells = line.rstrip("\n").split("\t")
-        widths.add(len(cells))
-        bare = bare or any(cell.startswith('"') and not re.fullmatch(r'("[^"]*")+', cell) for cell in cells)
-    return bare and len(widths) == 1 and widths != {1}
-
-
-def delimiter_of(path: Path) -> str:
-    first = next(filter(str.strip, read_lines(path)), "")
-    return max(",\t;" if content_suffix(path) == ".csv" else "\t,;", key=first.count)
-
-
-def table_cells(path: Path, tabs_first: bool = False) -> Iterator[Row]:
-    """Each row as a list, the header too. With `tabs_first`, a tab in the first line settles the delimiter."""
-    csv.field_size_limit(_LONGEST_FIELD)
-    first = next(filter(str.strip, read_lines(path)), None)
-    if first is None:
-        return
-    delimiter = delimiter_of(path)
-    if tabs_first and ("\t" in first or content_suffix(path) not in TABLE_SUFFIXES):
-        delimiter = "\t"
-    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(path) else csv.QUOTE_MINIMAL
-    reader = csv.reader(read_lines(path), delimiter=delimiter, quoting=quoting, strict=True)
-    width = None
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                width = width or len(cells)
-                if len(cells) != width:
-                    raise csv.Error(f"it has {len(cells)} fields and the first row has {width}")
-                yield Row(f"{path}, line {reader.line_num}", cells)
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {reader.line_num}: {error}. Put fields that hold a {delimiter!r}, a quote or a "
-            "line break in double quotes, and double the quotes inside them."
-        ) from None
+def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
+    rows = table.rows()
+    for place, header in itertools.islice(rows, 1):
+        counts = Counter(map(plain, header))
+        for name in (each for each in map(plain, names) if counts[each] > 1):
+            warn_once(
+                f"{place} has two columns named '{name}', and the first is read. To read the other, rename it"
+            )
+        # Spaces make any other name that repeats a key of its own, so that no column is lost.
+        keys = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
+        yield from (Row(where, dict(zip(keys, cells, strict=True))) for where, cells in rows)

@@ -8,9 +8,9 @@ from typing import Any
 
 from parelm.core.errors import UserError
 from parelm.data.decoding import opened
+from parelm.data.limits import check_expansion, check_record
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
-_LONGEST_RECORD = 1 << 30
 
 
 def masked_crc(data: bytes) -> int:
@@ -81,8 +81,8 @@ def _payloads(path: Path) -> Iterator[tuple[str, bytes]]:
             length, expected = _HEADER.unpack(header)
             if masked_crc(header[:8]) != expected:
                 raise damaged("has a length that fails its checksum")
-            if length > _LONGEST_RECORD:
-                raise damaged("is over 1 GiB long")
+            check_record(place, length)
+            check_expansion(path, offset)
             payload, footer = file.read(length), file.read(_FOOTER.size)
             if len(footer) < _FOOTER.size:
                 raise damaged("is cut short")

@@ -25,7 +25,7 @@ _BERT_TOKENS = {
 
 def _counted_lines(path: Path, fields: int, form: str) -> Iterator[list[str]]:
     """fastBPE splits text at spaces and line feeds alone, so a token may be any other character."""
-    for number, line in enumerate(as_lines(read_blocks(path, verbatim=True)), start=1):
+    for number, line in enumerate(as_lines(read_blocks(path, verbatim=True), path), start=1):
         parts = line.rstrip(" \r\n").split(" ")
         if len(parts) == fields + 1 and parts[-1].isdecimal():
             yield parts[:-1]

@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
+from parelm.core.devices import memory_bytes
 from parelm.core.units import format_bytes
 from parelm.models.base import LanguageModel
 from parelm.models.task_model import TaskModel
@@ -148,11 +148,7 @@ class Timetable:
         return self._pace.tokens(round(TRAINING_PASSES * self._parameters + teacher_parameters), self._left)
 
     def _fits_in_memory(self) -> bool:
-        device = self._original.device
-        memory = (
-            torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-        )
-        return _TRAINING_BYTES * self._parameters < memory
+        return _TRAINING_BYTES * self._parameters < memory_bytes(self._original.device)
 
     def _recovery_is_worthwhile(self) -> bool:
         tokens = min(

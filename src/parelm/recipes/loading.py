@@ -39,9 +39,7 @@ def _plain_values(source: RecipeSource) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return copy.deepcopy(dict(source))
     path = Path(source).expanduser()
-    values = parse_yaml(
-        "".join(read_blocks(path)) if path.is_file() else builtin_text(str(source)), str(source)
-    )
+    values = parse_yaml(read_blocks(path) if path.is_file() else builtin_text(str(source)), str(source))
     if not isinstance(values, dict):
         raise UserError(f"{source} is not a recipe. `parelm recipes lm` prints one to start from.")
     return values

@@ -4,6 +4,8 @@ import itertools
 import logging
 from dataclasses import dataclass
 
+import torch
+
 from parelm.compression.base import Phase
 from parelm.compression.stack import (
     check_order,
@@ -16,6 +18,7 @@ from parelm.core.errors import UserError
 from parelm.core.files import checksum
 from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.batching import Batcher
+from parelm.data.examples import ExampleStore
 from parelm.data.finding import list_files
 from parelm.data.tokenizer import require_same_ids
 from parelm.evaluation.task_scores import check_lengths
@@ -27,6 +30,7 @@ from parelm.models.weights import count_parameters, weights_fingerprint
 from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.feeding import Feeder
+from parelm.recipes.memory import build_if_it_fits, warn_if_too_large
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.training.loop import main_group
 from parelm.training.recomputing import check_recomputing
@@ -41,7 +45,7 @@ class Rehearsal:
     most_parameters: int
 
 
-def rehearse(recipe: Recipe, corpus: Corpus, processes: int = 1) -> Rehearsal:
+def rehearse(recipe: Recipe, corpus: Corpus, device: torch.device, processes: int = 1) -> Rehearsal:
     models: dict[str, tuple[LanguageModel, Phase]] = {}
     fingerprints = {}
     for source in recipe.outside_models():
@@ -57,7 +61,7 @@ def rehearse(recipe: Recipe, corpus: Corpus, processes: int = 1) -> Rehearsal:
             model, reached = (
                 models[start]
                 if isinstance(start, str)
-                else (start.build(corpus.tokenizer.vocab_size), Phase.UPDATE)
+                else (build_if_it_fits(start, corpus.tokenizer.vocab_size), Phase.UPDATE)
             )
             if stage.init is not None:
                 if (file := stage.init.file) is not None:
@@ -73,6 +77,11 @@ def rehearse(recipe: Recipe, corpus: Corpus, processes: int = 1) -> Rehearsal:
             )
             check_parallel(recipe.parallel, processes, stage, model)
             _rehearse_stage(recipe, stage, model, corpus)
+            train = corpus.train
+            row_tokens = (
+                len(train) // train.count if isinstance(train, ExampleStore) else recipe.context_of(stage)
+            )
+            warn_if_too_large(recipe, stage, model, row_tokens, device, processes)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
     if recipe.report.other_text is not None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
 from parelm.data.store import Writing
@@ -100,7 +101,7 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
         if folder.has_finished(recipe):
             return None
     places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers))
-    rehearsal = rehearse(recipe, Corpus.at(places), processes)
+    rehearsal = rehearse(recipe, Corpus.at(places), choose_device(recipe.device), processes)
     if folder.begun:
         folder.check_inputs(rehearsal.fingerprints, of="model")
     folder.begin(recipe, inputs, rehearsal.fingerprints)

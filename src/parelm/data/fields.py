@@ -1,0 +1,69 @@
+"""Finds the field or column that holds a text, a label, a source or a target."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from parelm.core.errors import UserError, suggest
+
+TEXTS = ("text", "content", "body", "document", "sentence")
+SHORT_TEXTS = (*TEXTS, "utterance", "query", "question", "review", "message")
+LABELS = ("label", "category", "class", "intent", "target", "sentiment", "topic", "label_text")
+SOURCES = ("x", "source", "src", "input", "input_ids")
+TARGETS = ("y", "target", "tgt", "output", "labels")
+CHATS = ("messages", "conversations")
+
+
+def plain(name: str) -> str:
+    return name.strip().lower()
+
+
+def choose_field(fields: Sequence[str], wanted: str | None, usual: Sequence[str], place: str) -> str | None:
+    """The field that is asked for, which must be there, or else the first of the usual ones that is."""
+    by_plain_name = {plain(field): field for field in reversed(fields)}
+    if wanted is None:
+        return next((by_plain_name[name] for name in usual if name in by_plain_name), None)
+    if wanted in fields:
+        return wanted
+    if plain(wanted) not in by_plain_name:
+        raise UserError(f"{place} has no field '{wanted}'. {suggest(wanted, fields)}")
+    return by_plain_name[plain(wanted)]
+
+
+def value_of(content: Any, usual: Sequence[str]) -> Any:
+    """None if `content` is no object, or has none of those fields."""
+    name = choose_field(list(content), None, usual, "") if isinstance(content, dict) else None
+    return None if name is None else content[name]
+
+
+def checked_text(value: Any, place: str, option: str) -> str:
+    if not isinstance(value, str):
+        raise UserError(
+            f"{place}: the text must be a string, not {json.dumps(value, default=str)[:40]}. "
+            f"Correct the record, or name another field with {option}."
+        )
+    if re.search("[\ud800-\udfff]", value):
+        raise UserError(f"{place} escapes half of a surrogate pair. Correct or remove the record.")
+    return value
+
+
+def turns_in(messages: list[Any], place: str) -> list[tuple[str | None, str]]:
+    """Who speaks in each of a chat's messages, if it says so, and what they say."""
+    found = []
+    for number, message in enumerate(messages):
+        speaker = value_of(message, ("speaker", "role", "from"))
+        text = (
+            value_of(message, ("utterance", "content", "text", "value"))
+            if isinstance(message, dict)
+            else message
+        )
+        where = f"{place}, turn {number}"
+        parts = [value_of(part, ("text",)) for part in text] if isinstance(text, list) else [text]
+        said = "".join(checked_text(part, where, "the key 'content'") for part in parts).strip()
+        found.append((None if speaker is None else str(speaker), said))
+    return found
+
+
+def chat_lines(messages: list[Any], place: str) -> list[str]:
+    return [text if who is None else f"{who.capitalize()}: {text}" for who, text in turns_in(messages, place)]

@@ -1,0 +1,95 @@
+"""Reads CSV and TSV as spreadsheets save them: with any usual delimiter, and perhaps a title above the header."""
+
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from parelm.core.errors import UserError, warn_once
+from parelm.data.decoding import content_suffix, read_lines
+from parelm.data.fields import plain
+from parelm.data.limits import LONGEST_RECORD
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+_MOST_TITLE_LINES = 10
+_SAMPLE_LINES = 200
+
+
+class Table(NamedTuple):
+    path: Path
+    delimiter: str
+    title_lines: int
+    is_named: bool  # Whether its first row has one of the names that were looked for.
+
+    def rows(self) -> Iterator[tuple[str, list[str]]]:
+        """Each row's place and cells, the header's too."""
+        csv.field_size_limit(LONGEST_RECORD)
+        bare = self.delimiter == "\t" and _has_bare_quotes(self._lines())
+        quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+        reader = csv.reader(self._lines(), delimiter=self.delimiter, quoting=quoting, strict=True)
+        width, line = None, self.title_lines + 1
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    width = width or len(cells)
+                    if len(cells) != width:
+                        raise csv.Error(f"it has {len(cells)} fields and the first row has {width}")
+                    yield f"{self.path}, line {line}", cells
+                line = self.title_lines + reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(
+                f"{self.path}, line {line}: {error}. Put fields that hold a {self.delimiter!r}, a quote or a "
+                "line break in double quotes, and double the quotes inside them."
+            ) from None
+
+    def _lines(self) -> Iterator[str]:
+        return itertools.islice(read_lines(self.path), self.title_lines, None)
+
+
+def _has_bare_quotes(lines: Iterable[str]) -> bool:
+    """Many tab-separated files quote nothing. In one, each line is a row, and a quotation mark is only text."""
+    widths, bare = set(), False
+    for line in filter(str.strip, lines):
+        cells = line.rstrip("\n").split("\t")
+        widths.add(len(cells))
+        bare = bare or any(cell.startswith('"') and not re.fullmatch(r'("[^"]*")+', cell) for cell in cells)
+    return bare and len(widths) == 1 and widths != {1}
+
+
+def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
+    """Of the rows that are not blank. It forgives what reading the table will refuse."""
+    csv.field_size_limit(LONGEST_RECORD)
+    try:
+        return [row for row in csv.reader(lines, delimiter=delimiter) if "".join(row).strip()] or [[""]]
+    except csv.Error:
+        return [[""]]
+
+
+def open_table(path: Path, names: Collection[str], tabs_first: bool = False) -> Table:
+    """The header is the first row with one of `names`, if only titles come before it.
+
+    With `tabs_first`, a tab in the first line settles the delimiter of a table without one.
+    """
+    lines = [line[: 1 << 16] for line in itertools.islice(read_lines(path), _SAMPLE_LINES)]
+    filled = [number for number, line in enumerate(lines) if line.strip(" \t\n,;")]
+    delimiters = ",\t;" if content_suffix(path) == ".csv" else "\t,;"
+    wanted = set(map(plain, names))
+    for start in filled[: 1 + _MOST_TITLE_LINES]:
+        fits = {}
+        for delimiter in delimiters:
+            header, *body = _cells(lines[start:], delimiter)
+            above = [_cells([lines[number]], delimiter)[0] for number in filled if number < start]
+            titled = all(len(row) != len(header) or sum(map(bool, row)) == 1 for row in above)
+            if titled and not wanted.isdisjoint(map(plain, header)):
+                fits[delimiter] = len(header), sum(len(row) == len(header) for row in body)
+        if fits:
+            if start > filled[0]:
+                warn_once(
+                    f"{path}: the header is on line {start + 1}, and what is above it is taken for a title"
+                )
+            return Table(path, max(fits, key=fits.__getitem__), start, True)
+    first = lines[filled[0]] if filled else ""
+    tabbed = tabs_first and ("\t" in first or content_suffix(path) not in TABLE_SUFFIXES)
+    return Table(path, "\t" if tabbed else max(delimiters, key=first.count), 0, False)

@@ -1,0 +1,61 @@
+"""Whether a stage can fit its device, judged before anything of that size is allocated."""
+
+import logging
+
+import torch
+
+from parelm.core.devices import memory_bytes
+from parelm.core.errors import UserError
+from parelm.core.units import format_bytes
+from parelm.models.base import LanguageModel, ModelConfig
+from parelm.models.blocks import every_block
+from parelm.models.weights import count_parameters
+from parelm.recipes.schema import Recipe, StageConfig
+
+log = logging.getLogger(__name__)
+
+# Both are the least that training can do with, so that a warning is never a false alarm.
+_TRAINING_BYTES = 12  # A parameter, its gradient and one moment.
+_STATES_IN_BLOCK = 8  # Tensors of the model's width that a block keeps for the backward pass.
+
+
+def build_if_it_fits(config: ModelConfig, vocab_size: int) -> LanguageModel:
+    try:
+        with torch.device("meta"):
+            needed = 4 * count_parameters(config.build(vocab_size))
+    except (NotImplementedError, RuntimeError):  # It reads its own values as it is built.
+        needed = 0
+    if needed > (available := memory_bytes(torch.device("cpu"))):
+        raise UserError(
+            f"The model's weights alone take {format_bytes(needed)}, and this machine has "
+            f"{format_bytes(available)}. Give it fewer layers or a smaller width."
+        )
+    return config.build(vocab_size)
+
+
+def warn_if_too_large(
+    recipe: Recipe,
+    stage: StageConfig,
+    model: LanguageModel,
+    row_tokens: int,
+    device: torch.device,
+    processes: int,
+) -> None:
+    weights = (
+        _TRAINING_BYTES * count_parameters(model) // (processes if recipe.parallel.kind == "fsdp" else 1)
+    )
+    kept = len(every_block(model)) * (1 if recipe.activation_checkpointing else _STATES_IN_BLOCK)
+    activations = 2 * kept * model.width * row_tokens * stage.batch_size // processes
+    if stage.steps != 0 and weights + activations > (available := memory_bytes(device)):
+        remedy = "Use a smaller model, or several devices with parallel.kind=fsdp"
+        if activations > weights:
+            remedy = "Lower batch_size and raise accumulation to match, or set activation_checkpointing=true"
+        needed = format_bytes(weights + activations)
+        log.warning(
+            "'%s' needs at least %s, and %s has %s. %s",
+            stage.name,
+            needed,
+            device,
+            format_bytes(available),
+            remedy,
+        )
