@@ -15,15 +15,20 @@ from parelm.cli.run_table import print_report
 from parelm.core.allocator import reuse_memory
 
 
-def arguments(description: str | None, name: str, cases: Sequence[str] = ()) -> argparse.Namespace:
-    """A benchmark with `cases` takes some of their names. Any other takes overrides."""
+def arguments(
+    description: str | None, name: str, cases: Sequence[str] = (), rounds: int | None = None
+) -> argparse.Namespace:
+    """A benchmark with `cases` takes some of their names. Any other takes overrides. One in `rounds` keeps no runs."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--data", type=Path, default=os.environ.get("PARELM_DATA"), help="the data sets' folder"
     )
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs") / name, help="finished runs in it are reused"
-    )
+    if rounds is None:
+        parser.add_argument(
+            "--out", type=Path, default=Path("runs") / name, help="finished runs in it are reused"
+        )
+    else:
+        parser.add_argument("--rounds", type=int, default=rounds, help="of the work that takes minutes")
     if cases:
         parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     else:

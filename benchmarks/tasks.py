@@ -49,7 +49,7 @@ def classify(run: parelm.Run, data: Path) -> list[bool]:
     original = rows_of(run)["classify"]
     with timed():
         small = parelm.shrink(
-            run, data=data, size=original["bytes"] // 6, minutes=8, out=run.folder.with_name("shrunk")
+            run, data=data, size=original["bytes"] // 6, minutes=4, out=run.folder.with_name("shrunk")
         )
     file, accuracy = small.folder / "model.onnx", 100 * original["test"]["accuracy"]
     size, kept = rows_of(small)["model.onnx"]["bytes"], 100 * parelm.evaluate(file, data).accuracy

@@ -10,7 +10,7 @@ import parelm
 from parelm.cli.main import app
 from parelm.recipes.builtins import builtin_names
 
-from support import tiny
+from support import labelled, tiny
 
 
 def run(*arguments, status=0):
@@ -34,11 +34,26 @@ def test_the_demo_ends_with_a_table_and_a_sample(tmp_path):
     )
 
 
+TASKS = {
+    "classify": "classes",
+    "tag": "tags",
+    "srl": "roles",
+    "meta-parser": "trees",
+    "dialogue": "dialogues",
+}
+
+
 @pytest.mark.parametrize("name", [name for name in builtin_names() if not name.endswith("-full")])
 def test_every_recipe_prints_and_the_printed_file_runs(name, tmp_path):
     (tmp_path / "story.txt").write_text(tiny.story(2500), "utf-8")
     if name == "seq2seq":
         tiny.write_pairs(tmp_path / "story.txt")
+    data, model = tmp_path / "story.txt", []
+    if name in TASKS:
+        data = labelled.write_tasks(TASKS[name], tmp_path / "tasks")
+        model = ["--model", tiny.bundle("bert").save(tmp_path / "bert")] * (
+            name in ("classify", "tag", "srl")
+        )
     (tmp_path / "r.yaml").write_text(run("recipes", name).stdout, "utf-8")
     arguments = (
         "report.speed=false",
@@ -51,8 +66,9 @@ def test_every_recipe_prints_and_the_printed_file_runs(name, tmp_path):
         "train",
         tmp_path / "r.yaml",
         *arguments,
+        *model,
         "--data",
-        tmp_path / "story.txt",
+        data,
         "--steps",
         2,
         "--out",

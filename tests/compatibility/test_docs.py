@@ -25,7 +25,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     Path("story.txt").write_text(tiny.story(), "utf-8")
-    for block in blocks("python", DOCS / "python.md"):
+    for block in blocks("python", DOCS / "python.md", DOCS / "extending.md"):
         if module := re.match(r"# In (\w+\.py)", block):
             Path(module[1]).write_text(block)
         else:

@@ -47,3 +47,25 @@ def test_an_unfinished_run_resumes_from_its_checkpoint_token_stores_and_teacher_
     assert "student: resuming from step" in caplog.text
     assert "Storing the teacher's" not in caplog.text
     assert report["stages"][-1]["valid"]["loss"] == pytest.approx(expected(stored)["resumed_loss"], rel=2e-3)
+
+
+HEADERS = {
+    "config.json": lambda stored: parelm.load(stored / "parser"),
+    "run.json": None,
+    "manifest.json": None,
+    "examples.json": None,
+    "prepared.json": lambda stored: parelm.evaluate(stored / "parser", stored / "shards"),
+}
+
+
+@pytest.mark.parametrize("name", HEADERS)
+def test_a_newer_version_of_each_format_is_refused_by_name(name, tmp_path):
+    stored = shutil.copytree(RELEASES[2], tmp_path / "stored")
+    for path in stored.rglob(name):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(parelm.UserError, match=rf"{name} has parelm-\w+ format 99.*Upgrade parelm"):
+        (HEADERS[name] or resumed)(stored)
+
+
+def resumed(stored):
+    return parelm.train(stored / "run/recipe.yaml", data=data_for(stored, "run"), out=stored / "run")

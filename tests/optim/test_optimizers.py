@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from parelm.core.errors import UserError
+from parelm.optim import adam
 from parelm.optim.muon import Muon, orthogonalize
 
 from support import tiny, training
@@ -16,6 +17,21 @@ def test_orthogonalizing_keeps_singular_vectors_and_evens_their_values():
     assert values.min() > 0.6
     assert values.max() < 1.25
     assert (in_their_basis - values.diag_embed()).abs().max() < 0.06
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW"])
+def test_adam_is_pytorchs_bit_for_bit(kind):
+    ours, theirs = (nn.Parameter(torch.linspace(-1, 1, 20)) for _ in range(2))
+    settings = 0.1, (0.8, 0.9), 1e-6, 0.3
+    optimizers = (
+        getattr(adam, kind)([ours], *settings),
+        getattr(torch.optim, kind)([theirs], *settings, fused=True),
+    )
+    for _ in range(4):
+        ours.grad = theirs.grad = torch.randn(20)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert torch.equal(ours, theirs)
 
 
 def test_batched_muon_follows_pytorchs():

@@ -114,11 +114,9 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def main() -> None:
-    if (
-        sys.getfilesystemencoding() == "ascii"
-    ):  # Python could then hand no accented path or prompt to a library.
-        if os.environ.get("PYTHONUTF8") != "1":
-            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    # In an ASCII locale Python could hand no accented path or prompt to a library.
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     signal.signal(signal.SIGTERM, _interrupt)  # So that half-written files are cleared away.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

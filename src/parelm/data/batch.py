@@ -77,7 +77,11 @@ class Batch:
         return replace(self, **changed)
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self._mapped(lambda tensor: tensor.to(device)), starts=self.starts)
+        moved = self._mapped(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        return replace(moved, starts=self.starts)
+
+    def pinned(self) -> "Batch":
+        return self._mapped(lambda tensor: tensor.contiguous().pin_memory())
 
     def part(self, index: int, parts: int) -> "Batch":
         """One of so many runs of rows, as equal as they can be."""

@@ -98,7 +98,8 @@ class _TaskEncoder:
     def __call__(self, items: list[Any]) -> _Encoded:
         talks = self._encoder.scheme.layout == "dialogues"
         found = self._encoder.dialogues(items) if talks else self._encoder.examples(items)
-        return _Encoded([each.columns for each in found], sum(each.shortened for each in found), items)
+        placeless = [each._replace(place="") for each in items]  # A store that is shared should name no path.
+        return _Encoded([each.columns for each in found], sum(each.shortened for each in found), placeless)
 
     def header(self, names: Iterable[str]) -> dict[str, Any]:
         return {"content": self._encoder.scheme.layout, "labels": self._labels}
@@ -219,6 +220,6 @@ def _write_examples(
             "checksum": hashlib.sha256(b"".join(digests)).hexdigest(),
         }
         EXAMPLES_FORMAT.write(draft / "examples.json", header)
-    if shortened:
+    if shortened and not writing.quiet:
         log.warning(encode.on_cutting, split, shortened)
     return ExampleStore(folder)

@@ -29,6 +29,7 @@ class Writing:
     workers: int = 0  # Threads that tokenize while the next text is read and the last ids are written.
     shard_bytes: int | None = None
     enough_tokens: int | None = None  # Stop some way past so many.
+    quiet: bool = False  # About examples that were cut.
 
 
 class TokenStore:

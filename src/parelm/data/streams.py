@@ -26,6 +26,7 @@ _FOR_MASKS = 1  # Keeps their random numbers apart from those that choose the te
 
 class Stream(ABC):
     workers = 0  # Threads that make batches ahead. Only those that were handed out count as read.
+    _pins = False
 
     def __init__(self, rows: int, seed: int) -> None:
         self._rows = rows
@@ -40,9 +41,17 @@ class Stream(ABC):
     @abstractmethod
     def batch_at(self, position: int) -> Batch: ...
 
+    def read_ahead(self, device: torch.device, workers: int = 0) -> None:
+        """For CUDA there is always a thread, and its batches are pinned, so that copying them waits for nothing."""
+        self._pins = device.type == "cuda"
+        self.workers = max(workers, self._pins)
+
+    def _ready_at(self, position: int) -> Batch:
+        return self.batch_at(position).pinned() if self._pins else self.batch_at(position)
+
     def __next__(self) -> Batch:
         if self._coming is None:
-            self._coming = mapped_ahead(self.batch_at, itertools.count(self._position), self.workers)
+            self._coming = mapped_ahead(self._ready_at, itertools.count(self._position), self.workers)
         self._position += 1
         return next(self._coming)
 

@@ -71,7 +71,7 @@ class Retriever:
     def choices(self, dialogue: Dialogue, turn: int) -> list[str]:
         if (speaker := dialogue.speakers[turn]) not in self.replies:
             raise UserError(
-                f"The support of {dialogue.place} has no reply by the {SPEAKERS[speaker]}. Give more."
+                f"The support of the dialogue '{dialogue.id}' has no reply by the {SPEAKERS[speaker]}. Give more."
             )
         return self.replies[speaker]
 

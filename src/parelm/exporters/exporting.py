@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Literal, get_args
 
 from parelm.core.errors import UserError, suggest
@@ -17,7 +18,6 @@ from parelm.exporters.gguf_file import check_gguf, write_gguf
 from parelm.exporters.huggingface import compare_huggingface, write_huggingface
 from parelm.exporters.layout import exported
 from parelm.exporters.mead_npz import check_npz, write_and_compare_npz
-from parelm.exporters.onnx_file import check_onnx, write_onnx
 from parelm.layers.ranges import ActivationQuantizer
 from parelm.models.folder import Bundle
 from parelm.models.record import record_of
@@ -46,13 +46,20 @@ class Export:
     agreement: Agreement | None  # None if the runtime is not installed, so that the file was not run.
 
 
+def onnx_writer() -> ModuleType:
+    """Imported late, because onnx takes a second that most runs need not spend."""
+    from parelm.exporters import onnx_file
+
+    return onnx_file
+
+
 def check_export(bundle: Bundle, export_format: str) -> None:
     """Raise UserError if this model or its tokenizer has no form in the format."""
     if export_format not in get_args(ExportFormat):
         raise UserError(f"Unknown format '{export_format}'. {suggest(export_format, get_args(ExportFormat))}")
     checks: dict[str, Callable[[Bundle], object]] = {
         "gguf": check_gguf,
-        "onnx": check_onnx,
+        "onnx": lambda bundle: onnx_writer().check_onnx(bundle),
         "hf": exported,
         "npz": check_npz,
     }
@@ -70,7 +77,7 @@ def export_bundle(bundle: Bundle, export_format: str, path: Path, half: bool = T
         elif export_format == "npz":
             agreement = write_and_compare_npz(bundle, draft)
         elif export_format == "onnx":
-            agreement = _write_and_compare(bundle, draft, half, write_onnx, OnnxRuntime)
+            agreement = _write_and_compare(bundle, draft, half, onnx_writer().write_onnx, OnnxRuntime)
         elif llama_cpp_installed():
             agreement = _write_and_compare(bundle, draft, half, write_gguf, LlamaRuntime)
         else:

@@ -1,6 +1,6 @@
 """Finds the repeated blocks of any model, and watches what its layers give."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -74,3 +74,19 @@ def outputs_of(modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
         for module in modules:
             hooks.enter_context(module.register_forward_hook(lambda _, __, y: found.append(hidden_of(y))))
         yield found
+
+
+@contextmanager
+def wrapped_forward(
+    blocks: Iterable[nn.Module], wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Iterator[None]:
+    """No block is replaced, so parameters keep their names and hooks run once."""
+    earlier = {block: vars(block).get("forward") for block in blocks}
+    for block in earlier:
+        vars(block)["forward"] = wrap(block.forward)
+    try:
+        yield
+    finally:
+        for block, forward in earlier.items():
+            vars(block).pop("forward")
+            vars(block).update({"forward": forward} if forward else {})

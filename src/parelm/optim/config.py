@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import nn
 
 from parelm.core.config import Config, KindConfig, OneOrMany, Patterns, ProperFraction
+from parelm.optim.adam import Adam, AdamW
 from parelm.optim.muon import Muon
 
 OptimizerKind = Literal["adamw", "adam", "sgd", "adadelta", "muon"]
@@ -67,5 +68,4 @@ class OptimizerConfig(KindConfig):
         if kind == "adadelta":
             eps = max(self.eps, 1e-6)  # It also sets the size of the first updates.
             return torch.optim.Adadelta(parameters, lr, self.momentum, eps, decay)
-        adam = torch.optim.AdamW if kind == "adamw" else torch.optim.Adam
-        return adam(parameters, lr, self.betas, self.eps, decay, fused=True)
+        return (AdamW if kind == "adamw" else Adam)(parameters, lr, self.betas, self.eps, decay)

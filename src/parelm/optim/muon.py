@@ -9,6 +9,7 @@ from torch import Tensor
 
 from parelm.core.devices import has_fast_bf16
 from parelm.core.sharding import is_sharded, local, rows_for, whole
+from parelm.optim.adam import LeanOptimizer
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -22,17 +23,31 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     if has_fast_bf16(x.device):  # The iteration is coarse by design, and loses nothing by it.
         x = x.bfloat16()
+    elif x.shape[2] >= 2 * x.shape[1]:
+        return _through_gram(x)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.to(matrices.dtype)
 
 
+def _through_gram(x: Tensor) -> Tensor:
+    """The same steps, as one square matrix that multiplies x at the end. It needs float32, and suits a long x."""
+    a, b, c = _QUINTIC
+    gram, total = x @ x.mT, None
+    for remaining in reversed(range(_ITERATIONS)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        total = factor if total is None else factor @ total
+        gram = factor @ gram @ factor if remaining else gram
+    return total @ x
+
+
 def _wide(matrix: Tensor) -> Tensor:
     return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(LeanOptimizer):
     def __init__(
         self, params: Iterable[Tensor], lr: float, momentum: float = 0.95, weight_decay: float = 0.0
     ) -> None:

@@ -10,8 +10,8 @@ import torch
 from parelm.compression.gptq import GptqConfig
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import UserError
+from parelm.exporters.exporting import onnx_writer
 from parelm.exporters.gguf_file import write_gguf
-from parelm.exporters.onnx_file import write_onnx
 from parelm.layers.block_grid import BlockFormat
 from parelm.layers.formats import Quantized
 from parelm.layers.gguf_formats import GGUF_FORMATS
@@ -71,7 +71,7 @@ def overhead_bytes(bundle: Bundle, file_format: FileFormat) -> int:
         quantized[name] = Quantized(number_format, row.codes, row.scales).take_rows(torch.zeros(rows).long())
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         path = Path(scratch) / "model"
-        (write_gguf if file_format == "gguf" else write_onnx)(
+        (write_gguf if file_format == "gguf" else onnx_writer().write_onnx)(
             Bundle(model, bundle.tokenizer, bundle.context), path
         )
         return (

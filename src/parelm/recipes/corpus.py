@@ -3,7 +3,7 @@
 import logging
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -162,9 +162,8 @@ class Sources:
         tokenizer = Tokenizer.load(places["tokenizer"])
         for name, split in self.splits.items():
             if not places[name].is_dir():
-                write_split(
-                    places[name], split, tokenizer, self._recipe.data.context, writing, name != "train"
-                )
+                own = replace(writing, quiet=name.startswith("tasks/"))  # Those are parts of `train`.
+                write_split(places[name], split, tokenizer, self._recipe.data.context, own, name != "train")
         sizes = ", ".join(
             f"{name} {len(open_store(places[name])):,}"
             for name in self._ready | self.splits

@@ -1,8 +1,11 @@
 """Whether a stage can fit its device, judged before anything of that size is allocated."""
 
 import logging
+from contextlib import suppress
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from parelm.core.devices import memory_bytes
 from parelm.core.errors import UserError
@@ -14,12 +17,28 @@ from parelm.recipes.schema import Recipe, StageConfig
 
 log = logging.getLogger(__name__)
 
+_SURELY_FITS = 100_000_000  # Parameters.
 # Both are the least that training can do with, so that a warning is never a false alarm.
 _TRAINING_BYTES = 12  # A parameter, its gradient and one moment.
 _STATES_IN_BLOCK = 8  # Tensors of the model's width that a block keeps for the backward pass.
 
 
+class _Large(Exception):
+    pass
+
+
 def build_if_it_fits(config: ModelConfig, vocab_size: int) -> LanguageModel:
+    """A trial with no memory behind it takes seconds to set up, so only a model that turns out large has one."""
+    sizes: list[int] = []
+
+    def count(_: nn.Module, __: str, parameter: nn.Parameter) -> None:
+        sizes.append(parameter.numel())
+        if sum(sizes) > _SURELY_FITS:
+            raise _Large
+
+    # Any error that size did not cause comes again below.
+    with suppress(_Large, RuntimeError, UserError), register_module_parameter_registration_hook(count):
+        return config.build(vocab_size)
     try:
         with torch.device("meta"):
             needed = 4 * count_parameters(config.build(vocab_size))

@@ -21,6 +21,7 @@ _FREE_TO_CHANGE: Any = {
     "device": True,
     "parallel": True,
     "activation_checkpointing": True,
+    "compile": True,
     "checkpoint": True,
     "logging": True,
     "callbacks": True,

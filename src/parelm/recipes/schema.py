@@ -23,6 +23,7 @@ from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import ReportConfig
 from parelm.training.callbacks import CallbackPath
 from parelm.training.checkpoints import CheckpointConfig
+from parelm.training.compiling import Compiling
 from parelm.training.config import TrainingConfig
 from parelm.training.metrics import LoggingConfig
 from parelm.training.parallel import ParallelConfig
@@ -101,6 +102,7 @@ class Recipe(Config):
     precision: PrecisionName = "auto"
     parallel: ParallelConfig = ParallelConfig()
     activation_checkpointing: bool = False
+    compile: Compiling = "auto"
     fit_steps: PositiveInt | None = None
     data: DataConfig = DataConfig()
     stages: list[StageConfig] = Field(min_length=1)
@@ -151,6 +153,7 @@ class Recipe(Config):
                 "contiguous sampling": stage.sampling == "contiguous",
                 "precision: fp16": self.precision == "fp16",
                 "activation_checkpointing": self.activation_checkpointing,
+                "compile: true": self.compile is True,
                 "distill_top_k": stage.objective.kind == "distill_top_k",
                 "hebbian": any(method.kind == "hebbian" for method in stage.methods),
             }

@@ -4,7 +4,7 @@ import json
 import logging
 import zlib
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from parelm.compression.stack import MethodStack
 from parelm.core.clock import Clock
 from parelm.core.files import atomic
 from parelm.core.group import Group
+from parelm.data.store import TokenStore
 from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.task_scores import Scorer
 from parelm.models.base import LanguageModel
@@ -30,6 +31,7 @@ from parelm.recipes.run_folder import FACTS_FILE, RunFolder
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.training.callbacks import Callback, callback_at
 from parelm.training.checkpoints import Checkpoints
+from parelm.training.compiling import compiling, repays_compiling
 from parelm.training.fit import fit
 from parelm.training.loop import Trainer
 from parelm.training.meta_update import Adapter
@@ -74,7 +76,7 @@ class StageRunner:
         stream = feeder.stream(seed)
         clock = feeder.clock(stream, recipe.fit_steps)
         clock.step = stage.steps_done(clock)
-        stream.workers = recipe.data.workers
+        stream.read_ahead(self.device, recipe.data.workers)
         stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
         methods = MethodStack(model, stage.methods, feeder.method_setting(clock, recipe.seed))
         if recovers and at_once:
@@ -101,7 +103,11 @@ class StageRunner:
             "%s: %s parameters, on %s in %s%s", stage.name, f"{size:,}", self.device, precision.name, shared
         )
 
-        with closing(stream), recomputing(model) if recipe.activation_checkpointing else nullcontext():
+        with closing(stream), ExitStack() as speeding:
+            if self._compiles(stage, model, clock, context):
+                speeding.enter_context(compiling(model, self.device))
+            if recipe.activation_checkpointing:
+                speeding.enter_context(recomputing(model))
             outcome = fit(
                 stage.name,
                 trainer,
@@ -110,6 +116,7 @@ class StageRunner:
                     trainer,
                     Bundle(model, tokenizer, context),
                     self.corpus.held_out["valid"],
+                    trained_tokens=clock.total / clock.steps_per_epoch * len(self.corpus.train),
                 ),
                 Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1, self.group),
                 MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
@@ -129,6 +136,18 @@ class StageRunner:
         keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
         bundle = Bundle(parallel.finished(), tokenizer, begun.context if keeps_context else context)
         self.group.led(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
+
+    def _compiles(self, stage: StageConfig, model: LanguageModel, clock: Clock, context: int) -> bool:
+        """`auto` keeps to plain passes over windows of one shape, which are compiled once."""
+        if self.recipe.compile != "auto":
+            return self.recipe.compile and not clock.finished
+        reshapes = any(method.reshapes_at_end for method in stage.methods)
+        steady = isinstance(self.corpus.train, TokenStore) and not (
+            stage.meta or reshapes or model.carries_state
+        )
+        return steady and repays_compiling(
+            model, self.device, clock, stage.batch_size * stage.accumulation * context
+        )
 
     def _begin(self, index: int) -> Bundle:
         stage, start = self.recipe.stages[index], self.recipe.start_of(index)

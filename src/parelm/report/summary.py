@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from parelm.core.units import format_bytes, format_rate
-from parelm.data.batch import is_annotation
 
 Row = dict[str, Any]
 
@@ -126,7 +125,7 @@ def _adaptation(task: str, scores: dict[str, Row]) -> str:
             "choice_accuracy": ("right choices", ".1%"),
             "bleu": ("BLEU", ".1f"),
         }
-    elif is_annotation(task):
+    elif task in ("classes", "tags", "roles", "trees"):
         shown = {QUALITY[task].key: (QUALITY[task].name, ".1%")}
     parts = [
         f"{name} {scores['before'][key]:{style}}, and {scores['after'][key]:{style}} once adapted"

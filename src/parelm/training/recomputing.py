@@ -1,8 +1,8 @@
 """Activation checkpointing: a block keeps only its input, and runs again in the backward pass."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from parelm.core.errors import UserError
 from parelm.layers.ranges import ActivationQuantizer
-from parelm.models.blocks import every_block
+from parelm.models.blocks import every_block, wrapped_forward
 
 
 def check_recomputing(model: nn.Module) -> None:
@@ -29,14 +29,5 @@ def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -
     return checkpoint(functools.partial(forward, **keywords), *arguments, use_reentrant=False)
 
 
-@contextmanager
-def recomputing(model: nn.Module) -> Iterator[None]:
-    """No block is wrapped, so parameters keep their names and hooks run once."""
-    blocks = every_block(model)
-    for block in blocks:
-        vars(block)["forward"] = functools.partial(_recomputed, block.forward)
-    try:
-        yield
-    finally:
-        for block in blocks:
-            vars(block).pop("forward", None)
+def recomputing(model: nn.Module) -> AbstractContextManager[None]:
+    return wrapped_forward(every_block(model), lambda forward: functools.partial(_recomputed, forward))

@@ -19,15 +19,22 @@ from parelm.training.config import ValidationConfig
 from parelm.training.loop import Trainer
 
 _AUTO_BUDGET = 1e11  # Parameters × tokens: a few seconds on a laptop.
+_SHARE_OF_TOKENS = 0.1  # Of those trained on since the last. Scoring a token takes a third of the time.
 _TIE_BREAK = 1e-6
 
 
 class Validator:
-    def __init__(self, config: ValidationConfig, trainer: Trainer, bundle: Bundle, store: Store) -> None:
+    def __init__(
+        self, config: ValidationConfig, trainer: Trainer, bundle: Bundle, store: Store, trained_tokens: float
+    ) -> None:
         self._config = config
         self._trainer = trainer
         self._runtime = TorchRuntime(bundle)
-        max_tokens = token_limit(config.max_tokens, count_parameters(bundle.model), _AUTO_BUDGET)
+        parameters, clock = count_parameters(bundle.model), trainer.clock
+        share = _SHARE_OF_TOKENS * clock.interval(config.every) / max(1, clock.total)
+        max_tokens = token_limit(
+            config.max_tokens, parameters, min(_AUTO_BUDGET, parameters * share * trained_tokens)
+        )
         context = config.context or bundle.context
         self._scorer = Scorer(store, bundle.tokenizer, context, max_tokens, config.batch_size)
         self._sample = ""

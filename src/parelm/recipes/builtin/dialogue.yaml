@@ -14,10 +14,17 @@ stages:
     steps: 3000
     batch_size: 16
     validation: {every: 20%, max_tokens: 40000}
-  - name: episodes
-    meta: {kind: first_order_maml, tasks: 2, batches: 2, inner: {kind: adam, lr: 1e-3}, adaptation_steps: 60}
-    steps: 200
+  - name: choosing  # A model must know the language before it can learn much from one bit a reply.
+    objective: {kind: reply, language_weight: 1, choice_weight: 3}
+    steps: 2000
     batch_size: 16
-    optimizer: {kind: adamw, lr: 3e-4}
-    validation: {every: 50%, max_tokens: 40000, keep_best: false}
+    optimizer: {kind: muon, lr: 3e-3}
+    validation: {every: 20%, max_tokens: 80000, keep_best: false}
+  - name: episodes
+    objective: {kind: reply, language_weight: 1, choice_weight: 1}
+    meta: {kind: first_order_maml, tasks: 2, batches: 2, inner: {kind: adam, lr: 3e-4}, adaptation_steps: 100}
+    steps: 100
+    batch_size: 16
+    optimizer: {kind: adamw, lr: 1e-4}
+    validation: {every: 50%, max_tokens: 80000, keep_best: false}
 report: {max_tokens: 100000}

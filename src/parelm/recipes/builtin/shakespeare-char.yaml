@@ -1,11 +1,11 @@
-# A character model of 0.8M parameters, the size of nanoGPT's CPU example.
+# A character model in seconds. For so short a run, a small one gets further.
 data:
   tokenizer: {kind: char}
   context: 64
   hold_out: 10%
 stages:
   - name: lm
-    model: {kind: transformer, layers: 4, width: 128, heads: 4, ffn_width: 320}
-    steps: 1000
-    batch_size: 12
+    model: {kind: transformer, layers: 2, width: 64, heads: 2, ffn_width: 192, tie: false}
+    steps: 380
+    batch_size: 16
 report: {max_tokens: all}
