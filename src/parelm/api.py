@@ -125,11 +125,16 @@ def prepare(
     model: StrPath | None = None,
     workers: int | None = None,
     shard_size: int | str = "100MB",
+    label_field: str | None = None,
 ) -> Prepared:
     """Tokenize data as `recipe` would, into a folder of shards that `train` and `evaluate` take as data."""
     options = parse(_Preparing, {"workers": workers, "shard_size": shard_size}, "options")
     loaded = _recipe(
-        recipe, overrides, model, _text_paths(data, valid, test), {"data.text_field": text_field}
+        recipe,
+        overrides,
+        model,
+        _text_paths(data, valid, test),
+        {"data.text_field": text_field, "data.label_field": label_field},
     )
     return prepare_shards(loaded, Path(out).expanduser(), options.workers, options.shard_size)
 

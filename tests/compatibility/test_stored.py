@@ -1,6 +1,7 @@
 """Files that earlier releases wrote still open, and give the results that they gave then."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 import parelm
+from parelm.cli.run_table import print_report
+from parelm.report.measuring import REPORT_FORMAT
 
 RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
 every_release = pytest.mark.parametrize("stored", RELEASES, ids=lambda folder: folder.name)
@@ -49,23 +52,39 @@ def test_an_unfinished_run_resumes_from_its_checkpoint_token_stores_and_teacher_
     assert report["stages"][-1]["valid"]["loss"] == pytest.approx(expected(stored)["resumed_loss"], rel=2e-3)
 
 
-HEADERS = {
-    "config.json": lambda stored: parelm.load(stored / "parser"),
-    "run.json": None,
-    "manifest.json": None,
-    "examples.json": None,
-    "prepared.json": lambda stored: parelm.evaluate(stored / "parser", stored / "shards"),
-}
-
-
-@pytest.mark.parametrize("name", HEADERS)
-def test_a_newer_version_of_each_format_is_refused_by_name(name, tmp_path):
-    stored = shutil.copytree(RELEASES[2], tmp_path / "stored")
-    for path in stored.rglob(name):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    with pytest.raises(parelm.UserError, match=rf"{name} has parelm-\w+ format 99.*Upgrade parelm"):
-        (HEADERS[name] or resumed)(stored)
-
-
 def resumed(stored):
     return parelm.train(stored / "run/recipe.yaml", data=data_for(stored, "run"), out=stored / "run")
+
+
+def newer(content):
+    """Of the same length, so that a binary file stays whole."""
+    return re.sub(rb'(format_version\\?": ?)\d', rb"\g<1>9", content)
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "use"),
+    [
+        *((0, name, resumed) for name in ("run.json", "manifest.json", "tokens.json", "teacher.json")),
+        (
+            0,
+            "module.safetensors",
+            lambda stored: parelm.load_weights(nn.Identity(), stored / "module.safetensors"),
+        ),
+        (2, "examples.json", resumed),
+        (2, "config.json", lambda stored: parelm.load(stored / "parser")),
+        (2, "prepared.json", lambda stored: parelm.evaluate(stored / "parser", stored / "shards")),
+        (2, "parser.onnx", lambda stored: parelm.evaluate(stored / "parser.onnx", stored / "shards")),
+        (2, "report.json", lambda stored: REPORT_FORMAT.read(stored / "report.json")),
+    ],
+)
+def test_a_newer_version_of_each_format_is_refused_by_name(release, name, use, tmp_path):
+    stored = shutil.copytree(RELEASES[release], tmp_path / "stored")
+    for path in stored.rglob(name):
+        path.write_bytes(newer(path.read_bytes()))
+    with pytest.raises(parelm.UserError, match=rf"{name} has parelm-[\w-]+ format 9.*Upgrade parelm"):
+        use(stored)
+
+
+def test_a_stored_report_is_printed(capsys):
+    print_report(REPORT_FORMAT.read(RELEASES[2] / "report.json"), "run")
+    assert "Scored on 2 valid examples." in capsys.readouterr().out

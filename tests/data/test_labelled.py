@@ -47,6 +47,7 @@ def test_spans_are_those_that_seqeval_finds(tags):
     [
         "#tag\tO\nNew\tB-LOC\nYork\tI-LOC\n\t\nHi\tO",
         "-DOCSTART- -X- O O\n\n#tag NN B-NP O\nNew NN I-NP I-LOC\nYork  NN I-NP I-LOC\n \n\nHi UH O O\n",
+        "# newdoc\n0 #tag O\n1-2 NewYork _\n1 New B-LOC\n2 York E-LOC\n\n0 Hi O\n",
         "# id = 1\n1\t#tag\tO\t-\n2\tNew\tB-LOC\t-\n3\tYork\tL-LOC\t-\n\n1\tHi\tO\t-\n",
     ],
 )
@@ -109,6 +110,15 @@ def test_the_text_and_the_label_are_found_or_named(name, content, reading, tmp_p
         ("trees", "a.conllu", TREE + TREE, "line 9 is word 1, where 4 is due"),
         ("trees", "a.conllu", "A title\n" + TREE, "line 1 is not CoNLL-U"),
         ("classes", "a.csv", "a,b,c\n1,2,3\n", "line 2: cannot tell which"),
+        ("classes", "a.csv", "id,text\n1,hello\n", "line 2: cannot tell which"),
+        (
+            "classes",
+            "a.jsonl",
+            '{"text": "a", "label": 1}\n{"text": "b", "n": 7}',
+            "line 2 has no field 'label'",
+        ),
+        ("classes", "a.jsonl", '{"text": "a", "label": NaN}', "line 1 has the label"),
+        ("roles", "a.bio", "I (A0*)\ngo (V*)\n", "roles and no predicate"),
         ("classes", "a.csv", "text,label\nhello,\n", "line 2 has the label"),
         ("classes", "a.jsonl", '{"text": "a", "label": ["x", "y"]}', "line 1 has the label"),
         ("dialogues", "a.jsonl", '{"turns": ["a", 3]}', "line 1, turn 1"),

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -18,6 +19,7 @@ from parelm.data.documents import read_pieces
 from parelm.data.reading import Reading
 from parelm.data.records import read_records
 from parelm.data.rows import read_rows
+from parelm.data.splits import find_splits
 
 from support import labelled
 
@@ -189,3 +191,43 @@ def test_damaged_yaml_is_read_or_refused_by_name(changes, tag):
     except UserError as error:
         message = str(error)
     assert message.startswith("recipe")
+
+
+@pytest.mark.parametrize("title", ["Export,2024\n", "Sentiment\n", "Text,\n"])
+def test_a_title_that_looks_like_a_row_or_a_header_is_still_a_title(title, tmp_path):
+    assert records(tmp_path / "a.csv", f"{title}text,label\nHi,a\n".encode(), "classes")[0][0][:2] == (
+        ["Hi"],
+        ["a"],
+    )
+    assert [piece.text for piece in read_pieces([tmp_path / "a.csv"])] == ["Hi"]
+
+
+def test_a_known_name_between_commas_makes_no_header_of_a_pair(tmp_path):
+    for pairs in (
+        [("x, please", "bitte x"), ("Well, no", "Nein")],
+        [("Hello", "Hallo"), ("x, y and z", "x und y")],
+    ):
+        assert records(tmp_path / "a.tsv", "\n".join(map("\t".join, pairs)).encode(), "pairs") == pairs
+
+
+def test_a_capital_accent_before_a_quote_is_still_windows_1252(tmp_path):
+    assert (
+        records(tmp_path / "a.txt", "She said “CAFÉ” twice.".encode("cp1252"), "lines")[0][0]
+        == "She said “CAFÉ” twice."
+    )
+
+
+@pytest.mark.parametrize(
+    "method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+)
+@given(changes=damages)
+def test_a_damaged_zip_is_read_or_refused_by_name(method, changes, tmp_path_factory):
+    content, path, message = io.BytesIO(), tmp_path_factory.mktemp("zip") / "a.zip", "a.zip"
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("a.txt"), SAMPLES["tags.conll"], method)
+    path.write_bytes(damaged(content.getvalue(), changes))
+    try:
+        find_splits(str(path))
+    except UserError as error:
+        message = str(error)
+    assert "a.zip" in message

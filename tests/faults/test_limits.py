@@ -1,17 +1,23 @@
 """Hostile files are refused quickly, in a process that may hold little memory, and no file can run code."""
 
+import bz2
 import gzip
 import json
+import lzma
 import pickle
 import subprocess
 import sys
 import zipfile
 
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 
 import parelm
 from parelm.core.errors import UserError
+from parelm.data.decoding import zstd
+from parelm.data.splits import find_splits
 from parelm.recipes import memory
 from parelm.recipes.loading import load_recipe
 
@@ -47,6 +53,8 @@ def test_bombs_are_refused_under_a_memory_cap(tmp_path):
         "deep.yaml": (b"[" * 1000, "50 levels"),
         "long.yaml.gz": (megabyte * 1000, "over 1 MiB"),
     }
+    for suffix, compress in ((".bz2", bz2.compress), (".xz", lzma.compress), (".zst", zstd.compress)):
+        files[f"line.csv{suffix}"] = compress(b"word " * 200_000) * 1000, "line 1 is over 64 MiB"
     for name, (content, _) in files.items():
         (tmp_path / name).write_bytes(content)
     with (
@@ -63,6 +71,13 @@ def test_bombs_are_refused_under_a_memory_cap(tmp_path):
     for line, (name, (_, message)) in zip(lines, files.items(), strict=True):
         assert name in line
         assert message in line
+
+
+def test_a_parquet_file_whose_dictionary_stands_for_gigabytes_is_refused(tmp_path):
+    repeats = pyarrow.DictionaryArray.from_arrays([0] * 10_000, ["word " * 80_000])
+    parquet.write_table(pyarrow.table({"text": repeats}), tmp_path / "a.parquet", store_schema=False)
+    with pytest.raises(UserError, match="over 500 times its size"):
+        find_splits(str(tmp_path / "a.parquet"))
 
 
 class Touch:

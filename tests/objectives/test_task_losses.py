@@ -188,22 +188,21 @@ def test_each_side_has_gradients_of_its_own_and_the_models_step_confuses_the_dis
 
 
 def meta_step(model, batch, rule, adversary=None):
-    config = MetaConfig(kind=rule, inner={"kind": "sgd", "lr": 0.1})
+    config = MetaConfig(kind=rule, inner={"kind": "sgd", "lr": 0.1}, adversary=adversary)
     adapter = Adapter(config.inner, model, Parsing(), Precision("fp32", training.CPU))
     batches = [replace(batch.part(index, 4), task_name="ab"[index // 2]) for index in range(4)]
     model.zero_grad()
     torch.manual_seed(0)
-    return MetaLearning(config, adapter, Method(), Parallel(model), list(model.parameters()), adversary)(
-        batches
-    ), batches
+    return MetaLearning(config, adapter, Method(), Parallel(model), "ab", Clock(10))(batches), batches
 
 
 @pytest.mark.parametrize("rule", ["maml", "first_order_maml", "reptile", "multitask"])
 def test_the_adversarys_gradient_is_added_to_each_rules_once(rule, tmp_path):
     bundle, batch = labelled.untrained("trees", tmp_path, "bilstm", NARROW)
     model = bundle.model
+    values, batches = meta_step(model, batch, rule, {"weight": 3})
+    torch.manual_seed(0)
     adversary = Adversary(AdversaryConfig(weight=3), model, "ab", Clock(10))
-    values, batches = meta_step(model, batch, rule, adversary)
     together = training.gradients(model)
     meta_step(model, batch, rule)
     for each in batches[::2]:

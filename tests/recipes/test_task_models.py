@@ -311,3 +311,42 @@ def test_what_cannot_work_is_refused_before_training(changes, message, tmp_path)
 def test_predict_refuses_a_language_model(trained, text):
     with pytest.raises(UserError, match="no labels to predict"):
         parelm.predict(trained, text)
+
+
+def test_a_classifier_keeps_to_the_field_that_it_was_trained_on(tmp_path):
+    rows = [
+        {"text": f"{a[-1]} {verb}", "length": len(verb), "category": a[-1]}
+        for a, verb, _ in labelled.clauses(60)
+    ]
+    (path := tmp_path / "a.jsonl").write_text(
+        "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8"
+    )
+    run = parelm.train(
+        labelled.recipe("classes", steps=40), data=path, label_field="length", out=tmp_path / "run"
+    )
+    assert parelm.evaluate(run, path).accuracy == 1
+    assert predicted(run, path) == path.read_text("utf-8")
+    adapted = parelm.adapt(run, ["steps=1", "report.speed=false"], data=path, out=tmp_path / "adapted")
+    assert parelm.load(adapted).model.config.labels == ["4", "7"]
+    with pytest.raises(UserError, match="none of the model's"):
+        parelm.evaluate(run, path, label_field="category")
+    with pytest.raises(UserError, match="which the model lacks"):
+        parelm.shrink(run, data=path, label_field="category", size="1MB", out=tmp_path / "small")
+
+
+def test_several_tables_make_one_and_a_row_without_text_stays(runs, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text("n,text,n\n1,Zoë sees bread,2\n3,,4\n", "utf-8")
+    assert predicted(runs("classes"), tmp_path) == "n,text,n,label\n" + "1,Zoë sees bread,2,sees\n3,,4,\n" * 2
+    (tmp_path / "c.csv").write_text("text\nHello\n")
+    with pytest.raises(UserError, match="other columns"):
+        predicted(runs("classes"), tmp_path)
+
+
+def test_running_text_and_shards_of_it_are_refused_by_a_tagger(runs, text, tmp_path):
+    (tmp_path / "a.txt").write_text("The cat sees\nZoë carries bread\n", "utf-8")
+    with pytest.raises(UserError, match="looks like running text"):
+        predicted(runs("tags"), tmp_path / "a.txt")
+    shards = parelm.prepare(tiny.recipe(), data=text, out=tmp_path / "shards")
+    with pytest.raises(UserError, match="not prepared for a tagger"):
+        parelm.train(labelled.recipe("tags"), data=shards, out=tmp_path / "run")

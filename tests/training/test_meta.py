@@ -31,7 +31,7 @@ def step(model, objective, batches, **settings):
     config = MetaConfig(**settings)
     adapter = Adapter(config.inner, model, objective, Precision("fp32", training.CPU))
     model.zero_grad()
-    return MetaLearning(config, adapter, Method(), Parallel(model), list(model.parameters()))(batches)
+    return MetaLearning(config, adapter, Method(), Parallel(model), (), Clock(1))(batches)
 
 
 def episodes(tasks, batches):

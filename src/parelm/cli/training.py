@@ -176,6 +176,7 @@ def prepare(
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
+    label_field: LabelField = None,
     workers: Annotated[int | None, typer.Option(help="Threads that tokenize. By default one a core.")] = None,
     shard_size: Annotated[str, typer.Option(help="The most in one file.")] = "100MB",
     as_json: Json = False,
@@ -192,6 +193,7 @@ def prepare(
         valid=valid,
         test=test,
         text_field=text_field,
+        label_field=label_field,
     )
     if as_json:
         print_json(

@@ -77,6 +77,14 @@ class Method:
         """Surrounds validation."""
         yield
 
+    @property
+    def replaces_weights(self) -> bool:
+        """Whether `evaluating` and `finalize` put other weights in place, such as an average."""
+        return False
+
+    def reimpose(self) -> None:
+        """In validation, once an earlier method has replaced the weights: make those obey its constraint too."""
+
     def finalize(self) -> None:
         """Reach the goal at once if the schedule has not, leave ordinary modules, and record the result."""
 
@@ -111,6 +119,10 @@ class MethodConfig(PartConfig):
     def works_sharded(self) -> bool:
         """Whether it can work under FSDP, where each parameter is a DTensor."""
         return False
+
+    def works_in_episodes(self) -> bool:
+        """Whether it can work under meta-learning, which has no ordinary forward pass to observe."""
+        return True
 
     def expand(self) -> list["MethodConfig"]:
         """The methods that this entry stands for. A recipe holds those, and so no longer needs its file."""

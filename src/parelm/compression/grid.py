@@ -50,8 +50,7 @@ class HoldGrid(Method):
             self._unrounded[weight.name].copy_(weight.parameter.detach())
             self._round(weight)
 
-    def round_in_place(self) -> None:
-        """For weights that are only visiting, such as an average."""
+    def reimpose(self) -> None:
         for weight in self._weights:
             self._round(weight)
 

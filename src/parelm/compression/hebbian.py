@@ -39,6 +39,9 @@ class HebbianConfig(MethodConfig):
     limit: PositiveInt = 500  # T. A word seen this often is left to the optimizer.
     table: str | None = None  # The output matrix, in a module that is not one of parelm's language models.
 
+    def works_in_episodes(self) -> bool:
+        return False
+
     def tables(self, model: nn.Module) -> list[OutputTable]:
         if self.table is not None:
             name = select(

@@ -67,6 +67,9 @@ class HoldMasks(Method):
         for name, mask in self._masks.items():
             apply_mask(self._parameters[name], mask)
 
+    def reimpose(self) -> None:
+        self.after_step()
+
     def finalize(self) -> None:
         self.after_step()
 

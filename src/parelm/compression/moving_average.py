@@ -34,6 +34,10 @@ class MovingAverage(Method):
         self._updates = 0
         self._averages: dict[str, Tensor] = {}
 
+    @property
+    def replaces_weights(self) -> bool:
+        return bool(self._averages)
+
     def _pairs(self) -> list[tuple[nn.Parameter, Tensor]]:
         return [(self._model.get_parameter(name), average) for name, average in self._averages.items()]
 
@@ -59,11 +63,6 @@ class MovingAverage(Method):
         finally:
             for parameter, values in raw:
                 assign(parameter, values)
-
-    @property
-    def swapped(self) -> bool:
-        """Whether `evaluating` puts other weights in place."""
-        return bool(self._averages)
 
     def finalize(self) -> None:
         for parameter, average in self._pairs():

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
 from parelm.compression.grid import HoldGrid
 from parelm.compression.masks import HoldMasks
-from parelm.compression.moving_average import MovingAverage
 from parelm.core.clock import Clock, Span
 from parelm.core.errors import UserError
 from parelm.models.record import record_of
@@ -95,9 +94,8 @@ class MethodStack(Method):
         taken: set[str] = set()
         for config in configs:
             if config.phase == Phase.QUANTIZE:
-                method = self._add(config.kind, config.build(model, setting))
-                names = set(method.formats) if isinstance(method, HoldGrid) else set()
-                taken |= names
+                taken |= config.formats(model).keys()
+                self._add(config.kind, config.build(model, setting))
         held = {name: each for name, each in record_of(model).quantized.items() if name not in taken}
         formats, scales = (
             {name: getattr(each, part) for name, each in held.items()} for part in ("format", "scales")
@@ -151,11 +149,9 @@ class MethodStack(Method):
         with ExitStack() as stack:
             for method in self._methods.values():
                 stack.enter_context(method.evaluating())
-                if swapped and isinstance(method, HoldMasks):  # An average would revive pruned weights.
-                    method.after_step()
-                elif swapped and isinstance(method, HoldGrid):
-                    method.round_in_place()
-                swapped |= isinstance(method, MovingAverage) and method.swapped
+                if swapped:
+                    method.reimpose()
+                swapped |= method.replaces_weights
             yield
 
     def finalize(self) -> None:
@@ -168,7 +164,7 @@ class MethodStack(Method):
             )
         self.before_step()  # Earlier methods finish on the unrounded weights.
         # An average comes first, as it overwrites every weight.
-        for method in sorted(self._methods.values(), key=lambda each: not isinstance(each, MovingAverage)):
+        for method in sorted(self._methods.values(), key=lambda each: not each.replaces_weights):
             method.finalize()
 
     @property

@@ -22,26 +22,30 @@ class _Loader(yaml.SafeLoader):
             if count + len(waiting) > _MOST_VALUES or depth > _MOST_DEPTH:
                 problem = f"with its aliases it has over {_MOST_VALUES:,} values or {_MOST_DEPTH} levels"
                 raise yaml.YAMLError(problem)
+            if isinstance(current, yaml.MappingNode):
+                _refuse_repeated_keys(current)
             if not isinstance(current, yaml.ScalarNode):
                 pairs = current.value if isinstance(current, yaml.MappingNode) else [current.value]
                 waiting += [(child, depth + 1) for pair in pairs for child in pair]
         return super().construct_document(node)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        # PyYAML would keep the last of two equal keys without a word.
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+
+def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
+    """PyYAML would keep the last of two without a word."""
+    seen = set()
+    for key, _ in node.value:
+        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                )
+            seen.add(key.value)
 
 
 def _construct_integer(loader: _Loader, node: yaml.ScalarNode) -> int | str:
-    """YAML 1.1 reads 2:4 as a number in base 60."""
+    """YAML 1.1 reads 2:4 as a number in base 60, and 010 as 8."""
+    if node.value.isdecimal():
+        return int(node.value)
     return node.value if ":" in node.value else loader.construct_yaml_int(node)
 
 
@@ -71,7 +75,7 @@ def parse_yaml(blocks: str | Iterable[str], source: str) -> Any:
         yaml.YAMLError,
         ValueError,
         TypeError,
-        KeyError,
+        LookupError,
         AttributeError,
     ) as error:  # The last from wrong tags.
         raise UserError(f"{source} is not valid YAML: {error}. Correct it.") from None

@@ -1,5 +1,6 @@
 """Labelled examples, and the scheme by which a task model reads them. The scheme is kept with the tokenizer."""
 
+import logging
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,8 @@ from parelm.core.config import Config
 from parelm.core.errors import UserError
 from parelm.data.batch import Annotation
 from parelm.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _SETTING = "annotation"
 
@@ -60,6 +63,7 @@ class Scheme(Config):
     turns: int | None = None
     speaker: Literal["user", "system", "both"] = "both"
     candidates: int = 2
+    fields: dict[str, str] = Field(default_factory=dict)  # A classifier's `text_field` and `label_field`.
 
     @property
     def segments(self) -> int:
@@ -90,6 +94,7 @@ def with_scheme(
     inputs: InputsConfig,
     labels: Collection[str],
     inherited: Scheme | None = None,
+    fields: dict[str, str] | None = None,
 ) -> Tokenizer:
     """New labels follow those of a trained model. Classes with none in common are another task, and replace them."""
     chosen = inputs.model_dump(exclude_none=True)
@@ -101,12 +106,15 @@ def with_scheme(
     scheme = inherited or Scheme(layout=layout)
     if chosen.get("words", scheme.words) != scheme.words and inherited is not None:
         raise UserError(f"The model was trained to read {scheme.words}. Drop data.inputs.words.")
-    known = [] if layout == "classes" and set(labels).isdisjoint(scheme.labels) else scheme.labels
+    known = scheme.labels
+    if layout == "classes" and known and len(labels) > 1 and set(labels).isdisjoint(known):
+        log.warning("The model knows none of these classes, so they replace its %d", len(known))
+        known = []
     found = {*labels, *(_RELATIONS.split() if layout == "trees" else ())}
     if layout in ("tags", "roles"):
         found.add("O")
     listed = [] if layout == "dialogues" else [*known, *sorted(found - set(known))]
     if len(listed) == 1:
         raise UserError(f"Every label in the training data is '{listed[0]}'. Give examples of another.")
-    settings = scheme.model_dump() | chosen | {"labels": listed}
+    settings = scheme.model_dump() | chosen | {"labels": listed, "fields": fields or {}}
     return Tokenizer(tokenizer.backend, tokenizer.settings | {_SETTING: settings})

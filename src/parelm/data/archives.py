@@ -2,14 +2,17 @@
 
 import atexit
 import functools
+import lzma
 import shutil
 import tempfile
 import zipfile
 import zlib
+from collections import Counter
 from pathlib import Path
 
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
+from parelm.data.fields import SPLIT_WORDS
 from parelm.data.limits import check_expansion
 
 _MOST_MEMBERS = 1_000_000
@@ -21,7 +24,11 @@ def data_root(data: str) -> Path:
     if path.suffix.lower() == ".zip" and path.is_file():
         path = _unpacked(path.resolve(), path.stat().st_mtime_ns)
         entries = list(path.iterdir())
-        path = entries[0] if len(entries) == 1 and entries[0].is_dir() else path
+        path = (
+            entries[0]
+            if len(entries) == 1 and entries[0].is_dir() and entries[0].name.lower() not in SPLIT_WORDS
+            else path
+        )
     is_metalwoz = (path / "dialogues").is_dir() and (path / "tasks.txt").is_file()
     return path / "dialogues" if is_metalwoz else path
 
@@ -37,7 +44,15 @@ def _unpacked(path: Path, _changed: int) -> Path:
             members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
             _check(path, members, folder)
             archive.extractall(folder, members)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        OSError,
+        EOFError,
+        RuntimeError,
+        ValueError,
+    ) as error:
         raise UserError(f"Cannot unpack {path}: {error}. Copy it again, or unpack it yourself.") from None
     return folder
 
@@ -46,6 +61,9 @@ def _check(path: Path, members: list[zipfile.ZipInfo], folder: Path) -> None:
     """zipfile stops at the size that a member declares, and writes a link as a plain file."""
     if len(members) > _MOST_MEMBERS:
         raise UserError(f"{path} holds over {_MOST_MEMBERS:,} files. Unpack it yourself, if you trust it.")
+    for name, count in Counter(member.filename for member in members if not member.is_dir()).most_common(1):
+        if count > 1:
+            raise UserError(f"{path} holds '{name}' twice. Make the zip again.")
     for member in members:
         if not (folder / member.filename.replace("\\", "/")).resolve().is_relative_to(folder):
             raise UserError(f"{path} holds '{member.filename}', which lies outside it. Make the zip again.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from parelm.core.errors import UserError
+from parelm.data.bio import is_tag
 from parelm.data.decoding import content_suffix, read_lines
 
 CONLLU_COLUMNS = 10
@@ -94,12 +95,22 @@ def read_sentences(path: Path) -> Iterator[Sentence]:
 
 def _line(sentence: Sentence, number: int, text: str) -> Line:
     # Outside CoNLL-U a word may begin with #, as a hashtag does.
-    is_comment = text.startswith("#") and (sentence.is_conllu or (" = " in text and "\t" not in text))
+    opens = text.startswith("# ") and not sentence.words and not is_tag(text.split()[-1])
+    is_comment = text.startswith("#") and (
+        sentence.is_conllu or ("\t" not in text and (opens or " = " in text))
+    )
     if is_comment or text.startswith("-DOCSTART-"):
         return Line(number, [text], "", False)
     cells, separator = _split(text)
     if not sentence.is_conllu:
-        return Line(number, cells, separator, True)
+        # A range or an empty node has no tag, as a word such as 3.5 has.
+        span = (
+            len(cells) > 2
+            and _CONLLU_ID.fullmatch(cells[0])
+            and not cells[0].isdecimal()
+            and not is_tag(cells[-1])
+        )
+        return Line(number, cells, separator, not span)
     if len(cells) < CONLLU_COLUMNS or not _CONLLU_ID.fullmatch(cells[0]):
         raise UserError(
             f"{sentence.path}, line {number} is not CoNLL-U, which has a word's number and nine more fields, "

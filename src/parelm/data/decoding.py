@@ -40,10 +40,14 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def content_suffix(path: Path) -> str:
-    """The extension that names the content: `.jsonl` for `a.JSONL.gz`."""
+def content_name(path: Path) -> str:
+    """`a.jsonl` for `a.JSONL.gz`."""
     name = Path(path.name.lower())
-    return (Path(name.stem) if name.suffix in _DECOMPRESSORS else name).suffix
+    return name.stem if name.suffix in _DECOMPRESSORS else name.name
+
+
+def content_suffix(path: Path) -> str:
+    return Path(content_name(path)).suffix
 
 
 @contextmanager
@@ -134,7 +138,10 @@ def _unmarked_utf16(block: bytes) -> str | None:
 
 def _is_mostly_utf8(block: bytes) -> bool:
     """Then it is UTF-8 with a damaged byte, and any other encoding would garble the rest."""
-    text = block.decode(errors="replace")
+    # In Windows-1252 a capital or ß before a closing quote or a dash happens to be valid too.
+    text = re.sub(rb"(?<=[A-Za-z])[\xc9\xd3\xdc\xdf][\x85\x91-\x94\x96\x97\xab\xbb]", b"", block).decode(
+        errors="replace"
+    )
     invalid = text.count("\N{REPLACEMENT CHARACTER}")
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
     return valid > 0 and valid >= invalid

@@ -10,6 +10,7 @@ from parelm.data.fields import CHATS, turns_in, value_of
 from parelm.data.rows import read_rows
 
 _USERS = ("user", "human", "customer")
+_SYSTEMS = ("system", "assistant", "bot", "agent")
 
 
 def read_dialogues(path: Path) -> Iterator[Dialogue]:
@@ -20,8 +21,11 @@ def read_dialogues(path: Path) -> Iterator[Dialogue]:
         if not isinstance(turns, list) or not turns:
             raise UserError(f'{place} has no turns. Give each dialogue as {{"turns": ["Hello", ...]}}.')
         who, texts = zip(*turns_in(turns, place), strict=True)
+        named = list(dict.fromkeys(each for each in who if each is not None))
+        is_plain = not named or any(each.lower() in (*_USERS, *_SYSTEMS) for each in named)
+        users = _USERS if is_plain else (named[0].lower(),)  # Between two people, the one who begins.
         speakers = tuple(
-            at % 2 if each is None else int(each.lower() in _USERS) for at, each in enumerate(who)
+            at % 2 if each is None else int(each.lower() in users) for at, each in enumerate(who)
         )
         known_as = value_of(content, ("id", "dialogue_id"))
         domain = value_of(content, ("domain",)) or name

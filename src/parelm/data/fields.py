@@ -1,4 +1,4 @@
-"""Finds the field or column that holds a text, a label, a source or a target."""
+"""The names by which people know their fields, columns and splits."""
 
 import json
 import re
@@ -13,6 +13,13 @@ LABELS = ("label", "category", "class", "intent", "target", "sentiment", "topic"
 SOURCES = ("x", "source", "src", "input", "input_ids")
 TARGETS = ("y", "target", "tgt", "output", "labels")
 CHATS = ("messages", "conversations")
+IDS = ("id", "index", "idx", "")
+KNOWN_NAMES = frozenset({*SHORT_TEXTS, *LABELS, *SOURCES, *TARGETS, "id"})
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
+    "test": "test",
+}
 
 
 def plain(name: str) -> str:
@@ -60,6 +67,10 @@ def turns_in(messages: list[Any], place: str) -> list[tuple[str | None, str]]:
         )
         where = f"{place}, turn {number}"
         parts = [value_of(part, ("text",)) for part in text] if isinstance(text, list) else [text]
+        if None in parts:
+            raise UserError(
+                f"{where} has no text, as a tool call or an image has none. Remove it, or give it 'content'."
+            )
         said = "".join(checked_text(part, where, "the key 'content'") for part in parts).strip()
         found.append((None if speaker is None else str(speaker), said))
     return found

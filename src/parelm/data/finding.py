@@ -8,7 +8,8 @@ from pathlib import Path
 
 from parelm.core.errors import UserError
 from parelm.data.archives import data_root
-from parelm.data.decoding import content_suffix
+from parelm.data.decoding import content_name, content_suffix
+from parelm.data.fields import SPLIT_WORDS
 from parelm.data.reading import Reading
 from parelm.data.rows import ROW_SUFFIXES
 
@@ -27,11 +28,7 @@ _SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNOREC
 _BESIDE_SHARDS = re.compile(r"md(-\d+)?\.yml|vocabs\.json|.*\.index")
 _HEADERS = ("run.json", "prepared.json")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
-    "test": "test",
-}
+_ONLY_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)  # Not even worth a warning.
 
 
 def list_files(data: str, reading: Reading | None = None) -> list[Path]:
@@ -63,38 +60,53 @@ def _outside_runs(files: list[Path]) -> list[Path]:
     return [file for file in files if runs.isdisjoint(file.parents)]
 
 
+def _is_shard(file: Path) -> bool:
+    return _SHARD.fullmatch(file.name) is not None
+
+
+def _is_json(file: Path) -> bool:
+    return content_suffix(file) == ".json"
+
+
 def _data_files_in(folder: Path, reading: Reading) -> list[Path]:
     def is_visible(file: Path) -> bool:
         return file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
 
     files = _outside_runs(sorted(filter(is_visible, folder.rglob("*"))))
-    reader, files = reading.reader, [file for file in files if not _PAPERWORK.match(file.name)]
+    reader, others = reading.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
+    files = [file for file in files if not _PAPERWORK.match(file.name)]
     choices = _PREFERRED.get(reading.layout, [_DATA_SUFFIXES]) if reader is None else [reader.suffixes]
     matching = ([file for file in files if not kinds or content_suffix(file) in kinds] for kinds in choices)
     found: list[Path] = next(filter(None, matching), [])
     surely_shards = any(file.name == "md.yml" or content_suffix(file) == ".tfrecord" for file in files)
     if (surely_shards or not found) and reader is None:
         files = [file for file in files if not _BESIDE_SHARDS.fullmatch(file.name)]
-        found = [file for file in files if _SHARD.fullmatch(file.name)] or found
-        found = found or [file for file in files if content_suffix(file) == ".json"]
+        others = [file for file in others if not _BESIDE_SHARDS.fullmatch(file.name)]
+        shards, plain = ([file for file in files if wanted(file)] for wanted in (_is_shard, _is_json))
+        found = (
+            (shards or found)
+            if surely_shards or not any(map(names_a_split, set(plain) - set(shards)))
+            else []
+        )
+        found = found or plain
     if not found:
         raise UserError(
             f"{folder} holds no file that ends in {', '.join(itertools.chain(*choices))}, and no shards. "
             f"To read other files as text, give a glob such as '{folder}/**/*.py'."
         )
-    if skipped := sorted(set(files) - set(found)):
+    if skipped := sorted(set(others) - set(found)):
         log.warning("Not reading %d file(s) in %s, such as %s", len(skipped), folder, skipped[0].name)
     return found
 
 
 def _words_of(file: Path) -> tuple[str, ...]:
     """The name without its extension and its shard numbers."""
-    stem = re.sub(r"\.[a-z]+(\.(gz|bz2|xz|zst))?$", "", file.name.lower())
+    stem = re.sub(r"\.[a-z]+$", "", content_name(file))
     return tuple(re.findall(r"[^\W\d_]+", re.sub(r"\d+-of-\d+", "", stem)))
 
 
 def names_a_split(path: Path) -> bool:
-    return any(word in _SPLIT_WORDS for word in _words_of(path)[-1:])
+    return any(word in SPLIT_WORDS for word in _words_of(path)[-1:])
 
 
 def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> str:
@@ -102,15 +114,15 @@ def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> 
     folders = file.relative_to(root).parts[:-1] if file.is_relative_to(root) else ()
     words = _words_of(file)
     for word in (*map(str.lower, folders), *words[-1:]):
-        if word in _SPLIT_WORDS:
-            return _SPLIT_WORDS[word]
+        if word in SPLIT_WORDS:
+            return SPLIT_WORDS[word]
     for at, word in enumerate(words):
-        if word in _SPLIT_WORDS:
+        if word in SPLIT_WORDS:
             if any(
-                (*words[:at], other, *words[at + 1 :]) in all_names for other in _SPLIT_WORDS if other != word
+                (*words[:at], other, *words[at + 1 :]) in all_names for other in SPLIT_WORDS if other != word
             ):
-                return _SPLIT_WORDS[word]
-            if _SPLIT_WORDS[word] != "train":
+                return SPLIT_WORDS[word]
+            if SPLIT_WORDS[word] != "train":
                 log.warning("%s counts as training text. If it is not, name it with --valid or --test", file)
     return "train"
 

@@ -35,6 +35,8 @@ def _from_lines(path: Path) -> Iterator[tuple[str, Any]]:
             try:
                 content = json.loads(line)
             except (ValueError, RecursionError) as error:
+                if line.strip() == "{":
+                    raise _broken(place, ValueError("its object goes on over several lines")) from None
                 raise _broken(place, error) from None
             yield place, content
 

@@ -90,10 +90,15 @@ def _flattened(row: Row) -> dict[str, Any]:
 
 def _fields_of(row: Row, reading: Reading, needs_target: bool) -> tuple[Any, Any]:
     content = _flattened(row)
-    if reading.source_field is None and isinstance(chat := value_of(content, CHATS), list) and chat:
-        return "\n".join(chat_lines(chat[:-1], row.place)), turns_in(chat, row.place)[-1][1]
     source = choose_field(list(content), reading.source_field, SOURCES, row.place)
     target = choose_field(list(content), reading.target_field, TARGETS, row.place)
+    if (
+        source is None
+        and reading.target_field is None
+        and isinstance(chat := value_of(content, CHATS), list)
+        and chat
+    ):
+        return "\n".join(chat_lines(chat[:-1], row.place)), turns_in(chat, row.place)[-1][1]
     if source is None or (needs_target and target is None):
         raise UserError(
             f"{row.place}: cannot tell which of the fields {list(content)[:12]} hold the source and the "
@@ -147,14 +152,15 @@ def _columns(path: Path, reading: Reading) -> Iterator[Row]:
     named = [each for each in (reading.source_field, reading.target_field) if each]
     names = [each for each in named if not each.isdecimal()] or ([] if named else [*SOURCES, *TARGETS])
     table = open_table(path, names, tabs_first=True)
-    for place, first in itertools.islice(table.rows(), 1):
-        if (named and names) or (
-            table.is_named and all(choose_field(first, None, each, place) for each in (SOURCES, TARGETS))
-        ):
+    for place, header in itertools.islice(table.rows(), 1 if table.is_named or (named and names) else 0):
+        if named or all(choose_field(header, None, each, place) for each in (SOURCES, TARGETS)):
             yield from named_by_header(table, names)
-        elif named or len(first) == 2:
+            return
+    table = open_table(path, (), tabs_first=True)
+    for place, first in itertools.islice(table.rows(), 1):
+        if named or len(first) == 2:
             keys = [str(number + 1) for number in range(len(first))] if named else ["source", "target"]
-            rows = table._replace(title_lines=0).rows()
+            rows = table.rows()
             yield from (Row(place, dict(zip(keys, cells, strict=True))) for place, cells in rows)
         else:
             raise UserError(

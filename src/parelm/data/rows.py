@@ -16,7 +16,7 @@ from parelm.data.tfrecord import read_tfrecord
 
 KEYED_SUFFIXES = (".jsonl", ".ndjson", ".parquet", ".json", ".tfrecord")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".parquet", *TABLE_SUFFIXES)  # Those that are looked for in a folder.
-_PARQUET_ROWS_AT_ONCE = 256
+_PARQUET_ROWS_AT_ONCE = 64
 
 
 class Row(NamedTuple):
@@ -47,11 +47,10 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             table = parquet.ParquetFile(file, page_checksum_verification=True)
             groups = map(table.metadata.row_group, range(table.num_row_groups))
             check_expansion(path, sum(group.total_byte_size for group in groups))
-            rows = itertools.chain.from_iterable(
-                each.to_pylist() for each in table.iter_batches(_PARQUET_ROWS_AT_ONCE)
-            )
-            for number, content in enumerate(rows, start=1):
-                yield Row(f"{path}, row {number}", content)
+            numbers, size = itertools.count(1), 0
+            for batch in table.iter_batches(_PARQUET_ROWS_AT_ONCE):
+                check_expansion(path, size := size + batch.nbytes)  # A dictionary can stand for far more.
+                yield from (Row(f"{path}, row {next(numbers)}", content) for content in batch.to_pylist())
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}. Copy or write the file again.") from None
 

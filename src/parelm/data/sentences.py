@@ -1,16 +1,18 @@
 """What a sentence's columns mean for tagging, roles and parsing, and where predictions go in them."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.annotation import Example
 from parelm.data.batch import Annotation
 from parelm.data.bio import PREDICATE, as_bio, is_tag
 from parelm.data.conll import Sentence, read_sentences
 
+_SAMPLE_SENTENCES = 20
 _FORM, _UPOS, _HEAD, _DEPREL, _ROLESET, _FIRST_ROLE = 1, 3, 6, 7, 10, 11
 
 
@@ -20,27 +22,56 @@ class Item(NamedTuple):
     place: str
     examples: list[Example]
     written: Callable[[Sequence[Example]], str]
+    header: str = ""  # Of its table.
 
 
 def read_sentence_items(path: Path, layout: Annotation, labelled: bool) -> Iterator[Item]:
     """Unless `labelled`, the file need not have the columns that are to be predicted."""
-    readers: dict[str, Callable[[Sentence, bool], Item]] = {
-        "tags": _Tagged(),
-        "roles": _with_roles,
-        "trees": _tree,
-    }
-    for sentence in read_sentences(path):
-        yield readers[layout](sentence, labelled) if sentence.words else _as_it_is(sentence)
+    sentences = read_sentences(path)
+    opening = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
+    read, unused = _reader_of([each for each in opening if each.words], layout, labelled), []
+    for sentence in itertools.chain(opening, sentences):
+        item = read(sentence, labelled) if sentence.words else _as_it_is(sentence)
+        unused += [sentence.place()] if sentence.words and not item.examples else []
+        yield item
+    if unused and labelled:
+        warn_once(
+            f"{unused[0]} and {len(unused) - 1} more sentences have no labelled predicate, and are left out"
+        )
+
+
+def _reader_of(
+    sample: list[Sentence], layout: Annotation, labelled: bool
+) -> Callable[[Sentence, bool], Item]:
+    """The words are in the first column, unless that counts them. The tags are in the last that can hold them."""
+    if layout == "trees" or not sample:
+        return _tree
+    counted = any(
+        all(
+            each.width > 2 - (not labelled)
+            and each.column(0) == [str(start + at) for at in range(len(each.words))]
+            for each in sample
+        )
+        for start in (0, 1)
+    )
+    words, first = int(counted and any(len(each.words) > 1 for each in sample)), sample[0]
+    if layout == "roles":
+        return _propositions if first.is_conllu else functools.partial(_role_columns, words)
+    tagged = [each for each in range(words + 1, first.width) if all(map(is_tag, first.column(each)))]
+    if (
+        not (labelled or tagged or counted)
+        and first.width > 1
+        and first.words[0].separator == " "
+        and len(sample) == 1
+    ):
+        raise UserError(
+            f"{first.place()} looks like running text. Give a word to a line, and a blank line after each sentence."
+        )
+    return functools.partial(_tagged, first.width, words, max(tagged, default=first.width - labelled))
 
 
 def _as_it_is(sentence: Sentence) -> Item:
     return Item(str(sentence.path), [], lambda _: sentence.written({}))
-
-
-def _word_column(sentence: Sentence) -> int:
-    """The first, unless that numbers the words."""
-    numbered = sentence.column(0) == [str(number + 1) for number in range(len(sentence.words))]
-    return int(numbered and sentence.width > 2)
 
 
 def _tags_in(sentence: Sentence, column: int) -> list[str]:
@@ -53,36 +84,18 @@ def _tags_in(sentence: Sentence, column: int) -> list[str]:
     return as_bio(sentence.column(column))
 
 
-class _Tagged:
-    """The first sentence shows which column has the tags: the last that can."""
-
-    def __init__(self) -> None:
-        self._columns: tuple[int, int, int] | None = None
-
-    def __call__(self, sentence: Sentence, labelled: bool) -> Item:
-        width = sentence.width
-        if self._columns is None:
-            words = _word_column(sentence)
-            tagged = [each for each in range(words + 1, width) if all(map(is_tag, sentence.column(each)))]
-            self._columns = width, words, max(tagged, default=width - labelled)
-        usual, words, tags = self._columns
-        if width != usual:
-            raise UserError(
-                f"{sentence.place()} has {width} column(s), and the file began with {usual}. Correct it."
-            )
-        example = Example(
-            sentence.place(), sentence.column(words), _tags_in(sentence, tags) if labelled else ()
+def _tagged(width: int, words: int, tags: int, sentence: Sentence, labelled: bool) -> Item:
+    if sentence.width != width:
+        raise UserError(
+            f"{sentence.place()} has {sentence.width} column(s), and the file began with {width}. Correct it."
         )
-        return Item(example.place, [example], lambda found: sentence.written({tags: found[0].labels}))
+    example = Example(sentence.place(), sentence.column(words), _tags_in(sentence, tags) if labelled else ())
+    return Item(example.place, [example], lambda found: sentence.written({tags: found[0].labels}))
 
 
-def _with_roles(sentence: Sentence, labelled: bool) -> Item:
-    return (_propositions if sentence.is_conllu else _role_columns)(sentence, labelled)
-
-
-def _role_columns(sentence: Sentence, labelled: bool) -> Item:
+def _role_columns(first: int, sentence: Sentence, labelled: bool) -> Item:
     """A column of tags for each predicate, which has the tag V or a 1 in a column of 0s and 1s."""
-    first, width = _word_column(sentence), sentence.width
+    width = sentence.width
     columns = {index: sentence.column(index) for index in range(first + 1, width)}
     flags = [list(map(int, cells)) for cells in columns.values() if "1" in cells and set(cells) <= {"0", "1"}]
     tagged = [
@@ -90,21 +103,27 @@ def _role_columns(sentence: Sentence, labelled: bool) -> Item:
         for index, cells in columns.items()
         if any(cell[2:] == PREDICATE and is_tag(cell) for cell in cells)
     ]
+    if len(flags) > 1 and not tagged:
+        raise UserError(
+            f"{sentence.place()} has several columns of 0s and 1s. Tag each predicate B-V in its own roles."
+        )
     if flags and not tagged:
         places = [width - 1 if labelled or all(map(is_tag, columns[width - 1])) else width]
     else:
         places = tagged
         flags = [[int(cell[2:] == PREDICATE) for cell in columns[index]] for index in tagged]
-    if not places and any(is_tag(cell) and cell != "O" for cell in columns.get(width - 1, ())):
+    if not places and any(
+        (is_tag(cell) and cell != "O") or "*" in cell for cell in columns.get(width - 1, ())
+    ):
         raise UserError(
-            f"{sentence.place()}: the sentence has roles and no predicate. Tag it B-V, or give it a 1 in a "
+            f"{sentence.place()}: the sentence has roles and no predicate. Give BIO tags with B-V, or give it a 1 in a "
             "column of 0s."
         )
     examples = [
         Example(
             sentence.place(), sentence.column(first), _tags_in(sentence, index) if labelled else (), marks
         )
-        for index, marks in zip(places, flags, strict=False)
+        for index, marks in zip(places, flags, strict=True)
     ]
     return Item(
         sentence.place(),

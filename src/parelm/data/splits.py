@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
-from parelm.data.annotation import Dialogue, Example
+from parelm.data.annotation import Dialogue, Example, scheme_of
 from parelm.data.archives import data_root
 from parelm.data.batch import is_annotation
+from parelm.data.classes import as_trained
 from parelm.data.documents import Piece, read_pieces
 from parelm.data.finding import files_by_split, list_files
 from parelm.data.reading import Reading
 from parelm.data.records import Record, holds_ids, read_records
+from parelm.data.tokenizer import Codec, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,14 @@ class Split:
         if self.spread is not None:
             return itertools.compress(found, map(self.spread.holds, itertools.count()))
         return itertools.islice(found, self.start, self.stop)
+
+    def as_trained(self, tokenizer: Codec, labelled: bool = True) -> "Split":
+        """With the fields that a classifier was trained on."""
+        if self.reading.layout != "classes" or not isinstance(tokenizer, Tokenizer):
+            return self
+        return replace(
+            self, reading=as_trained(self.reading, self.files[0], scheme_of(tokenizer).fields, labelled)
+        )
 
     def whole(self) -> "Split":
         return Split(self.files, self.reading)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError, warn_once
 from parelm.data.decoding import content_suffix, read_lines
-from parelm.data.fields import plain
+from parelm.data.fields import KNOWN_NAMES, plain
 from parelm.data.limits import LONGEST_RECORD
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -68,28 +68,44 @@ def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def open_table(path: Path, names: Collection[str], tabs_first: bool = False) -> Table:
-    """The header is the first row with one of `names`, if only titles come before it.
+    """The header is the row with one of `names` and the most known names, if only titles come before it.
 
-    With `tabs_first`, a tab in the first line settles the delimiter of a table without one.
+    With `tabs_first`, a tab in the first line settles the delimiter.
     """
     lines = [line[: 1 << 16] for line in itertools.islice(read_lines(path), _SAMPLE_LINES)]
     filled = [number for number, line in enumerate(lines) if line.strip(" \t\n,;")]
+    first, wanted = lines[filled[0]] if filled else "", set(map(plain, names))
     delimiters = ",\t;" if content_suffix(path) == ".csv" else "\t,;"
-    wanted = set(map(plain, names))
-    for start in filled[: 1 + _MOST_TITLE_LINES]:
-        fits = {}
-        for delimiter in delimiters:
-            header, *body = _cells(lines[start:], delimiter)
-            above = [_cells([lines[number]], delimiter)[0] for number in filled if number < start]
-            titled = all(len(row) != len(header) or sum(map(bool, row)) == 1 for row in above)
-            if titled and not wanted.isdisjoint(map(plain, header)):
-                fits[delimiter] = len(header), sum(len(row) == len(header) for row in body)
-        if fits:
-            if start > filled[0]:
-                warn_once(
-                    f"{path}: the header is on line {start + 1}, and what is above it is taken for a title"
-                )
-            return Table(path, max(fits, key=fits.__getitem__), start, True)
-    first = lines[filled[0]] if filled else ""
-    tabbed = tabs_first and ("\t" in first or content_suffix(path) not in TABLE_SUFFIXES)
-    return Table(path, "\t" if tabbed else max(delimiters, key=first.count), 0, False)
+    if tabs_first and ("\t" in first or content_suffix(path) not in TABLE_SUFFIXES):
+        delimiters = "\t"
+    fits = {}
+    for (titles, start), delimiter in itertools.product(
+        enumerate(filled[: 1 + _MOST_TITLE_LINES]), delimiters
+    ):
+        header, *body = _cells(lines[start:], delimiter)
+        known = len((wanted | KNOWN_NAMES).intersection(map(plain, header)))
+        above = (_cells([lines[number]], delimiter)[0] for number in filled[:titles])
+        titled = known > 1 or all(len(row) != len(header) or sum(map(bool, row)) == 1 for row in above)
+        # In one column any row looks like a title, so only one is taken for that.
+        if titled and not wanted.isdisjoint(map(plain, header)) and (len(header) > 1 or titles < 2):
+            is_plain = not titles and len(header) > 1 and all(header)
+            alike = sum(len(row) == len(header) for row in body)
+            fits[Table(path, delimiter, start, True)] = is_plain, known, -titles, len(header), alike
+    if not fits:
+        even = [
+            each
+            for each in delimiters
+            if len(widths := set(map(len, _cells(lines, each)))) == 1 and widths != {1}
+        ]
+        delimiter = max(delimiters, key=first.count)
+        if len(even) > 1:
+            warn_once(
+                f"{path} has no header, and its columns may be parted by any of {even}. Taking {delimiter!r}"
+            )
+        return Table(path, delimiter, 0, False)
+    table = max(fits, key=fits.__getitem__)
+    if table.title_lines > filled[0]:
+        warn_once(
+            f"{path}: the header is on line {table.title_lines + 1}, and what is above it is taken for a title"
+        )
+    return table

@@ -1,6 +1,5 @@
 """Accuracy, span F1, UAS and LAS. A label that the model lacks counts as a mistake, and is left out of the loss."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from parelm.data.annotation import Example
 from parelm.data.batch import Annotation
 from parelm.data.bio import PREDICATE, spans_of
 from parelm.evaluation.annotating import Annotated
+from parelm.models.heads import IMPOSSIBLE
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,14 @@ class TreeScores:
 
 
 def _mean(values: Iterable[float]) -> float:
-    return fmean(listed) if (listed := list(values)) else math.nan
+    return fmean(listed) if (listed := list(values)) else 0.0
 
 
 def score_annotations(
     layout: Annotation, gold: Sequence[Example], found: Sequence[Annotated]
 ) -> ClassScores | SpanScores | TreeScores:
-    loss = _mean(loss for each in found for loss in each.losses)
+    losses = [loss for each in found for loss in each.losses]
+    loss = fmean(losses) if losses else -IMPOSSIBLE  # The model has none of the labels.
     pairs = [(wanted, each.found) for wanted, each in zip(gold, found, strict=True)]
 
     def agreements(field: str) -> list[bool]:

@@ -64,7 +64,8 @@ def annotate_examples(runtime: Runtime, examples: Sequence[Example]) -> list[Ann
 
 def predict_items(runtime: Runtime, split: Split) -> Iterator[Prediction]:
     assert isinstance(runtime.codec, Tokenizer)
-    layout, read = scheme_of(runtime.codec).layout, 0
+    layout, read, header = scheme_of(runtime.codec).layout, 0, ""
+    split = split.as_trained(runtime.codec, labelled=False)
     items = itertools.chain.from_iterable(
         read_items(path, split.reading, labelled=False) for path in split.files
     )
@@ -72,9 +73,13 @@ def predict_items(runtime: Runtime, split: Split) -> Iterator[Prediction]:
         found = iter(annotate_examples(runtime, [example for item in some for example in item.examples]))
         for item in some:
             own = list(itertools.islice(found, len(item.examples)))
-            read += len(own)
+            if read and item.header != header:
+                raise UserError(
+                    f"{item.place}: this file has other columns than the one before. Give one at a time."
+                )
+            read, lead, header = read + len(own), item.header * (item.header != header), item.header
             yield Prediction(
-                item.written([each.found for each in own]), [_values(each, layout) for each in own]
+                lead + item.written([each.found for each in own]), [_values(each, layout) for each in own]
             )
     if not read:
         hint = " Mark each predicate with B-V, or with a 1 in a column of 0s." * (layout == "roles")

@@ -8,9 +8,10 @@ from pydantic import PositiveInt
 
 from parelm.core.config import Config
 from parelm.core.errors import UserError
+from parelm.data.annotation import scheme_of
 from parelm.data.batch import MODEL_NOUNS
 from parelm.data.example_writing import write_split
-from parelm.data.examples import Store
+from parelm.data.examples import ExampleStore, Store
 from parelm.data.finding import require_data
 from parelm.data.prepared import Prepared, open_prepared
 from parelm.data.reading import Reading
@@ -47,7 +48,11 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
             store = _held_out(source, runtime)
         else:
             writing = Writing(enough_tokens=request.max_tokens)
-            store = write_split(Path(scratch) / "tokens", source, runtime.codec, context, writing)
+            store = write_split(
+                Path(scratch) / "tokens", source.as_trained(runtime.codec), runtime.codec, context, writing
+            )
+        if isinstance(store, ExampleStore) and runtime.task == "classes":
+            _require_known_class(store, runtime, data)
         if runtime.task == "causal" and isinstance(store, TokenStore):
             windows = request.stride, request.max_tokens, request.separate_windows
             return score(runtime, store, context, *windows, request.batch_size)
@@ -77,3 +82,12 @@ def _held_out(prepared: Prepared, runtime: Runtime) -> Store:
             f"{prepared.folder} was prepared with another tokenizer than the model's. Give the text."
         )
     return prepared.stores.get("test") or prepared.stores["valid"]
+
+
+def _require_known_class(store: ExampleStore, runtime: Runtime, data: str) -> None:
+    assert isinstance(runtime.codec, Tokenizer)
+    if set(known := scheme_of(runtime.codec).labels).isdisjoint(store.labels):
+        raise UserError(
+            f"{data} has labels such as '{store.labels[0]}', and none of the model's, such as '{known[0]}'. "
+            "Name the right field with --label-field."
+        )

@@ -11,6 +11,8 @@ from parelm.layers.positions import OffsetVectors, Relative, rotate
 
 # Up to here, plain products are two to four times as fast as the CPU's fused kernel in bfloat16.
 _LONGEST_PLAIN_ATTENTION = 512
+# That kernel takes keys 512 at a time, and so scores many that are hidden. Fewer queries at once need fewer keys.
+_QUERIES_AT_ONCE, _LONGEST_SPLIT_ATTENTION = 128, 1024
 
 
 class Surroundings(NamedTuple):
@@ -33,6 +35,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         hidden = query.new_full((length, keys), -torch.inf).triu(keys - length + 1)
         scores = torch.baddbmm(hidden, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=size**-0.5)
         return (scores.softmax(-1) @ value.flatten(0, 1)).unflatten(0, query.shape[:2])
+    if query.is_cpu and 2 * _QUERIES_AT_ONCE <= length <= keys <= _LONGEST_SPLIT_ATTENTION:
+        ends = [*range(keys - length + _QUERIES_AT_ONCE, keys, _QUERIES_AT_ONCE), keys]
+        parts = zip(query.split(_QUERIES_AT_ONCE, 2), ends, strict=True)
+        mixed = [attend(part, key[:, :, :end], value[:, :, :end]).transpose(1, 2) for part, end in parts]
+        return torch.cat(mixed, 1).transpose(1, 2)
     visible = (
         query.new_ones(length, keys, dtype=torch.bool).tril(keys - length) if 1 < length < keys else None
     )

@@ -69,7 +69,6 @@ class ModelConfig(PartConfig):
 
 
 MODELS = Registry("model", ModelConfig, "parelm.models")
-AnyModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(MODELS.parse)]
 AnyStoredModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(MODELS.parse_stored)]
 
 

@@ -5,12 +5,13 @@ from torch.nn import functional
 
 from parelm.layers.attention import Attention, SourceAttention, Surroundings
 from parelm.layers.linear import Linear
+from parelm.layers.rms_norm import RmsNorm
 from parelm.layers.spatial_gate import SpatialGate
 from parelm.models.transformer_shape import TransformerShape
 
 
 def make_norm(config: TransformerShape) -> nn.Module:
-    return (nn.RMSNorm if config.norm == "rms" else nn.LayerNorm)(config.width, config.norm_eps)
+    return (RmsNorm if config.norm == "rms" else nn.LayerNorm)(config.width, config.norm_eps)
 
 
 def _start_as_identity(block: nn.Module, *last_layers: nn.Module) -> None:

@@ -75,6 +75,10 @@ class ObjectiveConfig(PartConfig):
     def build(self, setting: ObjectiveSetting) -> Objective:
         raise NotImplementedError
 
+    def works_in_episodes(self) -> bool:
+        """Whether it can work under meta-learning, whose batches come from each task's own store."""
+        return True
+
     def rehearse(self, tokenizer: Tokenizer, train: Store) -> None:
         """Before any training: raise UserError if the objective cannot work on this text."""
 

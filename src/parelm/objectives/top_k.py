@@ -44,6 +44,9 @@ class TopKConfig(AnnealedConfig):
     def models(self) -> list[str]:
         return [] if self.teacher is None else [self.teacher]
 
+    def works_in_episodes(self) -> bool:
+        return False
+
     def rehearse(self, tokenizer: Tokenizer, train: Store) -> None:
         if not isinstance(train, TokenStore):
             raise UserError("A teacher's predictions are stored for running text only. Use `distill`.")

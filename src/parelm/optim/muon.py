@@ -40,6 +40,7 @@ def _through_gram(x: Tensor) -> Tensor:
         factor.diagonal(dim1=1, dim2=2).add_(a)
         total = factor if total is None else factor @ total
         gram = factor @ gram @ factor if remaining else gram
+    assert total is not None
     return total @ x
 
 

@@ -12,10 +12,11 @@ from parelm.core.config import Config, parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
+from parelm.data.annotation import scheme_of
 from parelm.data.annotation_encoding import AnnotationEncoder
 from parelm.data.batch import is_annotation
 from parelm.data.batching import evenly
-from parelm.data.example_writing import items_in
+from parelm.data.example_writing import items_in, labels_in
 from parelm.data.finding import require_data
 from parelm.data.splits import Split
 from parelm.data.tokenizer import Tokenizer
@@ -79,6 +80,7 @@ def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
     if asked != (stored.stages[0].model, stored.budget, stored.seed, stored.export):
         raise UserError(f"{out} holds a run with another model, budget, format or seed. Give a new --out.")
     text = request.data.model_dump(include={"path", "valid", "test", "text_field", "label_field"})
+    text |= {key: text[key] or getattr(stored.data, key) for key in ("text_field", "label_field")}
     return stored.model_copy(update={"device": request.device, "data": stored.data.model_copy(update=text)})
 
 
@@ -87,7 +89,9 @@ def plan(request: Request) -> Recipe:
     require_data(request.data.path or "")
     bundle = load_bundle(request.model)
     task = bundle.model.task
-    train = splits_of(request.data, task)["train"]
+    train = splits_of(request.data, task if is_annotation(task) else None)["train"].as_trained(
+        bundle.tokenizer
+    )
     if not (is_annotation(task) or (task == "causal" and train.is_running_text)):
         raise UserError(
             "shrink plans for a task model, or for a causal model and running text. Give any other to its own "
@@ -114,6 +118,7 @@ def plan(request: Request) -> Recipe:
         "seed": request.seed,
         "device": request.device,
         "data": request.data.model_dump()
+        | train.reading.model_dump(include={"text_field", "label_field"})
         | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim}},
         "stages": timetable.stages(file_format),
         "export": [file_format],
@@ -153,6 +158,10 @@ def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:
 def _measure_examples(data: Split, bundle: Bundle) -> tuple[int, int, float]:
     """The tokens of all and of a typical one, and the seconds that tokenizing takes, from a sample."""
     examples = list(items_in(data))
+    for label in sorted(set(labels_in(items_in(data.whole()))) - set(scheme_of(bundle.tokenizer).labels)):
+        raise UserError(
+            f"{data} has the label '{label}', which the model lacks. Give its own data, or adapt it first."
+        )
     sample = [examples[each]._replace(labels=()) for each in evenly(range(len(examples)), _SAMPLE_EXAMPLES)]
     scale, began = len(examples) / len(sample), time.monotonic()
     tokens = sum(

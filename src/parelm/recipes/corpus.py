@@ -11,6 +11,7 @@ from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic
 from parelm.data.annotation import InputsConfig, has_scheme, scheme_of, with_scheme
 from parelm.data.batch import MODEL_NOUNS, Annotation, Task, is_annotation, reads_masks
+from parelm.data.classes import fields_in
 from parelm.data.example_writing import items_in, labels_in, write_split
 from parelm.data.examples import Store, open_store
 from parelm.data.finding import list_files
@@ -134,6 +135,14 @@ class Sources:
         if is_annotation(task) and len(self._tasks) > 1:
             nouns = " and ".join(MODEL_NOUNS[each] for each in sorted(self._tasks))
             raise UserError(f"The recipe has {nouns}, which read unlike data. Give each a run of its own.")
+        if (
+            self.prepared is not None
+            and is_annotation(task)
+            and not has_scheme(self.prepared.tokenizer, task)
+        ):
+            raise UserError(
+                f"{data.path} was not prepared for {MODEL_NOUNS[task]}. Give `prepare` this --recipe."
+            )
         if data.tasks:
             self.splits = _splits_by_task(data, task)
         elif self.prepared is None:
@@ -201,7 +210,9 @@ class Sources:
         labels = labels_in(item for split in learned for item in items_in(split))
         others = (tokenizer, *map(load_tokenizer, self._recipe.outside_models()))
         inherited = next((scheme_of(each) for each in others if has_scheme(each, layout)), None)
-        return with_scheme(tokenizer, layout, self._recipe.data.inputs, labels, inherited)
+        train = self.splits["train"]
+        fields = fields_in(train.files[0], train.reading) if layout == "classes" else None
+        return with_scheme(tokenizer, layout, self._recipe.data.inputs, labels, inherited, fields)
 
     def _with_mask(self, tokenizer: Tokenizer, masks: list[str]) -> Tokenizer:
         """A model that is already trained has no row for a new token, but may have gained this one before."""
@@ -241,4 +252,7 @@ def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer) -> Bun
 
 
 def trimmed_to_text(tokenizer: Tokenizer, train: Split, trim: int | Literal["used"]) -> Tokenizer:
-    return trim_tokenizer(tokenizer, train.texts(_BPE_SAMPLE_CHARACTERS), None if trim == "used" else trim)
+    reads_tags = has_scheme(tokenizer, "trees") and scheme_of(tokenizer).words == "tags"
+    return trim_tokenizer(
+        tokenizer, train.texts(_BPE_SAMPLE_CHARACTERS, reads_tags), None if trim == "used" else trim
+    )

@@ -20,7 +20,7 @@ from parelm.evaluation.dialogue_scores import ReplyScores, score_replies
 from parelm.evaluation.predicting import Prediction
 from parelm.evaluation.replying import Retriever, reply_to
 from parelm.models.folder import Bundle
-from parelm.objectives.dialogue import ReplyConfig, Replying
+from parelm.objectives.dialogue import Replying
 from parelm.recipes.held_out_tasks import Adaptation
 from parelm.training.meta_update import Adapter, Weights
 from parelm.training.precision import Precision
@@ -58,7 +58,9 @@ def _replies(bundle: Bundle, episodes: Sequence[Episode], adaptation: Adaptation
             yield Retriever(bundle, support).reply_to(target, turn)
             continue
         model = bundle.model
-        adapter = Adapter(adaptation.inner, model, Replying(ReplyConfig()), Precision("fp32", model.device))
+        adapter = Adapter(
+            adaptation.inner, model, Replying(adaptation.reply), Precision("fp32", model.device)
+        )
         weights = _adapted(bundle, adapter, support, adaptation) if support else {}
         yield adapter.using(weights, functools.partial(reply_to, bundle, target, turn))
 

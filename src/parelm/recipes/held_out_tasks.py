@@ -16,6 +16,7 @@ from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.task_scores import REPORTED_REPLIES, Scorer
 from parelm.models.folder import Bundle
 from parelm.models.loading import own_folder
+from parelm.objectives.dialogue import ReplyConfig
 from parelm.optim.inner import InnerOptimizerConfig
 from parelm.recipes.feeding import Feeder
 from parelm.recipes.run_folder import FACTS_FILE
@@ -28,6 +29,7 @@ class Adaptation(Config):
     inner: InnerOptimizerConfig = InnerOptimizerConfig()
     steps: PositiveInt = 10
     batch_size: PositiveInt = 8
+    reply: ReplyConfig = ReplyConfig()  # A dialogue model's loss.
 
     @classmethod
     def of(cls, model: StrPath) -> Self | None:

@@ -154,8 +154,8 @@ class Recipe(Config):
                 "precision: fp16": self.precision == "fp16",
                 "activation_checkpointing": self.activation_checkpointing,
                 "compile: true": self.compile is True,
-                "distill_top_k": stage.objective.kind == "distill_top_k",
-                "hebbian": any(method.kind == "hebbian" for method in stage.methods),
+                **{method.kind: not method.works_in_episodes() for method in stage.methods},
+                stage.objective.kind: not stage.objective.works_in_episodes(),
             }
             for name in (name for name, present in obstacles.items() if present):
                 raise ValueError(

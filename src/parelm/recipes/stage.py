@@ -24,6 +24,7 @@ from parelm.models.loading import load_bundle
 from parelm.models.task_model import with_head
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
+from parelm.objectives.dialogue import ReplyConfig
 from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.feeding import Feeder
 from parelm.recipes.held_out_tasks import Adaptation, score_held_out_tasks
@@ -122,12 +123,9 @@ class StageRunner:
                 MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
                 [*map(callback_at, recipe.callbacks), *self.callbacks],
             )
-        if (meta := stage.meta) is not None:
-            adaptation = Adaptation(
-                inner=meta.inner, steps=meta.adaptation_steps, batch_size=stage.batch_size
-            )
+        if (adaptation := self._adaptation(index)) is not None:
             facts["adaptation"] = adaptation.model_dump()
-        if meta is not None and self.corpus.held_out_tasks:
+        if (meta := stage.meta) is not None and self.corpus.held_out_tasks:
             adapter = Adapter(meta.inner, model, objective, precision)
             facts["held_out_tasks"] = self.group.led(
                 lambda: score_held_out_tasks(feeder, adapter, self.report_tokens, seed)
@@ -148,6 +146,21 @@ class StageRunner:
         return steady and repays_compiling(
             model, self.device, clock, stage.batch_size * stage.accumulation * context
         )
+
+    def _adaptation(self, index: int) -> Adaptation | None:
+        """A stage that does not meta-learn passes on what its model came with."""
+        stage, start = self.recipe.stages[index], self.recipe.start_of(index)
+        if stage.meta is not None:
+            reply = stage.objective if isinstance(stage.objective, ReplyConfig) else ReplyConfig()
+            return Adaptation(
+                inner=stage.meta.inner,
+                steps=stage.meta.adaptation_steps,
+                batch_size=stage.batch_size,
+                reply=reply,
+            )
+        if not isinstance(start, str):
+            return None
+        return Adaptation.of(self.folder.stage(start) if start in self.recipe.stage_names else start)
 
     def _begin(self, index: int) -> Bundle:
         stage, start = self.recipe.stages[index], self.recipe.start_of(index)

@@ -18,7 +18,6 @@ from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel
 from parelm.models.blocks import depths_of
 from parelm.models.weights import weights_of
-from parelm.objectives.adversary import Adversary
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
 from parelm.training.config import TrainingConfig
@@ -70,23 +69,19 @@ class Trainer:
         self._stream = stream
         self._batches_in_step = config.batches_in_step(len(tasks))
         self._failures_in_a_row = 0
-        brought = methods.parameter_groups() | objective.parameter_groups()
-        adversary = None
-        if config.meta is not None and config.meta.adversary is not None:
-            adversary = Adversary(config.meta.adversary, model, tasks, clock)
-            brought["discriminator"] = adversary.group
+        self._update: Backpropagation | MetaLearning
+        if config.meta is None:
+            self._update = Backpropagation(model, objective, methods, precision, self.parallel)
+        else:
+            adapter = Adapter(config.meta.inner, model, objective, precision)
+            self._update = MetaLearning(config.meta, adapter, methods, self.parallel, tasks, clock)
+        brought = methods.parameter_groups() | objective.parameter_groups() | self._update.parameter_groups()
         self.groups = {
             "model": main_group(config, model, trained, brought, methods.late_starters()),
             **brought,
         }
         trained_here = [each for group in self.groups.values() for each in group.parameters.values()]
         self.parallel.connect(trained_here, methods.state_dict())
-        self._update: Backpropagation | MetaLearning
-        if config.meta is None:
-            self._update = Backpropagation(model, objective, methods, precision, self.parallel)
-        else:
-            adapter = Adapter(config.meta.inner, model, objective, precision)
-            self._update = MetaLearning(config.meta, adapter, methods, self.parallel, trained_here, adversary)
 
     def steps(self) -> Iterator[Step]:
         device, counted_until = self.model.device, time.perf_counter()

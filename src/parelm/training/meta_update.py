@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from parelm.compression.base import Method
+from parelm.core.clock import Clock
 from parelm.core.derivatives import keeping_activations, twice_differentiable
 from parelm.data.batch import Batch
 from parelm.layers.gates import parameters_without_gates
@@ -18,6 +19,7 @@ from parelm.models.base import LanguageModel
 from parelm.models.record import record_of
 from parelm.objectives.adversary import Adversary
 from parelm.objectives.base import Objective
+from parelm.optim.groups import ParameterGroup
 from parelm.optim.inner import InnerOptimizer, InnerOptimizerConfig
 from parelm.training.meta_config import MetaConfig
 from parelm.training.parallel import Parallel, Whole
@@ -33,7 +35,7 @@ class Adapter:
     def __init__(
         self, inner: InnerOptimizerConfig, model: LanguageModel, objective: Objective, precision: Precision
     ) -> None:
-        self._inner, self.model, self._objective, self.precision = inner, model, objective, precision
+        self._inner, self.model, self.objective, self.precision = inner, model, objective, precision
 
     def start(self) -> tuple[Weights, InnerOptimizer]:
         named = parameters_without_gates(self.model).items()
@@ -49,8 +51,8 @@ class Adapter:
         """`loss`, and the mean of each term."""
         batch = batch.to(self.model.device)
         with self.precision.autocast():
-            terms = self.using(weights, lambda: self._objective(self.model, batch, None)).terms
-        divisors = {name: term.total.detach() for name, term in terms.items()} | self._objective.counts(batch)
+            terms = self.using(weights, lambda: self.objective(self.model, batch, None)).terms
+        divisors = {name: term.total.detach() for name, term in terms.items()} | self.objective.counts(batch)
         means = {name: term.total / divisors[term.per].clamp_min(1) for name, term in terms.items()}
         weighted = [term.weight * means[name] for name, term in terms.items() if term.weight]
         return means | {"loss": torch.stack(weighted).sum()}
@@ -88,11 +90,24 @@ class MetaLearning:
         adapter: Adapter,
         methods: Method,
         parallel: Parallel,
-        trained: Sequence[nn.Parameter],
-        adversary: Adversary | None = None,
+        tasks: Sequence[str],
+        clock: Clock,
     ) -> None:
         self._config, self._adapter, self._methods, self._parallel = config, adapter, methods, parallel
-        self._trained, self._adversary = trained, adversary
+        self.adversary = (
+            None if config.adversary is None else Adversary(config.adversary, adapter.model, tasks, clock)
+        )
+        brought = (
+            each
+            for group in adapter.objective.parameter_groups().values()
+            for each in group.parameters.values()
+        )
+        self._trained = [
+            each for each in dict.fromkeys([*adapter.model.parameters(), *brought]) if each.requires_grad
+        ]
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        return {} if self.adversary is None else {"discriminator": self.adversary.group}
 
     def __call__(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
         """`loss` is that of each task's last batch, so after its adaptation."""
@@ -103,8 +118,8 @@ class MetaLearning:
         with twice_differentiable() if self._config.kind == "maml" else nullcontext():
             logs = group.divided(lambda episode: self._learn_from(episode, share), episodes)
         values = _named_values([episode[0].task_name for episode in episodes], logs)
-        if self._adversary is not None:
-            values |= self._confuse(self._adversary, episodes, share)
+        if self.adversary is not None:
+            values |= self._confuse(self.adversary, episodes, share)
         if (penalty := self._methods.penalty()) is not None:
             penalty.backward()
             values["penalty"] = float(penalty.detach())
@@ -150,11 +165,11 @@ class MetaLearning:
         """No state is carried between episodes."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._adversary is None else self._adversary.state_dict()
+        return {} if self.adversary is None else self.adversary.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._adversary is not None:
-            self._adversary.load_state_dict(state)
+        if self.adversary is not None:
+            self.adversary.load_state_dict(state)
 
 
 def _named_values(tasks: list[str | None], logs: list[list[dict[str, float]]]) -> dict[str, float]:

@@ -14,6 +14,7 @@ from parelm.core.trees import map_tensors
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel
 from parelm.objectives.base import Objective
+from parelm.optim.groups import ParameterGroup
 from parelm.training.parallel import Parallel
 from parelm.training.precision import Precision
 
@@ -89,6 +90,9 @@ class Backpropagation:
         tally.penalty = self._methods.penalty() if last else None
         # Every process has the same penalty, so averaging leaves it counted once.
         return self._parallel.loss_scale * loss + (0.0 if tally.penalty is None else tally.penalty)
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        return {}
 
     def forget(self) -> None:
         """Drop the carried state: a failed step may have poisoned it, or it belongs to other rows."""
