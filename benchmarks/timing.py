@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
     def __str__(self) -> str:
         spread = f" ({min(self.ratios):.2f} to {max(self.ratios):.2f})" * (len(self.ratios) > 1)
-        target = f"{'at least' if self.higher_is_better else 'at most'} {self.target:g}"
+        target = f"{'at least' if self.higher_is_better else 'at most'} {self.target:.3g}"
         verdict = "met" if self.met else "MISSED"
         return f"| {self.work} | {statistics.median(self.ratios):.2f}{spread} | {target} | {verdict} | {self.detail} |"
 

@@ -107,7 +107,7 @@ def test_mixed_precision_follows_float32(precision):
 
 
 def _is_causal(stage):
-    return MODELS.parse(stage.get("model", tiny.MODEL)).task() == "causal"
+    return MODELS.parse(stage.get("model", tiny.MODEL)).task() == "causal" and "head" not in stage
 
 
 @pytest.mark.parametrize(

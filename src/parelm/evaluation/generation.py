@@ -4,6 +4,7 @@ import codecs
 import logging
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
@@ -33,12 +34,16 @@ def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch
         logits = logits.clone()
         logits[seen] -= torch.tensor(sampling.repetition_penalty).log()
     if sampling.temperature == 0:
-        return int(logits.argmax())
-    best, tokens = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+        return int(logits.numpy().argmax())
+    # numpy finds the few best several times as fast, and wakes no threads that would slow the runtime's.
+    values, count = logits.numpy(), min(sampling.top_k or len(logits), len(logits))
+    candidates = np.flatnonzero(~(values < np.partition(values, -count)[-count]))
+    best, order = torch.from_numpy(values[candidates]).topk(count)
+    tokens = candidates[order.numpy()]
     probabilities = ((best - best[0]) / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
         probabilities = probabilities[probabilities.cumsum(0) - probabilities < sampling.top_p]
-    return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])
+    return int(tokens[int(torch.multinomial(probabilities, 1, generator=generator))])
 
 
 def seeded_generator(sampling: Sampling) -> torch.Generator:

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
+INT8, UINT8 = TensorProto.INT8, TensorProto.UINT8
 END = 1 << 62  # As the end of a slice.
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parelm.exporters.onnx_graph import FLOAT, Graph, Value
+from parelm.data.batch import is_annotation
+from parelm.exporters.onnx_graph import FLOAT, INT8, UINT8, Graph, Value
 from parelm.layers.bit_packing import pack_bits
 from parelm.layers.block_grid import BlockFormat
 from parelm.layers.factorized import FactorizedLinear, SelectiveLinear
@@ -20,6 +21,7 @@ from parelm.models.weights import Weight, weights_of
 
 HIDDEN = -1e30  # Added to a score that must get no attention.
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level for integer products.
+_MIDDLE_CODE = torch.tensor(128, dtype=torch.uint8)
 
 
 class Integers(NamedTuple):
@@ -32,6 +34,27 @@ class Integers(NamedTuple):
         codes = self.codes("Reshape", [rows, columns // self.group, -1])
         sizes = {"K": columns, "N": rows, "bits": self.bits, "block_size": self.group}
         return x("com.microsoft.MatMulNBits", codes, self.steps, accuracy_level=_INT8_ACTIVATIONS, **sizes)
+
+    def times_by_row(self, codes: Value, peak: Value, rows: int, columns: int) -> Value:
+        """For many tokens at once, where the kernel above is no faster than floats.
+
+        As it loads, the runtime turns the blocks into bytes with one scale a row. Four bits become seven, the most
+        that AVX2 multiplies without overflow.
+        """
+        levels = self.codes("Cast", to=FLOAT)("Unsqueeze", [2])
+        if self.bits == 4:
+            high = (levels * (1 / 16))("Floor")
+            levels = (levels - high * 16.0)("Concat", high, axis=2)
+        groups = (levels - float(1 << (self.bits - 1)))("Reshape", [rows, -1, self.group])
+        matrix = (groups * self.steps("Unsqueeze", [2]))("Reshape", [rows, columns])("Transpose")
+        scales = matrix("Abs")("ReduceMax", [0], keepdims=0) * (1 / 63 if self.bits == 4 else 1 / 127) + 1e-20
+        whole = matrix("Div", scales)("Round")
+        stored, zero = (
+            (whole("Cast", to=INT8), None)
+            if self.bits == 4
+            else ((whole + 128.0)("Cast", to=UINT8), _MIDDLE_CODE)
+        )
+        return codes("com.microsoft.MatMulIntegerToFloat", stored, 1 / 127, scales, _MIDDLE_CODE, zero) * peak
 
 
 def has_integer_kernel(quantized: Quantized) -> bool:
@@ -60,6 +83,8 @@ class LayerWriter:
             if isinstance(each, ActivationQuantizer) and each.calibrated
         }
         self._half = half
+        self._reads_whole_texts = is_annotation(model.task)
+        self._rounded_inputs: dict[str, tuple[Value, Value]] = {}
         self._vocab_size = model.vocab_size
         self._weights: dict[Tensor, Weight] = {each.parameter: each for each in weights_of(model).values()}
         self._quantized = record_of(model).quantized if packed else {}
@@ -102,8 +127,20 @@ class LayerWriter:
         rows, columns = weight.matrix.shape
         if weight.is_table and not weight.is_position_table:
             rows = min(rows, self._vocab_size)
-        result = x @ matrix("Transpose") if isinstance(matrix, Value) else matrix.times(x, rows, columns)
+        if isinstance(matrix, Value):
+            result = x @ matrix("Transpose")
+        elif self._reads_whole_texts:
+            result = matrix.times_by_row(*self._in_8_bits(x), rows, columns)
+        else:
+            result = matrix.times(x, rows, columns)
         return result if bias is None else result + bias[:rows]
+
+    def _in_8_bits(self, x: Value) -> tuple[Value, Value]:
+        """Each token's codes and its own peak, so that no result depends on the rest of the batch."""
+        if x.name not in self._rounded_inputs:
+            peak = x("Abs")("ReduceMax", [-1]) + 1e-20
+            self._rounded_inputs[x.name] = x("Div", peak)("QuantizeLinear", 1 / 127, _MIDDLE_CODE), peak
+        return self._rounded_inputs[x.name]
 
     def joined(self, layers: Sequence[Any], x: Value) -> list[Value]:
         """The outputs of linear layers. Neighbors of one format take one call of the kernel, and share a value."""

@@ -19,7 +19,7 @@ from parelm.layers.linear import linear
 
 # Logits held at once: 16 MB of float32, whatever the batch and context.
 _CHUNK_ELEMENTS = 1 << 22
-_FEWEST_CHUNK_ROWS = 256  # Below this, reading the head's weights costs more than using them.
+_FEWEST_CHUNK_ROWS = 512  # Below this, reading the head's weights costs more than using them.
 
 
 def chunk_rows(vocab_size: int) -> int:

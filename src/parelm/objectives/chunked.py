@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from parelm.core.derivatives import needs_second_order
 from parelm.data.batch import IGNORED
@@ -29,9 +28,10 @@ def scored_rows(hidden: Tensor, targets: Tensor) -> Tensor:
 def cross_entropy_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The summed loss, and softmax minus one-hot, which overwrites `logits`."""
     wanted = targets[:, None]
-    log_probs = torch.log_softmax(logits, -1, out=logits)
-    loss = -log_probs.gather(1, wanted).sum()
-    return loss, log_probs.exp_().scatter_add_(1, wanted, log_probs.new_full(wanted.shape, -1.0))
+    probs = torch.softmax(logits, -1, out=logits)
+    # In float32 that reports at most 87 nats for a token. The gradient is exact whatever the loss.
+    loss = -probs.gather(1, wanted).clamp_min(torch.finfo(probs.dtype).tiny).log().sum()
+    return loss, probs.scatter_add_(1, wanted, probs.new_full(wanted.shape, -1.0))
 
 
 def chunked_loss(hidden: Tensor, head: LinearHead, loss: ChunkLoss, sums: int = 1) -> tuple[Tensor, ...]:
@@ -54,10 +54,14 @@ class _ChunkedLoss(torch.autograd.Function):
         weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
         bias_gradient = None if bias is None else torch.zeros_like(bias)
         size = chunk_rows(len(weight))
+        room = table.new_empty(
+            min(size, len(hidden)), len(weight)
+        )  # Fresh pages for each chunk cost a tenth more.
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows].to(dtype)
-            chunk_sums, gradient = loss(functional.linear(chunk, table, bias).to(weight.dtype), rows)
+            logits = torch.mm(chunk, table.T, out=room[: len(chunk)]).to(weight.dtype)
+            chunk_sums, gradient = loss(logits if bias is None else logits.add_(bias), rows)
             totals += chunk_sums
             if bias_gradient is not None:
                 bias_gradient += gradient.sum(0)

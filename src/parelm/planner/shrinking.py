@@ -129,7 +129,7 @@ def plan(request: Request) -> Recipe:
         "Plan for %s: %s; %s of %s parameters and %s of %s tokens stay",
         format_bytes(budget.size),
         ", then ".join(stage["name"] for stage in values["stages"]),
-        *(f"{count:,}" for count in (count_parameters(sizing.bundle.model), original.parameters)),
+        *(f"{count:,}" for count in (count_parameters(each.model) for each in (sizing.bundle, bundle))),
         *(f"{each.tokenizer.vocab_size:,}" for each in (sizing.bundle, bundle)),
     )
     return parse(Recipe, values, "plan")
