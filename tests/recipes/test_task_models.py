@@ -5,6 +5,7 @@ import io
 import json
 
 import conllu
+import onnx
 import pytest
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
@@ -350,3 +351,37 @@ def test_running_text_and_shards_of_it_are_refused_by_a_tagger(runs, text, tmp_p
     shards = parelm.prepare(tiny.recipe(), data=text, out=tmp_path / "shards")
     with pytest.raises(UserError, match="not prepared for a tagger"):
         parelm.train(labelled.recipe("tags"), data=shards, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("weights", ["q4_0", "q8_0"])
+def test_a_file_takes_the_fast_kernel_unless_one_channel_dwarfs_the_others(weights, tmp_path):
+    def exported(bundle, name):
+        file = parelm.export(bundle, tmp_path / name, format="onnx", weights=weights).path
+        return file, {node.op_type for node in onnx.load(file).graph.node}
+
+    bundle, _ = labelled.untrained("tags", tmp_path, "bert", hidden_size=64)
+    file, operators = exported(bundle, "even.onnx")
+    assert "MatMulIntegerToFloat" in operators
+    together, alone = (
+        parelm.evaluate(file, labelled.write("tags", tmp_path), batch_size=each).loss for each in (60, 1)
+    )
+    assert together == pytest.approx(alone, rel=1e-3)
+    for block in bundle.model.body.bert.encoder.layer:
+        block.intermediate.dense.bias.data[0] = 1e4
+        block.output.dense.weight.data[:, :32] = 0
+        block.output.dense.weight.data[:, 32:] *= 5
+    assert "MatMulNBits" in exported(bundle, "uneven.onnx")[1]
+
+
+@pytest.mark.parametrize("layout", labelled.HEADS)
+def test_each_task_trains_in_bfloat16(layout, tmp_path):
+    body = tiny.MODEL if layout == "dialogues" else tiny.OWN["bilstm"]
+    recipe = labelled.recipe(layout, model=body, steps=12) | {
+        "precision": "bf16",
+        "report": {"max_tokens": 50, "speed": False},
+    }
+    rows = tiny.metrics(
+        parelm.train(recipe, data=labelled.write(layout, tmp_path), out=tmp_path / "run").folder
+    )
+    assert rows[-1]["skipped_steps"] == 0
+    assert rows[-1]["loss"] < rows[0]["loss"]

@@ -34,7 +34,7 @@ class OnnxRuntime(Runtime):
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 3
         # Idle threads stay awake from one token to the next, but not into another runtime's turn.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "5000")
         try:
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # It raises a class of its own for each status code.

@@ -1,5 +1,6 @@
 """Write, reload, compare. An export appears under its name only once it has passed."""
 
+import functools
 import logging
 import tempfile
 from collections.abc import Callable
@@ -10,10 +11,11 @@ from typing import Literal, get_args
 
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic, size_on_disk
+from parelm.data.batch import is_annotation
 from parelm.evaluation.llamacpp import INSTALL_HINT, LlamaRuntime, llama_cpp_installed
 from parelm.evaluation.onnx_runtime import OnnxRuntime
 from parelm.evaluation.runtime import Runtime
-from parelm.exporters.comparison import Agreement, compare_runtime
+from parelm.exporters.comparison import Agreement, MismatchError, compare_runtime
 from parelm.exporters.gguf_file import check_gguf, write_gguf
 from parelm.exporters.huggingface import compare_huggingface, write_huggingface
 from parelm.exporters.layout import exported
@@ -77,7 +79,7 @@ def export_bundle(bundle: Bundle, export_format: str, path: Path, half: bool = T
         elif export_format == "npz":
             agreement = write_and_compare_npz(bundle, draft)
         elif export_format == "onnx":
-            agreement = _write_and_compare(bundle, draft, half, onnx_writer().write_onnx, OnnxRuntime)
+            agreement = _write_and_compare_onnx(bundle, draft, half)
         elif llama_cpp_installed():
             agreement = _write_and_compare(bundle, draft, half, write_gguf, LlamaRuntime)
         else:
@@ -86,6 +88,19 @@ def export_bundle(bundle: Bundle, export_format: str, path: Path, half: bool = T
                 "%s is written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT
             )
     return Export(str(path), export_format, size_on_disk(path), agreement)
+
+
+def _write_and_compare_onnx(bundle: Bundle, path: Path, half: bool) -> Agreement:
+    write = onnx_writer().write_onnx
+    try:
+        return _write_and_compare(bundle, path, half, write, OnnxRuntime)
+    except MismatchError:
+        if not (is_annotation(bundle.model.task) and record_of(bundle.model).quantized):
+            raise
+    log.warning(
+        "This model's activations are too uneven for the fastest kernel, so the file takes a slower one"
+    )
+    return _write_and_compare(bundle, path, half, functools.partial(write, exact=True), OnnxRuntime)
 
 
 def _write_and_compare(

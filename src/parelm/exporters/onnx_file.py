@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from parelm.core.errors import UserError
+from parelm.data.batch import is_annotation
 from parelm.evaluation.onnx_runtime import ONNX_FORMAT
 from parelm.exporters.onnx_layers import LayerWriter, has_integer_kernel
 from parelm.exporters.onnx_pretrained import check_two_way
@@ -48,14 +49,19 @@ def check_onnx(bundle: Bundle) -> None:
         check_record(weight, record_of(model))
 
 
-def write_onnx(bundle: Bundle, path: Path, half: bool = True, packed: bool = True) -> None:
-    """With `packed`, quantized matrices are written as integers. With `half`, the others are float16."""
+def write_onnx(
+    bundle: Bundle, path: Path, half: bool = True, packed: bool = True, exact: bool = False
+) -> None:
+    """With `packed`, quantized matrices are written as integers. With `half`, the others are float16.
+
+    A task model's take a faster and coarser kernel, unless `exact`.
+    """
     model = bundle.model
     if packed and not all(map(has_integer_kernel, record_of(model).quantized.values())):
         log.warning(
             "ONNX Runtime has no kernel for some of these formats, so those tensors are written as floats"
         )
-    writer = LayerWriter(model, half, packed)
+    writer = LayerWriter(model, half, packed, by_row=is_annotation(model.task) and not exact)
     write_graph(writer, model)
     for name in writer.unwritten_quantizers.values():
         raise UserError(

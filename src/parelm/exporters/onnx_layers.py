@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parelm.data.batch import is_annotation
 from parelm.exporters.onnx_graph import FLOAT, INT8, UINT8, Graph, Value
 from parelm.layers.bit_packing import pack_bits
 from parelm.layers.block_grid import BlockFormat
@@ -75,7 +74,7 @@ def _epsilon(rms_norm: Any) -> float:
 class LayerWriter:
     """Hidden states are [rows, length, width]."""
 
-    def __init__(self, model: LanguageModel, half: bool, packed: bool) -> None:
+    def __init__(self, model: LanguageModel, half: bool, packed: bool, by_row: bool = False) -> None:
         self.graph = Graph()
         self.unwritten_quantizers: dict[nn.Module, str] = {
             each: name
@@ -83,7 +82,7 @@ class LayerWriter:
             if isinstance(each, ActivationQuantizer) and each.calibrated
         }
         self._half = half
-        self._reads_whole_texts = is_annotation(model.task)
+        self._by_row = by_row
         self._rounded_inputs: dict[str, tuple[Value, Value]] = {}
         self._vocab_size = model.vocab_size
         self._weights: dict[Tensor, Weight] = {each.parameter: each for each in weights_of(model).values()}
@@ -129,7 +128,7 @@ class LayerWriter:
             rows = min(rows, self._vocab_size)
         if isinstance(matrix, Value):
             result = x @ matrix("Transpose")
-        elif self._reads_whole_texts:
+        elif self._by_row:
             result = matrix.times_by_row(*self._in_8_bits(x), rows, columns)
         else:
             result = matrix.times(x, rows, columns)
@@ -138,7 +137,7 @@ class LayerWriter:
     def _in_8_bits(self, x: Value) -> tuple[Value, Value]:
         """Each token's codes and its own peak, so that no result depends on the rest of the batch."""
         if x.name not in self._rounded_inputs:
-            peak = x("Abs")("ReduceMax", [-1]) + 1e-20
+            peak = x("Abs")("ReduceMax", [-1])  # If it is 0 the codes mean nothing, and the product is 0.
             self._rounded_inputs[x.name] = x("Div", peak)("QuantizeLinear", 1 / 127, _MIDDLE_CODE), peak
         return self._rounded_inputs[x.name]
 
@@ -186,6 +185,12 @@ class LayerWriter:
         if isinstance(layer, nn.LayerNorm):
             return self.rounded(layer, x("LayerNormalization", layer.weight, layer.bias, epsilon=layer.eps))
         return self.rounded(layer, x("RMSNormalization", layer.weight, epsilon=_epsilon(layer)))
+
+    def norm_of_sum(self, layer: Any, x: Value, added: Value) -> Value:
+        return self.rounded(
+            layer,
+            x("com.microsoft.SkipLayerNormalization", added, layer.weight, layer.bias, epsilon=layer.eps),
+        )
 
     def sum_and_rms_norm(self, layer: Any, x: Value, added: Value) -> tuple[Value, Value]:
         operator = "com.microsoft.SkipSimplifiedLayerNormalization"

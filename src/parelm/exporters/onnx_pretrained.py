@@ -4,8 +4,8 @@ from typing import Any
 
 from parelm.core.errors import UserError
 from parelm.exporters.onnx_attention import ACTIVATIONS, Cache, View, bucket_bias, joined, products, projected
-from parelm.exporters.onnx_graph import Value
-from parelm.exporters.onnx_layers import LayerWriter
+from parelm.exporters.onnx_graph import INT32, Value
+from parelm.exporters.onnx_layers import LayerWriter, outputs_of
 from parelm.models.anatomy import FAMILIES, Anatomy
 from parelm.models.huggingface import HuggingFaceModel
 
@@ -39,7 +39,7 @@ def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Va
     family, anatomy = FAMILIES[config["model_type"]], Anatomy(model)
     base_name, size = family.blocks.partition(".")[0], anatomy.head_size
     tables, positions = model.get_submodule(base_name).embeddings, writer.positions(0, x.size(1))
-    barrier = View.of(writer, positions, x.size(1), mask).barrier
+    real = mask("Cast", to=INT32)
     if base_name == "roberta":  # It counts the tokens that are no padding, from after the padding's id.
         positions = mask("CumSum", 1) * mask + tables.padding_idx
     x += writer.lookup(tables.position_embeddings.weight, positions)
@@ -49,11 +49,13 @@ def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Va
     for block in anatomy.blocks:
         (out, down), (attention_norm, ffn_norm) = anatomy.mixers(block), anatomy.norms_after(block)
         qkv, up = anatomy.qkv(block), block.get_submodule(*family.ffn_in)
-        (query, heads), (key, _), (value, _) = (projected(writer, layer, x, size) for layer in qkv)
-        mixed = (products(query * size**-0.5, key) + barrier)("Softmax") @ value
-        x = writer.norm(attention_norm, x + writer.linear(out, joined(mixed, heads * size)))
-        x = writer.norm(
-            ffn_norm, x + writer.linear(down, ACTIVATIONS[_activation(config)](writer.linear(up, x)))
+        read = [writer.linear(layer, x) for layer in qkv]
+        (mixed,) = writer.graph.node(
+            "com.microsoft.MultiHeadAttention", *read, None, real, num_heads=outputs_of(qkv[0]) // size
+        )
+        x = writer.norm_of_sum(attention_norm, x, writer.linear(out, mixed))
+        x = writer.norm_of_sum(
+            ffn_norm, x, writer.linear(down, ACTIVATIONS[_activation(config)](writer.linear(up, x)))
         )
     return x
 
