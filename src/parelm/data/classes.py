@@ -46,13 +46,8 @@ def read_class_items(path: Path, reading: Reading, labelled: bool) -> Iterator[I
         example = Example(place, [text], [_label(content[label_field], place)] if labelled else ())
         if number == 0:  # Each later row must have the same fields.
             reading = reading.model_copy(update={"text_field": text_field, "label_field": label_field})
-            header = (
-                ""
-                if delimiter is None
-                else _table_row(
-                    [*map(str.rstrip, content), *[label_field] * (label_field not in content)], delimiter
-                )
-            )
+            columns = [*map(str.rstrip, content), *[label_field] * (label_field not in content)]
+            header = "" if delimiter is None else _table_row(columns, delimiter)
         yield Item(
             place,
             [example] * bool(text),

@@ -60,12 +60,12 @@ def _outside_runs(files: list[Path]) -> list[Path]:
     return [file for file in files if runs.isdisjoint(file.parents)]
 
 
-def _is_shard(file: Path) -> bool:
-    return _SHARD.fullmatch(file.name) is not None
-
-
-def _is_json(file: Path) -> bool:
-    return content_suffix(file) == ".json"
+def _shards_or_json(files: list[Path], surely_shards: bool) -> list[Path]:
+    """Beside `train.json`, a `part-1.json` is no shard."""
+    shards = [file for file in files if _SHARD.fullmatch(file.name)]
+    every_json = [file for file in files if content_suffix(file) == ".json"]
+    named = any(names_a_split(file) for file in every_json if file not in shards)
+    return shards if surely_shards or (shards and not named) else every_json
 
 
 def _data_files_in(folder: Path, reading: Reading) -> list[Path]:
@@ -82,13 +82,7 @@ def _data_files_in(folder: Path, reading: Reading) -> list[Path]:
     if (surely_shards or not found) and reader is None:
         files = [file for file in files if not _BESIDE_SHARDS.fullmatch(file.name)]
         others = [file for file in others if not _BESIDE_SHARDS.fullmatch(file.name)]
-        shards, plain = ([file for file in files if wanted(file)] for wanted in (_is_shard, _is_json))
-        found = (
-            (shards or found)
-            if surely_shards or not any(map(names_a_split, set(plain) - set(shards)))
-            else []
-        )
-        found = found or plain
+        found = _shards_or_json(files, surely_shards) or found
     if not found:
         raise UserError(
             f"{folder} holds no file that ends in {', '.join(itertools.chain(*choices))}, and no shards. "

@@ -37,6 +37,7 @@ class Validator:
         )
         context = config.context or bundle.context
         self._scorer = Scorer(store, bundle.tokenizer, context, max_tokens, config.batch_size)
+        self._unshared_limit = token_limit(config.max_tokens, parameters, _AUTO_BUDGET)
         self._sample = ""
         self._last_step = 0
         self._since_best = 0
@@ -109,6 +110,7 @@ class Validator:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "max_tokens": self._scorer.max_tokens,
             "last_step": self._last_step,
             "since_best": self._since_best,
             "best_loss": self.best_loss,
@@ -117,6 +119,8 @@ class Validator:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        # The best loss holds only for the tokens that it was measured on. Before 0.3 they were not a share.
+        self._scorer = replace(self._scorer, max_tokens=state.get("max_tokens", self._unshared_limit))
         self._last_step, self._since_best = state["last_step"], state["since_best"]
         self.best_loss, self.best_step = state["best_loss"], state["best_step"]
         self._best_weights = state["best_weights"]
