@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from parelm.compression.attachment import Attachment
     from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
     from parelm.core.errors import RunError, UserError
+    from parelm.core.trust import trust_remote_code
     from parelm.data.batch import Batch
     from parelm.data.prepared import Prepared
     from parelm.data.reading import ReaderConfig
@@ -88,11 +89,13 @@ __all__ = [
     "shrink",
     "stream",
     "train",
+    "trust_remote_code",
 ]
 
 # Searched in order, and imported on first use, so that `import parelm` does not wait for PyTorch.
 _HOMES = (
     "core.errors",
+    "core.trust",
     "compression.base",
     "objectives.base",
     "models.base",

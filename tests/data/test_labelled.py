@@ -18,6 +18,7 @@ from parelm.data.bio import as_bio, spans_of
 from parelm.data.dialogues import dialogue_in
 from parelm.data.example_writing import items_in, write_split
 from parelm.data.reading import Reading
+from parelm.data.records import read_items
 from parelm.data.splits import Split, find_splits
 from parelm.data.streams import SeparateDialogues
 from parelm.data.tasks import find_tasks
@@ -54,6 +55,12 @@ def test_spans_are_those_that_seqeval_finds(tags):
 def test_tag_files_of_each_habit_read_alike(content, tmp_path):
     found = [(each.words, each.labels) for each in read(tmp_path, "a.conll", content, "tags")]
     assert found == [(["#tag", "New", "York"], ["O", "B-LOC", "I-LOC"]), (["Hi"], ["O"])]
+
+
+def test_a_number_in_a_file_without_tags_is_a_word(tmp_path):
+    (path := tmp_path / "a.conll").write_text("Up\tRB\tadv\n3.5\tCD\tnum\n1-2\tCD\tnum\n")
+    (item,) = read_items(path, Reading(layout="tags"), labelled=False)
+    assert item.examples[0].words == ["Up", "3.5", "1-2"]
 
 
 def test_ranges_and_empty_nodes_are_no_words_and_subtypes_are_dropped(tmp_path):

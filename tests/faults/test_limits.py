@@ -13,8 +13,10 @@ import pyarrow
 import pytest
 import torch
 from pyarrow import parquet
+from typer.testing import CliRunner
 
 import parelm
+from parelm.cli.main import app
 from parelm.core.errors import UserError
 from parelm.data.decoding import zstd
 from parelm.data.splits import find_splits
@@ -112,6 +114,37 @@ def test_no_recipe_schedule_weights_or_model_runs_code(text, tmp_path):
         with pytest.raises(UserError):
             attempt()
         assert not proof.exists()
+
+
+OWN_CODE = """
+import transformers
+
+class Config(transformers.GPT2Config):
+    model_type = "own"
+
+class Model(transformers.GPT2LMHeadModel):
+    config_class = Config
+"""
+
+
+def test_a_models_own_code_runs_only_by_the_flag_also_once_it_is_trained_further(text, tmp_path):
+    folder, run, bundle = tmp_path / "hf", tmp_path / "run", tiny.bundle("gpt2")
+    parelm.export(bundle, folder, format="hf")
+    (folder / "own.py").write_text(OWN_CODE)
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+
+    def loss(model):
+        arguments = ["eval", str(model), "--data", str(text), "--max-tokens", "200", "--json"]
+        allowed = CliRunner().invoke(app, [*arguments, "--trust-remote-code"], catch_exceptions=False)
+        refused = CliRunner().invoke(app, arguments)
+        assert (refused.exit_code, "add --trust-remote-code" in refused.stderr) == (2, True)
+        return json.loads(allowed.stdout)["loss"]
+
+    assert loss(folder) == pytest.approx(parelm.evaluate(bundle, text, max_tokens=200).loss)
+    with parelm.trust_remote_code():
+        parelm.train(tiny.recipe(optimizer={"lr": 0.01}), model=folder, data=text, out=run)
+    assert loss(run) < loss(folder)
 
 
 def test_a_model_beyond_the_memory_is_refused_before_it_is_built(text, tmp_path):

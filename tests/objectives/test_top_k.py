@@ -120,6 +120,16 @@ def test_with_the_whole_vocabulary_offline_equals_online_with_no_teacher(student
     )
 
 
+def test_a_trial_stores_no_cache_and_learns_as_it_would_from_one(trained, text, tmp_path):
+    def losses(name, **objective):
+        objective |= {"kind": "distill_top_k", "teacher": str(trained.folder), "k": 4}
+        parelm.train(tiny.recipe(objective=objective), data=text, out=tmp_path / name, steps=3)
+        return [row["teacher_loss"] for row in tiny.metrics(tmp_path / name)]
+
+    assert losses("trial") == pytest.approx(losses("stored", cache=str(tmp_path / "cache")), rel=1e-3)
+    assert not list((tmp_path / "trial").rglob("teacher.json"))
+
+
 def test_a_cache_from_other_data_tokenizer_or_teacher_is_refused(trained, text, tmp_path):
     """Pitfall 24."""
     objective = {"kind": "distill_top_k", "cache": str(tmp_path / "cache"), "k": 4}

@@ -15,8 +15,8 @@ from udtools import Validator, udeval
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
+from parelm.evaluation.quality import QUALITY
 from parelm.models.record import record_of
-from parelm.report.summary import QUALITY
 
 from support import labelled, tiny
 

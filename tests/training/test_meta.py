@@ -15,7 +15,10 @@ from parelm.layers import adaptive
 from parelm.models.record import record_of
 from parelm.objectives.distill import Distill, DistillConfig
 from parelm.objectives.labels import Labels
+from parelm.optim.config import OptimizerConfig
+from parelm.optim.groups import ParameterGroup
 from parelm.optim.inner import InnerOptimizer, InnerOptimizerConfig
+from parelm.optim.schedules import ScheduleConfig
 from parelm.training.meta_config import MetaConfig
 from parelm.training.meta_update import Adapter, MetaLearning
 from parelm.training.parallel import Parallel
@@ -27,11 +30,11 @@ from support import examples, tiny, training
 RULES = ["maml", "first_order_maml", "reptile", "multitask"]
 
 
-def step(model, objective, batches, **settings):
+def step(model, objective, batches, methods=None, **settings):
     config = MetaConfig(**settings)
     adapter = Adapter(config.inner, model, objective, Precision("fp32", training.CPU))
     model.zero_grad()
-    return MetaLearning(config, adapter, Method(), Parallel(model), (), Clock(1))(batches)
+    return MetaLearning(config, adapter, methods or Method(), Parallel(model), (), Clock(1))(batches)
 
 
 def episodes(tasks, batches):
@@ -58,6 +61,20 @@ class Bowl(parelm.Objective):
 
     def __call__(self, model, batch, state):
         return parelm.Result({"bowl": parelm.Term(1.5 * (model.theta - int(batch.task_name)) ** 2)}, None)
+
+
+def test_a_parameter_that_a_method_keeps_outside_the_model_gets_its_gradient():
+    factor, method = nn.Parameter(torch.tensor(1.0)), Method()
+    method.parameter_groups = lambda: {
+        "own": ParameterGroup({"factor": factor}, OptimizerConfig(), ScheduleConfig())
+    }
+
+    class Scaled(Bowl):
+        def __call__(self, model, batch, state):
+            return parelm.Result({"line": parelm.Term(factor * model.theta)}, None)
+
+    step(Point(), Scaled(), episodes(2, 1), method, kind="multitask")
+    assert factor.grad.item() == 5
 
 
 @pytest.mark.parametrize("rate", [0, 0.1])

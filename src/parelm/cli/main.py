@@ -1,6 +1,7 @@
 """The `parelm` command, and its exit statuses: 0 done, 1 failed, 2 bad input, 130 interrupted."""
 
 import functools
+import inspect
 import io
 import logging
 import os
@@ -9,14 +10,17 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 import parelm
 from parelm.cli import measuring, training, using
+from parelm.cli.options import Trusting
 from parelm.cli.output import NoticeHandler, torchrun_rank
 from parelm.core.errors import RunError, UserError, is_relayed
+from parelm.core.trust import trust_remote_code
 
 _FIRST_PROCESS_SECONDS = 10
 
@@ -86,12 +90,28 @@ COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
 }
 
 
+def _with_trust_flag(command: Callable[..., None]) -> Callable[..., None]:
+    """For every command that takes a model."""
+    signature = inspect.signature(command)
+    if {"model", "models"}.isdisjoint(signature.parameters):
+        return command
+
+    def run(*, trusting: bool, **arguments: Any) -> None:
+        with trust_remote_code() if trusting else nullcontext():
+            command(**arguments)
+
+    flag = inspect.Parameter("trusting", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Trusting)
+    vars(run)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), flag])
+    run.__doc__, run.__annotations__ = command.__doc__, command.__annotations__ | {"trusting": Trusting}
+    return run
+
+
 def _example(name: str) -> str:
     return f"\b\nExample:\n  parelm {name} {COMMANDS[name][1]}"  # \b keeps it from being wrapped.
 
 
 for name, (function, _) in COMMANDS.items():
-    app.command(name, epilog=_example(name))(_with_exit_statuses(function))
+    app.command(name, epilog=_example(name))(_with_trust_flag(_with_exit_statuses(function)))
 
 
 def _print_version(wanted: bool) -> None:

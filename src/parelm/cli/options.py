@@ -16,3 +16,7 @@ Json = Annotated[
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 TextField = Annotated[str | None, typer.Option(help="The JSONL field or CSV column that holds the text.")]
 LabelField = Annotated[str | None, typer.Option(help="The one that holds a classifier's label.")]
+Trusting = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Run the Python code that comes with a Hugging Face model."),
+]

@@ -24,13 +24,18 @@ class Config(BaseModel):
         return values
 
 
+def expand_bare_kind(value: Any) -> Any:
+    """The bare kind is short for `{kind: ...}`."""
+    return {"kind": value} if isinstance(value, str) else value
+
+
 class KindConfig(Config):
-    """A config chosen by its `kind`. The bare kind is short for `{kind: ...}`."""
+    """A config chosen by its `kind`."""
 
     @model_validator(mode="before")
     @classmethod
     def _expand_bare_kind(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
+        return expand_bare_kind(value)
 
 
 def _read_percentage(value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any, Generic, TypeVar
 
-from parelm.core.config import Config
+from parelm.core.config import Config, expand_bare_kind
 from parelm.core.errors import suggest
 
 
@@ -54,8 +54,7 @@ class Registry(Generic[P]):
     def _parse(self, value: Any, may_import: bool) -> P:
         if isinstance(value, self._base):
             return value
-        if isinstance(value, str):
-            value = {"kind": value}
+        value = expand_bare_kind(value)
         if not isinstance(value, Mapping) or not isinstance(value.get("kind"), str):
             raise ValueError(f"each {self._noun} needs a 'kind': {', '.join(sorted(self.classes()))}")
         return self._find(value["kind"], may_import).model_validate(value)

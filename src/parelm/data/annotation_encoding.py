@@ -55,11 +55,10 @@ class AnnotationEncoder:
 
     def _example(self, example: Example, pieces: list[list[int]]) -> Encoded:
         """Where they do not fit, the longest words lose their last pieces. No word is ever dropped."""
-        whole = most = min(self._room, max(map(len, pieces)))
-        shortened = sum(map(len, pieces)) > self._room
+        most, shortened = min(self._room, max(map(len, pieces))), sum(map(len, pieces)) > self._room
         while most > 1 and sum(min(most, len(each)) for each in pieces) > self._room:
             most -= 1
-        pieces = [each[: most if shortened else whole] for each in pieces]
+        pieces = [each[:most] for each in pieces]
         lengths, lead = list(map(len, pieces)), len(self._before)
         columns = {
             "x": [*self._before, *itertools.chain(*pieces), *self._after],

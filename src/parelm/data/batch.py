@@ -96,6 +96,11 @@ class Batch:
         return [self.part(index, len(self.inputs)) for index in range(len(self.inputs))]
 
 
+def real_tokens(ids: Tensor, present: Tensor | None) -> Tensor:
+    """`present` as a mask, also where there is no padding."""
+    return torch.ones_like(ids, dtype=torch.bool) if present is None else present
+
+
 def padded(rows: Sequence[ArrayLike], filler: int) -> tuple[Tensor, Tensor | None]:
     """Ids [rows, longest], and where they are no padding, unless that is everywhere."""
     arrays = [np.asarray(row, np.int64) for row in rows]
@@ -108,7 +113,7 @@ def padded(rows: Sequence[ArrayLike], filler: int) -> tuple[Tensor, Tensor | Non
 
 def asking_everywhere(task: Task, ids: Tensor, present: Tensor | None = None) -> Batch:
     """To try or time a two-way model: each token is a word, and every third has a mark."""
-    targets = torch.zeros_like(ids) if present is None else (~present).long() * IGNORED
+    targets = (~real_tokens(ids, present)).long() * IGNORED
     if not is_annotation(task):
         return Batch(ids, targets, present=present)
     positions, count = torch.arange(ids.shape[1]).expand_as(ids), 1 if task == "classes" else None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from parelm.data.decoding import content_suffix, read_lines
 
 CONLLU_COLUMNS = 10
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
+_SPAN = re.compile(r"\d+[-.]\d+")
 _MOST_LINES = 100_000
 
 
@@ -83,14 +84,30 @@ def read_sentences(path: Path) -> Iterator[Sentence]:
         if text.strip():
             sentence.lines.append(_line(sentence, number, text.rstrip("\n")))
         elif sentence.lines:
-            yield sentence
+            yield _without_spans(sentence)
             sentence = Sentence(path, sentence.is_conllu)
         if len(sentence.lines) > _MOST_LINES:
             raise UserError(
                 f"{path}, line {number}: a sentence has over {_MOST_LINES:,} lines. Put a blank line after each."
             )
     if sentence.lines:
-        yield sentence
+        yield _without_spans(sentence)
+
+
+def _without_spans(sentence: Sentence) -> Sentence:
+    """Outside CoNLL-U, 1-2 and 3.5 are a range and an empty node only if the first column counts the other words."""
+    spans = {
+        number
+        for number, cells, *_ in sentence.words
+        if _SPAN.fullmatch(cells[0]) and len(cells) > 2 and not is_tag(cells[-1])
+    }
+    counts = [line.cells[0] for line in sentence.words if line.number not in spans] if spans else []
+    if not counts or counts != [str(at + (counts[0] != "0")) for at in range(len(counts))]:
+        return sentence
+    return replace(
+        sentence,
+        lines=[line._replace(is_word=False) if line.number in spans else line for line in sentence.lines],
+    )
 
 
 def _line(sentence: Sentence, number: int, text: str) -> Line:
@@ -103,14 +120,7 @@ def _line(sentence: Sentence, number: int, text: str) -> Line:
         return Line(number, [text], "", False)
     cells, separator = _split(text)
     if not sentence.is_conllu:
-        # A range or an empty node has no tag, as a word such as 3.5 has.
-        span = (
-            len(cells) > 2
-            and _CONLLU_ID.fullmatch(cells[0])
-            and not cells[0].isdecimal()
-            and not is_tag(cells[-1])
-        )
-        return Line(number, cells, separator, not span)
+        return Line(number, cells, separator, True)
     if len(cells) < CONLLU_COLUMNS or not _CONLLU_ID.fullmatch(cells[0]):
         raise UserError(
             f"{sentence.path}, line {number} is not CoNLL-U, which has a word's number and nine more fields, "

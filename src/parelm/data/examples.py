@@ -18,6 +18,8 @@ EXAMPLES_FORMAT = StoredFormat("parelm-examples", 2)
 OFFSET_TYPE = np.dtype("<u8")
 AS_WRITTEN = "references.jsonl"
 
+_PAIRED = ("pairs", "dialogues")
+
 Content = Literal["sequences", "masked", "pairs", Annotation]
 
 
@@ -53,6 +55,7 @@ class ExampleStore:
             for name, shards in header["shards"].items()
         }
         self.columns = list(self.named.values())
+        self._read_columns = [self.named[name] for name in ("xy" if self.content in _PAIRED else "x")]
 
     def row(self, number: int) -> dict[str, NDArray[np.integer]]:
         return {name: column[number] for name, column in self.named.items()}
@@ -60,12 +63,11 @@ class ExampleStore:
     @property
     def lengths(self) -> NDArray[np.int64]:
         """The tokens of each example."""
-        paired = self.content in ("pairs", "dialogues")
-        return self.named["x"].lengths + (self.named["y"].lengths if paired else 0)
+        return np.sum([column.lengths for column in self._read_columns], axis=0)
 
     def __len__(self) -> int:
         """In tokens, as for running text."""
-        return int(self.lengths.sum())
+        return sum(len(column.ids) for column in self._read_columns)
 
     def references(self) -> Iterator[Any] | None:
         """The targets as they were written, which a tokenizer may not keep. None if they came as ids."""

@@ -10,7 +10,7 @@ from parelm.data.annotation import UPOS, Example, Scheme
 from parelm.data.batch import Batch
 from parelm.evaluation.runtime import Runtime
 from parelm.evaluation.structures import Scores, best_tags, best_tree
-from parelm.models.heads import normalized
+from parelm.models.base import normalized
 
 _ROOT = "root"
 

@@ -11,7 +11,7 @@ import torch
 from parelm.data.annotation import Dialogue, Scheme
 from parelm.data.batch import IGNORED, Batch
 from parelm.evaluation.scoring import perplexity_of
-from parelm.models.task_model import TaskModel
+from parelm.models.task_model import DialogueModel, chooses_rightly
 
 Turn = tuple[Dialogue, int]
 
@@ -53,8 +53,7 @@ def turns_of(dialogues: Sequence[Dialogue], scheme: Scheme) -> list[Turn]:
 
 
 @torch.no_grad()
-def judge(model: TaskModel, batch: Batch) -> list[Judged]:
-    """A tie with a distractor counts as a wrong choice."""
+def judge(model: DialogueModel, batch: Batch) -> list[Judged]:
     batch = batch.to(model.device)
     hidden, scored = model.read(batch).hidden, batch.targets != IGNORED
     losses, counts = (
@@ -63,7 +62,7 @@ def judge(model: TaskModel, batch: Batch) -> list[Judged]:
     )
     logits = model.choice_logits(batch, hidden)
     nats = [float(each.sum()) for each in losses.split(counts)]
-    return list(map(Judged, nats, counts, (logits[:, :1] > logits[:, 1:]).all(1).tolist()))
+    return list(map(Judged, nats, counts, chooses_rightly(logits).tolist()))
 
 
 def _by_domain(turns: Sequence[Turn]) -> dict[str, list[int]]:

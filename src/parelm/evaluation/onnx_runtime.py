@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat
-from parelm.data.batch import IGNORED, Batch, is_annotation
+from parelm.data.batch import IGNORED, Batch, is_annotation, real_tokens
 from parelm.data.tokenizer import Tokenizer
 from parelm.evaluation.runtime import Runtime
 from parelm.models.electra import two_classes
@@ -100,7 +100,7 @@ class OnnxRuntime(Runtime):
             return self._decode(batch.inputs)[scored].log_softmax(-1)
         inputs = {
             "input_ids": batch.inputs,
-            "attention_mask": _ones(batch.inputs, batch.present),
+            "attention_mask": real_tokens(batch.inputs, batch.present),
             "wanted": scored,
         }
         (logits,) = self._session.run(None, {name: each.long().numpy() for name, each in inputs.items()})
@@ -110,7 +110,7 @@ class OnnxRuntime(Runtime):
     def logits(self, batch: Batch) -> Logits:
         given: dict[str, Any] = {
             "input_ids": batch.inputs,
-            "attention_mask": _ones(batch.inputs, batch.present),
+            "attention_mask": real_tokens(batch.inputs, batch.present),
             "segment_ids": batch.segments,
             "word_starts": batch.words,
             "word_mask": batch.targets != IGNORED,
@@ -122,7 +122,10 @@ class OnnxRuntime(Runtime):
         return {"logits": found["logits"][:, None]} if self.task == "classes" else found
 
     def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
-        self._source = {"source_ids": source.numpy(), "source_mask": _ones(source, present).numpy()}
+        self._source = {
+            "source_ids": source.numpy(),
+            "source_mask": real_tokens(source, present).long().numpy(),
+        }
         self._state = {
             name: np.zeros((len(source), *each.shape[1:]), each.dtype) for name, each in self._empty.items()
         }
@@ -142,7 +145,3 @@ class OnnxRuntime(Runtime):
         self._state, self._source = (
             {name: each[rows.numpy()] for name, each in part.items()} for part in (self._state, self._source)
         )
-
-
-def _ones(ids: Tensor, present: Tensor | None) -> Tensor:
-    return torch.ones_like(ids) if present is None else present.long()

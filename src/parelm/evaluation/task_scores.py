@@ -31,7 +31,7 @@ from parelm.evaluation.runtime import Runtime, TorchRuntime
 from parelm.evaluation.scoring import BATCH_TOKENS, Scores, check_windows, perplexity_of, score
 from parelm.models.electra import Electra
 from parelm.models.folder import Bundle
-from parelm.models.task_model import TaskModel
+from parelm.models.task_model import DialogueModel
 
 _SOURCES_AT_ONCE = 64
 REPORTED_REPLIES = 300  # They are decoded one at a time.
@@ -84,8 +84,6 @@ AnyScores = (
     | TreeScores
     | DialogueScores
 )
-# A task model's loss can rise while it still gets better, as it grows surer of its mistakes.
-HEADLINES: dict[type[AnyScores], str] = {ClassScores: "accuracy", SpanScores: "f1", TreeScores: "las"}
 
 
 @dataclass(frozen=True)
@@ -165,7 +163,7 @@ class Scorer:
         )
 
     def _dialogues(self, runtime: Runtime) -> DialogueScores:
-        assert isinstance(runtime, TorchRuntime) and isinstance(runtime.model, TaskModel)
+        assert isinstance(runtime, TorchRuntime) and isinstance(runtime.model, DialogueModel)
         model = runtime.model
         parts = self._of_each_batch(
             runtime, lambda batch, units: list(zip(units, judge(model, batch), strict=True))

@@ -10,8 +10,9 @@ from torch import Tensor
 from parelm.core.errors import RunError
 from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation, padded
 from parelm.evaluation.runtime import Runtime, TorchRuntime
+from parelm.models.base import normalized
 from parelm.models.folder import Bundle
-from parelm.models.heads import IMPOSSIBLE, decisions, normalized
+from parelm.models.heads import IMPOSSIBLE, decisions
 
 # Prose, digits, contractions, code, runs of spaces and other scripts: where tokenizers tend to part ways.
 PROBE_TEXT = (

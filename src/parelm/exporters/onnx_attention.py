@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from parelm.exporters.onnx_graph import Value
-from parelm.exporters.onnx_layers import HIDDEN, LayerWriter, outputs_of
+from parelm.exporters.onnx_layers import HIDDEN, LayerWriter, output_width
 from parelm.layers.positions import t5_buckets
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -54,7 +54,7 @@ class Cache:
 
 def projected(writer: LayerWriter, layer: Any, x: Value, size: int) -> tuple[Value, int]:
     """The layer's output by head, and the count of heads."""
-    heads = outputs_of(layer) // size
+    heads = output_width(layer) // size
     return writer.linear(layer, x)("Reshape", [0, 0, heads, size])("Transpose", perm=[0, 2, 1, 3]), heads
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from parelm.exporters.onnx_graph import FLOAT, INT32, INT64, Value
-from parelm.exporters.onnx_layers import LayerWriter, outputs_of
+from parelm.exporters.onnx_layers import LayerWriter, output_width
 from parelm.exporters.onnx_options import StackWriter
 from parelm.exporters.onnx_pretrained import encoder_hidden
 from parelm.layers.lstm import Lstm
@@ -116,5 +116,5 @@ def _biaffine(writer: LayerWriter, head: Biaffine, states: Value, real: Value, l
         "arc_logits": (allowed("Where", arcs, IMPOSSIBLE), ["rows", "words", "heads"]),
     }
     if head.tags is not None:
-        found["tag_logits"] = writer.linear(head.tags, states), ["rows", "words", outputs_of(head.tags)]
+        found["tag_logits"] = writer.linear(head.tags, states), ["rows", "words", output_width(head.tags)]
     return found

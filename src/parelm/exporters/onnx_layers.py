@@ -61,7 +61,7 @@ def has_integer_kernel(quantized: Quantized) -> bool:
     return isinstance(quantized.format, BlockFormat) and not quantized.format.has_offset
 
 
-def outputs_of(layer: Any) -> int:
+def output_width(layer: Any) -> int:
     if isinstance(layer, FactorizedLinear | SelectiveLinear):
         return (layer.second if isinstance(layer, FactorizedLinear) else layer.layer).out_features
     return getattr(layer, "out_features", None) or layer.nf

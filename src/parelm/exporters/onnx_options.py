@@ -6,7 +6,7 @@ import torch
 
 from parelm.exporters.onnx_attention import ACTIVATIONS, Cache, View, bucket_bias, joined, products, projected
 from parelm.exporters.onnx_graph import FLOAT, Value
-from parelm.exporters.onnx_layers import HIDDEN, LayerWriter, outputs_of
+from parelm.exporters.onnx_layers import HIDDEN, LayerWriter, output_width
 from parelm.layers.positions import BucketBias, LinearBias, OffsetVectors, frequencies
 from parelm.models.transformer import Transformer
 
@@ -34,9 +34,9 @@ class StackWriter:
     def _first_past(self, cache: Cache) -> Value:
         block: Any = self._model.blocks[0]
         if self._model.config.block == "gmlp":
-            return cache.past("0.gate", 1, outputs_of(block.up) // 2)
+            return cache.past("0.gate", 1, output_width(block.up) // 2)
         size = block.attention.head_size
-        return cache.past("0.key", outputs_of(block.attention.key) // size, size)
+        return cache.past("0.key", output_width(block.attention.key) // size, size)
 
     def hidden(
         self, source: Value | None = None, source_mask: Value | None = None, embedded: Value | None = None
@@ -140,7 +140,7 @@ class StackWriter:
         return scores
 
     def _gated_mlp(self, index: int, block: Any, x: Value) -> Value:
-        writer, spatial, half = self._writer, block.spatial, outputs_of(block.up) // 2
+        writer, spatial, half = self._writer, block.spatial, output_width(block.up) // 2
         gated, gating = writer.linear(block.up, writer.norm(block.norm, x))("Gelu").split([half, half])
         gating, offsets = writer.norm(spatial.norm, gating), self._view.offsets
         if spatial.mixing.ndim == 1:

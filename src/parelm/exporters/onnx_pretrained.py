@@ -5,7 +5,7 @@ from typing import Any
 from parelm.core.errors import UserError
 from parelm.exporters.onnx_attention import ACTIVATIONS, Cache, View, bucket_bias, joined, products, projected
 from parelm.exporters.onnx_graph import INT32, Value
-from parelm.exporters.onnx_layers import LayerWriter, outputs_of
+from parelm.exporters.onnx_layers import LayerWriter, output_width
 from parelm.models.anatomy import FAMILIES, Anatomy
 from parelm.models.huggingface import HuggingFaceModel
 
@@ -51,7 +51,7 @@ def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Va
         qkv, up = anatomy.qkv(block), block.get_submodule(*family.ffn_in)
         read = [writer.linear(layer, x) for layer in qkv]
         (mixed,) = writer.graph.node(
-            "com.microsoft.MultiHeadAttention", *read, None, real, num_heads=outputs_of(qkv[0]) // size
+            "com.microsoft.MultiHeadAttention", *read, None, real, num_heads=output_width(qkv[0]) // size
         )
         x = writer.norm_of_sum(attention_norm, x, writer.linear(out, mixed))
         x = writer.norm_of_sum(

@@ -8,7 +8,7 @@ import torch
 
 from parelm.core.errors import UserError
 from parelm.exporters.onnx_graph import FLOAT, INT32, Value
-from parelm.exporters.onnx_layers import LayerWriter, outputs_of
+from parelm.exporters.onnx_layers import LayerWriter, output_width
 from parelm.layers.positions import frequencies as rotary_frequencies
 from parelm.models.huggingface import HuggingFaceModel
 from parelm.models.transformer import Transformer
@@ -124,7 +124,7 @@ def _llama_parts(model: Any) -> tuple[Any, list[list[Any]], Any, int, torch.Tens
 
 def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
     embedding, blocks, final_norm, head_size, frequencies = _llama_parts(model)
-    attend = _CachedAttention(writer, ids, head_size, outputs_of(blocks[0][2]))
+    attend = _CachedAttention(writer, ids, head_size, output_width(blocks[0][2]))
     fused = (
         head_size % _FUSED_HEAD_MULTIPLE == 0 and blocks[0][-1] is None
     )  # The kernel has no norm for heads.
@@ -138,14 +138,14 @@ def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
         x = writer.linear(layer, x)
         if head_norm is not None:
             x = writer.norm(head_norm, x("Reshape", [0, 0, -1, head_size]))("Reshape", [0, 0, -1])
-        return x("RotaryEmbedding", cos, sin, num_heads=outputs_of(layer) // head_size)
+        return x("RotaryEmbedding", cos, sin, num_heads=output_width(layer) // head_size)
 
     x = writer.lookup(embedding.weight, ids)
     read, next_norms = writer.norm(blocks[0][0], x), [*(block[0] for block in blocks[1:]), final_norm]
     for index, (_, query, key, value, out, ffn_norm, gate, up, down, query_norm, key_norm) in enumerate(
         blocks
     ):
-        widths = outputs_of(query), outputs_of(key)
+        widths = output_width(query), output_width(key)
         if fused:
             first, *rest = writer.joined((query, key, value), read)
             mixed = attend.rotating(
@@ -156,7 +156,7 @@ def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
             mixed = attend(index, qkv, *widths)
         x, read = writer.sum_and_rms_norm(ffn_norm, x, writer.linear(out, mixed))
         parts = writer.joined((gate, up), read)
-        gated, carried = parts if parts[1:] else parts[0].split([outputs_of(gate)] * 2)
+        gated, carried = parts if parts[1:] else parts[0].split([output_width(gate)] * 2)
         added = writer.linear(down, gated * gated("Sigmoid") * carried)
         x, read = writer.sum_and_rms_norm(next_norms[index], x, added)
     return read

@@ -70,7 +70,7 @@ class Bottleneck(nn.Module):
         )
 
     def forward(
-        self, states: Tensor, embedded: Tensor, real: Tensor, task: str | None
+        self, states: Tensor, embedded: Tensor | None, real: Tensor, task: str | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The codes, with the rows repeated for each sample in training; and each KL, summed over the real words."""
         code = self.coder(states)

@@ -26,6 +26,11 @@ def chunk_rows(vocab_size: int) -> int:
     return max(_FEWEST_CHUNK_ROWS, _CHUNK_ELEMENTS // vocab_size)
 
 
+def normalized(logits: Tensor) -> Tensor:
+    """Log-probabilities, in at least float32."""
+    return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+
+
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     was_training = model.training
@@ -41,6 +46,7 @@ class Output:
     hidden: Tensor  # [rows, length, width], as the head reads it.
     state: Any = None  # What the model needs to go on after these positions.
     recall: Recall | None = None  # What a neural cache can look back on.
+    samples: int = 1  # A bottleneck draws several in training, and `hidden` then has all rows once for each.
 
 
 class LinearHead(NamedTuple):
@@ -140,8 +146,7 @@ class LanguageModel(nn.Module, ABC):
         """[..., width] to float32 [..., vocabulary]."""
         head = self.linear_head()
         assert head is not None, "a model without a linear head must override log_probs"
-        logits = linear(hidden, head.weight, head.bias)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+        return normalized(linear(hidden, head.weight, head.bias))
 
     def selected_log_probs(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """[tokens, width] and [tokens, k] to the log-probabilities of those ids."""

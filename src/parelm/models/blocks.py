@@ -1,7 +1,7 @@
 """Finds the repeated blocks of any model, and watches what its layers give."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -57,23 +57,22 @@ def hidden_of(output: Any) -> Tensor:
 
 
 @contextmanager
-def inputs_of(modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
-    """As `outputs_of`, for what they are first given."""
+def _recording(modules: Iterable[nn.Module], choose: Callable[[Any, Any], Tensor]) -> Iterator[list[Tensor]]:
     found: list[Tensor] = []
     with ExitStack() as hooks:
         for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(lambda _, given: found.append(given[0])))
+            hooks.enter_context(module.register_forward_hook(lambda _, *call: found.append(choose(*call))))
         yield found
 
 
-@contextmanager
-def outputs_of(modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
+def outputs_of(modules: Iterable[nn.Module]) -> AbstractContextManager[list[Tensor]]:
     """A list that gains an entry whenever one of the modules runs."""
-    found: list[Tensor] = []
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(lambda _, __, y: found.append(hidden_of(y))))
-        yield found
+    return _recording(modules, lambda _, output: hidden_of(output))
+
+
+def inputs_of(modules: Iterable[nn.Module]) -> AbstractContextManager[list[Tensor]]:
+    """As `outputs_of`, for what they are first given."""
+    return _recording(modules, lambda given, _: given[0])
 
 
 @contextmanager

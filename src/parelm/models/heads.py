@@ -1,17 +1,18 @@
 """The heads of task models. Each maps the states of words, [rows, words, width], to named logits."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import BeforeValidator, Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import Config, ProperFraction
+from parelm.core.config import Config, ProperFraction, expand_bare_kind
 from parelm.data.annotation import UPOS
 from parelm.data.batch import IGNORED, Annotation, Batch
 from parelm.layers.bottleneck import BottleneckConfig
 from parelm.layers.linear import Linear
+from parelm.models.base import normalized
 
 IMPOSSIBLE = -1e4  # A logit that float16 can still hold.
 
@@ -75,16 +76,12 @@ class DialogueConfig(HeadConfig):
         return Labeller(width, 1)
 
 
-def _expand_bare_kind(value: Any) -> Any:
-    return {"kind": value} if isinstance(value, str) else value
-
-
 AnyHead = Annotated[
     Annotated[
         ClassifierConfig | TaggerConfig | RoleTaggerConfig | ParserConfig | DialogueConfig,
         Field(discriminator="kind"),
     ],
-    BeforeValidator(_expand_bare_kind),
+    BeforeValidator(expand_bare_kind),
 ]
 
 
@@ -145,10 +142,6 @@ class Biaffine(Head):
         else:
             found["logits"] = (as_dependent * as_head.take_along_dim(heads[..., None], 1)[:, :, None]).sum(-1)
         return found if self.tags is None else found | {"tag_logits": self.tags(states)}
-
-
-def normalized(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
 
 
 def decisions(found: Logits, batch: Batch) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError, suggest
+from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
 from parelm.data.batch import Task
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 
@@ -43,6 +44,29 @@ def auto_class(task: Task) -> Any:
     return getattr(quiet_transformers(), _AUTO_CLASSES[task])
 
 
+def own_code(settings: dict[str, Any]) -> str | None:
+    """Where the class of a config.json is, if transformers does not have it."""
+    is_known = (
+        settings.get("model_type") in quiet_transformers().models.auto.configuration_auto.CONFIG_MAPPING_NAMES
+    )
+    return None if is_known else (settings.get("auto_map") or {}).get("AutoConfig")
+
+
+def _class_at(code: str) -> Any:
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    return get_class_from_dynamic_module(code, code.rpartition("--")[0])
+
+
+def name_the_codes_home(config: Any, home: str) -> None:
+    """transformers reads `home--module.Class`, so a model that brought code still finds it once it is saved."""
+    if named := getattr(config, "auto_map", None):
+        config.auto_map = {
+            key: f"{home}--{each}" if isinstance(each, str) and "--" not in each else each
+            for key, each in named.items()
+        }
+
+
 @MODELS.register
 class HuggingFaceConfig(ModelConfig):
     """A transformers architecture, with `config` as in its config.json."""
@@ -66,12 +90,15 @@ class HuggingFaceConfig(ModelConfig):
     def build(self, vocab_size: int) -> "HuggingFaceModel":
         transformers = quiet_transformers()
         self._check_keys(transformers)
+        if (code := own_code(self.config)) is not None and not trusts_remote_code():
+            raise UserError(f"This model needs the Python code at {code}. {TRUST_REMEDY}")
         try:
-            config = transformers.AutoConfig.for_model(**{"vocab_size": vocab_size, **self.config})
+            make = transformers.AutoConfig.for_model if code is None else _class_at(code)
+            config = make(**{"vocab_size": vocab_size, **self.config})
             if "scale_decoder_outputs" in self.config:  # T5's config would derive it from the tying.
                 config.scale_decoder_outputs = self.config["scale_decoder_outputs"]
             network = auto_class(self.task()).from_config(
-                config, dtype=torch.float32, trust_remote_code=False
+                config, dtype=torch.float32, trust_remote_code=code is not None
             )
         except Exception as error:  # Its validators raise classes of their own.
             raise UserError(
@@ -127,8 +154,7 @@ class HuggingFaceModel(LanguageModel):
         self, ids: Tensor, state: Any = None, *, remember: bool = False, present: Tensor | None = None
     ) -> Output:
         if self.task == "causal":
-            result = self._network.base_model(input_ids=ids, cache=state, use_cache=remember)
-            return Output(result.last_hidden_state, result.cache if remember else None)
+            return self._continued(state, remember, input_ids=ids)
         if self.task == "masked":
             return Output(self._up_to_head(input_ids=ids, attention_mask=present)[0])
         hidden, result = self._up_to_head(
@@ -148,7 +174,10 @@ class HuggingFaceModel(LanguageModel):
     ) -> Output:
         if self.task != "causal":
             return Output(self._network.base_model(inputs_embeds=x, attention_mask=present).last_hidden_state)
-        result = self._network.base_model(inputs_embeds=x, cache=state, use_cache=remember)
+        return self._continued(state, remember, inputs_embeds=x)
+
+    def _continued(self, state: Any, remember: bool, **inputs: Tensor) -> Output:
+        result = self._network.base_model(**inputs, cache=state, use_cache=remember)
         return Output(result.last_hidden_state, result.cache if remember else None)
 
     def drop_head(self) -> None:

@@ -12,11 +12,19 @@ import torch
 
 from parelm.core.errors import UserError
 from parelm.core.files import StrPath, read_json
+from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
 from parelm.data.batch import Task
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.base import MODELS
 from parelm.models.folder import MODEL_FORMAT, Bundle, read_folder
-from parelm.models.huggingface import HuggingFaceModel, auto_class, quiet_transformers, task_of
+from parelm.models.huggingface import (
+    HuggingFaceModel,
+    auto_class,
+    name_the_codes_home,
+    own_code,
+    quiet_transformers,
+    task_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +89,8 @@ def _explaining_failures(source: str) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # The hub client, its HTTP library and transformers each have their own.
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{source} needs Python code of its own to load. {TRUST_REMEDY}") from None
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         remedy = (
             "Check its files" if Path(source).is_dir() else "Check the name and the network, or give a folder"
@@ -88,14 +98,27 @@ def _explaining_failures(source: str) -> Iterator[None]:
         raise UserError(f"Cannot load '{source}' with transformers: {reason}\n{remedy}.") from None
 
 
+def _runs_code(source: str) -> bool:
+    """Only where transformers has no class for the model, as is the case when it is opened again."""
+    if not trusts_remote_code():
+        return False
+    return own_code(quiet_transformers().PreTrainedConfig.get_config_dict(source)[0]) is not None
+
+
 def _pretrained_settings(source: str) -> dict[str, Any]:
     with _explaining_failures(source):
-        return quiet_transformers().AutoConfig.from_pretrained(source, trust_remote_code=False).to_dict()
+        return (
+            quiet_transformers()
+            .AutoConfig.from_pretrained(source, trust_remote_code=_runs_code(source))
+            .to_dict()
+        )
 
 
 def _pretrained_tokenizer(source: str) -> Tokenizer:
     with _explaining_failures(source):
-        loaded = quiet_transformers().AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        loaded = quiet_transformers().AutoTokenizer.from_pretrained(
+            source, trust_remote_code=_runs_code(source)
+        )
     named = {key: getattr(loaded, key, None) for key in _TOKENIZER_SETTINGS}
     if named["eos_token"] is None:  # As in BERT.
         named |= {"eos_token": loaded.sep_token, "bos_token": loaded.cls_token}
@@ -117,7 +140,7 @@ def _load_pretrained(source: str, as_body: bool) -> Bundle:
     with _explaining_failures(source), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A head that is missing starts the same each time.
         network, loading = auto_class(task).from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            source, dtype=torch.float32, trust_remote_code=_runs_code(source), output_loading_info=True
         )
     if missing := sorted(loading["missing_keys"]):
         if task != "masked" or any(name.startswith(f"{network.base_model_prefix}.") for name in missing):
@@ -126,6 +149,7 @@ def _load_pretrained(source: str, as_body: bool) -> Bundle:
             log.warning(
                 "%s has no head for masked tokens, so it gets a new one, which needs training", source
             )
+    name_the_codes_home(network.config, str(Path(source).resolve()) if Path(source).is_dir() else source)
     model = HuggingFaceModel(network, tokenizer.vocab_size)
     model.check_against_network(source)
     context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)

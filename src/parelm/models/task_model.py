@@ -1,7 +1,7 @@
 """A model for a task: an encoder or a causal model as its body, and a head."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from parelm.core.errors import UserError
 from parelm.data.annotation import scheme_of
-from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, Task
+from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, Task, decodes, real_tokens
 from parelm.data.tokenizer import Tokenizer
 from parelm.layers.bottleneck import Bottleneck
 from parelm.layers.linear import Linear
@@ -43,35 +43,38 @@ class TaskModelConfig(ModelConfig):
         return self.head.task
 
     def build(self, vocab_size: int) -> "TaskModel":
-        return TaskModel(self, self.body.build(vocab_size))
+        return self.on(self.body.build(vocab_size))
+
+    def on(self, body: LanguageModel) -> "TaskModel":
+        return (DialogueModel if self.task() == "dialogues" else TaskModel)(self, body)
 
 
 @dataclass(frozen=True)
 class Coded(Output):
-    """In training a bottleneck draws several `samples`, and `hidden` then has all rows once for each."""
-
-    samples: int = 1
-    divergences: dict[str, Tensor] = field(default_factory=dict)
+    divergences: dict[str, Tensor] = field(default_factory=dict)  # A bottleneck's.
 
 
 class TaskModel(LanguageModel):
-    """Its hidden states are those of words, of whole texts for a classifier, and of tokens in a dialogue."""
+    """Its hidden states are those of words, or of whole texts for a classifier."""
+
+    _body_tasks: ClassVar[tuple[Task, ...]] = ("masked", "replaced")
+    _usual_body = "an encoder, such as bilstm or a BERT"
+    _export_remedy = "Export to onnx."
+    _mark_scale = 1.0  # Relative to an embedding.
 
     def __init__(self, config: TaskModelConfig, body: LanguageModel) -> None:
         super().__init__(config, body.vocab_size, body.width)
-        narrowing, talks = config.head.bottleneck, self.task == "dialogues"
-        if body.task not in (("causal",) if talks else ("masked", "replaced")) or body.carries_state:
-            wanted = "a causal Transformer, such as gpt2" if talks else "an encoder, such as bilstm or a BERT"
+        if body.task not in self._body_tasks or body.carries_state:
             raise UserError(
                 f"The model is {MODEL_NOUNS[body.task]} ({body.config.kind}), and the head '{config.head.kind}' "
-                f"needs {wanted}. Give that as the model."
+                f"needs {self._usual_body}. Give that as the model."
             )
-        table = body.input_table()
-        if not talks:
+        narrowing, table = config.head.bottleneck, body.input_table()
+        if not decodes(self.task):
             body.drop_head()
         self.marks = nn.Embedding(config.segments, table.embedding_dim) if config.segments else None
-        if self.marks is not None:  # Faint in a dialogue, where every token has one.
-            nn.init.normal_(self.marks.weight, std=float(table.weight.detach().std()) * (0.2 if talks else 1))
+        if self.marks is not None:
+            nn.init.normal_(self.marks.weight, std=float(table.weight.detach().std()) * self._mark_scale)
             self.marks.weight.data[0] = 0
         self.body = body
         self.width = body.width if narrowing is None else narrowing.width
@@ -107,16 +110,15 @@ class TaskModel(LanguageModel):
         x = self.body.input_table()(ids)
         if self.marks is not None and segments is not None:
             x = x + self.marks(segments)
-        return self.body.read_embedded(x, None if self.task == "dialogues" else present, state, remember)
+        return self.body.read_embedded(x, present, state, remember)
 
     def read(self, batch: Batch, state: Any = None) -> Coded:
         states = self(batch.inputs, present=batch.present, segments=batch.segments).hidden
-        if self.task == "dialogues":
-            return Coded(states)
         states = functional.dropout(self._of_words(states, batch), self._config.head.dropout, self.training)
         if self.bottleneck is None:
             return Coded(states)
-        embedded = self._of_words(self.body.input_table()(batch.inputs), batch)
+        reads_types = self.bottleneck.type_coder is not None
+        embedded = self._of_words(self.body.input_table()(batch.inputs), batch) if reads_types else None
         codes, divergences = self.bottleneck(states, embedded, batch.targets != IGNORED, batch.task_name)
         return Coded(codes, samples=len(codes) // len(states), divergences=divergences)
 
@@ -127,29 +129,14 @@ class TaskModel(LanguageModel):
             return states.take_along_dim(batch.words[..., None], 1)
         if head.pooling == "first":
             return states[:, :1]
-        real = torch.ones_like(batch.inputs) if batch.present is None else batch.present
+        real = real_tokens(batch.inputs, batch.present)
         return (states * real[..., None]).sum(1, keepdim=True) / real.sum(1)[:, None, None]
 
     def logits(self, batch: Batch) -> Logits:
         return self.head(self.read(batch).hidden, batch)
 
-    def choice_logits(self, batch: Batch, hidden: Tensor) -> Tensor:
-        """[rows, candidates], with the true reply first. `hidden` is what `read` gave for that."""
-        assert batch.words is not None and batch.distractors is not None and batch.distractor_ends is not None
-        ids, segments = batch.distractors.flatten(0, 1).unbind(1)
-        wrong = self(ids, segments=segments).hidden.take_along_dim(batch.distractor_ends.view(-1, 1, 1), 1)
-        ends = torch.cat(
-            [hidden.take_along_dim(batch.words[..., None], 1), wrong.view(len(hidden), -1, self.width)], 1
-        )
-        return self.head.labels(functional.dropout(ends, self._config.head.dropout, self.training))[..., 0]
-
     def predictions(self, output: Output, batch: Batch) -> Tensor:
-        if self.task == "dialogues":
-            return super().predictions(output, batch)
         return decisions(self.head(output.hidden, batch), batch)
-
-    def linear_head(self) -> LinearHead | None:
-        return self.body.linear_head() if self.task == "dialogues" else None
 
     def input_table(self) -> nn.Embedding:
         return self.body.input_table()
@@ -163,9 +150,8 @@ class TaskModel(LanguageModel):
         self.body.check_pad_id(pad_id)
 
     def huggingface_layout(self) -> HuggingFaceLayout:
-        remedy = "Use its model folder." if self.task == "dialogues" else "Export to onnx."
         raise UserError(
-            f"transformers and llama.cpp have no counterpart of {MODEL_NOUNS[self.task]} of ours. {remedy}"
+            f"transformers and llama.cpp have no counterpart of {MODEL_NOUNS[self.task]} of ours. {self._export_remedy}"
         )
 
     def relabel(self, labels: list[str]) -> None:
@@ -186,6 +172,39 @@ class TaskModel(LanguageModel):
         self.head.labels, self.config = new, self._config.model_copy(update={"labels": labels})
 
 
+class DialogueModel(TaskModel):
+    """Its hidden states are those of tokens. The body's head writes a reply, and its own chooses among some."""
+
+    _body_tasks = ("causal",)
+    _usual_body = "a causal Transformer, such as gpt2"
+    _export_remedy = "Use its model folder."
+    _mark_scale = 0.2  # Faint, as every token has one.
+
+    def read(self, batch: Batch, state: Any = None) -> Coded:
+        return Coded(self(batch.inputs, segments=batch.segments).hidden)
+
+    def choice_logits(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """[rows, candidates], with the true reply first. `hidden` is what `read` gave for that."""
+        assert batch.words is not None and batch.distractors is not None and batch.distractor_ends is not None
+        ids, segments = batch.distractors.flatten(0, 1).unbind(1)
+        wrong = self(ids, segments=segments).hidden.take_along_dim(batch.distractor_ends.view(-1, 1, 1), 1)
+        ends = torch.cat(
+            [hidden.take_along_dim(batch.words[..., None], 1), wrong.view(len(hidden), -1, self.width)], 1
+        )
+        return self.head.labels(functional.dropout(ends, self._config.head.dropout, self.training))[..., 0]
+
+    def predictions(self, output: Output, batch: Batch) -> Tensor:
+        return LanguageModel.predictions(self, output, batch)
+
+    def linear_head(self) -> LinearHead | None:
+        return self.body.linear_head()
+
+
+def chooses_rightly(choice_logits: Tensor) -> Tensor:
+    """For each row. A tie with a distractor counts as wrong."""
+    return (choice_logits[:, :1] > choice_logits[:, 1:]).all(1)
+
+
 def body_of(model: LanguageModel) -> LanguageModel:
     return model.body if isinstance(model, TaskModel) else model
 
@@ -199,7 +218,7 @@ def with_head(model: LanguageModel, head: AnyHead | None, tokenizer: Tokenizer) 
         return model
     scheme, body = scheme_of(tokenizer), body_of(model)
     config = TaskModelConfig(body=body.config, head=head, labels=scheme.labels, segments=scheme.segments)
-    headed, old = TaskModel(config, body), record_of(model)
+    headed, old = config.on(body), record_of(model)
     names, prefix = dict(headed.named_parameters()), "body." * (body is model)
     for part, entries in vars(old).items():
         kept = {prefix + name: each for name, each in entries.items() if (prefix + name).startswith("body.")}

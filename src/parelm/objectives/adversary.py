@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from parelm.core.clock import Clock
 from parelm.core.config import Config
-from parelm.data.batch import IGNORED, Batch
+from parelm.data.batch import IGNORED, Batch, real_tokens
 from parelm.layers.linear import Linear
-from parelm.models.base import LanguageModel
-from parelm.models.heads import normalized
+from parelm.models.base import LanguageModel, normalized
 from parelm.optim.config import OptimizerConfig
 from parelm.optim.groups import ParameterGroup
 from parelm.optim.schedules import ScheduleConfig
@@ -63,14 +62,10 @@ class Adversary:
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """`total` is to be differentiated. Neither side's part of it has a gradient on the other's weights."""
-        states = self._model.read(batch).hidden
-        batch = batch.repeated(len(states) // len(batch.inputs))  # A bottleneck's samples.
-        real = (
-            batch.targets != IGNORED
-            if batch.words is not None and batch.distractors is None
-            else batch.present
-        )
-        real = torch.ones_like(batch.inputs, dtype=torch.bool) if real is None else real
+        output = self._model.read(batch)
+        states, batch = output.hidden, batch.repeated(output.samples)
+        of_words = batch.words is not None and batch.distractors is None
+        real = batch.targets != IGNORED if of_words else real_tokens(batch.inputs, batch.present)
         task = self._tasks.index(batch.task_name or "")
         frozen = {name: each.detach() for name, each in self.discriminator.named_parameters()}
         guesses = torch.func.functional_call(self.discriminator, frozen, (states, real))

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from parelm.core.config import ProperFraction
 from parelm.data.batch import IGNORED, Batch, Task
-from parelm.models.base import LanguageModel
-from parelm.models.heads import normalized
+from parelm.models.base import LanguageModel, normalized
 from parelm.models.task_model import TaskModel
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
 
@@ -56,6 +55,8 @@ def losses_and_hits(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> 
 
 class _OnCodes(Objective):
     """The head reads a bottleneck's samples, not their mean, so that its noise reaches the task."""
+
+    untaught = ("kl", "type_kl")
 
     @abstractmethod
     def _terms(self, model: TaskModel, codes: Tensor, batch: Batch) -> dict[str, Term]: ...

@@ -49,6 +49,8 @@ class ObjectiveSetting:
 
 
 class Objective(ABC):
+    untaught: ClassVar[tuple[str, ...]] = ()  # The terms whose place a teacher cannot take.
+
     @abstractmethod
     def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result: ...
 

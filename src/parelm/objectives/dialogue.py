@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parelm.data.batch import IGNORED, Batch, Task
 from parelm.models.base import LanguageModel
-from parelm.models.task_model import TaskModel
+from parelm.models.task_model import DialogueModel, chooses_rightly
 from parelm.objectives.annotations import losses_and_hits
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
 from parelm.objectives.labels import label_loss
@@ -34,6 +34,8 @@ def _history_targets(batch: Batch) -> Tensor:
 
 
 class Replying(Objective):
+    untaught = ("choice_loss",)
+
     def __init__(self, config: ReplyConfig) -> None:
         self._config = config
 
@@ -45,7 +47,7 @@ class Replying(Objective):
         return {"tokens": batch.scored_tokens, "replies": rows, "history": history}
 
     def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result:
-        assert isinstance(model, TaskModel)
+        assert isinstance(model, DialogueModel)
         config, output = self._config, model.read(batch)
         terms = {"label_loss": Term(label_loss(model, output, batch.targets), weight=config.language_weight)}
         if config.history_weight:
@@ -55,7 +57,5 @@ class Replying(Objective):
             logits = model.choice_logits(batch, output.hidden)
             losses, _ = losses_and_hits(logits, torch.zeros_like(batch.targets[:, 0]))
             terms["choice_loss"] = Term(losses.sum(), "replies", config.choice_weight)
-            terms["choice_accuracy"] = Term(
-                (logits[:, :1] > logits[:, 1:]).all(1).sum().float(), "replies", 0
-            )
+            terms["choice_accuracy"] = Term(chooses_rightly(logits).sum().float(), "replies", 0)
         return Result(terms, output)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parelm.data.batch import Batch
+from parelm.data.batch import Batch, real_tokens
 from parelm.models.base import LanguageModel
 from parelm.models.blocks import blocks_of, outputs_of
 from parelm.objectives.base import Objective, Result, Term
@@ -38,18 +38,17 @@ class TaughtTask(Objective):
             wanted = self._teacher.predictions(self._teacher.read(batch), batch)
         with outputs_of(our_blocks) as ours:
             result = self._task(model, batch, state)
-        samples, weight = len(result.output.hidden) // len(batch.inputs), self._weight()
+        samples, weight = result.output.samples, self._weight()
         given = model.predictions(result.output, batch.repeated(samples))
-        # A teacher takes the place of the labels, and not that of a bottleneck or a dialogue's choice.
         terms = {
-            name: term._replace(weight=term.weight * (1 if "kl" in name or "choice" in name else 1 - weight))
+            name: term if name in self._task.untaught else term._replace(weight=term.weight * (1 - weight))
             for name, term in result.terms.items()
         }
         terms["teacher_loss"] = Term(
             self._divergence(given, wanted.repeat(samples, 1)) / samples, weight=weight
         )
         if self._hidden_weight:
-            real = torch.ones_like(batch.inputs, dtype=torch.bool) if batch.present is None else batch.present
+            real = real_tokens(batch.inputs, batch.present)
             states = ([each[real] for each in found] for found in (ours[: len(our_blocks)], theirs))
             total = hidden_state_loss(*([*each, each[-1]] for each in states))
             terms["hidden_loss"] = Term(total, "positions", self._hidden_weight)

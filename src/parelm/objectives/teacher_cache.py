@@ -12,7 +12,7 @@ from parelm.core.files import StoredFormat, atomic
 from parelm.data.batching import in_reading_order
 from parelm.data.store import TokenStore
 from parelm.data.tokenizer import Tokenizer
-from parelm.models.base import chunk_rows
+from parelm.models.base import LanguageModel, chunk_rows
 from parelm.models.folder import Bundle
 from parelm.models.weights import weights_fingerprint
 
@@ -50,6 +50,26 @@ class TeacherCache:
         ).float()
 
 
+class LiveTeacher:
+    """Gives a cache's rows without storing any. It reads each window from a fresh start."""
+
+    def __init__(self, model: LanguageModel, train: TokenStore, k: int) -> None:
+        self._model, self._train, self._k = model.eval(), train, k
+
+    @torch.no_grad()
+    def rows(self, starts: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        windows = self._train.ids[starts.numpy()[:, None] + np.arange(length)].astype(np.int64)
+        hidden = self._model(torch.from_numpy(windows).to(self._model.device)).hidden
+        ids, probs = _likeliest(self._model, hidden.flatten(0, 1), self._k)
+        return ids.view(*windows.shape, -1), probs.view(*windows.shape, -1)
+
+
+def _likeliest(model: LanguageModel, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    found = [model.likeliest(chunk, k) for chunk in hidden.split(chunk_rows(model.vocab_size))]
+    log_probs, ids = (torch.cat(parts) for parts in zip(*found, strict=True))
+    return ids, log_probs.exp()
+
+
 @torch.no_grad()
 def write_teacher_cache(folder: Path, teacher: Bundle, train: TokenStore, k: int) -> None:
     """The teacher reads the text in order, carrying its state if it has one. Its neural cache takes no part."""
@@ -64,10 +84,9 @@ def write_teacher_cache(folder: Path, teacher: Bundle, train: TokenStore, k: int
             for batch in in_reading_order(train.ids, teacher.context):
                 output = model(batch.inputs.to(model.device), state, remember=model.carries_state)
                 state = output.state
-                for hidden in output.hidden[0].split(chunk_rows(model.vocab_size)):
-                    log_probs, words = model.likeliest(hidden, k)
-                    ids.write(words.cpu().numpy().astype(train.ids.dtype).tobytes())
-                    probabilities.write(log_probs.exp().cpu().numpy().astype(_PROBABILITY_TYPE).tobytes())
+                words, probs = _likeliest(model, output.hidden[0], k)
+                ids.write(words.cpu().numpy().astype(train.ids.dtype).tobytes())
+                probabilities.write(probs.cpu().numpy().astype(_PROBABILITY_TYPE).tobytes())
         origin = {
             "data": train.checksum,
             "tokenizer": teacher.tokenizer.fingerprint,

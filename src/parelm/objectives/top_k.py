@@ -19,9 +19,11 @@ from parelm.models.weights import weights_fingerprint
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveSetting, Result, Term
 from parelm.objectives.chunked import chunked_loss, scored_rows
 from parelm.objectives.distill import AnnealedConfig
-from parelm.objectives.teacher_cache import TeacherCache, write_teacher_cache
+from parelm.objectives.teacher_cache import LiveTeacher, TeacherCache, write_teacher_cache
 
 Support = Literal["gold_and_head", "gold", "all"]
+
+_WORTH_STORING = 0.1  # Epochs. For fewer, as in a trial, nearly all of a cache would go unread.
 
 
 @OBJECTIVES.register
@@ -68,11 +70,17 @@ class TopKConfig(AnnealedConfig):
         folder = Path(self.cache or setting.work_folder / f"teacher-{fingerprint[:12]}-top-{k}").expanduser()
         if not _holds_files(folder):
             teacher.model.to(setting.device)
+            if self.cache is None and _reads_little(setting.clock):
+                return TopKDistill(self, LiveTeacher(teacher.model, setting.train, k), setting.clock)
             write_teacher_cache(folder, teacher, setting.train, k)
         cache = TeacherCache(folder, setting.tokenizer, setting.train, k)
         if cache.teacher != fingerprint:
             raise UserError(f"The teacher cache {folder} was made by another teacher. Give another folder.")
         return TopKDistill(self, cache, setting.clock)
+
+
+def _reads_little(clock: Clock) -> bool:
+    return clock.time_limit is None and clock.total < _WORTH_STORING * clock.steps_per_epoch
 
 
 def _holds_files(folder: Path) -> bool:
@@ -93,7 +101,7 @@ def soft_targets(
 
 
 class TopKDistill(Objective):
-    def __init__(self, config: TopKConfig, cache: TeacherCache, clock: Clock) -> None:
+    def __init__(self, config: TopKConfig, cache: TeacherCache | LiveTeacher, clock: Clock) -> None:
         self._config = config
         self._cache = cache
         self._clock = clock

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt, model_validator
 
 from parelm.core.clock import Clock, Span
-from parelm.core.config import Config, Fraction, KindConfig
+from parelm.core.config import Config, Fraction, KindConfig, expand_bare_kind
 
 _SLANTED_DEFAULTS = {"warmup": "10%", "floor": 1 / 32}
 
@@ -42,7 +42,7 @@ class ScheduleConfig(KindConfig):
     @model_validator(mode="before")
     @classmethod
     def _slant_as_published(cls, values: Any) -> Any:
-        values = {"kind": values} if isinstance(values, str) else values
+        values = expand_bare_kind(values)
         return (
             _SLANTED_DEFAULTS | values
             if isinstance(values, dict) and values.get("kind") == "slanted"

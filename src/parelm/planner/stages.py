@@ -11,7 +11,7 @@ from parelm.core.devices import memory_bytes
 from parelm.core.units import format_bytes
 from parelm.models.base import LanguageModel
 from parelm.models.task_model import TaskModel
-from parelm.models.weights import weights_of
+from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import CHOICES, FileFormat
 from parelm.planner.pace import CUTTING_PASSES, ROUNDING_PASSES, TRAINING_PASSES, Pace, working_parameters
 from parelm.planner.sizing import Sizing
@@ -88,6 +88,7 @@ class Timetable:
     ) -> None:
         self._original, self._sizing, self._budget, self._text_tokens = original, sizing, budget, text_tokens
         self._pace, self._parameters = original.pace, working_parameters(sizing.bundle.model)
+        self._training_bytes = _TRAINING_BYTES * count_parameters(sizing.bundle.model)
         # A task model has learned from this data already, so it is the best teacher of its cut.
         self._learns_afresh = budget.specialize and not original.is_task_model
         self._trains_first = bool(sizing.cut) or self._learns_afresh
@@ -148,7 +149,7 @@ class Timetable:
         return self._pace.tokens(round(TRAINING_PASSES * self._parameters + teacher_parameters), self._left)
 
     def _fits_in_memory(self) -> bool:
-        return _TRAINING_BYTES * self._parameters < memory_bytes(self._original.device)
+        return self._training_bytes < memory_bytes(self._original.device)
 
     def _recovery_is_worthwhile(self) -> bool:
         tokens = min(
@@ -163,7 +164,7 @@ class Timetable:
                 stage["name"],
             )
         elif not self._fits_in_memory():
-            needed = format_bytes(_TRAINING_BYTES * self._parameters)
+            needed = format_bytes(self._training_bytes)
             log.warning(
                 "Training may need %s, more than this device has. A smaller --size needs less", needed
             )

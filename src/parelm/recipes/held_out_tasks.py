@@ -20,6 +20,7 @@ from parelm.objectives.dialogue import ReplyConfig
 from parelm.optim.inner import InnerOptimizerConfig
 from parelm.recipes.feeding import Feeder
 from parelm.recipes.run_folder import FACTS_FILE
+from parelm.training.config import TrainingConfig
 from parelm.training.meta_update import Adapter
 
 
@@ -30,6 +31,17 @@ class Adaptation(Config):
     steps: PositiveInt = 10
     batch_size: PositiveInt = 8
     reply: ReplyConfig = ReplyConfig()  # A dialogue model's loss.
+
+    @classmethod
+    def taught_by(cls, stage: TrainingConfig) -> Self:
+        assert stage.meta is not None
+        reply = stage.objective if isinstance(stage.objective, ReplyConfig) else ReplyConfig()
+        return cls(
+            inner=stage.meta.inner,
+            steps=stage.meta.adaptation_steps,
+            batch_size=stage.batch_size,
+            reply=reply,
+        )
 
     @classmethod
     def of(cls, model: StrPath) -> Self | None:

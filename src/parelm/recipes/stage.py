@@ -24,7 +24,6 @@ from parelm.models.loading import load_bundle
 from parelm.models.task_model import with_head
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
-from parelm.objectives.dialogue import ReplyConfig
 from parelm.recipes.corpus import Corpus, load_outside_model
 from parelm.recipes.feeding import Feeder
 from parelm.recipes.held_out_tasks import Adaptation, score_held_out_tasks
@@ -151,13 +150,7 @@ class StageRunner:
         """A stage that does not meta-learn passes on what its model came with."""
         stage, start = self.recipe.stages[index], self.recipe.start_of(index)
         if stage.meta is not None:
-            reply = stage.objective if isinstance(stage.objective, ReplyConfig) else ReplyConfig()
-            return Adaptation(
-                inner=stage.meta.inner,
-                steps=stage.meta.adaptation_steps,
-                batch_size=stage.batch_size,
-                reply=reply,
-            )
+            return Adaptation.taught_by(stage)
         if not isinstance(start, str):
             return None
         return Adaptation.of(self.folder.stage(start) if start in self.recipe.stage_names else start)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from parelm.evaluation.quality import QUALITY
 from parelm.evaluation.speed import Rate
-from parelm.report.summary import QUALITY
 
 _SAME_SIZE = 0.05
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from parelm.core.units import format_bytes
 from parelm.data.batch import decodes
+from parelm.evaluation.quality import QUALITY
 from parelm.report.charts import COLORS, Axis, Chart, Point
-from parelm.report.summary import QUALITY, Row, describe, findings_of, rows_of, table_of
+from parelm.report.summary import Row, describe, findings_of, rows_of, table_of
 
 _MOST_CURVE_POINTS = 300
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

@@ -1,32 +1,12 @@
 """A report's table and sentences, for the terminal and the page alike."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from parelm.core.units import format_bytes, format_rate
+from parelm.evaluation.quality import QUALITY, SCORED_AS_A_SHARE
 
 Row = dict[str, Any]
-
-
-class Quality(NamedTuple):
-    """The one score by which models of a task are compared."""
-
-    key: str
-    name: str
-    better: str
-
-
-QUALITY = {
-    "causal": Quality("bits_per_byte", "bits/byte", "lower"),
-    "masked": Quality("loss", "masked loss", "lower"),
-    "replaced": Quality("auc", "AUC", "higher"),
-    "seq2seq": Quality("bleu", "BLEU", "higher"),
-    "classes": Quality("accuracy", "accuracy", "higher"),
-    "tags": Quality("f1", "F1", "higher"),
-    "roles": Quality("f1", "F1", "higher"),
-    "trees": Quality("las", "LAS", "higher"),
-    "dialogues": Quality("perplexity", "reply perplexity", "lower"),
-}
 
 
 def _scores(tasks: str, key: str, title: str, style: str, *splits: str) -> dict[str, Callable[[Row], str]]:
@@ -125,7 +105,7 @@ def _adaptation(task: str, scores: dict[str, Row]) -> str:
             "choice_accuracy": ("right choices", ".1%"),
             "bleu": ("BLEU", ".1f"),
         }
-    elif task in ("classes", "tags", "roles", "trees"):
+    elif task in SCORED_AS_A_SHARE:
         shown = {QUALITY[task].key: (QUALITY[task].name, ".1%")}
     parts = [
         f"{name} {scores['before'][key]:{style}}, and {scores['after'][key]:{style}} once adapted"

@@ -97,11 +97,8 @@ class MetaLearning:
         self.adversary = (
             None if config.adversary is None else Adversary(config.adversary, adapter.model, tasks, clock)
         )
-        brought = (
-            each
-            for group in adapter.objective.parameter_groups().values()
-            for each in group.parameters.values()
-        )
+        groups = methods.parameter_groups() | adapter.objective.parameter_groups()
+        brought = (each for group in groups.values() for each in group.parameters.values())
         self._trained = [
             each for each in dict.fromkeys([*adapter.model.parameters(), *brought]) if each.requires_grad
         ]

@@ -9,10 +9,11 @@ from parelm.core.group import Group
 from parelm.core.trees import snapshot
 from parelm.data.examples import Store
 from parelm.evaluation.dialogue_scores import DialogueScores
+from parelm.evaluation.quality import QUALITY, SCORED_AS_A_SHARE
 from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.samples import sample_of
 from parelm.evaluation.scoring import token_limit
-from parelm.evaluation.task_scores import HEADLINES, AnyScores, DetectionScores, Scorer
+from parelm.evaluation.task_scores import AnyScores, DetectionScores, Scorer
 from parelm.models.folder import Bundle
 from parelm.models.weights import count_parameters
 from parelm.training.config import ValidationConfig
@@ -38,11 +39,13 @@ class Validator:
         context = config.context or bundle.context
         self._scorer = Scorer(store, bundle.tokenizer, context, max_tokens, config.batch_size)
         self._unshared_limit = token_limit(config.max_tokens, parameters, _AUTO_BUDGET)
+        task = bundle.model.task
+        self._headline = QUALITY[task] if task in SCORED_AS_A_SHARE else None
         self._sample = ""
         self._last_step = 0
         self._since_best = 0
         self._best_weights: dict[str, Any] | None = None
-        self.best_loss: float | None = None
+        self._best_cost: float | None = None
         self.best_step: int | None = None
 
     @property
@@ -67,14 +70,18 @@ class Validator:
             scores = trainer.parallel.evaluated(self._score)
         restore_random_state(randomness, trainer.model.device)
         self._last_step = trainer.clock.step
-        headline = HEADLINES.get(type(scores))
-        own = scores.loss if headline is None else 1 - getattr(scores, headline) + _TIE_BREAK * scores.loss
-        loss = trainer.parallel.group.gather(own)[0]  # Devices may differ in the last digit.
+        cost = trainer.parallel.group.gather(self._cost(scores))[0]  # Devices may differ in the last digit.
         # A discriminator's loss rises as its generator improves, so there the last model is the best.
         if trainer.methods.settled and self._runtime.task != "replaced":
-            self._judge(loss)
+            self._judge(cost)
         trainer.parallel.group.wait()  # No worker may change shared weights while they are copied.
         return scores
+
+    def _cost(self, scores: AnyScores) -> float:
+        """A task model's loss can rise while it still gets better, as it grows surer of its mistakes."""
+        if self._headline is None:
+            return scores.loss
+        return 1 - getattr(scores, self._headline.key) + _TIE_BREAK * scores.loss
 
     def _score(self, group: Group) -> AnyScores:
         if self._runtime.task == "replaced":
@@ -86,18 +93,17 @@ class Validator:
         if isinstance(scores, DetectionScores):
             line += f", AUC {scores.auc:.3f}, recall {scores.recall:.1%}, generator's loss {scores.generator_loss:.3f}"
             return f"{line}\n  {' '.join(self._sample.split())}"
-        key = "choice_accuracy" if isinstance(scores, DialogueScores) else HEADLINES.get(type(scores))
-        return (
-            line
-            if key is None
-            else f"{line}, {key.replace('_', ' ') if 'accuracy' in key else key.upper()} {getattr(scores, key):.1%}"
-        )
+        if isinstance(scores, DialogueScores):
+            return f"{line}, choice accuracy {scores.choice_accuracy:.1%}"
+        if self._headline is None:
+            return line
+        return f"{line}, {self._headline.name} {getattr(scores, self._headline.key):.1%}"
 
-    def _judge(self, loss: float) -> None:
-        if not math.isfinite(loss) or (self.best_loss is not None and loss >= self.best_loss):
+    def _judge(self, cost: float) -> None:
+        if not math.isfinite(cost) or (self._best_cost is not None and cost >= self._best_cost):
             self._since_best += 1
             return
-        self.best_loss, self.best_step, self._since_best = loss, self._trainer.clock.step, 0
+        self._best_cost, self.best_step, self._since_best = cost, self._trainer.clock.step, 0
         needs_copy = self._config.keep_best and not self._trainer.clock.finished
         self._best_weights = snapshot(self._trainer.weights_state()) if needs_copy else None
 
@@ -113,7 +119,7 @@ class Validator:
             "max_tokens": self._scorer.max_tokens,
             "last_step": self._last_step,
             "since_best": self._since_best,
-            "best_loss": self.best_loss,
+            "best_loss": self._best_cost,
             "best_step": self.best_step,
             "best_weights": self._best_weights,
         }
@@ -122,5 +128,5 @@ class Validator:
         # The best loss holds only for the tokens that it was measured on. Before 0.3 they were not a share.
         self._scorer = replace(self._scorer, max_tokens=state.get("max_tokens", self._unshared_limit))
         self._last_step, self._since_best = state["last_step"], state["since_best"]
-        self.best_loss, self.best_step = state["best_loss"], state["best_step"]
+        self._best_cost, self.best_step = state["best_loss"], state["best_step"]
         self._best_weights = state["best_weights"]
