@@ -167,6 +167,7 @@ def test_dialogues_of_each_habit_read_alike(tmp_path):
     turns = [("assistant", "Hello"), ("USER", "Hi")]
     rows = [
         {"turns": ["Hello", "Hi"]},
+        {"turns": [{"speaker": f" {who}: ", "utterance": text} for who, text in turns]},
         {"turns": [{"speaker": who, "utterance": text} for who, text in turns]},
         {"messages": [{"role": who, "content": text} for who, text in turns]},
     ]
@@ -177,6 +178,12 @@ def test_dialogues_of_each_habit_read_alike(tmp_path):
         == dialogue_in("System: Hello\nuser:Hi")[3:]
         == (["Hello", "Hi", ""], [0, 1, 0])
     )
+
+
+def test_a_speaker_that_is_neither_side_is_remarked_on(tmp_path, caplog):
+    turns = [{"role": "usr", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    read(tmp_path, "a.jsonl", json.dumps({"turns": turns}), "dialogues")
+    assert "'usr' counts as the system" in caplog.text
 
 
 def test_metalwoz_is_read_from_its_zip_with_a_task_for_each_domain(tmp_path):

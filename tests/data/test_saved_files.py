@@ -202,6 +202,14 @@ def test_a_title_that_looks_like_a_row_or_a_header_is_still_a_title(title, tmp_p
     assert [piece.text for piece in read_pieces([tmp_path / "a.csv"])] == ["Hi"]
 
 
+def test_a_space_after_each_comma_and_an_empty_last_column_are_no_data(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "Well, no"\n2, Yes\n')
+    assert [piece.text for piece in read_pieces([tmp_path / "a.csv"])] == ["Well, no", "Yes"]
+    assert records(tmp_path / "a.tsv", b"Yes\tJa\t\nNo\tNein\t\n", "pairs") == [("Yes", "Ja"), ("No", "Nein")]
+    with pytest.raises(UserError, match="3 column"):
+        records(tmp_path / "b.tsv", b"Yes\tJa\t\nNo\tNein\tNon\n", "pairs")
+
+
 def test_a_known_name_between_commas_makes_no_header_of_a_pair(tmp_path):
     for pairs in (
         [("x, please", "bitte x"), ("Well, no", "Nein")],

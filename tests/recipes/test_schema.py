@@ -69,7 +69,7 @@ def test_a_named_model_brings_its_tokenizer():
         ("teacher.model.heads=7", "multiple of twice the 7 heads"),
         ("student.objective.teacher=quantize", "has not run by then"),
         ("student.name=teacher", "two stages are named"),
-        ("teacher.name=../up", "name: String should match"),
+        ("teacher.name=../up", "name: .* use only letters"),
         ("teacher.steps=null", "exactly one of steps"),
         ("teacher.model=null", "first stage needs a model"),
         ("export=[gguf", "not valid YAML"),

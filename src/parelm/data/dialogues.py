@@ -1,10 +1,11 @@
 """Reads dialogues, one to a JSON record: MetaLWOz's, Schema-Guided Dialogue's and chat messages."""
 
-from collections.abc import Iterator, Mapping
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.annotation import SPEAKERS, Dialogue
 from parelm.data.fields import CHATS, turns_in, value_of
 from parelm.data.rows import read_rows
@@ -21,17 +22,28 @@ def read_dialogues(path: Path) -> Iterator[Dialogue]:
         if not isinstance(turns, list) or not turns:
             raise UserError(f'{place} has no turns. Give each dialogue as {{"turns": ["Hello", ...]}}.')
         who, texts = zip(*turns_in(turns, place), strict=True)
-        named = list(dict.fromkeys(each for each in who if each is not None))
-        is_plain = not named or any(each.lower() in (*_USERS, *_SYSTEMS) for each in named)
-        users = _USERS if is_plain else (named[0].lower(),)  # Between two people, the one who begins.
-        speakers = tuple(
-            at % 2 if each is None else int(each.lower() in users) for at, each in enumerate(who)
-        )
         known_as = value_of(content, ("id", "dialogue_id"))
         domain = value_of(content, ("domain",)) or name
         yield Dialogue(
-            place, f"{name}-{number}" if known_as is None else str(known_as), str(domain), texts, speakers
+            place,
+            f"{name}-{number}" if known_as is None else str(known_as),
+            str(domain),
+            texts,
+            _speakers(who, path),
         )
+
+
+def _speakers(names: Sequence[str | None], path: Path) -> tuple[int, ...]:
+    """Between two people, the user is the one who begins."""
+    names = [name and unicodedata.normalize("NFKC", name).strip(" .:").lower() for name in names]
+    named = [name for name in names if name is not None]
+    others = [name for name in named if name not in (*_USERS, *_SYSTEMS)]
+    users = named[:1] if others == named else _USERS
+    if others and others != named:
+        warn_once(
+            f"{path}: the speaker '{others[0]}' counts as the system. If it is the user, name it 'user'"
+        )
+    return tuple(at % 2 if name is None else int(name in users) for at, name in enumerate(names))
 
 
 def dialogue_in(prompt: str) -> Dialogue:

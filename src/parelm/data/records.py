@@ -158,10 +158,13 @@ def _columns(path: Path, reading: Reading) -> Iterator[Row]:
             return
     table = open_table(path, (), tabs_first=True)
     for place, first in itertools.islice(table.rows(), 1):
-        if named or len(first) == 2:
-            keys = [str(number + 1) for number in range(len(first))] if named else ["source", "target"]
-            rows = table.rows()
-            yield from (Row(place, dict(zip(keys, cells, strict=True))) for place, cells in rows)
+        rows = table.rows()
+        if named:
+            yield from (
+                Row(place, {str(at): cell for at, cell in enumerate(cells, 1)}) for place, cells in rows
+            )
+        elif len(first) >= 2 and (len(first) == 2 or not any(any(cells[2:]) for _, cells in table.rows())):
+            yield from (Row(place, {"source": cells[0], "target": cells[1]}) for place, cells in rows)
         else:
             raise UserError(
                 f"{place} has {len(first)} column(s), and a pair is a source, a tab and a target. Choose two "

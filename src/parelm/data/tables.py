@@ -28,7 +28,12 @@ class Table(NamedTuple):
         csv.field_size_limit(LONGEST_RECORD)
         bare = self.delimiter == "\t" and _has_bare_quotes(self._lines())
         quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
-        reader = csv.reader(self._lines(), delimiter=self.delimiter, quoting=quoting, strict=True)
+        # A header such as `id, text` shows that the space belongs to the delimiter.
+        first = next(self._lines(), "")
+        spaced = self.is_named and 0 < first.count(self.delimiter) == first.count(f"{self.delimiter} ")
+        reader = csv.reader(
+            self._lines(), delimiter=self.delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+        )
         width, line = None, self.title_lines + 1
         try:
             for cells in reader:

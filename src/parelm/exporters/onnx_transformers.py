@@ -125,9 +125,8 @@ def _llama_parts(model: Any) -> tuple[Any, list[list[Any]], Any, int, torch.Tens
 def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
     embedding, blocks, final_norm, head_size, frequencies = _llama_parts(model)
     attend = _CachedAttention(writer, ids, head_size, output_width(blocks[0][2]))
-    fused = (
-        head_size % _FUSED_HEAD_MULTIPLE == 0 and blocks[0][-1] is None
-    )  # The kernel has no norm for heads.
+    norms_heads = blocks[0][-1] is not None
+    fused = head_size % _FUSED_HEAD_MULTIPLE == 0 and not norms_heads
     positions, shape = (
         (writer.positions(0, attend.total), [-1, 1]) if fused else (attend.positions, [1, -1, 1])
     )

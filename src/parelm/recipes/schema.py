@@ -1,9 +1,19 @@
 """What a recipe may say."""
 
+import re
+import unicodedata
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PlainSerializer, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    model_validator,
+)
 
 from parelm.core.clock import Clock
 from parelm.core.config import Config, OneOrMany, ProperFraction
@@ -38,6 +48,12 @@ def _write_model(value: Any) -> Any:
     return value.model_dump(mode="json") if isinstance(value, ModelConfig) else value
 
 
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w-]*", "".join(each for each in name if unicodedata.category(each)[0] != "M")):
+        raise ValueError(f"'{name}' becomes a folder's name, so use only letters, digits, - and _")
+    return name
+
+
 def _saved_task(source: str) -> Task | None:
     """Of a folder of ours. Any other model takes seconds to ask."""
     with suppress(UserError):
@@ -64,12 +80,13 @@ class DataConfig(Reading):
 class StageConfig(TrainingConfig):
     """`model` describes a new model, or names an earlier stage, a folder or a hub model to go on from."""
 
-    name: str = Field(pattern=r"^\w[\w-]*$")
+    name: Annotated[str, AfterValidator(_check_name)]
     model: Annotated[
         ModelConfig | str | None, BeforeValidator(_read_model), PlainSerializer(_write_model)
     ] = None
     head: AnyHead | None = None  # Makes the model the body of a task model.
     init: Init | None = None  # Weights for a new model to start from.
+    prime: bool = True  # Whether a new Llama-shaped model starts from what neighbors in its text say.
     context: PositiveInt | None = None
     keep_context: bool = False  # Whether the saved model keeps the context that it came with.
     compare_with: str | None = None  # An earlier stage. By default the one that it continues or learns from.

@@ -21,6 +21,7 @@ from parelm.evaluation.task_scores import Scorer
 from parelm.models.base import LanguageModel
 from parelm.models.folder import Bundle, write_folder
 from parelm.models.loading import load_bundle
+from parelm.models.priming import can_prime, prime
 from parelm.models.task_model import with_head
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
@@ -165,6 +166,13 @@ class StageRunner:
         )
         if stage.init is not None:
             stage.init.apply(begun.model, None if stage.init.file else self._open(stage.init.source).model)
+        elif (
+            stage.prime
+            and not isinstance(start, str)
+            and isinstance(self.corpus.train, TokenStore)
+            and can_prime(begun.model)
+        ):
+            prime(begun.model, self.corpus.train.ids, context)
         return Bundle(with_head(begun.model, stage.head, tokenizer), tokenizer, begun.context)
 
     def _open(self, source: str) -> Bundle:
