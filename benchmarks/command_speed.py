@@ -80,7 +80,7 @@ def generate(setting: Setting) -> list[Row]:
             each for each in range(100) if len(pieces(each)) == TOKENS
         )  # One that does not end early.
         ours, theirs = in_turns(
-            [functools.partial(pieces, seed), bare(path, bundle.tokenizer.encode(PROMPT))], 15
+            [functools.partial(pieces, seed), bare(path, bundle.tokenizer.encode(PROMPT))], 15, rest=0.3
         )
         detail = against(ours, theirs, "ms a token", 1000 / TOKENS)
         rows.append(

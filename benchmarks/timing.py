@@ -67,11 +67,17 @@ def command(*arguments: object) -> Finished:
     return whole_process("-m", "parelm", *arguments)
 
 
-def in_turns(contenders: Sequence[Callable[[], object]], rounds: int, warm_up: int = 1) -> list[list[float]]:
-    """Each one's seconds in each round. The order turns round from one to the next."""
+def in_turns(
+    contenders: Sequence[Callable[[], object]], rounds: int, warm_up: int = 1, rest: float = 0
+) -> list[list[float]]:
+    """Each one's seconds in each round. The order turns round from one to the next.
+
+    `rest` is a pause before each turn, for a runtime whose idle threads go on spinning into the other's.
+    """
     seconds: list[list[float]] = [[] for _ in contenders]
     for number in range(warm_up + rounds):
         for index in sorted(range(len(contenders)), reverse=bool(number % 2)):
+            time.sleep(rest)
             began = time.perf_counter()
             contenders[index]()
             seconds[index].append(time.perf_counter() - began)

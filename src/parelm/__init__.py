@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface, and every later release keeps them working.
 """
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -107,10 +108,20 @@ _HOMES = (
 )
 
 
+def _imported(home: str) -> Any:
+    """Importing PyTorch makes many objects and no garbage, so looking for any wastes a tenth of the time."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(f"parelm.{home}")
+    finally:
+        if collects:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     for home in _HOMES if name in __all__ else ():
-        module = importlib.import_module(f"parelm.{home}")
-        if hasattr(module, name):
+        if hasattr(module := _imported(home), name):
             return getattr(module, name)
     raise AttributeError(f"module 'parelm' has no attribute '{name}'")
 

@@ -106,7 +106,12 @@ def divergence(model, original, batch):
     ],
     ids=["gptq", "sparsegpt", "sparsegpt-2:4"],
 )
-def test_calibration_stays_nearer_the_original_on_other_text(calibrated, plain, trained, text, tmp_path):
+@pytest.mark.parametrize(("prime", "share"), [(False, 0.6), (True, 0.9)])
+def test_calibration_stays_nearer_the_original_on_other_text(calibrated, plain, prime, share, text, tmp_path):
+    trained, tmp_path = (
+        parelm.train(tiny.recipe(steps=60, prime=prime), data=text, out=tmp_path / "a"),
+        tmp_path / "b",
+    )
     stages = [
         {"name": name, "model": str(trained.folder), "steps": 0, "methods": [method]}
         for name, method in (("a", calibrated), ("b", plain))
@@ -117,7 +122,7 @@ def test_calibration_stays_nearer_the_original_on_other_text(calibrated, plain, 
     )
     ids = torch.tensor(original.tokenizer.encode(tiny.story(seed=7))[:1600]).view(-1, 16)
     batch = parelm.Batch(ids, ids)
-    assert divergence(first.model, original.model, batch) < 0.6 * divergence(
+    assert divergence(first.model, original.model, batch) < share * divergence(
         second.model, original.model, batch
     )
 

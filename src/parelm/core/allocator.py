@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Of glibc's mallopt.
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # Of glibc's mallopt.
 
 
 def reuse_memory() -> None:
@@ -14,6 +14,6 @@ def reuse_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         library = ctypes.CDLL(None)
-        library.mallopt(_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
-        library.mallopt(_TRIM_THRESHOLD, 1 << 30)
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for tensors above that.
+        library.mallopt(_MMAP_MAX, 0)
+        library.mallopt(_TRIM_THRESHOLD, -1)  # Never.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors.

@@ -51,7 +51,7 @@ class TokenStore:
 def write_store(folder: Path, split: Split, codec: Codec, writing: Writing | None = None) -> TokenStore:
     writing, dtype = writing or Writing(), id_type(codec.vocab_size)
     lengths = np.array([len(spelling) for spelling in codec.token_bytes])
-    text_bytes = token_bytes = unknown = 0
+    text_bytes, uses = 0, np.zeros(codec.vocab_size, np.int64)
     batches = enumerate(_batches(split.pieces()))
     with atomic(folder) as draft:
         draft.mkdir()
@@ -59,8 +59,7 @@ def write_store(folder: Path, split: Split, codec: Codec, writing: Writing | Non
         for ids, size in mapped_ahead(functools.partial(_encode, codec), batches, writing.workers):
             file.write(ids)
             text_bytes += size
-            token_bytes += int(lengths[ids].sum())
-            unknown += int((ids == codec.unknown_id).sum())
+            uses += np.bincount(ids, minlength=len(uses))
             if writing.enough_tokens is not None and len(file) >= writing.enough_tokens:
                 break
         if len(file) < 2:
@@ -68,9 +67,14 @@ def write_store(folder: Path, split: Split, codec: Codec, writing: Writing | Non
         counts = {"tokens": len(file), "shards": file.shards, "text_bytes": text_bytes}
         STORE_FORMAT.write(
             draft / "tokens.json",
-            {"dtype": dtype.str, "checksum": file.digest.hexdigest(), **counts, "token_bytes": token_bytes},
+            {
+                "dtype": dtype.str,
+                "checksum": file.digest.hexdigest(),
+                **counts,
+                "token_bytes": int(uses @ lengths),
+            },
         )
-    if unknown:
+    if codec.unknown_id is not None and (unknown := uses[codec.unknown_id]):
         log.warning("%s: %d of %d tokens are the unknown token", split, unknown, len(file))
     return TokenStore(folder)
 

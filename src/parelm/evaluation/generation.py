@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from parelm.core.config import Config
-from parelm.core.errors import UserError
+from parelm.core.errors import RunError, UserError
 from parelm.data.tokenizer import Codec
 from parelm.evaluation.runtime import Runtime
 
@@ -35,15 +36,23 @@ def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch
         logits[seen] -= torch.tensor(sampling.repetition_penalty).log()
     if sampling.temperature == 0:
         return int(logits.numpy().argmax())
-    # numpy finds the few best several times as fast, and wakes no threads that would slow the runtime's.
-    values, count = logits.numpy(), min(sampling.top_k or len(logits), len(logits))
-    candidates = np.flatnonzero(~(values < np.partition(values, -count)[-count]))
-    best, order = torch.from_numpy(values[candidates]).topk(count)
-    tokens = candidates[order.numpy()]
-    probabilities = ((best - best[0]) / sampling.temperature).softmax(-1)
+    # Between two tokens the caches are cold, and numpy's calls are then far cheaper than PyTorch's.
+    values = logits.numpy()
+    tokens = _likeliest(values, sampling.top_k or len(values))
+    if not np.isfinite(values[tokens[0]]):
+        raise RunError("The model's predictions are not finite. Check it with `parelm eval`.")
+    weights = np.exp((values[tokens] - values[tokens[0]]).astype(np.float64) / sampling.temperature)
     if sampling.top_p < 1:
-        probabilities = probabilities[probabilities.cumsum(0) - probabilities < sampling.top_p]
-    return int(tokens[int(torch.multinomial(probabilities, 1, generator=generator))])
+        weights = weights[weights.cumsum() - weights < sampling.top_p * weights.sum()]
+    waits = torch.empty(len(weights)).exponential_(generator=generator).numpy()
+    return int(tokens[(weights / waits).argmax()])  # The first of some exponential clocks to ring.
+
+
+def _likeliest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """In falling order. The highest of each of `count` runs bound them from below, so few need sorting."""
+    runs = values[: len(values) // count * count].reshape(count, -1)
+    candidates = np.flatnonzero(~(values < runs.max(1, initial=-np.inf).min()))
+    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
 def seeded_generator(sampling: Sampling) -> torch.Generator:

@@ -17,6 +17,8 @@ from parelm.models.base import LinearHead, chunk_rows
 # Returns some sums, the first of them the loss, and that loss's gradient on the logits.
 ChunkLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 
+_CACHED_COLUMNS = 1024
+
 
 def scored_rows(hidden: Tensor, targets: Tensor) -> Tensor:
     """[rows, length, ...] to [scored tokens, ...]."""
@@ -41,6 +43,14 @@ def chunked_loss(hidden: Tensor, head: LinearHead, loss: ChunkLoss, sums: int = 
     return first, *rest
 
 
+def _product(chunk: Tensor, table: Tensor, out: Tensor) -> Tensor:
+    """A CPU clears its output and then adds to it, which is a tenth faster for a part that stays in the cache."""
+    size = _CACHED_COLUMNS if chunk.is_cpu and chunk.dtype == torch.float32 else len(table)
+    for rows, columns in zip(table.split(size), out.split(size, 1), strict=True):
+        torch.mm(chunk, rows.T, out=columns)
+    return out
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -54,13 +64,11 @@ class _ChunkedLoss(torch.autograd.Function):
         weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
         bias_gradient = None if bias is None else torch.zeros_like(bias)
         size = chunk_rows(len(weight))
-        room = table.new_empty(
-            min(size, len(hidden)), len(weight)
-        )  # Fresh pages for each chunk cost a tenth more.
+        room = table.new_empty(min(size, len(hidden)), len(weight))  # One for all chunks.
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows].to(dtype)
-            logits = torch.mm(chunk, table.T, out=room[: len(chunk)]).to(weight.dtype)
+            logits = _product(chunk, table, room[: len(chunk)]).to(weight.dtype)
             chunk_sums, gradient = loss(logits if bias is None else logits.add_(bias), rows)
             totals += chunk_sums
             if bias_gradient is not None:
@@ -79,4 +87,4 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * scale for saved in ctx.saved_tensors), None, None
+        return *(None if saved is None else saved.mul_(scale) for saved in ctx.saved_tensors), None, None
