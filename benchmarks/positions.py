@@ -18,6 +18,7 @@ def main() -> None:
         overrides = {
             "model": {"kind": "transformer", "layers": 2, "width": 128, "heads": 4, "positions": scheme},
             "data.context": LENGTH,
+            "prime": False,  # Only rotary positions could have it.
             "steps": 500,
             "batch_size": 32,
             "validation": {"every": "100%", "max_tokens": 4096},

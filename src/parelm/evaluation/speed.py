@@ -1,5 +1,6 @@
 """Times prompt processing and decoding. Models take turns, so that a busy machine slows them all alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from parelm.evaluation.runtime import Runtime
 PROMPT_TOKENS = 256
 DECODE_TOKENS = 64
 _DECODE_AFTER = 32
+_FEWEST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,17 @@ def measure_speeds(
     rounds: int = 5,
     prompt_tokens: int = PROMPT_TOKENS,
     decode_tokens: int = DECODE_TOKENS,
+    enough_seconds: float = math.inf,
 ) -> list[Speed]:
+    """Past `enough_seconds`, it takes only as many rounds as a spread needs."""
     room = min(runtime.max_context or prompt_tokens + decode_tokens + _DECODE_AFTER for runtime in runtimes)
     lead = max(1, min(_DECODE_AFTER, room // 3))
     lengths = min(prompt_tokens, room), lead, max(1, min(decode_tokens, room - lead))
     for runtime in runtimes:  # The first calls allocate.
         time_round(runtime, lengths[0], lead, 1)
-    timings = [[time_round(runtime, *lengths) for runtime in runtimes] for _ in range(rounds)]
+    timings, deadline = list[list[tuple[float, float]]](), time.monotonic() + enough_seconds
+    while len(timings) < rounds and (len(timings) < _FEWEST_ROUNDS or time.monotonic() < deadline):
+        timings.append([time_round(runtime, *lengths) for runtime in runtimes])
     return [
         Speed(runtime.name, Rate.of(prompt), Rate.of(decode) if any(decode) else None)
         for runtime, own in zip(runtimes, zip(*timings, strict=True), strict=True)

@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 REPORT_FORMAT = StoredFormat("parelm-report", 1)
 AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a laptop.
 OTHER_TOKENS = 8192
-_LARGE_MODEL = 20_000_000  # Parameters, above which timing uses fewer rounds.
+_ROUNDS, _TIMING_SECONDS = 7, 3.0
 
 
 class ReportConfig(Config):
@@ -201,6 +201,7 @@ class Measurer:
 
     def _add_speeds(self) -> None:
         rows, runtimes = zip(*self._running, strict=True)
-        rounds = 3 if max(row["parameters"] for row in rows) > _LARGE_MODEL else 7
-        for row, speed in zip(rows, measure_speeds(runtimes, rounds), strict=True):
+        for row, speed in zip(
+            rows, measure_speeds(runtimes, _ROUNDS, enough_seconds=_TIMING_SECONDS), strict=True
+        ):
             row["speed"] = asdict(speed)
