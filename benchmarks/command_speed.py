@@ -76,9 +76,8 @@ def generate(setting: Setting) -> list[Row]:
         def pieces(seed: int, runtime=runtime) -> list[str]:
             return list(answer(runtime, PROMPT, Sampling(max_tokens=TOKENS, seed=seed)))
 
-        seed = next(
-            each for each in range(100) if len(pieces(each)) == TOKENS
-        )  # One that does not end early.
+        # One that does not end early.
+        seed = next(each for each in range(100) if len(pieces(each)) == TOKENS)
         ours, theirs = in_turns(
             [functools.partial(pieces, seed), bare(path, bundle.tokenizer.encode(PROMPT))], 15, rest=0.3
         )

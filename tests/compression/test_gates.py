@@ -75,9 +75,8 @@ def test_compacting_and_reloading_keep_the_output_at_the_counted_size(
     bundle = tiny.bundle(family)
     dense = count_parameters(bundle.model)
     loop = training.trainer(bundle.model, methods=[method | options], steps=60)
-    assert (
-        loop.methods.metrics()[f"{method['kind']}/actual_size_of_layers"] > 0
-    )  # Even before any evaluation.
+    # Even before any evaluation.
+    assert loop.methods.metrics()[f"{method['kind']}/actual_size_of_layers"] > 0
     list(loop.steps())
     gated, counted = log_probs(bundle.model), loop.methods.metrics()[f"{method['kind']}/actual_size_of_model"]
     loop.methods.finalize()

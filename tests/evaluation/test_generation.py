@@ -43,6 +43,20 @@ def test_sampling_follows_its_distribution(options, expected):
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
 
 
+@pytest.mark.parametrize("top_k", [0, 1, 7, 40, 2000])
+def test_a_seed_draws_the_token_that_pytorch_would(top_k):
+    for seed, logits in enumerate(torch.randn(30, 1003)):
+        best, tokens = logits.topk(min(top_k or 1003, 1003))
+        ours, theirs = (torch.Generator().manual_seed(seed) for _ in range(2))
+        expected = tokens[torch.multinomial((best / 0.8).softmax(0), 1, generator=theirs)]
+        assert sample(logits, Sampling(top_k=top_k), [], ours) == expected
+
+
+def test_predictions_that_are_not_finite_fail_the_work():
+    with pytest.raises(parelm.RunError, match="not finite"):
+        sample(torch.full((50,), torch.nan), Sampling(), [], torch.Generator())
+
+
 def test_streaming_waits_for_whole_characters_and_ends_at_the_end_of_text(monkeypatch):
     runtime = TorchRuntime(tiny.bundle(kind="byte"))
     script = iter([*"é🙂!".encode(), 256, 65])

@@ -24,9 +24,8 @@ def test_the_mixture_equals_a_loop(sizes, rows, monkeypatch):
     for row in range(rows):  # Each alone, so that a row reading another's cache would show.
         hidden, targets = model(batch.inputs[row : row + 1]).hidden[0], batch.targets[row]
         plain = model.log_probs(hidden).exp()
-        assert actual[row, 0].item() == pytest.approx(
-            plain[0, targets[0]].item(), rel=1e-4
-        )  # An empty cache takes nothing.
+        # An empty cache takes nothing.
+        assert actual[row, 0].item() == pytest.approx(plain[0, targets[0]].item(), rel=1e-4)
         for i in range(1, 14):
             window = slice(max(0, i - 5), i)
             recalled = ((0.4 * hidden[window] @ hidden[i]).softmax(0) * (targets[window] == targets[i])).sum()

@@ -125,9 +125,8 @@ def test_a_fault_in_any_stage_is_found_before_the_first_step(recipe, message, te
     with pytest.raises(UserError, match=message):
         parelm.train(recipe, data=text, out=tmp_path)
     assert not (tmp_path / "metrics.jsonl").exists()
-    assert parelm.train(tiny.recipe(steps=1), data=text, out=tmp_path).report[
-        "stages"
-    ]  # The folder is still free.
+    # The folder is still free.
+    assert parelm.train(tiny.recipe(steps=1), data=text, out=tmp_path).report["stages"]
 
 
 def test_a_teacher_with_other_ids_is_refused(text, tmp_path):

@@ -29,9 +29,8 @@ _SECONDS = 120  # After which a test that hangs fails.
 
 
 def _serve(rank, size, store, pipe):
-    sys.path.insert(
-        0, str(Path(__file__).parents[2])
-    )  # To import a test's module by the name that pytest gave it.
+    # To import a test's module by the name that pytest gave it.
+    sys.path.insert(0, str(Path(__file__).parents[2]))
     with (
         _sharing_this_machine(1),
         _connected("gloo", Group(rank, size, rank, size), dist.FileStore(store, size)) as group,

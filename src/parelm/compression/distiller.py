@@ -112,9 +112,8 @@ def _expand_preset(value: Any) -> Any:
 class DistillerConfig(MethodConfig):
     kind: str = "distiller"
     file: str
-    epoch_steps: PositiveInt | None = (
-        None  # The steps in one of the file's epochs. By default, a pass of the data.
-    )
+    # The steps in one of the file's epochs. By default, a pass of the data.
+    epoch_steps: PositiveInt | None = None
     # The file's names to ours, each * carrying its text over. `micronet` holds those of the original MicroNet.
     rename: Annotated[dict[str, str], BeforeValidator(_expand_preset)] = Field(default_factory=dict)
 

@@ -23,9 +23,8 @@ _DEAD_BELOW = 1e-6
 class GradualGatesConfig(RampConfig, GatingConfig):
     kind: str = "gradual_gates"
     l1: NonNegativeFloat = 0.0  # Times Σ|z|, until the sparsity is reached.
-    freeze: bool = (
-        False  # Before `start` only gates and the vocabulary train; from then on, all but the gates.
-    )
+    # Before `start` only gates and the vocabulary train; from then on, all but the gates.
+    freeze: bool = False
 
     def rehearsed_components(self, components: int) -> int:
         return components - pruned_count(self.sparsity, components)

@@ -32,9 +32,8 @@ class HardConcreteConfig(GatingConfig):
     initial_drop: float = Field(0.5, gt=0, lt=1)
     temperature: PositiveFloat = 1.0
     multiplier_optimizer: OptimizerConfig = OptimizerConfig(kind="adam")
-    stiffness: PositiveFloat = (
-        10.0  # How much faster λ₂ rises than λ₁. At 1, as published, short runs overshoot.
-    )
+    # How much faster λ₂ rises than λ₁. At 1, as published, short runs overshoot.
+    stiffness: PositiveFloat = 10.0
     # Descent against ascent circles around the target, until the falling rates let it rest there.
     schedule: ScheduleConfig = ScheduleConfig(kind="linear", warmup=0)
 

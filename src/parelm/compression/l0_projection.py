@@ -30,9 +30,8 @@ class L0ProjectionConfig(PruningConfig):
     start: Span | None = None  # After an epoch, or after a fifth of the stage if that is sooner.
     every: Span = 1
     accumulate: bool = False  # Whether zeroed weights stay zero.
-    rate: ProperFraction | None = Field(
-        None, gt=0
-    )  # When accumulating: the share of survivors cut each time.
+    # When accumulating: the share of survivors cut each time.
+    rate: ProperFraction | None = Field(None, gt=0)
     mask: str | None = None  # A safetensors file with a Boolean tensor for some parameters. True keeps.
 
     @model_validator(mode="after")

@@ -101,9 +101,8 @@ class GradualMagnitude(Method):
             scores = [self._pattern.scores(weight, magnitudes(weight, self._masks)) for weight in group]
             count = pruned_count(sparsity, sum(map(torch.numel, scores)))
             if progress == 1 and isinstance(self._pattern, KeepInGroups):
-                count = sum(
-                    int(each.isfinite().sum()) for each in scores
-                )  # Also if earlier masks were uneven.
+                # Also if earlier masks were uneven.
+                count = sum(int(each.isfinite().sum()) for each in scores)
             for weight, units in zip(group, drop_lowest_overall(scores, count), strict=True):
                 self._narrow(weight, self._pattern.mask(weight, units))
 

@@ -48,9 +48,8 @@ class RangeQatConfig(TargetedConfig):
         weights = weights_of(model)
         bits = {weight.name: self.bits for weight in self.chosen_weights(model)}
         owners = {name.rpartition(".")[0] for name in bits if weights[name].parameter.ndim > 1}
-        owners |= {
-            owner.removesuffix(".table") for owner in owners
-        }  # An adaptive cluster's bias is beside its table.
+        # An adaptive cluster's bias is beside its table.
+        owners |= {owner.removesuffix(".table") for owner in owners}
         for name in (f"{owner}.bias".lstrip(".") for owner in sorted(owners)):
             if name in weights and not any(matches(name, pattern) for pattern in self.exclude):
                 bits.setdefault(name, self.bias_bits)

@@ -56,9 +56,8 @@ class StructuredConfig(CalibratedConfig):
         anatomy, size = Anatomy(model), count_parameters(model)
         self._remove_blocks(anatomy, torch.zeros(len(anatomy.blocks)))
         _narrow(anatomy, self.choose(anatomy, *_in_order(anatomy), quiet=True))
-        if self.uniform or not (
-            self.heads or self.ffn
-        ):  # Otherwise the real cut may leave the blocks unlike.
+        # Otherwise the real cut may leave the blocks unlike.
+        if self.uniform or not (self.heads or self.ffn):
             anatomy.declare_shape()
         if count_parameters(model) == size:
             raise UserError(

@@ -29,9 +29,8 @@ class TargetedConfig(MethodConfig):
         }
         if self.targets is None:
             names = {name for name in usual if self.embeddings or not weights[name].in_vocabulary}
-            if isinstance(
-                model, Electra
-            ):  # The generator is never shipped, and a worse one flatters the scores.
+            # The generator is never shipped, and a worse one flatters the scores.
+            if isinstance(model, Electra):
                 names = {name for name in names if not name.startswith("generator.")}
         else:
             names = set()

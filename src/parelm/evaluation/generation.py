@@ -39,7 +39,7 @@ def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch
     # Between two tokens the caches are cold, and numpy's calls are then far cheaper than PyTorch's.
     values = logits.numpy()
     tokens = _likeliest(values, sampling.top_k or len(values))
-    if not np.isfinite(values[tokens[0]]):
+    if not np.isfinite(values[tokens].max()):
         raise RunError("The model's predictions are not finite. Check it with `parelm eval`.")
     weights = np.exp((values[tokens] - values[tokens[0]]).astype(np.float64) / sampling.temperature)
     if sampling.top_p < 1:

@@ -6,6 +6,7 @@ from typing import Any
 import gguf
 
 from parelm.core.errors import UserError
+from parelm.exporters.settings import PLAIN_SETTINGS, require_settings
 
 _ROTARY_FAMILIES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -47,10 +48,12 @@ class Architecture:
 
 def architecture_of(config: dict[str, Any]) -> Architecture:
     kind = config["model_type"]
+    if kind not in ("gpt2", *_ROTARY_FAMILIES):
+        raise UserError(
+            f"GGUF export supports gpt2, {', '.join(_ROTARY_FAMILIES)}, not {kind}. Export to hf."
+        )
+    require_settings(config, PLAIN_SETTINGS, "GGUF")
     if kind == "gpt2":
-        _require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh")
-        _require(config, "scale_attn_weights", True)
-        _require(config, "scale_attn_by_inverse_layer_idx", False)
         width, heads = config["n_embd"], config["n_head"]
         return Architecture(
             gguf.MODEL_ARCH.GPT2,
@@ -63,16 +66,10 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
             context=config["n_positions"],
             norm_eps=config["layer_norm_epsilon"],
         )
-    if kind not in _ROTARY_FAMILIES:
-        raise UserError(
-            f"GGUF export supports gpt2, {', '.join(_ROTARY_FAMILIES)}, not {kind}. Export to hf."
-        )
-    _require(config, "hidden_act", "silu")
-    _require(config, "sliding_window", None)
-    _require(config["rope_parameters"], "rope_type", "default")
+    require_settings(config["rope_parameters"], {"rope_type": ["default"]}, "GGUF")
     width, heads = config["hidden_size"], config["num_attention_heads"]
     if kind == "qwen2":  # llama.cpp takes its queries to be as wide as the model.
-        _require(config, "head_dim", width // heads)
+        require_settings(config, {"head_dim": [width // heads]}, "GGUF")
     return Architecture(
         _ROTARY_FAMILIES[kind],
         layers=config["num_hidden_layers"],
@@ -85,8 +82,3 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         norm_eps=config["rms_norm_eps"],
         rope_base=config["rope_parameters"]["rope_theta"],
     )
-
-
-def _require(config: dict[str, Any], key: str, *supported: Any) -> None:
-    if config.get(key, supported[0]) not in supported:
-        raise UserError(f"GGUF export does not support {key} = {config[key]!r}. Export to hf.")

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from parelm.exporters.onnx_attention import joined, products
 from parelm.exporters.onnx_graph import FLOAT, INT64, Value
 from parelm.exporters.onnx_layers import LayerWriter
 from parelm.layers.adaptive import AdaptiveVocabulary, Cluster
 from parelm.layers.cache import NeuralCache
+from parelm.layers.positions import frequencies
 from parelm.models.adaptive import AdaptiveModel
 from parelm.models.micronet import MicroNet
 from parelm.models.sru import SRU
@@ -17,10 +17,6 @@ from parelm.models.transformer_xl import TransformerXL
 
 def _by_head(x: Value, heads: int) -> Value:
     return x("Reshape", [0, 0, heads, -1])("Transpose", perm=[0, 2, 1, 3])
-
-
-def _joined(x: Value) -> Value:
-    return x("Transpose", perm=[0, 2, 1, 3])("Reshape", [0, 0, -1])
 
 
 def _remembering(
@@ -57,13 +53,13 @@ def _micronet(writer: LayerWriter, model: Any, x: Value) -> Value:
             _by_head(each, heads) for each in (query * size**-0.5, *known.split([heads * size] * 2))
         )
         distances = writer.distances(x.size(1), known.size(1))
-        scores = query @ key("Transpose", perm=[0, 1, 3, 2]) + _at_distances(
-            query @ attention.distances.T, distances, heads
-        )
+        scores = products(query, key) + _at_distances(query @ attention.distances.T, distances, heads)
         weights = writer.rounded(
             attention.after_softmax, (scores + writer.barrier(distances, 0, window))("Softmax")
         )
-        x = x + writer.linear(attention.out, writer.rounded(attention.after_mixing, _joined(weights @ value)))
+        x = x + writer.linear(
+            attention.out, writer.rounded(attention.after_mixing, joined(weights @ value, heads * size))
+        )
         x = x + _feed_forward(
             writer, block.ffn, writer.rounded(block.after_ffn_norm, writer.norm(block.ffn_norm, x))
         )
@@ -72,23 +68,25 @@ def _micronet(writer: LayerWriter, model: Any, x: Value) -> Value:
 
 def _transformer_xl(writer: LayerWriter, model: Any, x: Value) -> Value:
     heads, width, length = model.config.heads, model.width, x.size(1)
-    frequencies = 10_000 ** -(torch.arange(0, width, 2) / width)
     for index, block in enumerate(model.blocks):
         attention = block.attention
         seen = _remembering(writer, f"{index}.memory", x, model.config.memory, width)
         read = writer.norm(block.attention_norm, seen) if block.pre_norm else seen
-        angles = writer.positions(0, seen.size(1))("Cast", to=FLOAT)("Reshape", [1, -1, 1]) * frequencies
+        angles = writer.positions(0, seen.size(1))("Cast", to=FLOAT)("Reshape", [1, -1, 1]) * frequencies(
+            width
+        )
         sinusoids = writer.linear(attention.position, angles("Sin")("Concat", angles("Cos"), axis=2))
         query = writer.linear(attention.query, read.sliced(1, length("Neg")))
         key, value = writer.linear(attention.key_value, read).split([width] * 2)
         by_content, by_distance = (
-            _by_head(query + bias, heads) @ _by_head(other, heads)("Transpose", perm=[0, 1, 3, 2])
+            products(_by_head(query + bias, heads), _by_head(other, heads))
             for bias, other in ((attention.content_bias, key), (attention.position_bias, sinusoids))
         )
         distances = writer.distances(length, seen.size(1))
         scores = (by_content + _at_distances(by_distance, distances, heads)) * (width // heads) ** -0.5
         x = x + writer.linear(
-            attention.out, _joined((scores + writer.barrier(distances))("Softmax") @ _by_head(value, heads))
+            attention.out,
+            joined((scores + writer.barrier(distances))("Softmax") @ _by_head(value, heads), width),
         )
         if block.pre_norm:
             x = x + _feed_forward(writer, block.ffn, writer.norm(block.ffn_norm, x))

@@ -9,19 +9,13 @@ import torch
 from parelm.core.errors import UserError
 from parelm.exporters.onnx_graph import FLOAT, INT32, Value
 from parelm.exporters.onnx_layers import LayerWriter, output_width
+from parelm.exporters.settings import PLAIN_SETTINGS, require_settings
 from parelm.layers.positions import frequencies as rotary_frequencies
 from parelm.models.huggingface import HuggingFaceModel
 from parelm.models.transformer import Transformer
 
 _ROTARY_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _FUSED_HEAD_MULTIPLE = 16
-_NEEDED_SETTINGS: dict[str, Sequence[Any]] = {
-    "hidden_act": ["silu"],
-    "sliding_window": [None],
-    "activation_function": ["gelu_new", "gelu_pytorch_tanh"],
-    "scale_attn_weights": [True],
-    "scale_attn_by_inverse_layer_idx": [False],
-}
 
 
 def check_transformer(model: HuggingFaceModel) -> None:
@@ -30,15 +24,10 @@ def check_transformer(model: HuggingFaceModel) -> None:
         raise UserError(
             f"ONNX export supports gpt2, {', '.join(_ROTARY_FAMILIES)}, not {config['model_type']}."
         )
-    for key, supported in _NEEDED_SETTINGS.items():
-        if config.get(key, supported[0]) not in supported:
-            raise UserError(f"ONNX export does not support {key} = {config[key]!r}. Export to hf.")
-    if (config.get("rope_parameters") or {}).get("rope_type", "default") not in (
-        "default",
-        "linear",
-        "llama3",
-    ):
-        raise UserError("ONNX export does not support this model's rotary scaling. Export to hf.")
+    require_settings(config, PLAIN_SETTINGS, "ONNX")
+    require_settings(
+        config.get("rope_parameters") or {}, {"rope_type": ["default", "linear", "llama3"]}, "ONNX"
+    )
 
 
 class _CachedAttention:

@@ -47,9 +47,8 @@ class Q8Format(SmallBlockFormat):
         groups = self.grouped(matrix.float())
         step = groups.abs().amax(-1, keepdim=True) / 127
         scaled = groups * reciprocal(step)
-        whole = (
-            scaled.trunc()
-        )  # Halves round away from zero, as in C; torch.round would take the even neighbor.
+        # Halves round away from zero, as in C; torch.round would take the even neighbor.
+        whole = scaled.trunc()
         codes = whole + (2 * (scaled - whole)).trunc()
         return Quantized(self, codes.to(self.code_type).reshape(matrix.shape), step[..., 0].half())
 

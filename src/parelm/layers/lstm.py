@@ -24,9 +24,8 @@ class Lstm(nn.Module):
         self.backward = backward
         self.input_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(4 * units, inputs)))
         self.recurrent_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(4 * units, units)))
-        self.bias = nn.Parameter(
-            torch.tensor([0.0, 1.0, 0.0, 0.0]).repeat_interleave(units)
-        )  # Remembers at first.
+        # Remembers at first.
+        self.bias = nn.Parameter(torch.tensor([0.0, 1.0, 0.0, 0.0]).repeat_interleave(units))
 
     def forward(self, x: Tensor, turned: Tensor) -> Tensor:
         x = (x.take_along_dim(turned, 1) if self.backward else x).to(self.bias.dtype)

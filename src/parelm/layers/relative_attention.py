@@ -5,12 +5,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.layers.linear import Linear
+from parelm.layers.positions import frequencies
 
 
 def sinusoids(count: int, width: int, device: torch.device) -> Tensor:
     """[count, width] for the distances count − 1 down to 0: sines, then cosines."""
-    frequencies = 10_000 ** -(torch.arange(0, width, 2, device=device) / width)
-    angles = torch.outer(torch.arange(count - 1, -1, -1, device=device).float(), frequencies)
+    angles = torch.outer(
+        torch.arange(count - 1, -1, -1, device=device).float(), frequencies(width, device=device)
+    )
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 

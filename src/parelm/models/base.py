@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Self
 
 import torch
@@ -46,7 +46,8 @@ class Output:
     hidden: Tensor  # [rows, length, width], as the head reads it.
     state: Any = None  # What the model needs to go on after these positions.
     recall: Recall | None = None  # What a neural cache can look back on.
-    samples: int = 1  # A bottleneck draws several in training, and `hidden` then has all rows once for each.
+    # A bottleneck draws several in training, and `hidden` then has all rows once for each.
+    samples: int = field(default=1, kw_only=True)
 
 
 class LinearHead(NamedTuple):

@@ -21,9 +21,8 @@ _COUNTED_NAME = re.compile(r"checkpoint-(?:(gen|discrim)-)?(step|epoch)-(\d+)\.(
 class InitConfig(Config):
     source: str
     into: str = ""  # A part of the model, such as `encoder`.
-    rename: dict[str, str] = Field(
-        default_factory=dict
-    )  # Regular expressions, in order. To "" drops a tensor.
+    # Regular expressions, in order. To "" drops a tensor.
+    rename: dict[str, str] = Field(default_factory=dict)
     partial: bool = False  # Whether tensors may be missing or left over.
     at: Literal["name"] | Span | None = None  # How much of the stage counts as done.
 

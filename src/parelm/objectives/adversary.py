@@ -22,9 +22,8 @@ _WINDOW = 3
 
 class AdversaryConfig(Config):
     weight: NonNegativeFloat | Literal["ramp"] = 0.1
-    loss: Literal["uniform", "reversed"] = (
-        "uniform"  # KL from the uniform guess, or minus the discriminator's loss.
-    )
+    # KL from the uniform guess, or minus the discriminator's loss.
+    loss: Literal["uniform", "reversed"] = "uniform"
     batches: PositiveInt = 1  # The first so many of each task's episode.
     every: PositiveInt = 5  # Steps between the discriminator's own.
     filters: PositiveInt = 128

@@ -27,9 +27,8 @@ class ClassifyConfig(ObjectiveConfig):
 class TagConfig(ClassifyConfig):
     tasks: ClassVar[tuple[Task, ...]] = ("tags", "roles")
     kind: str = "tag"
-    average: Literal["words", "sentences"] = (
-        "words"  # With `sentences`, each counts alike, whatever its length.
-    )
+    # With `sentences`, each counts alike, whatever its length.
+    average: Literal["words", "sentences"] = "words"
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         return Labelling(self.label_smoothing, self.average == "sentences")

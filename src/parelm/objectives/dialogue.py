@@ -20,9 +20,8 @@ class ReplyConfig(ObjectiveConfig):
     kind: str = "reply"
     language_weight: PositiveFloat = 2.0
     choice_weight: NonNegativeFloat = 1.0
-    history_weight: NonNegativeFloat = (
-        0.0  # Of a loss on the history too, from which a new model learns faster.
-    )
+    # Of a loss on the history too, from which a new model learns faster.
+    history_weight: NonNegativeFloat = 0.0
 
     def build(self, setting: ObjectiveSetting) -> "Replying":
         return Replying(self)

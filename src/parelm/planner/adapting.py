@@ -20,9 +20,8 @@ _STEPS, _ROWS = 60, 4
 _LONGEST_WINDOW, _SHORTEST_WINDOW, _FEWEST_WINDOWS = 256, 4, 8
 _SAMPLE_CHARACTERS = 50_000
 _HELD_OUT = 0.2
-_FEWEST_TO_HOLD_OUT = (
-    100  # Of a task's examples. A fifth of fewer would judge too roughly to be worth their loss.
-)
+# Of a task's examples. A fifth of fewer would judge too roughly to be worth their loss.
+_FEWEST_TO_HOLD_OUT = 100
 _TASK_ROWS, _TASK_EPOCHS = 8, 5
 _RATES = {"hub": 1e-4, "own": 1e-3, "labels": 3e-3}
 

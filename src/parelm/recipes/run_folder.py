@@ -91,9 +91,8 @@ class RunFolder:
         """Tie the folder to this recipe, and to the fingerprints of its data and outside models."""
         remove(self.report)
         values = recipe.model_dump(mode="json")
-        values["stages"] = [
-            {"name": None, "model": None} | stage for stage in values["stages"]
-        ]  # Those first.
+        # Those first.
+        values["stages"] = [{"name": None, "model": None} | stage for stage in values["stages"]]
         style: dict[str, Any] = {
             "sort_keys": False,
             "allow_unicode": True,

@@ -78,9 +78,8 @@ class Chart:
         self._parts.append(f'<circle cx="{x}" cy="{y}" r="{5 if label else 3}" fill="{color}"/>')
         if not label:
             return
-        away = (
-            _LABEL_HEIGHT if y < HEIGHT / 2 else -_LABEL_HEIGHT
-        )  # Toward the middle, until it is clear of others.
+        # Toward the middle, until it is clear of others.
+        away = _LABEL_HEIGHT if y < HEIGHT / 2 else -_LABEL_HEIGHT
         y += away
         while any(
             abs(y - other_y) < _LABEL_HEIGHT and abs(x - other_x) < 90 for other_x, other_y in self._labels

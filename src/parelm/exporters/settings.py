@@ -1,0 +1,23 @@
+"""The settings of a Hugging Face decoder that both file formats take for granted."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from parelm.core.errors import UserError
+
+PLAIN_SETTINGS: dict[str, Sequence[Any]] = {
+    "hidden_act": ["silu"],
+    "sliding_window": [None],
+    "activation_function": ["gelu_new", "gelu_pytorch_tanh"],
+    "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False],
+}
+
+
+def require_settings(
+    config: Mapping[str, Any], supported: Mapping[str, Sequence[Any]], file_format: str
+) -> None:
+    """A key that the config lacks is no obstacle."""
+    for key, values in supported.items():
+        if key in config and config[key] not in values:
+            raise UserError(f"{file_format} export does not support {key} = {config[key]!r}. Export to hf.")
