@@ -34,9 +34,9 @@ def recipe(kind: str, processes: int, **settings: object) -> dict:
 def speed(shards: Path, out: Path) -> list[bool]:
     """Every process has one thread and 16 rows, and every run makes as many updates. The runs take turns."""
     plans = {
-        "one": recipe("ddp", 1, steps=UPDATES, batch_size=ROWS),
-        "hogwild": recipe("hogwild", 2, steps=UPDATES // 2, batch_size=2 * ROWS),
-        "ddp": recipe("ddp", 2, steps=UPDATES, batch_size=2 * ROWS),
+        "one": recipe("ddp", 1, steps=UPDATES, batch_size=ROWS, prime=False),
+        "hogwild": recipe("hogwild", 2, steps=UPDATES // 2, batch_size=2 * ROWS, prime=False),
+        "ddp": recipe("ddp", 2, steps=UPDATES, batch_size=2 * ROWS, prime=False),
     }
     rates, losses = defaultdict(list), defaultdict(list)
     for seed, (name, plan) in itertools.product(range(ROUNDS), plans.items()):

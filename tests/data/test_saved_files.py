@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import json
@@ -9,7 +10,8 @@ import lzma
 import zipfile
 
 import pytest
-from hypothesis import given
+import sentencepiece
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parelm.core.errors import UserError
@@ -20,8 +22,9 @@ from parelm.data.reading import Reading
 from parelm.data.records import read_records
 from parelm.data.rows import read_rows
 from parelm.data.splits import find_splits
+from parelm.data.tokenizer_training import TokenizerConfig, train_tokenizer
 
-from support import labelled
+from support import labelled, tiny
 
 PAIRS = [("Zoë’s café", 'A "quoted", word;\nand a line'), ("Grüße", "€5")]
 
@@ -203,11 +206,17 @@ def test_a_title_that_looks_like_a_row_or_a_header_is_still_a_title(title, tmp_p
 
 
 def test_a_space_after_each_comma_and_an_empty_last_column_are_no_data(tmp_path):
-    (tmp_path / "a.csv").write_text('id, text\n1, "Well, no"\n2, Yes\n')
-    assert [piece.text for piece in read_pieces([tmp_path / "a.csv"])] == ["Well, no", "Yes"]
+    (tmp_path / "a.csv").write_text('id, text\n1, "Well" she said\n2, Yes\n')
+    assert [piece.text for piece in read_pieces([tmp_path / "a.csv"])] == ['"Well" she said', "Yes"]
     assert records(tmp_path / "a.tsv", b"Yes\tJa\t\nNo\tNein\t\n", "pairs") == [("Yes", "Ja"), ("No", "Nein")]
     with pytest.raises(UserError, match="3 column"):
         records(tmp_path / "b.tsv", b"Yes\tJa\t\nNo\tNein\tNon\n", "pairs")
+
+
+@pytest.mark.parametrize(("rest", "warns"), [(b"Go on.\tWeiter.", True), (b"dog\tHund", False)])
+def test_a_first_pair_that_may_be_a_header_is_remarked_on(rest, warns, tmp_path, caplog):
+    assert len(records(tmp_path / "a.tsv", b"English\tGerman\n" + rest, "pairs")) == 2
+    assert ("set data.source_field=English" in caplog.text) == warns
 
 
 def test_a_known_name_between_commas_makes_no_header_of_a_pair(tmp_path):
@@ -239,3 +248,39 @@ def test_a_damaged_zip_is_read_or_refused_by_name(method, changes, tmp_path_fact
     except UserError as error:
         message = str(error)
     assert "a.zip" in message
+
+
+@functools.cache
+def tokenizer_files():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(tiny.story(30).splitlines()),
+        model_writer=model,
+        vocab_size=45,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    return {
+        "codes": b"l o 9\nlo w</w> 4\n",
+        "pieces": b"low 9\nlo@@ 4\nw 2\n",
+        "wordpiece": b"[PAD]\n[UNK]\n[CLS]\n[SEP]\nlow\n##er\n",
+        "sentencepiece": model.getvalue(),
+    }
+
+
+@pytest.mark.parametrize("name", ["codes", "pieces", "wordpiece", "sentencepiece"])
+@settings(max_examples=150)
+@given(changes=damages)
+def test_a_damaged_tokenizer_file_works_or_is_refused_by_name(name, changes, tmp_path_factory):
+    folder, message = tmp_path_factory.getbasetemp(), name
+    for each, content in tokenizer_files().items():
+        (folder / each).write_bytes(damaged(content, changes * (each == name)))
+    config = {"kind": name, "source": str(folder / name)}
+    if name in ("codes", "pieces"):
+        config = {"kind": "fastbpe", "source": str(folder / "codes"), "vocabulary": str(folder / "pieces")}
+    try:
+        tokenizer = train_tokenizer(TokenizerConfig(**config), [])
+        tokenizer.decode(tokenizer.encode("The cat is lower.\n"))
+    except UserError as error:
+        message = str(error)
+    assert name in message

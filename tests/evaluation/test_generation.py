@@ -43,7 +43,7 @@ def test_sampling_follows_its_distribution(options, expected):
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
 
 
-@pytest.mark.parametrize("top_k", [0, 1, 7, 40, 2000])
+@pytest.mark.parametrize("top_k", [0, 1, 7, 40, 10**12])
 def test_a_seed_draws_the_token_that_pytorch_would(top_k):
     for seed, logits in enumerate(torch.randn(30, 1003)):
         best, tokens = logits.topk(min(top_k or 1003, 1003))
@@ -52,9 +52,10 @@ def test_a_seed_draws_the_token_that_pytorch_would(top_k):
         assert sample(logits, Sampling(top_k=top_k), [], ours) == expected
 
 
-def test_predictions_that_are_not_finite_fail_the_work():
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_predictions_that_are_not_finite_fail_the_work(temperature):
     with pytest.raises(parelm.RunError, match="not finite"):
-        sample(torch.full((50,), torch.nan), Sampling(), [], torch.Generator())
+        sample(torch.full((50,), torch.nan), Sampling(temperature=temperature), [], torch.Generator())
 
 
 def test_streaming_waits_for_whole_characters_and_ends_at_the_end_of_text(monkeypatch):

@@ -128,7 +128,7 @@ class Model(transformers.GPT2LMHeadModel):
 
 
 def test_a_models_own_code_runs_only_by_the_flag_also_once_it_is_trained_further(text, tmp_path):
-    folder, run, bundle = tmp_path / "hf", tmp_path / "run", tiny.bundle("gpt2")
+    folder, run, bundle = tmp_path / "models--own", tmp_path / "run", tiny.bundle("gpt2")
     parelm.export(bundle, folder, format="hf")
     (folder / "own.py").write_text(OWN_CODE)
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
@@ -144,6 +144,8 @@ def test_a_models_own_code_runs_only_by_the_flag_also_once_it_is_trained_further
     assert loss(folder) == pytest.approx(parelm.evaluate(bundle, text, max_tokens=200).loss)
     with parelm.trust_remote_code():
         parelm.train(tiny.recipe(optimizer={"lr": 0.01}), model=folder, data=text, out=run)
+        with pytest.raises(UserError, match="an export cannot hold"):
+            parelm.export(run, tmp_path / "again", format="hf")
     assert loss(run) < loss(folder)
 
 

@@ -39,7 +39,8 @@ def neighbor_vectors(ids: Ids, vocab_size: int, size: int) -> tuple[Tensor, Tens
     matrix = torch.sparse_coo_tensor(
         pairs, weighted, (vocab_size,) * 2, is_coalesced=True, check_invariants=False
     )
-    leading, _, following = torch.svd_lowrank(matrix, min(vocab_size, size + _SPARE_RANK), niter=3)
+    with torch.random.fork_rng(devices=[]):  # Of several processes, only the first does this.
+        leading, _, following = torch.svd_lowrank(matrix, min(vocab_size, size + _SPARE_RANK), niter=3)
 
     def finished(vectors: Tensor, weight: Tensor) -> Tensor:
         vectors = functional.pad(vectors / weight[:, None], (0, size - vectors.shape[1]))  # Or cuts.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.batch import is_annotation
 from parelm.data.classes import read_class_items
 from parelm.data.decoding import as_lines, content_suffix
@@ -25,7 +25,9 @@ from parelm.data.fields import (
 from parelm.data.reading import Reading
 from parelm.data.rows import KEYED_SUFFIXES, Row, named_by_header, read_rows
 from parelm.data.sentences import Item, read_sentence_items
-from parelm.data.tables import open_table
+from parelm.data.tables import Table, open_table
+
+_ROWS_COMPARED = 200
 
 
 class Record(NamedTuple):
@@ -147,6 +149,17 @@ def _pairs(path: Path, reading: Reading) -> Iterator[Record]:
         yield Record(row.place, source, target)
 
 
+def _remark_on_header(table: Table) -> None:
+    """Two bare words above sentences, such as `English` and `German`."""
+    (place, first), *others = itertools.islice(table.rows(), _ROWS_COMPARED)
+    phrases = sum(not "".join(cells).isalpha() for _, cells in others)
+    if "".join(first).isalpha() and phrases > 0.9 * len(others):
+        warn_once(
+            f"{place} is read as a pair. If it is a header, set data.source_field={first[0]} and "
+            f"data.target_field={first[1]}"
+        )
+
+
 def _columns(path: Path, reading: Reading) -> Iterator[Row]:
     """A row with the fields' names is the header. Without one, the columns are named 1, 2 and so on."""
     named = [each for each in (reading.source_field, reading.target_field) if each]
@@ -164,6 +177,7 @@ def _columns(path: Path, reading: Reading) -> Iterator[Row]:
                 Row(place, {str(at): cell for at, cell in enumerate(cells, 1)}) for place, cells in rows
             )
         elif len(first) >= 2 and (len(first) == 2 or not any(any(cells[2:]) for _, cells in table.rows())):
+            _remark_on_header(table)
             yield from (Row(place, {"source": cells[0], "target": cells[1]}) for place, cells in rows)
         else:
             raise UserError(

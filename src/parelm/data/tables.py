@@ -31,9 +31,7 @@ class Table(NamedTuple):
         # A header such as `id, text` shows that the space belongs to the delimiter.
         first = next(self._lines(), "")
         spaced = self.is_named and 0 < first.count(self.delimiter) == first.count(f"{self.delimiter} ")
-        reader = csv.reader(
-            self._lines(), delimiter=self.delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
-        )
+        reader = csv.reader(self._lines(), delimiter=self.delimiter, quoting=quoting, strict=True)
         width, line = None, self.title_lines + 1
         try:
             for cells in reader:
@@ -41,7 +39,7 @@ class Table(NamedTuple):
                     width = width or len(cells)
                     if len(cells) != width:
                         raise csv.Error(f"it has {len(cells)} fields and the first row has {width}")
-                    yield f"{self.path}, line {line}", cells
+                    yield f"{self.path}, line {line}", [cell.removeprefix(" " * spaced) for cell in cells]
                 line = self.title_lines + reader.line_num + 1
         except csv.Error as error:
             raise UserError(

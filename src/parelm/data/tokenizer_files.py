@@ -27,7 +27,7 @@ def _counted_lines(path: Path, fields: int, form: str) -> Iterator[list[str]]:
     """fastBPE splits text at spaces and line feeds alone, so a token may be any other character."""
     for number, line in enumerate(as_lines(read_blocks(path, verbatim=True), path), start=1):
         parts = line.rstrip(" \r\n").split(" ")
-        if len(parts) == fields + 1 and parts[-1].isdecimal():
+        if len(parts) == fields + 1 and parts[-1].isdecimal() and (fields == 1 or all(parts)):
             yield parts[:-1]
         elif line.strip():
             raise UserError(f"{path}, line {number} is not '{form}'. Give a file that fastBPE wrote.")

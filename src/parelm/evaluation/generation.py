@@ -34,13 +34,13 @@ def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch
     if sampling.repetition_penalty != 1:
         logits = logits.clone()
         logits[seen] -= torch.tensor(sampling.repetition_penalty).log()
-    if sampling.temperature == 0:
-        return int(logits.numpy().argmax())
     # Between two tokens the caches are cold, and numpy's calls are then far cheaper than PyTorch's.
-    values = logits.numpy()
-    tokens = _likeliest(values, sampling.top_k or len(values))
+    values, count = logits.numpy(), min(sampling.top_k or len(logits), len(logits))
+    tokens = _likeliest(values, count) if sampling.temperature else values.argmax(keepdims=True)
     if not np.isfinite(values[tokens].max()):
         raise RunError("The model's predictions are not finite. Check it with `parelm eval`.")
+    if sampling.temperature == 0:
+        return int(tokens[0])
     weights = np.exp((values[tokens] - values[tokens[0]]).astype(np.float64) / sampling.temperature)
     if sampling.top_p < 1:
         weights = weights[weights.cumsum() - weights < sampling.top_p * weights.sum()]
@@ -51,7 +51,7 @@ def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch
 def _likeliest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     """In falling order. The highest of each of `count` runs bound them from below, so few need sorting."""
     runs = values[: len(values) // count * count].reshape(count, -1)
-    candidates = np.flatnonzero(~(values < runs.max(1, initial=-np.inf).min()))
+    candidates = np.flatnonzero(~(values < runs.max(1).min()))
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 

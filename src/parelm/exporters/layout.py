@@ -8,6 +8,7 @@ from parelm.data.pairs import Framing
 from parelm.data.tokenizer import RESPELLINGS
 from parelm.layers.formats import Quantized
 from parelm.models.folder import Bundle
+from parelm.models.huggingface import CODE_HOME
 from parelm.models.packing import check_record
 from parelm.models.record import record_of
 from parelm.models.structure import describe_structure
@@ -23,6 +24,10 @@ class Exported:
 
 def exported(bundle: Bundle) -> Exported:
     config, names = bundle.model.huggingface_layout()
+    if CODE_HOME in config:
+        raise UserError(
+            "This model needs Python code of its own, which an export cannot hold. Use its model folder."
+        )
     if edits := describe_structure(bundle.model):
         raise UserError(
             f"{edits[0]['module']} is {edits[0]['edit'].replace('_', ' ')}, which transformers and llama.cpp have "

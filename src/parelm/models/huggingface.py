@@ -21,6 +21,7 @@ def quiet_transformers() -> Any:
     return transformers
 
 
+CODE_HOME = "code_home"  # Our own key in a config: the folder or hub name that has the model's class.
 _T5_FAMILIES = ("t5", "mt5", "umt5")
 _AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
@@ -44,27 +45,26 @@ def auto_class(task: Task) -> Any:
     return getattr(quiet_transformers(), _AUTO_CLASSES[task])
 
 
-def own_code(settings: dict[str, Any]) -> str | None:
-    """Where the class of a config.json is, if transformers does not have it."""
-    is_known = (
-        settings.get("model_type") in quiet_transformers().models.auto.configuration_auto.CONFIG_MAPPING_NAMES
-    )
-    return None if is_known else (settings.get("auto_map") or {}).get("AutoConfig")
+def note_the_codes_home(network: Any, home: str) -> None:
+    """So that a model which brought its own class finds it again once it is saved."""
+    if not type(network).__module__.startswith("transformers."):
+        setattr(network.config, CODE_HOME, home)
 
 
-def _class_at(code: str) -> Any:
+def _config_maker(settings: dict[str, Any]) -> Any:
+    home = settings.get(CODE_HOME)
+    if home is not None and not trusts_remote_code():
+        raise UserError(f"This model needs the Python code in {home}. {TRUST_REMEDY}")
+    if home is None or "AutoConfig" not in settings.get("auto_map", {}):
+        return quiet_transformers().AutoConfig.for_model
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    return get_class_from_dynamic_module(code, code.rpartition("--")[0])
-
-
-def name_the_codes_home(config: Any, home: str) -> None:
-    """transformers reads `home--module.Class`, so a model that brought code still finds it once it is saved."""
-    if named := getattr(config, "auto_map", None):
-        config.auto_map = {
-            key: f"{home}--{each}" if isinstance(each, str) and "--" not in each else each
-            for key, each in named.items()
-        }
+    try:
+        return get_class_from_dynamic_module(settings["auto_map"]["AutoConfig"], home)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot load the code in {home}: {error}. Set {CODE_HOME} in config.json to where it is."
+        ) from None
 
 
 @MODELS.register
@@ -90,15 +90,14 @@ class HuggingFaceConfig(ModelConfig):
     def build(self, vocab_size: int) -> "HuggingFaceModel":
         transformers = quiet_transformers()
         self._check_keys(transformers)
-        if (code := own_code(self.config)) is not None and not trusts_remote_code():
-            raise UserError(f"This model needs the Python code at {code}. {TRUST_REMEDY}")
+        make, home = _config_maker(self.config), self.config.get(CODE_HOME)
         try:
-            make = transformers.AutoConfig.for_model if code is None else _class_at(code)
             config = make(**{"vocab_size": vocab_size, **self.config})
+            config.name_or_path = home or ""
             if "scale_decoder_outputs" in self.config:  # T5's config would derive it from the tying.
                 config.scale_decoder_outputs = self.config["scale_decoder_outputs"]
             network = auto_class(self.task()).from_config(
-                config, dtype=torch.float32, trust_remote_code=code is not None
+                config, dtype=torch.float32, trust_remote_code=home is not None
             )
         except Exception as error:  # Its validators raise classes of their own.
             raise UserError(

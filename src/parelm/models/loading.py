@@ -20,8 +20,7 @@ from parelm.models.folder import MODEL_FORMAT, Bundle, read_folder
 from parelm.models.huggingface import (
     HuggingFaceModel,
     auto_class,
-    name_the_codes_home,
-    own_code,
+    note_the_codes_home,
     quiet_transformers,
     task_of,
 )
@@ -98,18 +97,11 @@ def _explaining_failures(source: str) -> Iterator[None]:
         raise UserError(f"Cannot load '{source}' with transformers: {reason}\n{remedy}.") from None
 
 
-def _runs_code(source: str) -> bool:
-    """Only where transformers has no class for the model, as is the case when it is opened again."""
-    if not trusts_remote_code():
-        return False
-    return own_code(quiet_transformers().PreTrainedConfig.get_config_dict(source)[0]) is not None
-
-
 def _pretrained_settings(source: str) -> dict[str, Any]:
     with _explaining_failures(source):
         return (
             quiet_transformers()
-            .AutoConfig.from_pretrained(source, trust_remote_code=_runs_code(source))
+            .AutoConfig.from_pretrained(source, trust_remote_code=trusts_remote_code())
             .to_dict()
         )
 
@@ -117,7 +109,7 @@ def _pretrained_settings(source: str) -> dict[str, Any]:
 def _pretrained_tokenizer(source: str) -> Tokenizer:
     with _explaining_failures(source):
         loaded = quiet_transformers().AutoTokenizer.from_pretrained(
-            source, trust_remote_code=_runs_code(source)
+            source, trust_remote_code=trusts_remote_code()
         )
     named = {key: getattr(loaded, key, None) for key in _TOKENIZER_SETTINGS}
     if named["eos_token"] is None:  # As in BERT.
@@ -140,7 +132,7 @@ def _load_pretrained(source: str, as_body: bool) -> Bundle:
     with _explaining_failures(source), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A head that is missing starts the same each time.
         network, loading = auto_class(task).from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=_runs_code(source), output_loading_info=True
+            source, dtype=torch.float32, trust_remote_code=trusts_remote_code(), output_loading_info=True
         )
     if missing := sorted(loading["missing_keys"]):
         if task != "masked" or any(name.startswith(f"{network.base_model_prefix}.") for name in missing):
@@ -149,7 +141,7 @@ def _load_pretrained(source: str, as_body: bool) -> Bundle:
             log.warning(
                 "%s has no head for masked tokens, so it gets a new one, which needs training", source
             )
-    name_the_codes_home(network.config, str(Path(source).resolve()) if Path(source).is_dir() else source)
+    note_the_codes_home(network, str(Path(source).resolve()) if Path(source).is_dir() else source)
     model = HuggingFaceModel(network, tokenizer.vocab_size)
     model.check_against_network(source)
     context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)

@@ -12,6 +12,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
+from parelm.core.group import ALONE, Group
 from parelm.data.id_files import Ids
 from parelm.data.neighbors import neighbor_vectors
 from parelm.layers.attention import Attention
@@ -35,7 +36,7 @@ def can_prime(model: LanguageModel) -> TypeGuard[Transformer]:
 
 
 @torch.no_grad()
-def prime(model: Transformer, text: Ids, context: int) -> None:
+def prime(model: Transformer, text: Ids, context: int, group: Group = ALONE) -> None:
     config, width, table = model.config, model.width, model.embedding.weight
     turns = frequencies(config.chosen_head_size, config.rope_base)
     still = (
@@ -48,7 +49,7 @@ def prime(model: Transformer, text: Ids, context: int) -> None:
 
     table.normal_(std=_NOISE * _SCALE)
     pairs = (own.stop - own.start) // 2
-    leading, following = neighbor_vectors(text, model.vocab_size, pairs)
+    leading, following = group.led(lambda: neighbor_vectors(text, model.vocab_size, pairs))
     mixed = torch.stack([leading - following, leading + following], 2).flatten(1)
     table[:, 1 : 1 + 2 * pairs] += mixed * _SCALE * (pairs / 2) ** 0.5
     table[:, 0] = _CONSTANT * _SCALE * width**0.5

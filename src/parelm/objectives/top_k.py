@@ -23,7 +23,7 @@ from parelm.objectives.teacher_cache import LiveTeacher, TeacherCache, write_tea
 
 Support = Literal["gold_and_head", "gold", "all"]
 
-_WORTH_STORING = 0.1  # Epochs. For fewer, as in a trial, nearly all of a cache would go unread.
+_WORTH_STORING = 0.1  # Epochs.
 
 
 @OBJECTIVES.register
@@ -70,7 +70,7 @@ class TopKConfig(AnnealedConfig):
         folder = Path(self.cache or setting.work_folder / f"teacher-{fingerprint[:12]}-top-{k}").expanduser()
         if not _holds_files(folder):
             teacher.model.to(setting.device)
-            if self.cache is None and _reads_little(setting.clock):
+            if self.cache is None and _is_brief_trial(setting.clock):
                 return TopKDistill(self, LiveTeacher(teacher.model, setting.train, k), setting.clock)
             write_teacher_cache(folder, teacher, setting.train, k)
         cache = TeacherCache(folder, setting.tokenizer, setting.train, k)
@@ -79,8 +79,9 @@ class TopKConfig(AnnealedConfig):
         return TopKDistill(self, cache, setting.clock)
 
 
-def _reads_little(clock: Clock) -> bool:
-    return clock.time_limit is None and clock.total < _WORTH_STORING * clock.steps_per_epoch
+def _is_brief_trial(clock: Clock) -> bool:
+    """Whether `--steps` has cut the stage to so little that nearly all of a cache would go unread."""
+    return clock.span_scale < 1 and clock.total < _WORTH_STORING * clock.steps_per_epoch
 
 
 def _holds_files(folder: Path) -> bool:

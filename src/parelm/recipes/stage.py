@@ -172,7 +172,7 @@ class StageRunner:
             and isinstance(self.corpus.train, TokenStore)
             and can_prime(begun.model)
         ):
-            prime(begun.model, self.corpus.train.ids, context)
+            prime(begun.model, self.corpus.train.ids, context, self.group)
         return Bundle(with_head(begun.model, stage.head, tokenizer), tokenizer, begun.context)
 
     def _open(self, source: str) -> Bundle:
