@@ -1,8 +1,6 @@
 """The `parelm` command, and its exit statuses: 0 done, 1 failed, 2 bad input, 130 interrupted."""
 
-import atexit
 import functools
-import gc
 import inspect
 import io
 import logging
@@ -143,5 +141,4 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Generated text need not fit the locale.
-    atexit.register(gc.freeze)  # Spares a search of all PyTorch's objects for garbage, as the process ends.
     app(prog_name="parelm")
