@@ -36,7 +36,7 @@ def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch
         logits[seen] -= torch.tensor(sampling.repetition_penalty).log()
     # Between two tokens the caches are cold, and numpy's calls are then far cheaper than PyTorch's.
     values, count = logits.numpy(), min(sampling.top_k or len(logits), len(logits))
-    tokens = _likeliest(values, count) if sampling.temperature else values.argmax(keepdims=True)
+    tokens = _likeliest(values, count) if sampling.temperature else np.array([values.argmax()])
     if not np.isfinite(values[tokens].max()):
         raise RunError("The model's predictions are not finite. Check it with `parelm eval`.")
     if sampling.temperature == 0:
