@@ -96,6 +96,8 @@ def read_sentences(path: Path) -> Iterator[Sentence]:
 
 def _without_spans(sentence: Sentence) -> Sentence:
     """Outside CoNLL-U, 1-2 and 3.5 are a range and an empty node only if the first column counts the other words."""
+    if sentence.is_conllu:
+        return sentence
     spans = {
         number
         for number, cells, *_ in sentence.words

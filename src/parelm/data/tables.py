@@ -39,7 +39,9 @@ class Table(NamedTuple):
                     width = width or len(cells)
                     if len(cells) != width:
                         raise csv.Error(f"it has {len(cells)} fields and the first row has {width}")
-                    yield f"{self.path}, line {line}", [cell.removeprefix(" " * spaced) for cell in cells]
+                    if spaced:
+                        cells = [cell.removeprefix(" ") for cell in cells]
+                    yield f"{self.path}, line {line}", cells
                 line = self.title_lines + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
