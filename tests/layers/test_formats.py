@@ -1,9 +1,14 @@
+import re
+from importlib.resources import files
+
 import gguf
 import numpy as np
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from parelm.layers.bit_packing import pack_bits, unpack_bits
 from parelm.layers.formats import Quantized
@@ -100,3 +105,33 @@ def test_searched_scales_beat_plain_ones_where_it_matters(number_format):
         ((values - matrix).square() * importance).sum() for values in (searched, number_format.round(matrix))
     )
     assert better < 0.9 * plain
+
+
+@pytest.fixture(scope="module")
+def operators_without_mps():
+    """By PyTorch's own list of kernels."""
+    listing = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
+    entries = {
+        entry["func"].partition("(")[0]: entry for entry in yaml.load(listing.read_text(), yaml.CSafeLoader)
+    }
+
+    def backends(entry):
+        delegate = entries.get(entry.get("structured_delegate"), {})
+        return " ".join(entry.get("dispatch", {}) | delegate.get("dispatch", {})) or "Composite"
+
+    return {name for name, entry in entries.items() if not re.search(r"\bMPS|Composite", backends(entry))}
+
+
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+def test_quantizing_uses_only_operators_that_have_a_kernel_on_mps(name, operators_without_mps):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, arguments=(), keywords=None):
+            used.add(operator.name().removeprefix("aten::"))
+            return operator(*arguments, **keywords or {})
+
+    used, number_format, matrix = set(), GGUF_FORMATS[name], torch.randn(2, 256)
+    with Recorder():
+        number_format.encode(matrix, number_format.search_scales(matrix, torch.ones(256))).values()
+    assert "take" in operators_without_mps
+    assert "amax" in used
+    assert used & operators_without_mps == set()

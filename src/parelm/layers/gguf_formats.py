@@ -59,6 +59,11 @@ class Q8Format(SmallBlockFormat):
         return [scales, (codes - 128).astype(np.int8).view(np.uint8)]
 
 
+def _look_up(values: Tensor, indices: Tensor) -> Tensor:
+    """As `Tensor.take`, which has no kernel on MPS."""
+    return values.to(indices.device).index_select(0, indices.flatten()).view(indices.shape)
+
+
 class NonLinearFormat(SmallBlockFormat):
     """Sixteen levels that crowd toward the middle, where most weights are. None of them is 0."""
 
@@ -72,10 +77,10 @@ class NonLinearFormat(SmallBlockFormat):
 
     def nearest(self, scaled: Tensor) -> Tensor:
         halves = scaled.mul_(2).add_(254).nan_to_num_().clamp_(0, len(self._CODE_BY_HALVES) - 1)
-        return self._CODE_BY_HALVES.to(scaled.device).take(halves.long())
+        return _look_up(self._CODE_BY_HALVES, halves.long())
 
     def level(self, codes: Tensor) -> Tensor:
-        return self._LEVELS.to(codes.device).take(codes.long() + 8)
+        return _look_up(self._LEVELS, codes.long() + 8)
 
 
 def _as_bytes(halves: Tensor) -> Tensor:
