@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import parelm
 from parelm.core.errors import UserError
 from parelm.data.id_files import IdWriter, open_ids
+from parelm.recipes.corpus import Sources
 
 from support import shards, tiny
 
@@ -105,3 +106,21 @@ def test_each_kind_of_model_learns_from_meads_shards(kind, family, record, tmp_p
     ][0]["valid"]
     assert scores.get("generator_loss", scores["loss"]) < 1
     assert scores.get("chrf", 100) == 100
+
+
+def test_what_appears_in_the_folder_meanwhile_stays_and_a_second_command_is_refused(
+    text, tmp_path, monkeypatch
+):
+    out, tokenize = tmp_path / "shards", Sources.tokenize
+
+    def meanwhile(*arguments):
+        with pytest.raises(UserError, match="Another command is using"):
+            parelm.prepare(tiny.recipe(), data=text, out=out)
+        out.mkdir()
+        (out / "notes.md").write_text("mine")
+        return tokenize(*arguments)
+
+    monkeypatch.setattr(Sources, "tokenize", meanwhile)
+    assert len(parelm.prepare(tiny.recipe(), data=text, out=out).stores["train"]) > 1000
+    assert (out / "notes.md").read_text() == "mine"
+    assert [path.name for path in tmp_path.iterdir()] == ["shards"]

@@ -180,3 +180,13 @@ def test_a_faulty_hugging_face_config_is_refused(config, message, text, tmp_path
             data=text,
             out=tmp_path,
         )
+
+
+def test_a_refused_command_leaves_the_users_files_in_the_data_folder(text, tmp_path):
+    with pytest.raises(UserError, match="matches no parameter"):
+        parelm.train(tiny.recipe(methods=[{"kind": "qat", "targets": "typo"}]), data=text, out=tmp_path)
+    own = tmp_path / "data" / "story.txt"
+    own.write_bytes(text.read_bytes())
+    run = parelm.train(tiny.recipe(), {"data.tokenizer": "byte"}, data=own, out=tmp_path)
+    assert own.read_bytes() == text.read_bytes()
+    assert parelm.load(run).tokenizer.vocab_size < 300

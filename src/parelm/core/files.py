@@ -1,14 +1,17 @@
 """Files that appear whole or not at all, and that say which format they are in."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from parelm.core.errors import UserError
 
@@ -32,32 +35,83 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def require_new_or_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists. Name a new folder, or delete that one.")
+def require_new_or_empty(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} already exists. Delete it, or give another name.")
 
 
-def _draft_of(target: Path) -> Path:
-    return target.with_name(f".{target.name}.partial")
+@contextmanager
+def locked(lock_file: Path, target: Path, holder: str) -> Iterator[None]:
+    """Hold `target` against other processes. The system frees the lock of one that is killed."""
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(lock_file).acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another {holder} is using {target}. Wait for it, or give another --out.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {target}: {error.strerror}. Give another --out.") from None
+    with lock:
+        yield
 
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path at which to build a file or folder; it becomes `target` only if the block succeeds."""
+    """Yield a path at which to build a file or folder; it becomes `target` only if the block succeeds.
+
+    A folder that is there already keeps every entry that the new one does not have.
+    """
     target = target.absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(target)
+    draft = target.with_name(f".{target.name}.partial")
     remove(draft)  # Left by a killed process.
     try:
         yield draft
         for path in [*(draft.rglob("*") if draft.is_dir() else ()), draft]:
             flush(path)
-        if draft.is_dir() and target.is_dir():
-            discard(target)
-        draft.replace(target)
-        flush(target.parent)
+        _publish(draft, target)
     finally:
         remove(draft)
+
+
+def _publish(draft: Path, target: Path) -> None:
+    if draft.is_dir() and target.is_dir():
+        try:
+            target.rmdir()  # Only an empty folder goes, and then one rename does it all.
+        except OSError:
+            # Headers come last, because they mark a folder as whole.
+            for entry in sorted(draft.iterdir(), key=lambda entry: entry.suffix == ".json"):
+                _publish(entry, target / entry.name)
+            return
+    draft.replace(target)
+    flush(target.parent)
+
+
+@contextmanager
+def new_output(target: Path) -> Iterator[Path]:
+    """As `atomic`, for a path that the user named: it is locked, must be new or empty, and nothing is replaced."""
+    target = target.resolve()
+    lock_file = target.with_name(f".{target.name}.lock")
+    with locked(lock_file, target, "command"):
+        try:
+            require_new_or_empty(target)
+            with atomic(target) as draft:
+                yield draft
+                _refuse_to_overwrite(draft, target)
+        finally:
+            # Whoever opened the old file finds it unlinked once it has the lock, and tries again.
+            with suppress(OSError):
+                lock_file.unlink()
+
+
+def _refuse_to_overwrite(draft: Path, target: Path) -> None:
+    both_folders = draft.is_dir() and target.is_dir()
+    needed = [target / entry.name for entry in draft.iterdir()] if both_folders else [target]
+    if taken := [path for path in needed if os.path.lexists(path)]:
+        names = (target.with_stem(f"{target.stem}-{number}") for number in itertools.count(1))
+        spare = draft.rename(next(name for name in names if not os.path.lexists(name)))
+        raise UserError(
+            f"{taken[0]} appeared while this command ran, and is left as it is. The result is in {spare}."
+        )
 
 
 def discard(target: Path) -> None:

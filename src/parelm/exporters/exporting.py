@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Literal, get_args
 
 from parelm.core.errors import UserError, suggest
-from parelm.core.files import atomic, size_on_disk
+from parelm.core.files import atomic, new_output, size_on_disk
 from parelm.data.batch import is_annotation
 from parelm.evaluation.llamacpp import INSTALL_HINT, LlamaRuntime, llama_cpp_installed
 from parelm.evaluation.onnx_runtime import OnnxRuntime
@@ -68,11 +68,14 @@ def check_export(bundle: Bundle, export_format: str) -> None:
     checks[export_format](bundle)
 
 
-def export_bundle(bundle: Bundle, export_format: str, path: Path, half: bool = True) -> Export:
+def export_bundle(
+    bundle: Bundle, export_format: str, path: Path, half: bool = True, replace: bool = False
+) -> Export:
+    """With `replace`, an earlier export at `path` gives way. The caller then holds a lock on its folder."""
     check_export(bundle, export_format)
     bundle.model.eval()
     agreement = None
-    with atomic(path) as draft:
+    with (atomic if replace else new_output)(path) as draft:
         if export_format == "hf":
             write_huggingface(bundle, draft)
             agreement = compare_huggingface(bundle, draft)

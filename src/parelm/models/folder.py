@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat, atomic, require_new_or_empty
+from parelm.core.files import StoredFormat, new_output
 from parelm.core.tensor_files import save_tensors
 from parelm.data.tokenizer import Tokenizer
 from parelm.models.base import MODELS, LanguageModel
@@ -29,9 +29,8 @@ class Bundle:
 
     def save(self, folder: str | Path) -> Path:
         """Write a model folder, which must be new or empty."""
-        folder = Path(folder)
-        require_new_or_empty(folder)
-        with atomic(folder) as draft:
+        folder = Path(folder).expanduser()
+        with new_output(folder) as draft:
             write_folder(self, draft)
         return folder
 

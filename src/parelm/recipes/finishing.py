@@ -54,7 +54,9 @@ def finish_run(
 def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
     try:
         return [
-            asdict(export_bundle(read_folder(folder.model), kind, folder.path / NAMES_IN_RUN[kind]))
+            asdict(
+                export_bundle(read_folder(folder.model), kind, folder.path / NAMES_IN_RUN[kind], replace=True)
+            )
             for kind in dict.fromkeys(recipe.export)
         ]
     except MismatchError as error:

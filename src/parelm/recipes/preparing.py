@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from parelm.core.errors import UserError
-from parelm.core.files import atomic, require_new_or_empty
+from parelm.core.files import new_output, require_new_or_empty
 from parelm.data.prepared import HEADER, PREPARED_FORMAT, Prepared, open_prepared
 from parelm.data.store import Writing
 from parelm.recipes.corpus import Sources
@@ -23,7 +23,7 @@ def prepare_shards(recipe: Recipe, out: Path, workers: int | None, shard_bytes: 
             f"{sources.prepared.folder} is prepared already. Give it to `parelm train` as --data."
         )
     writing = Writing(min(_MOST_WORKERS, os.cpu_count() or 1) if workers is None else workers, shard_bytes)
-    with atomic(out) as draft:
+    with new_output(out) as draft:
         sources.tokenize(draft, writing)
         PREPARED_FORMAT.write(draft / HEADER, {"splits": list(sources.splits)})
     prepared = open_prepared(out)

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat, remove, write_text
+from parelm.core.files import StoredFormat, locked, remove, write_text
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
 
 RUN_FORMAT = StoredFormat("parelm-run", 1)
 FACTS_FILE = "training.json"  # In a stage's model folder.
 _LOCK = ".lock"
+_DATA_HEADERS = ("tokenizer/tokenizer.json", "*/**/tokens.bin", "*/**/*-bounds.bin")
 # These change neither what is trained nor the data that it is trained on.
 _FREE_TO_CHANGE: Any = {
     "device": True,
@@ -53,21 +53,18 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other processes. It must be new, empty, or a run folder."""
         self.check_usable()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
-        except Timeout:
-            raise UserError(
-                f"Another run is using {self.path}. Wait for it, or give another --out."
-            ) from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from None
-        with lock:
+        with locked(self.path / _LOCK, self.path, "run"):
             if not self._header.exists():
                 RUN_FORMAT.write(self._header, {"inputs": None})
             if not self.begun:
-                remove(self.data)  # From a command that was refused before it trained.
+                self._remove_tokenized_data()
             yield
+
+    def _remove_tokenized_data(self) -> None:
+        """That of a command which was refused before it trained. The user's own files there stay."""
+        for header in _DATA_HEADERS:
+            for path in list(self.data.glob(header)):
+                remove(path.parent)
 
     def check_usable(self) -> None:
         if self.path.is_file() or (not self._header.exists() and self._holds_other_files()):

@@ -104,6 +104,8 @@ class Checkpoints:
             def finish() -> None:
                 with _explaining_a_full_disk(target):
                     CHECKPOINT_FORMAT.write(draft / "manifest.json", first | {"others": others})
+                    if target.is_dir():  # A damaged one, which resuming passed over.
+                        discard(target)
                     drafting.close()
                 self._remove_before(target)
 
