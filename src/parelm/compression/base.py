@@ -143,7 +143,7 @@ class MethodConfig(PartConfig):
         """
 
 
-METHODS = Registry("method", MethodConfig, "parelm.compression")
+METHODS = Registry("method", MethodConfig, package="parelm.compression", group="parelm.compression")
 AnyMethod = Annotated[SerializeAsAny[MethodConfig], BeforeValidator(METHODS.parse)]
 
 

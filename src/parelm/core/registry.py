@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Mapping
 from importlib.metadata import entry_points
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from parelm.core.config import Config, expand_bare_kind
@@ -22,12 +23,16 @@ C = TypeVar("C", bound=PartConfig)
 
 
 class Registry(Generic[P]):
-    """The kinds of one part: those defined in `package`, and the entry points in the group of that name."""
+    """The kinds of one part: those defined anywhere in `package`, and the entry points in `group`.
 
-    def __init__(self, noun: str, base: type[P], package: str) -> None:
+    The group is public and frozen. The package may move.
+    """
+
+    def __init__(self, noun: str, base: type[P], *, package: str, group: str) -> None:
         self._noun = noun
         self._base = base
         self._package = package
+        self._group = group
         self._classes: dict[str, type[Any]] = {}
         self._discovered = False
 
@@ -37,9 +42,7 @@ class Registry(Generic[P]):
 
     def classes(self) -> dict[str, type[P]]:
         if not self._discovered:
-            package = importlib.import_module(self._package)
-            for module in pkgutil.iter_modules(package.__path__):
-                importlib.import_module(f"{self._package}.{module.name}")
+            import_modules(self._package)
             self._discovered = True
         return dict(self._classes)
 
@@ -65,7 +68,7 @@ class Registry(Generic[P]):
         elif kind in self.classes():
             found = self._classes[kind]
         else:
-            plugins = entry_points(group=self._package)
+            plugins = entry_points(group=self._group)
             if kind not in plugins.names:
                 known = [*self._classes, *plugins.names]
                 raise ValueError(f"unknown {self._noun} '{kind}'. {suggest(kind, known)}")
@@ -73,6 +76,12 @@ class Registry(Generic[P]):
         if not (isinstance(found, type) and issubclass(found, self._base)):
             raise ValueError(f"'{kind}' must name a subclass of parelm.{self._base.__name__}")
         return found
+
+
+def import_modules(package: str) -> list[ModuleType]:
+    """Those in a package and its subpackages."""
+    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    return [importlib.import_module(module.name) for module in found]
 
 
 def import_path(path: str, may_import: bool = True) -> Any:

@@ -27,7 +27,7 @@ class ReaderConfig(PartConfig):
         raise NotImplementedError
 
 
-READERS = Registry("reader", ReaderConfig, "parelm.data")
+READERS = Registry("reader", ReaderConfig, package="parelm.data", group="parelm.data")
 AnyReader = Annotated[SerializeAsAny[ReaderConfig], BeforeValidator(READERS.parse)]
 
 

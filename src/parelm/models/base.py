@@ -75,7 +75,7 @@ class ModelConfig(PartConfig):
         return self
 
 
-MODELS = Registry("model", ModelConfig, "parelm.models")
+MODELS = Registry("model", ModelConfig, package="parelm.models", group="parelm.models")
 AnyStoredModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(MODELS.parse_stored)]
 
 

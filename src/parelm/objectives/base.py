@@ -103,5 +103,5 @@ PLAIN_OBJECTIVES: dict[Task, str] = {
     "trees": "parse",
     "dialogues": "reply",
 }
-OBJECTIVES = Registry("objective", ObjectiveConfig, "parelm.objectives")
+OBJECTIVES = Registry("objective", ObjectiveConfig, package="parelm.objectives", group="parelm.objectives")
 AnyObjective = Annotated[SerializeAsAny[ObjectiveConfig], BeforeValidator(OBJECTIVES.parse)]
