@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 import parelm
-from parelm.evaluation.answering import answer
-from parelm.evaluation.generation import Sampling
-from parelm.evaluation.opening import open_runtime
+from parelm.inference.answer import answer
+from parelm.inference.generate import Sampling
 from parelm.models.base import MODELS
+from parelm.runtimes.opening import open_runtime
 
 from timing import Finished, Row, Setting, against, command, in_turns, ratios, whole_process
 

@@ -3,9 +3,9 @@
 import json
 
 import parelm
-from parelm.evaluation.opening import open_runtime
 from parelm.evaluation.speed import measure_speeds
 from parelm.recipes.loading import load_recipe
+from parelm.runtimes.opening import open_runtime
 
 from targets import arguments, at_least, at_most, finish, rows_of
 

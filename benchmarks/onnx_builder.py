@@ -14,8 +14,8 @@ import torch
 
 import parelm
 from parelm.core.files import size_on_disk
-from parelm.evaluation.onnx_runtime import OnnxRuntime
 from parelm.evaluation.speed import measure_speeds
+from parelm.runtimes.onnx import OnnxRuntime
 
 from targets import arguments, at_least, at_most, finish, rows_of, timed
 

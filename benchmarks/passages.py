@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from parelm.evaluation.llamacpp import LlamaRuntime
+from parelm.runtimes.llamacpp import LlamaRuntime
 
 PASSAGES, CHARACTERS = 24, 1200
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import parelm
-from parelm.data.store import TokenStore
+from parelm.data.stores.tokens import TokenStore
 
 from targets import arguments, at_least, finish, rows_of, timed
 

@@ -7,8 +7,8 @@ import llama_cpp
 from transformers import AutoConfig
 
 import parelm
-from parelm.evaluation.llamacpp import LlamaRuntime
 from parelm.evaluation.speed import measure_speeds
+from parelm.runtimes.llamacpp import LlamaRuntime
 
 from passages import bits_per_byte
 from targets import arguments, at_least, at_most, finish, rows_of, timed

@@ -6,7 +6,7 @@ import time
 import torch
 
 from parelm.core.allocator import reuse_memory
-from parelm.layers.sru import SRULayer
+from parelm.layers.sru.layer import SRULayer
 
 from targets import at_least, finish
 

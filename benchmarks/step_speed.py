@@ -16,12 +16,12 @@ from parelm.compression.base import MethodSetting
 from parelm.compression.stack import MethodStack
 from parelm.core.allocator import reuse_memory
 from parelm.core.devices import choose_device
-from parelm.data.store import TokenStore
+from parelm.data.stores.tokens import TokenStore
 from parelm.data.streams import ShuffledWindows
 from parelm.models.base import MODELS, LanguageModel
-from parelm.models.folder import Bundle
+from parelm.models.io.folder import Bundle
 from parelm.objectives.base import ObjectiveSetting
-from parelm.objectives.labels import Labels, label_loss
+from parelm.objectives.cross_entropy import Labels, label_loss
 from parelm.training.compiling import compiling
 from parelm.training.config import TrainingConfig
 from parelm.training.loop import Trainer, main_group

@@ -10,9 +10,9 @@ import transformers
 from seqeval.metrics import f1_score
 
 import parelm
-from parelm.data.annotation import Example
-from parelm.evaluation.opening import open_runtime
-from parelm.evaluation.predicting import annotate_examples
+from parelm.data.labeled.annotation import Example
+from parelm.inference.predict import annotate_examples
+from parelm.runtimes.opening import open_runtime
 
 from targets import arguments, at_least, at_most, finish, rows_of, timed
 

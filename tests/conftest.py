@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 import parelm
-from parelm.evaluation.llamacpp import llama_cpp_installed
+from parelm.runtimes.llamacpp import llama_cpp_installed
 
 from support import tiny
 

@@ -26,19 +26,19 @@ if TYPE_CHECKING:
     from parelm.core.errors import RunError, UserError
     from parelm.core.trust import trust_remote_code
     from parelm.data.batch import Batch
-    from parelm.data.prepared import Prepared
-    from parelm.data.reading import ReaderConfig
+    from parelm.data.readers.options import ReaderConfig
+    from parelm.data.stores.prepared import Prepared
     from parelm.evaluation.annotation_scores import ClassScores, SpanScores, TreeScores
     from parelm.evaluation.dialogue_scores import DialogueScores, ReplyScores
-    from parelm.evaluation.predicting import Prediction
-    from parelm.evaluation.scoring import Scores
+    from parelm.evaluation.perplexity import Scores
     from parelm.evaluation.task_scores import DetectionScores, MaskedScores, TargetScores
-    from parelm.exporters.exporting import Export
+    from parelm.exporters.registry import Export
+    from parelm.inference.predict import Prediction
     from parelm.models.base import LanguageModel, LinearHead, ModelConfig, Output
-    from parelm.models.folder import Bundle
-    from parelm.models.weights_file import load_weights, save_weights
+    from parelm.models.io.folder import Bundle
+    from parelm.models.io.weights_file import load_weights, save_weights
     from parelm.objectives.base import Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
-    from parelm.recipes.runner import Run
+    from parelm.runner.run import Run
     from parelm.training.callbacks import Progress
 
 __version__ = "0.4.0"
@@ -100,8 +100,8 @@ _HOMES = (
     "compression.base",
     "objectives.base",
     "models.base",
-    "models.weights_file",
-    "data.reading",
+    "models.io.weights_file",
+    "data.readers.options",
     "evaluation.task_scores",
     "training.callbacks",
     "api",

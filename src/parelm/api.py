@@ -18,32 +18,32 @@ from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import StrPath
 from parelm.data.batch import MODEL_NOUNS, is_annotation
-from parelm.data.dialogues import Episode
-from parelm.data.finding import require_data
-from parelm.data.prepared import Prepared
-from parelm.data.reading import Reading
-from parelm.data.splits import find_scoring_split
-from parelm.evaluation.answering import answer
+from parelm.data.labeled.dialogues import Episode
+from parelm.data.readers.options import Reading
+from parelm.data.sources.finding import require_data
+from parelm.data.sources.splits import find_scoring_split
+from parelm.data.stores.prepared import Prepared
 from parelm.evaluation.dialogue_scores import ReplyScores
-from parelm.evaluation.generation import Sampling
-from parelm.evaluation.opening import ModelSource, open_bundle, open_runtime
-from parelm.evaluation.predicting import Prediction, predict_items
 from parelm.evaluation.requests import ScoringRequest, score_data
-from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.task_scores import AnyScores
-from parelm.exporters.exporting import Export, check_export, export_bundle
-from parelm.models.folder import Bundle
-from parelm.models.loading import load_bundle
+from parelm.exporters.registry import Export, check_export, export_bundle
+from parelm.inference.answer import answer
+from parelm.inference.generate import Sampling
+from parelm.inference.predict import Prediction, predict_items
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_bundle
 from parelm.models.record import record_of
 from parelm.planner.adapting import adaptation_recipe
 from parelm.planner.shrinking import Request, shrink_model
-from parelm.recipes.episodes import find_episodes, predict_replies, score_episodes
-from parelm.recipes.held_out_tasks import Adaptation
 from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe
 from parelm.recipes.overrides import parse_assignments
-from parelm.recipes.preparing import prepare_shards
-from parelm.recipes.runner import Run, run_recipe
 from parelm.recipes.schema import Recipe
+from parelm.runner.episodes import find_episodes, predict_replies, score_episodes
+from parelm.runner.held_out_tasks import Adaptation
+from parelm.runner.prepare import prepare_shards
+from parelm.runner.run import Run, run_recipe
+from parelm.runtimes.opening import ModelSource, open_bundle, open_runtime
+from parelm.runtimes.pytorch import TorchRuntime
 from parelm.training.callbacks import Callback
 
 _ROUNDED_BITS = {"q8_0": 8, "q4_0": 4}

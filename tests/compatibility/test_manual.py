@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import parelm
 from parelm.cli.main import COMMANDS, app
-from parelm.data.annotation import with_scheme
+from parelm.data.labeled.annotation import with_scheme
 from parelm.models.task_model import with_head
 from parelm.models.weights import count_parameters
 from parelm.recipes.builtins import builtin_names

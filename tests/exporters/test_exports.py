@@ -6,11 +6,14 @@ import transformers
 
 import parelm
 from parelm.core.errors import RunError, UserError
-from parelm.evaluation.llamacpp import LlamaRuntime
-from parelm.exporters import exporting, gguf_file, gguf_vocabulary, huggingface
-from parelm.exporters.comparison import PROBE_TEXT
-from parelm.models.folder import Bundle
+from parelm.exporters import hf as huggingface
+from parelm.exporters import registry as exporting
+from parelm.exporters.gguf import vocabulary as gguf_vocabulary
+from parelm.exporters.gguf import writer as gguf_file
+from parelm.exporters.verify import PROBE_TEXT
+from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
+from parelm.runtimes.llamacpp import LlamaRuntime
 
 from support import examples, tiny, training
 from support.foreign_tokenizers import qwen_style, sentencepiece_style

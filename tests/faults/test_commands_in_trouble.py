@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import parelm
 from parelm.cli.main import app
-from parelm.recipes.run_folder import RunFolder
+from parelm.runner.run_folder import RunFolder
 
 from support import killing, labelled, tiny
 

@@ -18,10 +18,10 @@ from typer.testing import CliRunner
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
-from parelm.data.decoding import zstd
-from parelm.data.splits import find_splits
-from parelm.recipes import memory
+from parelm.data.readers.decoding import zstd
+from parelm.data.sources.splits import find_splits
 from parelm.recipes.loading import load_recipe
+from parelm.runner import memory
 
 from support import tiny
 
@@ -29,7 +29,7 @@ from support import tiny
 READ_UNDER_A_CAP = """
 import resource, sys, psutil
 from parelm.core.errors import UserError
-from parelm.data.splits import find_splits
+from parelm.data.sources.splits import find_splits
 from parelm.recipes.loading import load_recipe
 resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (400 << 20)] * 2)
 for path in sys.argv[1:]:

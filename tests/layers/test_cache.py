@@ -3,7 +3,7 @@ import torch
 
 from parelm.layers import cache as module
 from parelm.layers.cache import Recall
-from parelm.models.adaptive import CacheConfig
+from parelm.models.native.adaptive import CacheConfig
 
 from support import tiny, training
 

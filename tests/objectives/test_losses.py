@@ -11,8 +11,8 @@ from parelm.models import base
 from parelm.models.base import LinearHead
 from parelm.models.blocks import outputs_of
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient
-from parelm.objectives.distill import Distill, DistillConfig, divergence_with_gradient
-from parelm.objectives.labels import Labels
+from parelm.objectives.cross_entropy import Labels
+from parelm.objectives.distillation.live import Distill, DistillConfig, divergence_with_gradient
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from parelm.compression.base import Method
 from parelm.data.batch import IGNORED, Batch
+from parelm.objectives.cross_entropy import Labels, smoothed_with_gradient
 from parelm.objectives.electra import ReplacedTokens
-from parelm.objectives.labels import Labels, smoothed_with_gradient
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 

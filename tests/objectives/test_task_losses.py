@@ -17,9 +17,9 @@ from parelm.layers.lstm import reversal
 from parelm.objectives.adversary import Adversary, AdversaryConfig
 from parelm.objectives.annotations import Labelling, Parsing
 from parelm.objectives.dialogue import ReplyConfig, Replying
-from parelm.training.meta_config import MetaConfig
-from parelm.training.meta_update import Adapter, MetaLearning
-from parelm.training.parallel import Parallel
+from parelm.training.distributed.base import Parallel
+from parelm.training.meta.config import MetaConfig
+from parelm.training.meta.update import Adapter, MetaLearning
 from parelm.training.precision import Precision
 
 from support import labelled, tiny, training

@@ -3,7 +3,7 @@ import torch
 
 import parelm
 from parelm.core.errors import UserError
-from parelm.data.pairs import PairsConfig, with_pairs
+from parelm.data.tokenizers.pairs import PairsConfig, with_pairs
 from parelm.models.record import record_of
 
 from support import examples, tiny, training

@@ -8,8 +8,8 @@ import yaml
 import parelm
 from parelm.core.errors import RunError, UserError
 from parelm.core.units import parse_bytes
-from parelm.exporters.gguf_file import write_gguf
-from parelm.exporters.onnx_file import write_onnx
+from parelm.exporters.gguf.writer import write_gguf
+from parelm.exporters.onnx.writer import write_onnx
 from parelm.models.weights import count_parameters
 from parelm.planner.file_size import CHOICES
 from parelm.planner.shapes import cuts_of
@@ -127,7 +127,7 @@ def test_the_same_command_resumes_its_plan_and_another_is_refused(
     original, short_text, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("parelm.recipes.runner.finish_run", interrupt)
+        patch.setattr("parelm.runner.run.finish_run", interrupt)
         with pytest.raises(KeyboardInterrupt):
             shrink(original, short_text, tmp_path, "130kB", minutes=0.01)
     planned = yaml.safe_load((tmp_path / "recipe.yaml").read_text())

@@ -6,7 +6,7 @@ from typing import get_args
 from parelm.compression.base import METHODS
 from parelm.models.base import MODELS
 from parelm.objectives.base import OBJECTIVES
-from parelm.training.meta_config import MetaConfig
+from parelm.training.meta.config import MetaConfig
 
 from support import labelled, tiny
 

@@ -3,8 +3,8 @@
 import tokenizers
 import transformers
 
-from parelm.data.tokenizer import Tokenizer
-from parelm.exporters.comparison import PROBE_TEXT
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.exporters.verify import PROBE_TEXT
 
 from support import tiny
 

@@ -41,7 +41,7 @@ def export_until_compared(model, path):
         if path.with_name(f".{path.name}.partial").exists():
             os.kill(os.getpid(), signal.SIGKILL)
 
-    parelm.exporters.exporting.compare_runtime = fatal
+    parelm.exporters.registry.compare_runtime = fatal
     parelm.api.export(model, path, format="onnx")
 
 

@@ -5,12 +5,12 @@ import random
 
 import torch
 
-from parelm.data.annotation import InputsConfig, with_scheme
-from parelm.data.batching import Batcher
-from parelm.data.example_writing import items_in, labels_in, write_split
-from parelm.data.reading import Reading
-from parelm.data.splits import Split
-from parelm.models.folder import Bundle
+from parelm.data.collate import Batcher
+from parelm.data.labeled.annotation import InputsConfig, with_scheme
+from parelm.data.readers.options import Reading
+from parelm.data.sources.splits import Split
+from parelm.data.stores.writing import items_in, labels_in, write_split
+from parelm.models.io.folder import Bundle
 from parelm.models.task_model import with_head
 from parelm.recipes.schema import StageConfig
 

@@ -17,10 +17,10 @@ from parelm.core.group import ALONE, Group
 from parelm.core.sharding import whole
 from parelm.core.trees import snapshot
 from parelm.models.record import record_of
-from parelm.recipes import runner
 from parelm.recipes.loading import load_recipe
-from parelm.recipes.run_folder import RunFolder
-from parelm.training.launching import _connected, _sharing_this_machine
+from parelm.runner import run as runner
+from parelm.runner.run_folder import RunFolder
+from parelm.training.distributed.launching import _connected, _sharing_this_machine
 from parelm.training.loop import Trainer
 
 from support.killing import PRELOADED

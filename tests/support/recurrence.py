@@ -2,7 +2,7 @@
 
 import torch
 
-from parelm.layers.recurrence import Inputs, recur_fused, recur_in_loop
+from parelm.layers.sru.recurrence import Inputs, recur_fused, recur_in_loop
 
 
 def random_inputs(rows=3, length=6, width=5, device="cpu", dtype=torch.float32):
@@ -31,7 +31,7 @@ def compile_for_cuda(kernel, tanh):
 
 
 if __name__ == "__main__":
-    from parelm.layers import recurrence_gpu
+    from parelm.layers.sru import recurrence_gpu
 
     torch.manual_seed(0)
     for curved in (False, True):

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from parelm.data.batch import Batch
-from parelm.data.tokenizer_training import TokenizerConfig, train_tokenizer
+from parelm.data.tokenizers.training import TokenizerConfig, train_tokenizer
 from parelm.models.base import MODELS
-from parelm.models.folder import Bundle
-from parelm.models.huggingface import HuggingFaceConfig
+from parelm.models.hf import HuggingFaceConfig
+from parelm.models.io.folder import Bundle
 
 MODEL = {"kind": "transformer", "layers": 2, "width": 32, "heads": 2, "kv_heads": 1, "ffn_width": 64}
 OWN = {

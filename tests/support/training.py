@@ -5,9 +5,9 @@ import torch
 
 from parelm.compression.base import MethodSetting
 from parelm.compression.stack import MethodStack
-from parelm.data.batching import in_reading_order
+from parelm.data.collate import in_reading_order
 from parelm.data.streams import STREAMS
-from parelm.objectives.labels import Labels
+from parelm.objectives.cross_entropy import Labels
 from parelm.training.config import TrainingConfig
 from parelm.training.loop import Trainer
 from parelm.training.precision import Precision

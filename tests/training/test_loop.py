@@ -8,7 +8,7 @@ from parelm.compression.base import Method
 from parelm.core.errors import RunError
 from parelm.models.base import MODELS
 from parelm.objectives.base import Result, Term
-from parelm.objectives.labels import Labels
+from parelm.objectives.cross_entropy import Labels
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 

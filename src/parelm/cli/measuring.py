@@ -47,8 +47,8 @@ def bench(
 ) -> None:
     """Time prompt processing and decoding, taking turns, and measure memory."""
     from parelm.evaluation.memory import running_memory_bytes
-    from parelm.evaluation.opening import open_runtime
     from parelm.evaluation.speed import measure_speeds
+    from parelm.runtimes.opening import open_runtime
 
     speeds = measure_speeds(
         [open_runtime(model, device) for model in models], rounds, prompt_tokens, decode_tokens

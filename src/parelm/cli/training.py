@@ -40,7 +40,7 @@ def demo(
 ) -> None:
     """Run the whole pipeline, offline, on text that ships with Python."""
     reuse_memory()
-    from parelm.data.python_reference import write_python_reference
+    from parelm.data.sources.python_reference import write_python_reference
     from parelm.recipes.demo import DEMO_OVERRIDES
 
     with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:

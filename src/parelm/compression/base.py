@@ -13,7 +13,7 @@ from parelm.core.clock import Clock, Span
 from parelm.core.config import OneOrMany
 from parelm.core.registry import PartConfig, Registry
 from parelm.data.batch import Batch
-from parelm.layers.formats import NumberFormat
+from parelm.formats.base import NumberFormat
 from parelm.optim.groups import ParameterGroup
 
 

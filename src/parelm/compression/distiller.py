@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from parelm.compression.base import METHODS, MethodConfig
-from parelm.compression.magnitude import GradualMagnitudeConfig
-from parelm.compression.range_qat import RangeQatConfig
+from parelm.compression.pruning.magnitude import GradualMagnitudeConfig
+from parelm.compression.quantization.range_qat import RangeQatConfig
 from parelm.core.clock import Span
 from parelm.core.config import Config, Fraction, ProperFraction, parse
 from parelm.core.errors import UserError, suggest
 from parelm.core.yaml_text import parse_yaml
-from parelm.data.decoding import read_blocks
+from parelm.data.readers.decoding import read_blocks
 
 # The original numbers its projections from the first tail, and our clusters count from the head.
 _MICRONET_NAMES = {

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
-from parelm.compression.grid import HoldGrid
-from parelm.compression.masks import HoldMasks
+from parelm.compression.pruning.masks import HoldMasks
+from parelm.compression.quantization.fake_quantize import HoldGrid
 from parelm.core.clock import Clock, Span
 from parelm.core.errors import UserError
 from parelm.models.record import record_of

@@ -10,7 +10,7 @@ from parelm.compression.base import MethodConfig, Phase
 from parelm.core.config import Patterns
 from parelm.core.errors import UserError
 from parelm.core.patterns import matches, select
-from parelm.models.electra import Electra
+from parelm.models.native.electra import Electra
 from parelm.models.record import record_of
 from parelm.models.weights import Weight, weights_of
 

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from parelm.core.config import Config, Fraction
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED, Batch
-from parelm.data.tokenizer import MASK, Tokenizer
+from parelm.data.tokenizers.base import MASK, Tokenizer
 
 
 class MaskingConfig(Config):

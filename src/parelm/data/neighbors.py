@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from parelm.data.id_files import Ids
+from parelm.data.stores.id_files import Ids
 
 _RUNS, _RUN_TOKENS = 64, 1 << 16  # Of a longer text, evenly spaced. More would add time and memory alone.
 _PRIOR_COUNT = 20  # Keeps a pair of rare tokens from looking certain.

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from parelm.core.background import mapped_ahead
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
-from parelm.data.batching import Batcher
-from parelm.data.examples import ExampleStore
-from parelm.data.id_files import Ids
+from parelm.data.collate import Batcher
+from parelm.data.stores.examples import ExampleStore
+from parelm.data.stores.id_files import Ids
 
 Sampling = Literal["windows", "random", "contiguous"]
 

@@ -1,1 +1,1 @@
-"""Running a finished model: scores, text, speed and size."""
+"""Measures of a finished model: scores, speed and size."""

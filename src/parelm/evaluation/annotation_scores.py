@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from parelm.data.annotation import Example
 from parelm.data.batch import Annotation
-from parelm.data.bio import PREDICATE, spans_of
-from parelm.evaluation.annotating import Annotated
+from parelm.data.labeled.annotation import Example
+from parelm.data.labeled.bio import PREDICATE, spans_of
+from parelm.inference.annotate import Annotated
 from parelm.models.heads import IMPOSSIBLE
 
 

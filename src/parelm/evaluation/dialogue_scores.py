@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from parelm.data.annotation import Dialogue, Scheme
 from parelm.data.batch import IGNORED, Batch
-from parelm.evaluation.scoring import perplexity_of
+from parelm.data.labeled.annotation import Dialogue, Scheme
+from parelm.evaluation.perplexity import perplexity_of
 from parelm.models.task_model import DialogueModel, chooses_rightly
 
 Turn = tuple[Dialogue, int]

@@ -7,11 +7,11 @@ import gguf
 import numpy as np
 
 from parelm.core.errors import UserError
-from parelm.evaluation.opening import ModelSource, exported_file, open_bundle
 from parelm.models.base import LanguageModel
-from parelm.models.packing import pack_weight
+from parelm.models.io.packing import pack_weight
 from parelm.models.record import record_of
 from parelm.models.weights import weights_of
+from parelm.runtimes.opening import ModelSource, exported_file, open_bundle
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import psutil
 
 from parelm.core.devices import choose_device, peak_memory_bytes
 from parelm.core.errors import RunError
-from parelm.evaluation.opening import exported_file, open_runtime
 from parelm.evaluation.speed import measure_speeds
-from parelm.models.huggingface import quiet_transformers
+from parelm.models.hf import quiet_transformers
+from parelm.runtimes.opening import exported_file, open_runtime
 
 
 def running_memory_bytes(source: str, device: str) -> int:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from parelm.layers.ranges import ActivationQuantizer
-from parelm.models.micronet import MicroNet
+from parelm.layers.activation_quantizer import ActivationQuantizer
+from parelm.models.native.micronet import MicroNet
 from parelm.models.record import record_of
 from parelm.models.weights import weights_of
 

@@ -8,21 +8,21 @@ from pydantic import PositiveInt
 
 from parelm.core.config import Config
 from parelm.core.errors import UserError
-from parelm.data.annotation import scheme_of
 from parelm.data.batch import MODEL_NOUNS
-from parelm.data.example_writing import write_split
-from parelm.data.examples import ExampleStore, Store
-from parelm.data.finding import require_data
-from parelm.data.prepared import Prepared, open_prepared
-from parelm.data.reading import Reading
-from parelm.data.splits import find_scoring_split
-from parelm.data.store import TokenStore, Writing
-from parelm.data.tokenizer import Tokenizer
-from parelm.evaluation.beam_search import BEAMS
-from parelm.evaluation.opening import ModelSource, open_runtime
-from parelm.evaluation.runtime import Runtime
-from parelm.evaluation.scoring import check_windows, score
+from parelm.data.labeled.annotation import scheme_of
+from parelm.data.readers.options import Reading
+from parelm.data.sources.finding import require_data
+from parelm.data.sources.splits import find_scoring_split
+from parelm.data.stores.examples import ExampleStore, Store
+from parelm.data.stores.prepared import Prepared, open_prepared
+from parelm.data.stores.tokens import TokenStore, Writing
+from parelm.data.stores.writing import write_split
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.evaluation.perplexity import check_windows, score
 from parelm.evaluation.task_scores import AnyScores, Scorer
+from parelm.inference.beam_search import BEAMS
+from parelm.runtimes.base import Runtime
+from parelm.runtimes.opening import ModelSource, open_runtime
 
 
 class ScoringRequest(Config):

@@ -3,14 +3,15 @@
 from typing import Any, NamedTuple
 
 from parelm.data.batch import IGNORED, is_annotation
-from parelm.data.examples import ExampleStore
-from parelm.evaluation.beam_search import BEAMS
-from parelm.evaluation.generation import Sampling, generate_text
-from parelm.evaluation.predicting import annotate_examples
-from parelm.evaluation.replying import reply_to
-from parelm.evaluation.runtime import Runtime, TorchRuntime
+from parelm.data.stores.examples import ExampleStore
 from parelm.evaluation.task_scores import Scorer, electra_of, replaced_by
-from parelm.models.electra import Electra
+from parelm.inference.beam_search import BEAMS
+from parelm.inference.generate import Sampling, generate_text
+from parelm.inference.predict import annotate_examples
+from parelm.inference.reply import reply_to
+from parelm.models.native.electra import Electra
+from parelm.runtimes.base import Runtime
+from parelm.runtimes.pytorch import TorchRuntime
 
 _PROMPT_TOKENS = 12
 _SHOWN_TOKENS = 64

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation
-from parelm.evaluation.runtime import Runtime
+from parelm.runtimes.base import Runtime
 
 PROMPT_TOKENS = 256
 DECODE_TOKENS = 64

@@ -14,24 +14,25 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
-from parelm.data.annotation import scheme_of
 from parelm.data.batch import IGNORED, Batch, is_annotation
-from parelm.data.batching import Batcher, evenly
-from parelm.data.examples import ExampleStore, Store
+from parelm.data.collate import Batcher, evenly
+from parelm.data.labeled.annotation import scheme_of
 from parelm.data.masking import require_mask_token
-from parelm.data.pairs import Framing
-from parelm.data.store import TokenStore
-from parelm.data.tokenizer import Tokenizer
-from parelm.evaluation.annotating import Annotated, annotate
+from parelm.data.stores.examples import ExampleStore, Store
+from parelm.data.stores.tokens import TokenStore
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.pairs import Framing
 from parelm.evaluation.annotation_scores import ClassScores, SpanScores, TreeScores, score_annotations
-from parelm.evaluation.beam_search import beam_search
 from parelm.evaluation.dialogue_scores import DialogueScores, Turn, judge, score_dialogues, turns_of
-from parelm.evaluation.replying import reply_to
-from parelm.evaluation.runtime import Runtime, TorchRuntime
-from parelm.evaluation.scoring import BATCH_TOKENS, Scores, check_windows, perplexity_of, score
-from parelm.models.electra import Electra
-from parelm.models.folder import Bundle
+from parelm.evaluation.perplexity import Scores, check_windows, perplexity_of, score
+from parelm.inference.annotate import Annotated, annotate
+from parelm.inference.beam_search import beam_search
+from parelm.inference.reply import reply_to
+from parelm.models.io.folder import Bundle
+from parelm.models.native.electra import Electra
 from parelm.models.task_model import DialogueModel
+from parelm.runtimes.base import BATCH_TOKENS, Runtime
+from parelm.runtimes.pytorch import TorchRuntime
 
 _SOURCES_AT_ONCE = 64
 REPORTED_REPLIES = 300  # They are decoded one at a time.

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from parelm.core.errors import UserError
-from parelm.data.pairs import Framing
-from parelm.data.tokenizer import RESPELLINGS
-from parelm.layers.formats import Quantized
-from parelm.models.folder import Bundle
-from parelm.models.huggingface import CODE_HOME
-from parelm.models.packing import check_record
+from parelm.data.tokenizers.base import RESPELLINGS
+from parelm.data.tokenizers.pairs import Framing
+from parelm.formats.base import Quantized
+from parelm.models.hf import CODE_HOME
+from parelm.models.io.folder import Bundle
+from parelm.models.io.packing import check_record
 from parelm.models.record import record_of
-from parelm.models.structure import describe_structure
+from parelm.models.surgery.structure import describe_structure
 from parelm.models.weights import Weight, weights_of
 
 

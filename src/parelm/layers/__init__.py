@@ -1,1 +1,1 @@
-"""Building blocks of models, and the number formats of their weights."""
+"""Building blocks of models."""

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parelm.layers.activation_quantizer import QuantizationPoint
 from parelm.layers.linear import Linear
-from parelm.layers.ranges import QuantizationPoint
 
 
 class FeedForward(nn.Module):

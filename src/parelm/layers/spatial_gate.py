@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from parelm.layers.attention import Surroundings
+from parelm.layers.attention.multi_head import Surroundings
 
 
 class SpatialGate(nn.Module):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.core.config import Config, ProperFraction, expand_bare_kind
-from parelm.data.annotation import UPOS
 from parelm.data.batch import IGNORED, Annotation, Batch
+from parelm.data.labeled.annotation import UPOS
 from parelm.layers.bottleneck import BottleneckConfig
 from parelm.layers.linear import Linear
 from parelm.models.base import normalized

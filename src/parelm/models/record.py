@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from parelm.layers.formats import Quantized
+from parelm.formats.base import Quantized
 
 _ATTRIBUTE = "_parelm_compression"
 

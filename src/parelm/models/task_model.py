@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.core.errors import UserError
-from parelm.data.annotation import scheme_of
 from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, Task, decodes, real_tokens
-from parelm.data.tokenizer import Tokenizer
+from parelm.data.labeled.annotation import scheme_of
+from parelm.data.tokenizers.base import Tokenizer
 from parelm.layers.bottleneck import Bottleneck
 from parelm.layers.linear import Linear
 from parelm.models.base import (

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from parelm.core.sharding import whole
-from parelm.models.adaptive import AdaptiveModel
 from parelm.models.base import LanguageModel
+from parelm.models.native.adaptive import AdaptiveModel
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from torch import Tensor
 from parelm.core.clock import Clock
 from parelm.core.registry import PartConfig, Registry
 from parelm.data.batch import Batch, Task
-from parelm.data.examples import Store
-from parelm.data.tokenizer import Tokenizer
+from parelm.data.stores.examples import Store
+from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import LanguageModel, Output
-from parelm.models.folder import Bundle
+from parelm.models.io.folder import Bundle
 from parelm.optim.groups import ParameterGroup
 
 

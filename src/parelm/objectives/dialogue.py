@@ -11,7 +11,7 @@ from parelm.models.base import LanguageModel
 from parelm.models.task_model import DialogueModel, chooses_rightly
 from parelm.objectives.annotations import losses_and_hits
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
-from parelm.objectives.labels import label_loss
+from parelm.objectives.cross_entropy import label_loss
 
 
 @OBJECTIVES.register

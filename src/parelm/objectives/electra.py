@@ -8,9 +8,9 @@ from torch import Tensor
 
 from parelm.data.batch import IGNORED, Batch, Task
 from parelm.models.base import LanguageModel
-from parelm.models.electra import Electra
+from parelm.models.native.electra import Electra
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
-from parelm.objectives.labels import Labels, label_loss
+from parelm.objectives.cross_entropy import Labels, label_loss
 
 DISCRIMINATOR_WEIGHT = 50.0
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from parelm.core.errors import UserError
 from parelm.data.batch import is_annotation
-from parelm.data.example_writing import items_in
+from parelm.data.stores.writing import items_in
 from parelm.models.base import LanguageModel
-from parelm.models.huggingface import HuggingFaceModel
-from parelm.models.loading import load_bundle, own_folder
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.loading import load_bundle, own_folder
 from parelm.models.task_model import body_of
 from parelm.objectives.base import PLAIN_OBJECTIVES
-from parelm.recipes.corpus import splits_of
-from parelm.recipes.held_out_tasks import Adaptation
 from parelm.recipes.schema import Recipe
+from parelm.runner.corpus import splits_of
+from parelm.runner.held_out_tasks import Adaptation
 
 _STEPS, _ROWS = 60, 4
 _LONGEST_WINDOW, _SHORTEST_WINDOW, _FEWEST_WINDOWS = 256, 4, 8

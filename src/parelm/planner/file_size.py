@@ -7,16 +7,16 @@ from typing import Literal
 
 import torch
 
-from parelm.compression.gptq import GptqConfig
+from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import UserError
-from parelm.exporters.exporting import onnx_writer
-from parelm.exporters.gguf_file import write_gguf
-from parelm.layers.block_grid import BlockFormat
-from parelm.layers.formats import Quantized
-from parelm.layers.gguf_formats import GGUF_FORMATS
+from parelm.exporters.gguf.writer import write_gguf
+from parelm.exporters.registry import onnx_writer
+from parelm.formats.base import Quantized
+from parelm.formats.blocks import BlockFormat
+from parelm.formats.gguf import GGUF_FORMATS
 from parelm.models.base import LanguageModel
-from parelm.models.folder import Bundle
+from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
 from parelm.models.weights import weights_of
 

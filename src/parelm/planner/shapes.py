@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from parelm.compression.base import Phase
+from parelm.compression.pruning.structured import StructuredConfig
 from parelm.compression.stack import phase_reached, sharing_weights
-from parelm.compression.structured import StructuredConfig
-from parelm.models.anatomy import Anatomy
 from parelm.models.base import LanguageModel
+from parelm.models.surgery.backbone import Anatomy
 
 _CHANNELS = 32  # The smallest block of any format.
 # Blocks go once FFNs have lost this much: a channel is easier to make up for than a whole block.

@@ -12,26 +12,26 @@ from parelm.core.config import Config, parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
-from parelm.data.annotation import scheme_of
-from parelm.data.annotation_encoding import AnnotationEncoder
 from parelm.data.batch import is_annotation
-from parelm.data.batching import evenly
-from parelm.data.example_writing import items_in, labels_in
-from parelm.data.finding import require_data
-from parelm.data.splits import Split
-from parelm.data.tokenizer import Tokenizer
-from parelm.exporters.exporting import check_export
-from parelm.models.folder import Bundle
-from parelm.models.loading import load_bundle, weight_bytes
+from parelm.data.collate import evenly
+from parelm.data.labeled.annotation import scheme_of
+from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.sources.finding import require_data
+from parelm.data.sources.splits import Split
+from parelm.data.stores.writing import items_in, labels_in
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.exporters.registry import check_export
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_bundle, weight_bytes
 from parelm.models.weights import count_parameters
 from parelm.planner.file_size import FileFormat
 from parelm.planner.sizing import choose_size
 from parelm.planner.stages import Original, Timetable, training_cost
 from parelm.recipes.budget import BudgetConfig
-from parelm.recipes.corpus import splits_of
-from parelm.recipes.run_folder import RunFolder
-from parelm.recipes.runner import Run, run_recipe
 from parelm.recipes.schema import DataConfig, Recipe
+from parelm.runner.corpus import splits_of
+from parelm.runner.run import Run, run_recipe
+from parelm.runner.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

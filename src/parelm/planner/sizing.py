@@ -9,15 +9,15 @@ from parelm.compression.base import Phase
 from parelm.compression.stack import phase_reached, sharing_weights
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
-from parelm.data.splits import Split
-from parelm.data.tokenizer import Tokenizer
-from parelm.data.tokenizer_trimming import trim_tokenizer
-from parelm.models.folder import Bundle
-from parelm.models.vocabulary_trimming import trim_to
+from parelm.data.sources.splits import Split
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.trimming import trim_tokenizer
+from parelm.models.io.folder import Bundle
+from parelm.models.surgery.vocabulary import trim_to
 from parelm.planner.file_size import FileFormat, least_tensor_bytes, overhead_bytes
-from parelm.planner.pace import working_parameters
 from parelm.planner.shapes import Cut, cuts_of
-from parelm.recipes.corpus import trimmed_to_text
+from parelm.planner.throughput import working_parameters
+from parelm.runner.corpus import trimmed_to_text
 
 Trim = int | Literal["used"] | None
 

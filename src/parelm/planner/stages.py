@@ -13,8 +13,14 @@ from parelm.models.base import LanguageModel
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import CHOICES, FileFormat
-from parelm.planner.pace import CUTTING_PASSES, ROUNDING_PASSES, TRAINING_PASSES, Pace, working_parameters
 from parelm.planner.sizing import Sizing
+from parelm.planner.throughput import (
+    CUTTING_PASSES,
+    ROUNDING_PASSES,
+    TRAINING_PASSES,
+    Pace,
+    working_parameters,
+)
 from parelm.recipes.budget import BudgetConfig
 
 log = logging.getLogger(__name__)

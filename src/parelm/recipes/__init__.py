@@ -1,1 +1,1 @@
-"""Recipes: their schema, their overrides, and running their stages."""
+"""Recipes: their schema, their overrides, and the built-in ones."""

@@ -8,7 +8,7 @@ from typing import Any
 from parelm.core.config import parse
 from parelm.core.errors import UserError
 from parelm.core.yaml_text import parse_yaml
-from parelm.data.decoding import read_blocks
+from parelm.data.readers.decoding import read_blocks
 from parelm.recipes.builtins import builtin_text
 from parelm.recipes.overrides import apply_override
 from parelm.recipes.schema import Recipe

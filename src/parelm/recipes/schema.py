@@ -18,16 +18,16 @@ from pydantic import (
 from parelm.core.clock import Clock
 from parelm.core.config import Config, OneOrMany, ProperFraction
 from parelm.core.errors import UserError
-from parelm.data.annotation import InputsConfig
 from parelm.data.batch import Task
-from parelm.data.pairs import PairsConfig
-from parelm.data.reading import Reading
-from parelm.data.tokenizer_training import TokenizerConfig
-from parelm.exporters.exporting import ExportFormat
+from parelm.data.labeled.annotation import InputsConfig
+from parelm.data.readers.options import Reading
+from parelm.data.tokenizers.pairs import PairsConfig
+from parelm.data.tokenizers.training import TokenizerConfig
+from parelm.exporters.registry import ExportFormat
 from parelm.models.base import MODELS, ModelConfig
 from parelm.models.heads import AnyHead
-from parelm.models.initial_weights import Init
-from parelm.models.loading import load_task, own_folder
+from parelm.models.io.initial_weights import Init
+from parelm.models.io.loading import load_task, own_folder
 from parelm.objectives.base import OBJECTIVES, PLAIN_OBJECTIVES
 from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import ReportConfig
@@ -35,8 +35,8 @@ from parelm.training.callbacks import CallbackPath
 from parelm.training.checkpoints import CheckpointConfig
 from parelm.training.compiling import Compiling
 from parelm.training.config import TrainingConfig
+from parelm.training.distributed.base import ParallelConfig
 from parelm.training.metrics import LoggingConfig
-from parelm.training.parallel import ParallelConfig
 from parelm.training.precision import PrecisionName
 
 

@@ -14,29 +14,30 @@ from pydantic import PositiveInt
 
 from parelm.core.config import Config, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
-from parelm.data.annotation import scheme_of
 from parelm.data.batch import is_annotation
-from parelm.data.example_writing import write_items
-from parelm.data.examples import ExampleStore, Store, running_ids
-from parelm.data.splits import Split
-from parelm.data.store import TokenStore, write_store
-from parelm.data.tokenizer import Codec, Tokenizer
-from parelm.evaluation.beam_search import BEAMS
-from parelm.evaluation.divergence import Reference
+from parelm.data.labeled.annotation import scheme_of
+from parelm.data.sources.splits import Split
+from parelm.data.stores.examples import ExampleStore, Store, running_ids
+from parelm.data.stores.tokens import TokenStore, write_store
+from parelm.data.stores.writing import write_items
+from parelm.data.tokenizers.base import Codec, Tokenizer
 from parelm.evaluation.inspection import inspect_tensors
+from parelm.evaluation.kl import Reference
 from parelm.evaluation.micronet_score import micronet_score
-from parelm.evaluation.opening import open_runtime
-from parelm.evaluation.runtime import Runtime, TorchRuntime
+from parelm.evaluation.perplexity import score
 from parelm.evaluation.samples import sample_of
-from parelm.evaluation.scoring import score
 from parelm.evaluation.speed import measure_speeds
 from parelm.evaluation.task_scores import REPORTED_REPLIES, Scorer
-from parelm.models.electra import Electra
-from parelm.models.loading import load_bundle, weight_bytes
+from parelm.inference.beam_search import BEAMS
+from parelm.models.io.loading import load_bundle, weight_bytes
+from parelm.models.native.electra import Electra
 from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
 from parelm.report.gains import describe_gain
 from parelm.report.summary import Row
+from parelm.runtimes.base import Runtime
+from parelm.runtimes.opening import open_runtime
+from parelm.runtimes.pytorch import TorchRuntime
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from parelm.core.config import Config, Fraction, TokenLimit
 from parelm.data.masking import MaskingConfig
 from parelm.data.streams import Sampling
 from parelm.objectives.base import AnyObjective
-from parelm.objectives.labels import CausalConfig
+from parelm.objectives.cross_entropy import CausalConfig
 from parelm.optim.config import OptimizerConfig
 from parelm.optim.schedules import ScheduleConfig
-from parelm.training.meta_config import MetaConfig
+from parelm.training.meta.config import MetaConfig
 
 
 class ValidationConfig(Config):

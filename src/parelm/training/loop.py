@@ -21,8 +21,8 @@ from parelm.models.weights import weights_of
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
 from parelm.training.config import TrainingConfig
-from parelm.training.meta_update import Adapter, MetaLearning
-from parelm.training.parallel import Parallel
+from parelm.training.distributed.base import Parallel
+from parelm.training.meta.update import Adapter, MetaLearning
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 

@@ -15,7 +15,7 @@ from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
-from parelm.training.parallel import Parallel
+from parelm.training.distributed.base import Parallel
 from parelm.training.precision import Precision
 
 

@@ -7,15 +7,15 @@ from typing import Any
 from parelm.core.devices import random_state, restore_random_state
 from parelm.core.group import Group
 from parelm.core.trees import snapshot
-from parelm.data.examples import Store
+from parelm.data.stores.examples import Store
 from parelm.evaluation.dialogue_scores import DialogueScores
+from parelm.evaluation.perplexity import token_limit
 from parelm.evaluation.quality import QUALITY, SCORED_AS_A_SHARE
-from parelm.evaluation.runtime import TorchRuntime
 from parelm.evaluation.samples import sample_of
-from parelm.evaluation.scoring import token_limit
 from parelm.evaluation.task_scores import AnyScores, DetectionScores, Scorer
-from parelm.models.folder import Bundle
+from parelm.models.io.folder import Bundle
 from parelm.models.weights import count_parameters
+from parelm.runtimes.pytorch import TorchRuntime
 from parelm.training.config import ValidationConfig
 from parelm.training.loop import Trainer
 

@@ -1,0 +1,1 @@
+"""What one-shot methods learn about each layer from some text."""

@@ -1,0 +1,1 @@
+"""FLOP's structured pruning by gates."""

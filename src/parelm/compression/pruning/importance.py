@@ -1,0 +1,69 @@
+"""How much a Transformer needs each of its blocks, heads and FFN channels, measured on some text."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from parelm.data.batch import Batch
+from parelm.models.blocks import hidden_of
+from parelm.models.surgery.backbone import Anatomy
+
+
+def drawn_from(log_probs: Tensor, generator: torch.Generator) -> Tensor:
+    """[tokens, 1]: a token from each of a model's own predictions, so that a measure owes nothing to labels."""
+    totals = log_probs.detach().exp().cumsum(-1)
+    marks = torch.rand(len(totals), 1, generator=generator).to(totals) * totals[:, -1:]
+    return torch.searchsorted(totals, marks).clamp_max(totals.shape[1] - 1)
+
+
+@torch.no_grad()
+def block_influence(anatomy: Anatomy, batches: Sequence[Batch]) -> Tensor:
+    """How far each block turns the hidden state: 1 − cos (Men et al., 2024)."""
+    totals = torch.zeros(len(anatomy.blocks))
+
+    def measure(index: int, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        after = hidden_of(output)
+        totals[index] += (1 - functional.cosine_similarity(arguments[0], after, dim=-1)).mean().cpu()
+
+    with ExitStack() as hooks:
+        for index, block in enumerate(anatomy.blocks):
+            hooks.enter_context(block.register_forward_hook(functools.partial(measure, index)))
+        for batch in batches:
+            anatomy.model.read(batch)
+    return totals
+
+
+def unit_importance(anatomy: Anatomy, batches: Sequence[Batch]) -> tuple[list[Tensor], list[Tensor]]:
+    """For each block's heads, then its channels: the squared change in the loss, to first order, without each.
+
+    The squares are summed over tokens, which estimates the Fisher information of a switch on the unit.
+    """
+    layers = [layer for block in anatomy.blocks for layer in anatomy.mixers(block)]
+    totals: list[Any] = [0.0] * len(layers)
+
+    def watch(index: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        inputs, size = arguments[0].detach(), 1 if index % 2 else anatomy.head_size
+
+        def add(gradient: Tensor) -> None:
+            totals[index] += (
+                (inputs * gradient).flatten(0, -2).unflatten(1, (-1, size)).sum(2).square().sum(0).cpu()
+            )
+
+        arguments[0].register_hook(add)
+
+    model, generator = anatomy.model, torch.Generator().manual_seed(0)
+    early = next(anatomy.blocks[0].parameters())  # A norm, or the queries where norms come last.
+    with ExitStack() as hooks, torch.enable_grad():
+        for index, layer in enumerate(layers):
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(watch, index)))
+        for batch in batches:
+            for row in batch.rows():
+                log_probs = model.predictions(model.read(row), row)
+                # Asking for one early gradient takes the backward pass through every block.
+                torch.autograd.grad(log_probs.gather(1, drawn_from(log_probs, generator)).sum(), early)
+    return totals[0::2], totals[1::2]

@@ -1,0 +1,148 @@
+"""Projected gradient descent onto the k-sparse weights, as in PyText. A zeroed weight may come back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from parelm.compression.base import METHODS, Method, MethodSetting
+from parelm.compression.pruning.masks import apply_mask, drop_lowest_overall, magnitudes, pruned_count
+from parelm.compression.targets import PruningConfig
+from parelm.core.clock import Clock, Span
+from parelm.core.config import ProperFraction
+from parelm.core.errors import UserError, suggest
+from parelm.core.sharding import assign
+from parelm.models.record import record_of
+from parelm.models.weights import Weight
+
+
+@METHODS.register
+class L0ProjectionConfig(PruningConfig):
+    kind: str = "l0_projection"
+    sparsity: ProperFraction = 0.9  # Of the weights that the starting mask keeps.
+    scope: Literal["tensor", "global"] = "tensor"
+    start: Span | None = None  # After an epoch, or after a fifth of the stage if that is sooner.
+    every: Span = 1
+    accumulate: bool = False  # Whether zeroed weights stay zero.
+    # When accumulating: the share of survivors cut each time.
+    rate: ProperFraction | None = Field(None, gt=0)
+    mask: str | None = None  # A safetensors file with a Boolean tensor for some parameters. True keeps.
+
+    @model_validator(mode="after")
+    def _check_rate(self) -> Self:
+        if self.rate is not None and not self.accumulate:
+            raise ValueError("'rate' is the share that each accumulated mask cuts, so set accumulate: true")
+        return self
+
+    def works_sharded(self) -> bool:
+        return True
+
+    def timing(self, clock: Clock) -> tuple[int, int]:
+        start = (
+            min(clock.steps("1 epoch"), clock.steps("20%")) if self.start is None else clock.steps(self.start)
+        )
+        return start, max(start, clock.interval(self.every))
+
+    def starting_masks(self, weights: list[Weight]) -> dict[str, Tensor]:
+        if self.mask is None:
+            return {}
+        try:
+            masks = load_file(Path(self.mask).expanduser())
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read the mask {self.mask}: {error}. Give a safetensors file.") from None
+        shapes = {weight.name: weight.parameter.shape for weight in weights}
+        for name, mask in masks.items():
+            if name not in shapes:
+                raise UserError(
+                    f"{self.mask} has a mask for '{name}', which is no target. {suggest(name, shapes)}"
+                )
+            if mask.shape != shapes[name]:
+                raise UserError(
+                    f"{self.mask}: make {name} of shape {list(shapes[name])}, not {list(mask.shape)}."
+                )
+        return {name: mask != 0 for name, mask in masks.items()}
+
+    def rehearse(self, model: nn.Module) -> None:
+        self.starting_masks(self.chosen_weights(model))
+        super().rehearse(model)
+
+    def build(self, model: nn.Module, setting: MethodSetting) -> "L0Projection":
+        return L0Projection(self, model, setting.clock)
+
+
+class L0Projection(Method):
+    def __init__(self, config: L0ProjectionConfig, model: nn.Module, clock: Clock) -> None:
+        self._config = config
+        self._clock = clock
+        self._masks = record_of(model).masks
+        self._weights = config.chosen_weights(model)
+        self._groups = [self._weights] if config.scope == "global" else [[weight] for weight in self._weights]
+        supplied = config.starting_masks(self._weights)
+        for name, mask in supplied.items():
+            self._masks[name] = mask & self._masks[name].cpu() if name in self._masks else mask
+        survivors = [sum(_kept(weight, supplied) for weight in group) for group in self._groups]
+        self._goals = [count - pruned_count(config.sparsity, count) for count in survivors]
+        self._projected = False
+
+    def after_step(self) -> None:
+        clock, config = self._clock, self._config
+        if clock.step > config.timing(clock)[0] and clock.step % clock.interval(config.every) == 0:
+            if not (config.accumulate and self.settled):
+                self._project(hold=config.accumulate, rate=config.rate)
+            self._projected = True
+
+    @torch.no_grad()
+    def _project(self, hold: bool, rate: float | None = None) -> None:
+        for group, goal in zip(self._groups, self._goals, strict=True):
+            alive = sum(_kept(weight, self._masks) for weight in group)
+            keep = min(alive, goal if rate is None else max(goal, alive - max(1, pruned_count(rate, alive))))
+            scores = [magnitudes(weight, self._masks) for weight in group]
+            masks = drop_lowest_overall(scores, sum(map(torch.numel, scores)) - keep)
+            for weight, mask in zip(group, masks, strict=True):
+                apply_mask(weight.parameter, mask)
+                if hold:
+                    self._masks[weight.name] = mask
+
+    @property
+    def settled(self) -> bool:
+        if not self._config.accumulate:
+            return self._projected
+        alive = (sum(_kept(weight, self._masks) for weight in group) for group in self._groups)
+        return all(count <= goal for count, goal in zip(alive, self._goals, strict=True))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Between projections weights grow back, and validation should see the model that would be saved."""
+        if self._config.accumulate or not self._projected:
+            yield
+            return
+        originals = [weight.parameter.detach().clone() for weight in self._weights]
+        self._project(hold=False)
+        try:
+            yield
+        finally:
+            for weight, original in zip(self._weights, originals, strict=True):
+                assign(weight.parameter, original)
+
+    def finalize(self) -> None:
+        self._project(hold=True)
+
+    def metrics(self) -> dict[str, float]:
+        live = sum(int(weight.matrix.count_nonzero()) for weight in self._weights)
+        return {"sparsity": 1 - live / sum(weight.parameter.numel() for weight in self._weights)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"projected": self._projected}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._projected = state["projected"]
+
+
+def _kept(weight: Weight, masks: dict[str, Tensor]) -> int:
+    return int(masks[weight.name].count_nonzero()) if weight.name in masks else weight.parameter.numel()

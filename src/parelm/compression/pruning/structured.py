@@ -1,0 +1,161 @@
+"""Structured pruning that really removes a Transformer's blocks, heads and FFN channels."""
+
+import itertools
+import logging
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from pydantic import PositiveInt, model_validator
+from torch import Tensor, nn
+
+from parelm.compression.base import METHODS, Method, MethodSetting, Phase
+from parelm.compression.calibration.base import CalibratedConfig
+from parelm.compression.calibration.reconstruction import Follower
+from parelm.compression.pruning.importance import block_influence, unit_importance
+from parelm.compression.pruning.masks import drop_lowest, drop_lowest_overall, pruned_count
+from parelm.compression.stack import sharing_weights
+from parelm.core.config import ProperFraction
+from parelm.core.errors import UserError
+from parelm.models.base import evaluation_mode
+from parelm.models.surgery.backbone import Anatomy
+from parelm.models.weights import count_parameters, weights_of
+
+log = logging.getLogger(__name__)
+
+_RANKING_SHARE = 0.25  # Of the tokens. Ranking needs fewer than refitting, and a backward pass for each.
+
+
+class Kept(NamedTuple):
+    """Indices within one block."""
+
+    heads: Tensor
+    kv_heads: Tensor
+    channels: Tensor
+
+
+@METHODS.register
+class StructuredConfig(CalibratedConfig):
+    """`layers`, `heads` and `ffn` are the shares to remove."""
+
+    phase: ClassVar[Phase] = Phase.RESTRUCTURE
+    kind: str = "structured"
+    layers: ProperFraction = 0.0
+    heads: ProperFraction = 0.0
+    ffn: ProperFraction = 0.0
+    uniform: bool = True  # Every block keeps one shape, as llama.cpp and transformers need.
+    multiple: PositiveInt = 32  # Of the FFN's width.
+    refit: bool = True  # Whether what is left makes up for what is removed, by least squares.
+
+    @model_validator(mode="after")
+    def _check_something_goes(self) -> Self:
+        if not (self.layers or self.heads or self.ffn):
+            raise ValueError("give the share of layers, heads or ffn channels to remove")
+        return self
+
+    def rehearse(self, model: nn.Module) -> None:
+        anatomy, size = Anatomy(model), count_parameters(model)
+        self._remove_blocks(anatomy, torch.zeros(len(anatomy.blocks)))
+        _narrow(anatomy, self.choose(anatomy, *_in_order(anatomy), quiet=True))
+        # Otherwise the real cut may leave the blocks unlike.
+        if self.uniform or not (self.heads or self.ffn):
+            anatomy.declare_shape()
+        if count_parameters(model) == size:
+            raise UserError(
+                f"{self.kind} would remove nothing, because its shares round down to 0. Raise them."
+            )
+
+    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
+        """Cuts at once. Any steps of the stage then train the smaller model."""
+        anatomy, ranking = Anatomy(model), self.batches(model, setting, _RANKING_SHARE)
+        with evaluation_mode(model):
+            original = Anatomy(sharing_weights(model))
+            # Units are ranked in the whole model, which is what the refitted one will stand in for.
+            heads, channels = (
+                unit_importance(anatomy, ranking) if self.heads or self.ffn else _in_order(anatomy)
+            )
+            influence = block_influence(anatomy, ranking) if self.layers else torch.zeros(len(heads))
+            sources = self._remove_blocks(anatomy, influence)
+            heads, channels = ([scores[index] for index in sources] for scores in (heads, channels))
+            _narrow(anatomy, self.choose(anatomy, heads, channels))
+            anatomy.declare_shape()
+            if self.refit:
+                mixers = {layer.weight for block in anatomy.blocks for layer in anatomy.mixers(block)}
+                weights = [weight for weight in weights_of(model).values() if weight.parameter in mixers]
+                follower = Follower(original, self.batches(model, setting))
+                for _ in follower.statistics(anatomy, weights, sources):
+                    pass
+        return Method()
+
+    def _remove_blocks(self, anatomy: Anatomy, influence: Tensor) -> list[int]:
+        """Returns the indices of those that stay."""
+        staying = _best(influence, len(influence) - pruned_count(self.layers, len(influence))).tolist()
+        anatomy.keep_blocks(staying)
+        return staying
+
+    def choose(
+        self, anatomy: Anatomy, head_scores: list[Tensor], channel_scores: list[Tensor], quiet: bool = False
+    ) -> list[Kept]:
+        head_counts, channel_counts = (
+            self._counts(head_scores, self.heads),
+            self._counts(channel_scores, self.ffn),
+        )
+        kept, at_minimum = [], []
+        for index, block in enumerate(anatomy.blocks):
+            shape = anatomy.shape(block)
+            width = shape.ffn_width
+            if self.ffn:
+                width = min(width, max(1, channel_counts[index] // self.multiple) * self.multiple)
+            if head_counts[index] < 1 or channel_counts[index] < width:
+                at_minimum.append(index)
+            divides = anatomy.body.width if self.uniform and self.heads else None
+            heads, kv_heads = choose_heads(
+                head_scores[index], shape.kv_heads, max(1, head_counts[index]), divides
+            )
+            kept.append(Kept(heads, kv_heads, _best(channel_scores[index], width)))
+        if at_minimum and not quiet:
+            log.warning(
+                "Blocks %s are held at their minimum of one head or %d channels", at_minimum, self.multiple
+            )
+        return kept
+
+    def _counts(self, scores: list[Tensor], share: float) -> list[int]:
+        """How many of each block's units stay."""
+        if self.uniform:
+            return [len(each) - pruned_count(share, len(each)) for each in scores]
+        masks = drop_lowest_overall(
+            [each.float() for each in scores], pruned_count(share, sum(map(len, scores)))
+        )
+        return [int(mask.count_nonzero()) for mask in masks]
+
+
+def _in_order(anatomy: Anatomy) -> tuple[list[Tensor], list[Tensor]]:
+    """Scores for heads and channels, where it does not matter which of them stay."""
+    shapes = [anatomy.shape(block) for block in anatomy.blocks]
+    return [torch.arange(each.heads) for each in shapes], [torch.arange(each.ffn_width) for each in shapes]
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return drop_lowest(scores.float(), len(scores) - count).nonzero()[:, 0]
+
+
+def choose_heads(scores: Tensor, kv_heads: int, most: int, divides: int | None) -> tuple[Tensor, Tensor]:
+    """The most query heads, up to `most`, that fall equally on their key heads. Returns the indices of both.
+
+    The arrangement depends on the counts alone, and keeps as many key heads as it can.
+    """
+    by_group = scores.view(kv_heads, -1)
+    arrangements = [
+        (groups * each, groups, each)
+        for groups, each in itertools.product(range(1, kv_heads + 1), range(1, by_group.shape[1] + 1))
+        if groups * each <= most and (divides is None or divides % (groups * each) == 0)
+    ]
+    _, groups, each = max(arrangements)
+    kept_groups = _best(by_group.topk(each).values.sum(1), groups)
+    return torch.cat(
+        [group * by_group.shape[1] + _best(by_group[group], each) for group in kept_groups]
+    ), kept_groups
+
+
+def _narrow(anatomy: Anatomy, kept: list[Kept]) -> None:
+    for block, each in zip(anatomy.blocks, kept, strict=True):
+        anatomy.narrow(block, *each)

@@ -1,0 +1,21 @@
+"""Quantization-aware training on the exact grids of GGUF."""
+
+from typing import ClassVar
+
+from torch import nn
+
+from parelm.compression.base import METHODS, MethodSetting
+from parelm.compression.quantization.fake_quantize import HoldGrid
+from parelm.compression.quantization.targets import GgufTargetsConfig
+
+
+@METHODS.register
+class QatConfig(GgufTargetsConfig):
+    acts_at_once: ClassVar[bool] = True
+    kind: str = "qat"
+
+    def works_sharded(self) -> bool:
+        return True
+
+    def build(self, model: nn.Module, setting: MethodSetting) -> HoldGrid:
+        return HoldGrid(model, dict(self.formats(model)))

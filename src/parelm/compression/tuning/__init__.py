@@ -1,0 +1,1 @@
+"""Methods that change how a model trains, and not its size."""

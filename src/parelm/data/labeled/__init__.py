@@ -1,0 +1,1 @@
+"""Examples with labels: classes, tags, trees and dialogues."""

@@ -1,0 +1,197 @@
+"""What a sentence's columns mean for tagging, roles and parsing, and where predictions go in them."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from parelm.core.errors import UserError, warn_once
+from parelm.data.batch import Annotation
+from parelm.data.labeled.annotation import Example
+from parelm.data.labeled.bio import PREDICATE, as_bio, is_tag
+from parelm.data.labeled.conll import Sentence, read_sentences
+
+_SAMPLE_SENTENCES = 20
+_FORM, _UPOS, _HEAD, _DEPREL, _ROLESET, _FIRST_ROLE = 1, 3, 6, 7, 10, 11
+
+
+class Item(NamedTuple):
+    """One record of a file: its examples, and its text once they have been given other labels."""
+
+    place: str
+    examples: list[Example]
+    written: Callable[[Sequence[Example]], str]
+    header: str = ""  # Of its table.
+
+
+def read_sentence_items(path: Path, layout: Annotation, labelled: bool) -> Iterator[Item]:
+    """Unless `labelled`, the file need not have the columns that are to be predicted."""
+    sentences = read_sentences(path)
+    opening = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
+    read, unused = _reader_of([each for each in opening if each.words], layout, labelled), []
+    for sentence in itertools.chain(opening, sentences):
+        item = read(sentence, labelled) if sentence.words else _as_it_is(sentence)
+        unused += [sentence.place()] if sentence.words and not item.examples else []
+        yield item
+    if unused and labelled:
+        warn_once(
+            f"{unused[0]} and {len(unused) - 1} more sentences have no labelled predicate, and are left out"
+        )
+
+
+def _reader_of(
+    sample: list[Sentence], layout: Annotation, labelled: bool
+) -> Callable[[Sentence, bool], Item]:
+    """The words are in the first column, unless that counts them. The tags are in the last that can hold them."""
+    if layout == "trees" or not sample:
+        return _tree
+    counted = any(
+        all(
+            each.width > 2 - (not labelled)
+            and each.column(0) == [str(start + at) for at in range(len(each.words))]
+            for each in sample
+        )
+        for start in (0, 1)
+    )
+    words, first = int(counted and any(len(each.words) > 1 for each in sample)), sample[0]
+    if layout == "roles":
+        return _propositions if first.is_conllu else functools.partial(_role_columns, words)
+    tagged = [each for each in range(words + 1, first.width) if all(map(is_tag, first.column(each)))]
+    if (
+        not (labelled or tagged or counted)
+        and first.width > 1
+        and first.words[0].separator == " "
+        and len(sample) == 1
+    ):
+        raise UserError(
+            f"{first.place()} looks like running text. Give a word to a line, and a blank line after each sentence."
+        )
+    return functools.partial(_tagged, first.width, words, max(tagged, default=first.width - labelled))
+
+
+def _as_it_is(sentence: Sentence) -> Item:
+    return Item(str(sentence.path), [], lambda _: sentence.written({}))
+
+
+def _tags_in(sentence: Sentence, column: int) -> list[str]:
+    for line in sentence.words:
+        if not is_tag(line.cells[column]):
+            raise UserError(
+                f"{sentence.place(line)}: '{line.cells[column]}' is no tag. Give a word and then its tag: O, "
+                "or B- or I- and a name."
+            )
+    return as_bio(sentence.column(column))
+
+
+def _tagged(width: int, words: int, tags: int, sentence: Sentence, labelled: bool) -> Item:
+    if sentence.width != width:
+        raise UserError(
+            f"{sentence.place()} has {sentence.width} column(s), and the file began with {width}. Correct it."
+        )
+    example = Example(sentence.place(), sentence.column(words), _tags_in(sentence, tags) if labelled else ())
+    return Item(example.place, [example], lambda found: sentence.written({tags: found[0].labels}))
+
+
+def _role_columns(first: int, sentence: Sentence, labelled: bool) -> Item:
+    """A column of tags for each predicate, which has the tag V or a 1 in a column of 0s and 1s."""
+    width = sentence.width
+    columns = {index: sentence.column(index) for index in range(first + 1, width)}
+    flags = [list(map(int, cells)) for cells in columns.values() if "1" in cells and set(cells) <= {"0", "1"}]
+    tagged = [
+        index
+        for index, cells in columns.items()
+        if any(cell[2:] == PREDICATE and is_tag(cell) for cell in cells)
+    ]
+    if len(flags) > 1 and not tagged:
+        raise UserError(
+            f"{sentence.place()} has several columns of 0s and 1s. Tag each predicate B-V in its own roles."
+        )
+    if flags and not tagged:
+        places = [width - 1 if labelled or all(map(is_tag, columns[width - 1])) else width]
+    else:
+        places = tagged
+        flags = [[int(cell[2:] == PREDICATE) for cell in columns[index]] for index in tagged]
+    if not places and any(
+        (is_tag(cell) and cell != "O") or "*" in cell for cell in columns.get(width - 1, ())
+    ):
+        raise UserError(
+            f"{sentence.place()}: the sentence has roles and no predicate. Give BIO tags with B-V, or give it a 1 in a "
+            "column of 0s."
+        )
+    examples = [
+        Example(
+            sentence.place(), sentence.column(first), _tags_in(sentence, index) if labelled else (), marks
+        )
+        for index, marks in zip(places, flags, strict=True)
+    ]
+    return Item(
+        sentence.place(),
+        examples,
+        lambda found: sentence.written(
+            {index: each.labels for index, each in zip(places, found, strict=True)}
+        ),
+    )
+
+
+def _propositions(sentence: Sentence, labelled: bool) -> Item:
+    """Universal Propositions: a column of rolesets, then one of roles for each. A role is on one word, its head."""
+    if any(line.cells[0].replace(" ", "") == "#propbank=no-up" for line in sentence.lines):
+        return _as_it_is(sentence)
+    if sentence.width <= _ROLESET:
+        raise UserError(
+            f"{sentence.place()} has no eleventh column. Add it, with a roleset for each predicate and _ "
+            "for other words."
+        )
+    predicates = [at for at, roleset in enumerate(sentence.column(_ROLESET)) if roleset not in ("_", "")]
+    if labelled and predicates and sentence.width != _FIRST_ROLE + len(predicates):
+        raise UserError(
+            f"{sentence.place()}: the sentence has {len(predicates)} predicate(s) and "
+            f"{sentence.width - _FIRST_ROLE} column(s) of roles. Give a column for each."
+        )
+    words, examples = sentence.column(_FORM), []
+    for column, at in enumerate(predicates, start=_FIRST_ROLE):
+        roles = (
+            ["O" if role in ("_", "") else f"B-{role}" for role in sentence.column(column)]
+            if labelled
+            else []
+        )
+        examples.append(
+            Example(sentence.place(), words, roles, [int(each == at) for each in range(len(words))])
+        )
+
+    def written(found: Sequence[Example]) -> str:
+        roles = ([tag[2:] if tag.startswith("B-") else "_" for tag in each.labels] for each in found)
+        return sentence.written(dict(zip(itertools.count(_FIRST_ROLE), roles)))
+
+    return Item(sentence.place(), examples, written)
+
+
+def _tree(sentence: Sentence, labelled: bool) -> Item:
+    if not sentence.is_conllu:
+        raise UserError(f"{sentence.place()} is not CoNLL-U, which a parser needs. Give it the ten columns.")
+    count = len(sentence.words)
+    for number, line in enumerate(sentence.words, start=1):
+        head = line.cells[_HEAD]
+        if int(line.cells[0]) != number:
+            raise UserError(
+                f"{sentence.place(line)} is word {line.cells[0]}, where {number} is due. Number each sentence "
+                "from 1, and put a blank line after it."
+            )
+        if labelled and not (
+            head.isdecimal() and number != int(head) <= count and line.cells[_DEPREL] != "_"
+        ):
+            raise UserError(
+                f"{sentence.place(line)} has the head '{head}' and the relation '{line.cells[_DEPREL]}'. Give "
+                f"another word's number, up to {count}, or 0 for the root, and a relation."
+            )
+    example = Example(sentence.place(), sentence.column(_FORM), tags=sentence.column(_UPOS))
+    if labelled:
+        relations = [each.partition(":")[0] for each in sentence.column(_DEPREL)]
+        example = example._replace(labels=relations, heads=list(map(int, sentence.column(_HEAD))))
+
+    def written(found: Sequence[Example]) -> str:
+        (tree,) = found
+        return sentence.written({_UPOS: tree.tags, _HEAD: list(map(str, tree.heads)), _DEPREL: tree.labels})
+
+    return Item(example.place, [example], written)

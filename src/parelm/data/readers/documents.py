@@ -1,0 +1,76 @@
+"""Reads documents: a whole text file, a record or a table row each."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from parelm.core.errors import UserError
+from parelm.data.readers.decoding import read_blocks
+from parelm.data.readers.fields import CHATS, TEXTS, chat_lines, checked_text, choose_field
+from parelm.data.readers.options import ReaderConfig
+from parelm.data.readers.rows import holds_rows, read_rows
+
+_LONGEST_UNCUT = 1 << 20
+# Greedy, so each finds the last place where cutting the text leaves its tokens unchanged.
+_SAFE_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
+
+
+class Piece(NamedTuple):
+    """Part of a document, small enough to hold in memory."""
+
+    text: str
+    opens_document: bool
+
+
+def read_pieces(
+    paths: Iterable[Path], text_field: str | None = None, reader: ReaderConfig | None = None
+) -> Iterator[Piece]:
+    for path in paths:
+        for blocks in read_documents(path, text_field, reader):
+            for index, text in enumerate(_recut(blocks)):
+                yield Piece(text, opens_document=index == 0)
+
+
+def read_documents(
+    path: Path, text_field: str | None, reader: ReaderConfig | None
+) -> Iterator[Iterable[str]]:
+    """Each as its blocks of text."""
+    if reader is not None:
+        for document in reader.read(path):
+            if not isinstance(document, str):
+                raise UserError(f"{reader.kind} gave {document!r:.60} for {path}, where a string is needed.")
+            yield [document]
+    elif holds_rows(path):
+        yield from ([text] for text in _row_texts(path, text_field))
+    else:
+        yield read_blocks(path)
+
+
+def _recut(blocks: Iterable[str]) -> Iterator[str]:
+    held = ""
+    for block in blocks:
+        if held:
+            match = next(filter(None, (cut.match(held) for cut in _SAFE_CUTS)), None)
+            end = match.end() if match else len(held) if len(held) > _LONGEST_UNCUT else 0
+            if end:
+                yield held[:end]
+                held = held[end:]
+        held += block
+    if held:
+        yield held
+
+
+def _row_texts(path: Path, text_field: str | None) -> Iterator[str]:
+    for place, content in read_rows(path, TEXTS if text_field is None else [text_field]):
+        if isinstance(content, dict):
+            text_field = choose_field(list(content), text_field, (*TEXTS, *CHATS), place)
+            if text_field is None:
+                raise UserError(
+                    f"{place}: cannot tell which of the fields {list(content)[:12]} holds the text. "
+                    "Name it with --text-field."
+                )
+            content = content[text_field]
+            if isinstance(content, list) and text_field.lower() in CHATS:
+                content = "\n".join(chat_lines(content, place))
+        yield checked_text(content, place, "--text-field")

@@ -1,0 +1,1 @@
+"""Which files `--data` means, and how they fall into splits and tasks."""

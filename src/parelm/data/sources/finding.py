@@ -1,0 +1,133 @@
+"""Which files `--data` means, and which split each one's name puts it in."""
+
+import glob
+import itertools
+import logging
+import re
+from pathlib import Path
+
+from parelm.core.errors import UserError
+from parelm.data.readers.decoding import content_name, content_suffix
+from parelm.data.readers.fields import SPLIT_WORDS
+from parelm.data.readers.options import Reading
+from parelm.data.readers.rows import ROW_SUFFIXES
+from parelm.data.sources.archives import data_root
+
+log = logging.getLogger(__name__)
+
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".xml", ".raw", ".tokens")
+_DATA_SUFFIXES = (*_TEXT_SUFFIXES, *ROW_SUFFIXES)
+_SENTENCE_SUFFIXES = (".conllu", ".conllup", ".conll", ".bio", ".iob", ".iob2")
+# For each layout, the kinds of file that a folder is searched for, until one is found.
+_PREFERRED: dict[str | None, list[tuple[str, ...]]] = {
+    "classes": [ROW_SUFFIXES, (".json",), (".txt",)],
+    **{layout: [_SENTENCE_SUFFIXES, (".txt", ".tsv")] for layout in ("tags", "roles", "trees")},
+    "dialogues": [(".jsonl", ".ndjson", ".parquet"), (".json",), (".txt",)],
+}
+_SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNORECASE)
+_BESIDE_SHARDS = re.compile(r"md(-\d+)?\.yml|vocabs\.json|.*\.index")
+_HEADERS = ("run.json", "prepared.json")
+_PAPERWORK = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
+_ONLY_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)  # Not even worth a warning.
+
+
+def list_files(data: str, reading: Reading | None = None) -> list[Path]:
+    path = data_root(data)
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        return _data_files_in(path, reading or Reading())
+    matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    if found := _outside_runs([file for file in matched if file.is_file()]):
+        return found
+    raise UserError(f"No data at {data}. Give a file, a folder or a quoted glob.")
+
+
+def require_data(data: str) -> None:
+    """Before a slow model is loaded, which is what tells how the data is to be read."""
+    if not Path(data).expanduser().exists():
+        list_files(data)
+
+
+def _is_our_header(path: Path) -> bool:
+    return path.is_file() and b'"parelm-' in path.read_bytes()[:100]
+
+
+def _outside_runs(files: list[Path]) -> list[Path]:
+    """A run or prepared shards may lie among the data, and their files are no text to learn from."""
+    folders = {folder for file in files for folder in file.parents}
+    runs = {folder for folder in folders if any(_is_our_header(folder / name) for name in _HEADERS)}
+    return [file for file in files if runs.isdisjoint(file.parents)]
+
+
+def _shards_or_json(files: list[Path], surely_shards: bool) -> list[Path]:
+    """Beside `train.json`, a `part-1.json` is no shard."""
+    shards = [file for file in files if _SHARD.fullmatch(file.name)]
+    every_json = [file for file in files if content_suffix(file) == ".json"]
+    named = any(names_a_split(file) for file in every_json if file not in shards)
+    return shards if surely_shards or (shards and not named) else every_json
+
+
+def _data_files_in(folder: Path, reading: Reading) -> list[Path]:
+    def is_visible(file: Path) -> bool:
+        return file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+
+    files = _outside_runs(sorted(filter(is_visible, folder.rglob("*"))))
+    reader, others = reading.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
+    files = [file for file in files if not _PAPERWORK.match(file.name)]
+    choices = _PREFERRED.get(reading.layout, [_DATA_SUFFIXES]) if reader is None else [reader.suffixes]
+    matching = ([file for file in files if not kinds or content_suffix(file) in kinds] for kinds in choices)
+    found: list[Path] = next(filter(None, matching), [])
+    surely_shards = any(file.name == "md.yml" or content_suffix(file) == ".tfrecord" for file in files)
+    if (surely_shards or not found) and reader is None:
+        files = [file for file in files if not _BESIDE_SHARDS.fullmatch(file.name)]
+        others = [file for file in others if not _BESIDE_SHARDS.fullmatch(file.name)]
+        found = _shards_or_json(files, surely_shards) or found
+    if not found:
+        raise UserError(
+            f"{folder} holds no file that ends in {', '.join(itertools.chain(*choices))}, and no shards. "
+            f"To read other files as text, give a glob such as '{folder}/**/*.py'."
+        )
+    if skipped := sorted(set(others) - set(found)):
+        log.warning("Not reading %d file(s) in %s, such as %s", len(skipped), folder, skipped[0].name)
+    return found
+
+
+def _words_of(file: Path) -> tuple[str, ...]:
+    """The name without its extension and its shard numbers."""
+    stem = re.sub(r"\.[a-z]+$", "", content_name(file))
+    return tuple(re.findall(r"[^\W\d_]+", re.sub(r"\d+-of-\d+", "", stem)))
+
+
+def names_a_split(path: Path) -> bool:
+    return any(word in SPLIT_WORDS for word in _words_of(path)[-1:])
+
+
+def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> str:
+    """By a folder, by the name's last word, or by a word in which it differs from a file of another split."""
+    folders = file.relative_to(root).parts[:-1] if file.is_relative_to(root) else ()
+    words = _words_of(file)
+    for word in (*map(str.lower, folders), *words[-1:]):
+        if word in SPLIT_WORDS:
+            return SPLIT_WORDS[word]
+    for at, word in enumerate(words):
+        if word in SPLIT_WORDS:
+            if any(
+                (*words[:at], other, *words[at + 1 :]) in all_names for other in SPLIT_WORDS if other != word
+            ):
+                return SPLIT_WORDS[word]
+            if SPLIT_WORDS[word] != "train":
+                log.warning("%s counts as training text. If it is not, name it with --valid or --test", file)
+    return "train"
+
+
+def files_by_split(data: str, reading: Reading | None = None) -> dict[str, list[Path]]:
+    files, root = list_files(data, reading), data_root(data)
+    if root.is_file():
+        return {"train": files}
+    while glob.has_magic(str(root)) and not root.is_dir():
+        root = root.parent
+    names, groups = set(map(_words_of, files)), dict[str, list[Path]]()
+    for file in files:
+        groups.setdefault(_split_named_by(file, root, names), []).append(file)
+    return groups

@@ -1,0 +1,225 @@
+"""Tokenizes a split into a store."""
+
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parelm.core.background import mapped_ahead
+from parelm.core.errors import UserError
+from parelm.core.files import atomic
+from parelm.data.batch import IGNORED, is_annotation
+from parelm.data.labeled.annotation import Dialogue
+from parelm.data.labeled.encoding import AnnotationEncoder, Columns
+from parelm.data.readers.records import Record
+from parelm.data.sources.splits import Split
+from parelm.data.stores.examples import AS_WRITTEN, EXAMPLES_FORMAT, OFFSET_TYPE, ExampleStore, Store
+from parelm.data.stores.id_files import IdWriter, id_type
+from parelm.data.stores.tokens import Writing, write_store
+from parelm.data.tokenizers.base import Codec, Tokenizer
+from parelm.data.tokenizers.pairs import Framing
+
+log = logging.getLogger(__name__)
+
+_RECORDS_AT_ONCE = 2048
+
+Example = tuple[list[int], ...]  # x, or x and y.
+
+
+def write_split(
+    folder: Path,
+    split: Split,
+    codec: Codec,
+    context: int,
+    writing: Writing | None = None,
+    scored: bool = True,
+) -> Store:
+    """A split that is `scored` keeps its targets' text too."""
+    if split.is_running_text:
+        return write_store(folder, split, codec, writing)
+    if not isinstance(codec, Tokenizer):
+        raise UserError("A GGUF file is scored on running text only. Give that, or the model's folder.")
+    if is_annotation(split.reading.layout):
+        return write_items(folder, [*items_in(split)], codec, context, str(split), writing)
+    keeps_text = scored and split.reading.is_paired and not split.holds_ids
+    encoder = _Encoder(split, codec, context)
+    return _write_examples(folder, str(split), split.records(), encoder, writing or Writing(), keeps_text)
+
+
+def items_in(split: Split) -> Iterator[Any]:
+    """A task's examples or dialogues."""
+    return (item for record in split.records() for item in record.source)
+
+
+def labels_in(items: Iterable[Any]) -> list[str]:
+    return sorted(
+        {label for each in items for label in ([each.domain] if isinstance(each, Dialogue) else each.labels)}
+    )
+
+
+def write_items(
+    folder: Path,
+    items: list[Any],
+    tokenizer: Tokenizer,
+    context: int,
+    name: str,
+    writing: Writing | None = None,
+) -> ExampleStore:
+    """All of them, because a score on some of a task's examples takes those from all over."""
+    whole = replace(writing or Writing(), enough_tokens=None)
+    encoder = _TaskEncoder(tokenizer, context, labels_in(items))
+    return _write_examples(folder, name, iter(items), encoder, whole, keeps_text=True)
+
+
+class _Encoded(NamedTuple):
+    examples: list[Columns]
+    shortened: int = 0
+    references: Sequence[Any] = ()
+
+
+def _named(examples: Iterable[Example]) -> list[Columns]:
+    return [dict(zip("xy", example, strict=False)) for example in examples]
+
+
+class _TaskEncoder:
+    dtype = np.dtype("<u4")
+    on_cutting = "%s: %d examples were too long, and lost some tokens. Raise data.context"
+
+    def __init__(self, tokenizer: Tokenizer, context: int, labels: list[str]) -> None:
+        self._encoder, self._labels = AnnotationEncoder(tokenizer, context, labels), labels
+
+    def __call__(self, items: list[Any]) -> _Encoded:
+        talks = self._encoder.scheme.layout == "dialogues"
+        found = self._encoder.dialogues(items) if talks else self._encoder.examples(items)
+        placeless = [each._replace(place="") for each in items]  # A store that is shared should name no path.
+        return _Encoded([each.columns for each in found], sum(each.shortened for each in found), placeless)
+
+    def header(self, names: Iterable[str]) -> dict[str, Any]:
+        return {"content": self._encoder.scheme.layout, "labels": self._labels}
+
+
+class _Encoder:
+    on_cutting = "%s: %d sources and targets were cut. Raise data.pairs.source_length or target_length"
+
+    def __init__(self, split: Split, tokenizer: Tokenizer, context: int) -> None:
+        self.tokenizer, self._context, self._split = tokenizer, context, split
+        self._framing = Framing(tokenizer, context) if split.reading.is_paired else None
+        self.dtype = id_type(tokenizer.vocab_size)
+
+    def header(self, names: Iterable[str]) -> dict[str, Any]:
+        return {"content": "pairs" if self._framing else "masked" if "y" in names else "sequences"}
+
+    def __call__(self, records: list[Record]) -> _Encoded:
+        if self._split.holds_ids:
+            return _Encoded(_named(map(self._as_given, records)))
+        _, sources, targets = zip(*records, strict=True)
+        if self._framing is None:
+            return _Encoded(
+                _named(row for ids in self.tokenizer.encode_batch(sources) for row in self._framed(ids))
+            )
+        (xs, cut_xs), (ys, cut_ys) = (
+            self._framing.sources(list(sources)),
+            self._framing.targets(list(targets)),
+        )
+        return _Encoded(_named(zip(xs, ys, strict=True)), cut_xs + cut_ys, targets)
+
+    def _framed(self, ids: list[int]) -> list[Example]:
+        """A line that is longer than the context becomes several."""
+        tokenizer, room = self.tokenizer, max(1, self._context - 2)
+        return [
+            ([tokenizer.sequence_start_id, *ids[start : start + room], tokenizer.eos_id],)
+            for start in range(0, len(ids), room)
+        ]
+
+    def _as_given(self, record: Record) -> Example:
+        place, x, y = record
+        y = y and [0 if label == IGNORED else label for label in y]  # As transformers writes "no label".
+        for ids in filter(None, (x, y)):
+            if not 0 <= min(ids) <= max(ids) < self.tokenizer.vocab_size:
+                raise UserError(
+                    f"{place} has ids from {min(ids)} to {max(ids)}, and the tokenizer has "
+                    f"{self.tokenizer.vocab_size:,} tokens. Name the tokenizer that wrote it in data.tokenizer."
+                )
+        if self._framing is not None:
+            if y[0] != self._framing.target_begin:
+                found, usual = (self.tokenizer.tokens[each] for each in (y[0], self._framing.target_begin))
+                raise UserError(
+                    f"{place}: the target begins with '{found}', and decoding would begin with '{usual}'. "
+                    "Begin every target with one token, and name it in data.pairs.target_begin."
+                )
+            return self._unpadded(x, least=1), self._unpadded(y, least=2)
+        if y is not None and len(x) != len(y):
+            raise UserError(
+                f"{place} has {len(x)} ids and {len(y)} labels. If it is a pair, train an encoder-decoder on it."
+            )
+        x = self._unpadded(x, least=2)
+        return (x,) if y is None or y[: len(x)] == x else (x, y[: len(x)])
+
+    def _unpadded(self, ids: list[int], least: int) -> list[int]:
+        end = len(ids)
+        while end > least and ids[end - 1] == 0 == self.tokenizer.pad_id:
+            end -= 1
+        return ids[: end + (self.tokenizer.eos_id == 0)]  # Where the end token pads, the first is the end.
+
+
+def _write_examples(
+    folder: Path,
+    split: str,
+    records: Iterator[Any],
+    encode: _Encoder | _TaskEncoder,
+    writing: Writing,
+    keeps_text: bool,
+) -> ExampleStore:
+    dtype = encode.dtype
+    batches = iter(lambda: list(itertools.islice(records, _RECORDS_AT_ONCE)), [])
+    columns: dict[str, tuple[IdWriter, IdWriter]] = {}
+    count = longest = shortened = 0
+    with atomic(folder) as draft, ExitStack() as files:
+        draft.mkdir()
+        references = (
+            files.enter_context((draft / AS_WRITTEN).open("w", encoding="utf-8")) if keeps_text else None
+        )
+        for encoded in mapped_ahead(encode, batches, writing.workers):
+            for name in encoded.examples[0] if encoded.examples and not columns else ():
+                bounds = IdWriter(draft, f"{name}-bounds", OFFSET_TYPE)
+                bounds.write([0])
+                columns[name] = IdWriter(draft, name, dtype, writing.shard_bytes), bounds
+            if any(len(example) != len(columns) for example in encoded.examples):
+                raise UserError(f"{split} has records with labels and records without. Give one kind.")
+            for name, (ids, bounds) in columns.items() if encoded.examples else ():
+                rows = [example[name] for example in encoded.examples]
+                bounds.write(len(ids) + np.cumsum(list(map(len, rows))))
+                ids.write(list(itertools.chain.from_iterable(rows)))
+                longest = max(longest, *map(len, rows))
+            count, shortened = count + len(encoded.examples), shortened + encoded.shortened
+            if references is not None:
+                references.writelines(json.dumps(text) + "\n" for text in encoded.references)
+            if (
+                count
+                and writing.enough_tokens
+                and min(len(ids) for ids, _ in columns.values()) > 2 * writing.enough_tokens
+            ):
+                break
+        if count == 0:
+            raise UserError(f"{split} holds no examples. Give more.")
+        files.close()
+        digests = [writer.digest.digest() for pair in columns.values() for writer in pair]
+        header = {
+            **encode.header(columns),
+            "examples": count,
+            "longest": longest,
+            "dtype": dtype.str,
+            "shards": {name: ids.shards for name, (ids, _) in columns.items()},
+            "checksum": hashlib.sha256(b"".join(digests)).hexdigest(),
+        }
+        EXAMPLES_FORMAT.write(draft / "examples.json", header)
+    if shortened and not writing.quiet:
+        log.warning(encode.on_cutting, split, shortened)
+    return ExampleStore(folder)

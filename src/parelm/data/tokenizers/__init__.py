@@ -1,0 +1,1 @@
+"""Tokenizers: ours, pretrained ones, and those of other tools."""

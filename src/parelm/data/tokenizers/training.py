@@ -1,0 +1,152 @@
+"""Builds byte, character, word and BPE tokenizers from training text, or opens another tool's."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+import tokenizers
+from pydantic import Field, PositiveInt, model_validator
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+
+from parelm.core.config import KindConfig, Patterns
+from parelm.data.tokenizers.base import Tokenizer, byte_alphabet, numbered
+from parelm.data.tokenizers.files import (
+    MEAD_EXTRA_TOKENS,
+    fastbpe_tokenizer,
+    sentencepiece_tokenizer,
+    wordpiece_tokenizer,
+)
+
+END_OF_TEXT = "<|endoftext|>"
+END_OF_LINE = "<eos>"
+UNKNOWN = "<unk>"
+UNKNOWN_CHARACTER = "<|unknown|>"  # Not <unk>, which some corpora spell out.
+_DEFAULT_BPE_SIZE = 4096
+_SMALLEST_BPE_SIZE = 257
+_FROM_FILES = ("fastbpe", "sentencepiece", "wordpiece")
+
+
+class TokenizerConfig(KindConfig):
+    """`auto` takes the tokenizer of the recipe's pretrained model or teacher, and else trains a BPE."""
+
+    kind: Literal["auto", "bpe", "byte", "char", "word", "model", "fastbpe", "sentencepiece", "wordpiece"] = (
+        "auto"
+    )
+    vocab_size: int | None = Field(None, ge=3)
+    source: str | None = None  # The model whose tokenizer to take, or another tool's file.
+    vocabulary: str | None = None  # fastBPE's second file.
+    trim: PositiveInt | Literal["used"] | None = None  # Cut a model's tokenizer down to this many tokens.
+    extra_tokens: Patterns | None = None
+    lowercase: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kind in ("auto", "bpe") and (self.vocab_size or _DEFAULT_BPE_SIZE) < _SMALLEST_BPE_SIZE:
+            raise ValueError(f"a BPE holds every byte, so vocab_size must be at least {_SMALLEST_BPE_SIZE}")
+        if self.source is not None and self.kind not in ("auto", "model", *_FROM_FILES):
+            raise ValueError("'source' names a model whose tokenizer to take, so set kind: model")
+        if self.source is None and self.kind in _FROM_FILES:
+            raise ValueError(f"give the {self.kind} file as 'source'")
+        if (self.vocabulary is None) == (self.kind == "fastbpe"):
+            raise ValueError("fastbpe, and no other kind, takes its codes as 'source' and a 'vocabulary'")
+        if "" in (self.extra_tokens or ()):
+            raise ValueError("an extra token cannot be empty")
+        return self
+
+
+def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], needed: Sequence[str] = ()) -> Tokenizer:
+    """`needed` are special tokens that the recipe calls for, beside the config's extra ones."""
+    usual = MEAD_EXTRA_TOKENS if config.kind == "fastbpe" else ()
+    extra = list(dict.fromkeys([*(usual if config.extra_tokens is None else config.extra_tokens), *needed]))
+    tokenizer = _made(config, map(str.lower, texts) if config.lowercase else texts, extra).with_tokens(extra)
+    if config.lowercase and config.kind != "wordpiece":
+        backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+        steps = [normalizers.Lowercase(), *(() if backend.normalizer is None else [backend.normalizer])]
+        backend.normalizer = normalizers.Sequence(steps)
+        return Tokenizer(backend, tokenizer.settings)
+    return tokenizer
+
+
+def _made(config: TokenizerConfig, texts: Iterable[str], extra: list[str]) -> Tokenizer:
+    source, vocabulary = (Path(each or "").expanduser() for each in (config.source, config.vocabulary))
+    if config.kind == "fastbpe":
+        return fastbpe_tokenizer(source, vocabulary, extra)
+    if config.kind == "sentencepiece":
+        return sentencepiece_tokenizer(source)
+    if config.kind == "wordpiece":
+        return wordpiece_tokenizer(source, config.lowercase)
+    if config.kind == "byte":
+        return _byte_tokenizer()
+    if config.kind == "char":
+        return _char_tokenizer(texts, config.vocab_size)
+    if config.kind == "word":
+        return _word_tokenizer(texts, config.vocab_size)
+    return _bpe_tokenizer(texts, config.vocab_size or _DEFAULT_BPE_SIZE, extra)
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _byte_tokenizer() -> Tokenizer:
+    backend = _byte_level(models.BPE(numbered(byte_alphabet()), merges=[]))
+    backend.add_special_tokens([END_OF_TEXT])
+    return Tokenizer(backend, {"eos_token": END_OF_TEXT})
+
+
+def _bpe_tokenizer(texts: Iterable[str], vocab_size: int, extra: list[str]) -> Tokenizer:
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        initial_alphabet=byte_alphabet(),
+        special_tokens=list(dict.fromkeys([END_OF_TEXT, *extra])),
+        show_progress=False,
+    )
+    # The library would wrap a reader's error, with its file and line, in a bare Exception.
+    failures: list[Exception] = []
+
+    def until_failure() -> Iterator[str]:
+        try:
+            yield from texts
+        except Exception as error:
+            failures.append(error)
+
+    backend.train_from_iterator(until_failure(), trainer)
+    if failures:
+        raise failures[0]
+    return Tokenizer(backend, {"eos_token": END_OF_TEXT})
+
+
+def _char_tokenizer(texts: Iterable[str], vocab_size: int | None) -> Tokenizer:
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(text)
+    vocabulary = _by_frequency(counts, [END_OF_TEXT, UNKNOWN_CHARACTER], vocab_size)
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[], unk_token=UNKNOWN_CHARACTER))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens([END_OF_TEXT, UNKNOWN_CHARACTER])
+    return Tokenizer(backend, {"eos_token": END_OF_TEXT})
+
+
+def _word_tokenizer(texts: Iterable[str], vocab_size: int | None) -> Tokenizer:
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(text.split())
+        counts[END_OF_LINE] += text.count("\n")
+    vocabulary = _by_frequency(counts, [END_OF_LINE, UNKNOWN], vocab_size)
+    backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token=UNKNOWN))
+    backend.normalizer = normalizers.Replace("\n", f" {END_OF_LINE} ")
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return Tokenizer(backend, {"eos_token": END_OF_LINE})
+
+
+def _by_frequency(counts: Counter[str], required: list[str], limit: int | None) -> dict[str, int]:
+    """Frequent entries get low ids, which is what an adaptive softmax needs."""
+    ranked = sorted({*counts, *required}, key=lambda entry: (-counts[entry], entry))
+    optional = [entry for entry in ranked if entry not in required]
+    kept = {*required, *optional[: None if limit is None else limit - len(required)]}
+    return numbered(entry for entry in ranked if entry in kept)

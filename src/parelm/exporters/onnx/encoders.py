@@ -1,0 +1,124 @@
+"""Hugging Face's BERT family and T5 as ONNX graphs."""
+
+from typing import Any
+
+from parelm.core.errors import UserError
+from parelm.exporters.onnx.attention import ACTIVATIONS, Cache, View, bucket_bias, joined, products, projected
+from parelm.exporters.onnx.graph import INT32, Value
+from parelm.exporters.onnx.layers import LayerWriter, output_width
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.surgery.backbone import FAMILIES, Anatomy
+
+_ROBERTA = ("lm_head.dense", "lm_head.layer_norm")
+# The two layers before each encoder's head.
+_ENCODERS = {
+    "bert": ("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
+    "distilbert": ("vocab_transform", "vocab_layer_norm"),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+}
+
+
+def _activation(config: dict[str, Any]) -> str:
+    return next(config[key] for key in ("dense_act_fn", "hidden_act", "activation") if key in config)
+
+
+def check_two_way(model: HuggingFaceModel) -> None:
+    config = model.config.config
+    if config["model_type"] not in (*_ENCODERS, "t5", "mt5"):
+        raise UserError(
+            f"ONNX export supports {', '.join(_ENCODERS)}, t5 and mt5, not {config['model_type']}. Export to hf."
+        )
+    if _activation(config) not in ACTIVATIONS:
+        raise UserError(f"ONNX export does not support the activation {_activation(config)}. Export to hf.")
+
+
+def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Value:
+    """From the words' embeddings."""
+    config = model.config.config
+    family, anatomy = FAMILIES[config["model_type"]], Anatomy(model)
+    base_name, size = family.blocks.partition(".")[0], anatomy.head_size
+    tables, positions = model.get_submodule(base_name).embeddings, writer.positions(0, x.size(1))
+    real = mask("Cast", to=INT32)
+    if base_name == "roberta":  # It counts the tokens that are no padding, from after the padding's id.
+        positions = mask("CumSum", 1) * mask + tables.padding_idx
+    x += writer.lookup(tables.position_embeddings.weight, positions)
+    if hasattr(tables, "token_type_embeddings"):
+        x += writer.lookup(tables.token_type_embeddings.weight, writer.graph.constant([0]))
+    x = writer.norm(tables.LayerNorm, x)
+    for block in anatomy.blocks:
+        (out, down), (attention_norm, ffn_norm) = anatomy.mixers(block), anatomy.norms_after(block)
+        qkv, up = anatomy.qkv(block), block.get_submodule(*family.ffn_in)
+        read = [writer.linear(layer, x) for layer in qkv]
+        (mixed,) = writer.graph.node(
+            "com.microsoft.MultiHeadAttention", *read, None, real, num_heads=output_width(qkv[0]) // size
+        )
+        x = writer.norm_of_sum(attention_norm, x, writer.linear(out, mixed))
+        x = writer.norm_of_sum(
+            ffn_norm, x, writer.linear(down, ACTIVATIONS[_activation(config)](writer.linear(up, x)))
+        )
+    return x
+
+
+def before_encoder_head(writer: LayerWriter, model: Any, x: Value) -> Value:
+    config = model.config.config
+    names = _ENCODERS[config["model_type"]]
+    dense, norm = map(model.get_submodule, names)
+    activation = ACTIVATIONS["gelu" if names is _ROBERTA else _activation(config)]
+    return writer.norm(norm, activation(writer.linear(dense, x)))
+
+
+def t5_hidden(
+    writer: LayerWriter, model: Any, ids: Value, source_ids: Value, new_mask: Value, source_mask: Value
+) -> Value:
+    config, cache = model.config.config, Cache(writer, "rows")
+    size, heads = config["d_kv"], config["num_heads"]
+
+    def attended(name: str | None, layer: Any, x: Value, keyed: Value, bias: Value) -> Value:
+        (query, _), (key, _), (value, _) = (
+            projected(writer, each, read, size)
+            for each, read in ((layer.q, x), (layer.k, keyed), (layer.v, keyed))
+        )
+        if name is not None:
+            key = cache.extended(f"{name}key", key, heads, size)
+            value = cache.extended(f"{name}value", value, heads, size)
+        # T5 does not scale its scores.
+        return writer.linear(layer.o, joined((products(query, key) + bias)("Softmax") @ value, heads * size))
+
+    def feed_forward(layer: Any, x: Value) -> Value:
+        ffn, read, activation = (
+            layer.DenseReluDense,
+            writer.norm(layer.layer_norm, x),
+            ACTIVATIONS[_activation(config)],
+        )
+        if hasattr(ffn, "wi"):
+            return writer.linear(ffn.wo, activation(writer.linear(ffn.wi, read)))
+        return writer.linear(
+            ffn.wo, activation(writer.linear(ffn.wi_0, read)) * writer.linear(ffn.wi_1, read)
+        )
+
+    def stack(part: Any, tokens: Value, view: View, source: tuple[Value, Value] | None) -> Value:
+        table = writer.as_floats(part.block[0].layer[0].SelfAttention.relative_attention_bias.weight)
+        limits = config["relative_attention_num_buckets"], config["relative_attention_max_distance"]
+        bias = bucket_bias(table, view.offsets, *limits, two_way=source is None) + view.barrier
+        x = writer.lookup(part.embed_tokens.weight, tokens)
+        for index, block in enumerate(part.block):
+            read = writer.norm(block.layer[0].layer_norm, x)
+            x += attended(
+                None if source is None else f"{index}.", block.layer[0].SelfAttention, read, read, bias
+            )
+            if source is not None:
+                read = writer.norm(block.layer[1].layer_norm, x)
+                x += attended(f"{index}.source_", block.layer[1].EncDecAttention, read, *source)
+            x += feed_forward(block.layer[-1], x)
+        return writer.norm(part.final_layer_norm, x)
+
+    length = source_ids.size(1)
+    states = stack(
+        model.encoder, source_ids, View.of(writer, writer.positions(0, length), length, new_mask), None
+    )
+    seen = cache.past("0.key", heads, size).size(2)
+    positions = writer.positions(seen, ids.size(1))
+    barrier = View.of(writer, positions, source_mask.size(1), source_mask).barrier
+    x = stack(model.decoder, ids, View.of(writer, positions, seen + ids.size(1), None), (states, barrier))
+    return x * model.width**-0.5 if config.get("scale_decoder_outputs", config["tie_word_embeddings"]) else x

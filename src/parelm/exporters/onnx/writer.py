@@ -1,0 +1,85 @@
+"""Writes one ONNX file that holds the model, its tokenizer and its settings."""
+
+import json
+import logging
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from parelm.core.errors import UserError
+from parelm.data.batch import is_annotation
+from parelm.exporters.onnx.decoders import check_transformer
+from parelm.exporters.onnx.encoders import check_two_way
+from parelm.exporters.onnx.layers import LayerWriter, has_integer_kernel
+from parelm.exporters.onnx.stateful import ENCODERS
+from parelm.exporters.onnx.tasks import write_graph
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.folder import Bundle
+from parelm.models.io.packing import check_record
+from parelm.models.native.bilstm import BiLstm
+from parelm.models.native.electra import Electra
+from parelm.models.native.encoder_decoder import EncoderDecoder
+from parelm.models.native.transformer import Transformer
+from parelm.models.record import record_of
+from parelm.models.surgery.structure import describe_structure
+from parelm.models.task_model import body_of
+from parelm.models.weights import count_parameters, weights_of
+from parelm.runtimes.onnx import ONNX_FORMAT
+
+log = logging.getLogger(__name__)
+
+_OPSETS = {"": 23, "com.microsoft": 1}
+_IR_VERSION = 11
+_MOST_PARAMETERS = 500_000_000  # As float32 they must fit in protobuf's 2 GB.
+
+
+def check_onnx(bundle: Bundle) -> None:
+    model, body = bundle.model, body_of(bundle.model)
+    if model.task == "dialogues":
+        raise UserError("ONNX export does not take a dialogue model. Use its model folder.")
+    if isinstance(body, HuggingFaceModel):
+        (check_transformer if body.task == "causal" else check_two_way)(body)
+    elif type(body) not in (Transformer, Electra, EncoderDecoder, BiLstm, *ENCODERS):
+        raise UserError(f"ONNX export does not know a '{body.config.kind}' model. Use its model folder.")
+    if count_parameters(model) > _MOST_PARAMETERS:
+        raise UserError("One ONNX file holds at most 500 million parameters. Export to gguf.")
+    describe_structure(model)  # It refuses gates that are not finalized.
+    for weight in weights_of(model).values():
+        check_record(weight, record_of(model))
+
+
+def write_onnx(
+    bundle: Bundle, path: Path, half: bool = True, packed: bool = True, exact: bool = False
+) -> None:
+    """With `packed`, quantized matrices are written as integers. With `half`, the others are float16.
+
+    A task model's take a faster and coarser kernel, unless `exact`.
+    """
+    model = bundle.model
+    if packed and not all(map(has_integer_kernel, record_of(model).quantized.values())):
+        log.warning(
+            "ONNX Runtime has no kernel for some of these formats, so those tensors are written as floats"
+        )
+    writer = LayerWriter(model, half, packed, by_row=is_annotation(model.task) and not exact)
+    write_graph(writer, model)
+    for name in writer.unwritten_quantizers.values():
+        raise UserError(
+            f"ONNX export has no place for {name}. Quantize only the outputs of linear layers and norms."
+        )
+
+    opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
+    file = helper.make_model(
+        writer.graph.proto("model"), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="parelm"
+    )
+    settings = {
+        "task": model.task,
+        "context": bundle.context,
+        "max_context": model.max_context,
+        "carries_state": model.carries_state,
+    }
+    header = ONNX_FORMAT.stamp(settings | {"tokenizer_config": bundle.tokenizer.settings})
+    helper.set_model_props(
+        file, {"parelm": json.dumps(header), "tokenizer": bundle.tokenizer.backend.to_str()}
+    )
+    onnx.save_model(file, path, "protobuf")

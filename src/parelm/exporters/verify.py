@@ -1,0 +1,116 @@
+"""Compares an export, reloaded in its runtime, with the model that it was made from."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from parelm.core.errors import RunError
+from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation, padded
+from parelm.models.base import normalized
+from parelm.models.heads import IMPOSSIBLE, decisions
+from parelm.models.io.folder import Bundle
+from parelm.runtimes.base import Runtime
+from parelm.runtimes.pytorch import TorchRuntime
+
+# Prose, digits, contractions, code, runs of spaces and other scripts: where tokenizers tend to part ways.
+PROBE_TEXT = (
+    "The river had risen by morning, and nobody in the town could say when the bridge would open again. "
+    "\"We'll wait,\" she said; it's 1,024 steps to the mill, or 3.5 km by road.\n\n"
+    "def area(radius):\n    return 3.14159 * radius ** 2\t# in m²\n"
+    "Zoë's café serves crème brûlée. Привет, мир! 你好，世界 🙂  The END of 2019's story.\n"
+)
+TARGET_TOKENS = 12
+_LENGTHS = (1, 2, 5, 17, 40, 96)
+
+
+class MismatchError(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Agreement:
+    runtime: str
+    lengths: list[int]
+    logit_error: float  # The worst, over the lengths, relative to the spread of the logits.
+    divergence: float  # The mean KL divergence from the original, in nats.
+
+
+def compare_tokens(bundle: Bundle, encode: Callable[[str], list[int]], runtime: str) -> None:
+    tokenizer = bundle.tokenizer
+    text = PROBE_TEXT
+    if tokenizer.family == "char":  # Runtimes differ in how many unknown tokens a foreign word becomes.
+        text = "".join(character for character in text if character in tokenizer.tokens)
+    if tokenizer.family == "byte_level":  # Elsewhere a space may be added after a special token.
+        text += f"A <unk> word.{tokenizer.tokens[tokenizer.eos_id]}Next"
+    ours, theirs = tokenizer.encode(text), encode(text)
+    if ours != theirs:
+        first = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
+        raise MismatchError(
+            f"{runtime} tokenizes differently, at {tokenizer.decode(ours[first : first + 4])!r}: "
+            f"{theirs[first : first + 4]} in place of {ours[first : first + 4]}. Nothing was exported."
+        )
+
+
+def compare_logits(
+    bundle: Bundle,
+    last_logits: Callable[[Sequence[int]], Tensor],
+    runtime: str,
+    tolerance: float,
+    shortest: int = 1,
+) -> Agreement:
+    reference = TorchRuntime(bundle)
+    ids = bundle.tokenizer.encode(PROBE_TEXT) or [bundle.tokenizer.eos_id]
+    lengths = sorted({min(length, len(ids), bundle.context) for length in _LENGTHS if length >= shortest})
+    errors, divergences = [], []
+    for length in lengths:
+        expected = _last_logits(reference, ids[:length])
+        actual = last_logits(ids[:length])[..., : expected.shape[-1]].float().log_softmax(-1)
+        # The log-probabilities of a few classes may well be alike.
+        least_spread = 1.0 if bundle.model.task == "replaced" or is_annotation(bundle.model.task) else 1e-6
+        # Both rule some choices out, such as a word as its own head, and those must not count in the spread.
+        possible = (expected > IMPOSSIBLE / 2) | (actual > IMPOSSIBLE / 2)
+        errors.append((actual - expected)[possible].std() / expected[possible].std().clamp_min(least_spread))
+        divergences.append((expected.exp() * (expected - actual)).sum(-1).mean())
+    worst = float(torch.stack(errors).max())
+    if not worst <= tolerance:
+        raise MismatchError(
+            f"In {runtime} the logits differ from the original's by {worst:.2%} of their spread, and "
+            f"{tolerance:.2%} is allowed. Nothing was exported. Please report this with the model's config.json."
+        )
+    return Agreement(runtime, lengths, worst, max(0.0, float(torch.stack(divergences).mean())))
+
+
+def compare_runtime(bundle: Bundle, runtime: Runtime, tolerance: float, shortest: int = 1) -> Agreement:
+    compare_tokens(bundle, runtime.codec.encode, runtime.name)
+    return compare_logits(bundle, functools.partial(_last_logits, runtime), runtime.name, tolerance, shortest)
+
+
+def probe_rows(ids: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """For a two-way model: the ids and their first half, so that padding is compared too."""
+    return padded([ids, ids[: (len(ids) + 1) // 2]], 0)
+
+
+def _last_logits(runtime: Runtime, ids: Sequence[int]) -> Tensor:
+    """The last token goes in alone, so that the cache is compared too. An encoder is compared at every position."""
+    if runtime.task == "causal":
+        runtime.reset(len(ids))
+        if len(ids) > 1:
+            runtime.feed(ids[:-1])
+        return runtime.feed(ids[-1:])
+    rows, present = probe_rows(ids)
+    if is_annotation(runtime.task):
+        return _task_log_probs(runtime, asking_everywhere(runtime.task, rows, present))
+    if runtime.task != "seq2seq":
+        return runtime.predictions(asking_everywhere(runtime.task, rows, present))
+    runtime.begin_targets(rows, present)
+    return [runtime.extend_targets(torch.tensor([token, token])) for token in ids[:TARGET_TOKENS]][-1]
+
+
+def _task_log_probs(runtime: Runtime, batch: Batch) -> Tensor:
+    """Parts of speech follow a parser's other choices, each set with half of the probability."""
+    found = runtime.logits(batch)
+    tags = [normalized(found["tag_logits"][batch.targets != IGNORED])] if "tag_logits" in found else []
+    return torch.cat([decisions(found, batch), *tags], 1).log_softmax(1)

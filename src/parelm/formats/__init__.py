@@ -1,0 +1,1 @@
+"""Number formats, and how their codes are packed."""

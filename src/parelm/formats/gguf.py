@@ -1,0 +1,179 @@
+"""GGUF's formats, bit for bit. The K-quants scale small groups by integers under one float for 256 inputs."""
+
+from typing import Annotated
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import AfterValidator
+from torch import Tensor
+
+from parelm.formats.base import Quantized
+from parelm.formats.blocks import BlockFormat, Bytes, Grid, interleave, reciprocal, signed_peak
+
+Codes = NDArray[np.int16]
+
+
+class SmallBlockFormat(BlockFormat):
+    """32 inputs under a float16 step, and perhaps a float16 offset."""
+
+    def __init__(self, name: str, bits: int, has_offset: bool = False) -> None:
+        self.name, self.bits, self.has_offset = name, bits, has_offset
+        self.keeps_zeros = not has_offset
+        self.scale_bytes = 4 if has_offset else 2
+
+    def stored_scales(self, grid: Grid) -> Tensor:
+        return (grid.step if grid.offset is None else torch.stack([grid.step, grid.offset], -1)).half()
+
+    def grid(self, scales: Tensor) -> Grid:
+        return Grid(*scales.float().unbind(-1)) if self.has_offset else Grid(scales.float())
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        fifth_bits = [interleave(codes >> 4, 1, 1)] if self.bits == 5 else []
+        return [scales, *fifth_bits, interleave(codes, 4, 16)]
+
+
+class Q4Format(SmallBlockFormat):
+    def quantize(self, matrix: Tensor) -> Quantized:
+        """As llama.cpp's own quantizer, which takes the codes before it rounds the step."""
+        groups = self.grouped(matrix.float())
+        step = signed_peak(groups) / -8  # The one code that has no opposite.
+        codes = (groups * reciprocal(step)).add_(8.5).trunc_().clamp_(0, 15).sub_(8)
+        return Quantized(self, codes.to(self.code_type).reshape(matrix.shape), step[..., 0].half())
+
+
+class Q8Format(SmallBlockFormat):
+    def quantize(self, matrix: Tensor) -> Quantized:
+        groups = self.grouped(matrix.float())
+        step = groups.abs().amax(-1, keepdim=True) / 127
+        scaled = groups * reciprocal(step)
+        # Halves round away from zero, as in C; torch.round would take the even neighbor.
+        whole = scaled.trunc()
+        codes = whole + (2 * (scaled - whole)).trunc()
+        return Quantized(self, codes.to(self.code_type).reshape(matrix.shape), step[..., 0].half())
+
+    def nearest(self, scaled: Tensor) -> Tensor:
+        return scaled.round_().clamp_(-127, 127)  # The kernels negate codes, and −128 has no opposite.
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        return [scales, (codes - 128).astype(np.int8).view(np.uint8)]
+
+
+def _look_up(values: Tensor, indices: Tensor) -> Tensor:
+    """As `Tensor.take`, which has no kernel on MPS."""
+    return values.to(indices.device).index_select(0, indices.flatten()).view(indices.shape)
+
+
+class NonLinearFormat(SmallBlockFormat):
+    """Sixteen levels that crowd toward the middle, where most weights are. None of them is 0."""
+
+    _LEVELS = torch.tensor([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]).float()
+    # Levels are whole numbers, so the nearest one changes only at multiples of a half.
+    _CODE_BY_HALVES = (torch.arange(-254, 227)[:, None] / 2 + 0.25 - _LEVELS).abs().argmin(1).float() - 8
+
+    def __init__(self) -> None:
+        super().__init__("iq4_nl", 4)
+        self.keeps_zeros = False
+
+    def nearest(self, scaled: Tensor) -> Tensor:
+        halves = scaled.mul_(2).add_(254).nan_to_num_().clamp_(0, len(self._CODE_BY_HALVES) - 1)
+        return _look_up(self._CODE_BY_HALVES, halves.long())
+
+    def level(self, codes: Tensor) -> Tensor:
+        return _look_up(self._LEVELS, codes.long() + 8)
+
+
+def _as_bytes(halves: Tensor) -> Tensor:
+    return halves.contiguous().view(torch.uint8)
+
+
+def _as_halves(stored: Tensor) -> Tensor:
+    return stored.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+
+
+class SignedKFormat(BlockFormat):
+    """Q3_K and Q6_K. Stored scales are, for each block, 16 signed multipliers and then a float16."""
+
+    block, group = 256, 16
+
+    def __init__(self, bits: int) -> None:
+        self.name, self.bits = f"q{bits}_k", bits
+        self._most_multiplier = 32 if bits == 3 else 128
+        self.scale_bytes = 14 if bits == 3 else 18
+
+    def stored_scales(self, grid: Grid) -> Tensor:
+        steps, most = grid.step.unflatten(1, (-1, 16)), self._most_multiplier
+        unit = (signed_peak(steps) / -most).half()
+        multipliers = (steps * reciprocal(unit.float())).round().clamp(-most, most - 1).to(torch.int8)
+        return torch.cat([_as_bytes(multipliers), _as_bytes(unit)], -1)
+
+    def grid(self, scales: Tensor) -> Grid:
+        return Grid((scales[..., :16].view(torch.int8) * _as_halves(scales[..., 16:])).flatten(1))
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        if self.bits == 6:
+            return [interleave(codes, 4, 64), interleave(codes >> 4, 2, 32), scales]
+        multipliers = scales[..., :16].view(np.int8) + 32
+        packed = [interleave(multipliers, 4, 8), interleave(multipliers >> 4, 2, 4)]
+        return [interleave(codes >> 2, 1, 32), interleave(codes, 2, 32), *packed, scales[..., 16:]]
+
+
+class OffsetKFormat(BlockFormat):
+    """Q4_K and Q5_K. Stored scales are, for each block, two float16s, 8 multipliers of steps and 8 of offsets."""
+
+    block, scale_bytes, has_offset, keeps_zeros = 256, 16, True, False
+
+    def __init__(self, bits: int) -> None:
+        self.name, self.bits = f"q{bits}_k", bits
+
+    def _storable_offset(self, offset: Tensor) -> Tensor:
+        return offset.clamp_max(0)
+
+    def stored_scales(self, grid: Grid) -> Tensor:
+        assert grid.offset is not None
+        wanted = torch.stack([grid.step.unflatten(1, (-1, 8)), -grid.offset.unflatten(1, (-1, 8))], 2)
+        units = (wanted.amax(-1) / 63).half()
+        multipliers = (wanted * reciprocal(units.float())[..., None]).round().clamp(0, 63).to(torch.uint8)
+        return torch.cat([_as_bytes(units), multipliers.flatten(2)], -1)
+
+    def grid(self, scales: Tensor) -> Grid:
+        step, depth = (scales[..., 4:].unflatten(-1, (2, 8)) * _as_halves(scales[..., :4])[..., None]).unbind(
+            2
+        )
+        return Grid(step.flatten(1), -depth.flatten(1))
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        # Of each eight 6-bit multipliers the first four have a byte each, and lend its top bits to the last four.
+        multipliers = scales[..., 4:].reshape(*scales.shape[:2], 2, 2, 4)
+        early, late = (multipliers[..., half, :].reshape(*scales.shape[:2], 8) for half in range(2))
+        head = [scales[..., :4], (early | (late >> 4 << 6)).astype(np.uint8), interleave(late, 4, 4)]
+        fifth_bits = [interleave(codes >> 4, 1, 32)] if self.bits == 5 else []
+        return [*head, *fifth_bits, interleave(codes, 4, 32)]
+
+
+Q8_0 = Q8Format("q8_0", 8)
+Q4_0 = Q4Format("q4_0", 4)
+GGUF_FORMATS: dict[str, BlockFormat] = {
+    each.name: each
+    for each in (
+        Q8_0,
+        Q4_0,
+        SmallBlockFormat("q5_0", 5),
+        SmallBlockFormat("q4_1", 4, has_offset=True),
+        SmallBlockFormat("q5_1", 5, has_offset=True),
+        NonLinearFormat(),
+        SignedKFormat(3),
+        SignedKFormat(6),
+        OffsetKFormat(4),
+        OffsetKFormat(5),
+    )
+}
+
+
+def _check_name(name: str) -> str:
+    if name.lower() not in GGUF_FORMATS:
+        raise ValueError(f"unknown format '{name}'. Choose from: {', '.join(sorted(GGUF_FORMATS))}")
+    return name.lower()
+
+
+FormatName = Annotated[str, AfterValidator(_check_name)]

@@ -1,0 +1,1 @@
+"""Using a finished model: text, translations, replies and labels."""

@@ -1,0 +1,111 @@
+"""Continues a prompt, a token at a time, on the runtime's cache."""
+
+import codecs
+import logging
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from parelm.core.config import Config
+from parelm.core.errors import RunError, UserError
+from parelm.data.tokenizers.base import Codec
+from parelm.runtimes.base import Runtime
+
+log = logging.getLogger(__name__)
+
+
+class Sampling(Config):
+    max_tokens: NonNegativeInt = 100
+    temperature: NonNegativeFloat = 0.8  # 0 always takes the likeliest token.
+    top_k: NonNegativeInt = 40  # 0 keeps all.
+    top_p: float = Field(1.0, gt=0, le=1)
+    repetition_penalty: PositiveFloat = 1.0  # Divides the probability of tokens already in the text.
+    seed: NonNegativeInt | None = Field(None, lt=1 << 63)
+    beams: PositiveInt | None = None  # Of an encoder-decoder, which searches in place of sampling.
+    length_penalty: NonNegativeFloat = 1.0
+    echo: bool = False  # Whether a continuation begins with its prompt.
+
+
+def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch.Generator) -> int:
+    if sampling.repetition_penalty != 1:
+        logits = logits.clone()
+        logits[seen] -= torch.tensor(sampling.repetition_penalty).log()
+    # Between two tokens the caches are cold, and numpy's calls are then far cheaper than PyTorch's.
+    values, count = logits.numpy(), min(sampling.top_k or len(logits), len(logits))
+    tokens = _likeliest(values, count) if sampling.temperature else np.array([values.argmax()])
+    if not np.isfinite(values[tokens].max()):
+        raise RunError("The model's predictions are not finite. Check it with `parelm eval`.")
+    if sampling.temperature == 0:
+        return int(tokens[0])
+    weights = np.exp((values[tokens] - values[tokens[0]]).astype(np.float64) / sampling.temperature)
+    if sampling.top_p < 1:
+        weights = weights[weights.cumsum() - weights < sampling.top_p * weights.sum()]
+    waits = torch.empty(len(weights)).exponential_(generator=generator).numpy()
+    return int(tokens[(weights / waits).argmax()])  # The first of some exponential clocks to ring.
+
+
+def _likeliest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """In falling order. The highest of each of `count` runs bound them from below, so few need sorting."""
+    runs = values[: len(values) // count * count].reshape(count, -1)
+    candidates = np.flatnonzero(~(values < runs.max(1).min()))
+    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
+
+
+def seeded_generator(sampling: Sampling) -> torch.Generator:
+    generator = torch.Generator()
+    return generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
+
+
+def check_prompt(runtime: Runtime, ids: list[int]) -> None:
+    if runtime.max_context is not None and len(ids) > runtime.max_context:
+        raise UserError(
+            f"The prompt has {len(ids)} tokens, and the model reads {runtime.max_context}. Shorten it."
+        )
+
+
+def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[int]:
+    codec = runtime.codec
+    ids = ([] if codec.bos_id is None else [codec.bos_id]) + codec.encode(prompt) or [codec.eos_id]
+    check_prompt(runtime, ids)
+    generator = seeded_generator(sampling)
+    room = len(ids) + sampling.max_tokens
+    if not runtime.carries_state:
+        # Past the context that it was trained with a model writes nonsense, so the window slides there.
+        room = min(room, runtime.max_context or runtime.context)
+    ends_at_eos = not codec.token_bytes[codec.eos_id]  # A word model's <eos> is only a line break.
+
+    if len(ids) > room:
+        log.warning("The prompt has %d tokens, and the model reads only its last %d", len(ids), room)
+    runtime.reset(room)
+    unread, held = ids[-room:], 0
+    for _ in range(sampling.max_tokens):
+        if held + len(unread) > room:
+            runtime.reset(room)
+            unread, held = ids[-max(1, room // 2) :], 0
+        token = sample(runtime.feed(unread), sampling, ids, generator)
+        if token == codec.eos_id and ends_at_eos:
+            return
+        yield token
+        ids.append(token)
+        unread, held = [token], held + len(unread)
+
+
+def generate_text(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[str]:
+    owes_space = runtime.codec.spaces_follow_words and bool(prompt[-1:].strip())
+    lead = prompt * sampling.echo + " " * owes_space
+    return spelled(runtime.codec, generate_ids(runtime, prompt, sampling), lead)
+
+
+def spelled(codec: Codec, ids: Iterable[int], lead: str = "") -> Iterator[str]:
+    """In pieces, each as soon as its characters are whole. `lead` is held back until the first is made."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    for token in ids:
+        if text := lead + decoder.decode(codec.token_bytes[token]):
+            lead = ""
+            yield text
+    if text := lead + decoder.decode(b"", final=True):
+        yield text

@@ -1,0 +1,1 @@
+"""Attention layers, and the ways to give them positions."""

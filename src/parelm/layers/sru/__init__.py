@@ -1,0 +1,1 @@
+"""The Simple Recurrent Unit and its kernels."""

@@ -1,0 +1,40 @@
+"""One safetensors file for any compressed module, whose class the user brings."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import nn
+
+from parelm.core.errors import UserError
+from parelm.core.files import StoredFormat, StrPath, atomic
+from parelm.core.tensor_files import save_tensors
+from parelm.models.io.packing import Packed, pack, unpack
+from parelm.models.surgery.structure import describe_structure, rebuild_structure
+
+WEIGHTS_FORMAT = StoredFormat("parelm-weights", 1)
+
+
+def save_weights(model: nn.Module, path: StrPath) -> None:
+    """Write a module's weights packed, with the changes of shape that methods made to it."""
+    structure, packed = describe_structure(model), pack(model)
+    header = WEIGHTS_FORMAT.stamp({"structure": structure, "packed": packed.layout})
+    with atomic(Path(path)) as draft:
+        save_tensors(packed.tensors, draft, {"parelm": json.dumps(header)})
+
+
+def load_weights(model: nn.Module, path: StrPath) -> nn.Module:
+    """Give a newly built module, on the CPU, the shapes and weights that `save_weights` wrote."""
+    try:
+        with safe_open(path, "pt") as file:
+            header = WEIGHTS_FORMAT.check(json.loads((file.metadata() or {}).get("parelm", "{}")), Path(path))
+        with torch.random.fork_rng(devices=[]):
+            rebuild_structure(model, header["structure"])
+        unpack(Packed(load_file(Path(path)), header["packed"]), model)
+    except (AttributeError, KeyError, ValueError, RuntimeError, OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot load {path} into this module: {error!r}. Build the module as it was before compression."
+        ) from None
+    return model

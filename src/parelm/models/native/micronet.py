@@ -1,0 +1,68 @@
+"""MicroNet (Yan et al., 2020): a Transformer-XL variant whose attention is a short sliding window."""
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from parelm.core.config import ProperFraction
+from parelm.layers.activation_quantizer import QuantizationPoint
+from parelm.layers.attention.window import WindowAttention
+from parelm.layers.feed_forward import FeedForward
+from parelm.models.base import MODELS
+from parelm.models.native.adaptive import AdaptiveConfig, AdaptiveModel
+
+
+@MODELS.register
+class MicroNetConfig(AdaptiveConfig):
+    kind: str = "micronet"
+    layers: PositiveInt = 4
+    heads: PositiveInt = 4
+    head_size: PositiveInt = 24
+    ffn_width: PositiveInt | None = None  # Three times the width.
+    window: PositiveInt = 96
+    dropout: ProperFraction = 0.0
+
+    def build(self, vocab_size: int) -> "MicroNet":
+        return MicroNet(self, vocab_size)
+
+
+class MicroNetBlock(nn.Module):
+    def __init__(self, config: MicroNetConfig) -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        self.attention_norm = nn.LayerNorm(config.width)
+        self.attention = WindowAttention(config.width, config.heads, config.head_size, config.window)
+        self.ffn_norm = nn.LayerNorm(config.width)
+        self.ffn = FeedForward(config.width, config.ffn_width or 3 * config.width, config.dropout, True)
+        self.after_attention_norm = QuantizationPoint()
+        self.after_ffn_norm = QuantizationPoint()
+
+    def forward(self, x: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
+        attended, state = self.attention(self.after_attention_norm(self.attention_norm(x)), past)
+        x = x + functional.dropout(attended, self.dropout, self.training)
+        return x + self.ffn(self.after_ffn_norm(self.ffn_norm(x))), state
+
+
+class MicroNet(AdaptiveModel):
+    config: MicroNetConfig
+
+    def __init__(self, config: MicroNetConfig, vocab_size: int) -> None:
+        super().__init__(config, vocab_size)
+        self.blocks = nn.ModuleList(MicroNetBlock(config) for _ in range(config.layers))
+        self.after_blocks = QuantizationPoint()
+
+    def encode(self, x: Tensor, past: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
+        x, states = functional.dropout(x, self.config.dropout, self.training), []
+        for index, block in enumerate(self.blocks):
+            x, state = block(x, past[index] if past else None)
+            states.append(state)
+        return self.after_blocks(x), states
+
+    def position_tables(self) -> list[nn.Parameter]:
+        return [module.distances for module in self.modules() if isinstance(module, WindowAttention)]
+
+    def attention_products(self) -> int:
+        """Multiply-adds a token outside the weight matrices: keys, distances, values and the cache."""
+        config = self.config
+        windows = 3 * config.layers * config.heads * config.head_size * (config.window + 1)
+        return windows + (0 if self.cache is None else int(self.cache.size) * config.width)

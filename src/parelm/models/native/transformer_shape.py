@@ -1,0 +1,121 @@
+"""The options of our one Transformer, whether it is a causal model, an encoder or both."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from parelm.core.config import Fraction, ProperFraction
+from parelm.layers.attention.multi_head import HeadShape
+from parelm.layers.attention.positions import PositionsConfig
+from parelm.models.base import ModelConfig
+
+_USUAL_MAX_LENGTH = 512
+
+
+class TransformerShape(ModelConfig):
+    layers: PositiveInt = 4
+    width: PositiveInt = 128
+    heads: PositiveInt = 4
+    kv_heads: PositiveInt | None = None  # As many as heads.
+    head_size: PositiveInt | None = None  # The width, shared among the heads.
+    bare_head: bool = False  # MEAD's one head: its values are as wide as the model, with no output layer.
+    ffn_width: PositiveInt | None = None
+    block: Literal["attention", "gmlp"] = "attention"
+    toeplitz: bool = False  # Of gMLP's matrix across positions.
+    positions: PositionsConfig = PositionsConfig()
+    rope_base: PositiveFloat = 10_000.0
+    max_length: PositiveInt | None = None  # For learned positions and gMLP. A recipe's longest context.
+    activation: Literal["swiglu", "gelu", "relu"] = "swiglu"
+    norm: Literal["rms", "layer"] = "rms"
+    # x + f(norm(x)); norm(x + f(x)); or MEAD's default, norm(x) + f(norm(x)).
+    norm_placement: Literal["pre", "post", "normed_residual"] = "pre"
+    norm_eps: float = Field(1e-5, gt=0)
+    bias: bool = False
+    head_bias: bool = False
+    tie: bool = True
+    dropout: ProperFraction = 0.0  # Of what each layer adds to the residual.
+    attention_dropout: ProperFraction = 0.0
+    ffn_dropout: ProperFraction = 0.0
+    layer_drop: Fraction = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gmlp_needs_no_positions(cls, values: Any) -> Any:
+        is_gmlp = isinstance(values, Mapping) and values.get("block") == "gmlp"
+        return {"positions": "none", **values} if is_gmlp else values
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        positions = self.positions
+        if positions.kind == "sinusoidal" and self.width % 2:
+            raise ValueError("sinusoidal positions need an even width")
+        if self.block == "gmlp":
+            if positions.kind not in ("none", "sinusoidal", "learned") or self.norm_placement != "pre":
+                raise ValueError(
+                    "a gmlp block has no attention: it takes absolute positions or none, and pre norms"
+                )
+            if self.chosen_ffn_width % 2:
+                raise ValueError("a gmlp block halves its channels, so ffn_width must be even")
+            return self
+        if self.toeplitz:
+            raise ValueError("'toeplitz' is for block: gmlp. Drop it")
+        rotary = positions.kind == "rotary"
+        if self.head_size is None and self.width % ((1 + rotary) * self.heads):
+            raise ValueError(
+                f"width {self.width} must be a multiple of {'twice ' * rotary}the {self.heads} heads"
+            )
+        if rotary and self.chosen_head_size % 2:
+            raise ValueError("rotary positions need an even head_size")
+        if self.heads % (self.kv_heads or self.heads):
+            raise ValueError(f"kv_heads {self.kv_heads} must divide the {self.heads} heads")
+        if self.bare_head and self.heads > 1:
+            raise ValueError("'bare_head' is a form of a single head, so set heads: 1")
+        if isinstance(positions.k, list) and len(positions.k) != self.layers:
+            raise ValueError(
+                f"positions.k lists {len(positions.k)} values, for {self.layers} layers. Give one each"
+            )
+        return self
+
+    @property
+    def chosen_head_size(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
+    def head_shape(self) -> HeadShape:
+        size = self.chosen_head_size
+        value_size = self.width if self.bare_head else size
+        return HeadShape(self.heads, self.kv_heads or self.heads, size, value_size, not self.bare_head)
+
+    @property
+    def chosen_ffn_width(self) -> int:
+        """SwiGLU has three matrices, so it is 8/3 of the width, rounded up to GGUF's block of 32."""
+        gated = self.activation == "swiglu" and self.block == "attention"
+        return self.ffn_width or (-(-self.width // 12) * 32 if gated else 4 * self.width)
+
+    @property
+    def chosen_max_length(self) -> int | None:
+        limited = self.block == "gmlp" or self.positions.kind == "learned"
+        return self.max_length or (_USUAL_MAX_LENGTH if limited else None)
+
+    def for_context(self, context: int) -> Self:
+        if self.max_length is not None or self.chosen_max_length is None:
+            return self
+        return self.model_copy(update={"max_length": context})
+
+    @property
+    def unlike_llama(self) -> str | None:
+        """The first key that departs from Llama's architecture."""
+        keys = (
+            "block",
+            "positions",
+            "activation",
+            "norm",
+            "norm_placement",
+            "bias",
+            "head_bias",
+            "bare_head",
+        )
+        return next(
+            (key for key in keys if getattr(self, key) != TransformerShape.model_fields[key].default), None
+        )

@@ -1,0 +1,201 @@
+"""Distillation from a live teacher (Hinton et al., 2015), with the teacher's weight annealed."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from parelm.core.clock import Clock
+from parelm.core.config import Fraction
+from parelm.core.derivatives import needs_second_order, recomputed
+from parelm.core.errors import UserError
+from parelm.core.trees import map_tensors
+from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, is_annotation
+from parelm.models.base import LanguageModel, LinearHead, Output, chunk_rows
+from parelm.models.blocks import blocks_of, outputs_of
+from parelm.models.task_model import TaskModel, body_of
+from parelm.objectives.base import (
+    OBJECTIVES,
+    PLAIN_OBJECTIVES,
+    Objective,
+    ObjectiveConfig,
+    ObjectiveSetting,
+    Result,
+    Term,
+)
+from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient, scored_rows
+from parelm.objectives.cross_entropy import label_loss
+from parelm.objectives.distillation.hidden_states import hidden_state_loss
+from parelm.objectives.distillation.task import TaughtTask
+from parelm.objectives.electra import ReplacedTokens
+
+Divergence = Literal["forward_kl", "reverse_kl"]
+
+# Stands in for minus infinity, which would give 0·∞ in one direction and an infinite loss in the other.
+_LOWEST_LOG_PROB = -80.0
+
+
+class AnnealedConfig(ObjectiveConfig):
+    """Loss = (1 − w)·labels + w·teacher, where w goes linearly from `weight` to `final_weight`."""
+
+    weight: Fraction = 0.5
+    final_weight: Fraction | None = None
+
+    def weight_at(self, clock: Clock) -> float:
+        final = self.weight if self.final_weight is None else self.final_weight
+        return self.weight + (final - self.weight) * clock.fraction
+
+
+@OBJECTIVES.register
+class DistillConfig(AnnealedConfig):
+    kind: str = "distill"
+    teacher: str
+    temperature: PositiveFloat = 1.0
+    divergence: Divergence = "forward_kl"
+    hidden_weight: NonNegativeFloat = 0.0  # Of a further loss, on the hidden states.
+
+    def models(self) -> list[str]:
+        return [self.teacher]
+
+    def check_models(self, model: LanguageModel, others: Mapping[str, LanguageModel]) -> None:
+        teacher = others[self.teacher]
+        if teacher.task != model.task:
+            raise UserError(
+                f"{self.teacher} is {MODEL_NOUNS[teacher.task]}, and cannot teach {MODEL_NOUNS[model.task]}. "
+                "Choose a teacher of the student's kind."
+            )
+        if (
+            isinstance(model, TaskModel)
+            and isinstance(teacher, TaskModel)
+            and model.config.labels != teacher.config.labels
+        ):
+            raise UserError(f"{self.teacher} has other labels than this run. Train it on this data first.")
+        model, teacher = body_of(model), body_of(teacher)
+        if self.hidden_weight and (
+            model.width != teacher.width or not (blocks_of(model) and blocks_of(teacher))
+        ):
+            raise UserError(
+                f"Hidden states can be compared only between models of blocks of one width, and these are "
+                f"{model.width} and {teacher.width} wide. Set hidden_weight to 0."
+            )
+
+    def build(self, setting: ObjectiveSetting) -> Objective:
+        teacher = setting.load_model(self.teacher).model.to(setting.device)
+        if is_annotation(setting.task):
+            task = OBJECTIVES.parse(PLAIN_OBJECTIVES[setting.task]).build(setting)
+            divergence, weight = (
+                partial(_plain_divergence, config=self),
+                partial(self.weight_at, setting.clock),
+            )
+            return TaughtTask(task, teacher, divergence, weight, self.hidden_weight)
+        taught = Distill(self, teacher, setting.clock)
+        return ReplacedTokens(taught) if setting.task == "replaced" else taught
+
+
+def divergence_with_gradient(
+    logits: Tensor, teacher_log_probs: Tensor, temperature: float, divergence: Divergence
+) -> tuple[Tensor, Tensor]:
+    """T²·KL at temperature T, summed over tokens, and its gradient on `logits`."""
+    if temperature != 1:
+        logits, teacher_log_probs = logits / temperature, (teacher_log_probs / temperature).log_softmax(-1)
+    student, teacher = logits.log_softmax(-1), teacher_log_probs.clamp_min(_LOWEST_LOG_PROB)
+    if divergence == "forward_kl":
+        teacher_probs = teacher.exp()
+        loss = teacher.sub_(student).mul_(teacher_probs).sum()
+        gradient = student.exp_().sub_(teacher_probs)
+    else:
+        student_probs, gap = student.exp(), student.sub_(teacher)
+        per_token = (student_probs * gap).sum(-1, keepdim=True)
+        loss, gradient = per_token.sum(), student_probs.mul_(gap.sub_(per_token))
+    return loss * temperature**2, gradient if temperature == 1 else gradient.mul_(temperature)
+
+
+def _plain_divergence(log_probs: Tensor, teacher_log_probs: Tensor, config: DistillConfig) -> Tensor:
+    ours, theirs = ((each / config.temperature).log_softmax(-1) for each in (log_probs, teacher_log_probs))
+    pair = theirs.clamp_min(_LOWEST_LOG_PROB), ours
+    wanted, given = pair if config.divergence == "forward_kl" else reversed(pair)
+    return (wanted.exp() * (wanted - given)).sum() * config.temperature**2
+
+
+class Distill(Objective):
+    def __init__(self, config: DistillConfig, teacher: LanguageModel, clock: Clock) -> None:
+        self._config = config
+        self._teacher = teacher.eval().requires_grad_(False)
+        self._clock = clock
+        self._weight = config.weight
+        self._teacher_state: Any = None
+
+    def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result:
+        self._weight = self._config.weight_at(self._clock)
+        with torch.no_grad(), outputs_of(self._compared_blocks(self._teacher)) as theirs:
+            carried = self._teacher_state if batch.continues else None
+            taught = self._teacher.read(batch, carried)
+        self._teacher_state = taught.state
+        with outputs_of(self._compared_blocks(model)) as ours:
+            output = model.read(batch, state)
+        teacher_hidden = scored_rows(taught.hidden, batch.targets)
+        if (head := model.linear_head()) is not None and not needs_second_order():
+            mixed, labels, teacher = self._through_linear_head(head, output, teacher_hidden, batch.targets)
+        else:
+            labels = label_loss(model, output, batch.targets)
+            teacher = self._through_any_head(model, scored_rows(output.hidden, batch.targets), teacher_hidden)
+            mixed = (1 - self._weight) * labels + self._weight * teacher
+        logged = {"label_loss": Term(labels, weight=0), "teacher_loss": Term(teacher, weight=0)}
+        terms = {"mixed_loss": Term(mixed), **logged}
+        if self._config.hidden_weight:
+            states = (
+                [scored_rows(each, batch.targets) for each in (*blocks, last.hidden)]
+                for blocks, last in ((ours, output), (theirs, taught))
+            )
+            terms["hidden_loss"] = Term(hidden_state_loss(*states), weight=self._config.hidden_weight)
+        return Result(terms, output)
+
+    def _compared_blocks(self, model: LanguageModel) -> list[nn.Module]:
+        return blocks_of(model) if self._config.hidden_weight else []
+
+    def _divergence(self, logits: Tensor, teacher_hidden: Tensor) -> tuple[Tensor, Tensor]:
+        config = self._config
+        target = self._teacher.log_probs(teacher_hidden)
+        return divergence_with_gradient(logits, target, config.temperature, config.divergence)
+
+    def _through_linear_head(
+        self, head: LinearHead, output: Output, teacher_hidden: Tensor, targets: Tensor
+    ) -> tuple[Tensor, ...]:
+        wanted = targets[targets != IGNORED]
+
+        def chunk_loss(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            teacher, teacher_gradient = self._divergence(logits, teacher_hidden[rows])
+            labels, gradient = cross_entropy_with_gradient(logits, wanted[rows])
+            sums = torch.stack([labels.lerp(teacher, self._weight), labels, teacher])
+            return sums, gradient.lerp_(teacher_gradient, self._weight)
+
+        return chunked_loss(scored_rows(output.hidden, targets), head, chunk_loss, sums=3)
+
+    def _through_any_head(self, model: LanguageModel, hidden: Tensor, teacher_hidden: Tensor) -> Tensor:
+        if needs_second_order():
+            return _plain_divergence(
+                model.log_probs(hidden), self._teacher.log_probs(teacher_hidden), self._config
+            )
+
+        def chunk_loss(student_chunk: Tensor, teacher_chunk: Tensor) -> Tensor:
+            log_probs = model.log_probs(student_chunk)
+            with torch.no_grad():
+                loss, gradient = self._divergence(log_probs, teacher_chunk)
+            # Has the value of `loss` and the gradient `gradient`.
+            return loss + ((log_probs - log_probs.detach()) * gradient).sum()
+
+        size = chunk_rows(model.vocab_size)
+        chunks = zip(hidden.split(size), teacher_hidden.split(size), strict=True)
+        return torch.stack([recomputed(chunk_loss, *pair) for pair in chunks]).sum()
+
+    def metrics(self) -> dict[str, float]:
+        return {"teacher_weight": self._weight}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"teacher_state": self._teacher_state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._teacher_state = map_tensors(lambda each: each.to(self._teacher.device), state["teacher_state"])

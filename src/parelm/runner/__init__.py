@@ -1,0 +1,1 @@
+"""Runs a recipe: its data, preflight, stages, exports and report."""

@@ -1,0 +1,258 @@
+"""A run's tokenizer and stores of ids, made once and kept in its folder."""
+
+import logging
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from parelm.core.errors import UserError, suggest
+from parelm.core.files import atomic
+from parelm.data.batch import MODEL_NOUNS, Annotation, Task, is_annotation, reads_masks
+from parelm.data.labeled.annotation import InputsConfig, has_scheme, scheme_of, with_scheme
+from parelm.data.labeled.classes import fields_in
+from parelm.data.sources.finding import list_files
+from parelm.data.sources.splits import Split, find_splits
+from parelm.data.sources.tasks import Pooled, find_tasks, support_and_query
+from parelm.data.stores.examples import Store, open_store
+from parelm.data.stores.prepared import open_prepared
+from parelm.data.stores.tokens import Writing
+from parelm.data.stores.writing import items_in, labels_in, write_split
+from parelm.data.tokenizers.base import MASK, Tokenizer
+from parelm.data.tokenizers.pairs import PairsConfig, with_pairs
+from parelm.data.tokenizers.training import train_tokenizer
+from parelm.data.tokenizers.trimming import trim_tokenizer
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_bundle, load_task, load_tokenizer
+from parelm.models.surgery.vocabulary import trim_to
+from parelm.recipes.schema import DataConfig, Recipe
+
+log = logging.getLogger(__name__)
+
+_BPE_SAMPLE_CHARACTERS = 200_000_000  # The trainer holds every distinct word, and more text adds little.
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    train: Store
+    held_out: dict[str, Store]  # `valid`, and `test` if there is one.
+    tasks: dict[str, Store]  # Each one's part of `train`.
+    held_out_tasks: dict[str, tuple[Store, Store]]  # What to adapt on, and what to score.
+
+    @classmethod
+    def at(cls, places: dict[str, Path]) -> "Corpus":
+        """From the folders of the tokenizer and of each split."""
+        stores = {name: open_store(path) for name, path in places.items() if name != "tokenizer"}
+        tasks, supports, queries = (
+            {key.removeprefix(role): stores.pop(key) for key in list(stores) if key.startswith(role)}
+            for role in ("tasks/", "supports/", "queries/")
+        )
+        unseen = {name: (support, queries[name]) for name, support in supports.items()}
+        return cls(Tokenizer.load(places["tokenizer"]), stores.pop("train"), stores, tasks, unseen)
+
+
+def splits_of(data: DataConfig, task: Task | None = None) -> dict[str, Split]:
+    if data.path is None:
+        raise UserError("There is no text to train on. Give --data with a file, a folder or a quoted glob.")
+    if open_prepared(data.path) is not None:
+        raise UserError(f"{data.path} holds prepared shards, and this needs the text. Give that as --data.")
+    return find_splits(data.path, data.valid, data.test, data.for_task(task), data.hold_out)
+
+
+def _splits_by_task(data: DataConfig, task: Task | None) -> dict[str, Split]:
+    """The usual splits, each pooled over the tasks, and then the tasks' own."""
+    if data.path is None or open_prepared(data.path) is not None or data.valid or data.test:
+        raise UserError(
+            "With data.tasks, give --data a folder with a file or subfolder for each task, and no more."
+        )
+    reading = data.for_task(task)
+    tasks = find_tasks(data.path, reading, data.hold_out)
+    if isinstance(data.held_out_tasks, str):
+        unseen = find_tasks(data.held_out_tasks, reading, data.hold_out)
+    else:
+        unseen = {name: tasks.pop(name) for name in _names_to_hold_out(list(tasks), data.held_out_tasks)}
+    if len(tasks) < 2:
+        raise UserError(
+            f"{data.path} has fewer than two tasks to train on. Give a folder with a file or subfolder for each."
+        )
+    log.info("Tasks: %s", ", ".join(tasks))
+    pools = {
+        name: [each[name] for each in tasks.values() if name in each] for name in ("train", "valid", "test")
+    }
+    splits: dict[str, Split] = {name: Pooled.of(parts) for name, parts in pools.items() if parts}
+    splits |= {f"tasks/{name}": each["train"] for name, each in tasks.items()}
+    trained_on = {
+        file.resolve() for each in tasks.values() for split in each.values() for file in split.files
+    }
+    for name, each in unseen.items():
+        if name in tasks or not trained_on.isdisjoint(file.resolve() for file in each["train"].files):
+            raise UserError(f"'{name}' is a task to train on and a held-out one. Move it out of --data.")
+        splits |= zip(
+            (f"supports/{name}", f"queries/{name}"), support_and_query(each, data.support), strict=True
+        )
+    return splits
+
+
+def _names_to_hold_out(names: list[str], wanted: int | list[str] | None) -> list[str]:
+    """A count takes them by a hash of their names, and leaves two to train on."""
+    if isinstance(wanted, int):
+        wanted = sorted(
+            sorted(names, key=lambda name: zlib.crc32(name.encode()))[: min(wanted, max(0, len(names) - 2))]
+        )
+    for name in (each for each in wanted or () if each not in names):
+        raise UserError(f"data.held_out_tasks names '{name}', which is no task. {suggest(name, names)}")
+    if wanted:
+        log.info("Held out: %s", ", ".join(wanted))
+    return list(dict.fromkeys(wanted or ()))
+
+
+def _tasks_of(recipe: Recipe) -> set[Task]:
+    """Objectives come first, as they need nothing loaded. What does not fit them is refused later."""
+    tasks: set[Task] = set()
+    for stage in recipe.stages:
+        if stage.head is not None:
+            tasks.add(stage.head.task)
+            continue
+        if len(stage.objective.tasks) == 1:
+            tasks.update(stage.objective.tasks)
+        elif isinstance(stage.model, str) and stage.model not in recipe.stage_names:
+            with suppress(UserError):  # A run that has finished no longer needs that model.
+                tasks.add(load_task(stage.model))
+        if stage.model is not None and not isinstance(stage.model, str):
+            tasks.add(stage.model.task())
+    return tasks
+
+
+class Sources:
+    """What a recipe reads: text that is still to be tokenized, prepared shards, or both."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._tasks, data = recipe, _tasks_of(recipe), recipe.data
+        self.prepared = None if data.path is None else open_prepared(data.path)
+        task = next((each for each in sorted(self._tasks) if each == "seq2seq" or is_annotation(each)), None)
+        if is_annotation(task) and len(self._tasks) > 1:
+            nouns = " and ".join(MODEL_NOUNS[each] for each in sorted(self._tasks))
+            raise UserError(f"The recipe has {nouns}, which read unlike data. Give each a run of its own.")
+        if (
+            self.prepared is not None
+            and is_annotation(task)
+            and not has_scheme(self.prepared.tokenizer, task)
+        ):
+            raise UserError(
+                f"{data.path} was not prepared for {MODEL_NOUNS[task]}. Give `prepare` this --recipe."
+            )
+        if data.tasks:
+            self.splits = _splits_by_task(data, task)
+        elif self.prepared is None:
+            self.splits = splits_of(data, task)
+        else:
+            named = {name: path for name, path in (("valid", data.valid), ("test", data.test)) if path}
+            reading = data.for_task(task)
+            self.splits = {
+                name: Split(tuple(list_files(path, reading)), reading) for name, path in named.items()
+            }
+        self._ready = {} if self.prepared is None else self.prepared.stores
+
+    def fingerprints(self) -> dict[str, str]:
+        ready = {name: store.checksum for name, store in self._ready.items()}
+        return ready | {name: split.fingerprint() for name, split in self.splits.items()}
+
+    def tokenize(self, folder: Path, writing: Writing) -> dict[str, Path]:
+        """Whatever `folder` lacks. Returns the places from which `Corpus.at` opens it."""
+        places = {name: store.folder for name, store in self._ready.items()}
+        places |= {name: folder / name for name in ("tokenizer", *self.splits)}
+        if not places["tokenizer"].is_dir():
+            made = self._tokenizer()
+            with atomic(places["tokenizer"]) as draft:
+                draft.mkdir()
+                made.save(draft)
+        tokenizer = Tokenizer.load(places["tokenizer"])
+        for name, split in self.splits.items():
+            if not places[name].is_dir():
+                own = replace(writing, quiet=name.startswith("tasks/"))  # Those are parts of `train`.
+                write_split(places[name], split, tokenizer, self._recipe.data.context, own, name != "train")
+        sizes = ", ".join(
+            f"{name} {len(open_store(places[name])):,}"
+            for name in self._ready | self.splits
+            if "/" not in name
+        )
+        log.info("Tokens: %s; vocabulary %s", sizes, f"{tokenizer.vocab_size:,}")
+        return places
+
+    def _tokenizer(self) -> Tokenizer:
+        data, masks = self._recipe.data, [MASK] * any(map(reads_masks, self._tasks))
+        if self.prepared is not None:
+            log.info("The tokenizer is that of %s, whatever the recipe says", self.prepared.folder)
+            return self._with_mask(self.prepared.tokenizer, masks)
+        train = self.splits["train"]
+        if not train.reading.is_paired and data.pairs != PairsConfig():
+            raise UserError("data.pairs is for an encoder-decoder's sources and targets. Drop it.")
+        tokenizer = self._pretrained_tokenizer(train)
+        if tokenizer is None:
+            most = _BPE_SAMPLE_CHARACTERS if data.tokenizer.kind in ("auto", "bpe") else None
+            tokenizer = train_tokenizer(
+                data.tokenizer, train.texts(most, data.inputs.words == "tags"), [*masks, *data.pairs.tokens]
+            )
+        tokenizer = self._with_mask(tokenizer, masks) if masks else tokenizer
+        if is_annotation(train.reading.layout):
+            return self._with_scheme(tokenizer, train.reading.layout)
+        if data.inputs != InputsConfig():
+            raise UserError("data.inputs is for a parser or a dialogue model. Drop it.")
+        return with_pairs(tokenizer, data.pairs, data.context) if train.reading.is_paired else tokenizer
+
+    def _with_scheme(self, tokenizer: Tokenizer, layout: Annotation) -> Tokenizer:
+        """Labels come from all that is learned from, and never from what is only scored."""
+        learned = (
+            split for name, split in self.splits.items() if name == "train" or name.startswith("supports/")
+        )
+        labels = labels_in(item for split in learned for item in items_in(split))
+        others = (tokenizer, *map(load_tokenizer, self._recipe.outside_models()))
+        inherited = next((scheme_of(each) for each in others if has_scheme(each, layout)), None)
+        train = self.splits["train"]
+        fields = fields_in(train.files[0], train.reading) if layout == "classes" else None
+        return with_scheme(tokenizer, layout, self._recipe.data.inputs, labels, inherited, fields)
+
+    def _with_mask(self, tokenizer: Tokenizer, masks: list[str]) -> Tokenizer:
+        """A model that is already trained has no row for a new token, but may have gained this one before."""
+        if tokenizer.mask_id is not None:
+            return tokenizer
+        for source in self._recipe.outside_models()[:1]:
+            masks = [MASK] * (load_tokenizer(source).tokens[tokenizer.vocab_size :] == [MASK])
+        return tokenizer.with_tokens(masks)
+
+    def _pretrained_tokenizer(self, train: Split) -> Tokenizer | None:
+        config = self._recipe.data.tokenizer
+        source = config.source or next(iter(self._recipe.outside_models()), None)
+        if config.kind == "model" and source is None:
+            raise UserError(
+                "data.tokenizer.kind is 'model', but no model is named. Give data.tokenizer.source."
+            )
+        if config.kind not in ("auto", "model") or source is None:
+            if config.trim is not None:
+                raise UserError(
+                    "data.tokenizer.trim cuts a model's tokenizer. For a new one, set vocab_size."
+                )
+            return None
+        if config.kind == "model" and config.vocab_size is not None:
+            raise UserError(
+                f"{source} brings its own tokenizer, so drop data.tokenizer.vocab_size, or use trim."
+            )
+        if config.lowercase:
+            raise UserError(f"{source} brings its own tokenizer, so drop data.tokenizer.lowercase.")
+        tokenizer = load_tokenizer(source).with_tokens(config.extra_tokens or ())
+        return tokenizer if config.trim is None else trimmed_to_text(tokenizer, train, config.trim)
+
+
+def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer) -> Bundle:
+    """A folder or hub model, cut down to the run's tokenizer if the recipe trims that."""
+    bundle = load_bundle(source, as_body=any(stage.head and stage.model == source for stage in recipe.stages))
+    return bundle if recipe.data.tokenizer.trim is None else trim_to(bundle, tokenizer)
+
+
+def trimmed_to_text(tokenizer: Tokenizer, train: Split, trim: int | Literal["used"]) -> Tokenizer:
+    reads_tags = has_scheme(tokenizer, "trees") and scheme_of(tokenizer).words == "tags"
+    return trim_tokenizer(
+        tokenizer, train.texts(_BPE_SAMPLE_CHARACTERS, reads_tags), None if trim == "used" else trim
+    )

@@ -1,0 +1,95 @@
+"""The batches of one stage: for training, for calibration, and for methods that search."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from parelm.compression.base import MethodSetting
+from parelm.core.clock import Clock
+from parelm.core.errors import UserError
+from parelm.data.batch import Batch, is_annotation, reads_masks
+from parelm.data.collate import Batcher, in_reading_order
+from parelm.data.sources.tasks import Episodes
+from parelm.data.stores.examples import ExampleStore, Store
+from parelm.data.stores.tokens import TokenStore
+from parelm.data.streams import STREAMS, Examples, Opening, Sampling, SeparateDialogues, Stream
+from parelm.models.base import LanguageModel
+from parelm.models.native.electra import Electra
+from parelm.runner.corpus import Corpus
+from parelm.training.config import TrainingConfig
+
+_CALIBRATION_BATCH_TOKENS = 2048
+_SORTED_BATCH_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Feeder:
+    stage: TrainingConfig
+    model: LanguageModel
+    corpus: Corpus
+    context: int
+
+    def stream(self, seed: int) -> Stream:
+        if (meta := self.stage.meta) is not None:
+            streams = {name: self.task_stream(name, store, seed) for name, store in self.corpus.tasks.items()}
+            return Episodes(streams, meta.tasks_in_step(len(streams)), meta.batches, seed)
+        carries = self.model.carries_state and isinstance(self.corpus.train, TokenStore)
+        # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
+        sampling = self.stage.sampling or ("contiguous" if carries else "windows")
+        return self._stream(self.corpus.train, sampling, self.stage.batch_size, seed)
+
+    def task_stream(self, name: str, store: Store, seed: int, in_episodes: bool = True) -> Stream:
+        try:
+            own_seed = zlib.crc32(f"{seed}/{name}".encode())
+            if (
+                in_episodes
+                and self.stage.meta
+                and isinstance(store, ExampleStore)
+                and store.content == "dialogues"
+            ):
+                batcher = Batcher(self.model.task, store, self.corpus.tokenizer)
+                return SeparateDialogues(
+                    store, batcher, self.stage.batch_size, own_seed, self.stage.meta.batches
+                )
+            return self._stream(store, self.stage.sampling or "windows", self.stage.batch_size, own_seed)
+        except UserError as error:
+            raise UserError(f"Task '{name}': {error}") from None
+
+    def clock(self, stream: Stream, fit_steps: int | None = None) -> Clock:
+        return self.stage.clock(stream.batches_per_epoch, fit_steps, len(self.corpus.tasks))
+
+    def _stream(self, train: Store, sampling: Sampling, rows: int, seed: int) -> Stream:
+        tokenizer, task = self.corpus.tokenizer, self.model.task
+        batcher = Batcher(task, train, tokenizer, self.stage.masking)
+        if (task != "causal" or isinstance(train, ExampleStore)) and (
+            sampling == "contiguous" or self.stage.fresh_starts
+        ):
+            raise UserError(
+                "Contiguous sampling and fresh_starts are for causal models on running text. Drop them."
+            )
+        if isinstance(train, ExampleStore):
+            return Examples(train, batcher, rows, seed, at_random=sampling == "random")
+        length = batcher.window_length(self.context) if reads_masks(task) else self.context
+        stream = STREAMS[sampling](train.ids, length, rows, seed)
+        stream.opening = Opening(tokenizer.start_id, self.stage.fresh_starts)
+        stream.batcher = batcher if reads_masks(task) else None
+        return stream
+
+    def method_setting(self, clock: Clock, seed: int) -> MethodSetting:
+        train, valid, model = self.corpus.train, self.corpus.held_out["valid"], self.model
+        length = self.context if isinstance(train, TokenStore) else max(1, len(train) // train.count)
+
+        def held_out() -> Iterator[Batch]:
+            assert isinstance(valid, TokenStore)
+            return (batch.to(model.device) for batch in in_reading_order(valid.ids, self.context))
+
+        def drawn(tokens: int) -> Iterator[Batch]:
+            # A task's examples go in batches of like length, or else the padding would outweigh them.
+            sorts = is_annotation(model.task)
+            rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if sorts else _CALIBRATION_BATCH_TOKENS) // length)
+            stream = self._stream(train, "windows" if sorts else "random", rows, seed)
+            batches = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))
+            return map(model.replaced, batches) if isinstance(model, Electra) else batches
+
+        return MethodSetting(clock, held_out if isinstance(valid, TokenStore) else None, drawn)

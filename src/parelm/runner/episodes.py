@@ -1,0 +1,92 @@
+"""Replies to dialogues, each after adapting afresh to its own support, or retrieved from that."""
+
+import functools
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from parelm.core.errors import UserError
+from parelm.data.batch import MODEL_NOUNS
+from parelm.data.collate import Batcher
+from parelm.data.labeled.annotation import Dialogue
+from parelm.data.labeled.dialogues import Episode, read_episodes
+from parelm.data.readers.options import Reading
+from parelm.data.sources.finding import list_files
+from parelm.data.sources.splits import Split
+from parelm.data.stores.writing import items_in, write_items
+from parelm.data.streams import Examples
+from parelm.evaluation.dialogue_scores import ReplyScores, score_replies
+from parelm.inference.predict import Prediction
+from parelm.inference.reply import Retriever, reply_to
+from parelm.models.io.folder import Bundle
+from parelm.objectives.dialogue import Replying
+from parelm.runner.held_out_tasks import Adaptation
+from parelm.training.meta.update import Adapter, Weights
+from parelm.training.precision import Precision
+
+
+def find_episodes(data: str, specification: Path | None) -> list[Episode]:
+    """With no specification, each dialogue's next turn, and no support."""
+    reading = Reading(layout="dialogues")
+    dialogues: list[Dialogue] = list(items_in(Split(tuple(list_files(data, reading)), reading)))
+    if specification is None:
+        found = [Episode(each, len(each.turns), []) for each in dialogues]
+    else:
+        by_id: dict[str, Dialogue] = {}
+        for each in dialogues:
+            if by_id.setdefault(each.id, each) is not each:
+                raise UserError(f"{each.place} and {by_id[each.id].place} have one id. Give each its own.")
+        found = list(read_episodes(specification, by_id))
+    if not found:
+        raise UserError(f"{specification or data} is empty. Check the path.")
+    return found
+
+
+def _replies(bundle: Bundle, episodes: Sequence[Episode], adaptation: Adaptation | None) -> Iterator[str]:
+    """With no `adaptation`, by retrieval."""
+    if adaptation is not None and bundle.model.task != "dialogues":
+        raise UserError(
+            f"This is {MODEL_NOUNS[bundle.model.task]}, which cannot reply. Give a dialogue model, or --retrieval."
+        )
+    for target, turn, support in episodes:
+        if turn == len(target.turns):
+            target = target._replace(
+                turns=[*target.turns, ""], speakers=[*target.speakers, 1 - target.speakers[-1]]
+            )
+        if adaptation is None:
+            yield Retriever(bundle, support).reply_to(target, turn)
+            continue
+        model = bundle.model
+        adapter = Adapter(
+            adaptation.inner, model, Replying(adaptation.reply), Precision("fp32", model.device)
+        )
+        weights = _adapted(bundle, adapter, support, adaptation) if support else {}
+        yield adapter.using(weights, functools.partial(reply_to, bundle, target, turn))
+
+
+def _adapted(bundle: Bundle, adapter: Adapter, support: list[Dialogue], adaptation: Adaptation) -> Weights:
+    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+        store = write_items(
+            Path(scratch) / "support", support, bundle.tokenizer, bundle.context, support[0].place
+        )
+        batcher = Batcher("dialogues", store, bundle.tokenizer)
+        stream = Examples(store, batcher, adaptation.batch_size, seed=0, at_random=False)
+        return adapter.adapted(next(stream) for _ in range(adaptation.steps))
+
+
+def predict_replies(
+    bundle: Bundle, episodes: Sequence[Episode], adaptation: Adaptation | None
+) -> Iterator[Prediction]:
+    for episode, reply in zip(episodes, _replies(bundle, episodes, adaptation), strict=True):
+        values = {"dlg_id": episode.target.id, "predict_turn": episode.turn, "response": reply}
+        yield Prediction(json.dumps(values, ensure_ascii=False) + "\n", [values])
+
+
+def score_episodes(bundle: Bundle, episodes: Sequence[Episode], adaptation: Adaptation | None) -> ReplyScores:
+    for target, turn, _ in episodes:
+        if turn == len(target.turns):
+            raise UserError(
+                f"{target.place} has no turn {turn} to compare a reply with. Use `parelm predict`."
+            )
+    return score_replies([each[:2] for each in episodes], list(_replies(bundle, episodes, adaptation)))

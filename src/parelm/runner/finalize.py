@@ -1,0 +1,103 @@
+"""What follows a run's last stage: its model folder, its exports and its report."""
+
+import shutil
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parelm.core.errors import RunError
+from parelm.core.files import atomic, read_json, write_text
+from parelm.data.sources.python_reference import write_python_reference
+from parelm.data.sources.splits import Split, find_scoring_split
+from parelm.data.stores.tokens import Writing, write_store
+from parelm.exporters.registry import NAMES_IN_RUN, export_bundle
+from parelm.exporters.verify import MismatchError
+from parelm.models.io.folder import read_folder
+from parelm.models.io.loading import load_task
+from parelm.recipes.schema import Recipe
+from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
+from parelm.report.page import render_page
+from parelm.runner.corpus import Corpus
+from parelm.runner.run_folder import FACTS_FILE, RunFolder
+
+
+def finish_run(
+    recipe: Recipe, corpus: Corpus, folder: RunFolder, device: torch.device, max_tokens: int | None
+) -> None:
+    if not folder.model.is_dir():
+        with atomic(folder.model) as draft:
+            shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
+    exports = _export(recipe, folder)
+    _check_budget(recipe, folder, exports)
+    originals, stages = _subjects(recipe, folder)
+    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+        stores, is_causal = dict(corpus.held_out), load_task(folder.model) == "causal"
+        # Its score is in bits per byte, which only a causal model has.
+        other_name, other = _other_text(recipe, Path(scratch)) if is_causal else (None, None)
+        if other is not None:
+            stores["other"] = write_store(
+                Path(scratch) / "tokens", other, corpus.tokenizer, Writing(enough_tokens=OTHER_TOKENS)
+            )
+        measurer = Measurer(stores, corpus.tokenizer, max_tokens, device, Path(scratch), recipe.report.beams)
+        report = measurer.report(originals, stages, exports, recipe.report.speed)
+    report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
+    write_text(
+        folder.path / "report.html",
+        render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl"),
+    )
+    REPORT_FORMAT.write(folder.report, report)  # Last, because it marks the run as finished.
+
+
+def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
+    try:
+        return [
+            asdict(
+                export_bundle(read_folder(folder.model), kind, folder.path / NAMES_IN_RUN[kind], replace=True)
+            )
+            for kind in dict.fromkeys(recipe.export)
+        ]
+    except MismatchError as error:
+        remedy = folder.command("'export=[]'")
+        raise RunError(f"{error} The model is saved. For its report, run: {remedy}") from error
+
+
+def _check_budget(recipe: Recipe, folder: RunFolder, exports: list[dict[str, Any]]) -> None:
+    for export in exports:
+        if recipe.budget and export["format"] != "hf" and export["bytes"] > recipe.budget.size:
+            remedy = folder.command(f"budget.size={export['bytes']}")
+            raise RunError(
+                f"{export['path']} has {export['bytes']:,} bytes, and budget.size is {recipe.budget.size:,}. "
+                f"Lower gptq.size in a new run, or accept the file with: {remedy}"
+            )
+
+
+def _subjects(recipe: Recipe, folder: RunFolder) -> tuple[list[Subject], list[Subject]]:
+    originals: dict[str, Subject] = {}
+    stages = []
+    for index, stage in enumerate(recipe.stages):
+        sources = [
+            each for each in (recipe.start_of(index), *stage.objective.models()) if isinstance(each, str)
+        ]
+        if stage.head is not None:  # A body has no head to be scored with.
+            sources = [
+                each for each in sources if each in recipe.stage_names or load_task(each) == stage.head.task
+            ]
+        path, context = folder.stage(stage.name), recipe.context_of(stage)
+        for source in sources:
+            if source not in recipe.stage_names:
+                originals.setdefault(source, Subject(source, source, context))
+        parent = stage.compare_with or next(iter(sources), None)
+        stages.append(Subject(stage.name, path, context, parent, read_json(path / FACTS_FILE)))
+    return list(originals.values()), stages
+
+
+def _other_text(recipe: Recipe, scratch: Path) -> tuple[str | None, Split | None]:
+    """A model that came already trained has something to forget, so it is scored on other text by default."""
+    if recipe.report.other_text is not None:
+        return Path(recipe.report.other_text).name, find_scoring_split(recipe.report.other_text)
+    if recipe.outside_models():
+        return "Python's language reference", Split((write_python_reference(scratch),))
+    return None, None

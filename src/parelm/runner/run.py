@@ -1,0 +1,133 @@
+"""Runs a recipe from wherever its folder has got to: stages, exports, report."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parelm.core.devices import choose_device
+from parelm.core.errors import UserError
+from parelm.core.group import ALONE, Group
+from parelm.data.stores.tokens import Writing
+from parelm.evaluation.perplexity import token_limit
+from parelm.recipes.loading import load_recipe
+from parelm.recipes.schema import Recipe
+from parelm.report.measuring import AUTO_BUDGET, REPORT_FORMAT
+from parelm.runner.corpus import Corpus, Sources
+from parelm.runner.finalize import finish_run
+from parelm.runner.preflight import rehearse
+from parelm.runner.run_folder import RunFolder
+from parelm.runner.stage import StageRunner
+from parelm.training.callbacks import Callback
+from parelm.training.distributed.launching import backend_for, device_for, launched_group, local_group
+from parelm.training.precision import choose_precision
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its folder, and the contents of its report.json."""
+
+    folder: Path
+    report: dict[str, Any]
+    in_first_process: bool = True  # Under torchrun every process gets the run, and one should act on it.
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the first process tells the others, once the data is tokenized and the recipe is rehearsed."""
+
+    recipe: dict[str, Any]
+    out: Path
+    places: dict[str, Path]
+    report_tokens: int | None
+    stages: list[int]  # Those that are still to be trained.
+
+
+def run_recipe(recipe: Recipe, out: Path, callbacks: Sequence[Callback] = ()) -> Run:
+    with launched_group(recipe.device, recipe.parallel) as group:
+        folders = sorted(set(group.gather(str(out.absolute()))))
+        if len(folders) == 1:
+            return run_in_group(recipe, out, group, callbacks)
+        if len(folders) < group.size:
+            raise UserError(
+                f"--out is {folders[0]} on one machine and {folders[1]} on another. Give all one path."
+            )
+    log.warning("The processes were given different --out folders, so each makes a run of its own")
+    return run_in_group(recipe, out, ALONE, callbacks)
+
+
+def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Callback]) -> Run:
+    """The first process holds the folder, prepares the data and makes the report. All of them train."""
+    processes = recipe.parallel.processes if group.size == 1 else group.size
+    last_rank = processes - 1 if group.size == 1 else group.local_rank
+    device_for(recipe.device, recipe.parallel, processes, last_rank)
+    device = device_for(recipe.device, recipe.parallel, processes, group.local_rank)
+    choose_precision(recipe.precision, device)
+    if processes > group.size and '"__main__:' in recipe.model_dump_json():
+        raise UserError("Further processes cannot import a part from your script. Move it into a module.")
+    folder = RunFolder(out)
+    with ExitStack() as held:
+        job = group.led(lambda: _begin(recipe, folder, processes, held))
+        if job is None:
+            log.info("The run in %s has already finished", out)
+        else:
+            if group.size == processes or not job.stages:
+                train_stages(job, group, recipe, callbacks)
+            else:
+                with local_group(
+                    processes, backend_for(device, recipe.parallel), "parelm.runner.worker"
+                ) as local:
+                    train_stages(job, local, recipe, callbacks)
+            group.led(lambda: finish_run(recipe, Corpus.at(job.places), folder, device, job.report_tokens))
+        return Run(out, group.led(lambda: REPORT_FORMAT.read(folder.report)), group.leads)
+
+
+def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -> Job | None:
+    sources = Sources(recipe)
+    inputs = sources.fingerprints()
+    held.enter_context(folder.claimed())
+    if folder.begun:
+        folder.check_recipe(recipe)
+        folder.check_inputs(inputs, of="text")
+        if folder.has_finished(recipe):
+            return None
+    places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers))
+    rehearsal = rehearse(recipe, Corpus.at(places), choose_device(recipe.device), processes)
+    if folder.begun:
+        folder.check_inputs(rehearsal.fingerprints, of="model")
+    folder.begin(recipe, inputs, rehearsal.fingerprints)
+    report_tokens = token_limit(recipe.report.max_tokens, rehearsal.most_parameters, AUTO_BUDGET)
+    stages = [index for index, name in enumerate(recipe.stage_names) if not folder.stage(name).is_dir()]
+    return Job(recipe.model_dump(mode="json"), folder.path.absolute(), places, report_tokens, stages)
+
+
+def train_stages(
+    job: Job | None, group: Group, recipe: Recipe | None = None, callbacks: Sequence[Callback] = ()
+) -> None:
+    """Any process but the first takes the job and the recipe from it."""
+    shared = group.led(lambda: job)
+    assert shared is not None
+    runners: list[StageRunner] = []
+
+    def get_ready() -> None:
+        if not shared.out.is_dir():
+            raise UserError(f"This machine has no {shared.out}. Put --out on a file system that all share.")
+        chosen = recipe if recipe is not None and group.leads else load_recipe(shared.recipe)
+        device = device_for(chosen.device, chosen.parallel, group.size, group.local_rank)
+        if device.type == "cuda" and group.size > 1:
+            torch.cuda.set_device(device)
+        corpus, folder = Corpus.at(shared.places), RunFolder(shared.out)
+        runners.append(StageRunner(chosen, corpus, folder, device, shared.report_tokens, group, callbacks))
+
+    group.everywhere(get_ready)
+    for index in shared.stages:
+        runners[0].run(index)

@@ -1,0 +1,220 @@
+"""Builds one stage's parts, in order: model, methods, optimizers, restored state. Then trains and saves it."""
+
+import json
+import logging
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from parelm.compression.base import Phase
+from parelm.compression.stack import MethodStack
+from parelm.core.clock import Clock
+from parelm.core.files import atomic
+from parelm.core.group import Group
+from parelm.data.stores.tokens import TokenStore
+from parelm.evaluation.task_scores import Scorer
+from parelm.models.base import LanguageModel
+from parelm.models.io.folder import Bundle, write_folder
+from parelm.models.io.loading import load_bundle
+from parelm.models.native.priming import can_prime, prime
+from parelm.models.task_model import with_head
+from parelm.models.weights import count_parameters
+from parelm.objectives.base import Objective, ObjectiveSetting
+from parelm.recipes.schema import Recipe, StageConfig
+from parelm.runner.corpus import Corpus, load_outside_model
+from parelm.runner.dataloaders import Feeder
+from parelm.runner.held_out_tasks import Adaptation, score_held_out_tasks
+from parelm.runner.run_folder import FACTS_FILE, RunFolder
+from parelm.runtimes.pytorch import TorchRuntime
+from parelm.training.activation_checkpointing import recomputing
+from parelm.training.callbacks import Callback, callback_at
+from parelm.training.checkpoints import Checkpoints
+from parelm.training.compiling import compiling, repays_compiling
+from parelm.training.distributed.base import Parallel
+from parelm.training.distributed.strategies import share_stage
+from parelm.training.fit import fit
+from parelm.training.loop import Trainer
+from parelm.training.meta.update import Adapter
+from parelm.training.metrics import MetricsLog
+from parelm.training.precision import Precision
+from parelm.training.validation import Validator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StageRunner:
+    recipe: Recipe
+    corpus: Corpus
+    folder: RunFolder
+    device: torch.device
+    report_tokens: int | None
+    group: Group
+    callbacks: Sequence[Callback] = ()
+
+    def run(self, index: int) -> None:
+        recipe, stage, tokenizer = self.recipe, self.recipe.stages[index], self.corpus.tokenizer
+        context, continues = recipe.context_of(stage), isinstance(recipe.start_of(index), str)
+        # By name, so that adding a stage leaves the others as they were.
+        seed = zlib.crc32(f"{recipe.seed}/{stage.name}".encode())
+        torch.manual_seed(seed)
+        if self.device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats(self.device)
+        facts = {}
+        recovers = continues and stage.steps != 0 and any(each.phase > Phase.UPDATE for each in stage.methods)
+        at_once = all(method.acts_at_once for method in stage.methods)
+        if recovers and not at_once:
+            facts["before_recovery"] = self._score(self._compressed_at_once(index), context)
+
+        begun = self._begin(index)
+        model = begun.model
+        parallel = share_stage(recipe.parallel, stage, model, self.group, self.device)
+        feeder = Feeder(stage, model, self.corpus, context)
+        stream = feeder.stream(seed)
+        clock = feeder.clock(stream, recipe.fit_steps)
+        clock.step = stage.steps_done(clock)
+        stream.read_ahead(self.device, recipe.data.workers)
+        stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
+        methods = MethodStack(model, stage.methods, feeder.method_setting(clock, recipe.seed))
+        if recovers and at_once:
+            facts["before_recovery"] = self._score(parallel, context)
+        objective = self.group.leader_first(lambda: self._objective(stage, model, clock))
+        precision = Precision(recipe.precision, self.device)
+        trainer = Trainer(
+            stage,
+            model,
+            objective,
+            methods,
+            stream,
+            clock,
+            precision,
+            continues or stage.fine_tunes,
+            parallel,
+            list(self.corpus.tasks),
+        )
+        if not self.group.leads:  # All build the same model, but dropout should differ between their rows.
+            torch.manual_seed(seed + self.group.rank)
+        size = count_parameters(model)
+        shared = f", in {self.group.size} processes with {recipe.parallel.kind}" * (self.group.size > 1)
+        log.info(
+            "%s: %s parameters, on %s in %s%s", stage.name, f"{size:,}", self.device, precision.name, shared
+        )
+
+        with closing(stream), ExitStack() as speeding:
+            if self._compiles(stage, model, clock, context):
+                speeding.enter_context(compiling(model, self.device))
+            if recipe.activation_checkpointing:
+                speeding.enter_context(recomputing(model))
+            outcome = fit(
+                stage.name,
+                trainer,
+                Validator(
+                    stage.validation,
+                    trainer,
+                    Bundle(model, tokenizer, context),
+                    self.corpus.held_out["valid"],
+                    trained_tokens=clock.total / clock.steps_per_epoch * len(self.corpus.train),
+                ),
+                Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1, self.group),
+                MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
+                [*map(callback_at, recipe.callbacks), *self.callbacks],
+            )
+        if (adaptation := self._adaptation(index)) is not None:
+            facts["adaptation"] = adaptation.model_dump()
+        if (meta := stage.meta) is not None and self.corpus.held_out_tasks:
+            adapter = Adapter(meta.inner, model, objective, precision)
+            facts["held_out_tasks"] = self.group.led(
+                lambda: score_held_out_tasks(feeder, adapter, self.report_tokens, seed)
+            )
+        # Rounding a model, or shrinking it in short windows, does not change how much it reads.
+        keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
+        bundle = Bundle(parallel.finished(), tokenizer, begun.context if keeps_context else context)
+        self.group.led(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
+
+    def _compiles(self, stage: StageConfig, model: LanguageModel, clock: Clock, context: int) -> bool:
+        """`auto` keeps to plain passes over windows of one shape, which are compiled once."""
+        if self.recipe.compile != "auto":
+            return self.recipe.compile and not clock.finished
+        reshapes = any(method.reshapes_at_end for method in stage.methods)
+        steady = isinstance(self.corpus.train, TokenStore) and not (
+            stage.meta or reshapes or model.carries_state
+        )
+        return steady and repays_compiling(
+            model, self.device, clock, stage.batch_size * stage.accumulation * context
+        )
+
+    def _adaptation(self, index: int) -> Adaptation | None:
+        """A stage that does not meta-learn passes on what its model came with."""
+        stage, start = self.recipe.stages[index], self.recipe.start_of(index)
+        if stage.meta is not None:
+            return Adaptation.taught_by(stage)
+        if not isinstance(start, str):
+            return None
+        return Adaptation.of(self.folder.stage(start) if start in self.recipe.stage_names else start)
+
+    def _begin(self, index: int) -> Bundle:
+        stage, start = self.recipe.stages[index], self.recipe.start_of(index)
+        tokenizer, context = self.corpus.tokenizer, self.recipe.context_of(stage)
+        begun = (
+            self._open(start)
+            if isinstance(start, str)
+            else Bundle(start.build(tokenizer.vocab_size), tokenizer, context)
+        )
+        if stage.init is not None:
+            stage.init.apply(begun.model, None if stage.init.file else self._open(stage.init.source).model)
+        elif (
+            stage.prime
+            and not isinstance(start, str)
+            and isinstance(self.corpus.train, TokenStore)
+            and can_prime(begun.model)
+        ):
+            prime(begun.model, self.corpus.train.ids, context, self.group)
+        return Bundle(with_head(begun.model, stage.head, tokenizer), tokenizer, begun.context)
+
+    def _open(self, source: str) -> Bundle:
+        """Always from disk, so that a resumed run sees exactly what an unbroken one does."""
+        if source in self.recipe.stage_names:
+            return load_bundle(self.folder.stage(source))
+        return load_outside_model(self.recipe, source, self.corpus.tokenizer)
+
+    def _objective(self, stage: StageConfig, model: LanguageModel, clock: Clock) -> Objective:
+        corpus, context = self.corpus, self.recipe.context_of(stage)
+        return stage.objective.build(
+            ObjectiveSetting(
+                clock,
+                self.device,
+                corpus.tokenizer,
+                corpus.train,
+                context,
+                self._open,
+                self.folder.data,
+                model.task,
+            )
+        )
+
+    def _compressed_at_once(self, index: int) -> Parallel:
+        """With the goal of each schedule reached in one step, and no training."""
+        stage, model = self.recipe.stages[index], self._begin(index).model
+        if self.recipe.parallel.kind != "fsdp" or self.group.size == 1:  # Else it may not fit the device.
+            model.to(self.device)
+        feeder = Feeder(stage, model, self.corpus, self.recipe.context_of(stage))
+        MethodStack(model, stage.methods, feeder.method_setting(Clock(total=0), self.recipe.seed)).finalize()
+        return Parallel(model, self.group)
+
+    def _score(self, parallel: Parallel, context: int) -> dict[str, Any]:
+        valid, tokenizer = self.corpus.held_out["valid"], self.corpus.tokenizer
+        runtime = TorchRuntime(Bundle(parallel.model.eval(), tokenizer, context))
+        return asdict(
+            parallel.evaluated(
+                lambda group: Scorer(valid, tokenizer, context, self.report_tokens, group=group)(runtime)
+            )
+        )
+
+    def _save(self, stage: StageConfig, bundle: Bundle, facts: dict[str, Any]) -> None:
+        with atomic(self.folder.stage(stage.name)) as draft:
+            write_folder(bundle, draft)
+            (draft / FACTS_FILE).write_text(json.dumps(facts, indent=2))

@@ -1,0 +1,1 @@
+"""A finished model in PyTorch, llama.cpp or ONNX Runtime, behind one interface."""

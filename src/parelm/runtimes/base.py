@@ -1,0 +1,63 @@
+"""A finished model in some runtime. Scoring, generation and timing are written once, against this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parelm.data.batch import Batch, Task
+from parelm.data.tokenizers.base import Codec
+from parelm.models.heads import Logits
+
+BATCH_TOKENS = 4096  # Scored or labeled at once.
+
+
+class Runtime(ABC):
+    name: str
+    codec: Codec
+    context: int  # The one that it was trained with.
+    max_context: int | None
+    carries_state = False
+    task: Task = "causal"
+
+    @abstractmethod
+    def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        """[rows, length] twice, to the nats of each target and the state after the inputs."""
+
+    def window_logits(self, ids: Sequence[int]) -> Tensor:
+        """[length, vocabulary], after each of up to 256 tokens that are read from a fresh start.
+
+        Models that carry state keep to this form, a token at a time, so that all runtimes see the same memory.
+        """
+        self.reset(len(ids))
+        return torch.stack([self.feed([token]) for token in ids])
+
+    @abstractmethod
+    def reset(self, room: int) -> None:
+        """Forget what was fed, and prepare for up to `room` tokens."""
+
+    @abstractmethod
+    def feed(self, ids: Sequence[int]) -> Tensor:
+        """Append to the sequence, and give the logits of the next token."""
+
+    def predictions(self, batch: Batch) -> Tensor:
+        """For tasks but the causal: log-probabilities [scored positions, tokens or classes]."""
+        raise NotImplementedError
+
+    def logits(self, batch: Batch) -> Logits:
+        """Of a classifier, tagger or parser: what its head gives."""
+        raise NotImplementedError
+
+    def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
+        """Of an encoder-decoder: start an empty target for each row."""
+        raise NotImplementedError
+
+    def extend_targets(self, tokens: Tensor) -> Tensor:
+        """Append one token to each row, and give the log-probabilities of the next."""
+        raise NotImplementedError
+
+    def keep_targets(self, rows: Tensor) -> None:
+        """Go on with those rows, some perhaps twice."""
+        raise NotImplementedError

@@ -1,0 +1,153 @@
+"""GGUF files in llama.cpp, through the C interface of llama-cpp-python."""
+
+import ctypes
+import importlib.util
+import logging
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parelm.core.errors import RunError, UserError
+from parelm.data.tokenizers.base import Codec
+from parelm.runtimes.base import Runtime
+
+_BATCH = 256  # Tokens a call, and so the most rows of logits that are ever held.
+_LONGEST_DEFAULT_CONTEXT = 1024
+_LONGEST_TOKEN_BYTES = 1024
+CONTEXT_KEY = "parelm.training_context"
+INSTALL_HINT = "Install it with: pip install llama-cpp-python"
+
+
+def llama_cpp_installed() -> bool:
+    return importlib.util.find_spec("llama_cpp") is not None
+
+
+class LlamaCodec(Codec):
+    """It owns the model, which holds the vocabulary, so that it can outlive its runtime."""
+
+    def __init__(self, library: Any, model: Any) -> None:
+        weakref.finalize(self, library.llama_model_free, model).atexit = False
+        self._library = library
+        self._vocab = library.llama_model_get_vocab(model)
+        self.eos_id = library.llama_vocab_eos(self._vocab)
+        adds_bos = library.llama_vocab_get_add_bos(self._vocab)
+        self.bos_id = library.llama_vocab_bos(self._vocab) if adds_bos else None
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        buffer = ctypes.create_string_buffer(_LONGEST_TOKEN_BYTES)
+        spellings = []
+        for token in range(self._library.llama_vocab_n_tokens(self._vocab)):
+            length = self._library.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, False)
+            spellings.append(buffer.raw[: max(0, length)])
+        return spellings
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._encode(text.encode()) for text in texts]
+
+    def _encode(self, text: bytes) -> list[int]:
+        ids = (self._library.llama_token * (3 * len(text) + 8))()
+        count = self._library.llama_tokenize(self._vocab, text, len(text), ids, len(ids), False, True)
+        return ids[:count]
+
+
+class LlamaRuntime(Runtime):
+    name = "llama.cpp"
+
+    def __init__(self, path: Path) -> None:
+        self._model = self._session = None
+        if not llama_cpp_installed():
+            raise UserError(f"Running a GGUF file needs llama-cpp-python. {INSTALL_HINT}")
+        import llama_cpp
+
+        self._library = library = llama_cpp
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+        library.llama_backend_init()
+        settings = library.llama_model_default_params()
+        settings.n_gpu_layers = 0
+        self._model = library.llama_model_load_from_file(bytes(path), settings)
+        if not self._model:
+            raise UserError(f"llama.cpp cannot load {path}. Check that it is a whole GGUF language model.")
+        self.codec = LlamaCodec(library, self._model)
+        self._vocab_size = library.llama_vocab_n_tokens(library.llama_model_get_vocab(self._model))
+        trained = library.llama_model_n_ctx_train(self._model)
+        ours = ctypes.create_string_buffer(32)
+        library.llama_model_meta_val_str(self._model, CONTEXT_KEY.encode(), ours, len(ours))
+        self.context = int(ours.value or min(trained, _LONGEST_DEFAULT_CONTEXT))
+        has_position_table = library.llama_model_rope_type(self._model) == library.LLAMA_ROPE_TYPE_NONE
+        self.max_context = trained if has_position_table else None
+        self._batch = library.llama_batch_init(_BATCH, 0, 1)
+        self._room = self._position = 0
+
+    def reset(self, room: int) -> None:
+        library = self._library
+        if room > self._room:
+            self._close_session()
+            settings = library.llama_context_default_params()
+            settings.n_ctx = max(room, _BATCH)
+            settings.n_batch = settings.n_ubatch = _BATCH
+            settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+            # On a CPU its fused attention is slower, and sums in float16.
+            settings.flash_attn_type = library.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            self._session = library.llama_init_from_model(self._model, settings)
+            if not self._session:
+                raise RunError(f"llama.cpp could not make room for {room} tokens.")
+            self._room = settings.n_ctx
+        library.llama_memory_clear(library.llama_get_memory(self._session), False)
+        self._position = 0
+
+    def feed(self, ids: Sequence[int]) -> Tensor:
+        for start in range(0, len(ids), _BATCH):
+            logits = self._decode(ids[start : start + _BATCH], every_position=False)
+        return logits[0].clone()
+
+    def window_logits(self, ids: Sequence[int]) -> Tensor:
+        self.reset(len(ids))
+        return self._decode(ids, every_position=True).clone()
+
+    def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        losses = torch.empty(inputs.shape)
+        for row, ids in enumerate(inputs.tolist()):
+            self.reset(len(ids))
+            for start in range(0, len(ids), _BATCH):
+                part = slice(start, start + _BATCH)
+                logits = self._decode(ids[part], every_position=True)
+                losses[row, part] = torch.nn.functional.cross_entropy(
+                    logits, targets[row, part], reduction="none"
+                )
+        return losses, None
+
+    def _decode(self, ids: Sequence[int], every_position: bool) -> Tensor:
+        """A view of llama.cpp's own logits, valid until the next call."""
+        batch = self._batch
+        batch.n_tokens = len(ids)
+        for index, token in enumerate(ids):
+            batch.token[index] = token
+            batch.pos[index] = self._position + index
+            batch.n_seq_id[index] = 1
+            batch.seq_id[index][0] = 0
+            batch.logits[index] = every_position or index == len(ids) - 1
+        if status := self._library.llama_decode(self._session, batch):
+            raise RunError(f"llama.cpp failed to decode, with status {status}.")
+        self._position += len(ids)
+        count = (len(ids) if every_position else 1) * self._vocab_size
+        address = ctypes.addressof(self._library.llama_get_logits(self._session).contents)
+        logits = np.frombuffer((ctypes.c_float * count).from_address(address), np.float32)
+        return torch.from_numpy(logits.reshape(-1, self._vocab_size))
+
+    def _close_session(self) -> None:
+        if self._session:
+            self._library.llama_free(self._session)
+            self._session = None
+
+    def __del__(self) -> None:
+        # At exit the library's functions may be gone already, and the memory is about to be.
+        if self._model and getattr(self._library, "llama_batch_free", None):
+            self._close_session()
+            self._library.llama_batch_free(self._batch)

@@ -1,0 +1,40 @@
+"""Chooses the runtime for what a user calls a model."""
+
+from pathlib import Path
+
+from parelm.core.devices import choose_device
+from parelm.core.errors import UserError
+from parelm.core.files import StrPath
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_bundle
+from parelm.runtimes.base import Runtime
+from parelm.runtimes.llamacpp import LlamaRuntime
+from parelm.runtimes.onnx import OnnxRuntime
+from parelm.runtimes.pytorch import TorchRuntime
+
+ModelSource = StrPath | Bundle
+
+
+def exported_file(source: ModelSource) -> Path | None:
+    if isinstance(source, Bundle) or Path(source).suffix.lower() not in (".gguf", ".onnx"):
+        return None
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise UserError(f"No file at {path}. Check the path.")
+    return path
+
+
+def open_bundle(source: ModelSource) -> Bundle:
+    return source if isinstance(source, Bundle) else load_bundle(source)
+
+
+def open_runtime(source: ModelSource, device: str = "auto") -> Runtime:
+    """A bundle stays on the device where its owner put it."""
+    if (path := exported_file(source)) is not None:
+        return LlamaRuntime(path) if path.suffix.lower() == ".gguf" else OnnxRuntime(path)
+    if not isinstance(source, Bundle):
+        chosen = choose_device(device)
+        source = load_bundle(source)
+        source.model.to(chosen)
+    source.model.eval()
+    return TorchRuntime(source)

@@ -1,0 +1,70 @@
+"""A model in PyTorch, on whichever device it is."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parelm.data.batch import Batch
+from parelm.models.heads import Logits
+from parelm.models.io.folder import Bundle
+from parelm.models.task_model import TaskModel
+from parelm.runtimes.base import Runtime
+
+
+class TorchRuntime(Runtime):
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle, self.model = bundle, bundle.model
+        self.codec = bundle.tokenizer
+        self.context = bundle.context
+        self.max_context = bundle.model.max_context
+        self.carries_state = bundle.model.carries_state
+        self.task = bundle.model.task
+        self._device = bundle.model.device
+        self._state: Any = None
+        self.name = "PyTorch" if self._device.type == "cpu" else f"PyTorch on {self._device}"
+
+    @torch.no_grad()
+    def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        output = self.model(inputs.to(self._device), state, remember=self.carries_state)
+        return -self.model.target_log_probs(output, targets.to(self._device)).cpu(), output.state
+
+    @torch.no_grad()
+    def window_logits(self, ids: Sequence[int]) -> Tensor:
+        if self.carries_state:
+            return super().window_logits(ids)
+        return self.model.log_probs(self.model(torch.tensor([ids], device=self._device)).hidden[0]).cpu()
+
+    def reset(self, room: int) -> None:
+        self._state = None
+
+    @torch.inference_mode()
+    def feed(self, ids: Sequence[int]) -> Tensor:
+        output = self.model(torch.tensor([ids], device=self._device), self._state, remember=True)
+        self._state = output.state
+        return self.model.next_log_probs(output)[0].cpu()
+
+    @torch.no_grad()
+    def predictions(self, batch: Batch) -> Tensor:
+        batch = batch.to(self._device)
+        return self.model.predictions(self.model.read(batch), batch).cpu()
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Logits:
+        assert isinstance(self.model, TaskModel)
+        return {name: each.cpu() for name, each in self.model.logits(batch.to(self._device)).items()}
+
+    @torch.no_grad()
+    def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
+        present = None if present is None else present.to(self._device)
+        self._state = self.model.encode_source(source.to(self._device), present)
+
+    @torch.no_grad()
+    def extend_targets(self, tokens: Tensor) -> Tensor:
+        output = self.model(tokens[:, None].to(self._device), self._state, remember=True)
+        self._state = output.state
+        return self.model.next_log_probs(output).cpu()
+
+    def keep_targets(self, rows: Tensor) -> None:
+        self._state = self.model.select_rows(self._state, rows.to(self._device))

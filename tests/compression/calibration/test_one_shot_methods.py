@@ -1,0 +1,188 @@
+"""GPTQ, SparseGPT and Wanda."""
+
+import pytest
+import torch
+
+import parelm
+from parelm.compression.base import MethodSetting
+from parelm.compression.calibration.base import CalibratedConfig
+from parelm.compression.calibration.error_feedback import compensate, inverse_factor
+from parelm.compression.quantization.gptq import round_with_compensation
+from parelm.core.clock import Clock
+from parelm.core.errors import RunError, UserError
+from parelm.formats.gguf import GGUF_FORMATS, Q4_0
+from parelm.models.record import record_of
+from parelm.models.weights import weights_of
+
+from support import examples, tiny, training
+
+
+def correlated_inputs(count=2000, width=256):
+    return torch.randn(count, 24) @ torch.randn(24, width) * torch.rand(width) + 0.1 * torch.randn(
+        count, width
+    )
+
+
+def test_each_input_is_settled_from_the_least_squares_optimum_given_those_before():
+    inputs, matrix = correlated_inputs(width=140).double(), torch.randn(3, 140)
+    moments = inputs.T @ inputs / 2000 + 0.1 * torch.eye(140)
+    columns = matrix.T.clone()
+    compensate(columns, inverse_factor(moments, 0.0, "test"), lambda index, columns: columns[index].round())
+    change = (columns.round() - matrix.T).double()
+    for index in (1, 50, 128, 139):
+        optimum = -torch.linalg.solve(moments[index:, index:], moments[index:, :index] @ change[:index])[0]
+        assert torch.allclose(columns[index], matrix.T[index] + optimum.float(), atol=1e-3)
+
+
+@pytest.mark.parametrize("number_format", GGUF_FORMATS.values(), ids=list(GGUF_FORMATS))
+def test_compensation_lowers_the_error_on_fresh_inputs_and_stays_on_the_grid(number_format):
+    (seen, fresh), matrix = correlated_inputs().chunk(2), torch.randn(40, 256)
+    values, scales = round_with_compensation(matrix, seen.T @ seen / 1000, number_format, 0.01)
+    assert (fresh @ (values - matrix).T).norm() < 0.4 * (
+        fresh @ (number_format.round(matrix) - matrix).T
+    ).norm()
+    assert torch.equal(number_format.encode(values, scales).values(), values)
+
+
+@pytest.mark.parametrize("fault", ["dead channels", "one repeated line", "nothing but zeros"])
+def test_poor_statistics_still_give_finite_weights_and_are_reported(fault, caplog):
+    """Pitfall 11."""
+    inputs, matrix = correlated_inputs(width=64), torch.randn(8, 64)
+    inputs = (
+        inputs[:1].expand(99, 64)
+        if fault == "one repeated line"
+        else inputs * (torch.arange(64) > (9 if fault == "dead channels" else 99))
+    )
+    values, _ = round_with_compensation(matrix, inputs.T @ inputs, Q4_0, 0.0, name="blocks.3.up")
+    assert (values - matrix).norm() < 0.3 * matrix.norm()
+    assert "blocks.3.up: its inputs are too alike, so damping was raised" in caplog.text
+
+
+def test_inputs_that_are_not_finite_name_the_layer():
+    """Pitfall 11."""
+    model = tiny.model()
+    model.blocks[1].ffn_norm.weight.data[0] = torch.inf
+    with pytest.raises(RunError, match=r"blocks\.1\.ffn\.gate\.weight are not finite"):
+        training.compress(model, {"kind": "gptq", "embeddings": False}, steps=0)
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "qwen2", *tiny.STATEFUL])
+def test_each_block_is_calibrated_on_what_the_changed_blocks_before_it_give(family):
+    model, batches = tiny.model(family), [tiny.batch(seed=seed) for seed in range(2)]
+    matrices = [
+        weight
+        for weight in weights_of(model).values()
+        if weight.parameter.ndim > 1 and not weight.in_vocabulary
+    ]
+    found = {}
+    for weight, moments in CalibratedConfig().statistics(
+        model, matrices, MethodSetting(Clock(0), None, lambda _: iter(batches))
+    ):
+        found[weight.name] = moments
+        if ".0." in weight.name:
+            weight.parameter.data.mul_(0.5)
+    seen = []
+    last = matrices[-1].name
+    model.get_submodule(last.removesuffix(".weight")).register_forward_pre_hook(
+        lambda _, x: seen.append(x[0].flatten(0, 1))
+    )
+    for batch in batches:
+        model(batch.inputs)
+    inputs = torch.cat(seen)
+    assert torch.allclose(found[last], inputs.T @ inputs / len(inputs), atol=1e-5)
+
+
+def divergence(model, original, batch):
+    ours, theirs = (each.log_probs(each(batch.inputs).hidden) for each in (model, original))
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+
+
+@pytest.mark.parametrize(
+    ("calibrated", "plain"),
+    [
+        ({"kind": "gptq", "bits": 4}, {"kind": "qat", "bits": 4}),
+        ({"kind": "calibrated_pruning", "sparsity": 0.6}, {"kind": "gradual_magnitude", "sparsity": 0.6}),
+        ({"kind": "calibrated_pruning", "pattern": "2:4"}, {"kind": "gradual_magnitude", "pattern": "2:4"}),
+    ],
+    ids=["gptq", "sparsegpt", "sparsegpt-2:4"],
+)
+@pytest.mark.parametrize(("prime", "share"), [(False, 0.6), (True, 0.9)])
+def test_calibration_stays_nearer_the_original_on_other_text(calibrated, plain, prime, share, text, tmp_path):
+    trained, tmp_path = (
+        parelm.train(tiny.recipe(steps=60, prime=prime), data=text, out=tmp_path / "a"),
+        tmp_path / "b",
+    )
+    stages = [
+        {"name": name, "model": str(trained.folder), "steps": 0, "methods": [method]}
+        for name, method in (("a", calibrated), ("b", plain))
+    ]
+    parelm.train(tiny.recipe() | {"stages": stages}, data=text, out=tmp_path)
+    original, first, second = (
+        parelm.load(source) for source in (trained, tmp_path / "stages/a", tmp_path / "stages/b")
+    )
+    ids = torch.tensor(original.tokenizer.encode(tiny.story(seed=7))[:1600]).view(-1, 16)
+    batch = parelm.Batch(ids, ids)
+    assert divergence(first.model, original.model, batch) < share * divergence(
+        second.model, original.model, batch
+    )
+
+
+def test_wanda_ranks_weight_times_input_within_each_output():
+    model = tiny.model()
+    model.blocks[0].attention_norm.weight.data[:8] *= 1e-4
+    before = model.blocks[0].attention.query.weight.clone()
+    training.compress(model, {"kind": "calibrated_pruning", "algorithm": "wanda", "sparsity": 0.25}, steps=0)
+    assert torch.equal(model.blocks[0].attention.query.weight, before * (torch.arange(32) >= 8))
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2"])
+@pytest.mark.parametrize(
+    "pruning", [{"sparsity": 0.7}, {"pattern": "1:4"}, {"pattern": "1:4", "algorithm": "wanda"}]
+)
+def test_zeros_outlast_gptq_training_and_reloading(family, pruning, tmp_path):
+    """Pitfalls 7, 12 and 13."""
+    bundle = tiny.bundle(family)
+    training.compress(bundle.model, {"kind": "calibrated_pruning", **pruning}, {"kind": "gptq", "bits": 4})
+    loaded = parelm.load(bundle.save(tmp_path / "model")).model
+    assert tiny.same_tensors(loaded.state_dict(), bundle.model.state_dict())
+    assert len(record_of(loaded).masks) == (14 if family == "own" else 8)
+    for name, mask in record_of(loaded).masks.items():
+        weight = weights_of(loaded)[name]
+        assert not weight.parameter[~mask].any()
+        if "pattern" in pruning:
+            assert (weight.oriented(mask).reshape(-1, 4).sum(1) == 1).all()
+        else:
+            assert int((~mask).sum()) == int(0.7 * mask.numel())
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        (
+            [{"methods": [{"kind": "gptq", "format": "q4_k"}]}],
+            "has 32 inputs, and q4_k stores them in blocks of 256",
+        ),
+        (
+            [{"methods": [examples.PRUNE]}, {"methods": [{"kind": "gptq", "format": "iq4_nl"}]}],
+            "has no exact 0",
+        ),
+    ],
+    ids=["pitfall-10", "pitfall-13"],
+)
+def test_a_format_that_cannot_hold_a_tensor_is_refused_before_any_work(stages, message, text, tmp_path):
+    with pytest.raises(UserError, match=message):
+        parelm.train(tiny.recipe(*(stage | {"steps": 5} for stage in stages)), data=text, out=tmp_path)
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.llama
+def test_llama_cpp_runs_every_format(tmp_path):
+    bundle = tiny.bundle(width=256, ffn_width=256, heads=4)
+    matrices = [name for name, each in bundle.model.named_parameters() if each.ndim > 1]
+    for parameter in bundle.model.blocks.parameters():
+        parameter.data *= 0.3
+    training.compress(
+        bundle.model, {"kind": "gptq", "per_tensor": dict(zip(matrices, GGUF_FORMATS, strict=False))}, steps=0
+    )
+    assert {each.format.name for each in record_of(bundle.model).quantized.values()} == GGUF_FORMATS.keys()
+    assert parelm.export(bundle.save(tmp_path / "model"), tmp_path / "a.gguf").agreement.logit_error < 0.02

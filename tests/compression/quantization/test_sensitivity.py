@@ -1,0 +1,144 @@
+"""Refitting to the original, and choosing formats by what they would cost."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import parelm
+from parelm.compression.calibration.regression import regress
+from parelm.compression.quantization.allocation import Option, allocate
+from parelm.compression.quantization.sensitivity import survey
+from parelm.core.errors import UserError
+from parelm.formats.gguf import Q4_0, Q8_0
+from parelm.models.record import record_of
+from parelm.models.weights import weights_of
+
+from support import examples, tiny, training
+
+
+@torch.no_grad()
+def divergence(model, original, ids):
+    ours, theirs = (each.log_probs(each(ids).hidden) for each in (model, original))
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+
+
+def test_regression_finds_a_true_relation_among_inputs_of_any_size():
+    sizes = 10 ** torch.linspace(-3, 3, 40)
+    x, wanted = torch.randn(400, 40) * sizes, torch.randn(8, 40) / sizes
+    found, moments = regress(zip(x.chunk(2), (x @ wanted.T).chunk(2), strict=True))
+    assert torch.allclose(found * sizes, wanted * sizes, atol=0.02)
+    assert torch.allclose(moments / sizes / sizes[:, None], (x / sizes).T @ (x / sizes) / 400, atol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [80, 400])
+def test_regression_does_not_fit_noise_as_least_squares_does(tokens):
+    x, y = torch.randn(tokens, 100), torch.randn(tokens, 64)
+    assert regress([(x, y)])[0].norm() < 0.15 * (torch.linalg.pinv(x) @ y).norm()
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
+@pytest.mark.parametrize(
+    "method",
+    [{"kind": "gptq", "bits": 4}, {"kind": "structured", "layers": 0.5}],
+    ids=lambda method: method["kind"],
+)
+def test_refitting_stays_nearer_the_original_on_fresh_tokens(family, method):
+    original, distances = tiny.model(family), []
+    fresh = torch.randint(1, 4, (8, 100)).cumsum(1) % original.vocab_size
+    for refit in (True, False):
+        changed = training.compress(copy.deepcopy(original), method | {"refit": refit}, steps=0)
+        distances.append(divergence(changed, original, fresh))
+    assert distances[0] < 0.9 * distances[1]
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "llama"])
+def test_the_predicted_damage_of_each_matrix_is_near_the_real_one(family):
+    """Under heavy damping nothing is made up for, so that plain rounding can stand for the real thing."""
+    model, batch = tiny.model(family), tiny.batch(rows=24, length=32)
+    weights = [
+        each for each in weights_of(model).values() if each.parameter.ndim > 1 and not each.is_position_table
+    ]
+    found, ratios = survey(model, weights, [batch]), []
+    for weight in weights:
+        sensitivity = found[weight.name]
+        energy = (
+            torch.ones(weight.matrix.shape[1]) if sensitivity.moments is None else sensitivity.moments.diag()
+        )
+        sensitivity.moments = None if sensitivity.moments is None else energy.diag()
+        rounded = copy.deepcopy(model)
+        values = Q4_0.encode(weight.matrix, Q4_0.search_scales(weight.matrix, energy)).values()
+        rounded.get_parameter(weight.name).data.copy_(weight.shaped(values))
+        ratios.append(sensitivity.damages([Q4_0], 0.0)[Q4_0] / divergence(rounded, model, batch.inputs))
+    assert 0.8 < torch.tensor(ratios).median() < 1.25
+    assert all(0.2 < ratio < 2 for ratio in ratios)  # Errors that attention sums over tokens are underrated.
+
+
+@pytest.mark.parametrize("quiet", [0, 1])
+def test_no_bits_go_to_a_block_that_hardly_matters(quiet):
+    model = tiny.model()
+    for layer in (model.blocks[quiet].attention.out, model.blocks[quiet].ffn.down):
+        layer.weight.data *= 0.01
+    matrices = {name: each for name, each in model.named_parameters() if each.ndim > 1}
+    wanted = {name: Q4_0 if name.startswith(f"blocks.{quiet}") else Q8_0 for name in matrices}
+    size = sum(wanted[name].byte_cost(*each.shape) for name, each in matrices.items())
+    training.compress(model, {"kind": "gptq", "size": size, "choices": ["q4_0", "q8_0"]}, steps=0)
+    assert {name: each.format for name, each in record_of(model).quantized.items()} == wanted
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_layers_that_read_one_input_can_share_a_format(together):
+    method = {"kind": "gptq", "size": "15kB", "choices": ["q4_0", "q8_0"], "together": together}
+    quantized = record_of(training.compress(tiny.model(), method, steps=0)).quantized
+    kinds = [
+        {quantized[f"blocks.{block}.{name}.weight"].format for name in group}
+        for block in (0, 1)
+        for group in (("attention.query", "attention.key", "attention.value"), ("ffn.gate", "ffn.up"))
+    ]
+    assert all(len(each) == 1 for each in kinds) == together
+    assert set.union(*kinds) == {Q4_0, Q8_0}
+
+
+def test_a_size_keeps_pruned_zeros_and_fixed_formats(tmp_path):
+    """Pitfalls 7, 10 and 13. No format fits the FFN's 40 channels."""
+    bundle = tiny.bundle(ffn_width=40)
+    method = {"kind": "gptq", "size": "16kB", "per_tensor": {"embedding": "q5_1"}}
+    training.compress(bundle.model, examples.PRUNE, method)
+    loaded = parelm.load(bundle.save(tmp_path / "model")).model
+    record = record_of(loaded)
+    assert loaded.head.weight is loaded.embedding.weight
+    assert record.quantized["embedding.weight"].format.name == "q5_1"
+    assert record.masks.keys() - record.quantized.keys() == {f"blocks.{at}.ffn.down.weight" for at in (0, 1)}
+    assert not any(loaded.get_parameter(name)[~mask].any() for name, mask in record.masks.items())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"size": 100}, "take at least"), ({"size": "1MB", "bits": 4}, "chooses the formats")],
+)
+def test_a_size_that_cannot_be_used_is_refused_before_training(settings, message, text, tmp_path):
+    with pytest.raises(UserError, match=message):
+        parelm.train(
+            tiny.recipe({"steps": 0, "methods": [{"kind": "gptq", **settings}]}), data=text, out=tmp_path
+        )
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.1, 100)), min_size=1, max_size=5), st.floats(0, 1))
+def test_allocation_fits_and_is_near_the_best_of_all_combinations(tensors, spare):
+    options = {
+        str(index): {bits: Option(size * bits, weight / 4**bits) for bits in (4, 5, 6, 8)}
+        for index, (size, weight) in enumerate(tensors)
+    }
+    budget = int((4 + 4 * spare) * sum(size for size, _ in tensors))
+
+    def total(chosen):
+        return Option(*map(sum, zip(*chosen, strict=True)))
+
+    every = map(total, itertools.product(*(each.values() for each in options.values())))
+    found = total(options[name][bits] for name, bits in allocate(options, budget).items())
+    assert found.bytes <= budget
+    assert found.damage <= 1.5 * min(each.damage for each in every if each.bytes <= budget)

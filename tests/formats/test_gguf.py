@@ -1,0 +1,137 @@
+import re
+from importlib.resources import files
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from parelm.formats.base import Quantized
+from parelm.formats.bit_packing import pack_bits, unpack_bits
+from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
+
+both = pytest.mark.parametrize("number_format", [Q4_0, Q8_0], ids=lambda each: each.name)
+
+
+@both
+@given(seed=st.integers(0, 999), scale=st.sampled_from([1e-3, 1.0, 50.0]))
+def test_blocks_equal_ggufs_own(number_format, seed, scale):
+    matrix = torch.randn(6, 96, generator=torch.Generator().manual_seed(seed)) * scale
+    matrix[1, :40] = 0
+    kind = gguf.GGMLQuantizationType[number_format.name.upper()]
+    quantized = number_format.quantize(matrix)
+    ours = number_format.gguf_bytes(quantized)
+    assert np.array_equal(ours, gguf.quantize(matrix.numpy(), kind))
+    assert np.array_equal(quantized.values().numpy(), gguf.dequantize(ours, kind))
+    assert ours.size == number_format.byte_cost(6, 96)
+
+
+def test_q8_rounds_halves_away_from_zero():
+    block = torch.zeros(1, 32)
+    block[0, :4] = torch.tensor([127, 0.5, -2.5, 1.49])
+    assert Q8_0.quantize(block).codes[0, :4].tolist() == [127, 1, -3, 1]
+
+
+@both
+def test_rounding_twice_changes_nothing_and_zero_stays_zero(number_format):
+    matrix = torch.randn(300, 128) * (torch.rand(300, 128) > 0.3)
+    once = number_format.round(matrix)
+    assert torch.equal(number_format.round(once), once)
+    assert not once[matrix == 0].any()
+
+
+@given(st.integers(1, 16), st.integers(0, 200))
+def test_packing_equals_a_big_integer(bits, count):
+    values = torch.randint(1 << bits, (count,), generator=torch.Generator().manual_seed(count))
+    packed = pack_bits(values, bits)
+    number = sum(value << (bits * index) for index, value in enumerate(values.tolist()))
+    assert bytes(packed.tolist()) == number.to_bytes((count * bits + 7) // 8, "little")
+    assert unpack_bits(packed, bits, count).tolist() == values.tolist()
+
+
+def test_packing_spans_chunks():
+    values = torch.randint(512, ((1 << 20) + 13,), dtype=torch.int32)
+    assert torch.equal(unpack_bits(pack_bits(values, 9), 9, len(values)), values)
+
+
+every = pytest.mark.parametrize("number_format", GGUF_FORMATS.values(), ids=list(GGUF_FORMATS))
+
+
+def uneven_matrix():
+    matrix = torch.randn(7, 512) * torch.rand(7, 512) * 0.1
+    matrix[1, :300], matrix[2], matrix[3, 40] = 0, matrix[2].abs() + 0.5, 3
+    return matrix
+
+
+@every
+@pytest.mark.parametrize("searched", [False, True])
+def test_every_format_decodes_in_ggufs_library_to_our_values(number_format, searched):
+    matrix = uneven_matrix()
+    scales = number_format.search_scales(matrix, torch.rand(512) + 0.1)
+    quantized = number_format.encode(matrix, scales) if searched else number_format.quantize(matrix)
+    stored = number_format.gguf_bytes(quantized)
+    decoded = gguf.dequantize(stored, gguf.GGMLQuantizationType[number_format.name.upper()])
+    assert np.array_equal(decoded, quantized.values().numpy())
+    assert stored.size == number_format.byte_cost(7, 512)
+    assert (quantized.values() - matrix).norm() < 1.5 * matrix.norm() / 2**number_format.bits
+    assert torch.equal(
+        number_format.encode(quantized.values(), quantized.scales).values(), quantized.values()
+    )
+    assert not number_format.keeps_zeros or not quantized.values()[matrix == 0].any()
+
+
+@every
+def test_encoding_takes_the_nearest_point_of_the_grid(number_format):
+    matrix = torch.randn(2, 256)
+    scales = number_format.quantize(matrix).scales
+    lowest = number_format.lowest_code(scales)
+    codes = range(max(lowest, -127), lowest + 2**number_format.bits)
+    points = torch.stack(
+        [Quantized(number_format, torch.full((2, 256), code), scales).values() for code in codes]
+    )
+    error = (number_format.encode(matrix, scales).values() - matrix).abs()
+    assert torch.allclose(error, (points - matrix).abs().amin(0), atol=1e-6)
+
+
+@every
+def test_searched_scales_beat_plain_ones_where_it_matters(number_format):
+    matrix, importance = torch.randn(64, 256), torch.rand(256) ** 4 + 0.01
+    searched = number_format.encode(matrix, number_format.search_scales(matrix, importance)).values()
+    better, plain = (
+        ((values - matrix).square() * importance).sum() for values in (searched, number_format.round(matrix))
+    )
+    assert better < 0.9 * plain
+
+
+@pytest.fixture(scope="module")
+def operators_without_mps():
+    """By PyTorch's own list of kernels."""
+    listing = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
+    entries = {
+        entry["func"].partition("(")[0]: entry for entry in yaml.load(listing.read_text(), yaml.CSafeLoader)
+    }
+
+    def backends(entry):
+        delegate = entries.get(entry.get("structured_delegate"), {})
+        return " ".join(entry.get("dispatch", {}) | delegate.get("dispatch", {})) or "Composite"
+
+    return {name for name, entry in entries.items() if not re.search(r"\bMPS|Composite", backends(entry))}
+
+
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+def test_quantizing_uses_only_operators_that_have_a_kernel_on_mps(name, operators_without_mps):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, arguments=(), keywords=None):
+            used.add(operator.name().removeprefix("aten::"))
+            return operator(*arguments, **keywords or {})
+
+    used, number_format, matrix = set(), GGUF_FORMATS[name], torch.randn(2, 256)
+    with Recorder():
+        number_format.encode(matrix, number_format.search_scales(matrix, torch.ones(256))).values()
+    assert "take" in operators_without_mps
+    assert "amax" in used
+    assert used & operators_without_mps == set()

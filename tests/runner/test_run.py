@@ -1,0 +1,192 @@
+import shutil
+
+import pytest
+from filelock import FileLock
+
+import parelm
+from parelm.core.errors import UserError
+from parelm.models.io.folder import Bundle
+
+from support import examples, killing, tiny
+
+QAT = {"name": "quantize", "steps": 3, "methods": [{"kind": "qat", "bits": 4}]}
+PRUNE = {"name": "prune", "steps": 20, "methods": [examples.PRUNE], "optimizer": {"lr": 3e-3}}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_report_describes_the_files_on_disk(text, tmp_path):
+    """Pitfalls 2 and 12."""
+    (tmp_path / "valid.txt").write_text(tiny.story(40, seed=1), "utf-8")
+    (tmp_path / "test.txt").write_text(tiny.story(30, seed=2), "utf-8")
+    recipe = tiny.recipe(PRUNE, QAT, steps=60) | {"report": {"speed": True}, "export": ["hf"]}
+    run = parelm.train(
+        recipe, data=text, valid=tmp_path / "valid.txt", test=tmp_path / "test.txt", out=tmp_path / "run"
+    )
+    base, pruned, quantized = run.report["stages"]
+    for row in (base, pruned, quantized):
+        folder = run.folder / "stages" / row["name"]
+        assert row["bytes"] == (folder / "model.safetensors").stat().st_size
+        for split in ("valid", "test"):
+            assert row[split]["loss"] == pytest.approx(
+                parelm.evaluate(folder, tmp_path / f"{split}.txt").loss
+            )
+        for rate in (row["speed"]["prompt"], row["speed"]["decode"]):
+            assert 0 < rate["low"] < rate["median"] < rate["high"]
+    assert base["bytes"] > pruned["bytes"] > quantized["bytes"]
+    assert base["sparsity"] == 0 < pruned["sparsity"] == quantized["sparsity"]
+    assert {"size", "prompt", "decode"} < quantized["gain"].keys()
+
+    at_once = parelm.load(run.folder / "stages/base")
+    parelm.attach(at_once.model, PRUNE["methods"], steps=0).finalize()
+    assert pruned["before_recovery"]["loss"] == pytest.approx(
+        parelm.evaluate(at_once, tmp_path / "valid.txt").loss
+    )
+    assert pruned["before_recovery"]["loss"] > pruned["valid"]["loss"]
+    assert (run.folder / "hf/model.safetensors").is_file()
+
+
+def test_a_finished_run_is_reported_again_and_left_alone(trained, text, tmp_path):
+    before = contents(trained.folder)
+    moved = shutil.copy(text, tmp_path / "moved.txt")
+    assert parelm.train(tiny.recipe(steps=60), data=moved, out=trained.folder, save_every=5) == trained
+    assert parelm.train(trained.folder / "recipe.yaml", out=trained.folder) == trained
+    assert contents(trained.folder) == before
+
+
+def test_a_changed_recipe_or_text_is_refused(trained, text, tmp_path):
+    before = contents(trained.folder)
+    with pytest.raises(UserError, match=r"stages\.0\.steps was 60 and is now 61"):
+        parelm.train(tiny.recipe(steps=61), data=text, out=trained.folder)
+    (tmp_path / "edited.txt").write_bytes(text.read_bytes().replace(b"cat", b"cot", 1))
+    with pytest.raises(UserError, match="text 'train' has changed"):
+        parelm.train(tiny.recipe(steps=60), data=tmp_path / "edited.txt", out=trained.folder)
+    assert contents(trained.folder) == before
+
+
+def test_a_changed_starting_model_is_refused(text, tmp_path):
+    bundle = tiny.bundle()
+    recipe = tiny.recipe(model=str(bundle.save(tmp_path / "start")), steps=50)
+    assert not killing.train_until(45, recipe, text, tmp_path / "run")
+    shutil.rmtree(tmp_path / "start")
+    tiny.scramble(bundle.model, seed=9)
+    bundle.save(tmp_path / "start")
+    with pytest.raises(UserError, match="start' has changed"):
+        parelm.train(recipe, data=text, out=tmp_path / "run")
+
+
+def test_a_folder_in_use_or_of_other_files_is_refused(text, tmp_path):
+    (tmp_path / "busy").mkdir()
+    with FileLock(tmp_path / "busy/.lock"), pytest.raises(UserError, match="Another run"):
+        parelm.train(tiny.recipe(), data=text, out=tmp_path / "busy")
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(UserError, match="holds other files"):
+        parelm.train(tiny.recipe(), data=text, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        (
+            tiny.recipe(QAT, model=tiny.MODEL | {"ffn_width": 72}),
+            r"blocks\.0\.ffn\.down\.weight has 72 inputs",
+        ),
+        (tiny.recipe(QAT, PRUNE), "Stage 'prune'.*already quantized"),
+        (tiny.recipe(QAT | {"context": 9999}), "too few for one window"),
+        (
+            tiny.recipe(model={"kind": "huggingface", "config": tiny.FAMILIES["gpt2"]}, context=200),
+            "128 positions",
+        ),
+        (tiny.recipe() | {"export": "gguf", "data": {"tokenizer": "word", "context": 8}}, "WordLevel"),
+        (
+            tiny.recipe(methods={"kind": "range_qat", "activation_bits": 8}) | {"export": "hf"},
+            "quantized output",
+        ),
+        (
+            tiny.recipe(methods={"kind": "structured", "ffn": 0.5, "uniform": False}) | {"export": "hf"},
+            "is narrowed",
+        ),
+        (tiny.recipe(methods={"kind": "structured", "layers": 0.2}), "would remove nothing"),
+    ],
+    ids=[
+        "pitfall-10",
+        "pitfall-13",
+        "short-text",
+        "long-context",
+        "pitfall-28",
+        "activations",
+        "uneven",
+        "no-cut",
+    ],
+)
+def test_a_fault_in_any_stage_is_found_before_the_first_step(recipe, message, text, tmp_path):
+    with pytest.raises(UserError, match=message):
+        parelm.train(recipe, data=text, out=tmp_path)
+    assert not (tmp_path / "metrics.jsonl").exists()
+    # The folder is still free.
+    assert parelm.train(tiny.recipe(steps=1), data=text, out=tmp_path).report["stages"]
+
+
+def test_a_teacher_with_other_ids_is_refused(text, tmp_path):
+    """Pitfall 21."""
+    other = tiny.tokenizer(text=tiny.story().upper())
+    teacher = Bundle(tiny.model(vocab_size=other.vocab_size), other, 16).save(tmp_path / "teacher")
+    assert other.vocab_size == tiny.tokenizer().vocab_size
+    recipe = tiny.recipe(objective={"kind": "distill", "teacher": str(teacher)})
+    with pytest.raises(UserError, match=r"another tokenizer than this run: id \d+"):
+        parelm.train(recipe, {"data.tokenizer.kind": "bpe"}, data=text, out=tmp_path / "run")
+    run = parelm.train(recipe, data=text, out=tmp_path / "run")
+    assert parelm.load(run).tokenizer.tokens == other.tokens
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
+def test_a_hugging_face_model_is_fine_tuned_pruned_and_quantized(family, text, tmp_path):
+    tokenizer = tiny.tokenizer()
+    network = tiny.model(family, tokenizer.vocab_size)._network
+    network.save_pretrained(tmp_path / "hf")
+    tokenizer.save(tmp_path / "hf")
+    overrides = {
+        "data.context": 16,
+        "methods": [examples.PRUNE, *QAT["methods"]],
+        "optimizer.lr": 3e-3,
+        "export": "gguf",
+        "report.speed": False,
+    }
+    run = parelm.train("lm", overrides, model=tmp_path / "hf", data=text, steps=20, out=tmp_path / "run")
+    (original,), (stage,) = run.report["originals"], run.report["stages"]
+    assert stage["valid"]["loss"] < original["valid"]["loss"] - 0.5
+    assert original["bytes"] == (tmp_path / "hf/model.safetensors").stat().st_size
+    assert stage["gain"]["size_ratio"] == original["bytes"] / stage["bytes"]
+    assert run.report["exports"][0]["bytes"] < (tmp_path / "hf/model.safetensors").stat().st_size / 4
+
+
+def test_a_run_inside_its_data_folder_can_gain_an_export_later(text, tmp_path):
+    shutil.copy(text, tmp_path)
+    first = parelm.train(tiny.recipe(), data=tmp_path, out=tmp_path / "run")
+    second = parelm.train(tiny.recipe(), ["export=hf"], data=tmp_path, out=tmp_path / "run")
+    assert (second.report["stages"], len(second.report["exports"])) == (first.report["stages"], 1)
+    assert len({path.stat().st_mode for path in (tmp_path / "run/hf").iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "message"), [({"n_layers": 1}, "Did you mean 'n_layer'"), ({"n_embd": "wide"}, "cannot build")]
+)
+def test_a_faulty_hugging_face_config_is_refused(config, message, text, tmp_path):
+    with pytest.raises(UserError, match=message):
+        parelm.train(
+            tiny.recipe(model={"kind": "huggingface", "config": tiny.FAMILIES["gpt2"] | config}),
+            data=text,
+            out=tmp_path,
+        )
+
+
+def test_a_refused_command_leaves_the_users_files_in_the_data_folder(text, tmp_path):
+    with pytest.raises(UserError, match="matches no parameter"):
+        parelm.train(tiny.recipe(methods=[{"kind": "qat", "targets": "typo"}]), data=text, out=tmp_path)
+    own = tmp_path / "data" / "story.txt"
+    own.write_bytes(text.read_bytes())
+    run = parelm.train(tiny.recipe(), {"data.tokenizer": "byte"}, data=own, out=tmp_path)
+    assert own.read_bytes() == text.read_bytes()
+    assert parelm.load(run).tokenizer.vocab_size < 300
