@@ -43,14 +43,20 @@ def require_new_or_empty(target: Path) -> None:
 @contextmanager
 def locked(lock_file: Path, target: Path, holder: str) -> Iterator[None]:
     """Hold `target` against other processes. The system frees the lock of one that is killed."""
+    busy = UserError(f"Another {holder} is using {target}. Wait for it, or give another --out.")
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock_file.touch()
+        opened = lock_file.stat()
         lock = FileLock(lock_file).acquire(blocking=False)
     except Timeout:
-        raise UserError(f"Another {holder} is using {target}. Wait for it, or give another --out.") from None
+        raise busy from None
     except OSError as error:
         raise UserError(f"Cannot write to {target}: {error.strerror}. Give another --out.") from None
     with lock:
+        # A holder may delete the file as it leaves, and a lock on that file would keep nobody out.
+        if not (lock_file.exists() and os.path.samestat(opened, lock_file.stat())):
+            raise busy
         yield
 
 
@@ -98,8 +104,7 @@ def new_output(target: Path) -> Iterator[Path]:
                 yield draft
                 _refuse_to_overwrite(draft, target)
         finally:
-            # Whoever opened the old file finds it unlinked once it has the lock, and tries again.
-            with suppress(OSError):
+            with suppress(OSError):  # Windows cannot delete an open file, so there filelock does it.
                 lock_file.unlink()
 
 
