@@ -19,7 +19,7 @@ from parelm.core.errors import UserError, suggest
 from parelm.core.files import StrPath
 from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.labeled.dialogues import Episode
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import require_data
 from parelm.data.sources.splits import find_scoring_split
 from parelm.data.stores.prepared import Prepared
@@ -272,7 +272,7 @@ def predict(
     if runtime.task == "dialogues":
         assert isinstance(runtime, TorchRuntime)
         return predict_replies(runtime.bundle, find_episodes(os.fspath(data), None), Adaptation())
-    reading = Reading(text_field=text_field, label_field=label_field).for_task(runtime.task)
+    reading = ReadOptions(text_field=text_field, label_field=label_field).for_task(runtime.task)
     return predict_items(runtime, find_scoring_split(os.fspath(data), reading))
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED, Batch
-from parelm.data.collate import Batcher
+from parelm.data.collate import Collator
 from parelm.data.masking import Masker, MaskingConfig
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import write_split
 from parelm.data.streams import Examples
@@ -30,7 +30,7 @@ def stored(tmp_path, content, layout="text", tokenizer=WORDS, context=16):
         (file := tmp_path / "a.txt").write_text(content, "utf-8")
     else:
         file = shards.write_folder(tmp_path, "json", content) / "part-0.json"
-    return write_split(tmp_path / "store", Split((file,), Reading(layout=layout)), tokenizer, context)
+    return write_split(tmp_path / "store", Split((file,), ReadOptions(layout=layout)), tokenizer, context)
 
 
 def test_masking_keeps_its_rates_within_binomial_error():
@@ -63,7 +63,7 @@ def test_a_pair_is_framed_shifted_and_cut_at_its_own_lengths(tmp_path, caplog):
     letters = with_pairs(tiny.tokenizer("byte").with_tokens(config.tokens), config, 16)
     with caplog.at_level(logging.WARNING):
         store = stored(tmp_path, "ab\tcd\nefghij\tklmnopq\n", "pairs", letters)
-    batch = Batcher("seq2seq", store, letters).of_examples([0, 1], ANY)
+    batch = Collator("seq2seq", store, letters).of_examples([0, 1], ANY)
     (end, cls, go), of = range(256, 259), lambda text: list(text.encode())
     assert batch.source.tolist() == [[cls, *of("ab"), end, end], [cls, *of("hij"), end]]
     assert batch.source_present.sum(1).tolist() == [4, 5]
@@ -87,13 +87,13 @@ def test_shards_are_read_as_their_task_needs(tmp_path):
         {"x": [5, 6, 0, 0, 0], "y": [-100, 6, 0, 0, 0]},
     ]
     store = stored(tmp_path, records)
-    batch = Batcher("masked", store, WORDS).of_examples([0, 1], ANY)
+    batch = Collator("masked", store, WORDS).of_examples([0, 1], ANY)
     assert batch.inputs[0].tolist() == records[0]["x"]
     assert batch.targets.tolist() == [[IGNORED, 6, 8, IGNORED, IGNORED], [IGNORED, 6, *[IGNORED] * 3]]
     assert batch.present.sum(1).tolist() == [5, 3]  # Here 0 is the end token too, so one stays.
     with pytest.raises(UserError, match="already masked, which a causal model cannot"):
-        Batcher("causal", store, WORDS)
-    plain = Batcher("causal", stored(tmp_path / "plain", [{"x": [5, 6, 7]}]), WORDS).of_examples([0], ANY)
+        Collator("causal", store, WORDS)
+    plain = Collator("causal", stored(tmp_path / "plain", [{"x": [5, 6, 7]}]), WORDS).of_examples([0], ANY)
     assert (plain.inputs.tolist(), plain.targets.tolist()) == ([[5, 6]], [[6, 7]])
 
 
@@ -125,7 +125,7 @@ def numbered(tmp_path_factory):
 
 @given(rows=st.integers(1, 250), workers=st.integers(0, 3), ranks=st.integers(1, 3))
 def test_all_ranks_and_workers_together_see_each_record_once_an_epoch(numbered, rows, workers, ranks):
-    stream = Examples(numbered, Batcher("causal", numbered, WORDS), rows, seed=1, at_random=False)
+    stream = Examples(numbered, Collator("causal", numbered, WORDS), rows, seed=1, at_random=False)
     stream.workers = workers
     assert stream.batches_per_epoch == 203 / rows
     batches = [next(stream) for _ in range(-(-3 * 203 // rows))]
@@ -141,7 +141,7 @@ def test_all_ranks_and_workers_together_see_each_record_once_an_epoch(numbered, 
 
 
 def test_batches_hold_like_lengths_and_resume_from_the_last_that_was_handed_out(numbered):
-    first, second = (Examples(numbered, Batcher("masked", numbered, WORDS), 4, 1, False) for _ in range(2))
+    first, second = (Examples(numbered, Collator("masked", numbered, WORDS), 4, 1, False) for _ in range(2))
     first.workers = 2
     batches = [next(first) for _ in range(150)]
     assert sum(each.tokens for each in batches) > 0.93 * sum(each.inputs.numel() for each in batches)

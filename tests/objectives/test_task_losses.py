@@ -19,7 +19,7 @@ from parelm.objectives.annotations import Labelling, Parsing
 from parelm.objectives.dialogue import ReplyConfig, Replying
 from parelm.training.distributed.base import Parallel
 from parelm.training.meta.config import MetaConfig
-from parelm.training.meta.update import Adapter, MetaLearning
+from parelm.training.meta.update import InnerLoop, MetaLearning
 from parelm.training.precision import Precision
 
 from support import labelled, tiny, training
@@ -189,11 +189,11 @@ def test_each_side_has_gradients_of_its_own_and_the_models_step_confuses_the_dis
 
 def meta_step(model, batch, rule, adversary=None):
     config = MetaConfig(kind=rule, inner={"kind": "sgd", "lr": 0.1}, adversary=adversary)
-    adapter = Adapter(config.inner, model, Parsing(), Precision("fp32", training.CPU))
+    inner_loop = InnerLoop(config.inner, model, Parsing(), Precision("fp32", training.CPU))
     batches = [replace(batch.part(index, 4), task_name="ab"[index // 2]) for index in range(4)]
     model.zero_grad()
     torch.manual_seed(0)
-    return MetaLearning(config, adapter, Method(), Parallel(model), "ab", Clock(10))(batches), batches
+    return MetaLearning(config, inner_loop, Method(), Parallel(model), "ab", Clock(10))(batches), batches
 
 
 @pytest.mark.parametrize("rule", ["maml", "first_order_maml", "reptile", "multitask"])

@@ -12,7 +12,7 @@ from parelm.exporters.gguf.writer import write_gguf
 from parelm.exporters.onnx.writer import write_onnx
 from parelm.models.weights import count_parameters
 from parelm.planner.file_size import CHOICES
-from parelm.planner.shapes import cuts_of
+from parelm.planner.shapes import pruning_plans
 from parelm.planner.sizing import choose_size
 from parelm.recipes.loading import load_recipe
 
@@ -69,7 +69,7 @@ def test_the_planned_size_is_the_files(family, file_format, tmp_path):
 @pytest.mark.parametrize("family", ["own", "gpt2"])
 def test_a_deeper_cut_always_has_fewer_parameters(family):
     model = tiny.model(family, **{"layers": 7, "ffn_width": 300} if family == "own" else {})
-    sizes = [count_parameters(cut.shape_of(model)) for cut in cuts_of(model)]
+    sizes = [count_parameters(cut.shape_of(model)) for cut in pruning_plans(model)]
     assert sizes == sorted(set(sizes), reverse=True)
     assert (sizes[0], len(sizes)) == (count_parameters(model), 16 if family == "own" else 9)
 

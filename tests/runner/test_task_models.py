@@ -172,7 +172,7 @@ def test_a_hub_encoder_is_cut_taught_pruned_and_rounded(layout, family, tmp_path
             "steps": 0,
         },
     )
-    config = tiny.TWO_WAY[family] | {"pad_token_id": 0}
+    config = tiny.BIDIRECTIONAL[family] | {"pad_token_id": 0}
     recipe = labelled.recipe(
         layout, *later, model={"kind": "huggingface", "config": config}, steps=70, batch_size=8
     )
@@ -242,7 +242,7 @@ def test_shrink_takes_a_task_model_to_an_onnx_file_of_the_size(specialize, tmp_p
     )
     model = {
         "kind": "huggingface",
-        "config": tiny.TWO_WAY["bert"] | {"hidden_size": 64, "intermediate_size": 512},
+        "config": tiny.BIDIRECTIONAL["bert"] | {"hidden_size": 64, "intermediate_size": 512},
     }
     words = {"data.tokenizer": {"kind": "wordpiece", "source": str(tmp_path / "vocab.txt")}}
     original = parelm.train(

@@ -14,7 +14,7 @@ QUALITY = {"masked": "loss", "replaced": "auc", "seq2seq": "loss"}
 
 
 def model_of(family):
-    return tiny.OWN.get(family) or {"kind": "huggingface", "config": tiny.TWO_WAY[family]}
+    return tiny.OWN.get(family) or {"kind": "huggingface", "config": tiny.BIDIRECTIONAL[family]}
 
 
 @pytest.mark.parametrize("family", ["encoder", "electra", "encoder_decoder", "bert", "t5"])

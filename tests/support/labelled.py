@@ -5,9 +5,9 @@ import random
 
 import torch
 
-from parelm.data.collate import Batcher
+from parelm.data.collate import Collator
 from parelm.data.labeled.annotation import InputsConfig, with_scheme
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in, labels_in, write_split
 from parelm.models.io.folder import Bundle
@@ -105,7 +105,7 @@ def recipe(layout, *later_stages, **first_stage):
 
 def untrained(layout, folder, family=None, head=None, inputs=None, **settings):
     """A scrambled model, and a batch of rows of unequal length."""
-    split = Split((write(layout, folder, 12),), Reading(layout=layout))
+    split = Split((write(layout, folder, 12),), ReadOptions(layout=layout))
     labels = labels_in(items_in(split))
     tokenizer = with_scheme(tiny.tokenizer(), layout, InputsConfig(**inputs or {}), labels)
     network = tiny.model(
@@ -115,4 +115,4 @@ def untrained(layout, folder, family=None, head=None, inputs=None, **settings):
     torch.manual_seed(0)
     model = tiny.scramble(with_head(network, config, tokenizer))
     store = write_split(folder / "store", split, tokenizer, 100)
-    return Bundle(model, tokenizer, 100), Batcher(layout, store, tokenizer).for_scoring(range(6), 100)
+    return Bundle(model, tokenizer, 100), Collator(layout, store, tokenizer).for_scoring(range(6), 100)

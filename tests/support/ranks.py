@@ -135,8 +135,8 @@ def watched_run(group, recipe, data, out, stop_after=None, base_from=None):
 
     folder = RunFolder(out)
     with ExitStack() as held, patch.object(Trainer, "steps", watched):
-        job = group.led(lambda: runner._begin(recipe, folder, group.size, held))
-        if base_from is not None and group.leads:
+        job = group.on_rank_zero(lambda: runner._begin(recipe, folder, group.size, held))
+        if base_from is not None and group.is_rank_zero:
             shutil.copytree(base_from / "stages/base", out / "stages/base")
             job.stages.remove(0)
         runner.train_stages(job, group, recipe)

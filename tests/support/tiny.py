@@ -57,7 +57,7 @@ FAMILIES = {
 }
 _BERT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _T5 = {"model_type": "t5", "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
-TWO_WAY = {
+BIDIRECTIONAL = {
     "bert": {"model_type": "bert", **_BERT, "max_position_embeddings": 128},
     "roberta": {"model_type": "roberta", **_BERT, "max_position_embeddings": 130},
     "distilbert": {"model_type": "distilbert", "dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 2},
@@ -119,12 +119,14 @@ def model(family="own", vocab_size=50, seed=0, **settings):
     elif family in STATEFUL:
         config = MODELS.parse(STATEFUL[family] | settings)
     else:
-        config = HuggingFaceConfig(config=(FAMILIES | TWO_WAY)[family] | settings)
+        config = HuggingFaceConfig(config=(FAMILIES | BIDIRECTIONAL)[family] | settings)
     return scramble(config.build(vocab_size), seed)
 
 
 def bundle(family="own", kind="bpe", padding=0, **settings):
-    words = tokenizer(kind).with_tokens(["[MASK]"] * (family in ("encoder", "bilstm", "electra", *TWO_WAY)))
+    words = tokenizer(kind).with_tokens(
+        ["[MASK]"] * (family in ("encoder", "bilstm", "electra", *BIDIRECTIONAL))
+    )
     if padding:
         config = HuggingFaceConfig(config=FAMILIES[family] | {"vocab_size": words.vocab_size + padding})
         return Bundle(scramble(config.build(words.vocab_size)), words, 128)

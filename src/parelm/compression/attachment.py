@@ -13,7 +13,7 @@ from parelm.compression.stack import (
     check_order,
     check_timing,
     phase_reached,
-    rehearse_methods,
+    preflight_methods,
     sharing_weights,
 )
 from parelm.core.clock import Clock
@@ -43,7 +43,7 @@ class Attachment:
         configs = parse(_Methods, {"methods": methods}, "methods").methods
         check_timing(configs, clock)
         check_order(configs, phase_reached(model))
-        rehearse_methods(configs, sharing_weights(model))
+        preflight_methods(configs, sharing_weights(model))
         self._stack = MethodStack(model, configs, MethodSetting(clock))
         self._groups = self._stack.parameter_groups()
         self._not_the_users = before - set(model.parameters())

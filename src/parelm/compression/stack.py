@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
-from parelm.compression.pruning.masks import HoldMasks
-from parelm.compression.quantization.fake_quantize import HoldGrid
+from parelm.compression.pruning.masks import ApplyMasks
+from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.core.clock import Clock, Span
 from parelm.core.errors import UserError
 from parelm.models.record import record_of
@@ -67,7 +67,7 @@ def check_timing(configs: Sequence[MethodConfig], clock: Clock) -> None:
             )
 
 
-def rehearse_methods(configs: Sequence[MethodConfig], scratch: nn.Module) -> None:
+def preflight_methods(configs: Sequence[MethodConfig], scratch: nn.Module) -> None:
     quantized: set[str] = set()
     for config in configs:
         config.rehearse(scratch)
@@ -90,7 +90,7 @@ class MethodStack(Method):
             for config in configs:
                 if config.phase == Phase.MASK:
                     config.rehearse(model)  # Marks what it will prune, so that the formats chosen keep zeros.
-        self._add("held_masks", HoldMasks(model))
+        self._add("held_masks", ApplyMasks(model))
         taken: set[str] = set()
         for config in configs:
             if config.phase == Phase.QUANTIZE:
@@ -100,7 +100,7 @@ class MethodStack(Method):
         formats, scales = (
             {name: getattr(each, part) for name, each in held.items()} for part in ("format", "scales")
         )
-        self._add("held_grid", HoldGrid(model, formats, scales))
+        self._add("held_grid", FakeQuantize(model, formats, scales))
 
     def _add(self, kind: str, method: Method) -> Method:
         others = sum(key.partition("#")[0] == kind for key in self._methods)

@@ -25,7 +25,9 @@ class TargetedConfig(MethodConfig):
     def chosen_weights(self, model: nn.Module) -> list[Weight]:
         weights = weights_of(model)
         usual = {
-            name for name, each in weights.items() if each.parameter.ndim > 1 and not each.is_position_table
+            name
+            for name, each in weights.items()
+            if each.parameter.ndim > 1 and not each.is_position_embedding
         }
         if self.targets is None:
             names = {name for name in usual if self.embeddings or not weights[name].in_vocabulary}

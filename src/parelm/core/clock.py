@@ -77,8 +77,8 @@ class Clock:
         if self.seconds >= self.time_limit:
             self.total = self.step
         elif self.step > 1:  # The first step includes starting up, so it says nothing of the pace.
-            pace = max(self.seconds - self.first_seconds, 1e-9) / (self.step - 1)
-            self.total = self.step + round((self.time_limit - self.seconds) / pace)
+            throughput = max(self.seconds - self.first_seconds, 1e-9) / (self.step - 1)
+            self.total = self.step + round((self.time_limit - self.seconds) / throughput)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("step", "total", "seconds", "first_seconds")}

@@ -25,7 +25,7 @@ class Group:
     channel: Any = None  # A gloo group, whatever carries the gradients.
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def wait(self) -> None:
@@ -73,15 +73,15 @@ class Group:
                 raise relayed(failure(f"In process {rank}: {message}"))
         return [each for _, each in outcomes]
 
-    def led(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """The first process does the work, and all get its result."""
-        results: list[Any] = self.everywhere(work if self.leads else lambda: None)
+        results: list[Any] = self.everywhere(work if self.is_rank_zero else lambda: None)
         return results[0]
 
-    def leader_first(self, work: Callable[[], T]) -> T:
+    def rank_zero_first(self, work: Callable[[], T]) -> T:
         """For work that fills a cache on disk, which the others then only read."""
         own: list[T] = []
-        self.led(lambda: own.append(work()))
+        self.on_rank_zero(lambda: own.append(work()))
         return own[0] if own else work()
 
     def divided(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -46,7 +46,7 @@ def evenly(numbers: Sequence[int], most: int | None) -> list[int]:
     return [numbers[index * len(numbers) // count] for index in range(count)]
 
 
-class Batcher:
+class Collator:
     def __init__(
         self, task: Task, store: Store, tokenizer: Tokenizer, masking: MaskingConfig | None = None
     ) -> None:

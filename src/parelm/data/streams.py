@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from parelm.core.background import mapped_ahead
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
-from parelm.data.collate import Batcher
+from parelm.data.collate import Collator
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.id_files import Ids
 
@@ -93,7 +93,7 @@ class Windows(Stream):
                 "Give more text, or set a smaller context."
             )
         self.opening = Opening()
-        self.batcher: Batcher | None = None
+        self.collator: Collator | None = None
         self._ids = ids
         self._context = context
         self._last_start = len(ids) - 1 - context
@@ -106,8 +106,8 @@ class Windows(Stream):
     def batch_at(self, position: int) -> Batch:
         starts, continues = self._starts(position), self._continues(position)
         ids = self._ids[starts[:, None] + np.arange(self._context + 1)].astype(np.int64)
-        if self.batcher is not None:
-            return self.batcher.of_windows(list(ids[:, :-1]), self._generator(position))
+        if self.collator is not None:
+            return self.collator.of_windows(list(ids[:, :-1]), self._generator(position))
         if not continues:
             opened = np.floor((position * self._rows + np.arange(self._rows + 1)) * self.opening.share)
             ids[np.diff(opened) > 0, 0] = self.opening.token
@@ -181,9 +181,11 @@ STREAMS: dict[Sampling, type[Windows]] = {
 class Examples(Stream):
     """Each once an epoch, in batches of like length so that little is padding. Or drawn `at_random`."""
 
-    def __init__(self, store: ExampleStore, batcher: Batcher, rows: int, seed: int, at_random: bool) -> None:
+    def __init__(
+        self, store: ExampleStore, collator: Collator, rows: int, seed: int, at_random: bool
+    ) -> None:
         super().__init__(rows, seed)
-        self._store, self._batcher, self._at_random = store, batcher, at_random
+        self._store, self._collator, self._at_random = store, collator, at_random
         self._order = functools.lru_cache(maxsize=2)(self._order_of)
 
     @property
@@ -193,9 +195,9 @@ class Examples(Stream):
     def batch_at(self, position: int) -> Batch:
         count, generator = self._store.count, self._generator(position)
         if self._at_random:
-            return self._batcher.of_examples(generator.integers(count, size=self._rows).tolist(), generator)
+            return self._collator.of_examples(generator.integers(count, size=self._rows).tolist(), generator)
         numbers = [self._order(epoch)[place] for epoch, place in self._epochs_and_places(position, count)]
-        return self._batcher.of_examples(numbers, generator)
+        return self._collator.of_examples(numbers, generator)
 
     def _order_of(self, epoch: int) -> NDArray[np.int64]:
         count, rows, generator = self._store.count, self._rows, np.random.default_rng([self._seed, epoch])
@@ -212,9 +214,9 @@ class Examples(Stream):
 class SeparateDialogues(Stream):
     """Each of an episode's `batches` has dialogues of its own, as one's history could show another's reply."""
 
-    def __init__(self, store: ExampleStore, batcher: Batcher, rows: int, seed: int, batches: int) -> None:
+    def __init__(self, store: ExampleStore, collator: Collator, rows: int, seed: int, batches: int) -> None:
         super().__init__(rows, seed)
-        self._batcher, self._batches, self._count = batcher, batches, store.count
+        self._collator, self._batches, self._count = collator, batches, store.count
         owners = store.named["dialogue"].ids[:]
         self._replies = np.split(
             np.argsort(owners, kind="stable"), np.unique(owners, return_counts=True)[1].cumsum()[:-1]
@@ -234,4 +236,4 @@ class SeparateDialogues(Stream):
             place :: self._batches
         ]
         numbers = [int(generator.choice(self._replies[each])) for each in np.resize(own, self._rows)]
-        return self._batcher.of_examples(numbers, generator)
+        return self._collator.of_examples(numbers, generator)

@@ -40,6 +40,6 @@ def micronet_score(model: nn.Module) -> MicroNetScore | None:
         bits = 32 if quantized is None else quantized.format.bits
         size += (kept * bits + (0 if mask is None else mask.numel())) / 32
         size += 0 if quantized is None else quantized.scales.nbytes / 4
-        if weight.parameter.ndim > 1 and not weight.is_position_table:
+        if weight.parameter.ndim > 1 and not weight.is_position_embedding:
             operations += kept * (1 + max(bits, activation_bits) / 32)
     return MicroNetScore(size, operations, challenge_score(size, operations))

@@ -10,7 +10,7 @@ from parelm.core.config import Config
 from parelm.core.errors import UserError
 from parelm.data.batch import MODEL_NOUNS
 from parelm.data.labeled.annotation import scheme_of
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import require_data
 from parelm.data.sources.splits import find_scoring_split
 from parelm.data.stores.examples import ExampleStore, Store
@@ -26,7 +26,7 @@ from parelm.runtimes.opening import ModelSource, open_runtime
 
 
 class ScoringRequest(Config):
-    reading: Reading
+    reading: ReadOptions
     context: int | None
     stride: int | None
     max_tokens: int | None

@@ -15,7 +15,7 @@ from torch import Tensor
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
 from parelm.data.batch import IGNORED, Batch, is_annotation
-from parelm.data.collate import Batcher, evenly
+from parelm.data.collate import Collator, evenly
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.masking import require_mask_token
 from parelm.data.stores.examples import ExampleStore, Store
@@ -120,17 +120,17 @@ class Scorer:
 
     def opening(self, runtime: Runtime, tokens: int) -> Batch:
         """The first batch, of about so many tokens."""
-        batcher = Batcher(runtime.task, self.store, self.tokenizer)
-        return batcher.for_scoring(batcher.scoring_units(self.context, tokens), self.context)
+        collator = Collator(runtime.task, self.store, self.tokenizer)
+        return collator.for_scoring(collator.scoring_units(self.context, tokens), self.context)
 
     def _of_each_batch(self, runtime: Runtime, work: Callable[[Batch, Sequence[int]], T]) -> list[T]:
         """`work` is also told which windows or examples the batch holds."""
-        batcher = Batcher(runtime.task, self.store, self.tokenizer)
-        units = batcher.scoring_units(self.context, self.max_tokens)
+        collator = Collator(runtime.task, self.store, self.tokenizer)
+        units = collator.scoring_units(self.context, self.max_tokens)
         longest = self.store.longest if isinstance(self.store, ExampleStore) else self.context
         rows = self.batch_size or max(1, BATCH_TOKENS // longest)
         parts = (units[start : start + rows] for start in range(0, len(units), rows))
-        return self.group.divided(lambda part: work(batcher.for_scoring(part, self.context), part), parts)
+        return self.group.divided(lambda part: work(collator.for_scoring(part, self.context), part), parts)
 
     def _over_batches(self, runtime: Runtime, work: Callable[[Batch], tuple[Tensor, ...]]) -> list[Tensor]:
         results = self._of_each_batch(runtime, lambda batch, _: work(batch))
@@ -158,7 +158,7 @@ class Scorer:
         return score_annotations(scheme.layout, [self.items[each] for each in units], found)
 
     def turns_to_decode(self) -> list[Turn]:
-        units = Batcher("dialogues", self.store, self.tokenizer).scoring_units(self.context, self.max_tokens)
+        units = Collator("dialogues", self.store, self.tokenizer).scoring_units(self.context, self.max_tokens)
         return [self.items[each] for each in evenly(sorted(units), self.decoded_replies)] * bool(
             self.decoded_replies
         )
@@ -213,7 +213,7 @@ class Scorer:
     def _targets(self, runtime: Runtime) -> TargetScores:
         losses, _ = self._over_batches(runtime, lambda batch: _losses_and_hits(runtime, batch))
         pairs = len(
-            Batcher("seq2seq", self.store, self.tokenizer).scoring_units(self.context, self.max_tokens)
+            Collator("seq2seq", self.store, self.tokenizer).scoring_units(self.context, self.max_tokens)
         )
         scores = TargetScores(_mean(losses), perplexity_of(_mean(losses)), len(losses), pairs)
         if self.beams is None:

@@ -50,9 +50,9 @@ class Export:
 
 def onnx_writer() -> ModuleType:
     """Imported late, because onnx takes a second that most runs need not spend."""
-    from parelm.exporters.onnx import writer as onnx_file
+    from parelm.exporters.onnx import writer
 
-    return onnx_file
+    return writer
 
 
 def check_export(bundle: Bundle, export_format: str) -> None:

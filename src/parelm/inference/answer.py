@@ -14,7 +14,7 @@ from parelm.data.masking import require_mask_token
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.pairs import Framing
 from parelm.inference.beam_search import BEAMS, beam_search
-from parelm.inference.generate import Sampling, check_prompt, generate_text, spelled
+from parelm.inference.generate import Sampling, check_prompt, detokenized, generate_text
 from parelm.inference.predict import annotate_examples
 from parelm.inference.reply import reply_ids
 from parelm.runtimes.base import Runtime
@@ -52,7 +52,7 @@ def answer(runtime: Runtime, prompt: str, options: Sampling) -> Iterator[str]:
 def _reply(runtime: Runtime, history: str, options: Sampling) -> Iterator[str]:
     assert isinstance(runtime, TorchRuntime)
     dialogue = dialogue_in(history)
-    pieces = spelled(runtime.codec, reply_ids(runtime.bundle, dialogue, len(dialogue.turns) - 1, options))
+    pieces = detokenized(runtime.codec, reply_ids(runtime.bundle, dialogue, len(dialogue.turns) - 1, options))
     return (piece if number else piece.lstrip() for number, piece in enumerate(pieces))
 
 

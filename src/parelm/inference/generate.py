@@ -97,10 +97,10 @@ def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[
 def generate_text(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[str]:
     owes_space = runtime.codec.spaces_follow_words and bool(prompt[-1:].strip())
     lead = prompt * sampling.echo + " " * owes_space
-    return spelled(runtime.codec, generate_ids(runtime, prompt, sampling), lead)
+    return detokenized(runtime.codec, generate_ids(runtime, prompt, sampling), lead)
 
 
-def spelled(codec: Codec, ids: Iterable[int], lead: str = "") -> Iterator[str]:
+def detokenized(codec: Codec, ids: Iterable[int], lead: str = "") -> Iterator[str]:
     """In pieces, each as soon as its characters are whole. `lead` is held back until the first is made."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     for token in ids:

@@ -16,9 +16,9 @@ class Weight:
 
     name: str
     parameter: nn.Parameter
-    is_table: bool  # An embedding, or the output head.
+    is_embedding: bool  # An embedding, or the output head.
     in_vocabulary: bool  # A table, or a projection or bias of an adaptive vocabulary.
-    is_position_table: bool
+    is_position_embedding: bool
     transposed: bool  # Stored as [inputs, outputs], as in GPT-2's Conv1D.
 
     def oriented(self, tensor: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def _smallest_formats(model: LanguageModel, file_format: FileFormat) -> dict[str
 def least_tensor_bytes(model: LanguageModel, file_format: FileFormat) -> TensorBytes:
     weights, totals = weights_of(model), {True: 0, False: 0}
     for name, number_format in _smallest_formats(model, file_format).items():
-        totals[weights[name].is_table] += number_format.byte_cost(*weights[name].matrix.shape)
+        totals[weights[name].is_embedding] += number_format.byte_cost(*weights[name].matrix.shape)
     return TensorBytes(tables=totals[True], layers=totals[False])
 
 

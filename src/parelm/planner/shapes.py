@@ -8,7 +8,7 @@ from parelm.compression.base import Phase
 from parelm.compression.pruning.structured import StructuredConfig
 from parelm.compression.stack import phase_reached, sharing_weights
 from parelm.models.base import LanguageModel
-from parelm.models.surgery.backbone import Anatomy
+from parelm.models.surgery.backbone import Backbone
 
 _CHANNELS = 32  # The smallest block of any format.
 # Blocks go once FFNs have lost this much: a channel is easier to make up for than a whole block.
@@ -16,7 +16,7 @@ _FFN_SHARE_BEFORE_BLOCKS = 0.8
 
 
 @dataclass(frozen=True)
-class Cut:
+class PruningPlan:
     """The shares to remove."""
 
     layers: float = 0.0
@@ -36,26 +36,26 @@ class Cut:
         return shaped
 
 
-def cuts_of(model: LanguageModel) -> list[Cut]:
+def pruning_plans(model: LanguageModel) -> list[PruningPlan]:
     """From none to the deepest. Each removes all that the one before does, and more.
 
     Depth and FFN width fall together. Heads stay, because llama.cpp cannot load every family with fewer.
     """
-    anatomy = Anatomy.if_known(model)
-    if anatomy is None or phase_reached(model) > Phase.RESTRUCTURE:
-        return [Cut()]
+    backbone = Backbone.if_known(model)
+    if backbone is None or phase_reached(model) > Phase.RESTRUCTURE:
+        return [PruningPlan()]
     all_layers, all_channels = (
-        len(anatomy.blocks),
-        min(anatomy.shape(each).ffn_width for each in anatomy.blocks),
+        len(backbone.blocks),
+        min(backbone.shape(each).ffn_width for each in backbone.blocks),
     )
-    layers, channels, cuts = all_layers, all_channels, [Cut()]
+    layers, channels, cuts = all_layers, all_channels, [PruningPlan()]
     while layers > 1 or channels > _CHANNELS:
         block_is_due = (layers - 1) / all_layers >= channels / all_channels / _FFN_SHARE_BEFORE_BLOCKS
         if layers > 1 and (block_is_due or channels <= _CHANNELS):
             layers -= 1
         else:
             channels = (channels - 1) // _CHANNELS * _CHANNELS
-        cuts.append(Cut(_share_removed(layers, all_layers), _share_removed(channels, all_channels)))
+        cuts.append(PruningPlan(_share_removed(layers, all_layers), _share_removed(channels, all_channels)))
     return cuts
 
 

@@ -26,7 +26,7 @@ from parelm.models.io.loading import load_bundle, weight_bytes
 from parelm.models.weights import count_parameters
 from parelm.planner.file_size import FileFormat
 from parelm.planner.sizing import choose_size
-from parelm.planner.stages import Original, Timetable, training_cost
+from parelm.planner.stages import ModelProfile, TimeBudget, training_cost
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import DataConfig, Recipe
 from parelm.runner.corpus import splits_of
@@ -108,22 +108,22 @@ def plan(request: Request) -> Recipe:
         row_tokens = context = min(
             _CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS)
         )
-    original = Original.measured(request.model, bundle.model, row_tokens, device)
+    original = ModelProfile.measured(request.model, bundle.model, row_tokens, device)
     cost = training_cost(original, text_tokens, budget)
     sizing = choose_size(bundle, budget.size, file_format, train if request.specialize else None, cost)
     # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
     spent = time.monotonic() - began + tokenizing_seconds * (1 if sizing.trim is None else 2)
-    timetable = Timetable(original, sizing, budget, text_tokens, 60 * request.minutes - spent)
+    time_budget = TimeBudget(original, sizing, budget, text_tokens, 60 * request.minutes - spent)
     values: dict[str, Any] = {
         "seed": request.seed,
         "device": request.device,
         "data": request.data.model_dump()
         | train.reading.model_dump(include={"text_field", "label_field"})
         | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim}},
-        "stages": timetable.stages(file_format),
+        "stages": time_budget.stages(file_format),
         "export": [file_format],
         "budget": budget,
-        "report": {"max_tokens": timetable.scored_tokens},
+        "report": {"max_tokens": time_budget.scored_tokens},
     }
     log.info(
         "Plan for %s: %s; %s of %s parameters and %s of %s tokens stay",

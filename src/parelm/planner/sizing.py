@@ -15,7 +15,7 @@ from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.vocabulary import trim_to
 from parelm.planner.file_size import FileFormat, least_tensor_bytes, overhead_bytes
-from parelm.planner.shapes import Cut, cuts_of
+from parelm.planner.shapes import PruningPlan, pruning_plans
 from parelm.planner.throughput import working_parameters
 from parelm.runner.corpus import trimmed_to_text
 
@@ -31,7 +31,7 @@ _EXTRA_BITS = 0.3, 1.2
 class Sizing:
     bundle: Bundle  # Of the chosen shape and vocabulary. Its values mean nothing.
     trim: Trim
-    cut: Cut
+    cut: PruningPlan
     overhead: int  # The bytes of the file that are no quantized matrix's.
     least: int  # The file's size with each matrix in its smallest format.
 
@@ -44,9 +44,9 @@ def choose_size(
     training_cost: float = 0.0,
 ) -> Sizing:
     """Rounding alone if that is enough; then trimming, if allowed; then a cut. It zeroes the model's weights."""
-    cuts = cuts_of(original.model)
+    cuts = pruning_plans(original.model)
 
-    def sized(bundle: Bundle, trim: Trim, cut: Cut) -> Sizing:
+    def sized(bundle: Bundle, trim: Trim, cut: PruningPlan) -> Sizing:
         shaped = Bundle(cut.shape_of(bundle.model), bundle.tokenizer, bundle.context)
         overhead = overhead_bytes(shaped, file_format)
         return Sizing(
@@ -63,19 +63,19 @@ def choose_size(
             f"No {file_format} file of this model fits in {format_bytes(budget)}. The smallest reachable size is "
             f"{format_bytes(smallest.least)} ({smallest.least} bytes). Raise --size.{hint}"
         )
-    whole = sized(original, None, Cut())
+    whole = sized(original, None, PruningPlan())
     if whole.least > budget and bare is not None and trim_to_text is not None:
         fewest, all_tokens = bare.tokenizer.vocab_size, original.tokenizer.vocab_size
         token_bytes = (sized(original, None, cuts[-1]).least - smallest.least) / (all_tokens - fewest)
         room = min((budget - smallest.least) / 2, _TABLE_SHARE * budget)
         tokenizer, trim = _vocabulary(original.tokenizer, trim_to_text, fewest + int(room / token_bytes))
-        whole = sized(_trimmed(original, tokenizer), trim, Cut())
+        whole = sized(_trimmed(original, tokenizer), trim, PruningPlan())
     if whole.least <= budget:
         return whole
 
     all_layers = least_tensor_bytes(whole.bundle.model, file_format).layers
 
-    def fits(cut: Cut) -> bool:
+    def fits(cut: PruningPlan) -> bool:
         shaped = cut.shape_of(whole.bundle.model)
         tensors = least_tensor_bytes(shaped, file_format)
         untrained = 1 - 1 / max(1.0, training_cost * working_parameters(shaped))

@@ -18,7 +18,7 @@ from parelm.planner.throughput import (
     CUTTING_PASSES,
     ROUNDING_PASSES,
     TRAINING_PASSES,
-    Pace,
+    Throughput,
     working_parameters,
 )
 from parelm.recipes.budget import BudgetConfig
@@ -47,7 +47,7 @@ _REBUILDING_RATE, _TUNING_RATE = 5e-3, 1e-3
 
 
 @dataclass(frozen=True)
-class Original:
+class ModelProfile:
     """What planning needs of the model, taken before sizing spoils its weights."""
 
     source: str
@@ -55,45 +55,47 @@ class Original:
     typical_weight: float
     context: int  # The tokens of a row: a window, or a typical example.
     device: torch.device
-    pace: Pace
-    cpu_pace: Pace
+    throughput: Throughput
+    cpu_throughput: Throughput
     is_task_model: bool
 
     @classmethod
-    def measured(cls, source: str, model: LanguageModel, context: int, device: torch.device) -> "Original":
+    def measured(
+        cls, source: str, model: LanguageModel, context: int, device: torch.device
+    ) -> "ModelProfile":
         matrices = [each.matrix for each in weights_of(model).values() if each.parameter.ndim > 1]
         typical = torch.stack([each.square().mean().sqrt() for each in matrices if each.numel()]).median()
         is_task_model = isinstance(model, TaskModel)
         timed = min(_TIMED_TOKENS, model.max_context or _TIMED_TOKENS) if is_task_model else context
-        cpu_pace = Pace.of(model, timed)
-        pace = cpu_pace if device.type == "cpu" else Pace.of(model.to(device), timed)
+        cpu_throughput = Throughput.of(model, timed)
+        throughput = cpu_throughput if device.type == "cpu" else Throughput.of(model.to(device), timed)
         return cls(
             source,
             working_parameters(model.cpu()),
             float(typical),
             context,
             device,
-            pace,
-            cpu_pace,
+            throughput,
+            cpu_throughput,
             is_task_model,
         )
 
 
-def training_cost(original: Original, text_tokens: int, budget: BudgetConfig) -> float:
+def training_cost(original: ModelProfile, text_tokens: int, budget: BudgetConfig) -> float:
     """For each parameter, the share of the time that it would take to train for as long as that helps."""
     assert budget.minutes is not None
     useful = _MOST_EPOCHS[budget.specialize] * text_tokens
-    return original.pace.seconds(1, useful, TRAINING_PASSES) / (60 * budget.minutes)
+    return original.throughput.seconds(1, useful, TRAINING_PASSES) / (60 * budget.minutes)
 
 
-class Timetable:
+class TimeBudget:
     """Each step takes its share of the seconds that are left, and training takes what remains."""
 
     def __init__(
-        self, original: Original, sizing: Sizing, budget: BudgetConfig, text_tokens: int, seconds: float
+        self, original: ModelProfile, sizing: Sizing, budget: BudgetConfig, text_tokens: int, seconds: float
     ) -> None:
         self._original, self._sizing, self._budget, self._text_tokens = original, sizing, budget, text_tokens
-        self._pace, self._parameters = original.pace, working_parameters(sizing.bundle.model)
+        self._throughput, self._parameters = original.throughput, working_parameters(sizing.bundle.model)
         self._training_bytes = _TRAINING_BYTES * count_parameters(sizing.bundle.model)
         # A task model has learned from this data already, so it is the best teacher of its cut.
         self._learns_afresh = budget.specialize and not original.is_task_model
@@ -103,7 +105,7 @@ class Timetable:
         reported = [original.parameters, *[self._parameters] * (1 + self._trains_first)]
 
         def reporting(tokens: int) -> float:
-            return self._pace.reporting(reported, 3 * tokens) + original.cpu_pace.reporting(
+            return self._throughput.reporting(reported, 3 * tokens) + original.cpu_throughput.reporting(
                 [self._parameters], 3 * tokens
             )
 
@@ -116,7 +118,7 @@ class Timetable:
 
     def stages(self, file_format: FileFormat) -> list[Stage]:
         original, cut = self._original, self._sizing.cut
-        self._left -= original.cpu_pace.rounding(self._sizing.bundle.model)
+        self._left -= original.cpu_throughput.rounding(self._sizing.bundle.model)
         tokens = self._calibration(self._parameters, 0.02 if self._trains_first else 1.0, ROUNDING_PASSES)
         size = self._budget.size - self._sizing.overhead
         rounding = {"kind": "gptq", "size": size, "choices": CHOICES[file_format], "tokens": tokens}
@@ -136,7 +138,7 @@ class Timetable:
             log.warning(
                 "Even the shortest plan takes about %.1f minutes more than were given", -self._left / 60
             )
-        self._left -= self._pace.reporting([self._parameters], 3 * self.scored_tokens)
+        self._left -= self._throughput.reporting([self._parameters], 3 * self.scored_tokens)
         if self._recovery_is_worthwhile():
             teacher = stages[0]["name"] if self._learns_afresh else original.source
             stages.append({"name": "recover", **self._training(teacher, _TUNING_RATE)})
@@ -146,13 +148,15 @@ class Timetable:
 
     def _calibration(self, parameters: int, share: float, passes: float) -> int:
         """The tokens that a share of the time left pays for."""
-        affordable = self._pace.tokens(parameters, share * self._left, passes)
+        affordable = self._throughput.tokens(parameters, share * self._left, passes)
         tokens = _FEWEST_TOKENS * max(1, min(_MOST_TOKENS, self._text_tokens, affordable) // _FEWEST_TOKENS)
-        self._left -= self._pace.seconds(parameters, tokens, passes)
+        self._left -= self._throughput.seconds(parameters, tokens, passes)
         return tokens
 
     def _affordable_tokens(self, teacher_parameters: int) -> int:
-        return self._pace.tokens(round(TRAINING_PASSES * self._parameters + teacher_parameters), self._left)
+        return self._throughput.tokens(
+            round(TRAINING_PASSES * self._parameters + teacher_parameters), self._left
+        )
 
     def _fits_in_memory(self) -> bool:
         return self._training_bytes < memory_bytes(self._original.device)
@@ -178,7 +182,7 @@ class Timetable:
     def _training(self, teacher: str | None, rate: float) -> Stage:
         """For all the time that is left, unless the text is used up sooner."""
         context = self._original.context
-        self._left -= self._pace.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
+        self._left -= self._throughput.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
         affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
         useful = _MOST_EPOCHS[teacher is None] * self._text_tokens
         rows = math.ceil(max(_STEP_TOKENS, min(affordable, useful) / _MOST_STEPS) / context)

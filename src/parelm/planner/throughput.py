@@ -32,13 +32,13 @@ def working_parameters(model: LanguageModel) -> int:
 
 
 @dataclass(frozen=True)
-class Pace:
+class Throughput:
     forward: float  # Seconds for a token through a parameter, in a batch.
     decoding: float  # The same for a token alone.
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: LanguageModel, context: int) -> "Pace":
+    def of(cls, model: LanguageModel, context: int) -> "Throughput":
         def seconds(tokens: int) -> float:
             ids = torch.arange(tokens, device=model.device)[None] % model.vocab_size
             began, output = time.perf_counter(), model(ids)

@@ -20,7 +20,7 @@ from parelm.core.config import Config, OneOrMany, ProperFraction
 from parelm.core.errors import UserError
 from parelm.data.batch import Task
 from parelm.data.labeled.annotation import InputsConfig
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.tokenizers.pairs import PairsConfig
 from parelm.data.tokenizers.training import TokenizerConfig
 from parelm.exporters.registry import ExportFormat
@@ -61,7 +61,7 @@ def _saved_task(source: str) -> Task | None:
     return None
 
 
-class DataConfig(Reading):
+class DataConfig(ReadOptions):
     path: str | None = None
     valid: str | None = None
     test: str | None = None

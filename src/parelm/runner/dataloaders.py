@@ -9,7 +9,7 @@ from parelm.compression.base import MethodSetting
 from parelm.core.clock import Clock
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch, is_annotation, reads_masks
-from parelm.data.collate import Batcher, in_reading_order
+from parelm.data.collate import Collator, in_reading_order
 from parelm.data.sources.tasks import Episodes
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.stores.tokens import TokenStore
@@ -24,7 +24,7 @@ _SORTED_BATCH_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Feeder:
+class StageData:
     stage: TrainingConfig
     model: LanguageModel
     corpus: Corpus
@@ -48,9 +48,9 @@ class Feeder:
                 and isinstance(store, ExampleStore)
                 and store.content == "dialogues"
             ):
-                batcher = Batcher(self.model.task, store, self.corpus.tokenizer)
+                collator = Collator(self.model.task, store, self.corpus.tokenizer)
                 return SeparateDialogues(
-                    store, batcher, self.stage.batch_size, own_seed, self.stage.meta.batches
+                    store, collator, self.stage.batch_size, own_seed, self.stage.meta.batches
                 )
             return self._stream(store, self.stage.sampling or "windows", self.stage.batch_size, own_seed)
         except UserError as error:
@@ -61,7 +61,7 @@ class Feeder:
 
     def _stream(self, train: Store, sampling: Sampling, rows: int, seed: int) -> Stream:
         tokenizer, task = self.corpus.tokenizer, self.model.task
-        batcher = Batcher(task, train, tokenizer, self.stage.masking)
+        collator = Collator(task, train, tokenizer, self.stage.masking)
         if (task != "causal" or isinstance(train, ExampleStore)) and (
             sampling == "contiguous" or self.stage.fresh_starts
         ):
@@ -69,11 +69,11 @@ class Feeder:
                 "Contiguous sampling and fresh_starts are for causal models on running text. Drop them."
             )
         if isinstance(train, ExampleStore):
-            return Examples(train, batcher, rows, seed, at_random=sampling == "random")
-        length = batcher.window_length(self.context) if reads_masks(task) else self.context
+            return Examples(train, collator, rows, seed, at_random=sampling == "random")
+        length = collator.window_length(self.context) if reads_masks(task) else self.context
         stream = STREAMS[sampling](train.ids, length, rows, seed)
         stream.opening = Opening(tokenizer.start_id, self.stage.fresh_starts)
-        stream.batcher = batcher if reads_masks(task) else None
+        stream.collator = collator if reads_masks(task) else None
         return stream
 
     def method_setting(self, clock: Clock, seed: int) -> MethodSetting:

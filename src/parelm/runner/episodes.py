@@ -8,10 +8,10 @@ from pathlib import Path
 
 from parelm.core.errors import UserError
 from parelm.data.batch import MODEL_NOUNS
-from parelm.data.collate import Batcher
+from parelm.data.collate import Collator
 from parelm.data.labeled.annotation import Dialogue
 from parelm.data.labeled.dialogues import Episode, read_episodes
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in, write_items
@@ -22,13 +22,13 @@ from parelm.inference.reply import Retriever, reply_to
 from parelm.models.io.folder import Bundle
 from parelm.objectives.dialogue import Replying
 from parelm.runner.held_out_tasks import Adaptation
-from parelm.training.meta.update import Adapter, Weights
+from parelm.training.meta.update import InnerLoop, Weights
 from parelm.training.precision import Precision
 
 
 def find_episodes(data: str, specification: Path | None) -> list[Episode]:
     """With no specification, each dialogue's next turn, and no support."""
-    reading = Reading(layout="dialogues")
+    reading = ReadOptions(layout="dialogues")
     dialogues: list[Dialogue] = list(items_in(Split(tuple(list_files(data, reading)), reading)))
     if specification is None:
         found = [Episode(each, len(each.turns), []) for each in dialogues]
@@ -58,21 +58,23 @@ def _replies(bundle: Bundle, episodes: Sequence[Episode], adaptation: Adaptation
             yield Retriever(bundle, support).reply_to(target, turn)
             continue
         model = bundle.model
-        adapter = Adapter(
+        inner_loop = InnerLoop(
             adaptation.inner, model, Replying(adaptation.reply), Precision("fp32", model.device)
         )
-        weights = _adapted(bundle, adapter, support, adaptation) if support else {}
-        yield adapter.using(weights, functools.partial(reply_to, bundle, target, turn))
+        weights = _adapted(bundle, inner_loop, support, adaptation) if support else {}
+        yield inner_loop.using(weights, functools.partial(reply_to, bundle, target, turn))
 
 
-def _adapted(bundle: Bundle, adapter: Adapter, support: list[Dialogue], adaptation: Adaptation) -> Weights:
+def _adapted(
+    bundle: Bundle, inner_loop: InnerLoop, support: list[Dialogue], adaptation: Adaptation
+) -> Weights:
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         store = write_items(
             Path(scratch) / "support", support, bundle.tokenizer, bundle.context, support[0].place
         )
-        batcher = Batcher("dialogues", store, bundle.tokenizer)
-        stream = Examples(store, batcher, adaptation.batch_size, seed=0, at_random=False)
-        return adapter.adapted(next(stream) for _ in range(adaptation.steps))
+        collator = Collator("dialogues", store, bundle.tokenizer)
+        stream = Examples(store, collator, adaptation.batch_size, seed=0, at_random=False)
+        return inner_loop.adapted(next(stream) for _ in range(adaptation.steps))
 
 
 def predict_replies(

@@ -17,11 +17,11 @@ from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import own_folder
 from parelm.objectives.dialogue import ReplyConfig
 from parelm.optim.inner import InnerOptimizerConfig
-from parelm.runner.dataloaders import Feeder
+from parelm.runner.dataloaders import StageData
 from parelm.runner.run_folder import FACTS_FILE
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.training.config import TrainingConfig
-from parelm.training.meta.update import Adapter
+from parelm.training.meta.update import InnerLoop
 
 
 class Adaptation(Config):
@@ -51,18 +51,20 @@ class Adaptation(Config):
 
 
 def score_held_out_tasks(
-    feeder: Feeder, adapter: Adapter, max_tokens: int | None, seed: int
+    stage_data: StageData, inner_loop: InnerLoop, max_tokens: int | None, seed: int
 ) -> dict[str, Any]:
-    corpus, model, meta = feeder.corpus, feeder.model, feeder.stage.meta
+    corpus, model, meta = stage_data.corpus, stage_data.model, stage_data.stage.meta
     assert meta is not None
-    bundle, found = Bundle(model, corpus.tokenizer, feeder.context), {}
+    bundle, found = Bundle(model, corpus.tokenizer, stage_data.context), {}
     runtime, talks = TorchRuntime(bundle), model.task == "dialogues"
     for name, (support, query) in corpus.held_out_tasks.items():
-        scorer = Scorer(query, corpus.tokenizer, feeder.context, max_tokens, decoded_replies=REPORTED_REPLIES)
-        stream = feeder.task_stream(name, support, seed, in_episodes=False)
+        scorer = Scorer(
+            query, corpus.tokenizer, stage_data.context, max_tokens, decoded_replies=REPORTED_REPLIES
+        )
+        stream = stage_data.task_stream(name, support, seed, in_episodes=False)
         model.eval()  # Also while it adapts, so that no quantizer's range moves.
-        weights = adapter.adapted(next(stream) for _ in range(meta.adaptation_steps))
-        before, after = scorer(runtime), adapter.using(weights, functools.partial(scorer, runtime))
+        weights = inner_loop.adapted(next(stream) for _ in range(meta.adaptation_steps))
+        before, after = scorer(runtime), inner_loop.using(weights, functools.partial(scorer, runtime))
         found[name] = {"before": asdict(before), "after": asdict(after)}
         found[name] |= _baselines(bundle, support, scorer, seed) if talks else {}
     return found

@@ -11,13 +11,13 @@ from parelm.compression.stack import (
     check_order,
     check_timing,
     phase_reached,
-    rehearse_methods,
+    preflight_methods,
     sharing_weights,
 )
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
 from parelm.data.batch import MODEL_NOUNS, is_annotation
-from parelm.data.collate import Batcher
+from parelm.data.collate import Collator
 from parelm.data.sources.finding import list_files
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.tokenizers.base import require_same_ids
@@ -30,9 +30,9 @@ from parelm.models.weights import count_parameters, weights_fingerprint
 from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.runner.corpus import Corpus, load_outside_model
-from parelm.runner.dataloaders import Feeder
+from parelm.runner.dataloaders import StageData
 from parelm.runner.memory import build_if_it_fits, warn_if_too_large
-from parelm.training.activation_checkpointing import check_recomputing
+from parelm.training.activation_checkpointing import check_activation_checkpointing
 from parelm.training.distributed.strategies import check_parallel
 from parelm.training.loop import main_group
 
@@ -40,12 +40,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Preflight:
     fingerprints: dict[str, str]  # Of the models and weights from outside the run.
     most_parameters: int
 
 
-def rehearse(recipe: Recipe, corpus: Corpus, device: torch.device, processes: int = 1) -> Rehearsal:
+def preflight(recipe: Recipe, corpus: Corpus, device: torch.device, processes: int = 1) -> Preflight:
     models: dict[str, tuple[LanguageModel, Phase]] = {}
     fingerprints = {}
     for source in recipe.outside_models():
@@ -76,7 +76,7 @@ def rehearse(recipe: Recipe, corpus: Corpus, device: torch.device, processes: in
                 recipe, stage, model, {name: models[name][0] for name in stage.objective.models()}
             )
             check_parallel(recipe.parallel, processes, stage, model)
-            _rehearse_stage(recipe, stage, model, corpus)
+            _check_stage(recipe, stage, model, corpus)
             train = corpus.train
             row_tokens = (
                 len(train) // train.count if isinstance(train, ExampleStore) else recipe.context_of(stage)
@@ -92,7 +92,7 @@ def rehearse(recipe: Recipe, corpus: Corpus, device: torch.device, processes: in
             )
     for export_format in recipe.export:
         check_export(Bundle(model, corpus.tokenizer, recipe.context_of(stage)), export_format)
-    return Rehearsal(fingerprints, max(count_parameters(models[name][0]) for name in models))
+    return Preflight(fingerprints, max(count_parameters(models[name][0]) for name in models))
 
 
 def _check_objective(
@@ -110,32 +110,32 @@ def _check_objective(
     objective.check_models(model, teachers)
 
 
-def _rehearse_tasks(feeder: Feeder, corpus: Corpus, episode_batches: int) -> None:
+def _check_tasks(stage_data: StageData, corpus: Corpus, episode_batches: int) -> None:
     for name, (support, _) in corpus.held_out_tasks.items():
-        feeder.task_stream(name, support, seed=0, in_episodes=False)
+        stage_data.task_stream(name, support, seed=0, in_episodes=False)
     for name, store in corpus.tasks.items():
-        if feeder.task_stream(name, store, seed=0).batches_per_epoch < episode_batches:
+        if stage_data.task_stream(name, store, seed=0).batches_per_epoch < episode_batches:
             log.warning(
                 "Task '%s' is so small that an episode's batches repeat its examples. Lower batch_size", name
             )
 
 
-def _rehearse_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, corpus: Corpus) -> None:
+def _check_stage(recipe: Recipe, stage: StageConfig, model: LanguageModel, corpus: Corpus) -> None:
     context = recipe.context_of(stage)
     model.check_pad_id(corpus.tokenizer.pad_id)
     model.check_context(context, "the context")
     model.check_context(stage.validation.context or context, "validation.context")
     for store in (corpus.train, *corpus.held_out.values(), *itertools.chain(*corpus.held_out_tasks.values())):
-        Batcher(model.task, store, corpus.tokenizer)
+        Collator(model.task, store, corpus.tokenizer)
         check_lengths(store, model.max_context)
-    feeder = Feeder(stage, model, corpus, context)
-    stream = feeder.stream(seed=0)
+    stage_data = StageData(stage, model, corpus, context)
+    stream = stage_data.stream(seed=0)
     if stage.meta:
-        _rehearse_tasks(feeder, corpus, stage.meta.batches)
-    check_timing(stage.methods, feeder.clock(stream))
-    stage.steps_done(feeder.clock(stream, recipe.fit_steps))
+        _check_tasks(stage_data, corpus, stage.meta.batches)
+    check_timing(stage.methods, stage_data.clock(stream))
+    stage.steps_done(stage_data.clock(stream, recipe.fit_steps))
     stage.objective.rehearse(corpus.tokenizer, corpus.train)
-    rehearse_methods(stage.methods, model)
+    preflight_methods(stage.methods, model)
     if recipe.activation_checkpointing and stage.steps != 0:
-        check_recomputing(model)
+        check_activation_checkpointing(model)
     main_group(stage, model, trained=False, others={})

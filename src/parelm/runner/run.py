@@ -19,7 +19,7 @@ from parelm.recipes.schema import Recipe
 from parelm.report.measuring import AUTO_BUDGET, REPORT_FORMAT
 from parelm.runner.corpus import Corpus, Sources
 from parelm.runner.finalize import finish_run
-from parelm.runner.preflight import rehearse
+from parelm.runner.preflight import preflight
 from parelm.runner.run_folder import RunFolder
 from parelm.runner.stage import StageRunner
 from parelm.training.callbacks import Callback
@@ -76,7 +76,7 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Ca
         raise UserError("Further processes cannot import a part from your script. Move it into a module.")
     folder = RunFolder(out)
     with ExitStack() as held:
-        job = group.led(lambda: _begin(recipe, folder, processes, held))
+        job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held))
         if job is None:
             log.info("The run in %s has already finished", out)
         else:
@@ -87,8 +87,10 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Ca
                     processes, backend_for(device, recipe.parallel), "parelm.runner.worker"
                 ) as local:
                     train_stages(job, local, recipe, callbacks)
-            group.led(lambda: finish_run(recipe, Corpus.at(job.places), folder, device, job.report_tokens))
-        return Run(out, group.led(lambda: REPORT_FORMAT.read(folder.report)), group.leads)
+            group.on_rank_zero(
+                lambda: finish_run(recipe, Corpus.at(job.places), folder, device, job.report_tokens)
+            )
+        return Run(out, group.on_rank_zero(lambda: REPORT_FORMAT.read(folder.report)), group.is_rank_zero)
 
 
 def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -> Job | None:
@@ -101,11 +103,11 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
         if folder.has_finished(recipe):
             return None
     places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers))
-    rehearsal = rehearse(recipe, Corpus.at(places), choose_device(recipe.device), processes)
+    checked = preflight(recipe, Corpus.at(places), choose_device(recipe.device), processes)
     if folder.begun:
-        folder.check_inputs(rehearsal.fingerprints, of="model")
-    folder.begin(recipe, inputs, rehearsal.fingerprints)
-    report_tokens = token_limit(recipe.report.max_tokens, rehearsal.most_parameters, AUTO_BUDGET)
+        folder.check_inputs(checked.fingerprints, of="model")
+    folder.begin(recipe, inputs, checked.fingerprints)
+    report_tokens = token_limit(recipe.report.max_tokens, checked.most_parameters, AUTO_BUDGET)
     stages = [index for index, name in enumerate(recipe.stage_names) if not folder.stage(name).is_dir()]
     return Job(recipe.model_dump(mode="json"), folder.path.absolute(), places, report_tokens, stages)
 
@@ -114,14 +116,14 @@ def train_stages(
     job: Job | None, group: Group, recipe: Recipe | None = None, callbacks: Sequence[Callback] = ()
 ) -> None:
     """Any process but the first takes the job and the recipe from it."""
-    shared = group.led(lambda: job)
+    shared = group.on_rank_zero(lambda: job)
     assert shared is not None
     runners: list[StageRunner] = []
 
     def get_ready() -> None:
         if not shared.out.is_dir():
             raise UserError(f"This machine has no {shared.out}. Put --out on a file system that all share.")
-        chosen = recipe if recipe is not None and group.leads else load_recipe(shared.recipe)
+        chosen = recipe if recipe is not None and group.is_rank_zero else load_recipe(shared.recipe)
         device = device_for(chosen.device, chosen.parallel, group.size, group.local_rank)
         if device.type == "cuda" and group.size > 1:
             torch.cuda.set_device(device)

@@ -26,11 +26,11 @@ from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.runner.corpus import Corpus, load_outside_model
-from parelm.runner.dataloaders import Feeder
+from parelm.runner.dataloaders import StageData
 from parelm.runner.held_out_tasks import Adaptation, score_held_out_tasks
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
-from parelm.training.activation_checkpointing import recomputing
+from parelm.training.activation_checkpointing import checkpointing_activations
 from parelm.training.callbacks import Callback, callback_at
 from parelm.training.checkpoints import Checkpoints
 from parelm.training.compiling import compiling, repays_compiling
@@ -38,7 +38,7 @@ from parelm.training.distributed.base import Parallel
 from parelm.training.distributed.strategies import share_stage
 from parelm.training.fit import fit
 from parelm.training.loop import Trainer
-from parelm.training.meta.update import Adapter
+from parelm.training.meta.update import InnerLoop
 from parelm.training.metrics import MetricsLog
 from parelm.training.precision import Precision
 from parelm.training.validation import Validator
@@ -73,16 +73,16 @@ class StageRunner:
         begun = self._begin(index)
         model = begun.model
         parallel = share_stage(recipe.parallel, stage, model, self.group, self.device)
-        feeder = Feeder(stage, model, self.corpus, context)
-        stream = feeder.stream(seed)
-        clock = feeder.clock(stream, recipe.fit_steps)
+        stage_data = StageData(stage, model, self.corpus, context)
+        stream = stage_data.stream(seed)
+        clock = stage_data.clock(stream, recipe.fit_steps)
         clock.step = stage.steps_done(clock)
         stream.read_ahead(self.device, recipe.data.workers)
         stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
-        methods = MethodStack(model, stage.methods, feeder.method_setting(clock, recipe.seed))
+        methods = MethodStack(model, stage.methods, stage_data.method_setting(clock, recipe.seed))
         if recovers and at_once:
             facts["before_recovery"] = self._score(parallel, context)
-        objective = self.group.leader_first(lambda: self._objective(stage, model, clock))
+        objective = self.group.rank_zero_first(lambda: self._objective(stage, model, clock))
         precision = Precision(recipe.precision, self.device)
         trainer = Trainer(
             stage,
@@ -96,7 +96,9 @@ class StageRunner:
             parallel,
             list(self.corpus.tasks),
         )
-        if not self.group.leads:  # All build the same model, but dropout should differ between their rows.
+        if (
+            not self.group.is_rank_zero
+        ):  # All build the same model, but dropout should differ between their rows.
             torch.manual_seed(seed + self.group.rank)
         size = count_parameters(model)
         shared = f", in {self.group.size} processes with {recipe.parallel.kind}" * (self.group.size > 1)
@@ -108,7 +110,7 @@ class StageRunner:
             if self._compiles(stage, model, clock, context):
                 speeding.enter_context(compiling(model, self.device))
             if recipe.activation_checkpointing:
-                speeding.enter_context(recomputing(model))
+                speeding.enter_context(checkpointing_activations(model))
             outcome = fit(
                 stage.name,
                 trainer,
@@ -126,14 +128,14 @@ class StageRunner:
         if (adaptation := self._adaptation(index)) is not None:
             facts["adaptation"] = adaptation.model_dump()
         if (meta := stage.meta) is not None and self.corpus.held_out_tasks:
-            adapter = Adapter(meta.inner, model, objective, precision)
-            facts["held_out_tasks"] = self.group.led(
-                lambda: score_held_out_tasks(feeder, adapter, self.report_tokens, seed)
+            inner_loop = InnerLoop(meta.inner, model, objective, precision)
+            facts["held_out_tasks"] = self.group.on_rank_zero(
+                lambda: score_held_out_tasks(stage_data, inner_loop, self.report_tokens, seed)
             )
         # Rounding a model, or shrinking it in short windows, does not change how much it reads.
         keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
         bundle = Bundle(parallel.finished(), tokenizer, begun.context if keeps_context else context)
-        self.group.led(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
+        self.group.on_rank_zero(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
 
     def _compiles(self, stage: StageConfig, model: LanguageModel, clock: Clock, context: int) -> bool:
         """`auto` keeps to plain passes over windows of one shape, which are compiled once."""
@@ -201,8 +203,10 @@ class StageRunner:
         stage, model = self.recipe.stages[index], self._begin(index).model
         if self.recipe.parallel.kind != "fsdp" or self.group.size == 1:  # Else it may not fit the device.
             model.to(self.device)
-        feeder = Feeder(stage, model, self.corpus, self.recipe.context_of(stage))
-        MethodStack(model, stage.methods, feeder.method_setting(Clock(total=0), self.recipe.seed)).finalize()
+        stage_data = StageData(stage, model, self.corpus, self.recipe.context_of(stage))
+        MethodStack(
+            model, stage.methods, stage_data.method_setting(Clock(total=0), self.recipe.seed)
+        ).finalize()
         return Parallel(model, self.group)
 
     def _score(self, parallel: Parallel, context: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.blocks import every_block, wrapped_forward
 
 
-def check_recomputing(model: nn.Module) -> None:
+def check_activation_checkpointing(model: nn.Module) -> None:
     if not every_block(model):
         raise UserError("activation_checkpointing needs a model with a list of blocks. Turn it off.")
     if any(isinstance(module, ActivationQuantizer) for module in model.modules()):
@@ -23,11 +23,11 @@ def check_recomputing(model: nn.Module) -> None:
         )
 
 
-def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
     return checkpoint(functools.partial(forward, **keywords), *arguments, use_reentrant=False)
 
 
-def recomputing(model: nn.Module) -> AbstractContextManager[None]:
-    return wrapped_forward(every_block(model), lambda forward: functools.partial(_recomputed, forward))
+def checkpointing_activations(model: nn.Module) -> AbstractContextManager[None]:
+    return wrapped_forward(every_block(model), lambda forward: functools.partial(_checkpointed, forward))

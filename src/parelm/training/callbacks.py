@@ -47,7 +47,7 @@ class Callbacks:
 
     def __init__(self, stage: str, trainer: Trainer, functions: Sequence[Callback]) -> None:
         self._stage, self._trainer = stage, trainer
-        self._functions = functions if trainer.parallel.group.leads else ()
+        self._functions = functions if trainer.parallel.group.is_rank_zero else ()
         self.wish_to_end = False
 
     def show(self, step: Step, scores: AnyScores | None) -> None:

@@ -98,7 +98,7 @@ class Checkpoints:
                     )
                 with _explaining_a_full_disk(target):
                     return _write_part(
-                        draft / _file_of(group.rank), state, None if group.leads else own or {}
+                        draft / _file_of(group.rank), state, None if group.is_rank_zero else own or {}
                     )
 
             def finish() -> None:
@@ -109,9 +109,9 @@ class Checkpoints:
                     drafting.close()
                 self._remove_before(target)
 
-            draft = group.led(begin)
+            draft = group.on_rank_zero(begin)
             first, *others = group.everywhere(write)
-            group.led(finish)
+            group.on_rank_zero(finish)
         self._saved_at = time.monotonic()
 
     def _remove_before(self, target: Path) -> None:
@@ -123,7 +123,7 @@ class Checkpoints:
             remove(leftover)
 
     def load_newest(self) -> Saved | None:
-        if (found := self._group.led(self._newest_sound)) is None:
+        if (found := self._group.on_rank_zero(self._newest_sound)) is None:
             return None
         (path, skeletons), rank = found, self._group.rank
         files = [load_file(path / _file_of(each)) for each in range(len(skeletons))]

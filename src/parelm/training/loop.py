@@ -22,7 +22,7 @@ from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
 from parelm.training.config import TrainingConfig
 from parelm.training.distributed.base import Parallel
-from parelm.training.meta.update import Adapter, MetaLearning
+from parelm.training.meta.update import InnerLoop, MetaLearning
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 
@@ -73,8 +73,8 @@ class Trainer:
         if config.meta is None:
             self._update = Backpropagation(model, objective, methods, precision, self.parallel)
         else:
-            adapter = Adapter(config.meta.inner, model, objective, precision)
-            self._update = MetaLearning(config.meta, adapter, methods, self.parallel, tasks, clock)
+            inner_loop = InnerLoop(config.meta.inner, model, objective, precision)
+            self._update = MetaLearning(config.meta, inner_loop, methods, self.parallel, tasks, clock)
         brought = methods.parameter_groups() | objective.parameter_groups() | self._update.parameter_groups()
         self.groups = {
             "model": main_group(config, model, trained, brought, methods.late_starters()),
@@ -201,7 +201,7 @@ def main_group(
         config.optimizer,
         config.schedule,
         config.clip,
-        tables=[name for name, weight in weights.items() if weight.is_table],
+        tables=[name for name, weight in weights.items() if weight.is_embedding],
         starts=starts,
         depths=depths_of(model) if by_layer else None,
         clip_value=config.clip_value,

@@ -6,8 +6,8 @@ import torch
 import parelm
 from parelm.compression.base import MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
-from parelm.compression.calibration.error_feedback import compensate, inverse_factor
-from parelm.compression.quantization.gptq import round_with_compensation
+from parelm.compression.calibration.error_feedback import feed_errors_forward, inverse_factor
+from parelm.compression.quantization.gptq import quantize_with_error_feedback
 from parelm.core.clock import Clock
 from parelm.core.errors import RunError, UserError
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0
@@ -27,7 +27,9 @@ def test_each_input_is_settled_from_the_least_squares_optimum_given_those_before
     inputs, matrix = correlated_inputs(width=140).double(), torch.randn(3, 140)
     moments = inputs.T @ inputs / 2000 + 0.1 * torch.eye(140)
     columns = matrix.T.clone()
-    compensate(columns, inverse_factor(moments, 0.0, "test"), lambda index, columns: columns[index].round())
+    feed_errors_forward(
+        columns, inverse_factor(moments, 0.0, "test"), lambda index, columns: columns[index].round()
+    )
     change = (columns.round() - matrix.T).double()
     for index in (1, 50, 128, 139):
         optimum = -torch.linalg.solve(moments[index:, index:], moments[index:, :index] @ change[:index])[0]
@@ -37,7 +39,7 @@ def test_each_input_is_settled_from_the_least_squares_optimum_given_those_before
 @pytest.mark.parametrize("number_format", GGUF_FORMATS.values(), ids=list(GGUF_FORMATS))
 def test_compensation_lowers_the_error_on_fresh_inputs_and_stays_on_the_grid(number_format):
     (seen, fresh), matrix = correlated_inputs().chunk(2), torch.randn(40, 256)
-    values, scales = round_with_compensation(matrix, seen.T @ seen / 1000, number_format, 0.01)
+    values, scales = quantize_with_error_feedback(matrix, seen.T @ seen / 1000, number_format, 0.01)
     assert (fresh @ (values - matrix).T).norm() < 0.4 * (
         fresh @ (number_format.round(matrix) - matrix).T
     ).norm()
@@ -53,7 +55,7 @@ def test_poor_statistics_still_give_finite_weights_and_are_reported(fault, caplo
         if fault == "one repeated line"
         else inputs * (torch.arange(64) > (9 if fault == "dead channels" else 99))
     )
-    values, _ = round_with_compensation(matrix, inputs.T @ inputs, Q4_0, 0.0, name="blocks.3.up")
+    values, _ = quantize_with_error_feedback(matrix, inputs.T @ inputs, Q4_0, 0.0, name="blocks.3.up")
     assert (values - matrix).norm() < 0.3 * matrix.norm()
     assert "blocks.3.up: its inputs are too alike, so damping was raised" in caplog.text
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import parelm
 from parelm.compression.pruning.masks import drop_lowest, pruned_count
-from parelm.compression.pruning.schedule import ramp_progress
+from parelm.compression.pruning.schedule import schedule_progress
 from parelm.core.errors import UserError
 from parelm.core.yaml_text import parse_yaml
 from parelm.models.record import record_of
@@ -27,11 +27,11 @@ def zeros(model):
 
 @pytest.mark.parametrize(("step", "expected"), [(0, 0.05), (5, 0.79375), (10, 0.9), (99, 0.9)])
 def test_the_ramp_has_distillers_values(step, expected):
-    assert 0.05 + 0.85 * ramp_progress(step, 0, 11, 1) == pytest.approx(expected)
+    assert 0.05 + 0.85 * schedule_progress(step, 0, 11, 1) == pytest.approx(expected)
 
 
 def test_the_ramp_moves_only_at_its_updates():
-    assert [ramp_progress(step, 2, 9, 3) for step in range(10)] == [None] * 2 + [0] * 3 + [0.875] * 3 + [
+    assert [schedule_progress(step, 2, 9, 3) for step in range(10)] == [None] * 2 + [0] * 3 + [0.875] * 3 + [
         1
     ] * 2
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import parelm
 from parelm.compression.pruning.structured import choose_heads
 from parelm.core.errors import UserError
-from parelm.models.surgery.backbone import Anatomy
+from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import count_parameters, dense_parts
 
 from support import tiny, training
@@ -41,17 +41,17 @@ def hidden(model, sizes=(12,)):
 def test_the_cut_model_matches_the_masked_one_with_and_without_the_cache(name, heads):
     """Pitfall 6."""
     model = tiny.model(MODELS[name][0], **MODELS[name][1]).double()
-    masked, anatomy = copy.deepcopy(model), Anatomy(model)
-    for block, masked_block in zip(anatomy.blocks, Anatomy(masked).blocks, strict=True):
-        shape = anatomy.shape(block)
+    masked, backbone = copy.deepcopy(model), Backbone(model)
+    for block, masked_block in zip(backbone.blocks, Backbone(masked).blocks, strict=True):
+        shape = backbone.shape(block)
         queries, keys = choose_heads(torch.rand(4), shape.kv_heads, heads, None)
         channels = torch.randperm(shape.ffn_width)[:20]
         for layer, kept in zip(
-            anatomy.mixers(masked_block), (anatomy.features(queries), channels), strict=True
+            backbone.output_projections(masked_block), (backbone.features(queries), channels), strict=True
         ):
             matrix = dense_parts(layer)[0]
             matrix *= torch.zeros(matrix.shape[1]).index_fill(0, kept, 1)
-        anatomy.narrow(block, queries, keys, channels)
+        backbone.prune_block(block, queries, keys, channels)
     assert count_parameters(model) < count_parameters(masked)
     for sizes in ((12,), (5, 1, 6)):
         assert torch.allclose(hidden(model, sizes), hidden(masked), atol=1e-5)
@@ -61,17 +61,17 @@ def test_the_cut_model_matches_the_masked_one_with_and_without_the_cache(name, h
 def test_what_does_nothing_goes_first(family):
     layers = {"own": "layers", "gpt2": "n_layer", "qwen2": "num_hidden_layers"}[family]
     model = tiny.model(family, **{layers: 3}, **({"heads": 4, "kv_heads": 2} if family == "own" else {}))
-    anatomy = Anatomy(model)
-    for index, block in enumerate(anatomy.blocks):
-        attention, ffn = (dense_parts(layer) for layer in anatomy.mixers(block))
-        attention[0].data[:, anatomy.features(torch.tensor([0, 3]))] = 0
+    backbone = Backbone(model)
+    for index, block in enumerate(backbone.blocks):
+        attention, ffn = (dense_parts(layer) for layer in backbone.output_projections(block))
+        attention[0].data[:, backbone.features(torch.tensor([0, 3]))] = 0
         ffn[0].data[:, ::2] = 0
         for part in (*attention, *ffn) if index == 1 else ():
             if part is not None:
                 part.data.zero_()
     before, size = hidden(model), count_parameters(model)
     cut(model, layers=0.34, heads=0.5, ffn=0.5)
-    assert len(anatomy.blocks) == 2
+    assert len(backbone.blocks) == 2
     assert count_parameters(model) < 0.5 * size
     assert torch.allclose(hidden(model, (7, 5)), before, atol=1e-4)
 
@@ -113,11 +113,11 @@ def test_uneven_models_reload_in_a_new_process(tmp_path):
     expected = {}
     for family in ("own", "gpt2", "qwen2"):
         bundle = tiny.bundle(family)
-        anatomy = Anatomy(bundle.model)
-        for layer in anatomy.mixers(anatomy.blocks[0]):
+        backbone = Backbone(bundle.model)
+        for layer in backbone.output_projections(backbone.blocks[0]):
             layer.weight.data *= 0.02
         cut(bundle.model, heads=0.3, ffn=0.4, uniform=False)
-        first, second = map(anatomy.shape, anatomy.blocks)
+        first, second = map(backbone.shape, backbone.blocks)
         assert first.heads < second.heads
         assert first.ffn_width != second.ffn_width
         expected[bundle.save(tmp_path / family)] = bundle.model(torch.arange(9)[None]).hidden

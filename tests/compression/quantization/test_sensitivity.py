@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import parelm
 from parelm.compression.calibration.regression import regress
 from parelm.compression.quantization.allocation import Option, allocate
-from parelm.compression.quantization.sensitivity import survey
+from parelm.compression.quantization.sensitivity import estimate_sensitivities
 from parelm.core.errors import UserError
 from parelm.formats.gguf import Q4_0, Q8_0
 from parelm.models.record import record_of
@@ -60,9 +60,11 @@ def test_the_predicted_damage_of_each_matrix_is_near_the_real_one(family):
     """Under heavy damping nothing is made up for, so that plain rounding can stand for the real thing."""
     model, batch = tiny.model(family), tiny.batch(rows=24, length=32)
     weights = [
-        each for each in weights_of(model).values() if each.parameter.ndim > 1 and not each.is_position_table
+        each
+        for each in weights_of(model).values()
+        if each.parameter.ndim > 1 and not each.is_position_embedding
     ]
-    found, ratios = survey(model, weights, [batch]), []
+    found, ratios = estimate_sensitivities(model, weights, [batch]), []
     for weight in weights:
         sensitivity = found[weight.name]
         energy = (
@@ -72,7 +74,7 @@ def test_the_predicted_damage_of_each_matrix_is_near_the_real_one(family):
         rounded = copy.deepcopy(model)
         values = Q4_0.encode(weight.matrix, Q4_0.search_scales(weight.matrix, energy)).values()
         rounded.get_parameter(weight.name).data.copy_(weight.shaped(values))
-        ratios.append(sensitivity.damages([Q4_0], 0.0)[Q4_0] / divergence(rounded, model, batch.inputs))
+        ratios.append(sensitivity.costs([Q4_0], 0.0)[Q4_0] / divergence(rounded, model, batch.inputs))
     assert 0.8 < torch.tensor(ratios).median() < 1.25
     assert all(0.2 < ratio < 2 for ratio in ratios)  # Errors that attention sums over tokens are underrated.
 

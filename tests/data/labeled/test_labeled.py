@@ -11,12 +11,12 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED
-from parelm.data.collate import Batcher
+from parelm.data.collate import Collator
 from parelm.data.labeled.annotation import Example, InputsConfig, scheme_of, with_scheme
 from parelm.data.labeled.bio import as_bio, spans_of
 from parelm.data.labeled.dialogues import dialogue_in
 from parelm.data.labeled.encoding import AnnotationEncoder
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import read_items
 from parelm.data.sources.splits import Split, find_splits
 from parelm.data.sources.tasks import find_tasks
@@ -35,7 +35,7 @@ TREE = (
 
 def read(tmp_path, name, content, layout, **reading):
     (tmp_path / name).write_text(content, "utf-8")
-    return list(items_in(Split((tmp_path / name,), Reading(layout=layout, **reading))))
+    return list(items_in(Split((tmp_path / name,), ReadOptions(layout=layout, **reading))))
 
 
 @given(st.lists(st.sampled_from(["O", *(f"{a}-{b}" for a in "BIES" for b in ("X", "Y-Z"))]), max_size=10))
@@ -59,7 +59,7 @@ def test_tag_files_of_each_habit_read_alike(content, tmp_path):
 
 def test_a_number_in_a_file_without_tags_is_a_word(tmp_path):
     (path := tmp_path / "a.conll").write_text("Up\tRB\tadv\n3.5\tCD\tnum\n1-2\tCD\tnum\n")
-    (item,) = read_items(path, Reading(layout="tags"), labelled=False)
+    (item,) = read_items(path, ReadOptions(layout="tags"), labelled=False)
     assert item.examples[0].words == ["Up", "3.5", "1-2"]
 
 
@@ -139,7 +139,7 @@ def test_a_broken_file_is_refused_with_its_line(layout, name, content, message, 
 def test_sorted_classes_are_all_held_out_from(tmp_path):
     rows = "".join(f"text {number},{number // 20}\n" for number in range(100))
     (tmp_path / "a.csv").write_text(f"text,label\n{rows}")
-    splits = find_splits(str(tmp_path / "a.csv"), reading=Reading(layout="classes"))
+    splits = find_splits(str(tmp_path / "a.csv"), reading=ReadOptions(layout="classes"))
     train, valid = (list(items_in(splits[name])) for name in ("train", "valid"))
     assert [each.labels for each in valid] == [[label] for label in "01234"]
     assert len({each.words[0] for each in train + valid}) == len(train + valid) == 100
@@ -191,7 +191,7 @@ def test_metalwoz_is_read_from_its_zip_with_a_task_for_each_domain(tmp_path):
         archive.writestr("tasks.txt", '{"task_id": "a"}')
         for name in ("ALARM_SET", "SKI_BOT"):
             archive.writestr(f"dialogues/{name}.txt", labelled.text("dialogues", 20, domain=name))
-    tasks = find_tasks(str(tmp_path / "metalwoz-v1.zip"), Reading(layout="dialogues"), 0.1)
+    tasks = find_tasks(str(tmp_path / "metalwoz-v1.zip"), ReadOptions(layout="dialogues"), 0.1)
     assert {name: len(list(each["train"].records())) for name, each in tasks.items()} == {
         "ALARM_SET": 18,
         "SKI_BOT": 18,
@@ -217,17 +217,17 @@ def talks(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tokenizer = with_scheme(WORDS, "dialogues", InputsConfig(history=2, turns=5, speaker="user"), [])
     store = write_split(
-        tmp_path / "s", Split((tmp_path / "a.jsonl",), Reading(layout="dialogues")), tokenizer, 64
+        tmp_path / "s", Split((tmp_path / "a.jsonl",), ReadOptions(layout="dialogues")), tokenizer, 64
     )
-    return store, Batcher("dialogues", store, tokenizer)
+    return store, Collator("dialogues", store, tokenizer)
 
 
 def test_only_the_reply_is_a_target_and_a_distractor_is_the_same_speakers_in_another_dialogue_of_the_domain(
     talks,
 ):
-    store, batcher = talks
+    store, collator = talks
     assert store.count == 20 * 2
-    batch = batcher.of_examples(range(store.count), np.random.default_rng(0))
+    batch = collator.of_examples(range(store.count), np.random.default_rng(0))
     for row in batch.rows():
         *history, domain, number, turn = WORDS.decode(row.inputs[0].tolist()).split()
         assert WORDS.decode(row.targets[row.targets != IGNORED].tolist()).split() == [domain, number, turn]

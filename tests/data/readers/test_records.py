@@ -15,7 +15,7 @@ import parelm
 from parelm.core.errors import UserError
 from parelm.data.readers.decoding import zstd
 from parelm.data.readers.documents import read_pieces
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import read_records
 from parelm.data.readers.tfrecord import masked_crc, read_tfrecord
 from parelm.data.sources.splits import find_splits
@@ -100,7 +100,7 @@ _NAMED = {"source_field": "en", "target_field": "de"}
 def test_pairs_are_the_same_in_every_form(name, content, fields, tmp_path):
     path = tmp_path / name
     path.write_bytes(content) if isinstance(content, bytes) else _parquet(path, content)
-    assert [record[1:] for record in read_records(path, Reading(layout="pairs", **fields))] == PAIRS
+    assert [record[1:] for record in read_records(path, ReadOptions(layout="pairs", **fields))] == PAIRS
 
 
 @pytest.mark.parametrize(
@@ -115,13 +115,13 @@ def test_pairs_are_the_same_in_every_form(name, content, fields, tmp_path):
 def test_a_line_that_is_no_pair_is_named(content, message, tmp_path):
     (tmp_path / "a.tsv").write_text(content)
     with pytest.raises(UserError, match=message):
-        list(read_records(tmp_path / "a.tsv", Reading(layout="pairs")))
+        list(read_records(tmp_path / "a.tsv", ReadOptions(layout="pairs")))
 
 
 def test_lines_and_halves(tmp_path):
     (tmp_path / "a.txt").write_text("one two three\n\n four five \n")
     found = {
-        layout: [each[1:] for each in read_records(tmp_path / "a.txt", Reading(layout=layout))]
+        layout: [each[1:] for each in read_records(tmp_path / "a.txt", ReadOptions(layout=layout))]
         for layout in ("lines", "halves")
     }
     assert found["lines"] == [("one two three", None), ("four five", None)]
@@ -132,7 +132,7 @@ def test_parquet_holds_documents_or_ids_and_a_broken_one_is_named(tmp_path):
     path = tmp_path / "a.parquet"
     _parquet(path, [{"text": each, "ids": [number, 9]} for number, each in enumerate("abc")])
     assert [piece.text for piece in read_pieces([path])] == list("abc")
-    assert [each.source for each in read_records(path, Reading(source_field="ids"))] == [
+    assert [each.source for each in read_records(path, ReadOptions(source_field="ids"))] == [
         [0, 9],
         [1, 9],
         [2, 9],
@@ -148,7 +148,7 @@ def test_a_folder_of_shards_is_counted_by_its_records_with_or_without_its_papers
     shards.write_folder(tmp_path, kind, records, sizes=(25, 0, 15))
     (tmp_path / "md.yml").write_text("num_samples: 40")
     (tmp_path / f"part-0.{kind}.index").write_text("0 32")
-    splits = find_splits(str(tmp_path), reading=Reading(source_field="tokens"), hold_out=0.1)
+    splits = find_splits(str(tmp_path), reading=ReadOptions(source_field="tokens"), hold_out=0.1)
     assert [[each.source[0] for each in split.records()] for split in splits.values()] == [
         list(range(36)),
         [36, 37, 38, 39],

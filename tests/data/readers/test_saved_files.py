@@ -18,7 +18,7 @@ from parelm.core.errors import UserError
 from parelm.core.yaml_text import parse_yaml
 from parelm.data.readers import decoding
 from parelm.data.readers.documents import read_pieces
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import read_records
 from parelm.data.readers.rows import read_rows
 from parelm.data.sources.splits import find_splits
@@ -64,7 +64,7 @@ SAVINGS = {
 
 def records(path, content, layout):
     path.write_bytes(content)
-    found = [record[1:] for record in read_records(path, Reading(layout=layout))]
+    found = [record[1:] for record in read_records(path, ReadOptions(layout=layout))]
     return [
         [item[1:] for item in source] if isinstance(source, list) else (source, target)
         for source, target in found
@@ -148,7 +148,7 @@ def test_windows_1252_may_first_show_far_into_a_file(tmp_path, caplog):
     assert "offset 65534" in caplog.text
 
 
-damages = st.lists(
+costs = st.lists(
     st.tuples(
         st.integers(0, 400),
         st.integers(0, 4),
@@ -173,7 +173,7 @@ FUZZED = {name: text.encode() for name, text in SAMPLES.items()} | {
 
 
 @pytest.mark.parametrize("name", FUZZED)
-@given(changes=damages)
+@given(changes=costs)
 def test_a_damaged_file_is_read_or_refused_by_name(name, changes, tmp_path_factory):
     path, message = tmp_path_factory.getbasetemp() / name, name
     try:
@@ -183,7 +183,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(name, changes, tmp_path_facto
     assert name in message
 
 
-@given(damages, st.sampled_from(["", "!!int ", "!!timestamp ", "!!bool ", "!!set ", "? [a]: "]))
+@given(costs, st.sampled_from(["", "!!int ", "!!timestamp ", "!!bool ", "!!set ", "? [a]: "]))
 def test_damaged_yaml_is_read_or_refused_by_name(changes, tag):
     text, message = (
         damaged(f"a: &x {{b: [1e-3, 50%]}}\nc: {tag}x\nd: {{<<: *x}}\n".encode(), changes),
@@ -237,7 +237,7 @@ def test_a_capital_accent_before_a_quote_is_still_windows_1252(tmp_path):
 @pytest.mark.parametrize(
     "method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
 )
-@given(changes=damages)
+@given(changes=costs)
 def test_a_damaged_zip_is_read_or_refused_by_name(method, changes, tmp_path_factory):
     content, path, message = io.BytesIO(), tmp_path_factory.mktemp("zip") / "a.zip", "a.zip"
     with zipfile.ZipFile(content, "w") as archive:
@@ -270,7 +270,7 @@ def tokenizer_files():
 
 @pytest.mark.parametrize("name", ["codes", "pieces", "wordpiece", "sentencepiece"])
 @settings(max_examples=150)
-@given(changes=damages)
+@given(changes=costs)
 def test_a_damaged_tokenizer_file_works_or_is_refused_by_name(name, changes, tmp_path_factory):
     folder, message = tmp_path_factory.getbasetemp(), name
     for each, content in tokenizer_files().items():

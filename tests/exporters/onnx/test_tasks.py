@@ -29,7 +29,7 @@ def test_every_option_runs_in_onnx_runtime(family, name, tmp_path):
     assert export.agreement.logit_error < 1e-4
 
 
-@pytest.mark.parametrize("family", tiny.TWO_WAY)
+@pytest.mark.parametrize("family", tiny.BIDIRECTIONAL)
 def test_a_hugging_face_model_loads_reloads_and_exports_with_its_own_logits(family, tmp_path):
     bundle = tiny.bundle(family)
     assert (

@@ -16,7 +16,7 @@ from parelm.optim.config import OptimizerConfig
 from parelm.optim.groups import ParameterGroup
 from parelm.optim.schedules import ScheduleConfig
 from parelm.training import checkpoints
-from parelm.training.activation_checkpointing import recomputing
+from parelm.training.activation_checkpointing import checkpointing_activations
 from parelm.training.config import TrainingConfig
 from parelm.training.distributed.hogwild import Hogwild
 
@@ -351,6 +351,6 @@ def test_recomputing_keeps_fewer_activations():
         return sum(sizes)
 
     model = tiny.model()
-    with recomputing(model):
+    with checkpointing_activations(model):
         fewer = kept(model)
     assert fewer < kept(model) / 4

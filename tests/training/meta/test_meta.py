@@ -21,7 +21,7 @@ from parelm.optim.inner import InnerOptimizer, InnerOptimizerConfig
 from parelm.optim.schedules import ScheduleConfig
 from parelm.training.distributed.base import Parallel
 from parelm.training.meta.config import MetaConfig
-from parelm.training.meta.update import Adapter, MetaLearning
+from parelm.training.meta.update import InnerLoop, MetaLearning
 from parelm.training.precision import Precision
 from parelm.training.update import Backpropagation
 
@@ -32,9 +32,9 @@ RULES = ["maml", "first_order_maml", "reptile", "multitask"]
 
 def step(model, objective, batches, methods=None, **settings):
     config = MetaConfig(**settings)
-    adapter = Adapter(config.inner, model, objective, Precision("fp32", training.CPU))
+    inner_loop = InnerLoop(config.inner, model, objective, Precision("fp32", training.CPU))
     model.zero_grad()
-    return MetaLearning(config, adapter, methods or Method(), Parallel(model), (), Clock(1))(batches)
+    return MetaLearning(config, inner_loop, methods or Method(), Parallel(model), (), Clock(1))(batches)
 
 
 def episodes(tasks, batches):
@@ -139,10 +139,10 @@ def test_the_second_order_gradient_matches_finite_differences(family, objective,
         moved = copy.deepcopy(model)
         for each, way in zip(moved.parameters(), direction, strict=True):
             each.data += distance * way
-        adapter = Adapter(
+        inner_loop = InnerLoop(
             MetaConfig(kind="maml", **settings).inner, moved, objective, Precision("fp32", training.CPU)
         )
-        return adapter.losses(adapter.adapted(batches[:2]), batches[2])["loss"].item()
+        return inner_loop.losses(inner_loop.adapted(batches[:2]), batches[2])["loss"].item()
 
     expected = (loss_at(size) - loss_at(-size)) / (2 * size)
     assert slope("maml") == pytest.approx(expected, rel=1e-4)
@@ -188,8 +188,8 @@ def test_held_out_text_never_becomes_a_task_to_train_on(domains, tmp_path):
 
 def test_adaptation_revives_no_pruned_weight():
     model = training.compress(tiny.model(), examples.PRUNE, steps=0)
-    adapter = Adapter(InnerOptimizerConfig(), model, Labels(), Precision("fp32", training.CPU))
-    weights = adapter.adapted(episodes(1, 2))
+    inner_loop = InnerLoop(InnerOptimizerConfig(), model, Labels(), Precision("fp32", training.CPU))
+    weights = inner_loop.adapted(episodes(1, 2))
     for name, mask in record_of(model).masks.items():
         assert torch.equal(weights[name] != model.get_parameter(name), mask)
 

@@ -9,14 +9,14 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from parelm.compression.base import MethodConfig, MethodSetting
-from parelm.compression.calibration.blockwise import recorded_calls, replay
-from parelm.compression.calibration.hessians import Moments
-from parelm.compression.calibration.reconstruction import Follower, Statistics
+from parelm.compression.calibration.blockwise import recorded_calls, run_block_over
+from parelm.compression.calibration.hessians import Hessians
+from parelm.compression.calibration.reconstruction import ResidualReconstruction, Statistics
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel, evaluation_mode
 from parelm.models.blocks import blocks_of
-from parelm.models.surgery.backbone import Anatomy
+from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import Weight, head_parameter
 
 _TOKENS_PER_INPUT = 8  # For the head's statistics, each token of which costs a pass through the whole model.
@@ -44,14 +44,14 @@ class CalibratedConfig(MethodConfig):
         blocks = blocks_of(model)
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
         with evaluation_mode(model):
-            anatomy = Anatomy.if_known(model) if refit else None
-            follower = None if anatomy is None else Follower(anatomy, inputs)
+            backbone = Backbone.if_known(model) if refit else None
+            reconstruction = None if backbone is None else ResidualReconstruction(backbone, inputs)
             # First, so that the blocks are calibrated on the embeddings that they will really get.
             yield from _outside_blocks(
                 model, inputs, [each for each in weights if each.parameter not in in_blocks]
             )
-            if anatomy is not None and follower is not None:
-                yield from follower.statistics(anatomy, weights)
+            if backbone is not None and reconstruction is not None:
+                yield from reconstruction.statistics(backbone, weights)
             elif blocks:
                 yield from _block_by_block(model, blocks, inputs, weights)
 
@@ -59,14 +59,14 @@ class CalibratedConfig(MethodConfig):
 def _outside_blocks(
     model: LanguageModel, inputs: list[Batch], weights: Sequence[Weight]
 ) -> Iterator[Statistics]:
-    moments, head = Moments(weights), head_parameter(model)
+    hessians, head = Hessians(weights), head_parameter(model)
     enough = math.ceil(max(4096, _TOKENS_PER_INPUT * model.width) / inputs[0].inputs.numel())
-    with moments.watching(model):
+    with hessians.watching(model):
         for batch in inputs[:enough] if weights else ():
             hidden = model.read(batch).hidden
             if head is not None:
-                moments.add(head, hidden)
-    return moments.results()
+                hessians.add(head, hidden)
+    return hessians.results()
 
 
 def _block_by_block(
@@ -76,8 +76,10 @@ def _block_by_block(
     hiddens, calls = zip(*(recorded_calls(model, blocks, batch) for batch in inputs), strict=True)
     for block, block_calls in zip(blocks, zip(*calls, strict=True), strict=True):
         owned = set(block.parameters())
-        moments = Moments([weight for weight in weights if weight.parameter in owned])
-        with moments.watching(block):
-            replay(block, hiddens, block_calls)
-        yield from moments.results()
-        hiddens = replay(block, hiddens, block_calls)  # Again, so that the next block sees the changed one.
+        hessians = Hessians([weight for weight in weights if weight.parameter in owned])
+        with hessians.watching(block):
+            run_block_over(block, hiddens, block_calls)
+        yield from hessians.results()
+        hiddens = run_block_over(
+            block, hiddens, block_calls
+        )  # Again, so that the next block sees the changed one.

@@ -58,5 +58,5 @@ def run_block(block: nn.Module, hidden: Tensor, call: Call) -> Tensor:
     return hidden_of(block(hidden, *arguments, **keywords))
 
 
-def replay(block: nn.Module, hiddens: Sequence[Tensor], calls: Sequence[Call]) -> list[Tensor]:
+def run_block_over(block: nn.Module, hiddens: Sequence[Tensor], calls: Sequence[Call]) -> list[Tensor]:
     return [run_block(block, hidden, call) for hidden, call in zip(hiddens, calls, strict=True)]

@@ -16,20 +16,20 @@ log = logging.getLogger(__name__)
 SPAN = 128  # Inputs whose errors are passed on to the rest in one product.
 
 
-def typical_energy(moments: Tensor) -> float:
+def typical_energy(hessian: Tensor) -> float:
     """The mean square of an input. A few huge inputs are common, and must not set the damping of all."""
-    energy = moments.diagonal()
+    energy = hessian.diagonal()
     return float(energy.clamp_max(10 * energy.median()).mean() or energy.mean()) or 1.0
 
 
-def inverse_factor(moments: Tensor, damping: float, name: str) -> Tensor:
+def inverse_factor(hessian: Tensor, damping: float, name: str) -> Tensor:
     """U, upper triangular, with UᵀU the inverse of the damped moments. Damping rises until there is one."""
-    moments = moments.cpu().double()
-    typical = typical_energy(moments)
+    hessian = hessian.cpu().double()
+    typical = typical_energy(hessian)
     tried = damping
     while True:
         # Factoring the matrix back to front gives U by one triangular inverse.
-        damped = moments.flip(0, 1)
+        damped = hessian.flip(0, 1)
         damped.diagonal().add_(tried * typical)
         lower, failed = torch.linalg.cholesky_ex(damped)
         if not failed and lower.diagonal().min() ** 2 > 1e-7 * typical:
@@ -45,7 +45,7 @@ def inverse_factor(moments: Tensor, damping: float, name: str) -> Tensor:
     return torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True).float()
 
 
-def compensate(columns: Tensor, factor: Tensor, settle: Callable[[int, Tensor], Tensor]) -> None:
+def feed_errors_forward(columns: Tensor, factor: Tensor, settle: Callable[[int, Tensor], Tensor]) -> None:
     """`columns` is the matrix transposed. `settle(i, columns)` gives the final values for input i.
 
     Afterwards each row of `columns` holds what it held when it was settled, the errors before it included.

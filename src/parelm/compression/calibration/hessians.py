@@ -13,12 +13,12 @@ from parelm.core.errors import RunError
 from parelm.models.weights import Weight, dense_parts
 
 
-def require_finite(moments: Tensor, weight: Weight) -> None:
-    if not moments.isfinite().all():
+def require_finite(hessian: Tensor, weight: Weight) -> None:
+    if not hessian.isfinite().all():
         raise RunError(f"The inputs of {weight.name} are not finite. Check the model with `parelm eval`.")
 
 
-class Moments:
+class Hessians:
     """Watches the linear layers that hold some weights."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
@@ -53,6 +53,6 @@ class Moments:
             if not self._counts.get(parameter):
                 yield weight, torch.eye(weight.matrix.shape[1], device=parameter.device)
                 continue
-            moments = self._sums.pop(parameter) / self._counts[parameter]
-            require_finite(moments, weight)
-            yield weight, moments
+            hessian = self._sums.pop(parameter) / self._counts[parameter]
+            require_finite(hessian, weight)
+            yield weight, hessian

@@ -32,18 +32,18 @@ def regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         products = [summed_products(left, pair[0]) for pair in parts for left in pair]
         sums = [old.add_(new) for old, new in zip(sums, products, strict=True)] if sums else products
         energy, tokens = energy + float(y.square().sum()), tokens + len(x)
-    moments, cross, held_moments, held_cross = (each.cpu() for each in sums)
-    mean_moments = (sums[0] + sums[2]) / tokens
-    if not (mean_moments.isfinite().all() and cross.isfinite().all()):
-        return torch.zeros_like(sums[1]), mean_moments
+    products_of_x, cross, held_hessian, held_cross = (each.cpu() for each in sums)
+    hessian = (sums[0] + sums[2]) / tokens
+    if not (hessian.isfinite().all() and cross.isfinite().all()):
+        return torch.zeros_like(sums[1]), hessian
 
     # Inputs differ in size by orders of magnitude, which float32's eigenvectors would not survive.
-    unit = (moments.diagonal() + 1e-6 * moments.diagonal().median() + 1e-20).rsqrt()
-    values, vectors = torch.linalg.eigh(moments * unit * unit[:, None])
+    unit = (products_of_x.diagonal() + 1e-6 * products_of_x.diagonal().median() + 1e-20).rsqrt()
+    values, vectors = torch.linalg.eigh(products_of_x * unit * unit[:, None])
     whitening = unit[:, None] * vectors * (values.clamp_min(0) + _RIDGE).rsqrt()
     fit = cross @ whitening
     explained = fit.square().sum(0).clamp_min(1e-30)
     shrinks = (1 - torch.tensor(_THRESHOLDS)[:, None] * energy / tokens / explained).clamp_min(0)
-    spread = (fit.T @ fit) * (whitening.T @ held_moments @ whitening)
+    spread = (fit.T @ fit) * (whitening.T @ held_hessian @ whitening)
     errors = ((shrinks @ spread) * shrinks).sum(1) - 2 * shrinks @ (fit * (held_cross @ whitening)).sum(0)
-    return ((fit * shrinks[errors.argmin()]) @ whitening.T).to(mean_moments.device), mean_moments
+    return ((fit * shrinks[errors.argmin()]) @ whitening.T).to(hessian.device), hessian

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from parelm.compression.base import METHODS, MethodSetting
 from parelm.compression.gates.base import Gating, GatingConfig
 from parelm.compression.pruning.masks import pruned_count
-from parelm.compression.pruning.schedule import RampConfig
+from parelm.compression.pruning.schedule import SparsityScheduleConfig
 from parelm.core.clock import Clock, Span
 from parelm.layers.gates import PlainGate
 from parelm.models.weights import weights_of
@@ -20,7 +20,7 @@ _DEAD_BELOW = 1e-6
 
 
 @METHODS.register
-class GradualGatesConfig(RampConfig, GatingConfig):
+class GradualGatesConfig(SparsityScheduleConfig, GatingConfig):
     kind: str = "gradual_gates"
     l1: NonNegativeFloat = 0.0  # Times Σ|z|, until the sparsity is reached.
     # Before `start` only gates and the vocabulary train; from then on, all but the gates.

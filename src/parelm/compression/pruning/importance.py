@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from parelm.data.batch import Batch
 from parelm.models.blocks import hidden_of
-from parelm.models.surgery.backbone import Anatomy
+from parelm.models.surgery.backbone import Backbone
 
 
 def drawn_from(log_probs: Tensor, generator: torch.Generator) -> Tensor:
@@ -22,32 +22,32 @@ def drawn_from(log_probs: Tensor, generator: torch.Generator) -> Tensor:
 
 
 @torch.no_grad()
-def block_influence(anatomy: Anatomy, batches: Sequence[Batch]) -> Tensor:
+def block_influence(backbone: Backbone, batches: Sequence[Batch]) -> Tensor:
     """How far each block turns the hidden state: 1 − cos (Men et al., 2024)."""
-    totals = torch.zeros(len(anatomy.blocks))
+    totals = torch.zeros(len(backbone.blocks))
 
     def measure(index: int, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
         after = hidden_of(output)
         totals[index] += (1 - functional.cosine_similarity(arguments[0], after, dim=-1)).mean().cpu()
 
     with ExitStack() as hooks:
-        for index, block in enumerate(anatomy.blocks):
+        for index, block in enumerate(backbone.blocks):
             hooks.enter_context(block.register_forward_hook(functools.partial(measure, index)))
         for batch in batches:
-            anatomy.model.read(batch)
+            backbone.model.read(batch)
     return totals
 
 
-def unit_importance(anatomy: Anatomy, batches: Sequence[Batch]) -> tuple[list[Tensor], list[Tensor]]:
+def unit_importance(backbone: Backbone, batches: Sequence[Batch]) -> tuple[list[Tensor], list[Tensor]]:
     """For each block's heads, then its channels: the squared change in the loss, to first order, without each.
 
     The squares are summed over tokens, which estimates the Fisher information of a switch on the unit.
     """
-    layers = [layer for block in anatomy.blocks for layer in anatomy.mixers(block)]
+    layers = [layer for block in backbone.blocks for layer in backbone.output_projections(block)]
     totals: list[Any] = [0.0] * len(layers)
 
     def watch(index: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
-        inputs, size = arguments[0].detach(), 1 if index % 2 else anatomy.head_size
+        inputs, size = arguments[0].detach(), 1 if index % 2 else backbone.head_size
 
         def add(gradient: Tensor) -> None:
             totals[index] += (
@@ -56,8 +56,8 @@ def unit_importance(anatomy: Anatomy, batches: Sequence[Batch]) -> tuple[list[Te
 
         arguments[0].register_hook(add)
 
-    model, generator = anatomy.model, torch.Generator().manual_seed(0)
-    early = next(anatomy.blocks[0].parameters())  # A norm, or the queries where norms come last.
+    model, generator = backbone.model, torch.Generator().manual_seed(0)
+    early = next(backbone.blocks[0].parameters())  # A norm, or the queries where norms come last.
     with ExitStack() as hooks, torch.enable_grad():
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(watch, index)))

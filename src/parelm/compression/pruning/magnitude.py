@@ -14,7 +14,7 @@ from parelm.compression.pruning.patterns import (
     read_pattern,
     with_patterns_sparsity,
 )
-from parelm.compression.pruning.schedule import RampConfig
+from parelm.compression.pruning.schedule import SparsityScheduleConfig
 from parelm.compression.targets import PruningConfig
 from parelm.core.clock import Clock, Span
 from parelm.core.config import Fraction
@@ -24,7 +24,7 @@ from parelm.models.weights import Weight
 
 
 @METHODS.register
-class GradualMagnitudeConfig(RampConfig, PruningConfig):
+class GradualMagnitudeConfig(SparsityScheduleConfig, PruningConfig):
     kind: str = "gradual_magnitude"
     end: Span = "45%"  # Much later, and the rate has decayed too far to recover from a deep cut.
     scope: Literal["tensor", "global"] = "tensor"

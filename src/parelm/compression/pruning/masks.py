@@ -48,7 +48,7 @@ def drop_lowest_overall(scores: Sequence[Tensor], count: int) -> list[Tensor]:
     return [part.reshape(each.shape).clone() for part, each in zip(parts, scores, strict=True)]
 
 
-class HoldMasks(Method):
+class ApplyMasks(Method):
     """Enforces the masks in a model's record, whichever method or earlier stage put them there."""
 
     def __init__(self, model: nn.Module) -> None:

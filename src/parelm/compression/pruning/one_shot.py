@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
-from parelm.compression.calibration.error_feedback import SPAN, compensate, inverse_factor
+from parelm.compression.calibration.error_feedback import SPAN, feed_errors_forward, inverse_factor
 from parelm.compression.pruning.masks import drop_lowest, pruned_count
 from parelm.compression.pruning.patterns import KeepInGroups, read_pattern, with_patterns_sparsity
 from parelm.compression.targets import PruningConfig
@@ -52,24 +52,24 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
         """Prunes at once. The masks are then held like any others."""
         masks = record_of(model).masks
         prune = self._sparsegpt if self.algorithm == "sparsegpt" else self._wanda
-        for weight, moments in self.statistics(model, self.chosen_weights(model), setting):
+        for weight, hessian in self.statistics(model, self.chosen_weights(model), setting):
             before = masks.get(weight.name, torch.ones_like(weight.parameter, dtype=torch.bool)).to(
-                moments.device
+                hessian.device
             )
-            values, kept = prune(weight.matrix, weight.as_matrix(before), moments, weight.name)
+            values, kept = prune(weight.matrix, weight.as_matrix(before), hessian, weight.name)
             masks[weight.name] = weight.shaped(kept).contiguous()
             weight.parameter.copy_(weight.shaped(values * kept))
         return Method()
 
-    def _wanda(self, matrix: Tensor, alive: Tensor, moments: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    def _wanda(self, matrix: Tensor, alive: Tensor, hessian: Tensor, name: str) -> tuple[Tensor, Tensor]:
         """|weight| · ‖input‖, ranked within each output."""
-        scores = torch.where(alive, matrix.abs() * moments.diagonal().sqrt(), -1.0)
+        scores = torch.where(alive, matrix.abs() * hessian.diagonal().sqrt(), -1.0)
         width = matrix.shape[1] if self.groups is None else self.groups.group
         return matrix, _drop_in_runs(scores, width, self.sparsity) & alive
 
-    def _sparsegpt(self, matrix: Tensor, alive: Tensor, moments: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    def _sparsegpt(self, matrix: Tensor, alive: Tensor, hessian: Tensor, name: str) -> tuple[Tensor, Tensor]:
         """Each run of inputs is ranked when its turn comes, on weights that have made up for the earlier ones."""
-        factor = inverse_factor(moments, self.damping, name).to(matrix.device)
+        factor = inverse_factor(hessian, self.damping, name).to(matrix.device)
         columns, kept = matrix.T.clone(memory_format=torch.contiguous_format), alive.T.clone()
         run = SPAN if self.groups is None else self.groups.group
 
@@ -86,7 +86,7 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
                     kept[here] &= drop_lowest(scores, due[1] - due[0])
             return columns[index] * kept[index]
 
-        compensate(columns, factor, settle)
+        feed_errors_forward(columns, factor, settle)
         return columns.T, kept.T
 
 

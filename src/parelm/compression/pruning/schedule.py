@@ -10,7 +10,7 @@ from parelm.core.config import Config, ProperFraction
 _DEFAULT_UPDATES = 25
 
 
-def ramp_progress(step: int, start: int, end: int, every: int) -> float | None:
+def schedule_progress(step: int, start: int, end: int, every: int) -> float | None:
     """How far from the initial sparsity (0) to the final (1), or None before the start.
 
     Sparsity rises at start, start + every, … below `end`. With room for one update, pruning is one-shot.
@@ -24,7 +24,7 @@ def ramp_progress(step: int, start: int, end: int, every: int) -> float | None:
     return 1 - (1 - last_update / span) ** 3
 
 
-class RampConfig(Config):
+class SparsityScheduleConfig(Config):
     sparsity: ProperFraction
     initial_sparsity: ProperFraction = 0.0
     start: Span = 0
@@ -47,4 +47,4 @@ class RampConfig(Config):
         every = (
             max(1, (end - start) // _DEFAULT_UPDATES) if self.every is None else clock.interval(self.every)
         )
-        return ramp_progress(clock.step, start, end, every)
+        return schedule_progress(clock.step, start, end, every)

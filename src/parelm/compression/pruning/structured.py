@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting, Phase
 from parelm.compression.calibration.base import CalibratedConfig
-from parelm.compression.calibration.reconstruction import Follower
+from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.compression.pruning.importance import block_influence, unit_importance
 from parelm.compression.pruning.masks import drop_lowest, drop_lowest_overall, pruned_count
 from parelm.compression.stack import sharing_weights
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError
 from parelm.models.base import evaluation_mode
-from parelm.models.surgery.backbone import Anatomy
+from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import count_parameters, weights_of
 
 log = logging.getLogger(__name__)
@@ -53,12 +53,12 @@ class StructuredConfig(CalibratedConfig):
         return self
 
     def rehearse(self, model: nn.Module) -> None:
-        anatomy, size = Anatomy(model), count_parameters(model)
-        self._remove_blocks(anatomy, torch.zeros(len(anatomy.blocks)))
-        _narrow(anatomy, self.choose(anatomy, *_in_order(anatomy), quiet=True))
+        backbone, size = Backbone(model), count_parameters(model)
+        self._remove_blocks(backbone, torch.zeros(len(backbone.blocks)))
+        _prune_blocks(backbone, self.choose(backbone, *_in_order(backbone), quiet=True))
         # Otherwise the real cut may leave the blocks unlike.
         if self.uniform or not (self.heads or self.ffn):
-            anatomy.declare_shape()
+            backbone.declare_shape()
         if count_parameters(model) == size:
             raise UserError(
                 f"{self.kind} would remove nothing, because its shares round down to 0. Raise them."
@@ -66,48 +66,52 @@ class StructuredConfig(CalibratedConfig):
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         """Cuts at once. Any steps of the stage then train the smaller model."""
-        anatomy, ranking = Anatomy(model), self.batches(model, setting, _RANKING_SHARE)
+        backbone, ranking = Backbone(model), self.batches(model, setting, _RANKING_SHARE)
         with evaluation_mode(model):
-            original = Anatomy(sharing_weights(model))
+            original = Backbone(sharing_weights(model))
             # Units are ranked in the whole model, which is what the refitted one will stand in for.
             heads, channels = (
-                unit_importance(anatomy, ranking) if self.heads or self.ffn else _in_order(anatomy)
+                unit_importance(backbone, ranking) if self.heads or self.ffn else _in_order(backbone)
             )
-            influence = block_influence(anatomy, ranking) if self.layers else torch.zeros(len(heads))
-            sources = self._remove_blocks(anatomy, influence)
+            influence = block_influence(backbone, ranking) if self.layers else torch.zeros(len(heads))
+            sources = self._remove_blocks(backbone, influence)
             heads, channels = ([scores[index] for index in sources] for scores in (heads, channels))
-            _narrow(anatomy, self.choose(anatomy, heads, channels))
-            anatomy.declare_shape()
+            _prune_blocks(backbone, self.choose(backbone, heads, channels))
+            backbone.declare_shape()
             if self.refit:
-                mixers = {layer.weight for block in anatomy.blocks for layer in anatomy.mixers(block)}
-                weights = [weight for weight in weights_of(model).values() if weight.parameter in mixers]
-                follower = Follower(original, self.batches(model, setting))
-                for _ in follower.statistics(anatomy, weights, sources):
+                output_projections = {
+                    layer.weight for block in backbone.blocks for layer in backbone.output_projections(block)
+                }
+                weights = [
+                    weight for weight in weights_of(model).values() if weight.parameter in output_projections
+                ]
+                reconstruction = ResidualReconstruction(original, self.batches(model, setting))
+                for _ in reconstruction.statistics(backbone, weights, sources):
                     pass
         return Method()
 
-    def _remove_blocks(self, anatomy: Anatomy, influence: Tensor) -> list[int]:
+    def _remove_blocks(self, backbone: Backbone, influence: Tensor) -> list[int]:
         """Returns the indices of those that stay."""
         staying = _best(influence, len(influence) - pruned_count(self.layers, len(influence))).tolist()
-        anatomy.keep_blocks(staying)
+        backbone.keep_blocks(staying)
         return staying
 
     def choose(
-        self, anatomy: Anatomy, head_scores: list[Tensor], channel_scores: list[Tensor], quiet: bool = False
+        self, backbone: Backbone, head_scores: list[Tensor], channel_scores: list[Tensor], quiet: bool = False
     ) -> list[Kept]:
         head_counts, channel_counts = (
             self._counts(head_scores, self.heads),
             self._counts(channel_scores, self.ffn),
         )
         kept, at_minimum = [], []
-        for index, block in enumerate(anatomy.blocks):
-            shape = anatomy.shape(block)
+        for index, block in enumerate(backbone.blocks):
+            shape = backbone.shape(block)
             width = shape.ffn_width
             if self.ffn:
                 width = min(width, max(1, channel_counts[index] // self.multiple) * self.multiple)
             if head_counts[index] < 1 or channel_counts[index] < width:
                 at_minimum.append(index)
-            divides = anatomy.body.width if self.uniform and self.heads else None
+            divides = backbone.body.width if self.uniform and self.heads else None
             heads, kv_heads = choose_heads(
                 head_scores[index], shape.kv_heads, max(1, head_counts[index]), divides
             )
@@ -128,9 +132,9 @@ class StructuredConfig(CalibratedConfig):
         return [int(mask.count_nonzero()) for mask in masks]
 
 
-def _in_order(anatomy: Anatomy) -> tuple[list[Tensor], list[Tensor]]:
+def _in_order(backbone: Backbone) -> tuple[list[Tensor], list[Tensor]]:
     """Scores for heads and channels, where it does not matter which of them stay."""
-    shapes = [anatomy.shape(block) for block in anatomy.blocks]
+    shapes = [backbone.shape(block) for block in backbone.blocks]
     return [torch.arange(each.heads) for each in shapes], [torch.arange(each.ffn_width) for each in shapes]
 
 
@@ -156,6 +160,6 @@ def choose_heads(scores: Tensor, kv_heads: int, most: int, divides: int | None) 
     ), kept_groups
 
 
-def _narrow(anatomy: Anatomy, kept: list[Kept]) -> None:
-    for block, each in zip(anatomy.blocks, kept, strict=True):
-        anatomy.narrow(block, *each)
+def _prune_blocks(backbone: Backbone, kept: list[Kept]) -> None:
+    for block, each in zip(backbone.blocks, kept, strict=True):
+        backbone.prune_block(block, *each)

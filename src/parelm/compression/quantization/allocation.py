@@ -8,7 +8,7 @@ K = TypeVar("K")
 
 class Option(NamedTuple):
     bytes: int
-    damage: float
+    cost: float
 
 
 def allocate(options: Mapping[str, Mapping[K, Option]], budget: int) -> dict[str, K]:
@@ -28,7 +28,7 @@ def allocate(options: Mapping[str, Mapping[K, Option]], budget: int) -> dict[str
         while True:
             steps = [
                 (
-                    (now.damage - then.damage) / max(then.bytes - now.bytes, 0.5),
+                    (now.cost - then.cost) / max(then.bytes - now.bytes, 0.5),
                     name,
                     key,
                     then.bytes - now.bytes,
@@ -36,7 +36,7 @@ def allocate(options: Mapping[str, Mapping[K, Option]], budget: int) -> dict[str
                 for name, choices in options.items()
                 for now in [choices[chosen[name]]]
                 for key, then in choices.items()
-                if then.damage < now.damage and then.bytes - now.bytes <= left
+                if then.cost < now.cost and then.bytes - now.bytes <= left
             ]
             if not steps:
                 return chosen
@@ -45,4 +45,4 @@ def allocate(options: Mapping[str, Mapping[K, Option]], budget: int) -> dict[str
 
     starts = [smallest | {largest: key} for key in options[largest]]
     results = [improved(start) for start in starts if total(start).bytes <= budget]
-    return min(results, key=lambda chosen: total(chosen).damage, default=smallest)
+    return min(results, key=lambda chosen: total(chosen).cost, default=smallest)

@@ -16,7 +16,7 @@ from parelm.models.record import record_of
 from parelm.models.weights import Weight, weights_of
 
 
-class HoldGrid(Method):
+class FakeQuantize(Method):
     """A tensor with an entry in `scales` keeps that grid. Any other's follows its values from step to step."""
 
     def __init__(
@@ -29,7 +29,7 @@ class HoldGrid(Method):
         }
         self._record = record_of(model)
         self._weights: list[Weight] = [weights[name] for name in formats]
-        self._unrounded = {weight.name: torch.empty_like(weight.parameter) for weight in self._weights}
+        self._master_weights = {weight.name: torch.empty_like(weight.parameter) for weight in self._weights}
         self.after_step()
 
     @torch.no_grad()
@@ -43,11 +43,11 @@ class HoldGrid(Method):
     @torch.no_grad()
     def before_step(self) -> None:
         for weight in self._weights:
-            weight.parameter.copy_(self._unrounded[weight.name])
+            weight.parameter.copy_(self._master_weights[weight.name])
 
     def after_step(self) -> None:
         for weight in self._weights:
-            self._unrounded[weight.name].copy_(weight.parameter.detach())
+            self._master_weights[weight.name].copy_(weight.parameter.detach())
             self._round(weight)
 
     def reimpose(self) -> None:
@@ -59,9 +59,9 @@ class HoldGrid(Method):
 
     def state_dict(self) -> dict[str, Any]:
         formats = {name: each.name for name, each in self.formats.items()}  # For processes to compare.
-        return {"unrounded": self._unrounded, "scales": self._scales, "formats": formats}
+        return {"unrounded": self._master_weights, "scales": self._scales, "formats": formats}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for part, tensors in (("unrounded", self._unrounded), ("scales", self._scales)):
+        for part, tensors in (("unrounded", self._master_weights), ("scales", self._scales)):
             for name, tensor in tensors.items():
                 assign(tensor, state[part][name])

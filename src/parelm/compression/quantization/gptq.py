@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
-from parelm.compression.calibration.error_feedback import compensate, inverse_factor
+from parelm.compression.calibration.error_feedback import feed_errors_forward, inverse_factor
 from parelm.compression.quantization.allocation import Option, allocate
-from parelm.compression.quantization.fake_quantize import HoldGrid
-from parelm.compression.quantization.sensitivity import survey
+from parelm.compression.quantization.fake_quantize import FakeQuantize
+from parelm.compression.quantization.sensitivity import estimate_sensitivities
 from parelm.compression.quantization.targets import GgufTargetsConfig
 from parelm.core.config import ByteSize
 from parelm.core.errors import UserError
@@ -27,7 +27,7 @@ from parelm.models.weights import Weight, weights_of
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 8192  # Rows are independent, and a table has very many.
-_SURVEY_SHARE = 0.25  # Of the tokens.
+_SENSITIVITY_SHARE = 0.25  # Of the tokens.
 _EMBEDDING_DAMPING = 0.2
 _FIXED_FORMAT_KEYS = ("bits", "format", "embedding_bits", "embedding_format")
 
@@ -81,7 +81,7 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         )
 
     @torch.no_grad()
-    def build(self, model: nn.Module, setting: MethodSetting) -> HoldGrid:
+    def build(self, model: nn.Module, setting: MethodSetting) -> FakeQuantize:
         """Rounds at once. Any steps of the stage then train on the grids that were found."""
         formats, dampings = self.formats(model), dict[str, float]()
         weights = [weight for name, weight in weights_of(model).items() if name in formats]
@@ -89,37 +89,37 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             formats, dampings = self._measured(model, weights, setting, self.size)
         masks, scales = record_of(model).masks, {}
         rounding = self.statistics(model, weights, setting, self.refit)
-        for done, (weight, moments) in enumerate(rounding, start=1):
+        for done, (weight, hessian) in enumerate(rounding, start=1):
             damping, mask = self.damping, masks.get(weight.name)
-            if weight.is_table:
+            if weight.is_embedding:
                 measured = dampings.get(weight.name, _EMBEDDING_DAMPING)
                 damping = measured if self.embedding_damping is None else self.embedding_damping
             kept = None if mask is None else weight.as_matrix(mask)
             matrix = weight.matrix if kept is None else weight.matrix * kept
-            values, scales[weight.name] = round_with_compensation(
-                matrix, moments, formats[weight.name], damping, kept, weight.name
+            values, scales[weight.name] = quantize_with_error_feedback(
+                matrix, hessian, formats[weight.name], damping, kept, weight.name
             )
             weight.parameter.copy_(weight.shaped(values))
             if done % 50 == 0:
                 log.info("Rounded %d of %d matrices", done, len(weights))
-        return HoldGrid(model, dict(formats), scales)
+        return FakeQuantize(model, dict(formats), scales)
 
     def _measured(
         self, model: nn.Module, weights: list[Weight], setting: MethodSetting, size: int
     ) -> tuple[dict[str, BlockFormat], dict[str, float]]:
         """Each tensor's format, and its damping if it is a tied table."""
-        batches = self.batches(model, setting, _SURVEY_SHARE)
+        batches = self.batches(model, setting, _SENSITIVITY_SHARE)
         assert isinstance(model, LanguageModel)
         log.info("Measuring what each of %d matrices can spare", len(weights))
-        sensitivities, candidates = survey(model, weights, batches), self.candidates(model)
+        sensitivities, candidates = estimate_sensitivities(model, weights, batches), self.candidates(model)
         options: dict[str, dict[BlockFormat, Option]] = {}
         leaders = {}
         for name, costs in candidates.items():
             first = sensitivities[name].first_reader if self.together else None
             leader = leaders[name] = first if first and candidates[first].keys() == costs.keys() else name
             group = options.setdefault(leader, dict.fromkeys(costs, Option(0, 0.0)))
-            for each, damage in sensitivities[name].damages(costs, self.damping).items():
-                group[each] = Option(group[each].bytes + costs[each], group[each].damage + damage)
+            for each, cost in sensitivities[name].costs(costs, self.damping).items():
+                group[each] = Option(group[each].bytes + costs[each], group[each].cost + cost)
         chosen, spent = allocate(options, size), Counter[str]()
         formats = {name: chosen[leader] for name, leader in leaders.items()}
         for name, each in formats.items():
@@ -130,9 +130,9 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         return formats, {name: self.damping + each.lookup_damping for name, each in sensitivities.items()}
 
 
-def round_with_compensation(
+def quantize_with_error_feedback(
     matrix: Tensor,
-    moments: Tensor,
+    hessian: Tensor,
     number_format: BlockFormat,
     damping: float,
     kept: Tensor | None = None,
@@ -140,8 +140,8 @@ def round_with_compensation(
 ) -> tuple[Tensor, Tensor]:
     """The rounded values and their scales. Where `kept` is False the value stays 0."""
     # The busiest inputs go first, while there are many left to make up for them.
-    order = moments.diagonal().argsort(descending=True, stable=True)
-    factor = inverse_factor(moments[order][:, order], damping, name).to(matrix.device)
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    factor = inverse_factor(hessian[order][:, order], damping, name).to(matrix.device)
     costs = factor.diagonal()[order.argsort()] ** -2  # Of each input's error, once it has been made up for.
     scales = number_format.search_scales(matrix, costs / costs.mean() + 1e-3)
     parts = [
@@ -176,5 +176,5 @@ def _round_rows(
         rounded[index] = (levels if keeps is None else levels * keeps[index]) * steps[group] + offsets[group]
         return rounded[index]
 
-    compensate(columns, factor, settle)
+    feed_errors_forward(columns, factor, settle)
     return rounded[order.argsort()].T

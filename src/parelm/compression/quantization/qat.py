@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import nn
 
 from parelm.compression.base import METHODS, MethodSetting
-from parelm.compression.quantization.fake_quantize import HoldGrid
+from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.compression.quantization.targets import GgufTargetsConfig
 
 
@@ -17,5 +17,5 @@ class QatConfig(GgufTargetsConfig):
     def works_sharded(self) -> bool:
         return True
 
-    def build(self, model: nn.Module, setting: MethodSetting) -> HoldGrid:
-        return HoldGrid(model, dict(self.formats(model)))
+    def build(self, model: nn.Module, setting: MethodSetting) -> FakeQuantize:
+        return FakeQuantize(model, dict(self.formats(model)))

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import nn
 
 from parelm.compression.base import METHODS, MethodSetting, Phase
-from parelm.compression.quantization.fake_quantize import HoldGrid
+from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.compression.targets import TargetedConfig
 from parelm.core.config import Patterns, ProperFraction
 from parelm.core.errors import UserError
@@ -50,7 +50,7 @@ class RangeQatConfig(TargetedConfig):
                 bits.setdefault(name, self.bias_bits)
         bits |= settings_by_name(list(bits), self.per_tensor, f"{self.kind}.per_tensor")
         return {
-            name: RangeFormat(width, self.mode, self.per_channel and not weights[name].is_table)
+            name: RangeFormat(width, self.mode, self.per_channel and not weights[name].is_embedding)
             for name, width in bits.items()
             if width is not None
         }
@@ -71,7 +71,7 @@ class RangeQatConfig(TargetedConfig):
             return [leaves[name] for name in select(leaves, self.activations, f"{self.kind}.activations")]
         if points := [module for module in leaves.values() if isinstance(module, QuantizationPoint)]:
             return list[nn.Module](points)
-        chosen = {weight.parameter for weight in self.chosen_weights(model) if not weight.is_table}
+        chosen = {weight.parameter for weight in self.chosen_weights(model) if not weight.is_embedding}
         return [
             each for each in leaves.values() if dense_parts(each) and each.get_parameter("weight") in chosen
         ]
@@ -94,7 +94,7 @@ class RangeQatConfig(TargetedConfig):
         return RangeQat(self, model, setting)
 
 
-class RangeQat(HoldGrid):
+class RangeQat(FakeQuantize):
     def __init__(self, config: RangeQatConfig, model: nn.Module, setting: MethodSetting) -> None:
         super().__init__(model, config.formats(model))
         self._model = model

@@ -34,7 +34,7 @@ class Sensitivity:
 
     weight: Weight
     rows: Any = 0.0  # Of g², for each output.
-    moments: Any = None  # Of ‖g‖²·x·xᵀ, if it is a linear layer's.
+    hessian: Any = None  # Of ‖g‖²·x·xᵀ, if it is a linear layer's.
     looked_up: Any = 0.0  # Of the squared gradient on each row, where it is used in any other way.
     input_rounding: dict[int, Any] = field(default_factory=lambda: dict.fromkeys(_RUNTIME_BLOCKS, 0.0))
     tokens: int = 0
@@ -44,7 +44,7 @@ class Sensitivity:
         inputs, squares = inputs.flatten(0, -2), output_gradient.flatten(0, -2).square()
         weighted = inputs * squares.sum(1, keepdim=True).sqrt()
         products = summed_products(weighted, weighted)
-        self.moments = products if self.moments is None else self.moments.add_(products)
+        self.hessian = products if self.hessian is None else self.hessian.add_(products)
         self.rows = self.rows + nn.functional.pad(
             squares.sum(0), (0, len(self.weight.matrix) - squares.shape[1])
         )
@@ -61,33 +61,33 @@ class Sensitivity:
     @property
     def lookup_damping(self) -> float:
         """The damping under which rounding a tied table weighs its two uses as the loss does."""
-        return 0.0 if self.moments is None else self._lookup_energy / typical_energy(self.moments)
+        return 0.0 if self.hessian is None else self._lookup_energy / typical_energy(self.hessian)
 
-    def damages(self, formats: Iterable[BlockFormat], damping: float) -> dict[BlockFormat, float]:
+    def costs(self, formats: Iterable[BlockFormat], damping: float) -> dict[BlockFormat, float]:
         """After error compensation, which leaves each input's error the cost 1/U², not its energy."""
         matrix = self.weight.matrix
         costs = torch.full_like(matrix[0], self._lookup_energy)
-        if self.moments is not None:
-            require_finite(self.moments, self.weight)
+        if self.hessian is not None:
+            require_finite(self.hessian, self.weight)
             # Few tokens make inputs look more alike than they are, and compensation better than it is.
             doubt = len(costs) / (len(costs) + self.tokens) / 2
-            energy = self.moments.diagonal()
+            energy = self.hessian.diagonal()
             order = energy.argsort(descending=True, stable=True)
-            moments = self.moments.lerp(energy.diag(), doubt)[order][:, order]
-            factor = inverse_factor(moments, damping + self.lookup_damping, self.weight.name)
+            hessian = self.hessian.lerp(energy.diag(), doubt)[order][:, order]
+            factor = inverse_factor(hessian, damping + self.lookup_damping, self.weight.name)
             costs[order] = factor.diagonal().to(costs.device) ** -2
-        shares = torch.as_tensor(self.looked_up if self.moments is None else self.rows).cpu().double()
+        shares = torch.as_tensor(self.looked_up if self.hessian is None else self.rows).cpu().double()
         shares = shares.expand(len(matrix)) + 1e-30
         marks = (torch.arange(_ROWS) + 0.5) / _ROWS * shares.sum()
         sample = matrix[torch.searchsorted(shares.cumsum(0), marks).to(matrix.device)]
         importance = costs / costs.mean().clamp_min(1e-30) + 1e-6
 
-        def damage(number_format: BlockFormat) -> float:
+        def cost(number_format: BlockFormat) -> float:
             rounded = number_format.encode(sample, number_format.search_scales(sample, importance)).values()
             total = (rounded - sample).square().mean(0) @ costs + self.input_rounding[number_format.block]
             return float(total) / 2 / max(1, self.tokens)
 
-        return {each: damage(each) for each in formats}
+        return {each: cost(each) for each in formats}
 
 
 def _own_view(_: nn.Module, arguments: tuple[Any, ...]) -> Tensor:
@@ -96,7 +96,7 @@ def _own_view(_: nn.Module, arguments: tuple[Any, ...]) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
-def survey(
+def estimate_sensitivities(
     model: LanguageModel, weights: Sequence[Weight], batches: Sequence[Batch]
 ) -> dict[str, Sensitivity]:
     found: dict[Tensor, Sensitivity] = {weight.parameter: Sensitivity(weight) for weight in weights}
@@ -107,7 +107,7 @@ def survey(
     layers = {
         layer: found[each]
         for layer, each in linears.items()
-        if each in found and not found[each].weight.is_table
+        if each in found and not found[each].weight.is_embedding
     }
     read_by_layers = {each.weight.name for each in layers.values()}
     others = [parameter for parameter, each in found.items() if each.weight.name not in read_by_layers]

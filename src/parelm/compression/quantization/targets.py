@@ -29,7 +29,7 @@ class GgufTargetsConfig(TargetedConfig):
         usual = self.format or f"q{self.bits}_0"
         for_tables = self.embedding_format or (f"q{self.embedding_bits}_0" if self.embedding_bits else usual)
         names = {
-            weight.name: for_tables if weight.is_table else usual for weight in self.chosen_weights(model)
+            weight.name: for_tables if weight.is_embedding else usual for weight in self.chosen_weights(model)
         }
         names |= settings_by_name(list(names), self.per_tensor, f"{self.kind}.per_tensor")
         return self.checked(model, {name: GGUF_FORMATS[chosen] for name, chosen in names.items()})

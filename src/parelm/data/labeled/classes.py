@@ -15,12 +15,12 @@ from parelm.data.labeled.annotation import Example
 from parelm.data.labeled.sentences import Item
 from parelm.data.readers.decoding import content_suffix, read_lines
 from parelm.data.readers.fields import IDS, LABELS, SHORT_TEXTS, checked_text, choose_field, plain
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import Row, holds_rows, named_by_header, read_rows
 from parelm.data.readers.tables import TABLE_SUFFIXES, open_table
 
 
-def read_class_items(path: Path, reading: Reading, labelled: bool) -> Iterator[Item]:
+def read_class_items(path: Path, reading: ReadOptions, labelled: bool) -> Iterator[Item]:
     """Unless `labelled`, the rows need no label, and a plain file may have a text on each line."""
     names, table = _names(reading), None
     if reading.reader is not None:
@@ -56,12 +56,12 @@ def read_class_items(path: Path, reading: Reading, labelled: bool) -> Iterator[I
         )
 
 
-def _names(reading: Reading) -> list[str]:
+def _names(reading: ReadOptions) -> list[str]:
     texts = [reading.text_field] if reading.text_field else SHORT_TEXTS
     return [*texts, *([reading.label_field] if reading.label_field else LABELS)]
 
 
-def fields_in(path: Path, reading: Reading) -> dict[str, str]:
+def fields_in(path: Path, reading: ReadOptions) -> dict[str, str]:
     """Those that a labelled file is read by."""
     row = (
         next(read_rows(path, _names(reading)), None) if reading.reader is None and holds_rows(path) else None
@@ -73,7 +73,9 @@ def fields_in(path: Path, reading: Reading) -> dict[str, str]:
     )
 
 
-def as_trained(reading: Reading, path: Path, trained: dict[str, str], labelled: bool = True) -> Reading:
+def as_trained(
+    reading: ReadOptions, path: Path, trained: dict[str, str], labelled: bool = True
+) -> ReadOptions:
     """Unless others are named, the fields that a model was trained on, where the file has them or will."""
     if not trained or reading.reader is not None or not holds_rows(path):
         return reading
@@ -87,7 +89,7 @@ def as_trained(reading: Reading, path: Path, trained: dict[str, str], labelled: 
     return reading.model_copy(update={key: getattr(reading, key) or name for key, name in found.items()})
 
 
-def _from_reader(path: Path, reading: Reading) -> Iterator[Row]:
+def _from_reader(path: Path, reading: ReadOptions) -> Iterator[Row]:
     assert reading.reader is not None
     for number, found in enumerate(reading.reader.read(path), start=1):
         parts = [found] if isinstance(found, str) else found
@@ -103,7 +105,7 @@ def _from_lines(path: Path) -> Iterator[Item]:
             yield Item(example.place, [example], lambda found: f"{found[0].words[0]}\t{found[0].labels[0]}\n")
 
 
-def _fields_of(row: Row, reading: Reading, labelled: bool) -> tuple[str, str]:
+def _fields_of(row: Row, reading: ReadOptions, labelled: bool) -> tuple[str, str]:
     """Of two fields, one that is known makes the other known."""
     fields = list(row.content)
     text = choose_field(fields, reading.text_field, SHORT_TEXTS, row.place)

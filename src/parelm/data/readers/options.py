@@ -31,7 +31,7 @@ READERS = Registry("reader", ReaderConfig, package="parelm.data.readers", group=
 AnyReader = Annotated[SerializeAsAny[ReaderConfig], BeforeValidator(READERS.parse)]
 
 
-class Reading(Config):
+class ReadOptions(Config):
     layout: Layout | None = None  # By default, the one that the model needs.
     text_field: str | None = None
     source_field: FieldName | None = None
@@ -43,13 +43,13 @@ class Reading(Config):
     def is_paired(self) -> bool:
         return self.layout in ("pairs", "halves")
 
-    def for_task(self, task: Task | None) -> "Reading":
+    def for_task(self, task: Task | None) -> "ReadOptions":
         """Only the keys of this class, with the layout filled in."""
         if is_annotation(task) and self.layout not in (None, task):
             raise UserError(f"This model reads {task}, and the layout is given as {self.layout}. Drop that.")
         if self.label_field is not None and task != "classes":
             raise UserError("A label field is for a classifier. Leave it out.")
         usual = task if is_annotation(task) else "pairs" if task == "seq2seq" else "text"
-        return Reading(
-            **{key: getattr(self, key) for key in Reading.model_fields} | {"layout": self.layout or usual}
+        return ReadOptions(
+            **{key: getattr(self, key) for key in ReadOptions.model_fields} | {"layout": self.layout or usual}
         )

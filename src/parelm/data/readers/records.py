@@ -23,7 +23,7 @@ from parelm.data.readers.fields import (
     turns_in,
     value_of,
 )
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import KEYED_SUFFIXES, Row, named_by_header, read_rows
 from parelm.data.readers.tables import Table, open_table
 
@@ -42,7 +42,7 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and set(map(type, value)) == {int}
 
 
-def holds_ids(path: Path, reading: Reading) -> bool:
+def holds_ids(path: Path, reading: ReadOptions) -> bool:
     """By its first record. One that has text too is read as text, unless `source_field` names the ids."""
     if reading.reader or reading.text_field or is_annotation(reading.layout):
         return False
@@ -59,14 +59,14 @@ def holds_ids(path: Path, reading: Reading) -> bool:
     return field is not None and _is_ids(content[field])
 
 
-def read_items(path: Path, reading: Reading, labelled: bool) -> Iterator[Item]:
+def read_items(path: Path, reading: ReadOptions, labelled: bool) -> Iterator[Item]:
     assert is_annotation(reading.layout)
     if reading.layout == "classes":
         return read_class_items(path, reading, labelled)
     return read_sentence_items(path, reading.layout, labelled)
 
 
-def read_records(path: Path, reading: Reading) -> Iterator[Record]:
+def read_records(path: Path, reading: ReadOptions) -> Iterator[Record]:
     if is_annotation(reading.layout):
         if reading.reader is not None and reading.layout != "classes":
             raise UserError(f"A reader of your own gives texts or pairs, and not {reading.layout}. Drop it.")
@@ -90,7 +90,7 @@ def _flattened(row: Row) -> dict[str, Any]:
     return content
 
 
-def _fields_of(row: Row, reading: Reading, needs_target: bool) -> tuple[Any, Any]:
+def _fields_of(row: Row, reading: ReadOptions, needs_target: bool) -> tuple[Any, Any]:
     content = _flattened(row)
     source = choose_field(list(content), reading.source_field, SOURCES, row.place)
     target = choose_field(list(content), reading.target_field, TARGETS, row.place)
@@ -109,7 +109,7 @@ def _fields_of(row: Row, reading: Reading, needs_target: bool) -> tuple[Any, Any
     return content[source], None if target is None else content[target]
 
 
-def _id_records(path: Path, reading: Reading) -> Iterator[Record]:
+def _id_records(path: Path, reading: ReadOptions) -> Iterator[Record]:
     for row in read_rows(path):
         source, target = _fields_of(row, reading, reading.is_paired)
         if not _is_ids(source) or not (target is None or _is_ids(target)):
@@ -117,7 +117,7 @@ def _id_records(path: Path, reading: Reading) -> Iterator[Record]:
         yield Record(row.place, source, target)
 
 
-def _lines(path: Path, reading: Reading) -> Iterator[Record]:
+def _lines(path: Path, reading: ReadOptions) -> Iterator[Record]:
     documents = read_documents(path, reading.text_field, reading.reader)
     lines = (line for blocks in documents for line in as_lines(blocks, path))
     for number, line in enumerate(lines, start=1):
@@ -130,7 +130,7 @@ def _halved(line: Record) -> Record:
     return Record(line.place, " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :]))
 
 
-def _pairs(path: Path, reading: Reading) -> Iterator[Record]:
+def _pairs(path: Path, reading: ReadOptions) -> Iterator[Record]:
     if reading.reader is not None:
         for number, pair in enumerate(reading.reader.read(path), start=1):
             if isinstance(pair, str) or [type(each) for each in pair] != [str, str]:
@@ -160,7 +160,7 @@ def _remark_on_header(table: Table) -> None:
         )
 
 
-def _columns(path: Path, reading: Reading) -> Iterator[Row]:
+def _columns(path: Path, reading: ReadOptions) -> Iterator[Row]:
     """A row with the fields' names is the header. Without one, the columns are named 1, 2 and so on."""
     named = [each for each in (reading.source_field, reading.target_field) if each]
     names = [each for each in named if not each.isdecimal()] or ([] if named else [*SOURCES, *TARGETS])

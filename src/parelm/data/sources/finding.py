@@ -9,7 +9,7 @@ from pathlib import Path
 from parelm.core.errors import UserError
 from parelm.data.readers.decoding import content_name, content_suffix
 from parelm.data.readers.fields import SPLIT_WORDS
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import ROW_SUFFIXES
 from parelm.data.sources.archives import data_root
 
@@ -31,12 +31,12 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _ONLY_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)  # Not even worth a warning.
 
 
-def list_files(data: str, reading: Reading | None = None) -> list[Path]:
+def list_files(data: str, reading: ReadOptions | None = None) -> list[Path]:
     path = data_root(data)
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _data_files_in(path, reading or Reading())
+        return _data_files_in(path, reading or ReadOptions())
     matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if found := _outside_runs([file for file in matched if file.is_file()]):
         return found
@@ -68,7 +68,7 @@ def _shards_or_json(files: list[Path], surely_shards: bool) -> list[Path]:
     return shards if surely_shards or (shards and not named) else every_json
 
 
-def _data_files_in(folder: Path, reading: Reading) -> list[Path]:
+def _data_files_in(folder: Path, reading: ReadOptions) -> list[Path]:
     def is_visible(file: Path) -> bool:
         return file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
 
@@ -121,7 +121,7 @@ def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> 
     return "train"
 
 
-def files_by_split(data: str, reading: Reading | None = None) -> dict[str, list[Path]]:
+def files_by_split(data: str, reading: ReadOptions | None = None) -> dict[str, list[Path]]:
     files, root = list_files(data, reading), data_root(data)
     if root.is_file():
         return {"train": files}

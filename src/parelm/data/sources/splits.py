@@ -15,7 +15,7 @@ from parelm.data.batch import is_annotation
 from parelm.data.labeled.annotation import Dialogue, Example, scheme_of
 from parelm.data.labeled.classes import as_trained
 from parelm.data.readers.documents import Piece, read_pieces
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import Record, holds_ids, read_records
 from parelm.data.sources.archives import data_root
 from parelm.data.sources.finding import files_by_split, list_files
@@ -40,7 +40,7 @@ class Split:
     """From `start` up to `stop` of what some files hold: in characters of running text, or else in records."""
 
     files: tuple[Path, ...]
-    reading: Reading = field(default_factory=Reading)
+    reading: ReadOptions = field(default_factory=ReadOptions)
     start: int = 0
     stop: int | None = None
     spread: Spread | None = None
@@ -141,11 +141,11 @@ def find_splits(
     data: str,
     valid: str | None = None,
     test: str | None = None,
-    reading: Reading | None = None,
+    reading: ReadOptions | None = None,
     hold_out: float = 0.05,
 ) -> dict[str, Split]:
     """Always `train` and `valid`, and `test` if there is one."""
-    reading = reading or Reading()
+    reading = reading or ReadOptions()
     files = files_by_split(data, reading)
     for name, path in (("valid", valid), ("test", test)):
         if path is not None:
@@ -166,7 +166,7 @@ def train_on_validation_files(files: dict[str, list[Path]], owner: str) -> None:
 
 
 def splits_from(
-    files: dict[str, list[Path]], data: str, reading: Reading, hold_out: float
+    files: dict[str, list[Path]], data: str, reading: ReadOptions, hold_out: float
 ) -> dict[str, Split]:
     held_out = {file.resolve() for name in ("valid", "test") for file in files.get(name, [])}
     files["train"] = [file for file in files.get("train", []) if file.resolve() not in held_out]
@@ -178,9 +178,9 @@ def splits_from(
     return splits
 
 
-def find_scoring_split(data: str, reading: Reading | None = None) -> Split:
+def find_scoring_split(data: str, reading: ReadOptions | None = None) -> Split:
     """All of a file or glob; of a folder with named splits, the test split or else the validation split."""
-    reading = reading or Reading()
+    reading = reading or ReadOptions()
     if data_root(data).is_dir():
         files = files_by_split(data, reading)
         name = next(name for name in ("test", "valid", "train") if name in files)

@@ -11,7 +11,7 @@ import numpy as np
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
 from parelm.data.readers.documents import Piece
-from parelm.data.readers.options import Reading
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import Record
 from parelm.data.sources.archives import data_root
 from parelm.data.sources.finding import files_by_split, list_files, names_a_split
@@ -19,7 +19,7 @@ from parelm.data.sources.splits import Split, splits_from, train_on_validation_f
 from parelm.data.streams import Stream
 
 
-def find_tasks(data: str, reading: Reading, hold_out: float) -> dict[str, dict[str, Split]]:
+def find_tasks(data: str, reading: ReadOptions, hold_out: float) -> dict[str, dict[str, Split]]:
     """Each task's splits. A subfolder may name its own, and else the end of the task is held out."""
     root, places = data_root(data), dict[str, Path]()
     for file in list_files(data, reading):

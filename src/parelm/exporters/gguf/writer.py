@@ -67,7 +67,7 @@ def write_gguf(bundle: Bundle, path: Path, half: bool = True, packed: bool = Tru
 
 
 def _row_order(name: str, weight: Weight, architecture: Architecture, vocab_size: int) -> Tensor | slice:
-    if weight.is_table and not weight.is_position_table:
+    if weight.is_embedding and not weight.is_position_embedding:
         return slice(vocab_size)  # Padding rows must never be sampled.
     if architecture.family == gguf.MODEL_ARCH.LLAMA and name.split(".")[-2] in ("attn_q", "attn_k"):
         # Its rotary pairs are neighbors; in transformers they are half a head apart.
@@ -83,6 +83,6 @@ def _tensor_data(
     if quantized is not None and isinstance(quantized.format, BlockFormat):
         return quantized.format.gguf_bytes(quantized.take_rows(rows)), quantized.format.name.upper()
     matrix = weight.matrix.cpu()[rows].contiguous()
-    if half and not weight.is_position_table:
+    if half and not weight.is_position_embedding:
         return matrix.half().numpy(), "F16"
     return matrix.numpy(), "F32"

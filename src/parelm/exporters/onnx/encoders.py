@@ -7,7 +7,7 @@ from parelm.exporters.onnx.attention import ACTIVATIONS, Cache, View, bucket_bia
 from parelm.exporters.onnx.graph import INT32, Value
 from parelm.exporters.onnx.layers import LayerWriter, output_width
 from parelm.models.hf import HuggingFaceModel
-from parelm.models.surgery.backbone import FAMILIES, Anatomy
+from parelm.models.surgery.backbone import FAMILIES, Backbone
 
 _ROBERTA = ("lm_head.dense", "lm_head.layer_norm")
 # The two layers before each encoder's head.
@@ -23,7 +23,7 @@ def _activation(config: dict[str, Any]) -> str:
     return next(config[key] for key in ("dense_act_fn", "hidden_act", "activation") if key in config)
 
 
-def check_two_way(model: HuggingFaceModel) -> None:
+def check_bidirectional(model: HuggingFaceModel) -> None:
     config = model.config.config
     if config["model_type"] not in (*_ENCODERS, "t5", "mt5"):
         raise UserError(
@@ -36,8 +36,8 @@ def check_two_way(model: HuggingFaceModel) -> None:
 def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Value:
     """From the words' embeddings."""
     config = model.config.config
-    family, anatomy = FAMILIES[config["model_type"]], Anatomy(model)
-    base_name, size = family.blocks.partition(".")[0], anatomy.head_size
+    family, backbone = FAMILIES[config["model_type"]], Backbone(model)
+    base_name, size = family.blocks.partition(".")[0], backbone.head_size
     tables, positions = model.get_submodule(base_name).embeddings, writer.positions(0, x.size(1))
     real = mask("Cast", to=INT32)
     if base_name == "roberta":  # It counts the tokens that are no padding, from after the padding's id.
@@ -46,9 +46,12 @@ def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Va
     if hasattr(tables, "token_type_embeddings"):
         x += writer.lookup(tables.token_type_embeddings.weight, writer.graph.constant([0]))
     x = writer.norm(tables.LayerNorm, x)
-    for block in anatomy.blocks:
-        (out, down), (attention_norm, ffn_norm) = anatomy.mixers(block), anatomy.norms_after(block)
-        qkv, up = anatomy.qkv(block), block.get_submodule(*family.ffn_in)
+    for block in backbone.blocks:
+        (out, down), (attention_norm, ffn_norm) = (
+            backbone.output_projections(block),
+            backbone.norms_after(block),
+        )
+        qkv, up = backbone.qkv(block), block.get_submodule(*family.ffn_in)
         read = [writer.linear(layer, x) for layer in qkv]
         (mixed,) = writer.graph.node(
             "com.microsoft.MultiHeadAttention", *read, None, real, num_heads=output_width(qkv[0]) // size

@@ -100,7 +100,9 @@ class LayerWriter:
     def _matrix(self, parameter: Tensor) -> Value | Integers:
         if parameter not in self._stored:
             weight = self._weights[parameter]
-            rows = slice(self._vocab_size if weight.is_table and not weight.is_position_table else None)
+            rows = slice(
+                self._vocab_size if weight.is_embedding and not weight.is_position_embedding else None
+            )
             quantized = self._quantized.get(weight.name)
             if quantized is not None and has_integer_kernel(quantized):
                 self._stored[parameter] = self._integers(quantized.take_rows(rows))
@@ -125,7 +127,7 @@ class LayerWriter:
         """x·Wᵀ + bias."""
         matrix, weight = self._matrix(parameter), self._weights[parameter]
         rows, columns = weight.matrix.shape
-        if weight.is_table and not weight.is_position_table:
+        if weight.is_embedding and not weight.is_position_embedding:
             rows = min(rows, self._vocab_size)
         if isinstance(matrix, Value):
             result = x @ matrix("Transpose")

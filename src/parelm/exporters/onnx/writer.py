@@ -10,7 +10,7 @@ from onnx import helper
 from parelm.core.errors import UserError
 from parelm.data.batch import is_annotation
 from parelm.exporters.onnx.decoders import check_transformer
-from parelm.exporters.onnx.encoders import check_two_way
+from parelm.exporters.onnx.encoders import check_bidirectional
 from parelm.exporters.onnx.layers import LayerWriter, has_integer_kernel
 from parelm.exporters.onnx.stateful import ENCODERS
 from parelm.exporters.onnx.tasks import write_graph
@@ -39,7 +39,7 @@ def check_onnx(bundle: Bundle) -> None:
     if model.task == "dialogues":
         raise UserError("ONNX export does not take a dialogue model. Use its model folder.")
     if isinstance(body, HuggingFaceModel):
-        (check_transformer if body.task == "causal" else check_two_way)(body)
+        (check_transformer if body.task == "causal" else check_bidirectional)(body)
     elif type(body) not in (Transformer, Electra, EncoderDecoder, BiLstm, *ENCODERS):
         raise UserError(f"ONNX export does not know a '{body.config.kind}' model. Use its model folder.")
     if count_parameters(model) > _MOST_PARAMETERS:

@@ -49,7 +49,7 @@ def prime(model: Transformer, text: Ids, context: int, group: Group = ALONE) -> 
 
     table.normal_(std=_NOISE * _SCALE)
     pairs = (own.stop - own.start) // 2
-    leading, following = group.led(lambda: neighbor_vectors(text, model.vocab_size, pairs))
+    leading, following = group.on_rank_zero(lambda: neighbor_vectors(text, model.vocab_size, pairs))
     mixed = torch.stack([leading - following, leading + following], 2).flatten(1)
     table[:, 1 : 1 + 2 * pairs] += mixed * _SCALE * (pairs / 2) ** 0.5
     table[:, 0] = _CONSTANT * _SCALE * width**0.5

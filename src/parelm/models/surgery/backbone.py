@@ -88,7 +88,7 @@ def _our_family(model: Transformer) -> Family:
     raise UserError(f"Heads, channels and layers can be removed only from a model {obstacle}. Use gates.")
 
 
-class Anatomy:
+class Backbone:
     def __init__(self, model: nn.Module) -> None:
         body = body_of(model) if isinstance(model, LanguageModel) else None
         family = _our_family(body) if isinstance(body, Transformer) else None
@@ -109,18 +109,18 @@ class Anatomy:
     def if_known(cls, model: nn.Module) -> Self | None:
         """None for another family, or if gates have replaced some layers."""
         try:
-            anatomy = cls(model)
-            for block in anatomy.blocks:
-                anatomy.shape(block)
+            backbone = cls(model)
+            for block in backbone.blocks:
+                backbone.shape(block)
         except UserError:
             return None
-        return anatomy
+        return backbone
 
     @property
     def blocks(self) -> list[nn.Module]:
         return list(self.body.get_submodule(self._family.blocks).children())
 
-    def mixers(self, block: nn.Module) -> tuple[nn.Module, nn.Module]:
+    def output_projections(self, block: nn.Module) -> tuple[nn.Module, nn.Module]:
         """The two layers that read the heads and the channels."""
         return block.get_submodule(self._family.attention_out), block.get_submodule(self._family.ffn_out)
 
@@ -132,14 +132,14 @@ class Anatomy:
         return [block.get_submodule(f"{self._family.attention}.{name}") for name in self._family.qkv]
 
     def shape(self, block: nn.Module) -> BlockShape:
-        heads, channels = (_matrix(layer).shape[1] for layer in self.mixers(block))
+        heads, channels = (_matrix(layer).shape[1] for layer in self.output_projections(block))
         keys = heads if len(self._family.qkv) == 1 else len(_matrix(self.qkv(block)[1]))
         return BlockShape(heads // self.head_size, keys // self.head_size, channels)
 
     def features(self, heads: Tensor) -> Tensor:
         return (heads[:, None] * self.head_size + torch.arange(self.head_size, device=heads.device)).flatten()
 
-    def narrow(self, block: nn.Module, heads: Tensor, kv_heads: Tensor, channels: Tensor) -> None:
+    def prune_block(self, block: nn.Module, heads: Tensor, kv_heads: Tensor, channels: Tensor) -> None:
         """Keep those with these indices. Each kept key head must keep equally many of its query heads."""
         queries, keys, layers = self.features(heads), self.features(kv_heads), self.qkv(block)
         before = self.shape(block).heads * self.head_size
@@ -152,7 +152,7 @@ class Anatomy:
             _keep(layer, outputs=kept)
         for name in self._family.ffn_in:
             _keep(block.get_submodule(name), outputs=channels)
-        for layer, kept in zip(self.mixers(block), (queries, channels), strict=True):
+        for layer, kept in zip(self.output_projections(block), (queries, channels), strict=True):
             _keep(layer, inputs=kept)
         counts = {
             "num_heads": len(heads),

@@ -11,7 +11,7 @@ from parelm.layers.adaptive import Cluster
 from parelm.layers.factorized import FactorizedLinear, SelectiveLinear
 from parelm.layers.gates import Gateable
 from parelm.layers.linear import Linear
-from parelm.models.surgery.backbone import NARROWED, Anatomy
+from parelm.models.surgery.backbone import NARROWED, Backbone
 from parelm.models.weights import dense_parts
 
 
@@ -42,7 +42,7 @@ def rebuild_structure(model: nn.Module, edits: list[dict[str, Any]]) -> None:
         if edit["edit"] == "quantized_output":
             quantize_output(module, ActivationQuantizer(edit["bits"], edit["mode"], edit["decay"]))
         elif edit["edit"] == "narrowed":
-            Anatomy(model).narrow(module, *map(torch.arange, edit["shape"]))
+            Backbone(model).prune_block(module, *map(torch.arange, edit["shape"]))
         elif isinstance(module, Gateable):
             module.fold((torch.arange(module.components) < edit["components"]).float())
         elif (dense := dense_parts(module)) is not None:

@@ -20,7 +20,9 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
     model, old_ids = bundle.model, bundle.tokenizer.backend.get_vocab()
     if tokenizer.vocab_size >= bundle.tokenizer.vocab_size or not old_ids.keys() >= set(tokenizer.tokens):
         return bundle
-    tables = [each for each in weights_of(model).values() if each.is_table and not each.is_position_table]
+    tables = [
+        each for each in weights_of(model).values() if each.is_embedding and not each.is_position_embedding
+    ]
     record = record_of(model)
     compressed = any(each.name in record.masks | record.quantized for each in tables)
     is_causal = isinstance(model, Transformer | HuggingFaceModel) and model.task == "causal"

@@ -53,7 +53,7 @@ class _Synchronous(Parallel):
                 dist.all_reduce(parameter.grad.div_(self.group.size))
 
 
-class Replicated(_Synchronous):
+class DDP(_Synchronous):
     """`may_skip` is whether a batch may leave parameters unused. Looking for those costs a message a step."""
 
     def __init__(self, model: LanguageModel, group: Group, may_skip: bool = True) -> None:
@@ -91,7 +91,7 @@ class Replicated(_Synchronous):
         return super().evaluated(work)
 
 
-class ByTask(Replicated):
+class ByTask(DDP):
     """For meta-learning, whose gradients do not come from a backward pass that DDP could watch."""
 
     def _wrap(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -106,7 +106,7 @@ def _take_from_first(tensor: Tensor) -> None:
     tensor.detach().copy_(values)
 
 
-class Sharded(_Synchronous):
+class FSDP(_Synchronous):
     """Each block is gathered only while it runs. Sharding replaces the parameters, so methods attach after it."""
 
     def __init__(self, model: LanguageModel, group: Group, device: torch.device) -> None:
@@ -114,7 +114,7 @@ class Sharded(_Synchronous):
         from torch.distributed.fsdp import fully_shard
 
         super().__init__(model, group)
-        self._plain = copy.deepcopy(model) if group.leads else None
+        self._plain = copy.deepcopy(model) if group.is_rank_zero else None
         # Our blocks also return their keys and values, which are views, and which nothing changes in place.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP(GatedMlp)?Block\) returned a view")
         mesh = init_device_mesh(device.type, (group.size,))

@@ -32,22 +32,24 @@ class Hogwild(Parallel):
 
     def __init__(self, model: LanguageModel, group: Group) -> None:
         super().__init__(model, group)
-        self._measured = self._guessed = self._pace = 0.0
+        self._measured = self._guessed = self._throughput = 0.0
         self._steps = 0
 
     @torch.no_grad()
     def connect(self, parameters: Sequence[nn.Parameter], decisions: Any = None) -> None:
         tensors = list(dict.fromkeys([*self.model.parameters(), *parameters, *self.model.buffers()]))
         sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
-        path = self.group.led(lambda: _reserve(sum(sizes)))
+        path = self.group.on_rank_zero(lambda: _reserve(sum(sizes)))
         try:
             memory = torch.from_file(path, shared=True, size=sum(sizes), dtype=torch.uint8)
             for tensor, part in zip(tensors, memory.split(sizes), strict=True):
                 shared = part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-                tensor.data = shared.copy_(tensor) if self.group.leads else shared
+                tensor.data = shared.copy_(tensor) if self.group.is_rank_zero else shared
             self.group.wait()
         finally:
-            if self.group.leads:  # The memory lasts as long as it is mapped, and no kill can leave it behind.
+            if (
+                self.group.is_rank_zero
+            ):  # The memory lasts as long as it is mapped, and no kill can leave it behind.
                 Path(path).unlink()
 
     def counted(self, batch: Batch) -> Batch:
@@ -63,10 +65,10 @@ class Hogwild(Parallel):
             return measured
         self._measured, self._steps = self._measured + measured, self._steps + 1
         if not self._meets_after(clock.step + 1):
-            self._guessed += self._pace
-            return self._pace
+            self._guessed += self._throughput
+            return self._throughput
         (longest,) = self.group.highest(self._measured)
-        owed, self._pace = longest - self._guessed, longest / self._steps
+        owed, self._throughput = longest - self._guessed, longest / self._steps
         self._measured, self._guessed, self._steps = 0.0, 0.0, 0
         return owed
 

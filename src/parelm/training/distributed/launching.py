@@ -63,7 +63,7 @@ def _connected(backend: str, place: Group, store: Any) -> Iterator[Group]:
     level = logger.level
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size)
     try:
-        if not place.leads:
+        if not place.is_rank_zero:
             logger.setLevel(logging.ERROR)
         channel = dist.new_group(backend="gloo", timeout=_PATIENCE)
         yield Group(place.rank, place.size, place.local_rank, place.local_size, channel)
@@ -86,11 +86,11 @@ def _fresh_store(place: Group) -> Any:
         dist.rendezvous("env://", place.rank, place.size, timeout=timedelta(seconds=_SECONDS_TO_MEET))
     )
     token, deadline = uuid.uuid4().hex, time.monotonic() + _SECONDS_TO_MEET
-    if not place.leads:
+    if not place.is_rank_zero:
         store.set(f"parelm/asks/{place.rank}", token)
         token = store.get(f"parelm/answers/{token}").decode()
         store.set(f"{token}/joined/{place.rank}", "")
-    while place.leads and (
+    while place.is_rank_zero and (
         late := [n for n in range(1, place.size) if not store.check([f"{token}/joined/{n}"])]
     ):
         if time.monotonic() > deadline:
@@ -138,7 +138,7 @@ def _sharing_this_machine(threads: int) -> Iterator[None]:
             del os.environ[name]
 
 
-class _Helper:
+class _Worker:
     """A child process. It ends itself when its standard input closes, so it cannot outlive this one."""
 
     def __init__(self, module: str, rank: int, arguments: list[str], scratch: Path) -> None:
@@ -184,7 +184,7 @@ def local_group(size: int, backend: str, module: str) -> Iterator[Group]:
         stack.enter_context(_sharing_this_machine(max(1, torch.get_num_threads() // size)))
         helpers = []
         for rank in range(1, size):
-            helpers.append(_Helper(module, rank, [str(size), backend, str(scratch / "store")], scratch))
+            helpers.append(_Worker(module, rank, [str(size), backend, str(scratch / "store")], scratch))
             stack.callback(helpers[-1].end)
         for helper in helpers:
             helper.wait_until_ready()
@@ -201,7 +201,7 @@ def local_group(size: int, backend: str, module: str) -> Iterator[Group]:
             raise RunError(causes[0] if causes else str(error)) from None
 
 
-def _end_with_the_leader() -> NoReturn:
+def _end_with_rank_zero() -> NoReturn:
     while os.read(0, 1):
         pass
     os._exit(1)
@@ -210,7 +210,7 @@ def _end_with_the_leader() -> NoReturn:
 @contextmanager
 def join_local_group() -> Iterator[Group]:
     rank, size, backend, store = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4]
-    threading.Thread(target=_end_with_the_leader, daemon=True).start()
+    threading.Thread(target=_end_with_rank_zero, daemon=True).start()
     os.write(1, _READY)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Nobody reads it from here on.
     with _connected(backend, Group(rank, size, rank, size), dist.FileStore(store, size)) as group:

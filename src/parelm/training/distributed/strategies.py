@@ -9,7 +9,7 @@ from parelm.models.native.transformer import Transformer
 from parelm.models.record import record_of
 from parelm.training.config import TrainingConfig
 from parelm.training.distributed.base import Parallel, ParallelConfig
-from parelm.training.distributed.data_parallel import ByTask, Replicated, Sharded
+from parelm.training.distributed.data_parallel import DDP, FSDP, ByTask
 from parelm.training.distributed.hogwild import Hogwild
 
 
@@ -56,7 +56,7 @@ def share_stage(
     if group.size == 1 or stage.steps == 0:
         return Parallel(model.to(device), group)
     if config.kind == "fsdp":
-        return Sharded(model, group, device)
+        return FSDP(model, group, device)
     if stage.meta is not None:
         return ByTask(model.to(device), group)
     if config.kind == "hogwild":
@@ -65,4 +65,4 @@ def share_stage(
         type(part).__module__.startswith("parelm.") for part in (model, stage.objective, *stage.methods)
     )
     uses_all = all_ours and isinstance(model, Transformer) and not model.skips_parameters
-    return Replicated(model.to(device), group, may_skip=not uses_all)
+    return DDP(model.to(device), group, may_skip=not uses_all)

@@ -29,7 +29,7 @@ T = TypeVar("T")
 Weights = dict[str, Tensor]
 
 
-class Adapter:
+class InnerLoop:
     """Runs a model with weights that stand in for its own, which never change."""
 
     def __init__(
@@ -87,20 +87,20 @@ class MetaLearning:
     def __init__(
         self,
         config: MetaConfig,
-        adapter: Adapter,
+        inner_loop: InnerLoop,
         methods: Method,
         parallel: Parallel,
         tasks: Sequence[str],
         clock: Clock,
     ) -> None:
-        self._config, self._adapter, self._methods, self._parallel = config, adapter, methods, parallel
+        self._config, self._inner_loop, self._methods, self._parallel = config, inner_loop, methods, parallel
         self.adversary = (
-            None if config.adversary is None else Adversary(config.adversary, adapter.model, tasks, clock)
+            None if config.adversary is None else Adversary(config.adversary, inner_loop.model, tasks, clock)
         )
-        groups = methods.parameter_groups() | adapter.objective.parameter_groups()
+        groups = methods.parameter_groups() | inner_loop.objective.parameter_groups()
         brought = (each for group in groups.values() for each in group.parameters.values())
         self._trained = [
-            each for each in dict.fromkeys([*adapter.model.parameters(), *brought]) if each.requires_grad
+            each for each in dict.fromkeys([*inner_loop.model.parameters(), *brought]) if each.requires_grad
         ]
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
@@ -127,8 +127,8 @@ class MetaLearning:
         """At the shared weights. Its gradients join the rule's, before clipping and the one step."""
 
         def learn(batch: Batch) -> dict[str, float]:
-            with self._adapter.precision.autocast():
-                losses = adversary.losses(batch.to(self._adapter.model.device))
+            with self._inner_loop.precision.autocast():
+                losses = adversary.losses(batch.to(self._inner_loop.model.device))
             (losses.pop("total") * share / adversary.config.batches).backward()
             return {name: float(each.detach()) for name, each in losses.items()}
 
@@ -138,10 +138,10 @@ class MetaLearning:
         return {f"discriminator/{name}": value for name, value in means.items()}
 
     def _learn_from(self, episode: list[Batch], share: float) -> list[dict[str, float]]:
-        kind, (weights, optimizer), logs = self._config.kind, self._adapter.start(), []
+        kind, (weights, optimizer), logs = self._config.kind, self._inner_loop.start(), []
         learns_from_all = kind in ("reptile", "multitask")
         for number, batch in enumerate(episode, start=1):
-            losses, last = self._adapter.losses(weights, batch), number == len(episode)
+            losses, last = self._inner_loop.losses(weights, batch), number == len(episode)
             logs.append({name: float(each.detach()) for name, each in losses.items()})
             adapts, teaches = not last and kind != "multitask", last or learns_from_all
             # Without a graph through its steps, an adapted weight passes its gradient back unchanged.
@@ -155,7 +155,7 @@ class MetaLearning:
                     parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                     parameter.grad.add_(gradient, alpha=scale)
             if adapts:
-                weights = self._adapter.stepped(weights, optimizer, gradients)
+                weights = self._inner_loop.stepped(weights, optimizer, gradients)
         return logs
 
     def forget(self) -> None:
