@@ -4,7 +4,7 @@ import tokenizers
 import transformers
 
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.exporters.verify import PROBE_TEXT
+from parelm.exporters.verify_tokens import PROBE_TEXT
 
 from support import tiny
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from parelm.core.tensor_files import save_tensors
 from parelm.exporters.layout import exported
-from parelm.exporters.verify import TARGET_TOKENS, Agreement, compare_logits, compare_tokens, probe_rows
+from parelm.exporters.verify import TARGET_TOKENS, Agreement, compare_logits, probe_rows
+from parelm.exporters.verify_tokens import compare_tokens
 from parelm.models.hf import auto_class, quiet_transformers
 from parelm.models.io.folder import WEIGHTS_FILE, Bundle
 

@@ -16,7 +16,8 @@ from parelm.exporters.gguf.writer import check_gguf, write_gguf
 from parelm.exporters.hf import compare_huggingface, write_huggingface
 from parelm.exporters.layout import exported
 from parelm.exporters.npz import check_npz, write_and_compare_npz
-from parelm.exporters.verify import Agreement, MismatchError, compare_runtime
+from parelm.exporters.verify import Agreement, compare_runtime
+from parelm.exporters.verify_tokens import MismatchError
 from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of

@@ -14,7 +14,7 @@ from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.tokens import Writing, write_store
 from parelm.exporters.registry import NAMES_IN_RUN, export_bundle
-from parelm.exporters.verify import MismatchError
+from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.folder import read_folder
 from parelm.models.io.loading import load_task
 from parelm.recipes.schema import Recipe
