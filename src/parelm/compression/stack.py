@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
+from parelm.compression.pruning.inherited import inherited_masks
 from parelm.compression.pruning.masks import ApplyMasks
 from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.core.clock import Clock, Span
@@ -29,7 +30,7 @@ def phase_reached(model: nn.Module) -> Phase:
 
 
 def sharing_weights(model: M) -> M:
-    """A copy to rehearse on, at no cost in memory. Rehearsals change layers and the record, but no values."""
+    """A copy for the preflight, at no cost in memory. That changes layers and the record, but no values."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
@@ -43,7 +44,7 @@ def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
                 f"{earlier.kind} changes shapes when it ends, so {later.kind} must go in a later stage."
             )
     for config in configs:
-        # An update in a later stage is safe: the held masks and grids are applied after it.
+        # An update in a later stage is safe: the masks and fake quantization are applied after it.
         if Phase.UPDATE < config.phase < reached:
             raise UserError(
                 f"{config.kind} cannot be applied to a model that is already {_UNDONE[reached]}. "
@@ -54,7 +55,9 @@ def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
 
 def check_timing(configs: Sequence[MethodConfig], clock: Clock) -> None:
     """A schedule that outlasts its stage would do the rest of its work at once, with no recovery."""
-    for config in configs if clock.total and clock.time_limit is None else ():
+    if not clock.total or clock.time_limit is not None:
+        return
+    for config in configs:
         start, end = config.timing(clock) or (0, 0)
         if start > end:
             raise UserError(
@@ -67,9 +70,11 @@ def check_timing(configs: Sequence[MethodConfig], clock: Clock) -> None:
             )
 
 
-def preflight_methods(configs: Sequence[MethodConfig], scratch: nn.Module) -> None:
+def preflight_methods(configs: Sequence[MethodConfig], scratch: nn.Module, keep_zeros: bool = True) -> None:
     quantized: set[str] = set()
     for config in configs:
+        if keep_zeros and config.phase >= Phase.MASK:
+            record_of(scratch).masks.update(inherited_masks(scratch))
         config.rehearse(scratch)
         names = set(config.formats(scratch))
         if twice := names & quantized:
@@ -78,13 +83,29 @@ def preflight_methods(configs: Sequence[MethodConfig], scratch: nn.Module) -> No
 
 
 class MethodStack(Method):
-    def __init__(self, model: nn.Module, configs: Sequence[MethodConfig], setting: MethodSetting) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        configs: Sequence[MethodConfig],
+        setting: MethodSetting,
+        keep_zeros: bool = True,
+    ) -> None:
+        """With `keep_zeros`, the zeros of a model that another tool pruned are held like our own."""
         check_order(configs, phase_reached(model))
         # Keyed by kind and count, so that adding a built-in step never disturbs stored checkpoints.
         self._methods: dict[str, Method] = {}
-        self._clock = setting.clock
+        self._clock, self._masks = setting.clock, record_of(model).masks
         for config in configs:
-            if config.phase < Phase.QUANTIZE:
+            if config.phase < Phase.MASK:
+                self._add(config.kind, config.build(model, setting))
+        reshapes = any(config.reshapes_at_end for config in configs)
+        inherited = inherited_masks(model) if keep_zeros and not reshapes else {}
+        self._masks.update(inherited)
+        # They can be found again, and in the record they would bar a later stage from restructuring.
+        compresses = any(config.phase >= Phase.MASK for config in configs)
+        self._unrecorded = [] if compresses else list(inherited)
+        for config in configs:
+            if config.phase == Phase.MASK:
                 self._add(config.kind, config.build(model, setting))
         if any(config.phase == Phase.QUANTIZE for config in configs):
             for config in configs:
@@ -96,10 +117,9 @@ class MethodStack(Method):
             if config.phase == Phase.QUANTIZE:
                 taken |= config.formats(model).keys()
                 self._add(config.kind, config.build(model, setting))
-        held = {name: each for name, each in record_of(model).quantized.items() if name not in taken}
-        formats, scales = (
-            {name: getattr(each, part) for name, each in held.items()} for part in ("format", "scales")
-        )
+        held = {name: codes for name, codes in record_of(model).quantized.items() if name not in taken}
+        formats = {name: codes.format for name, codes in held.items()}
+        scales = {name: codes.scales for name, codes in held.items()}
         self._add("held_grid", FakeQuantize(model, formats, scales))
 
     def _add(self, kind: str, method: Method) -> Method:
@@ -112,7 +132,9 @@ class MethodStack(Method):
 
     def late_starters(self) -> dict[nn.Parameter, Span]:
         return {
-            each: span for method in self._methods.values() for each, span in method.late_starters().items()
+            parameter: span
+            for method in self._methods.values()
+            for parameter, span in method.late_starters().items()
         }
 
     def observe(self, hidden: Tensor, targets: Tensor) -> None:
@@ -162,10 +184,12 @@ class MethodStack(Method):
                 "recovery. Train for longer, or end its schedule earlier.",
                 late[0],
             )
-        self.before_step()  # Earlier methods finish on the unrounded weights.
+        self.before_step()  # Earlier methods finish on the master weights.
         # An average comes first, as it overwrites every weight.
-        for method in sorted(self._methods.values(), key=lambda each: not each.replaces_weights):
+        for method in sorted(self._methods.values(), key=lambda method: not method.replaces_weights):
             method.finalize()
+        for name in self._unrecorded:
+            self._masks.pop(name, None)
 
     @property
     def settled(self) -> bool:

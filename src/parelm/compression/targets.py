@@ -16,19 +16,15 @@ from parelm.models.weights import Weight, weights_of
 
 
 class TargetedConfig(MethodConfig):
-    """By default, every matrix but the position tables. Biases and norms must be named to be taken."""
+    """By default, every matrix but position embeddings, routers and short convolutions. The rest must be named."""
 
     targets: Patterns | None = None
     exclude: Patterns = Field(default_factory=list)
-    embeddings: bool = True  # Whether the default takes in the embedding table and the output head.
+    embeddings: bool = True  # Whether the default takes in the embedding matrix and the output head.
 
     def chosen_weights(self, model: nn.Module) -> list[Weight]:
         weights = weights_of(model)
-        usual = {
-            name
-            for name, each in weights.items()
-            if each.parameter.ndim > 1 and not each.is_position_embedding
-        }
+        usual = {name for name, weight in weights.items() if weight.is_compressible}
         if self.targets is None:
             names = {name for name in usual if self.embeddings or not weights[name].in_vocabulary}
             # The generator is never shipped, and a worse one flatters the scores.
@@ -46,7 +42,7 @@ class TargetedConfig(MethodConfig):
             for name, weight in weights.items()
             if name in names
             and weight.parameter.numel()
-            and not any(matches(name, no) for no in self.exclude)
+            and not any(matches(name, pattern) for pattern in self.exclude)
         ]
         if not chosen:
             raise UserError(f"{self.kind} matches no layer of this model. Check its targets and exclude.")

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from parelm.core.errors import UserError
 from parelm.data.tokenizers.base import RESPELLINGS
 from parelm.data.tokenizers.pairs import Framing
 from parelm.formats.base import Quantized
-from parelm.models.hf import CODE_HOME
+from parelm.models.families.registry import CODE_HOME
 from parelm.models.io.folder import Bundle
-from parelm.models.io.packing import check_record
+from parelm.models.io.packing import check_record, stored_buffers
 from parelm.models.record import record_of
 from parelm.models.surgery.structure import describe_structure
 from parelm.models.weights import Weight, weights_of
@@ -20,24 +22,23 @@ class Exported:
     config: dict[str, Any]
     weights: dict[str, Weight]
     quantized: dict[str, Quantized]
+    buffers: dict[str, Tensor]  # Those that a checkpoint holds.
 
 
 def exported(bundle: Bundle) -> Exported:
     config, names = bundle.model.huggingface_layout()
     if CODE_HOME in config:
-        raise UserError(
-            "This model needs Python code of its own, which an export cannot hold. Use its model folder."
-        )
+        raise UserError("This model needs Python code of its own, which an export cannot hold.")
     if edits := describe_structure(bundle.model):
         raise UserError(
             f"{edits[0]['module']} is {edits[0]['edit'].replace('_', ' ')}, which transformers and llama.cpp have "
-            "no layer for. Export to onnx."
+            "no layer for."
         )
     tokenizer, record, weights = bundle.tokenizer, record_of(bundle.model), weights_of(bundle.model)
     for weight in weights.values():
         check_record(weight, record)
     if RESPELLINGS in tokenizer.settings:
-        raise UserError("transformers and llama.cpp cannot reproduce a fastBPE vocabulary. Export to onnx.")
+        raise UserError("transformers and llama.cpp cannot reproduce a fastBPE vocabulary.")
     start = tokenizer.start_id
     if bundle.model.task == "causal" and "n_positions" not in config:
         config.setdefault("max_position_embeddings", bundle.model.max_context or bundle.context)
@@ -54,4 +55,5 @@ def exported(bundle: Bundle) -> Exported:
         {"bos_token_id": start} | config,
         {names[name]: weight for name, weight in weights.items()},
         {names[name]: quantized for name, quantized in record.quantized.items()},
+        stored_buffers(bundle.model),
     )

@@ -1,18 +1,19 @@
-"""Write, reload, compare. An export appears under its name only once it has passed."""
+"""The export formats. Write, reload, compare: an export appears under its name only once it has passed."""
 
 import functools
 import logging
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Literal, get_args
+from typing import Literal
 
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic, new_output, size_on_disk
 from parelm.data.batch import is_annotation
-from parelm.exporters.gguf.writer import check_gguf, write_gguf
+from parelm.exporters.gguf.writer import check_gguf, lost_window, remarks_on_gguf, write_gguf
 from parelm.exporters.hf import compare_huggingface, write_huggingface
 from parelm.exporters.layout import exported
 from parelm.exporters.npz import check_npz, write_and_compare_npz
@@ -21,6 +22,7 @@ from parelm.exporters.verify_tokens import MismatchError
 from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
+from parelm.models.weights import beyond_half, weights_of
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.llamacpp import INSTALL_HINT, LlamaRuntime, llama_cpp_installed
 from parelm.runtimes.onnx import OnnxRuntime
@@ -28,14 +30,10 @@ from parelm.runtimes.onnx import OnnxRuntime
 log = logging.getLogger(__name__)
 
 ExportFormat = Literal["gguf", "onnx", "hf", "npz"]
-NAMES_IN_RUN: dict[ExportFormat, str] = {
-    "gguf": "model.gguf",
-    "onnx": "model.onnx",
-    "hf": "hf",
-    "npz": "model.npz",
-}
+# Takes a bundle, a path, whether floats are float16, and whether quantized matrices are written as their codes.
+Writer = Callable[[Bundle, Path, bool, bool], None]
 
-# The runtimes may keep keys and values in float16, and round activations to 8 bits for an integer product.
+# The runtimes may keep keys and values in float16, and quantize activations to 8 bits for an integer product.
 _LAYOUT_TOLERANCE = 0.005
 _FLOAT_TOLERANCE = 0.02
 _QUANTIZED_TOLERANCE = 0.15
@@ -49,6 +47,13 @@ class Export:
     agreement: Agreement | None  # None if the runtime is not installed, so that the file was not run.
 
 
+@dataclass(frozen=True)
+class Exporter:
+    name_in_run: str
+    check: Callable[[Bundle], object]  # Raises UserError with the cause. The remedy is added here.
+    write_and_compare: Callable[[Bundle, Path, bool], Agreement | None]
+
+
 def onnx_writer() -> ModuleType:
     """Imported late, because onnx takes a second that most runs need not spend."""
     from parelm.exporters.onnx import writer
@@ -57,16 +62,22 @@ def onnx_writer() -> ModuleType:
 
 
 def check_export(bundle: Bundle, export_format: str) -> None:
-    """Raise UserError if this model or its tokenizer has no form in the format."""
-    if export_format not in get_args(ExportFormat):
-        raise UserError(f"Unknown format '{export_format}'. {suggest(export_format, get_args(ExportFormat))}")
-    checks: dict[str, Callable[[Bundle], object]] = {
-        "gguf": check_gguf,
-        "onnx": lambda bundle: onnx_writer().check_onnx(bundle),
-        "hf": exported,
-        "npz": check_npz,
-    }
-    checks[export_format](bundle)
+    """Raise UserError if this model or its tokenizer has no form in the format, and name the formats that do."""
+    if export_format not in EXPORTERS:
+        raise UserError(f"Unknown format '{export_format}'. {suggest(export_format, EXPORTERS)}")
+    try:
+        EXPORTERS[export_format].check(bundle)
+    except UserError as cause:
+        possible = " or ".join(name for name in EXPORTERS if can_export(bundle, name))
+        remedy = f"Export to {possible}." if possible else "Use its model folder."
+        raise UserError(f"{cause} {remedy}") from None
+
+
+def can_export(bundle: Bundle, export_format: str) -> bool:
+    with suppress(UserError):
+        EXPORTERS[export_format].check(bundle)
+        return True
+    return False
 
 
 def export_bundle(
@@ -75,26 +86,28 @@ def export_bundle(
     """With `replace`, an earlier export at `path` gives way. The caller then holds a lock on its folder."""
     check_export(bundle, export_format)
     bundle.model.eval()
-    agreement = None
     with (atomic if replace else new_output)(path) as draft:
-        if export_format == "hf":
-            write_huggingface(bundle, draft)
-            agreement = compare_huggingface(bundle, draft)
-        elif export_format == "npz":
-            agreement = write_and_compare_npz(bundle, draft)
-        elif export_format == "onnx":
-            agreement = _write_and_compare_onnx(bundle, draft, half)
-        elif llama_cpp_installed():
-            agreement = _write_and_compare(bundle, draft, half, write_gguf, LlamaRuntime)
-        else:
-            write_gguf(bundle, draft, half)
-            log.warning(
-                "%s is written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT
-            )
+        agreement = EXPORTERS[export_format].write_and_compare(bundle, draft, half)
+    if agreement is None:
+        log.warning("%s is written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT)
     return Export(str(path), export_format, size_on_disk(path), agreement)
 
 
-def _write_and_compare_onnx(bundle: Bundle, path: Path, half: bool) -> Agreement:
+def _export_hf(bundle: Bundle, folder: Path, _: bool) -> Agreement:
+    write_huggingface(bundle, folder)
+    return compare_huggingface(bundle, folder)
+
+
+def _export_gguf(bundle: Bundle, path: Path, half: bool) -> Agreement | None:
+    for remark in remarks_on_gguf(bundle):
+        log.warning("%s", remark)
+    if llama_cpp_installed():
+        return _write_and_compare(bundle, path, half, write_gguf, LlamaRuntime, lost_window(bundle))
+    write_gguf(bundle, path, half and _fits_half(bundle))
+    return None
+
+
+def _export_onnx(bundle: Bundle, path: Path, half: bool) -> Agreement:
     write = onnx_writer().write_onnx
     try:
         return _write_and_compare(bundle, path, half, write, OnnxRuntime)
@@ -107,24 +120,55 @@ def _write_and_compare_onnx(bundle: Bundle, path: Path, half: bool) -> Agreement
     return _write_and_compare(bundle, path, half, functools.partial(write, exact=True), OnnxRuntime)
 
 
+def _fits_half(bundle: Bundle) -> bool:
+    """Other layers make up for a huge one with tiny values, which float16 loses too. So it is all or none."""
+    for weight in weights_of(bundle.model).values():
+        if weight.parameter.ndim > 1 and beyond_half(weight):
+            log.warning("%s has values beyond float16, so the file's floats are float32", weight.name)
+            return False
+    return True
+
+
 def _write_and_compare(
     bundle: Bundle,
     path: Path,
     half: bool,
-    write: Callable[[Bundle, Path, bool, bool], None],
+    write: Writer,
     open_file: Callable[[Path], Runtime],
+    longest: int | None = None,
 ) -> Agreement:
+    def compare(file: Path, tolerance: float, shortest: int = 1) -> Agreement:
+        return compare_runtime(bundle, open_file(file), tolerance, shortest, longest)
+
     # The least difference can tip an activation to its next code, so such a model never agrees closely.
-    rounds_activations = any(isinstance(module, ActivationQuantizer) for module in bundle.model.modules())
-    if not rounds_activations:
-        # Rounding noise could hide a wrong layout, so that is checked first, on a float32 twin of the file.
+    quantizes_activations = any(isinstance(module, ActivationQuantizer) for module in bundle.model.modules())
+    if not quantizes_activations:
+        # Quantization noise could hide a wrong layout, so that is checked first, on a float32 twin of the file.
         with tempfile.TemporaryDirectory(
             prefix=".twin-", dir=path.parent, ignore_cleanup_errors=True
         ) as scratch:
             write(bundle, Path(scratch) / "twin", False, False)
-            compare_runtime(bundle, open_file(Path(scratch) / "twin"), _LAYOUT_TOLERANCE)
+            compare(Path(scratch) / "twin", _LAYOUT_TOLERANCE)
+    half = half and _fits_half(bundle)
     write(bundle, path, half, True)
-    if rounds_activations or record_of(bundle.model).quantized:
+    if quantizes_activations or record_of(bundle.model).quantized:
         # A pretrained model's first token has huge activations that cancel later, and not exactly in 8 bits.
-        return compare_runtime(bundle, open_file(path), _QUANTIZED_TOLERANCE, shortest=2)
-    return compare_runtime(bundle, open_file(path), _FLOAT_TOLERANCE)
+        return compare(path, _QUANTIZED_TOLERANCE, shortest=2)
+    try:
+        return compare(path, _FLOAT_TOLERANCE)
+    except MismatchError:
+        if not half:
+            raise
+    log.warning(
+        "This model's weights or activations are too large or small for float16, so the file is float32"
+    )
+    write(bundle, path, False, True)
+    return compare(path, _FLOAT_TOLERANCE)
+
+
+EXPORTERS = {
+    "gguf": Exporter("model.gguf", check_gguf, _export_gguf),
+    "onnx": Exporter("model.onnx", lambda bundle: onnx_writer().check_onnx(bundle), _export_onnx),
+    "hf": Exporter("hf", exported, _export_hf),
+    "npz": Exporter("model.npz", check_npz, lambda bundle, path, _: write_and_compare_npz(bundle, path)),
+}

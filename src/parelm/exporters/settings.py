@@ -1,4 +1,4 @@
-"""The settings of a Hugging Face decoder that both file formats take for granted."""
+"""Refuses the settings of a Hugging Face model that a file format cannot honor."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,4 +20,4 @@ def require_settings(
     """A key that the config lacks is no obstacle."""
     for key, values in supported.items():
         if key in config and config[key] not in values:
-            raise UserError(f"{file_format} export does not support {key} = {config[key]!r}. Export to hf.")
+            raise UserError(f"{file_format} export does not support {key} = {config[key]!r}.")

@@ -1,8 +1,10 @@
 """Compares an export, reloaded in its runtime, with the model that it was made from."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +13,16 @@ from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation, 
 from parelm.exporters.verify_tokens import PROBE_TEXT, MismatchError, compare_tokens
 from parelm.models.base import normalized
 from parelm.models.heads import IMPOSSIBLE, decisions
+from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
+from parelm.models.weights import weights_of
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.pytorch import TorchRuntime
 
 TARGET_TOKENS = 12
 _LENGTHS = (1, 2, 5, 17, 40, 96)
+_LONGEST_WINDOW = 1024
+_LEAST_ROOM = 256  # In llama.cpp.
 
 
 @dataclass(frozen=True)
@@ -33,10 +39,12 @@ def compare_logits(
     runtime: str,
     tolerance: float,
     shortest: int = 1,
+    longest: int | None = None,
 ) -> Agreement:
     reference = TorchRuntime(bundle)
     ids = bundle.tokenizer.encode(PROBE_TEXT) or [bundle.tokenizer.eos_id]
-    lengths = sorted({min(length, len(ids), bundle.context) for length in _LENGTHS if length >= shortest})
+    lengths = _lengths(bundle, len(ids), shortest, longest)
+    ids *= math.ceil(lengths[-1] / len(ids))
     errors, divergences = [], []
     for length in lengths:
         expected = _last_logits(reference, ids[:length])
@@ -47,7 +55,9 @@ def compare_logits(
         possible = (expected > IMPOSSIBLE / 2) | (actual > IMPOSSIBLE / 2)
         errors.append((actual - expected)[possible].std() / expected[possible].std().clamp_min(least_spread))
         divergences.append((expected.exp() * (expected - actual)).sum(-1).mean())
-    worst = float(torch.stack(errors).max())
+    # The least difference can send a token to another expert, so there a few lengths may be far off.
+    routes = any(weight.is_experts for weight in weights_of(bundle.model).values())
+    worst = float(torch.stack(errors).median() if routes else torch.stack(errors).max())
     if not worst <= tolerance:
         raise MismatchError(
             f"In {runtime} the logits differ from the original's by {worst:.2%} of their spread, and "
@@ -56,13 +66,35 @@ def compare_logits(
     return Agreement(runtime, lengths, worst, max(0.0, float(torch.stack(divergences).mean())))
 
 
-def compare_runtime(bundle: Bundle, runtime: Runtime, tolerance: float, shortest: int = 1) -> Agreement:
+def _lengths(bundle: Bundle, tokens: int, shortest: int, longest: int | None) -> list[int]:
+    """With one past a sliding window, unless that is very long."""
+    lengths = {min(length, tokens, bundle.context) for length in _LENGTHS if length >= shortest}
+    window = _config_of(bundle).get("sliding_window")
+    if window and max(lengths) <= window <= _LONGEST_WINDOW:
+        lengths.add(min(window + max(8, window // 8), bundle.model.max_context or math.inf))
+    lengths = {length for length in lengths if length >= min(shortest, tokens, bundle.context)} or {shortest}
+    return sorted({min(length, longest or length) for length in lengths})
+
+
+def _config_of(bundle: Bundle) -> dict[str, Any]:
+    return bundle.model.config.config if isinstance(bundle.model, HuggingFaceModel) else {}
+
+
+def compare_runtime(
+    bundle: Bundle, runtime: Runtime, tolerance: float, shortest: int = 1, longest: int | None = None
+) -> Agreement:
     compare_tokens(bundle, runtime.codec.encode, runtime.name)
-    return compare_logits(bundle, functools.partial(_last_logits, runtime), runtime.name, tolerance, shortest)
+    rope = _config_of(bundle).get("rope_parameters") or {}
+    if rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"] < _LEAST_ROOM:
+        # llama.cpp takes the long factors by the room that it has, and transformers by the tokens that it has read.
+        shortest = rope["original_max_position_embeddings"] + 2
+    return compare_logits(
+        bundle, functools.partial(_last_logits, runtime), runtime.name, tolerance, shortest, longest
+    )
 
 
 def probe_rows(ids: Sequence[int]) -> tuple[Tensor, Tensor | None]:
-    """For a two-way model: the ids and their first half, so that padding is compared too."""
+    """For a bidirectional model: the ids and their first half, so that padding is compared too."""
     return padded([ids, ids[: (len(ids) + 1) // 2]], 0)
 
 

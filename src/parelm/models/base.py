@@ -31,6 +31,10 @@ def normalized(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
 
 
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else cap * (logits / cap).tanh()
+
+
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     was_training = model.training
@@ -87,6 +91,7 @@ class LanguageModel(nn.Module, ABC):
     """
 
     max_context: int | None = None
+    logit_cap: float | None = None  # With a cap c, the logits are c·tanh(x/c) of what the linear head gives.
     carries_state = False  # Whether state from one window belongs in the next, in training and scoring.
     skips_parameters = False  # Whether a batch can leave some unused.
 
@@ -101,7 +106,7 @@ class LanguageModel(nn.Module, ABC):
     def forward(self, ids: Tensor, state: Any = None, *, remember: bool = False) -> Output:
         """`ids` is [rows, length]. With `remember`, the output's state continues the sequence.
 
-        A two-way model also takes `present`, which is False at padding.
+        A bidirectional model also takes `present`, which is False at padding.
         """
 
     def encode_source(self, source: Tensor, present: Tensor | None) -> Any:
@@ -133,7 +138,7 @@ class LanguageModel(nn.Module, ABC):
     def read_embedded(
         self, x: Tensor, present: Tensor | None, state: Any = None, remember: bool = False
     ) -> Output:
-        """From rows of the input table to the last block's states."""
+        """From rows of the embedding matrix to the last block's states."""
         raise NotImplementedError
 
     def drop_head(self) -> None:
@@ -147,7 +152,7 @@ class LanguageModel(nn.Module, ABC):
         """[..., width] to float32 [..., vocabulary]."""
         head = self.linear_head()
         assert head is not None, "a model without a linear head must override log_probs"
-        return normalized(linear(hidden, head.weight, head.bias))
+        return normalized(capped(linear(hidden, head.weight, head.bias), self.logit_cap))
 
     def selected_log_probs(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """[tokens, width] and [tokens, k] to the log-probabilities of those ids."""

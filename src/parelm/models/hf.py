@@ -1,6 +1,7 @@
 """The one adapter for Hugging Face models. They are wrapped, not rewritten, and keep their names."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from parelm.core.errors import UserError, suggest
 from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
 from parelm.data.batch import Task
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
+from parelm.models.families.base import USUAL_LOGITS
+from parelm.models.families.registry import CODE_HOME, family_of
 
 
 def quiet_transformers() -> Any:
@@ -21,7 +24,7 @@ def quiet_transformers() -> Any:
     return transformers
 
 
-CODE_HOME = "code_home"  # Our own key in a config: the folder or hub name that has the model's class.
+_PROBED_LOGIT = 20.0
 _T5_FAMILIES = ("t5", "mt5", "umt5")
 _AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
@@ -31,7 +34,7 @@ _AUTO_CLASSES = {
 
 
 def task_of(settings: dict[str, Any]) -> Task:
-    """From a config.json. BERT's family is two-way, unless it says that it is a decoder."""
+    """From a config.json. BERT's family is bidirectional, unless it says that it is a decoder."""
     family, names = settings.get("model_type"), " ".join(settings.get("architectures") or ())
     if family in _T5_FAMILIES:
         return "seq2seq"
@@ -51,6 +54,12 @@ def note_the_codes_home(network: Any, home: str) -> None:
         setattr(network.config, CODE_HOME, home)
 
 
+def _code_place(home: str) -> tuple[str, str | None]:
+    """A folder is given by its whole path, and a hub name may have a revision."""
+    name, _, revision = (home, "", "") if Path(home).is_absolute() else home.partition("@")
+    return name, revision or None
+
+
 def _config_maker(settings: dict[str, Any]) -> Any:
     home = settings.get(CODE_HOME)
     if home is not None and not trusts_remote_code():
@@ -60,11 +69,19 @@ def _config_maker(settings: dict[str, Any]) -> Any:
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     try:
-        return get_class_from_dynamic_module(settings["auto_map"]["AutoConfig"], home)
+        name, revision = _code_place(home)
+        return get_class_from_dynamic_module(settings["auto_map"]["AutoConfig"], name, revision=revision)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load the code in {home}: {error}. Set {CODE_HOME} in config.json to where it is."
         ) from None
+
+
+def transformers_config(settings: dict[str, Any], make: Any = None) -> Any:
+    """transformers' object for the contents of a config.json, which spells an infinity as an object."""
+    transformers = quiet_transformers()
+    decoded = transformers.PreTrainedConfig._decode_special_floats(settings)
+    return (make or transformers.AutoConfig.for_model)(**decoded)
 
 
 @MODELS.register
@@ -84,20 +101,20 @@ class HuggingFaceConfig(ModelConfig):
             return
         defaults = transformers.AutoConfig.for_model(family)
         known = {*defaults.to_dict(), *defaults.attribute_map, "rope_theta"}
-        for key in self.config.keys() - known:
-            raise UserError(f"A {family} config has no key '{key}'. {suggest(key, known)}")
+        if unknown := sorted(self.config.keys() - known):
+            raise UserError(f"A {family} config has no key '{unknown[0]}'. {suggest(unknown[0], known)}")
 
     def build(self, vocab_size: int) -> "HuggingFaceModel":
         transformers = quiet_transformers()
         self._check_keys(transformers)
         make, home = _config_maker(self.config), self.config.get(CODE_HOME)
         try:
-            config = make(**{"vocab_size": vocab_size, **self.config})
-            config.name_or_path = home or ""
+            config = transformers_config({"vocab_size": vocab_size, **self.config}, make)
+            config.name_or_path, revision = _code_place(home or "")
             if "scale_decoder_outputs" in self.config:  # T5's config would derive it from the tying.
                 config.scale_decoder_outputs = self.config["scale_decoder_outputs"]
             network = auto_class(self.task()).from_config(
-                config, dtype=torch.float32, trust_remote_code=home is not None
+                config, dtype=torch.float32, trust_remote_code=home is not None, code_revision=revision
             )
         except Exception as error:  # Its validators raise classes of their own.
             raise UserError(
@@ -123,8 +140,8 @@ class HuggingFaceModel(LanguageModel):
             settings.pop(transient, None)
         settings["architectures"] = [type(network).__name__]
         head = network.get_output_embeddings()
-        if settings.get("is_encoder_decoder"):
-            settings["tie_word_embeddings"] = head.weight is network.get_input_embeddings().weight
+        # A checkpoint may say that it is tied, and yet bring a head of its own.
+        settings["tie_word_embeddings"] = head.weight is network.get_input_embeddings().weight
         super().__init__(HuggingFaceConfig(config=settings), vocab_size, head.weight.shape[1])
         if len(head.weight) < vocab_size:
             raise UserError(
@@ -135,6 +152,10 @@ class HuggingFaceModel(LanguageModel):
         self.__dict__["_network"] = network
         for name, child in network.named_children():
             self.add_module(name, child)
+        self.family = family_of(settings)
+        keys = USUAL_LOGITS if self.family is None else self.family.logits
+        multiplier, divisor, self.logit_cap = map(settings.get, (keys.multiplier, keys.divisor, keys.cap))
+        self._logit_scale = (multiplier or 1.0) / (divisor or 1.0)
         self.max_context = getattr(network.config, "max_position_embeddings", None)
         self.skips_parameters = any(value for key, value in settings.items() if key.endswith("layerdrop"))
         # RoBERTa gives this id no position, and counts the others from after it.
@@ -177,7 +198,10 @@ class HuggingFaceModel(LanguageModel):
 
     def _continued(self, state: Any, remember: bool, **inputs: Tensor) -> Output:
         result = self._network.base_model(**inputs, cache=state, use_cache=remember)
-        return Output(result.last_hidden_state, result.cache if remember else None)
+        hidden = result.last_hidden_state
+        if self._logit_scale != 1 and not self._headless:  # So that the head stays a plain product.
+            hidden = hidden * self._logit_scale
+        return Output(hidden, result.cache if remember else None)
 
     def drop_head(self) -> None:
         for name, child in list(self.named_children()):
@@ -220,6 +244,10 @@ class HuggingFaceModel(LanguageModel):
         rows = slice(self.vocab_size)
         return LinearHead(head.weight[rows], None if head.bias is None else head.bias[rows])
 
+    def setting(self, key: str) -> Any:
+        """By transformers' common name for it, such as `num_attention_heads` for GPT-2's `n_head`."""
+        return getattr(self._network.config, key)
+
     def change_config(self, changes: dict[str, Any]) -> None:
         """After the layers have been changed to match."""
         self._network.config.update(changes)
@@ -228,9 +256,14 @@ class HuggingFaceModel(LanguageModel):
         self.config = HuggingFaceConfig(config=self.config.config | renamed)
 
     def position_tables(self) -> list[nn.Parameter]:
-        words = self._network.get_input_embeddings().weight
-        tables = [module.weight for module in self.modules() if isinstance(module, nn.Embedding)]
-        return [table for table in tables if table is not words and isinstance(table, nn.Parameter)]
+        by_token = {self._network.get_input_embeddings().weight}
+        per_layer = self.family and self.family.per_layer_embedding
+        return [
+            module.weight
+            for name, module in self.named_modules()
+            if isinstance(module, nn.Embedding) and isinstance(module.weight, nn.Parameter)
+            if module.weight not in by_token and name != per_layer
+        ]
 
     def huggingface_layout(self) -> HuggingFaceLayout:
         return HuggingFaceLayout(
@@ -239,27 +272,32 @@ class HuggingFaceModel(LanguageModel):
 
     @torch.no_grad()
     def check_against_network(self, source: str) -> None:
-        """Refuse architectures that do more after their last block than apply a linear head."""
-        ids = torch.arange(8).remainder(self.vocab_size)[None]
-        paired = self.task == "seq2seq"
+        """Refuse architectures that do more after their last block than apply a head, a scale and a cap."""
         try:
-            logits = self._network.eval()(
-                input_ids=ids, **({"decoder_input_ids": ids} if paired else {})
-            ).logits
-            start = self.encode_source(ids, None) if paired else None
-            hidden = self(ids, start).hidden
-            sound = torch.allclose(
-                self.log_probs(hidden), logits[..., : self.vocab_size].log_softmax(-1), atol=1e-3
-            )
-            if self.task != "masked":
-                continued = self(
-                    ids[:, 4:], self(ids[:, :4], start, remember=True).state, remember=True
-                ).hidden
-                sound = sound and torch.allclose(continued, hidden[:, 4:], atol=1e-2, rtol=1e-2)
+            sound = self._agrees_with_network()
         except (AttributeError, IndexError, TypeError, RuntimeError):
             sound = False
         if not sound:
             raise UserError(
                 f"{source} ({self._network.config.model_type}) is not a language model with a plain linear "
-                "head, so its losses here would be wrong. Use one of the GPT-2, Llama, Qwen2, BERT or T5 families."
+                "head, so its losses here would be wrong. The manual lists the families that work."
             )
+
+    def _agrees_with_network(self) -> bool:
+        ids = torch.arange(8).remainder(self.vocab_size)[None]
+        inputs = (
+            {"input_ids": ids, "decoder_input_ids": ids} if self.task == "seq2seq" else {"input_ids": ids}
+        )
+        self._network.eval()
+        start = self.encode_source(ids, None) if self.task == "seq2seq" else None
+        hidden = self(ids, start).hidden
+        # A soft cap shows only in large logits, so both sides get some.
+        gain = max(1.0, _PROBED_LOGIT / float(self.output_layer(hidden).abs().max().clamp_min(1e-6)))
+        with self.output_layer.register_forward_pre_hook(lambda _, arguments: arguments[0] * gain):
+            logits = self._network(**inputs).logits[..., : self.vocab_size]
+        if not torch.allclose(self.log_probs(hidden * gain), logits.log_softmax(-1), atol=1e-3, rtol=1e-4):
+            return False
+        if self.task == "masked":
+            return True
+        continued = self(ids[:, 4:], self(ids[:, :4], start, remember=True).state, remember=True).hidden
+        return torch.allclose(continued, hidden[:, 4:], atol=1e-2, rtol=1e-2)

@@ -83,6 +83,7 @@ class TaskModel(LanguageModel):
         )
         self.head: Head = config.head.build(self.width, len(config.labels))
         self.max_context, self.skips_parameters = body.max_context, body.skips_parameters
+        self.logit_cap = body.logit_cap
 
     @property  # type: ignore[override]
     def config(self) -> TaskModelConfig:

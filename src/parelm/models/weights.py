@@ -3,10 +3,12 @@
 import hashlib
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from parelm.core.sharding import whole
 from parelm.models.base import LanguageModel
+from parelm.models.hf import HuggingFaceModel
 from parelm.models.native.adaptive import AdaptiveModel
 
 
@@ -16,10 +18,25 @@ class Weight:
 
     name: str
     parameter: nn.Parameter
-    is_embedding: bool  # An embedding, or the output head.
-    in_vocabulary: bool  # A table, or a projection or bias of an adaptive vocabulary.
+    is_embedding: bool  # An embedding matrix, or the output head.
+    in_vocabulary: bool  # One of those, or a projection or bias of an adaptive vocabulary.
     is_position_embedding: bool
     transposed: bool  # Stored as [inputs, outputs], as in GPT-2's Conv1D.
+    is_experts: bool  # [experts, outputs, inputs].
+    stays_float: bool  # A router or a short convolution: tiny, sensitive, and float32 in llama.cpp.
+
+    @property
+    def is_compressible(self) -> bool:
+        """Whether methods take it without being told to."""
+        return self.parameter.ndim > 1 and not (self.is_position_embedding or self.stays_float)
+
+    @property
+    def inputs(self) -> int:
+        """The width that a format's blocks must divide."""
+        shape = self.parameter.shape
+        if self.is_experts or len(shape) == 1:
+            return shape[-1]
+        return shape[0] if self.transposed else shape[1:].numel()
 
     def oriented(self, tensor: Tensor) -> Tensor:
         """Views a tensor of the parameter's shape as [outputs, inputs], or the other way round."""
@@ -27,11 +44,15 @@ class Weight:
 
     @property
     def matrix(self) -> Tensor:
-        """The values as [outputs, inputs]. A vector is one row; a convolution's inputs are flattened."""
+        """The values as [outputs, inputs]. A vector is one row, and so is each filter or expert."""
         return self.as_matrix(whole(self.parameter.detach()))
 
     def as_matrix(self, tensor: Tensor) -> Tensor:
         return self.oriented(tensor).flatten(1) if tensor.ndim > 1 else tensor.reshape(1, -1)
+
+    def as_stack(self, tensor: Tensor) -> Tensor:
+        """A view as [layers, outputs, inputs], with a layer for each expert, or else one."""
+        return tensor if self.is_experts else self.as_matrix(tensor)[None]
 
     def shaped(self, matrix: Tensor) -> Tensor:
         """The inverse of `matrix`."""
@@ -52,6 +73,12 @@ def dense_parts(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     return None
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Gated FFNs as transformers stacks them, in `gate_up_proj` and `down_proj` [experts, outputs, inputs]."""
+    usual = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
+    return all(getattr(module, name, None) == value for name, value in usual.items())
+
+
 def head_parameter(model: LanguageModel) -> Tensor | None:
     """The whole parameter of a linear head, with any padding rows."""
     head = model.linear_head()
@@ -59,22 +86,45 @@ def head_parameter(model: LanguageModel) -> Tensor | None:
 
 
 def weights_of(model: nn.Module) -> dict[str, Weight]:
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    transposed = {id(module.weight) for module in model.modules() if is_conv1d(module)}
+    modules = list(model.modules())
+    embeddings = {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
+    transposed = {id(module.weight) for module in modules if is_conv1d(module)}
+    experts = {
+        id(stack) for module in filter(is_experts, modules) for stack in module.parameters(recurse=False)
+    }
+    floats = {
+        id(weight) for module in modules if isinstance(module, HuggingFaceModel) for weight in _floats(module)
+    }
     positions: set[int] = set()
     if isinstance(model, LanguageModel):
         positions = set(map(id, model.position_tables()))
         if isinstance(model, AdaptiveModel) and model.vocabulary.chooser is not None:
-            tables.add(id(model.vocabulary.chooser.weight))
-        tables.add(id(head_parameter(model)))
+            embeddings.add(id(model.vocabulary.chooser.weight))
+        embeddings.add(id(head_parameter(model)))
     vocabulary = set(map(id, model.vocabulary.parameters())) if isinstance(model, AdaptiveModel) else set()
-    tables |= positions
+    embeddings |= positions
+    groups = embeddings, embeddings | vocabulary, positions, transposed, experts, floats
     return {
-        name: Weight(
-            name, each, *(id(each) in group for group in (tables, tables | vocabulary, positions, transposed))
-        )
-        for name, each in model.named_parameters()
+        name: Weight(name, parameter, *(id(parameter) in group for group in groups))
+        for name, parameter in model.named_parameters()
     }
+
+
+def _floats(model: HuggingFaceModel) -> list[Tensor]:
+    family = model.family
+    routers = [family.experts.router, family.ffn.output_gate] if family and family.experts else []
+    return [
+        module.get_parameter("weight")
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Conv1d) and module.groups > 1)
+        or any(name.endswith(f".{router}") for router in routers if router)
+    ]
+
+
+def beyond_half(weight: Weight) -> bool:
+    """Whether float16 would make some value infinite."""
+    matrix = weight.matrix
+    return matrix.numel() > 0 and max(map(abs, map(float, matrix.aminmax()))) > torch.finfo(torch.float16).max
 
 
 def weights_fingerprint(model: nn.Module) -> str:

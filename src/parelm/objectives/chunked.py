@@ -3,6 +3,7 @@
 Each chunk's gradient is formed in the forward pass, so its logits are dropped at once and never recomputed.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from parelm.core.derivatives import needs_second_order
 from parelm.data.batch import IGNORED
-from parelm.models.base import LinearHead, chunk_rows
+from parelm.models.base import LanguageModel, chunk_rows
 
 # Takes float32 logits [tokens, vocabulary], which it may overwrite, and the tokens' place in the batch.
 # Returns some sums, the first of them the loss, and that loss's gradient on the logits.
@@ -36,17 +37,27 @@ def cross_entropy_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor
     return loss, probs.scatter_add_(1, wanted, probs.new_full(wanted.shape, -1.0))
 
 
-def chunked_loss(hidden: Tensor, head: LinearHead, loss: ChunkLoss, sums: int = 1) -> tuple[Tensor, ...]:
+def chunked_loss(hidden: Tensor, model: LanguageModel, loss: ChunkLoss, sums: int = 1) -> tuple[Tensor, ...]:
     """The `sums` that `loss` returns, over all of `hidden` [tokens, width]. Only the first has a gradient."""
+    head = model.linear_head()
+    assert head is not None
     assert not needs_second_order(), "this loss has one derivative only"
+    if model.logit_cap is not None:
+        loss = functools.partial(_under_cap, loss, model.logit_cap)
     first, rest = _ChunkedLoss.apply(hidden, head.weight, head.bias, loss, sums)
     return first, *rest
 
 
-def _product(chunk: Tensor, table: Tensor, out: Tensor) -> Tensor:
+def _under_cap(loss: ChunkLoss, cap: float, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    squashed = logits.div_(cap).tanh_()
+    sums, gradient = loss(squashed * cap, rows)
+    return sums, gradient.mul_(squashed.square_().neg_().add_(1))
+
+
+def _product(chunk: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
     """A CPU clears its output and then adds to it, which is a tenth faster for a part that stays in the cache."""
-    size = _CACHED_COLUMNS if chunk.is_cpu and chunk.dtype == torch.float32 else len(table)
-    for rows, columns in zip(table.split(size), out.split(size, 1), strict=True):
+    size = _CACHED_COLUMNS if chunk.is_cpu and chunk.dtype == torch.float32 else len(matrix)
+    for rows, columns in zip(matrix.split(size), out.split(size, 1), strict=True):
         torch.mm(chunk, rows.T, out=columns)
     return out
 
@@ -58,23 +69,23 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        table = weight.to(dtype)
+        matrix = weight.to(dtype)
         totals = weight.new_zeros(sums)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
         bias_gradient = None if bias is None else torch.zeros_like(bias)
         size = chunk_rows(len(weight))
-        room = table.new_empty(min(size, len(hidden)), len(weight))  # One for all chunks.
+        room = matrix.new_empty(min(size, len(hidden)), len(weight))  # One for all chunks.
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows].to(dtype)
-            logits = _product(chunk, table, room[: len(chunk)]).to(weight.dtype)
+            logits = _product(chunk, matrix, room[: len(chunk)]).to(weight.dtype)
             chunk_sums, gradient = loss(logits if bias is None else logits.add_(bias), rows)
             totals += chunk_sums
             if bias_gradient is not None:
                 bias_gradient += gradient.sum(0)
             gradient = gradient.to(dtype)
-            hidden_gradient[rows] = gradient @ table
+            hidden_gradient[rows] = gradient @ matrix
             if weight_gradient is not None and dtype == weight.dtype:
                 weight_gradient.addmm_(gradient.T, chunk)
             elif weight_gradient is not None:

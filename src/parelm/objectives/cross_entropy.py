@@ -59,15 +59,14 @@ class Labels(Objective):
         output = model.read(batch, state)
         if not self._smoothing:
             return Result({"label_loss": Term(label_loss(model, output, batch.targets))}, output)
-        head, wanted = model.linear_head(), batch.targets[batch.targets != IGNORED]
-        assert head is not None
+        wanted = batch.targets[batch.targets != IGNORED]
         hidden, settings = scored_rows(output.hidden, batch.targets), (self._smoothing, self._pad_id)
         if needs_second_order():
             smoothed, plain = _smoothed(model.log_probs(hidden), wanted, *settings)[0].unbind()
         else:
             smoothed, plain = chunked_loss(
                 hidden,
-                head,
+                model,
                 lambda logits, rows: smoothed_with_gradient(logits, wanted[rows], *settings),
                 sums=2,
             )
@@ -76,14 +75,14 @@ class Labels(Objective):
 
 def label_loss(model: LanguageModel, output: Output, targets: Tensor) -> Tensor:
     """The summed cross-entropy of the targets."""
-    head = model.linear_head()
-    if head is None or needs_second_order():
+    if model.linear_head() is None or needs_second_order():
         return -scored_rows(model.target_log_probs(output, targets.clamp_min(0)), targets).sum()
     wanted = targets[targets != IGNORED]
     hidden = scored_rows(output.hidden, targets)
-    return chunked_loss(hidden, head, lambda logits, rows: cross_entropy_with_gradient(logits, wanted[rows]))[
-        0
-    ]
+    (loss,) = chunked_loss(
+        hidden, model, lambda logits, rows: cross_entropy_with_gradient(logits, wanted[rows])
+    )
+    return loss
 
 
 def _smoothed(

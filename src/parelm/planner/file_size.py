@@ -10,11 +10,11 @@ import torch
 from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import UserError
-from parelm.exporters.gguf.writer import write_gguf
+from parelm.exporters.gguf.writer import repeated_weights, write_gguf
 from parelm.exporters.registry import onnx_writer
 from parelm.formats.base import Quantized
 from parelm.formats.blocks import BlockFormat
-from parelm.formats.gguf import GGUF_FORMATS
+from parelm.formats.gguf import GGUF_FORMATS, Q8_0
 from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
@@ -32,29 +32,29 @@ _SLACK: dict[FileFormat, int] = {"gguf": 32, "onnx": 160}
 class TensorBytes:
     """Of the matrices that can be quantized, each in its smallest format."""
 
-    tables: int
+    embeddings: int
     layers: int
 
     @property
     def total(self) -> int:
-        return self.tables + self.layers
+        return self.embeddings + self.layers
 
 
 def _smallest_formats(model: LanguageModel, file_format: FileFormat) -> dict[str, BlockFormat]:
-    rounding = GptqConfig(size=1 << 62, choices=CHOICES[file_format])
-    if not rounding.candidates(model):
+    gptq = GptqConfig(size=1 << 62, choices=CHOICES[file_format])
+    if not gptq.candidates(model):
         raise UserError(
             "No matrix of this model has inputs that 32 divides, as every integer format needs. "
             "Train one with such widths, or pack this one with the method range_qat."
         )
-    return rounding.formats(model)
+    return gptq.formats(model)
 
 
 def least_tensor_bytes(model: LanguageModel, file_format: FileFormat) -> TensorBytes:
     weights, totals = weights_of(model), {True: 0, False: 0}
     for name, number_format in _smallest_formats(model, file_format).items():
         totals[weights[name].is_embedding] += number_format.byte_cost(*weights[name].matrix.shape)
-    return TensorBytes(tables=totals[True], layers=totals[False])
+    return TensorBytes(embeddings=totals[True], layers=totals[False])
 
 
 @torch.no_grad()
@@ -74,8 +74,10 @@ def overhead_bytes(bundle: Bundle, file_format: FileFormat) -> int:
         (write_gguf if file_format == "gguf" else onnx_writer().write_onnx)(
             Bundle(model, bundle.tokenizer, bundle.context), path
         )
-        return (
-            path.stat().st_size
-            - least_tensor_bytes(model, file_format).total
-            + _SLACK[file_format] * len(formats)
-        )
+        written = path.stat().st_size
+    room = _SLACK[file_format] * len(formats)
+    if file_format == "gguf":  # A second copy grows with the format that the first one gets.
+        for name in formats.keys() & repeated_weights(bundle):
+            shape = weights[name].matrix.shape
+            room += Q8_0.byte_cost(*shape) - formats[name].byte_cost(*shape)
+    return written - least_tensor_bytes(model, file_format).total + room

@@ -7,6 +7,7 @@ from typing import Any
 from parelm.compression.base import Phase
 from parelm.compression.pruning.structured import StructuredConfig
 from parelm.compression.stack import phase_reached, sharing_weights
+from parelm.core.errors import UserError
 from parelm.models.base import LanguageModel
 from parelm.models.surgery.backbone import Backbone
 
@@ -41,12 +42,15 @@ def pruning_plans(model: LanguageModel) -> list[PruningPlan]:
 
     Depth and FFN width fall together. Heads stay, because llama.cpp cannot load every family with fewer.
     """
-    backbone = Backbone.if_known(model)
-    if backbone is None or phase_reached(model) > Phase.RESTRUCTURE:
+    try:
+        backbone = Backbone.for_pruning(model)
+    except UserError:
+        return [PruningPlan()]
+    if phase_reached(model) > Phase.RESTRUCTURE:
         return [PruningPlan()]
     all_layers, all_channels = (
         len(backbone.blocks),
-        min(backbone.shape(each).ffn_width for each in backbone.blocks),
+        min(backbone.shape(block).ffn_width for block in backbone.blocks),
     )
     layers, channels, cuts = all_layers, all_channels, [PruningPlan()]
     while layers > 1 or channels > _CHANNELS:

@@ -56,7 +56,7 @@ class Throughput:
 
     def rounding(self, model: LanguageModel) -> float:
         """What calibrated rounding takes besides its passes over the text. That part runs on the CPU."""
-        widest = max(each.matrix.shape[1] for each in weights_of(model).values() if each.parameter.ndim > 1)
+        widest = max(weight.inputs for weight in weights_of(model).values() if weight.parameter.ndim > 1)
         factoring = self.seconds(working_parameters(model), widest, _FACTORING_PASSES)
         return factoring + _ROUNDING_SECONDS * count_parameters(model)
 

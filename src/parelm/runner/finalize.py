@@ -13,7 +13,7 @@ from parelm.core.files import atomic, read_json, write_text
 from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.tokens import Writing, write_store
-from parelm.exporters.registry import NAMES_IN_RUN, export_bundle
+from parelm.exporters.registry import EXPORTERS, export_bundle
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.folder import read_folder
 from parelm.models.io.loading import load_task
@@ -55,7 +55,9 @@ def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
     try:
         return [
             asdict(
-                export_bundle(read_folder(folder.model), kind, folder.path / NAMES_IN_RUN[kind], replace=True)
+                export_bundle(
+                    read_folder(folder.model), kind, folder.path / EXPORTERS[kind].name_in_run, replace=True
+                )
             )
             for kind in dict.fromkeys(recipe.export)
         ]

@@ -6,12 +6,12 @@ from typing import ClassVar
 
 import torch
 from pydantic import PositiveInt
-from torch import Tensor, nn
+from torch import nn
 
 from parelm.compression.base import MethodConfig, MethodSetting
-from parelm.compression.calibration.blockwise import recorded_calls, run_block_over
-from parelm.compression.calibration.hessians import Hessians
-from parelm.compression.calibration.reconstruction import ResidualReconstruction, Statistics
+from parelm.compression.calibration.blockwise import input_of, recorded_calls, run_block_over
+from parelm.compression.calibration.hessians import Hessians, Statistics
+from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel, evaluation_mode
@@ -35,7 +35,7 @@ class CalibratedConfig(MethodConfig):
     def statistics(
         self, model: nn.Module, weights: Sequence[Weight], setting: MethodSetting, refit: bool = False
     ) -> Iterator[Statistics]:
-        """Each weight with the mean of x·xᵀ over its inputs. Change it before you ask for the next.
+        """Each weight with the Hessians of its layers. Change it before you ask for the next.
 
         With `refit`, a Transformer's weights first make up for the changes to those before them.
         """
@@ -48,7 +48,7 @@ class CalibratedConfig(MethodConfig):
             reconstruction = None if backbone is None else ResidualReconstruction(backbone, inputs)
             # First, so that the blocks are calibrated on the embeddings that they will really get.
             yield from _outside_blocks(
-                model, inputs, [each for each in weights if each.parameter not in in_blocks]
+                model, inputs, [weight for weight in weights if weight.parameter not in in_blocks]
             )
             if backbone is not None and reconstruction is not None:
                 yield from reconstruction.statistics(backbone, weights)
@@ -72,14 +72,16 @@ def _outside_blocks(
 def _block_by_block(
     model: LanguageModel, blocks: Sequence[nn.Module], inputs: list[Batch], weights: Sequence[Weight]
 ) -> Iterator[Statistics]:
-    hiddens: Sequence[Tensor]
-    hiddens, calls = zip(*(recorded_calls(model, blocks, batch) for batch in inputs), strict=True)
-    for block, block_calls in zip(blocks, zip(*calls, strict=True), strict=True):
-        owned = set(block.parameters())
+    recorded = [recorded_calls(model, blocks, batch) for batch in inputs]
+    hiddens, chained = [one.hidden for one in recorded], all(one.chained for one in recorded)
+    for index, block in enumerate(blocks):
+        owned, calls = set(block.parameters()), [one.calls[index] for one in recorded]
         hessians = Hessians([weight for weight in weights if weight.parameter in owned])
+        if (
+            not chained
+        ):  # Something lies between the blocks, so only the whole model knows what this one reads.
+            hiddens = [input_of(block, model.read, batch) for batch in inputs]
         with hessians.watching(block):
-            run_block_over(block, hiddens, block_calls)
+            run_block_over(block, hiddens, calls)
         yield from hessians.results()
-        hiddens = run_block_over(
-            block, hiddens, block_calls
-        )  # Again, so that the next block sees the changed one.
+        hiddens = run_block_over(block, hiddens, calls)  # Again, so that the next block sees the changed one.

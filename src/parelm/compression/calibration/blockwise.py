@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel
-from parelm.models.blocks import hidden_of
+from parelm.models.blocks import hidden_of, outputs_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # What a block is given besides the hidden states.
 
@@ -31,26 +32,34 @@ def input_of(layer: nn.Module, run: Callable[..., Any], *arguments: Any) -> Tens
     return found[0]
 
 
-def recorded_calls(
-    model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch
-) -> tuple[Tensor, list[Call]]:
-    """The first block's input, and what else each block is called with, such as positions and masks."""
+class Recorded(NamedTuple):
+    hidden: Tensor  # The first block's input.
+    calls: list[Call]  # For each block, such as positions and masks.
+    chained: bool  # Whether each block reads just what the one before it gave.
+
+
+def recorded_calls(model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch) -> Recorded:
     first: list[Tensor] = []
     calls: list[Call] = []
+    chained: list[bool] = []
 
     def record(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        first.extend(() if first else arguments[:1])
+        if arguments and outputs:
+            chained.append(torch.equal(arguments[0], outputs.pop()))
+        elif not calls:
+            first.extend(arguments[:1])
         calls.append((arguments[1:], keywords))
 
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, outputs_of(blocks) as outputs:
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
         model.read(batch)
     if not first or len(calls) != len(blocks):
         raise UserError(
-            "Calibration needs a model that passes its hidden states through a list of blocks, once each."
+            "Calibration needs a model that passes its hidden states through a list of blocks, once each. "
+            "Quantize this one with the method qat."
         )
-    return first[0], calls
+    return Recorded(first[0], calls, all(chained))
 
 
 def run_block(block: nn.Module, hidden: Tensor, call: Call) -> Tensor:

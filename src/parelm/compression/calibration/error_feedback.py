@@ -1,4 +1,4 @@
-"""Changing a matrix one input at a time, while the inputs still to come make up for the error.
+"""Error feedback: a matrix is changed a column at a time, and each error is spread over the columns to come.
 
 This is the core of GPTQ and SparseGPT (Frantar et al., 2023). It minimizes ‖(W − W′)·X‖², given H = X·Xᵀ.
 """
@@ -23,7 +23,7 @@ def typical_energy(hessian: Tensor) -> float:
 
 
 def inverse_factor(hessian: Tensor, damping: float, name: str) -> Tensor:
-    """U, upper triangular, with UᵀU the inverse of the damped moments. Damping rises until there is one."""
+    """U, upper triangular, with UᵀU the inverse of the damped Hessian. Damping rises until there is one."""
     hessian = hessian.cpu().double()
     typical = typical_energy(hessian)
     tried = damping

@@ -1,6 +1,7 @@
-"""The mean of x·xᵀ over the inputs of linear layers."""
+"""The Hessian of a linear layer's squared error: the mean of x·xᵀ over its inputs."""
 
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,8 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.calibration.regression import summed_products
-from parelm.core.errors import RunError
-from parelm.models.weights import Weight, dense_parts
+from parelm.core.errors import RunError, UserError
+from parelm.layers.linear import linear
+from parelm.models.weights import Weight, dense_parts, is_experts
+
+log = logging.getLogger(__name__)
+
+# A weight, and a Hessian for each layer of `Weight.as_stack`.
+Statistics = tuple[Weight, Sequence[Tensor]]
+
+# With fewer tokens for each input than this, error feedback fits the tokens and harms all others.
+_FEWEST_TOKENS_PER_INPUT = 0.25
+_MOST_UNSEEN_INPUTS = 1 << 14  # More than any convolution has, so they are experts in some other layout.
 
 
 def require_finite(hessian: Tensor, weight: Weight) -> None:
@@ -19,18 +30,21 @@ def require_finite(hessian: Tensor, weight: Weight) -> None:
 
 
 class Hessians:
-    """Watches the linear layers that hold some weights."""
+    """Watches the linear layers and experts that hold some weights."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self._weights = {weight.parameter: weight for weight in weights}
-        self._sums: dict[Tensor, Tensor] = {}
-        self._counts: dict[Tensor, int] = {}
+        # By parameter and expert. A plain layer is its own expert 0.
+        self._sums: dict[tuple[Tensor, int], Tensor] = {}
+        self._counts: dict[tuple[Tensor, int], int] = {}
         self._last: tuple[Tensor, Tensor] | None = None
 
     def watching(self, root: nn.Module) -> ExitStack:
         hooks = ExitStack()
         for module in root.modules():
-            if (
+            if is_experts(module) and not self._weights.keys().isdisjoint(module.parameters()):
+                hooks.enter_context(module.register_forward_pre_hook(self._see_experts, with_kwargs=True))
+            elif (
                 dense_parts(module) is not None
                 and (parameter := module.get_parameter("weight")) in self._weights
             ):
@@ -40,19 +54,51 @@ class Hessians:
     def _see(self, parameter: Tensor, _: nn.Module, arguments: tuple[Any, ...]) -> None:
         self.add(parameter, arguments[0])
 
-    def add(self, parameter: Tensor, inputs: Tensor) -> None:
+    def _see_experts(self, experts: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """Each sees the tokens routed to it, which count by the share of its output that they take."""
+        hidden, chosen, shares = (*arguments, *keywords.values())[:3]
+        for expert in chosen.unique().tolist():
+            tokens, places = torch.where(chosen == expert)
+            x, share = hidden[tokens], shares[tokens, places, None]
+            self.add(experts.gate_up_proj, x * share, expert)
+            inner = experts._apply_gate(linear(x, experts.gate_up_proj[expert]))
+            self.add(experts.down_proj, inner * share, expert)
+
+    def add(self, parameter: Tensor, inputs: Tensor, expert: int = 0) -> None:
+        if parameter not in self._weights:
+            return
         if self._last is None or self._last[0] is not inputs:  # Queries, keys and values read one tensor.
             rows = inputs.flatten(0, -2)
             self._last = inputs, summed_products(rows, rows)
-        self._sums[parameter] = self._sums.get(parameter, 0) + self._last[1]
-        self._counts[parameter] = self._counts.get(parameter, 0) + inputs.shape[:-1].numel()
+        key = parameter, expert
+        self._sums[key] = self._sums.get(key, 0) + self._last[1]
+        self._counts[key] = self._counts.get(key, 0) + inputs.shape[:-1].numel()
 
-    def results(self) -> Iterator[tuple[Weight, Tensor]]:
-        """A matrix that no linear layer reads, such as an untied embedding, has inputs that all count alike."""
+    def results(self) -> Iterator[Statistics]:
         for parameter, weight in self._weights.items():
-            if not self._counts.get(parameter):
-                yield weight, torch.eye(weight.matrix.shape[1], device=parameter.device)
-                continue
-            hessian = self._sums.pop(parameter) / self._counts[parameter]
-            require_finite(hessian, weight)
-            yield weight, hessian
+            if parameter.ndim > 2 and not weight.is_experts and weight.inputs > _MOST_UNSEEN_INPUTS:
+                raise UserError(
+                    f"How the model uses {weight.name} is not known, so it cannot be calibrated. Exclude it."
+                )
+            layers = len(parameter) if weight.is_experts else 1
+            fewest = _FEWEST_TOKENS_PER_INPUT * weight.inputs if weight.is_experts else 1
+            seen = [self._counts.get((parameter, expert), 0) >= fewest for expert in range(layers)]
+            if weight.is_experts and not all(seen):
+                log.info(
+                    "%s: %d of %d experts saw too few tokens to calibrate on, and are compressed plainly",
+                    weight.name,
+                    seen.count(False),
+                    layers,
+                )
+            # Where nothing was seen, as of an untied embedding, all inputs count alike and no error is fed back.
+            identity = torch.eye(0 if all(seen) else weight.inputs, device=parameter.device)
+            yield (
+                weight,
+                [self._mean(weight, expert) if seen[expert] else identity for expert in range(layers)],
+            )
+
+    def _mean(self, weight: Weight, expert: int) -> Tensor:
+        key = weight.parameter, expert
+        hessian = self._sums.pop(key) / self._counts[key]
+        require_finite(hessian, weight)
+        return hessian

@@ -1,24 +1,34 @@
-"""Keeps a Transformer's residual stream near its original's while the model is changed, block by block.
+"""Residual reconstruction: keeps a Transformer's stream near its original's while its blocks are changed in turn.
 
-Two layers of each block add to that stream. When its turn comes, each is refitted to add what the stream then
-lacks, which makes up for all that was rounded or removed before it, as far as a linear layer can.
+Each branch's output projection is refitted to add what the stream then lacks. That makes up for all that was
+quantized or removed before it, as far as a linear layer can. Where a norm follows the projection, it cannot choose
+how much it adds, so it is refitted to the original's output instead.
 """
 
 import itertools
 from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from parelm.compression.calibration.blockwise import Call, input_of, recorded_calls, run_block, run_block_over
-from parelm.compression.calibration.hessians import Hessians, require_finite
+from parelm.compression.calibration.hessians import Hessians, Statistics, require_finite
 from parelm.compression.calibration.regression import regress
 from parelm.data.batch import Batch
+from parelm.layers.linear import linear
 from parelm.models.blocks import inputs_of, outputs_of
+from parelm.models.families.base import Branch
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import Weight
 
-Statistics = tuple[Weight, Tensor]
+
+class _Fit(NamedTuple):
+    """For one batch: a layer's inputs, and some state that it adds to, as it is and as it should be."""
+
+    features: Tensor
+    found: Tensor
+    wanted: Tensor
 
 
 class ResidualReconstruction:
@@ -31,7 +41,7 @@ class ResidualReconstruction:
         # A Transformer's positions and masks depend on a batch's shape and padding alone.
         kinds = [(batch.inputs.shape, id(batch.present)) for batch in inputs]
         calls = {
-            kind: recorded_calls(original.model, original.blocks, batch)[1]
+            kind: recorded_calls(original.model, original.blocks, batch).calls
             for kind, batch in dict(zip(kinds, inputs, strict=True)).items()
         }
         self._calls = list(zip(*(calls[kind] for kind in kinds), strict=True))
@@ -47,66 +57,107 @@ class ResidualReconstruction:
     def statistics(
         self, backbone: Backbone, weights: Sequence[Weight], sources: Sequence[int] | None = None
     ) -> Iterator[Statistics]:
-        """Each of `weights` in turn, refitted, with its inputs' moments. Change it before you ask for the next.
+        """Each of `weights` in turn, refitted, with its Hessian. Change it before you ask for the next.
 
         `sources` gives each block's index in the original. A block also stands for those removed after it.
         """
         sources = sources or range(len(backbone.blocks))
-        by_parameter: dict[Tensor, Weight] = {weight.parameter: weight for weight in weights}
         ours = self._embedded(backbone)
         self._advance(range(sources[0]))
         spans = itertools.pairwise([*sources, len(self._calls)])
         for block, (source, stop) in zip(backbone.blocks, spans, strict=True):
-            original, output_projections, before = (
-                self._original.blocks[source],
-                backbone.output_projections(block),
-                self._stream,
-            )
-            owned = set(block.parameters()) - {layer.weight for layer in output_projections}
-            readers = Hessians([weight for weight in weights if weight.parameter in owned])
-            last_norm = self._original.norms_after(self._original.blocks[stop - 1])[1:]
-            with inputs_of(last_norm) as last_sums:
-                with (
-                    readers.watching(original),
-                    outputs_of(self._original.output_projections(original)[:1]) as attended,
-                ):
-                    self._advance([source])
-                self._advance(range(source + 1, stop))
-            norms = backbone.norms_after(block) or [nn.Identity()] * 2
-            for norm in last_norm:  # The block must end as the last of those that it stands for.
-                norms[1].load_state_dict(norm.state_dict())
-            yield from readers.results()
+            ours = yield from self._block_statistics(backbone, block, weights, ours, range(source, stop))
 
-            entering, calls = ours, self._calls[source]
-            halfway = [hidden + added for hidden, added in zip(before, attended, strict=True)]
-            for layer, norm, wanted in zip(
-                output_projections, norms, (halfway, last_sums or self._stream), strict=True
+    def _block_statistics(
+        self,
+        backbone: Backbone,
+        block: nn.Module,
+        weights: Sequence[Weight],
+        entering: list[Tensor],
+        span: range,
+    ) -> Generator[Statistics, None, list[Tensor]]:
+        """Returns our stream after the block."""
+        original, calls, scale = self._original.blocks[span[0]], self._calls[span[0]], backbone.branch_scale
+        branches, before = backbone.branches(block), self._stream
+        by_parameter: dict[Tensor, Weight] = {weight.parameter: weight for weight in weights}
+        owned = set(block.parameters()) - {layer.weight for layer in backbone.output_projections(block)}
+        hessians = Hessians([weight for weight in weights if weight.parameter in owned])
+        last_norm = _norm_of_sum(self._original.blocks[span[-1]], branches[-1])
+        with inputs_of(last_norm) as last_sums:
+            with (
+                hessians.watching(original),
+                outputs_of(self._original.output_projections(original)) as outputs,
             ):
-                weight = by_parameter.get(layer.get_parameter("weight"))
+                self._advance(span[:1])
+            self._advance(span[1:])
+        for norm, last in zip(_norm_of_sum(block, branches[-1]), last_norm, strict=True):
+            norm.load_state_dict(
+                last.state_dict()
+            )  # The block must end as the last of those that it stands for.
+        yield from hessians.results()
+
+        for index, branch in enumerate(branches):
+            layer, originals = block.get_submodule(branch.output), outputs[index :: len(branches)]
+            if (weight := by_parameter.get(layer.get_parameter("weight"))) is None:
+                continue
+            if branch.norm_after is not None or (index > 0 and backbone.family.ffn.output_gate is not None):
                 features = _given_to(layer, block, entering, calls)
-                sums = yield from _refitted(layer, weight, features, ours, wanted)
-                ours = list(map(norm, sums))
+                yield _refitted(
+                    weight, [_Fit(x, layer(x), y) for x, y in zip(features, originals, strict=True)], 1.0
+                )
+            elif index == 0:
+                parts = zip(
+                    _given_to(layer, block, entering, calls), entering, before, originals, strict=True
+                )
+                fits = [_Fit(x, ours + scale * layer(x), theirs + scale * y) for x, ours, theirs, y in parts]
+                yield _refitted(weight, fits, scale)
+            else:
+                wanted = last_sums or self._stream
+                return (yield from _refitted_last(block, branch, weight, entering, calls, wanted, scale))
+        return run_block_over(block, entering, calls)
+
+
+def _norm_of_sum(block: nn.Module, branch: Branch) -> list[nn.Module]:
+    return [] if branch.norm_of_sum is None else [block.get_submodule(branch.norm_of_sum)]
 
 
 def _given_to(
     layer: nn.Module, block: nn.Module, hiddens: Sequence[Tensor], calls: Sequence[Call]
 ) -> list[Tensor]:
-    return [input_of(layer, run_block, block, *each) for each in zip(hiddens, calls, strict=True)]
+    return [
+        input_of(layer, run_block, block, hidden, call) for hidden, call in zip(hiddens, calls, strict=True)
+    ]
 
 
-def _refitted(
-    layer: nn.Module, weight: Weight | None, features: list[Tensor], ours: list[Tensor], wanted: list[Tensor]
+def _refitted_last(
+    block: nn.Module,
+    branch: Branch,
+    weight: Weight,
+    entering: list[Tensor],
+    calls: Sequence[Call],
+    wanted: list[Tensor],
+    scale: float,
 ) -> Generator[Statistics, None, list[Tensor]]:
-    """Returns our stream after the layer."""
+    """The block runs whole, so that parallel branches and experts count too. Returns the stream after it."""
+    norms = _norm_of_sum(block, branch)
+    with inputs_of([block.get_submodule(branch.output)]) as features, inputs_of(norms) as sums:
+        leaving = run_block_over(block, entering, calls)
+    fits, unchanged = list(map(_Fit, features, sums or leaving, wanted)), weight.matrix.clone()
+    yield _refitted(weight, fits, scale)
+    change = scale * (weight.matrix - unchanged)
+    stream = [fit.found + linear(fit.features, change) for fit in fits]
+    return list(map(norms[0], stream)) if norms else stream
 
-    def weighted(x: Tensor, stream: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        # Whatever reads the stream normalizes it. Unweighted, the huge states of first tokens would rule.
-        share = target.norm(dim=-1, keepdim=True).clamp_min(1e-6).reciprocal()
-        return (x * share).flatten(0, -2), ((target - stream - layer(x)) * share).flatten(0, -2)
 
-    if weight is not None:
-        change, hessian = regress(map(weighted, features, ours, wanted))
-        require_finite(hessian, weight)
-        weight.parameter.add_(weight.shaped(change))
-        yield weight, hessian
-    return [stream + layer(x) for stream, x in zip(ours, features, strict=True)]
+def _refitted(weight: Weight, fits: list[_Fit], scale: float) -> Statistics:
+    def weighted(fit: _Fit) -> tuple[Tensor, Tensor]:
+        # Whatever reads the state normalizes it. Unweighted, the huge states of first tokens would rule.
+        share = fit.wanted.norm(dim=-1, keepdim=True).clamp_min(1e-6).reciprocal()
+        return (fit.features * share).flatten(0, -2), ((fit.wanted - fit.found) * (share / scale)).flatten(
+            0, -2
+        )
+
+    change, hessian = regress(map(weighted, fits))
+    require_finite(hessian, weight)
+    weight.parameter.add_(weight.shaped(change))
+    return weight, [hessian]

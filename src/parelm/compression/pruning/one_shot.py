@@ -52,13 +52,15 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
         """Prunes at once. The masks are then held like any others."""
         masks = record_of(model).masks
         prune = self._sparsegpt if self.algorithm == "sparsegpt" else self._wanda
-        for weight, hessian in self.statistics(model, self.chosen_weights(model), setting):
-            before = masks.get(weight.name, torch.ones_like(weight.parameter, dtype=torch.bool)).to(
-                hessian.device
-            )
-            values, kept = prune(weight.matrix, weight.as_matrix(before), hessian, weight.name)
-            masks[weight.name] = weight.shaped(kept).contiguous()
-            weight.parameter.copy_(weight.shaped(values * kept))
+        for weight, hessians in self.statistics(model, self.chosen_weights(model), setting):
+            mask = torch.ones_like(weight.parameter, dtype=torch.bool)
+            mask &= masks.get(weight.name, mask).to(mask.device)
+            layers = zip(weight.as_stack(weight.parameter.data), weight.as_stack(mask), hessians, strict=True)
+            for matrix, alive, hessian in layers:
+                values, kept = prune(matrix, alive, hessian, weight.name)
+                matrix.copy_(values * kept)
+                alive.copy_(kept)
+            masks[weight.name] = mask
         return Method()
 
     def _wanda(self, matrix: Tensor, alive: Tensor, hessian: Tensor, name: str) -> tuple[Tensor, Tensor]:
@@ -68,7 +70,7 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
         return matrix, _drop_in_runs(scores, width, self.sparsity) & alive
 
     def _sparsegpt(self, matrix: Tensor, alive: Tensor, hessian: Tensor, name: str) -> tuple[Tensor, Tensor]:
-        """Each run of inputs is ranked when its turn comes, on weights that have made up for the earlier ones."""
+        """Each run of inputs is ranked when its turn comes, after error feedback from the earlier ones."""
         factor = inverse_factor(hessian, self.damping, name).to(matrix.device)
         columns, kept = matrix.T.clone(memory_format=torch.contiguous_format), alive.T.clone()
         run = SPAN if self.groups is None else self.groups.group

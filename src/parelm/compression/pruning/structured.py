@@ -53,7 +53,7 @@ class StructuredConfig(CalibratedConfig):
         return self
 
     def rehearse(self, model: nn.Module) -> None:
-        backbone, size = Backbone(model), count_parameters(model)
+        backbone, size = Backbone.for_pruning(model), count_parameters(model)
         self._remove_blocks(backbone, torch.zeros(len(backbone.blocks)))
         _prune_blocks(backbone, self.choose(backbone, *_in_order(backbone), quiet=True))
         # Otherwise the real cut may leave the blocks unlike.
@@ -66,7 +66,7 @@ class StructuredConfig(CalibratedConfig):
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         """Cuts at once. Any steps of the stage then train the smaller model."""
-        backbone, ranking = Backbone(model), self.batches(model, setting, _RANKING_SHARE)
+        backbone, ranking = Backbone.for_pruning(model), self.batches(model, setting, _RANKING_SHARE)
         with evaluation_mode(model):
             original = Backbone(sharing_weights(model))
             # Units are ranked in the whole model, which is what the refitted one will stand in for.

@@ -1,7 +1,8 @@
-"""GPTQ (Frantar et al., 2023): calibrated rounding onto GGUF's grids, with each error made up for."""
+"""GPTQ (Frantar et al., 2023): calibrated quantization to GGUF's formats, with error feedback."""
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from pydantic import Field, NonNegativeFloat
@@ -13,7 +14,7 @@ from parelm.compression.calibration.error_feedback import feed_errors_forward, i
 from parelm.compression.quantization.allocation import Option, allocate
 from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.compression.quantization.sensitivity import estimate_sensitivities
-from parelm.compression.quantization.targets import GgufTargetsConfig
+from parelm.compression.quantization.targets import GgufTargetsConfig, block_limit
 from parelm.core.config import ByteSize
 from parelm.core.errors import UserError
 from parelm.core.patterns import settings_by_name
@@ -26,7 +27,7 @@ from parelm.models.weights import Weight, weights_of
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 8192  # Rows are independent, and a table has very many.
+_ROWS_AT_ONCE = 8192  # Rows are independent, and an embedding matrix has very many.
 _SENSITIVITY_SHARE = 0.25  # Of the tokens.
 _EMBEDDING_DAMPING = 0.2
 _FIXED_FORMAT_KEYS = ("bits", "format", "embedding_bits", "embedding_format")
@@ -35,14 +36,14 @@ _FIXED_FORMAT_KEYS = ("bits", "format", "embedding_bits", "embedding_format")
 @METHODS.register
 class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     kind: str = "gptq"
-    # The bytes that its tensors may take together. Each then gets one of `choices`, by measured damage.
+    # The bytes that its tensors may take together. Each then gets one of `choices`, by its sensitivity.
     size: ByteSize | None = None
     choices: list[FormatName] = Field(default_factory=lambda: list(GGUF_FORMATS), min_length=1)
     # Whether layers that read one input share a format, so that a runtime can fuse them.
     together: bool = False
     refit: bool = True
     damping: NonNegativeFloat = 0.05
-    # A tied table is also looked up by row, where making up for errors only adds to them.
+    # A tied embedding is also looked up by row, where error feedback only adds to the error.
     embedding_damping: NonNegativeFloat | None = None
 
     def candidates(self, model: nn.Module) -> dict[str, dict[BlockFormat, int]]:
@@ -51,14 +52,16 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         fixed = settings_by_name([weight.name for weight in weights], self.per_tensor, "gptq.per_tensor")
 
         def costs(weight: Weight) -> dict[BlockFormat, int]:
-            names = [fixed[weight.name]] if weight.name in fixed else self.choices
-            rows, columns = weight.matrix.shape
-            return {
-                each: each.byte_cost(rows, columns)
-                for each in map(GGUF_FORMATS.__getitem__, names)
-                if weight.name in fixed
-                or (columns % each.block == 0 and (each.keeps_zeros or weight.name not in masks))
-            }
+            if weight.name in fixed:
+                fitting = [GGUF_FORMATS[fixed[weight.name]]]
+            else:
+                width = block_limit(model, weight)
+                fitting = [
+                    choice
+                    for choice in map(GGUF_FORMATS.__getitem__, self.choices)
+                    if width % choice.block == 0 and (choice.keeps_zeros or weight.name not in masks)
+                ]
+            return {choice: choice.byte_cost(*weight.matrix.shape) for choice in fitting}
 
         return {weight.name: found for weight in weights if (found := costs(weight))}
 
@@ -82,35 +85,32 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
 
     @torch.no_grad()
     def build(self, model: nn.Module, setting: MethodSetting) -> FakeQuantize:
-        """Rounds at once. Any steps of the stage then train on the grids that were found."""
+        """Quantizes at once. Any steps of the stage then train under fake quantization, with these scales."""
         formats, dampings = self.formats(model), dict[str, float]()
         weights = [weight for name, weight in weights_of(model).items() if name in formats]
         if self.size is not None:
             formats, dampings = self._measured(model, weights, setting, self.size)
         masks, scales = record_of(model).masks, {}
-        rounding = self.statistics(model, weights, setting, self.refit)
-        for done, (weight, hessian) in enumerate(rounding, start=1):
-            damping, mask = self.damping, masks.get(weight.name)
+        statistics = self.statistics(model, weights, setting, self.refit)
+        for done, (weight, hessians) in enumerate(statistics, start=1):
+            damping = self.damping
             if weight.is_embedding:
                 measured = dampings.get(weight.name, _EMBEDDING_DAMPING)
                 damping = measured if self.embedding_damping is None else self.embedding_damping
-            kept = None if mask is None else weight.as_matrix(mask)
-            matrix = weight.matrix if kept is None else weight.matrix * kept
-            values, scales[weight.name] = quantize_with_error_feedback(
-                matrix, hessian, formats[weight.name], damping, kept, weight.name
+            scales[weight.name] = _quantize(
+                weight, hessians, formats[weight.name], damping, masks.get(weight.name)
             )
-            weight.parameter.copy_(weight.shaped(values))
             if done % 50 == 0:
-                log.info("Rounded %d of %d matrices", done, len(weights))
+                log.info("Quantized %d of %d matrices", done, len(weights))
         return FakeQuantize(model, dict(formats), scales)
 
     def _measured(
         self, model: nn.Module, weights: list[Weight], setting: MethodSetting, size: int
     ) -> tuple[dict[str, BlockFormat], dict[str, float]]:
-        """Each tensor's format, and its damping if it is a tied table."""
+        """Each tensor's format, and its damping if it is a tied embedding."""
         batches = self.batches(model, setting, _SENSITIVITY_SHARE)
         assert isinstance(model, LanguageModel)
-        log.info("Measuring what each of %d matrices can spare", len(weights))
+        log.info("Estimating the sensitivity of %d matrices", len(weights))
         sensitivities, candidates = estimate_sensitivities(model, weights, batches), self.candidates(model)
         options: dict[str, dict[BlockFormat, Option]] = {}
         leaders = {}
@@ -118,16 +118,37 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             first = sensitivities[name].first_reader if self.together else None
             leader = leaders[name] = first if first and candidates[first].keys() == costs.keys() else name
             group = options.setdefault(leader, dict.fromkeys(costs, Option(0, 0.0)))
-            for each, cost in sensitivities[name].costs(costs, self.damping).items():
-                group[each] = Option(group[each].bytes + costs[each], group[each].cost + cost)
+            for choice, cost in sensitivities[name].costs(costs, self.damping).items():
+                group[choice] = Option(group[choice].bytes + costs[choice], group[choice].cost + cost)
         chosen, spent = allocate(options, size), Counter[str]()
         formats = {name: chosen[leader] for name, leader in leaders.items()}
-        for name, each in formats.items():
-            spent[each.name] += candidates[name][each]
+        for name, choice in formats.items():
+            spent[choice.name] += candidates[name][choice]
         log.info(
             "Formats: %s", ", ".join(f"{name} {format_bytes(amount)}" for name, amount in spent.most_common())
         )
-        return formats, {name: self.damping + each.lookup_damping for name, each in sensitivities.items()}
+        return formats, {name: self.damping + found.lookup_damping for name, found in sensitivities.items()}
+
+
+def _quantize(
+    weight: Weight,
+    hessians: Sequence[Tensor],
+    number_format: BlockFormat,
+    damping: float,
+    mask: Tensor | None,
+) -> Tensor:
+    """In place. Returns the scales, with a row for each of `Weight.matrix`."""
+    scales = []
+    for index, (matrix, hessian) in enumerate(
+        zip(weight.as_stack(weight.parameter.data), hessians, strict=True)
+    ):
+        kept = None if mask is None else weight.as_stack(mask)[index]
+        values, found = quantize_with_error_feedback(
+            matrix if kept is None else matrix * kept, hessian, number_format, damping, kept, weight.name
+        )
+        matrix.copy_(values)
+        scales.append(found)
+    return torch.stack(scales).flatten(1, 2) if weight.is_experts else scales[0]
 
 
 def quantize_with_error_feedback(
@@ -138,14 +159,14 @@ def quantize_with_error_feedback(
     kept: Tensor | None = None,
     name: str = "a matrix",
 ) -> tuple[Tensor, Tensor]:
-    """The rounded values and their scales. Where `kept` is False the value stays 0."""
-    # The busiest inputs go first, while there are many left to make up for them.
+    """The quantized values and their scales. Where `kept` is False the value stays 0."""
+    # Activation order: the columns with the largest Hessian diagonal go first, while many are left for their errors.
     order = hessian.diagonal().argsort(descending=True, stable=True)
     factor = inverse_factor(hessian[order][:, order], damping, name).to(matrix.device)
-    costs = factor.diagonal()[order.argsort()] ** -2  # Of each input's error, once it has been made up for.
+    costs = factor.diagonal()[order.argsort()] ** -2  # Of each input's error, after error feedback.
     scales = number_format.search_scales(matrix, costs / costs.mean() + 1e-3)
     parts = [
-        _round_rows(
+        _quantize_rows(
             matrix[rows], scales[rows], None if kept is None else kept[rows], number_format, factor, order
         )
         for rows in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(matrix), _ROWS_AT_ONCE))
@@ -153,7 +174,7 @@ def quantize_with_error_feedback(
     return torch.cat(parts), scales
 
 
-def _round_rows(
+def _quantize_rows(
     matrix: Tensor,
     scales: Tensor,
     kept: Tensor | None,
@@ -166,15 +187,17 @@ def _round_rows(
     offsets = torch.zeros_like(steps) if offset is None else offset.T.contiguous()
     groups, columns = (order // number_format.group).tolist(), matrix.T[order].contiguous()
     keeps = None if kept is None else kept.T[order]
-    rounded = torch.empty_like(columns)
+    quantized = torch.empty_like(columns)
 
     def settle(index: int, columns: Tensor) -> Tensor:
         group = groups[index]
         levels = number_format.level(
             number_format.nearest((columns[index] - offsets[group]) * inverses[group])
         )
-        rounded[index] = (levels if keeps is None else levels * keeps[index]) * steps[group] + offsets[group]
-        return rounded[index]
+        quantized[index] = (levels if keeps is None else levels * keeps[index]) * steps[group] + offsets[
+            group
+        ]
+        return quantized[index]
 
     feed_errors_forward(columns, factor, settle)
-    return rounded[order.argsort()].T
+    return quantized[order.argsort()].T

@@ -1,4 +1,4 @@
-"""What rounding each matrix to each format would cost, in nats a token of divergence from the model as it is.
+"""What quantizing each matrix to each format would cost, in nats a token of divergence from the model as it is.
 
 To second order an error E in a layer costs ½·Σ_t (g_t·E·x_t)², where g_t is the gradient on the layer's output
 for a token drawn from the model's own prediction. The sum is taken as a product of a factor for the outputs
@@ -21,10 +21,10 @@ from parelm.compression.pruning.importance import drawn_from
 from parelm.data.batch import IGNORED, Batch
 from parelm.formats.blocks import BlockFormat
 from parelm.layers.linear import linear
-from parelm.models.base import LanguageModel, evaluation_mode
+from parelm.models.base import LanguageModel, capped, evaluation_mode, normalized
 from parelm.models.weights import Weight, dense_parts, head_parameter
 
-_ROWS = 48  # Of each matrix, drawn by their share of the damage.
+_ROWS = 48  # Of each matrix, drawn by their share of the cost.
 _RUNTIME_BLOCKS = (32, 256)  # Integer kernels round their inputs too: to 8 bits, in their format's blocks.
 
 
@@ -35,7 +35,7 @@ class Sensitivity:
     weight: Weight
     rows: Any = 0.0  # Of g², for each output.
     hessian: Any = None  # Of ‖g‖²·x·xᵀ, if it is a linear layer's.
-    looked_up: Any = 0.0  # Of the squared gradient on each row, where it is used in any other way.
+    looked_up: Any = 0.0  # Of the squared gradient on each row, where it is an embedding's or an expert's.
     input_rounding: dict[int, Any] = field(default_factory=lambda: dict.fromkeys(_RUNTIME_BLOCKS, 0.0))
     tokens: int = 0
     first_reader: str | None = None  # The matrix that read the same input before this one, if any did.
@@ -56,20 +56,20 @@ class Sensitivity:
 
     @property
     def _lookup_energy(self) -> float:
-        return float(torch.as_tensor(self.looked_up).sum()) / self.weight.matrix.shape[1]
+        return float(torch.as_tensor(self.looked_up).sum()) / self.weight.inputs
 
     @property
     def lookup_damping(self) -> float:
-        """The damping under which rounding a tied table weighs its two uses as the loss does."""
+        """The damping under which quantizing a tied embedding weighs its two uses as the loss does."""
         return 0.0 if self.hessian is None else self._lookup_energy / typical_energy(self.hessian)
 
     def costs(self, formats: Iterable[BlockFormat], damping: float) -> dict[BlockFormat, float]:
-        """After error compensation, which leaves each input's error the cost 1/U², not its energy."""
-        matrix = self.weight.matrix
+        """After error feedback, which leaves each input's error the cost 1/U², not its energy."""
+        matrix = self.weight.matrix.reshape(-1, self.weight.inputs)
         costs = torch.full_like(matrix[0], self._lookup_energy)
         if self.hessian is not None:
             require_finite(self.hessian, self.weight)
-            # Few tokens make inputs look more alike than they are, and compensation better than it is.
+            # Few tokens make inputs look more alike than they are, and error feedback better than it is.
             doubt = len(costs) / (len(costs) + self.tokens) / 2
             energy = self.hessian.diagonal()
             order = energy.argsort(descending=True, stable=True)
@@ -87,7 +87,7 @@ class Sensitivity:
             total = (rounded - sample).square().mean(0) @ costs + self.input_rounding[number_format.block]
             return float(total) / 2 / max(1, self.tokens)
 
-        return {each: cost(each) for each in formats}
+        return {number_format: cost(number_format) for number_format in formats}
 
 
 def _own_view(_: nn.Module, arguments: tuple[Any, ...]) -> Tensor:
@@ -102,15 +102,15 @@ def estimate_sensitivities(
     found: dict[Tensor, Sensitivity] = {weight.parameter: Sensitivity(weight) for weight in weights}
     generator, head = torch.Generator().manual_seed(0), head_parameter(model)
     linears = {
-        each: each.get_parameter("weight") for each in model.modules() if dense_parts(each) is not None
+        layer: layer.get_parameter("weight") for layer in model.modules() if dense_parts(layer) is not None
     }
     layers = {
-        layer: found[each]
-        for layer, each in linears.items()
-        if each in found and not found[each].weight.is_embedding
+        layer: found[parameter]
+        for layer, parameter in linears.items()
+        if parameter in found and not found[parameter].weight.is_embedding
     }
-    read_by_layers = {each.weight.name for each in layers.values()}
-    others = [parameter for parameter, each in found.items() if each.weight.name not in read_by_layers]
+    read_by_layers = {sensitivity.weight.name for sensitivity in layers.values()}
+    others = [weight.parameter for weight in weights if weight.name not in read_by_layers]
     seen: list[tuple[Sensitivity, Tensor, Tensor]] = []
 
     def record(sensitivity: Sensitivity, _: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
@@ -127,18 +127,26 @@ def estimate_sensitivities(
             seen.clear()
             output = model.read(row)
             hidden = output.hidden[row.targets != IGNORED]
-            if (plain := model.linear_head()) is not None:  # Detached, to keep a tied table's two uses apart.
+            if (
+                plain := model.linear_head()
+            ) is not None:  # Detached, to keep a tied embedding's two uses apart.
                 hidden = hidden.view_as(hidden)
                 logits = linear(hidden, plain.weight.detach(), plain.bias)
-                seen += [(found[head], hidden, logits)] if head is not None and head in found else []
-            log_probs = model.predictions(output, row) if plain is None else logits.log_softmax(-1)
+                if head is not None and head in found:
+                    seen.append((found[head], hidden, logits))
+            log_probs = (
+                model.predictions(output, row)
+                if plain is None
+                else normalized(capped(logits, model.logit_cap))
+            )
             loss = log_probs.gather(1, drawn_from(log_probs, generator)).sum()
             watched = [tensor for _, *tensors in seen for tensor in tensors]
             gradients = iter(torch.autograd.grad(loss, [*watched, *others], materialize_grads=True))
             for sensitivity, inputs, _ in seen:
                 sensitivity.add(inputs.detach(), next(gradients), next(gradients))
             for parameter, gradient in zip(others, gradients, strict=True):
-                found[parameter].looked_up += found[parameter].weight.as_matrix(gradient).square().sum(1)
+                sensitivity = found[parameter]
+                sensitivity.looked_up += sensitivity.weight.as_stack(gradient).square().sum(2).flatten()
             for sensitivity in found.values():
                 sensitivity.tokens += len(hidden)
-    return {each.weight.name: each for each in found.values()}
+    return {sensitivity.weight.name: sensitivity for sensitivity in found.values()}

@@ -1,84 +1,112 @@
-"""The model families that GGUF export supports, and their settings in llama.cpp's terms."""
+"""A model's settings under GGUF's keys."""
 
-from dataclasses import dataclass
+import math
 from typing import Any
 
-import gguf
-
-from parelm.core.errors import UserError
-from parelm.exporters.settings import PLAIN_SETTINGS, require_settings
-
-_ROTARY_FAMILIES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-}
+from parelm.exporters.gguf.architecture import Decoder
+from parelm.models.families.gguf import Feature
+from parelm.models.io.origin import ORIGIN, Origin
 
 
-@dataclass(frozen=True)
-class Architecture:
-    family: Any  # A gguf.MODEL_ARCH.
-    layers: int
-    width: int
-    ffn_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    context: int
-    norm_eps: float
-    rope_base: float | None = None
-
-    def describe(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_block_count(self.layers)
-        writer.add_context_length(self.context)
-        writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.ffn_width)
-        writer.add_head_count(self.heads)
-        writer.add_head_count_kv(self.kv_heads)
-        if self.rope_base is None:
-            writer.add_layer_norm_eps(self.norm_eps)
-            return
-        writer.add_layer_norm_rms_eps(self.norm_eps)
-        writer.add_key_length(self.head_size)
-        writer.add_value_length(self.head_size)
-        writer.add_rope_dimension_count(self.head_size)
-        writer.add_rope_freq_base(self.rope_base)
-
-
-def architecture_of(config: dict[str, Any]) -> Architecture:
-    kind = config["model_type"]
-    if kind not in ("gpt2", *_ROTARY_FAMILIES):
-        raise UserError(
-            f"GGUF export supports gpt2, {', '.join(_ROTARY_FAMILIES)}, not {kind}. Export to hf."
+def architecture_metadata(decoder: Decoder) -> dict[str, Any]:
+    """Keys lack the architecture's prefix. A value's Python type gives its type in the file."""
+    config, gguf = decoder.config, decoder.gguf
+    metadata = {
+        "block_count": len(decoder.layers),
+        "context_length": decoder.context,
+        "embedding_length": config["hidden_size"],
+        f"attention.layer_norm{'_rms' if gguf.rms_norm else ''}_epsilon": float(config[gguf.norm_eps_key]),
+        **_attention(decoder),
+        **_feed_forward(decoder),
+        **decoder.architecture.constants,
+    }
+    metadata |= {name: float(config[key]) for name, key in gguf.floats.items() if config.get(key) is not None}
+    metadata |= {name: bool(config[key]) for name, key in gguf.flags.items()}
+    for name, keys in gguf.integers.items():
+        unused = (name.startswith("expert") and not decoder.has_experts) or (
+            name.startswith("ssm") and Feature.RECURRENCE not in decoder.architecture.features
         )
-    require_settings(config, PLAIN_SETTINGS, "GGUF")
-    if kind == "gpt2":
-        width, heads = config["n_embd"], config["n_head"]
-        return Architecture(
-            gguf.MODEL_ARCH.GPT2,
-            layers=config["n_layer"],
-            width=width,
-            ffn_width=config["n_inner"] or 4 * width,
-            heads=heads,
-            kv_heads=heads,
-            head_size=width // heads,
-            context=config["n_positions"],
-            norm_eps=config["layer_norm_epsilon"],
+        if not unused:
+            metadata[name] = math.prod(
+                config[key] or 0 for key in ([keys] if isinstance(keys, str) else keys)
+            )
+    return metadata
+
+
+def _one_or_each(values: list[int]) -> int | list[int]:
+    return values[0] if len(set(values)) == 1 else values
+
+
+def _attention(decoder: Decoder) -> dict[str, Any]:
+    architecture, sliding = decoder.architecture, decoder.sliding
+    kv_heads = list(map(decoder.kv_heads, decoder.layers))
+    metadata: dict[str, Any] = {"attention.head_count": decoder.config["num_attention_heads"]}
+    if architecture.recurrence_marked_by == "list":
+        metadata["attention.recurrent_layers"] = decoder.recurrent
+    else:
+        kv_heads = [0 if recurs else count for count, recurs in zip(kv_heads, decoder.recurrent, strict=True)]
+    metadata["attention.head_count_kv"] = _one_or_each(kv_heads)
+    head_sizes = {"": decoder.head_size(sliding.index(False) if False in sliding else 0)}
+    if architecture.sliding_head_size:
+        head_sizes["_swa"] = decoder.head_size(sliding.index(True))
+    for suffix, size in head_sizes.items():
+        metadata |= {f"attention.key_length{suffix}": size, f"attention.value_length{suffix}": size}
+    return metadata | _window(decoder) if Feature.WINDOW in architecture.features else metadata
+
+
+def _window(decoder: Decoder) -> dict[str, Any]:
+    sliding, period = decoder.sliding, decoder.architecture.window_period
+    if not any(sliding):
+        if decoder.has_sliding_rope:
+            return {}
+        # These graphs insist on a sliding layer, and a window as long as the context hides nothing.
+        return {
+            "attention.sliding_window": decoder.context,
+            "attention.sliding_window_pattern": [True] * len(sliding),
+        }
+    is_usual = period is not None and sliding == [(layer + 1) % period != 0 for layer in decoder.layers]
+    pattern = {} if is_usual else {"attention.sliding_window_pattern": sliding}
+    return {"attention.sliding_window": decoder.config["sliding_window"], **pattern}
+
+
+def _feed_forward(decoder: Decoder) -> dict[str, Any]:
+    ffn, experts = decoder.family.ffn, decoder.family.experts
+    dense = [
+        decoder.inputs_of(layer, ffn.output)
+        for layer in decoder.layers
+        if decoder.has(layer, f"{ffn.output}.weight")
+    ]
+    if experts is None or not decoder.has_experts:
+        return {"feed_forward_length": _one_or_each(dense)}
+    routed = decoder.layout.weights[f"{decoder.family.blocks}.0.{experts.module}.down_proj"]
+    metadata: dict[str, Any] = {"expert_count": len(routed.parameter), "feed_forward_length": routed.inputs}
+    if dense:
+        key = (
+            "expert_shared_feed_forward_length"
+            if decoder.architecture.shared_expert
+            else "feed_forward_length"
         )
-    require_settings(config["rope_parameters"], {"rope_type": ["default"]}, "GGUF")
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    if kind == "qwen2":  # llama.cpp takes its queries to be as wide as the model.
-        require_settings(config, {"head_dim": [width // heads]}, "GGUF")
-    return Architecture(
-        _ROTARY_FAMILIES[kind],
-        layers=config["num_hidden_layers"],
-        width=width,
-        ffn_width=config["intermediate_size"],
-        heads=heads,
-        kv_heads=config["num_key_value_heads"],
-        head_size=config.get("head_dim") or width // heads,
-        context=config["max_position_embeddings"],
-        norm_eps=config["rms_norm_eps"],
-        rope_base=config["rope_parameters"]["rope_theta"],
-    )
+        metadata[key] = _one_or_each(dense)
+    return metadata
+
+
+def general_metadata(config: dict[str, Any]) -> dict[str, Any]:
+    """The model's name, its license, and what it was made from. Keys lack the prefix `general`."""
+    if ORIGIN not in config:
+        return {}
+    origin = Origin(**config[ORIGIN])
+    named = {
+        "name": origin.name,
+        "license": origin.license,
+        "license.name": origin.license_name,
+        "license.link": origin.license_link,
+        "base_model.count": len(origin.base_models),
+    }
+    for index, base in enumerate(origin.base_models):
+        organization, _, name = base.rpartition("/")
+        named |= {
+            f"base_model.{index}.name": name,
+            f"base_model.{index}.organization": organization,
+            f"base_model.{index}.repo_url": f"https://huggingface.co/{base}",
+        }
+    return {key: value for key, value in named.items() if value}

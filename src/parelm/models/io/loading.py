@@ -1,7 +1,6 @@
 """Opens whatever a user calls a model: a model folder, a run folder, or a Hugging Face name or folder."""
 
 import os
-import re
 from pathlib import Path
 
 from parelm.core.errors import UserError
@@ -10,15 +9,12 @@ from parelm.data.batch import Task
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import MODELS
 from parelm.models.hf import (
-    quiet_transformers,
     task_of,
 )
-from parelm.models.io.folder import MODEL_FORMAT, Bundle, read_folder
-from parelm.models.io.hub import pretrained_settings
-from parelm.models.io.pretrained import load_pretrained
+from parelm.models.io.folder import MODEL_FORMAT, WEIGHTS_FILE, Bundle, read_folder
+from parelm.models.io.hub import HUB_NAME, pretrained_settings, weight_files
+from parelm.models.io.pretrained import load_pretrained, refuse_adapter
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def load_bundle(source: StrPath, as_body: bool = False) -> Bundle:
@@ -46,9 +42,9 @@ def load_task(source: StrPath) -> Task:
 def weight_bytes(source: StrPath) -> int:
     """The size of a model's weight files, at whatever precision they are stored."""
     folder = own_folder(source)
-    if folder is None:
-        folder = Path(quiet_transformers().utils.cached_file(os.fspath(source), "config.json")).parent
-    files = list(folder.glob("model*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
+    if folder is not None:
+        return (folder / WEIGHTS_FILE).stat().st_size
+    files = weight_files(os.fspath(source))
     return sum(file.stat().st_size for file in files)
 
 
@@ -58,7 +54,7 @@ def own_folder(source: StrPath) -> Path | None:
     if path.is_file():
         raise UserError(f"{path} is a file, and this needs a model folder, a run folder or a hub name.")
     if not path.is_dir():
-        if not _HUB_NAME.fullmatch(os.fspath(source)) or (path.parent != Path() and path.parent.is_dir()):
+        if not HUB_NAME.fullmatch(os.fspath(source)) or (path.parent != Path() and path.parent.is_dir()):
             raise UserError(f"No model at {source}. Give a model folder, a run folder or a hub name.")
         return None
     if (path / "run.json").is_file():
@@ -66,5 +62,6 @@ def own_folder(source: StrPath) -> Path | None:
             raise UserError(f"The run in {path} has not finished. Run its command again to resume it.")
         return path / "model"
     if not (path / "config.json").is_file():
+        refuse_adapter(str(path))
         raise UserError(f"{path} has no config.json. Give a model folder, a run folder or a hub name.")
     return path if read_json(path / "config.json").get("format") == MODEL_FORMAT.name else None

@@ -38,7 +38,7 @@ def pack(model: nn.Module) -> Packed:
             packed.tensors |= {f"{name}:{part}": tensor for part, tensor in parts.items()}
         else:
             packed.tensors[name] = parts["values"]
-    packed.tensors |= {name: buffer.cpu().contiguous() for name, buffer in _stored_buffers(model).items()}
+    packed.tensors |= {name: buffer.cpu().contiguous() for name, buffer in stored_buffers(model).items()}
     return packed
 
 
@@ -81,7 +81,7 @@ def unpack(packed: Packed, model: nn.Module) -> None:
             _unpack_weight(weight, packed.layout[name]["format"], parts, record)
         else:
             weight.parameter.copy_(_of_shape(unused.pop(name), weight.parameter.shape, name))
-    for name, buffer in _stored_buffers(model).items():
+    for name, buffer in stored_buffers(model).items():
         buffer.copy_(_of_shape(unused.pop(name), buffer.shape, name))
     if unused:
         raise ValueError(f"the model has no place for {next(iter(unused))}")
@@ -107,7 +107,7 @@ def _unpack_weight(weight: Weight, name: str, parts: dict[str, Tensor], record: 
     weight.parameter.copy_(weight.shaped(quantized.values()))
 
 
-def _stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
     persistent = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 

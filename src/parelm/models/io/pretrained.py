@@ -1,43 +1,175 @@
 """Loads a Hugging Face checkpoint whole, or says what it leaves out."""
 
-import logging
+import re
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import safe_open
 
-from parelm.core.errors import UserError
-from parelm.core.trust import trusts_remote_code
-from parelm.models.hf import (
-    HuggingFaceModel,
-    auto_class,
-    note_the_codes_home,
-    task_of,
-)
+from parelm.core.errors import UserError, warn_once
+from parelm.data.batch import Task
+from parelm.models.hf import HuggingFaceModel, auto_class, note_the_codes_home, quiet_transformers, task_of
 from parelm.models.io.folder import Bundle
-from parelm.models.io.hub import explaining_failures, pretrained_settings
+from parelm.models.io.hub import from_pretrained, locate, pretrained_file, pretrained_settings, weight_files
+from parelm.models.io.origin import ORIGIN, origin_of
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
-
-log = logging.getLogger(__name__)
+from parelm.models.weights import dense_parts
 
 _LONGEST_DEFAULT_CONTEXT = 1024
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# Constants that older versions of transformers saved with the weights.
+_OLD_BUFFERS = (
+    ".inv_freq",
+    ".masked_bias",
+    ".attn.bias",
+    "attention.bias",
+    "position_ids",
+    "EncDecAttention.relative_attention_bias.weight",
+)
+_UNQUANTIZED_REMEDY = "Give the unquantized model, which its card usually names as the base model."
 
 
 def load_pretrained(source: str, as_body: bool) -> Bundle:
-    tokenizer, task = pretrained_tokenizer(source), task_of(pretrained_settings(source))
-    with explaining_failures(source), torch.random.fork_rng(devices=[]):
+    refuse_adapter(source)
+    settings = pretrained_settings(source)
+    _refuse_quantized(source, settings)
+    tokenizer, task = pretrained_tokenizer(source), task_of(settings)
+    is_multimodal = task == "causal" and isinstance(settings.get("text_config"), dict)
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A head that is missing starts the same each time.
-        network, loading = auto_class(task).from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=trusts_remote_code(), output_loading_info=True
-        )
-    if missing := sorted(loading["missing_keys"]):
-        if task != "masked" or any(name.startswith(f"{network.base_model_prefix}.") for name in missing):
-            raise UserError(f"{source} has no weights for {missing[0]}. Give a complete language model.")
-        if not as_body:
-            log.warning(
-                "%s has no head for masked tokens, so it gets a new one, which needs training", source
-            )
-    note_the_codes_home(network, str(Path(source).resolve()) if Path(source).is_dir() else source)
+        loader = _multimodal_class(settings) if is_multimodal else auto_class(task)
+        network, loading = from_pretrained(loader, source, dtype=torch.float32, output_loading_info=True)
+    _check_stored_tensors(source, network, loading["unexpected_keys"])
+    missing = loading["missing_keys"]
+    if is_multimodal:
+        network, missing = _text_model(source, network, missing)
+    _check_missing(source, network, missing, task, as_body)
+    for name, parameter in network.named_parameters():
+        if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
+            raise UserError(f"{name} in {source} has values that are not finite. Download or save it again.")
+    place = locate(source)
+    note_the_codes_home(network, str(Path(place.name).resolve()) if place.is_folder else source)
+    if not (place.is_folder and ORIGIN in settings):  # An export of ours knows better than its folder's name.
+        setattr(network.config, ORIGIN, origin_of(source).model_dump())
     model = HuggingFaceModel(network, tokenizer.vocab_size)
     model.check_against_network(source)
     context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
     return Bundle(model.eval(), tokenizer, context)
+
+
+def refuse_adapter(source: str) -> None:
+    if pretrained_file(source, "adapter_config.json") is not None:
+        raise UserError(
+            f"{source} holds an adapter (adapter_config.json), which parelm does not apply. Merge it with peft's "
+            "merge_and_unload() and save the result, or move the adapter's files away to use the base model."
+        )
+
+
+def _refuse_quantized(source: str, settings: dict[str, Any]) -> None:
+    """transformers would read such weights without their scales, or into layers that cannot be trained."""
+    for config in (settings, settings.get("text_config") or {}):
+        for key in _QUANTIZATION_KEYS:
+            if described := config.get(key):
+                method = described.get("quant_method", key) if isinstance(described, dict) else described
+                raise UserError(
+                    f"{source} is already quantized ({key}: {method}), and parelm does not decode that. "
+                    f"{_UNQUANTIZED_REMEDY} If its weights are plain floats, delete {key} from config.json."
+                )
+
+
+def _stored_types(source: str) -> dict[str, str]:
+    types = {}
+    for path in weight_files(source):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                types |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    return types
+
+
+def _check_stored_tensors(source: str, network: Any, unexpected: Collection[str]) -> None:
+    """An unused tensor inside the model means that its config is wrong. One beside it is some other head."""
+    types = _stored_types(source)
+    for name, stored_type in types.items():
+        if name.endswith(("weight", "_proj")) and stored_type not in _FLOAT_TYPES:
+            raise UserError(
+                f"{name} in {source} is stored as {stored_type}, a quantized type that parelm does not decode. "
+                f"{_UNQUANTIZED_REMEDY}"
+            )
+    # transformers passes over some in silence, such as layers for multi-token prediction.
+    patterns = network._keys_to_ignore_on_load_unexpected or ()
+    ignored = {name for name in types if any(re.search(pattern, name) for pattern in patterns)}
+    ignored -= {name for name in ignored if _is_used(network, name)}
+    unused = sorted(name for name in {*unexpected, *ignored} if not name.endswith(_OLD_BUFFERS))
+    if inside := [name for name in unused if name in unexpected and _is_inside(network, name)]:
+        raise UserError(
+            f"{source} holds {_listed(inside)}, which its config.json has no place for, so the model would not be "
+            "the one that was saved. Correct the config, or save the model again without them."
+        )
+    if unused:
+        warn_once(
+            f"{source} holds {_listed(unused)}, which its language model does not use. They are left out"
+        )
+
+
+def _is_used(network: Any, name: str) -> bool:
+    """A pattern such as `attn.bias` also matches tensors that are loaded."""
+    return any(key.endswith(name) for key in network.state_dict())
+
+
+def _is_inside(network: Any, name: str) -> bool:
+    """Whether it belongs to a list of blocks or to a linear layer, such as a bias of the head."""
+    for path, module in network.named_modules():
+        if isinstance(module, torch.nn.ModuleList) or dense_parts(module) is not None:
+            bare = path.removeprefix(f"{network.base_model_prefix}.")
+            if name.startswith((f"{path}.", f"{bare}.")):
+                return True
+    return False
+
+
+def _listed(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more tensors"
+
+
+def _check_missing(source: str, network: Any, missing: Collection[str], task: Task, as_body: bool) -> None:
+    if not missing:
+        return
+    if task != "masked" or any(name.startswith(f"{network.base_model_prefix}.") for name in missing):
+        raise UserError(f"{source} has no weights for {min(missing)}. Give a complete language model.")
+    if not as_body:
+        warn_once(f"{source} has no head for masked tokens, so it gets a new one, which needs training")
+
+
+def _multimodal_class(settings: dict[str, Any]) -> Any:
+    transformers = quiet_transformers()
+    known = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return (
+        transformers.AutoModelForImageTextToText if settings["model_type"] in known else auto_class("causal")
+    )
+
+
+def _text_model(source: str, whole: Any, missing: Collection[str]) -> tuple[Any, list[str]]:
+    """A causal model around the decoder and head of a multimodal one, and which of its weights are missing."""
+    decoder, head = whole.get_decoder(), whole.get_output_embeddings()
+    try:
+        with torch.device("meta"):
+            network = auto_class("causal").from_config(decoder.config)
+    except ValueError:
+        network = None
+    if network is None or type(network.base_model) is not type(decoder):
+        raise UserError(
+            f"{source} is multimodal, and its text model ({decoder.config.model_type}) cannot run by itself. "
+            "Give a text-only model."
+        )
+    setattr(network, network.base_model_prefix, decoder)
+    network.set_output_embeddings(head)
+    network.config = decoder.config
+    kept = set(network.parameters())
+    names = {name for name, parameter in whole.named_parameters() if parameter in kept}
+    others = sum(parameter.numel() for parameter in whole.parameters() if parameter not in kept)
+    warn_once(
+        f"{source} is multimodal. Only its text model is used: {others:,} parameters for images or sound are left out"
+    )
+    return network, [name for name in missing if name in names]

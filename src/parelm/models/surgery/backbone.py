@@ -1,13 +1,15 @@
-"""Where a Transformer keeps its blocks, heads and FFN channels, and how to take some of them out."""
+"""A model's blocks as its family describes them, and the removal of blocks, heads and FFN channels."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+import copy
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
 from parelm.models.base import LanguageModel
+from parelm.models.families import native
+from parelm.models.families.base import Branch, Family
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.native.transformer import Transformer
 from parelm.models.task_model import body_of
@@ -23,153 +25,159 @@ class BlockShape(NamedTuple):
     ffn_width: int
 
 
-@dataclass(frozen=True)
-class Family:
-    blocks: str
-    attention: str
-    qkv: tuple[str, ...]  # One layer if they are fused.
-    attention_out: str
-    ffn_in: tuple[str, ...]
-    ffn_out: str
-    norms_after: tuple[str, ...] = ()  # Where the norms follow the two sums, as in BERT.
-    ffn_key: str = "intermediate_size"
-
-
-_OURS = Family(
-    "blocks", "attention", ("query", "key", "value"), "attention.out", ("ffn.gate", "ffn.up"), "ffn.down"
-)
-_GPT2 = Family(
-    "transformer.h", "attn", ("c_attn",), "attn.c_proj", ("mlp.c_fc",), "mlp.c_proj", ffn_key="n_inner"
-)
-_LLAMA = Family(
-    "model.layers",
-    "self_attn",
-    ("q_proj", "k_proj", "v_proj"),
-    "self_attn.o_proj",
-    ("mlp.gate_proj", "mlp.up_proj"),
-    "mlp.down_proj",
-)
-_BERT = Family(
-    "bert.encoder.layer",
-    "attention.self",
-    ("query", "key", "value"),
-    "attention.output.dense",
-    ("intermediate.dense",),
-    "output.dense",
-    ("attention.output.LayerNorm", "output.LayerNorm"),
-)
-_DISTILBERT = Family(
-    "distilbert.transformer.layer",
-    "attention",
-    ("q_lin", "k_lin", "v_lin"),
-    "attention.out_lin",
-    ("ffn.lin1",),
-    "ffn.lin2",
-    ("sa_layer_norm", "output_layer_norm"),
-    "hidden_dim",
-)
-FAMILIES = {
-    "gpt2": _GPT2,
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
-    "bert": _BERT,
-    "distilbert": _DISTILBERT,
-    **dict.fromkeys(("roberta", "xlm-roberta"), replace(_BERT, blocks="roberta.encoder.layer")),
-}
-
-
-def _our_family(model: Transformer) -> Family:
-    config = model.config
-    if model.task not in ("causal", "masked") or config.block == "gmlp" or config.norm_placement != "pre":
+def _family_of(body: nn.Module) -> Family:
+    if isinstance(body, HuggingFaceModel) and body.family is not None:
+        return body.family
+    if not isinstance(body, Transformer):
+        kind = body.config.config["model_type"] if isinstance(body, HuggingFaceModel) else type(body).__name__
+        raise UserError(
+            f"The structure of a {kind} model is not known here, so its heads, channels and layers cannot be "
+            "removed safely. Use gates."
+        )
+    config = body.config
+    if body.task not in ("causal", "masked") or config.block == "gmlp" or config.norm_placement != "pre":
         obstacle = "that is one stack of attention blocks with pre norms"
     elif config.positions.kind in ("shaw", "t5", "alibi") or config.bare_head:
         obstacle = "whose positions are rotary, absolute or none, and whose heads have an output layer"
     else:
-        return _OURS if config.activation == "swiglu" else replace(_OURS, ffn_in=("ffn.up",))
+        return native.FAMILY if config.activation == "swiglu" else native.UNGATED
     raise UserError(f"Heads, channels and layers can be removed only from a model {obstacle}. Use gates.")
+
+
+def _has(block: nn.Module, path: str) -> bool:
+    try:
+        block.get_submodule(path)
+    except AttributeError:
+        return False
+    return True
 
 
 class Backbone:
     def __init__(self, model: nn.Module) -> None:
-        body = body_of(model) if isinstance(model, LanguageModel) else None
-        family = _our_family(body) if isinstance(body, Transformer) else None
-        if isinstance(body, HuggingFaceModel):
-            family = FAMILIES.get(body.config.config["model_type"])
-        if family is None or body is None or not isinstance(model, LanguageModel):
-            raise UserError(
-                f"Heads, channels and layers can be removed from our transformer and from {', '.join(FAMILIES)}. "
-                "For other models, use gates."
-            )
-        self.model, self.body, self._family = model, body, family
-        attention = self.blocks[0].get_submodule(family.attention)
-        self.head_size: int = next(
-            getattr(attention, name) for name in _HEAD_SIZES if hasattr(attention, name)
-        )
+        body = body_of(model) if isinstance(model, LanguageModel) else model
+        self.family = _family_of(body)
+        assert isinstance(model, LanguageModel) and isinstance(body, LanguageModel)
+        self.model, self.body = model, body
 
     @classmethod
     def if_known(cls, model: nn.Module) -> Self | None:
-        """None for another family, or if gates have replaced some layers."""
+        """None unless each block is a sum of branches that end in plain linear layers, and stands alone."""
         try:
             backbone = cls(model)
             for block in backbone.blocks:
-                backbone.shape(block)
+                for layer in backbone.output_projections(block):
+                    _matrix(layer)
         except UserError:
             return None
+        return None if backbone.family.blocks_share_state else backbone
+
+    @classmethod
+    def for_pruning(cls, model: nn.Module) -> Self:
+        """Raises UserError unless every block is attention and one FFN."""
+        backbone = cls(model)
+        family, experts = backbone.family, backbone.family.experts
+        for block in backbone.blocks:
+            if (
+                family.blocks_share_state
+                or family.attention.gated_queries
+                or backbone.branches(block) != [family.attention, family.ffn]
+                or (experts is not None and _has(block, experts.module))
+            ):
+                raise UserError(
+                    f"The blocks of this {family.title} model are not plain attention and one FFN, so its heads, "
+                    "channels and layers cannot be removed. Quantize it, or distill it into a smaller model."
+                )
+            backbone.shape(block)
         return backbone
 
     @property
     def blocks(self) -> list[nn.Module]:
-        return list(self.body.get_submodule(self._family.blocks).children())
+        return list(self.body.get_submodule(self.family.blocks).children())
 
-    def output_projections(self, block: nn.Module) -> tuple[nn.Module, nn.Module]:
-        """The two layers that read the heads and the channels."""
-        return block.get_submodule(self._family.attention_out), block.get_submodule(self._family.ffn_out)
+    @property
+    def head_size(self) -> int:
+        attention = self.blocks[0].get_submodule(self.family.attention.module)
+        return next(getattr(attention, name) for name in _HEAD_SIZES if hasattr(attention, name))
 
-    def norms_after(self, block: nn.Module) -> list[nn.Module]:
-        """Those that follow the mixers' sums. None do where the norms come first."""
-        return list(map(block.get_submodule, self._family.norms_after))
+    @property
+    def branch_scale(self) -> float:
+        key = self.family.branch_scale_key
+        return self.body.config.config[key] if key and isinstance(self.body, HuggingFaceModel) else 1.0
+
+    def branches(self, block: nn.Module) -> list[Branch]:
+        """In the order in which they run. Experts have no one output layer, and are not among them."""
+        described = self.family.attention, self.family.recurrence, self.family.ffn
+        return [branch for branch in described if branch is not None and _has(block, branch.module)]
+
+    def output_projections(self, block: nn.Module) -> list[nn.Module]:
+        return [block.get_submodule(branch.output) for branch in self.branches(block)]
 
     def qkv(self, block: nn.Module) -> list[nn.Module]:
-        return [block.get_submodule(f"{self._family.attention}.{name}") for name in self._family.qkv]
+        return list(map(block.get_submodule, self.family.attention.inputs))
 
     def shape(self, block: nn.Module) -> BlockShape:
-        heads, channels = (_matrix(layer).shape[1] for layer in self.output_projections(block))
-        keys = heads if len(self._family.qkv) == 1 else len(_matrix(self.qkv(block)[1]))
-        return BlockShape(heads // self.head_size, keys // self.head_size, channels)
+        queries, channels = (_matrix(layer).shape[1] for layer in self.output_projections(block))
+        keys = (sum(len(_matrix(layer)) for layer in self.qkv(block)) - queries) // 2
+        return BlockShape(queries // self.head_size, keys // self.head_size, channels)
 
     def features(self, heads: Tensor) -> Tensor:
-        return (heads[:, None] * self.head_size + torch.arange(self.head_size, device=heads.device)).flatten()
+        return _rows_of(heads, self.head_size)
 
     def prune_block(self, block: nn.Module, heads: Tensor, kv_heads: Tensor, channels: Tensor) -> None:
         """Keep those with these indices. Each kept key head must keep equally many of its query heads."""
-        queries, keys, layers = self.features(heads), self.features(kv_heads), self.qkv(block)
-        before = self.shape(block).heads * self.head_size
-        rows = (
-            [torch.cat([queries, before + keys, 2 * before + keys])]
-            if len(layers) == 1
-            else [queries, keys, keys]
-        )
-        for layer, kept in zip(layers, rows, strict=True):
+        before = self.shape(block)
+        if len(heads) < before.heads:
+            self._prune_heads(block, heads, kv_heads, before)
+        ffn = self.family.ffn
+        for name in ffn.inputs:
+            rows = torch.cat([channels, before.ffn_width + channels]) if ffn.fused else channels
+            _keep(block.get_submodule(name), outputs=rows)
+        _keep(block.get_submodule(ffn.output), inputs=channels)
+        setattr(block, NARROWED, self.shape(block))
+
+    def _prune_heads(self, block: nn.Module, heads: Tensor, kv_heads: Tensor, before: BlockShape) -> None:
+        attention, size = self.family.attention, self.head_size
+        if attention.norms_span_heads:
+            raise UserError(
+                f"{self.family.title} normalizes queries and keys across all heads, so removing one would change "
+                "the rest. Remove layers or FFN channels."
+            )
+        queries, keys = self.features(heads), self.features(kv_heads)
+        if attention.fused_by_head:
+            rows = [_rows_of(heads, 3 * size)]
+        elif len(attention.inputs) == 1:
+            first_key, first_value = before.heads * size, (before.heads + before.kv_heads) * size
+            rows = [torch.cat([queries, first_key + keys, first_value + keys])]
+        else:
+            rows = [queries, keys, keys]
+        for layer, kept in zip(self.qkv(block), rows, strict=True):
             _keep(layer, outputs=kept)
-        for name in self._family.ffn_in:
-            _keep(block.get_submodule(name), outputs=channels)
-        for layer, kept in zip(self.output_projections(block), (queries, channels), strict=True):
-            _keep(layer, inputs=kept)
+        _keep(block.get_submodule(attention.output), inputs=queries)
+        module: Any = block.get_submodule(attention.module)
         counts = {
             "num_heads": len(heads),
-            "split_size": len(queries),
+            "num_key_value_heads": len(kv_heads),
             "num_key_value_groups": len(heads) // len(kv_heads),
+            "split_size": len(queries),
         }
-        _set_existing(block.get_submodule(self._family.attention), counts)
-        setattr(block, NARROWED, self.shape(block))
+        _set_existing(module, counts)
+        if attention.reads_head_count:
+            module.config = copy.copy(module.config)
+            module.config.num_attention_heads = len(heads)
 
     def keep_blocks(self, indices: list[int]) -> None:
         blocks = self.blocks
-        self.body.set_submodule(self._family.blocks, nn.ModuleList(blocks[index] for index in indices))
+        self.body.set_submodule(self.family.blocks, nn.ModuleList(blocks[index] for index in indices))
         for index, block in enumerate(self.blocks):
-            _set_existing(block.get_submodule(self._family.attention), {"layer_idx": index})
+            for module in block.modules():
+                _set_existing(module, {"layer_idx": index})
         if isinstance(self.body, HuggingFaceModel):
-            kinds = self.body.config.config.get("layer_types")
-            per_layer = {"layer_types": [kinds[index] for index in indices]} if kinds else {}
+            config = self.body.config.config
+            per_layer = {
+                key: [config[key][index] for index in indices]
+                for key in self.family.per_layer_keys
+                if config.get(key)
+            }
             self.body.change_config({"num_hidden_layers": len(indices), **per_layer})
         else:
             self.body.config = self.body.config.model_copy(update={"layers": len(indices)})
@@ -177,20 +185,32 @@ class Backbone:
     def declare_shape(self) -> None:
         """If all blocks have one shape that the config can state, state it, so that other runtimes load the model."""
         shape, *others = set(map(self.shape, self.blocks))
-        model = self.body
         if others:
             return
-        if not isinstance(model, HuggingFaceModel):
-            model.config = model.config.model_copy(update={**shape._asdict(), "head_size": self.head_size})
-        elif self._family is not _LLAMA and shape.heads * self.head_size == model.width:
-            model.change_config({self._family.ffn_key: shape.ffn_width})
-        elif self._family is _LLAMA and model.width % shape.heads == 0:  # transformers insists on that.
-            keys = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "head_dim")
-            model.change_config(dict(zip(keys, (*shape, self.head_size), strict=True)))
+        if not isinstance(self.body, HuggingFaceModel):
+            changes = {**shape._asdict(), "head_size": self.head_size}
+            self.body.config = self.body.config.model_copy(update=changes)
+        elif (settings := self._settings_for(shape, self.body)) is not None:
+            self.body.change_config(settings)
         else:
             return
         for block in self.blocks:
             vars(block).pop(NARROWED, None)
+
+    def _settings_for(self, shape: BlockShape, model: HuggingFaceModel) -> dict[str, int] | None:
+        if (width_key := self.family.ffn.width_key) is None:
+            return None
+        if shape.heads == model.setting("num_attention_heads"):
+            return {width_key: shape.ffn_width}
+        # transformers insists that the heads divide the width, whatever their size.
+        if not self.family.attention.free_head_size or model.width % shape.heads:
+            return None
+        heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads}
+        return {width_key: shape.ffn_width, "head_dim": self.head_size, **heads}
+
+
+def _rows_of(units: Tensor, size: int) -> Tensor:
+    return (units[:, None] * size + torch.arange(size, device=units.device)).flatten()
 
 
 def _matrix(layer: nn.Module) -> Tensor:

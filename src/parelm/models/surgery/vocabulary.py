@@ -20,11 +20,13 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
     model, old_ids = bundle.model, bundle.tokenizer.backend.get_vocab()
     if tokenizer.vocab_size >= bundle.tokenizer.vocab_size or not old_ids.keys() >= set(tokenizer.tokens):
         return bundle
-    tables = [
-        each for each in weights_of(model).values() if each.is_embedding and not each.is_position_embedding
+    embeddings = [
+        weight
+        for weight in weights_of(model).values()
+        if weight.is_embedding and not weight.is_position_embedding
     ]
     record = record_of(model)
-    compressed = any(each.name in record.masks | record.quantized for each in tables)
+    compressed = any(weight.name in record.masks | record.quantized for weight in embeddings)
     is_causal = isinstance(model, Transformer | HuggingFaceModel) and model.task == "causal"
     if not (is_causal or isinstance(model, TaskModel)) or compressed:
         raise UserError(
@@ -33,7 +35,7 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
         )
     rows = torch.tensor([old_ids[token] for token in tokenizer.tokens])
     new_ids = {old: new for new, old in enumerate(rows.tolist())}
-    cut = {each.parameter: nn.Parameter(each.parameter.detach()[rows]) for each in tables}
+    cut = {weight.parameter: nn.Parameter(weight.parameter.detach()[rows]) for weight in embeddings}
     owners: list[Any] = [module for module in model.modules() if getattr(module, "weight", None) in cut]
     for module in owners:
         module.weight = cut[module.weight]
@@ -45,11 +47,13 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
     body = body_of(model)
     model.vocab_size = body.vocab_size = len(rows)
     if isinstance(body, HuggingFaceModel):
-        changes: dict[str, Any] = {"vocab_size": len(rows)}
+        changes: dict[str, Any] = dict.fromkeys(
+            body.family.vocabulary_keys if body.family else ["vocab_size"], len(rows)
+        )
         for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
             old = body.config.config.get(key)
             changes[key] = (
-                [new_ids[each] for each in old if each in new_ids]
+                [new_ids[token] for token in old if token in new_ids]
                 if isinstance(old, list)
                 else new_ids.get(old)
             )

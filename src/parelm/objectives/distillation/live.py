@@ -14,7 +14,7 @@ from parelm.core.derivatives import needs_second_order, recomputed
 from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
 from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, is_annotation
-from parelm.models.base import LanguageModel, LinearHead, Output, chunk_rows
+from parelm.models.base import LanguageModel, Output, chunk_rows
 from parelm.models.blocks import blocks_of, outputs_of
 from parelm.models.task_model import TaskModel, body_of
 from parelm.objectives.base import (
@@ -137,8 +137,8 @@ class Distill(Objective):
         with outputs_of(self._compared_blocks(model)) as ours:
             output = model.read(batch, state)
         teacher_hidden = scored_rows(taught.hidden, batch.targets)
-        if (head := model.linear_head()) is not None and not needs_second_order():
-            mixed, labels, teacher = self._through_linear_head(head, output, teacher_hidden, batch.targets)
+        if model.linear_head() is not None and not needs_second_order():
+            mixed, labels, teacher = self._through_linear_head(model, output, teacher_hidden, batch.targets)
         else:
             labels = label_loss(model, output, batch.targets)
             teacher = self._through_any_head(model, scored_rows(output.hidden, batch.targets), teacher_hidden)
@@ -162,7 +162,7 @@ class Distill(Objective):
         return divergence_with_gradient(logits, target, config.temperature, config.divergence)
 
     def _through_linear_head(
-        self, head: LinearHead, output: Output, teacher_hidden: Tensor, targets: Tensor
+        self, model: LanguageModel, output: Output, teacher_hidden: Tensor, targets: Tensor
     ) -> tuple[Tensor, ...]:
         wanted = targets[targets != IGNORED]
 
@@ -172,7 +172,7 @@ class Distill(Objective):
             sums = torch.stack([labels.lerp(teacher, self._weight), labels, teacher])
             return sums, gradient.lerp_(teacher_gradient, self._weight)
 
-        return chunked_loss(scored_rows(output.hidden, targets), head, chunk_loss, sums=3)
+        return chunked_loss(scored_rows(output.hidden, targets), model, chunk_loss, sums=3)
 
     def _through_any_head(self, model: LanguageModel, hidden: Tensor, teacher_hidden: Tensor) -> Tensor:
         if needs_second_order():

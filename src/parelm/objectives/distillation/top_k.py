@@ -14,7 +14,7 @@ from parelm.data.batch import IGNORED, Batch, Task
 from parelm.data.stores.examples import Store
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.models.base import LanguageModel, LinearHead, Output
+from parelm.models.base import LanguageModel, Output
 from parelm.models.weights import weights_fingerprint
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveSetting, Result, Term
 from parelm.objectives.chunked import chunked_loss, scored_rows
@@ -120,9 +120,9 @@ class TopKDistill(Objective):
             model, batch.targets.flatten().clamp_min(0), next(stored), next(stored), self._config.support
         )
         scored = batch.targets.flatten() != IGNORED
-        if (head := model.linear_head()) is not None:
+        if model.linear_head() is not None:
             hidden = scored_rows(output.hidden, batch.targets)
-            mixed, labels, soft = self._through_linear_head(head, hidden, ids[scored], probs[scored])
+            mixed, labels, soft = self._through_linear_head(model, hidden, ids[scored], probs[scored])
         else:
             labels, soft = _through_any_head(model, output, ids, probs, scored)
             mixed = (1 - self._weight) * labels + self._weight * soft
@@ -132,7 +132,7 @@ class TopKDistill(Objective):
         return Result({"mixed_loss": Term(mixed - self._weight * entropy), **logged}, output)
 
     def _through_linear_head(
-        self, head: LinearHead, hidden: Tensor, ids: Tensor, probs: Tensor
+        self, model: LanguageModel, hidden: Tensor, ids: Tensor, probs: Tensor
     ) -> tuple[Tensor, ...]:
         blend = self._weight * probs
         blend[:, 0] += 1 - self._weight
@@ -145,7 +145,7 @@ class TopKDistill(Objective):
             )
             return sums, log_probs.exp_().scatter_add_(1, ids[rows], -blend[rows])
 
-        return chunked_loss(hidden, head, chunk_loss, sums=3)
+        return chunked_loss(hidden, model, chunk_loss, sums=3)
 
     def metrics(self) -> dict[str, float]:
         return {"teacher_weight": self._weight}

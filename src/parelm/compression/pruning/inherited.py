@@ -1,0 +1,56 @@
+"""Finds the zeros that another tool's pruning left in a Hugging Face checkpoint, which stores no masks."""
+
+from torch import Tensor, nn
+
+from parelm.core.errors import warn_once
+from parelm.core.sharding import whole
+from parelm.models.base import LanguageModel
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.record import record_of
+from parelm.models.task_model import body_of
+from parelm.models.weights import Weight, weights_of
+
+# A model that was quantized and stored as floats has zeros too, but its other values repeat as often.
+_FEWEST_ZEROS = 0.05
+_MORE_ZEROS_THAN_QUANTIZING_LEAVES = 0.45
+_DISTINCT_SHARE = 0.9
+_RUN, _RUNS = 32, 4096  # Neighbors that would share a scale, and how many such runs are looked at.
+
+
+def inherited_masks(model: nn.Module) -> dict[str, Tensor]:
+    """For the matrices of which the model's record knows nothing. True keeps."""
+    if not (isinstance(model, LanguageModel) and isinstance(body_of(model), HuggingFaceModel)):
+        return {}
+    record = record_of(model)
+    masks = {
+        name: whole(weight.parameter.detach()) != 0
+        for name, weight in weights_of(model).items()
+        if name not in record.masks | record.quantized and _looks_pruned(weight)
+    }
+    if masks:
+        zeros = 1 - sum(int(mask.sum()) for mask in masks.values()) / sum(
+            mask.numel() for mask in masks.values()
+        )
+        warn_once(
+            f"{len(masks)} matrices are {zeros:.0%} zeros, as pruning leaves them, and those stay zero. "
+            "To let them change, set keep_zeros=false"
+        )
+    return masks
+
+
+def _looks_pruned(weight: Weight) -> bool:
+    if not weight.is_compressible or weight.parameter.numel() < _RUN:
+        return False
+    matrix = weight.matrix
+    if weight.is_embedding:  # Rows of zeros are padding, or tokens that are still to be learned.
+        matrix = matrix[matrix.any(1)]
+    values = matrix.flatten()
+    zeros = 1 - int(values.count_nonzero()) / max(1, len(values))
+    if zeros < _FEWEST_ZEROS or zeros == 1:  # A matrix of zeros is one that starts so.
+        return False
+    runs = values[: len(values) // _RUN * _RUN].view(-1, _RUN)
+    runs = runs[:: max(1, len(runs) // _RUNS)].sort().values
+    repeats = ((runs[:, 1:] == runs[:, :-1]) & (runs[:, 1:] != 0)).sum()
+    return zeros >= _MORE_ZEROS_THAN_QUANTIZING_LEAVES or bool(
+        repeats <= (1 - _DISTINCT_SHARE) * runs.count_nonzero()
+    )

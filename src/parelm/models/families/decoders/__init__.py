@@ -1,0 +1,1 @@
+"""Plain decoders: every block is attention and one FFN."""

@@ -1,0 +1,1 @@
+"""Decoders with experts, recurrent or convolution layers, or state that blocks share."""
