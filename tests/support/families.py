@@ -70,6 +70,7 @@ PARTICULAR = {
     "lfm2": {"layer_types": ["conv", _FULL, "conv", _FULL]},
     "granitemoehybrid": {"layer_types": [_LINEAR, _FULL, _LINEAR, _LINEAR]},
 }
+DENSE_GRANITE = {"layer_types": [_FULL] * LAYERS, "num_local_experts": 0, "num_experts_per_tok": 0}
 MODEL_TYPES = sorted(families())
 DECODERS = [name for name in MODEL_TYPES if families()[name].gguf is not None]
 

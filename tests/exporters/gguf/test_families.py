@@ -8,14 +8,13 @@ import parelm
 from parelm.core.errors import UserError
 
 from support import families
-from support.families import WINDOW
+from support.families import DENSE_GRANITE, WINDOW
 
 _SLIDE, _FULL = "sliding_attention", "full_attention"
 _SOME_SLIDE = {"use_sliding_window": True, "sliding_window": WINDOW, "layer_types": [_FULL, _SLIDE] * 2}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 100.0}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}
-_DENSE_GRANITE = {"layer_types": [_FULL] * 4, "num_local_experts": 0, "num_experts_per_tok": 0}
 
 
 def long_rope(original, pairs=8, **settings):
@@ -82,8 +81,8 @@ VARIANTS = {
         },
         "gemma4",
     ),
-    "granite4-dense": ("granitemoehybrid", _DENSE_GRANITE | {"position_embedding_type": "rope"}, "granite"),
-    "granite4-dense-without-rope": ("granitemoehybrid", _DENSE_GRANITE, "granite"),
+    "granite4-dense": ("granitemoehybrid", DENSE_GRANITE | {"position_embedding_type": "rope"}, "granite"),
+    "granite4-dense-without-rope": ("granitemoehybrid", DENSE_GRANITE, "granite"),
     "granite4-mamba-groups": (
         "granitemoehybrid",
         {"num_local_experts": 0, "mamba_n_groups": 2},
