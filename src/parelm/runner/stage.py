@@ -1,8 +1,7 @@
-"""Builds one stage's parts, in order: model, methods, optimizers, restored state. Then trains and saves it."""
+"""Trains one stage and saves it. Its parts come in order: model, methods, optimizers, restored state."""
 
 import json
 import logging
-import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
@@ -20,13 +19,11 @@ from parelm.evaluation.task_scores import Scorer
 from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle, write_folder
 from parelm.models.io.loading import load_bundle
-from parelm.models.native.priming import can_prime, prime
-from parelm.models.task_model import with_head
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.schema import Recipe, StageConfig
+from parelm.runner.builder import StageBuilder
 from parelm.runner.corpus import Corpus, load_outside_model
-from parelm.runner.dataloaders import StageData
 from parelm.runner.held_out_tasks import Adaptation, score_held_out_tasks
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
@@ -57,26 +54,34 @@ class StageRunner:
     callbacks: Sequence[Callback] = ()
 
     def run(self, index: int) -> None:
-        recipe, stage, tokenizer = self.recipe, self.recipe.stages[index], self.corpus.tokenizer
-        context, continues = recipe.context_of(stage), isinstance(recipe.start_of(index), str)
-        # By name, so that adding a stage leaves the others as they were.
-        seed = zlib.crc32(f"{recipe.seed}/{stage.name}".encode())
+        recipe, tokenizer = self.recipe, self.corpus.tokenizer
+        builder = StageBuilder(
+            recipe,
+            self.corpus,
+            index,
+            open_model=self._open,
+            new_model=lambda config, vocab_size: config.build(vocab_size),
+            priming_group=self.group,
+        )
+        stage, context, seed = builder.stage, builder.context, builder.seed
+        continues = isinstance(builder.start, str)
         torch.manual_seed(seed)
         if self.device.type == "cuda" and torch.cuda.is_initialized():
             torch.cuda.reset_peak_memory_stats(self.device)
         facts = {}
-        recovers = continues and stage.steps != 0 and any(each.phase > Phase.UPDATE for each in stage.methods)
+        recovers = (
+            continues and stage.steps != 0 and any(method.phase > Phase.UPDATE for method in stage.methods)
+        )
         at_once = all(method.acts_at_once for method in stage.methods)
         if recovers and not at_once:
-            facts["before_recovery"] = self._score(self._compressed_at_once(index), context)
+            facts["before_recovery"] = self._score(self._compressed_at_once(builder), context)
 
-        begun = self._begin(index)
-        model = begun.model
+        initial = builder.bundle()
+        model = initial.model
         parallel = share_stage(recipe.parallel, stage, model, self.group, self.device)
-        stage_data = StageData(stage, model, self.corpus, context)
-        stream = stage_data.stream(seed)
-        clock = stage_data.clock(stream, recipe.fit_steps)
-        clock.step = stage.steps_done(clock)
+        stage_data = builder.data(model)
+        stream = builder.stream(stage_data)
+        clock = builder.clock(stage_data, stream)
         stream.read_ahead(self.device, recipe.data.workers)
         stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
         methods = MethodStack(model, stage.methods, stage_data.method_setting(clock, recipe.seed))
@@ -96,21 +101,22 @@ class StageRunner:
             parallel,
             list(self.corpus.tasks),
         )
-        if (
-            not self.group.is_rank_zero
-        ):  # All build the same model, but dropout should differ between their rows.
+        if not self.group.is_rank_zero:
+            # All ranks build the same model, but dropout should differ between their rows.
             torch.manual_seed(seed + self.group.rank)
         size = count_parameters(model)
-        shared = f", in {self.group.size} processes with {recipe.parallel.kind}" * (self.group.size > 1)
+        shared = (
+            f", in {self.group.size} processes with {recipe.parallel.kind}" if self.group.size > 1 else ""
+        )
         log.info(
             "%s: %s parameters, on %s in %s%s", stage.name, f"{size:,}", self.device, precision.name, shared
         )
 
-        with closing(stream), ExitStack() as speeding:
+        with closing(stream), ExitStack() as wrappers:
             if self._compiles(stage, model, clock, context):
-                speeding.enter_context(compiling(model, self.device))
+                wrappers.enter_context(compiling(model, self.device))
             if recipe.activation_checkpointing:
-                speeding.enter_context(checkpointing_activations(model))
+                wrappers.enter_context(checkpointing_activations(model))
             outcome = fit(
                 stage.name,
                 trainer,
@@ -132,9 +138,9 @@ class StageRunner:
             facts["held_out_tasks"] = self.group.on_rank_zero(
                 lambda: score_held_out_tasks(stage_data, inner_loop, self.report_tokens, seed)
             )
-        # Rounding a model, or shrinking it in short windows, does not change how much it reads.
+        # Quantizing a model, or shrinking it in short windows, does not change how much it reads.
         keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
-        bundle = Bundle(parallel.finished(), tokenizer, begun.context if keeps_context else context)
+        bundle = Bundle(parallel.finished(), tokenizer, initial.context if keeps_context else context)
         self.group.on_rank_zero(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
 
     def _compiles(self, stage: StageConfig, model: LanguageModel, clock: Clock, context: int) -> bool:
@@ -158,25 +164,6 @@ class StageRunner:
             return None
         return Adaptation.of(self.folder.stage(start) if start in self.recipe.stage_names else start)
 
-    def _begin(self, index: int) -> Bundle:
-        stage, start = self.recipe.stages[index], self.recipe.start_of(index)
-        tokenizer, context = self.corpus.tokenizer, self.recipe.context_of(stage)
-        begun = (
-            self._open(start)
-            if isinstance(start, str)
-            else Bundle(start.build(tokenizer.vocab_size), tokenizer, context)
-        )
-        if stage.init is not None:
-            stage.init.apply(begun.model, None if stage.init.file else self._open(stage.init.source).model)
-        elif (
-            stage.prime
-            and not isinstance(start, str)
-            and isinstance(self.corpus.train, TokenStore)
-            and can_prime(begun.model)
-        ):
-            prime(begun.model, self.corpus.train.ids, context, self.group)
-        return Bundle(with_head(begun.model, stage.head, tokenizer), tokenizer, begun.context)
-
     def _open(self, source: str) -> Bundle:
         """Always from disk, so that a resumed run sees exactly what an unbroken one does."""
         if source in self.recipe.stage_names:
@@ -198,15 +185,13 @@ class StageRunner:
             )
         )
 
-    def _compressed_at_once(self, index: int) -> Parallel:
+    def _compressed_at_once(self, builder: StageBuilder) -> Parallel:
         """With the goal of each schedule reached in one step, and no training."""
-        stage, model = self.recipe.stages[index], self._begin(index).model
+        model = builder.bundle().model
         if self.recipe.parallel.kind != "fsdp" or self.group.size == 1:  # Else it may not fit the device.
             model.to(self.device)
-        stage_data = StageData(stage, model, self.corpus, self.recipe.context_of(stage))
-        MethodStack(
-            model, stage.methods, stage_data.method_setting(Clock(total=0), self.recipe.seed)
-        ).finalize()
+        setting = builder.data(model).method_setting(Clock(total=0), self.recipe.seed)
+        MethodStack(model, builder.stage.methods, setting).finalize()
         return Parallel(model, self.group)
 
     def _score(self, parallel: Parallel, context: int) -> dict[str, Any]:
