@@ -1,6 +1,6 @@
 """Attention of any kind as plain ONNX operators, over [rows, heads, length, size]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,24 +46,88 @@ class Cache:
             self._pasts[name] = self._writer.state(name, self._shape(name, heads, size))
         return self._pasts[name]
 
+    def present(self, name: str, value: Value, heads: int, size: int) -> None:
+        self._writer.carry(name, value, self._shape(name, heads, size))
+
     def extended(self, name: str, new: Value, heads: int, size: int) -> Value:
         known = self.past(name, heads, size)("Concat", new, axis=2)
-        self._writer.carry(name, known, self._shape(name, heads, size))
+        self.present(name, known, heads, size)
         return known
 
 
-def projected(writer: LayerWriter, layer: Any, x: Value, size: int) -> tuple[Value, int]:
-    """The layer's output by head, and the count of heads."""
-    heads = output_width(layer) // size
-    return writer.linear(layer, x)("Reshape", [0, 0, heads, size])("Transpose", perm=[0, 2, 1, 3]), heads
+def split_heads(x: Value, heads: int, size: int) -> Value:
+    """From [rows, length, heads × size]."""
+    return x("Reshape", [0, 0, heads, size])("Transpose", perm=[0, 2, 1, 3])
 
 
-def joined(x: Value, width: int) -> Value:
-    return x("Transpose", perm=[0, 2, 1, 3])("Reshape", [0, 0, width])
-
-
-def products(query: Value, key: Value) -> Value:
+def dot_products(query: Value, key: Value) -> Value:
     return query @ key("Transpose", perm=[0, 1, 3, 2])
+
+
+def _unchanged(x: Value) -> Value:
+    return x
+
+
+class Heads(NamedTuple):
+    """The queries, keys and values of one attention layer, split by head."""
+
+    query: Value
+    key: Value
+    value: Value
+    query_heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+    @classmethod
+    def split(cls, qkv: Sequence[Value], heads: int, size: int) -> "Heads":
+        query, key, value = (split_heads(x, heads, size) for x in qkv)
+        return cls(query, key, value, heads, heads, size, size)
+
+    @classmethod
+    def projected(
+        cls,
+        writer: LayerWriter,
+        layers: Sequence[Any],
+        x: Value,
+        source: Value,
+        key_size: int,
+        value_size: int,
+    ) -> "Heads":
+        """`layers` make the queries from `x`, and the keys and the values from `source`."""
+        to_query, to_key, to_value = layers
+        heads, kv_heads = output_width(to_query) // key_size, output_width(to_key) // key_size
+        query = split_heads(writer.linear(to_query, x), heads, key_size)
+        key = split_heads(writer.linear(to_key, source), kv_heads, key_size)
+        value = split_heads(writer.linear(to_value, source), kv_heads, value_size)
+        return cls(query, key, value, heads, kv_heads, key_size, value_size)
+
+    def cached(self, cache: Cache, prefix: str) -> "Heads":
+        """With the past's keys and values before the new ones."""
+        key = cache.extended(f"{prefix}key", self.key, self.kv_heads, self.key_size)
+        value = cache.extended(f"{prefix}value", self.value, self.kv_heads, self.value_size)
+        return self._replace(key=key, value=value)
+
+    def attend(
+        self,
+        bias: Value,
+        on_scores: Callable[[Value], Value] = _unchanged,
+        on_weights: Callable[[Value], Value] = _unchanged,
+        offset_values: Value | None = None,
+    ) -> Value:
+        """softmax(on_scores(q·kᵀ) + bias)·v, as [rows, length, heads × value size]. Nothing is scaled here.
+
+        `offset_values`, of [queries, keys, value size], are added to the values that each query sees.
+        """
+        key, value = self.key, self.value
+        if self.query_heads != self.kv_heads:
+            owners = torch.arange(self.query_heads) // (self.query_heads // self.kv_heads)
+            key, value = key("Gather", owners, axis=1), value("Gather", owners, axis=1)
+        weights = on_weights((on_scores(dot_products(self.query, key)) + bias)("Softmax"))
+        mixed = weights @ value
+        if offset_values is not None:
+            mixed += (weights("Unsqueeze", [3]) @ offset_values)("Squeeze", [3])
+        return mixed("Transpose", perm=[0, 2, 1, 3])("Reshape", [0, 0, self.query_heads * self.value_size])
 
 
 def bucket_bias(table: Value, offsets: Value, buckets: int, max_distance: int, two_way: bool) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from parelm.core.errors import UserError
+from parelm.exporters.onnx.attention import Cache
 from parelm.exporters.onnx.graph import FLOAT, INT32, Value
 from parelm.exporters.onnx.layers import LayerWriter, output_width
 from parelm.exporters.settings import PLAIN_SETTINGS, require_settings
@@ -31,12 +32,13 @@ def check_transformer(model: HuggingFaceModel) -> None:
 
 
 class _CachedAttention:
-    """Attention for each block in turn, with the cache's inputs and outputs."""
+    """Attention by fused kernels, which extend the cache themselves, for each block in turn."""
 
     def __init__(self, writer: LayerWriter, ids: Value, head_size: int, first_kv_width: int) -> None:
         self._writer, self._head_size = writer, head_size
-        self._first_past = self._past("0.key", first_kv_width)
-        self._length, self._seen = ids.size(1), self._first_past.size(2)
+        self._cache = Cache(writer, rows=1)
+        self._length = ids.size(1)
+        self._seen = self._cache.past("0.key", first_kv_width // head_size, head_size).size(2)
 
     @cached_property
     def positions(self) -> Value:
@@ -54,36 +56,32 @@ class _CachedAttention:
     def _ends(self) -> tuple[Value, Value]:
         return (self.total - 1)("Cast", to=INT32), self.total("Squeeze")("Cast", to=INT32)
 
-    def _shape(self, width: int) -> list[int | str]:
-        return [1, width // self._head_size, "seen", self._head_size]
+    def _pasts(self, index: int, kv_heads: int) -> list[Value]:
+        return [self._cache.past(f"{index}.{part}", kv_heads, self._head_size) for part in ("key", "value")]
 
-    def _past(self, name: str, width: int) -> Value:
-        return self._writer.state(name, self._shape(width))
-
-    def _pasts(self, index: int, width: int) -> tuple[Value, Value]:
-        key = self._past(f"{index}.key", width) if index else self._first_past
-        return key, self._past(f"{index}.value", width)
-
-    def _carried(self, index: int, width: int, outputs: list[Value]) -> Value:
-        for part, value in zip(("key", "value"), outputs[1:], strict=True):
-            self._writer.carry(f"{index}.{part}", value, self._shape(width))
-        return outputs[0]
+    def _fused(self, operator: str, index: int, inputs: Sequence[Value | None], **attributes: int) -> Value:
+        mixed, *presents = self._writer.graph.node(operator, *inputs, outputs=3, **attributes)
+        for part, present in zip(("key", "value"), presents, strict=True):
+            self._cache.present(f"{index}.{part}", present, attributes["kv_num_heads"], self._head_size)
+        return mixed
 
     def __call__(self, index: int, qkv: Sequence[Value], width: int, kv_width: int) -> Value:
-        inputs = *qkv, self._barrier, *self._pasts(index, kv_width)
-        counts = {"q_num_heads": width // self._head_size, "kv_num_heads": kv_width // self._head_size}
-        return self._carried(
-            index, kv_width, self._writer.graph.node("Attention", *inputs, outputs=3, **counts)
-        )
+        heads, kv_heads = width // self._head_size, kv_width // self._head_size
+        inputs = *qkv, self._barrier, *self._pasts(index, kv_heads)
+        return self._fused("Attention", index, inputs, q_num_heads=heads, kv_num_heads=kv_heads)
 
     def rotating(self, index: int, qkv: Value, turns: Sequence[Value], width: int, kv_width: int) -> Value:
         """One kernel for it all. `turns` holds the cosines and sines of every position so far."""
-        inputs = qkv, None, None, *self._pasts(index, kv_width), *self._ends, *turns
-        counts = {"num_heads": width // self._head_size, "kv_num_heads": kv_width // self._head_size}
-        outputs = self._writer.graph.node(
-            "com.microsoft.GroupQueryAttention", *inputs, outputs=3, do_rotary=1, **counts
+        heads, kv_heads = width // self._head_size, kv_width // self._head_size
+        inputs = qkv, None, None, *self._pasts(index, kv_heads), *self._ends, *turns
+        return self._fused(
+            "com.microsoft.GroupQueryAttention",
+            index,
+            inputs,
+            do_rotary=1,
+            num_heads=heads,
+            kv_num_heads=kv_heads,
         )
-        return self._carried(index, kv_width, outputs)
 
 
 def _llama_parts(model: Any) -> tuple[Any, list[list[Any]], Any, int, torch.Tensor]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from parelm.core.errors import UserError
-from parelm.exporters.onnx.attention import ACTIVATIONS, Cache, View, bucket_bias, joined, products, projected
+from parelm.exporters.onnx.attention import ACTIVATIONS, Cache, Heads, View, bucket_bias
 from parelm.exporters.onnx.graph import INT32, Value
 from parelm.exporters.onnx.layers import LayerWriter, output_width
 from parelm.models.hf import HuggingFaceModel
@@ -78,15 +78,10 @@ def t5_hidden(
     size, heads = config["d_kv"], config["num_heads"]
 
     def attended(name: str | None, layer: Any, x: Value, keyed: Value, bias: Value) -> Value:
-        (query, _), (key, _), (value, _) = (
-            projected(writer, each, read, size)
-            for each, read in ((layer.q, x), (layer.k, keyed), (layer.v, keyed))
-        )
+        qkv = Heads.projected(writer, (layer.q, layer.k, layer.v), x, keyed, size, size)
         if name is not None:
-            key = cache.extended(f"{name}key", key, heads, size)
-            value = cache.extended(f"{name}value", value, heads, size)
-        # T5 does not scale its scores.
-        return writer.linear(layer.o, joined((products(query, key) + bias)("Softmax") @ value, heads * size))
+            qkv = qkv.cached(cache, name)
+        return writer.linear(layer.o, qkv.attend(bias))  # T5 does not scale its scores.
 
     def feed_forward(layer: Any, x: Value) -> Value:
         ffn, read, activation = (

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from parelm.exporters.onnx.attention import ACTIVATIONS, Cache, View, bucket_bias, joined, products, projected
+from parelm.exporters.onnx.attention import ACTIVATIONS, Cache, Heads, View, bucket_bias
 from parelm.exporters.onnx.graph import FLOAT, Value
 from parelm.exporters.onnx.layers import HIDDEN, LayerWriter, output_width
 from parelm.layers.attention.positions import BucketBias, LinearBias, OffsetVectors, frequencies
@@ -41,10 +41,8 @@ class StackWriter:
     def hidden(
         self, source: Value | None = None, source_mask: Value | None = None, embedded: Value | None = None
     ) -> Value:
-        x, of_source = (
-            self._placed(embedded or self._writer.lookup(self._model.embedding.weight, self._ids)),
-            None,
-        )
+        x = self._placed(embedded or self._writer.lookup(self._model.embedding.weight, self._ids))
+        of_source = None
         if source_mask is not None:
             of_source = View.of(self._writer, self._positions, source_mask.size(1), source_mask)
         block: Any
@@ -98,30 +96,23 @@ class StackWriter:
     def _attended(
         self, name: str, attention: Any, x: Value, source: Value | None = None, view: View | None = None
     ) -> Value:
-        writer, size, view, relative = (
-            self._writer,
-            attention.head_size,
-            view or self._view,
-            attention.relative,
-        )
-        query, heads = projected(writer, attention.query, x, size)
-        key, kv_heads = projected(writer, attention.key, source or x, size)
-        value, _ = projected(writer, attention.value, source or x, attention.value_size)
+        writer, size, relative = self._writer, attention.head_size, attention.relative
+        view = view or self._view
+        layers = attention.query, attention.key, attention.value
+        heads = Heads.projected(writer, layers, x, source or x, size, attention.value_size)
         if source is None and self._model.config.positions.kind == "rotary":
-            query, key = self._rotated(query, size), self._rotated(key, size)
+            heads = heads._replace(query=self._rotated(heads.query, size), key=self._rotated(heads.key, size))
         if self._cache is not None:
-            key = self._cache.extended(f"{name}key", key, kv_heads, size)
-            value = self._cache.extended(f"{name}value", value, kv_heads, attention.value_size)
-        if heads != kv_heads:
-            owners = torch.arange(heads) // (heads // kv_heads)
-            key, value = key("Gather", owners, axis=1), value("Gather", owners, axis=1)
-        query = query * size**-0.5
-        weights = (self._with_offsets(products(query, key), query, relative, view) + view.barrier)("Softmax")
-        mixed = weights @ value
+            heads = heads.cached(self._cache, name)
+        heads = heads._replace(query=heads.query * size**-0.5)
+        offset_values = None
         if isinstance(relative, OffsetVectors) and relative.values is not None:
-            vectors = writer.lookup(relative.values, _rows_of(relative, view))
-            mixed = mixed + (weights("Unsqueeze", [3]) @ vectors)("Squeeze", [3])
-        mixed = joined(mixed, heads * attention.value_size)
+            offset_values = writer.lookup(relative.values, _rows_of(relative, view))
+        mixed = heads.attend(
+            view.barrier,
+            on_scores=lambda scores: self._with_offsets(scores, heads.query, relative, view),
+            offset_values=offset_values,
+        )
         return mixed if self._model.config.bare_head else writer.linear(attention.out, mixed)
 
     def _with_offsets(self, scores: Value, query: Value, relative: Any, view: View) -> Value:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from parelm.exporters.onnx.attention import joined, products
+from parelm.exporters.onnx.attention import Heads, dot_products, split_heads
 from parelm.exporters.onnx.graph import FLOAT, INT64, Value
 from parelm.exporters.onnx.layers import LayerWriter
 from parelm.layers.adaptive import AdaptiveVocabulary, Cluster
@@ -13,10 +13,6 @@ from parelm.models.native.adaptive import AdaptiveModel
 from parelm.models.native.micronet import MicroNet
 from parelm.models.native.sru import SRU
 from parelm.models.native.transformer_xl import TransformerXL
-
-
-def _by_head(x: Value, heads: int) -> Value:
-    return x("Reshape", [0, 0, heads, -1])("Transpose", perm=[0, 2, 1, 3])
 
 
 def _remembering(
@@ -40,54 +36,58 @@ def _feed_forward(writer: LayerWriter, ffn: Any, x: Value) -> Value:
     return writer.rounded(ffn.after_down, writer.linear(ffn.down, inner))
 
 
+def _window_attention(writer: LayerWriter, config: Any, index: int, attention: Any, x: Value) -> Value:
+    size, width = config.head_size, config.heads * config.head_size
+    query, new = writer.rounded(attention.after_qkv, writer.linear(attention.qkv, x)).split(
+        [width, 2 * width]
+    )
+    known = _remembering(writer, f"{index}.window", new, config.window, 2 * width)
+    heads = Heads.split((query * size**-0.5, *known.split([width] * 2)), config.heads, size)
+    distances = writer.distances(x.size(1), known.size(1))
+    by_distance = _at_distances(heads.query @ attention.distances.T, distances, config.heads)
+    mixed = heads.attend(
+        writer.barrier(distances, 0, config.window),
+        on_scores=lambda scores: scores + by_distance,
+        on_weights=lambda weights: writer.rounded(attention.after_softmax, weights),
+    )
+    return writer.linear(attention.out, writer.rounded(attention.after_mixing, mixed))
+
+
 def _micronet(writer: LayerWriter, model: Any, x: Value) -> Value:
-    heads, size, window = model.config.heads, model.config.head_size, model.config.window
     for index, block in enumerate(model.blocks):
-        attention = block.attention
         read = writer.rounded(block.after_attention_norm, writer.norm(block.attention_norm, x))
-        query, new = writer.rounded(attention.after_qkv, writer.linear(attention.qkv, read)).split(
-            [heads * size, 2 * heads * size]
-        )
-        known = _remembering(writer, f"{index}.window", new, window, 2 * heads * size)
-        query, key, value = (
-            _by_head(each, heads) for each in (query * size**-0.5, *known.split([heads * size] * 2))
-        )
-        distances = writer.distances(x.size(1), known.size(1))
-        scores = products(query, key) + _at_distances(query @ attention.distances.T, distances, heads)
-        weights = writer.rounded(
-            attention.after_softmax, (scores + writer.barrier(distances, 0, window))("Softmax")
-        )
-        x = x + writer.linear(
-            attention.out, writer.rounded(attention.after_mixing, joined(weights @ value, heads * size))
-        )
+        x = x + _window_attention(writer, model.config, index, block.attention, read)
         x = x + _feed_forward(
             writer, block.ffn, writer.rounded(block.after_ffn_norm, writer.norm(block.ffn_norm, x))
         )
     return writer.rounded(model.after_blocks, x)
 
 
+def _relative_attention(writer: LayerWriter, model: Any, attention: Any, seen: Value, length: Value) -> Value:
+    """The last `length` states of `seen` ask, and all of them answer."""
+    count, width = model.config.heads, model.width
+    size = width // count
+    angles = writer.positions(0, seen.size(1))("Cast", to=FLOAT)("Reshape", [1, -1, 1]) * frequencies(width)
+    sinusoids = writer.linear(attention.position, angles("Sin")("Concat", angles("Cos"), axis=2))
+    query = writer.linear(attention.query, seen.sliced(1, length("Neg")))
+    key, value = writer.linear(attention.key_value, seen).split([width] * 2)
+    distances = writer.distances(length, seen.size(1))
+    products = dot_products(
+        split_heads(query + attention.position_bias, count, size), split_heads(sinusoids, count, size)
+    )
+    by_distance = _at_distances(products, distances, count)
+    mixed = Heads.split((query + attention.content_bias, key, value), count, size).attend(
+        writer.barrier(distances), on_scores=lambda scores: (scores + by_distance) * size**-0.5
+    )
+    return writer.linear(attention.out, mixed)
+
+
 def _transformer_xl(writer: LayerWriter, model: Any, x: Value) -> Value:
-    heads, width, length = model.config.heads, model.width, x.size(1)
+    length = x.size(1)
     for index, block in enumerate(model.blocks):
-        attention = block.attention
-        seen = _remembering(writer, f"{index}.memory", x, model.config.memory, width)
+        seen = _remembering(writer, f"{index}.memory", x, model.config.memory, model.width)
         read = writer.norm(block.attention_norm, seen) if block.pre_norm else seen
-        angles = writer.positions(0, seen.size(1))("Cast", to=FLOAT)("Reshape", [1, -1, 1]) * frequencies(
-            width
-        )
-        sinusoids = writer.linear(attention.position, angles("Sin")("Concat", angles("Cos"), axis=2))
-        query = writer.linear(attention.query, read.sliced(1, length("Neg")))
-        key, value = writer.linear(attention.key_value, read).split([width] * 2)
-        by_content, by_distance = (
-            products(_by_head(query + bias, heads), _by_head(other, heads))
-            for bias, other in ((attention.content_bias, key), (attention.position_bias, sinusoids))
-        )
-        distances = writer.distances(length, seen.size(1))
-        scores = (by_content + _at_distances(by_distance, distances, heads)) * (width // heads) ** -0.5
-        x = x + writer.linear(
-            attention.out,
-            joined((scores + writer.barrier(distances))("Softmax") @ _by_head(value, heads), width),
-        )
+        x = x + _relative_attention(writer, model, block.attention, read, length)
         if block.pre_norm:
             x = x + _feed_forward(writer, block.ffn, writer.norm(block.ffn_norm, x))
         else:
