@@ -39,12 +39,14 @@ def _values(annotation: Any, met: list[type[BaseModel]]) -> str:
         met.extend({annotation} - set(met))
         return f"[{_title(annotation)}](#{_title(annotation).lower()})"
     if origin is typing.Literal:
-        return ", ".join(f"`{each}`" for each in arguments)
+        return ", ".join(f"`{argument}`" for argument in arguments)
     if origin is typing.Annotated:
         return _values(arguments[0], met)
     if origin in (list, tuple, dict):
         return f"{'mapping to' if origin is dict else 'list of'} {_values(arguments[-1], met)}"
-    return ", ".join(dict.fromkeys(_values(each, met) for each in arguments)) or _NAMES.get(annotation, "any")
+    return ", ".join(dict.fromkeys(_values(argument, met) for argument in arguments)) or _NAMES.get(
+        annotation, "any"
+    )
 
 
 def _default(field: FieldInfo) -> str:

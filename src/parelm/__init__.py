@@ -120,9 +120,10 @@ def _imported(home: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := _imported(home), name):
-            return getattr(module, name)
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := _imported(home), name):
+                return getattr(module, name)
     raise AttributeError(f"module 'parelm' has no attribute '{name}'")
 
 

@@ -15,21 +15,23 @@ def inspect(model: Model, as_json: Json = False) -> None:
     from parelm.evaluation.inspection import inspect_tensors
 
     tensors = inspect_tensors(model)
-    parameters, size = sum(each.parameters for each in tensors), sum(each.bytes for each in tensors)
+    parameters, size = sum(tensor.parameters for tensor in tensors), sum(tensor.bytes for tensor in tensors)
     if as_json:
-        print_json({"parameters": parameters, "bytes": size, "tensors": [asdict(each) for each in tensors]})
+        print_json(
+            {"parameters": parameters, "bytes": size, "tensors": [asdict(tensor) for tensor in tensors]}
+        )
         return
     rows = [
         (
-            each.name,
-            each.format,
-            " x ".join(map(str, each.shape)),
-            "" if each.sparsity is None else f"{each.sparsity:.1%}",
-            f"{each.zeros:.1%}",
-            f"{each.bits:.2f}",
-            f"{each.bytes:,}",
+            tensor.name,
+            tensor.format,
+            " x ".join(map(str, tensor.shape)),
+            "" if tensor.sparsity is None else f"{tensor.sparsity:.1%}",
+            f"{tensor.zeros:.1%}",
+            f"{tensor.bits:.2f}",
+            f"{tensor.bytes:,}",
         )
-        for each in tensors
+        for tensor in tensors
     ]
     print_table(["tensor", "format", "shape", "pruned", "zeros", "bits", "bytes"], rows, left=2)
     print(f"\n{parameters:,} parameters in {format_bytes(size)}: {8 * size / parameters:.2f} bits each.")

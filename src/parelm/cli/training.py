@@ -208,10 +208,12 @@ def recipes(
 ) -> None:
     """List the built-in recipes, or print one to edit."""
     if name is None and as_json:
-        print_json({"recipes": {each: builtin_summary(each) for each in builtin_names()}})
+        print_json({"recipes": {builtin: builtin_summary(builtin) for builtin in builtin_names()}})
     elif name is None:
         print_table(
-            ["recipe", "what it does"], [(each, builtin_summary(each)) for each in builtin_names()], left=2
+            ["recipe", "what it does"],
+            [(builtin, builtin_summary(builtin)) for builtin in builtin_names()],
+            left=2,
         )
     elif as_json:
         print_json({"name": name, "yaml": builtin_text(name)})

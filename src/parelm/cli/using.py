@@ -92,8 +92,10 @@ def _print_scores(scores: dict[str, Any]) -> None:
     for name, value in scores.items():
         if value is not None:
             print(f"{name.replace('_', ' '):{width}}{_figure(value)}")
-    if names := list(dict.fromkeys(name for each in domains.values() for name in each)):
-        rows = [(domain, *(_figure(each.get(name)) for name in names)) for domain, each in domains.items()]
+    if names := list(dict.fromkeys(name for figures in domains.values() for name in figures)):
+        rows = [
+            (domain, *(_figure(figures.get(name)) for name in names)) for domain, figures in domains.items()
+        ]
         print()
         print_table(["domain", *(name.replace("_", " ") for name in names)], rows)
 
@@ -114,11 +116,11 @@ def predict(
     fields = {"text_field": text_field, "label_field": label_field}
     found = parelm.predict(model, data, episodes=episodes, retrieval=retrieval, device=device, **fields)
     if as_json:
-        print_json({"predictions": [example for each in found for example in each.examples]})
+        print_json({"predictions": [example for item in found for example in item.examples]})
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # It is a file's content, which no locale may change.
         sys.stdout.reconfigure(encoding="utf-8")
-    sys.stdout.writelines(each.text for each in found)
+    sys.stdout.writelines(item.text for item in found)
 
 
 def generate(

@@ -36,7 +36,7 @@ class Attachment:
         self._model = model
         self._clock = clock
         before = set(model.parameters())
-        if any(each.is_floating_point() and each.dtype != torch.float32 for each in before):
+        if any(parameter.is_floating_point() and parameter.dtype != torch.float32 for parameter in before):
             raise UserError(
                 "Methods need float32 weights. Call model.float(), and use torch.autocast for speed."
             )
@@ -47,12 +47,14 @@ class Attachment:
         self._stack = MethodStack(model, configs, MethodSetting(clock))
         self._groups = self._stack.parameter_groups()
         self._not_the_users = before - set(model.parameters())
-        self._not_the_users |= {each for group in self._groups.values() for each in group.parameters.values()}
+        self._not_the_users |= {
+            parameter for group in self._groups.values() for parameter in group.parameters.values()
+        }
         self._finalized = False
 
     def parameters(self) -> list[nn.Parameter]:
         """What your optimizer should train. Methods train their own parameters, such as gates."""
-        return [each for each in self._model.parameters() if each not in self._not_the_users]
+        return [parameter for parameter in self._model.parameters() if parameter not in self._not_the_users]
 
     def observe(self, hidden: Tensor, targets: Tensor) -> None:
         """Show the Hebbian update the states that the output layer read, and the tokens that came next."""
@@ -75,8 +77,8 @@ class Attachment:
         self._check(optimizer)
         groups = self._groups.values()
         if scaler is not None and scaler.is_enabled():
-            for each in (optimizer, *(own for group in groups for own in group.optimizers)):
-                scaler.unscale_(each)
+            for scaled in (optimizer, *(own for group in groups for own in group.optimizers)):
+                scaler.unscale_(scaled)
             scaler.update()
         self._stack.mask_gradients()
         norms = [limit_gradients(self.parameters(), clip)]
@@ -100,7 +102,11 @@ class Attachment:
     def _check(self, optimizer: torch.optim.Optimizer) -> None:
         if self._finalized:
             raise UserError("These methods are finalized. Call parelm.attach again to train on.")
-        if any(each in self._not_the_users for group in optimizer.param_groups for each in group["params"]):
+        if any(
+            parameter in self._not_the_users
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        ):
             raise UserError(
                 "The optimizer holds gates, or parameters of layers that a method has replaced. "
                 "Make it after parelm.attach, from attached.parameters()."

@@ -41,7 +41,7 @@ def memory_bytes(device: torch.device) -> int:
             limits.append(int(Path(file).read_text()))
     if sys.platform == "linux":
         limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
-    return min(each for each in limits if each > 0)
+    return min(limit for limit in limits if limit > 0)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -71,7 +71,7 @@ class Group:
         for rank, (failure, message) in enumerate(outcomes):
             if failure is not None:
                 raise relayed(failure(f"In process {rank}: {message}"))
-        return [each for _, each in outcomes]
+        return [result for _, result in outcomes]
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """The first process does the work, and all get its result."""

@@ -26,8 +26,8 @@ def rows_for(holder: Any, values: Tensor) -> Tensor:
     if is_sharded(values) or not is_sharded(holder):
         return local(values)
     mesh = holder.device_mesh
-    each = -(-len(holder) // mesh.size())
-    return values[mesh.get_local_rank() * each :][:each]
+    rows_per_rank = -(-len(holder) // mesh.size())
+    return values[mesh.get_local_rank() * rows_per_rank :][:rows_per_rank]
 
 
 @torch.no_grad()

@@ -70,7 +70,7 @@ class Collator:
         return max(1, context - len(self._frame))
 
     def of_windows(self, windows: Sequence[NDArray[np.integer]], generator: np.random.Generator) -> Batch:
-        before, after = (np.array(each, np.int64) for each in (self._frame[:1], self._frame[1:]))
+        before, after = (np.array(ids, np.int64) for ids in (self._frame[:1], self._frame[1:]))
         return self._masked([np.concatenate([before, window, after]) for window in windows], None, generator)
 
     def of_examples(self, numbers: Sequence[int], generator: np.random.Generator) -> Batch:

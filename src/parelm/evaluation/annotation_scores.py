@@ -53,26 +53,31 @@ def _mean(values: Iterable[float]) -> float:
 def score_annotations(
     layout: Annotation, gold: Sequence[Example], found: Sequence[Annotated]
 ) -> ClassScores | SpanScores | TreeScores:
-    losses = [loss for each in found for loss in each.losses]
+    losses = [loss for judgement in found for loss in judgement.losses]
     loss = fmean(losses) if losses else -IMPOSSIBLE  # The model has none of the labels.
-    pairs = [(wanted, each.found) for wanted, each in zip(gold, found, strict=True)]
+    pairs = [(wanted, judgement.found) for wanted, judgement in zip(gold, found, strict=True)]
 
     def agreements(field: str) -> list[bool]:
         return [
-            a == b for pair in pairs for a, b in zip(*(getattr(each, field) for each in pair), strict=True)
+            a == b
+            for pair in pairs
+            for a, b in zip(*(getattr(example, field) for example in pair), strict=True)
         ]
 
     if layout == "classes":
         right = Counter(wanted.labels[0] for wanted, given in pairs if wanted.labels[0] == given.labels[0])
-        both = Counter(each.labels[0] for pair in pairs for each in pair)
+        both = Counter(example.labels[0] for pair in pairs for example in pair)
         return ClassScores(
-            loss, _mean(agreements("labels")), _mean(2 * right[each] / both[each] for each in both), len(gold)
+            loss,
+            _mean(agreements("labels")),
+            _mean(2 * right[label] / both[label] for label in both),
+            len(gold),
         )
     if layout == "trees":
         attached = agreements("heads")
         labelled = [head and label for head, label in zip(attached, agreements("labels"), strict=True)]
-        tags = (tag for each in gold for tag in each.tags)
-        unpunctuated = _mean(each for each, tag in zip(labelled, tags, strict=True) if tag != "PUNCT")
+        tags = (tag for example in gold for tag in example.tags)
+        unpunctuated = _mean(is_right for is_right, tag in zip(labelled, tags, strict=True) if tag != "PUNCT")
         tagged = _mean(agreements("tags")) if found[0].is_tagged else None
         return TreeScores(
             loss, _mean(labelled), _mean(attached), unpunctuated, tagged, len(attached), len(gold)

@@ -61,7 +61,7 @@ def judge(model: DialogueModel, batch: Batch) -> list[Judged]:
         scored.sum(1).tolist(),
     )
     logits = model.choice_logits(batch, hidden)
-    nats = [float(each.sum()) for each in losses.split(counts)]
+    nats = [float(reply_losses.sum()) for reply_losses in losses.split(counts)]
     return list(map(Judged, nats, counts, chooses_rightly(logits).tolist()))
 
 
@@ -77,14 +77,14 @@ def score_replies(turns: Sequence[Turn], replies: Sequence[str]) -> ReplyScores:
 
     references, domains = [dialogue.turns[turn] for dialogue, turn in turns], {}
     for domain, numbers in _by_domain(turns).items():
-        given, wanted = ([texts[each] for each in numbers] for texts in (replies, references))
+        given, wanted = ([texts[number] for number in numbers] for texts in (replies, references))
         domains[domain] = {
             name: sacrebleu.BLEU(lowercase=True, force=True, max_ngram_order=order)
             .corpus_score(given, [wanted])
             .score
             for name, order in (("bleu", 4), ("bleu_1", 1))
         }
-    bleu, bleu_1 = (fmean(each[name] for each in domains.values()) for name in ("bleu", "bleu_1"))
+    bleu, bleu_1 = (fmean(figures[name] for figures in domains.values()) for name in ("bleu", "bleu_1"))
     return ReplyScores(bleu, bleu_1, len(turns), domains)
 
 
@@ -95,23 +95,23 @@ def score_dialogues(
     reply: Callable[[Dialogue, int], str],
 ) -> DialogueScores:
     def summary(some: Sequence[Judged]) -> dict[str, float]:
-        loss = sum(each.nats for each in some) / sum(each.tokens for each in some)
+        loss = sum(judgement.nats for judgement in some) / sum(judgement.tokens for judgement in some)
         return {
             "loss": loss,
             "perplexity": perplexity_of(loss),
-            "choice_accuracy": fmean(each.chosen for each in some),
+            "choice_accuracy": fmean(judgement.chosen for judgement in some),
         }
 
-    overlap = score_replies(decoded, [reply(*each) for each in decoded]) if decoded else None
+    overlap = score_replies(decoded, [reply(*turn) for turn in decoded]) if decoded else None
     domains = {
-        domain: summary([judged[each] for each in numbers])
+        domain: summary([judged[number] for number in numbers])
         | {"replies": len(numbers)}
         | (overlap.domains.get(domain, {}) if overlap else {})
         for domain, numbers in _by_domain(turns).items()
     }
     loss, perplexity, accuracy = summary(judged).values()
     bleu, bleu_1 = (overlap.bleu, overlap.bleu_1) if overlap else (None, None)
-    tokens = sum(each.tokens for each in judged)
+    tokens = sum(judgement.tokens for judgement in judged)
     return DialogueScores(
         loss, perplexity, accuracy, tokens, len(judged), domains, bleu, bleu_1, len(decoded)
     )

@@ -56,13 +56,13 @@ def _gguf_tensors(path: Path) -> list[TensorFacts]:
     try:
         return [
             _facts(
-                each.name,
-                gguf.dequantize(each.data, each.tensor_type),
-                each.tensor_type.name.lower(),
+                tensor.name,
+                gguf.dequantize(tensor.data, tensor.tensor_type),
+                tensor.tensor_type.name.lower(),
                 None,
-                int(each.n_bytes),
+                int(tensor.n_bytes),
             )
-            for each in gguf.GGUFReader(path).tensors
+            for tensor in gguf.GGUFReader(path).tensors
         ]
     except (ValueError, IndexError, KeyError, OSError, NotImplementedError) as error:
         raise UserError(f"Cannot read {path} as GGUF: {error}. Export it again.") from None

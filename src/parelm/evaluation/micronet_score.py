@@ -31,7 +31,9 @@ def micronet_score(model: nn.Module) -> MicroNetScore | None:
         return None
     record = record_of(model)
     quantizers = [module for module in model.modules() if isinstance(module, ActivationQuantizer)]
-    activation_bits = max((each.bits if each.calibrated else 32 for each in quantizers), default=32)
+    activation_bits = max(
+        (quantizer.bits if quantizer.calibrated else 32 for quantizer in quantizers), default=32
+    )
     size = float(len(quantizers))
     operations = model.attention_products() * (1 + activation_bits / 32)
     for name, weight in weights_of(model).items():

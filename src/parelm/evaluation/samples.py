@@ -43,7 +43,7 @@ def _of_task(runtime: Runtime, item: Any) -> Sample:
         assert isinstance(runtime, TorchRuntime)
         dialogue, turn = item
         return Sample(
-            "".join(f"{each}\n" for each in dialogue.turns[:turn]), reply_to(runtime.bundle, dialogue, turn)
+            "".join(f"{said}\n" for said in dialogue.turns[:turn]), reply_to(runtime.bundle, dialogue, turn)
         )
     found = annotate_examples(runtime, [item._replace(labels=())])[0].found
     if runtime.task == "classes":

@@ -150,18 +150,18 @@ class Scorer:
         def work(batch: Batch, units: Sequence[int]) -> list[tuple[int, Annotated]]:
             return list(
                 zip(
-                    units, annotate(runtime, scheme, batch, [self.items[each] for each in units]), strict=True
+                    units, annotate(runtime, scheme, batch, [self.items[unit] for unit in units]), strict=True
                 )
             )
 
         units, found = zip(*itertools.chain(*self._of_each_batch(runtime, work)), strict=True)
-        return score_annotations(scheme.layout, [self.items[each] for each in units], found)
+        return score_annotations(scheme.layout, [self.items[unit] for unit in units], found)
 
     def turns_to_decode(self) -> list[Turn]:
+        if not self.decoded_replies:
+            return []
         units = Collator("dialogues", self.store, self.tokenizer).scoring_units(self.context, self.max_tokens)
-        return [self.items[each] for each in evenly(sorted(units), self.decoded_replies)] * bool(
-            self.decoded_replies
-        )
+        return [self.items[unit] for unit in evenly(sorted(units), self.decoded_replies)]
 
     def _dialogues(self, runtime: Runtime) -> DialogueScores:
         assert isinstance(runtime, TorchRuntime) and isinstance(runtime.model, DialogueModel)
@@ -171,7 +171,7 @@ class Scorer:
         )
         units, judged = zip(*itertools.chain(*parts), strict=True)
         reply = functools.partial(reply_to, Bundle(model, self.tokenizer, self.context))
-        return score_dialogues([self.items[each] for each in units], judged, self.turns_to_decode(), reply)
+        return score_dialogues([self.items[unit] for unit in units], judged, self.turns_to_decode(), reply)
 
     def _at_masks(self, runtime: Runtime, batch: Batch) -> tuple[Tensor, Tensor]:
         shown = batch.inputs == require_mask_token(self.tokenizer)
@@ -205,7 +205,7 @@ class Scorer:
             return runtime.losses(batch.inputs, batch.targets.clamp_min(0))[0][scored], batch.targets[scored]
 
         losses, targets = self._over_batches(runtime, work)
-        size = max(1, np.take([len(each) for each in self.tokenizer.token_bytes], targets.numpy()).sum())
+        size = max(1, np.take([len(token) for token in self.tokenizer.token_bytes], targets.numpy()).sum())
         loss = _mean(losses)
         bits = loss * len(losses) / math.log(2) / float(size)
         return Scores(loss, perplexity_of(loss), bits, len(losses), self.context, self.context)

@@ -66,7 +66,9 @@ class Bottleneck(nn.Module):
         positions = torch.arange(length, device=self.priors.device).clamp_max(self.config.positions - 1)
         own = [1 + self.config.tasks.index(task)] if task in self.config.tasks else []
         return Gaussian.of(
-            torch.stack([self.priors[positions + each * self.config.positions] for each in (0, *own)]).sum(0)
+            torch.stack([self.priors[positions + group * self.config.positions] for group in (0, *own)]).sum(
+                0
+            )
         )
 
     def forward(

@@ -88,11 +88,13 @@ class NeuralCache(nn.Module):
 
     def mix_next(self, recall: Recall, log_probs: Tensor) -> Tensor:
         """`log_probs` is [rows, vocabulary], for the token after the last position."""
-        for _, weights, words in self._attention(recall, 1, self.theta):
-            return mix(
-                log_probs, torch.zeros_like(log_probs).scatter_add(1, words, weights[:, 0]), self.raw_share
-            )
-        return log_probs
+        chunk = next(self._attention(recall, 1, self.theta), None)
+        if chunk is None:  # The cache is empty.
+            return log_probs
+        _, weights, words = chunk
+        return mix(
+            log_probs, torch.zeros_like(log_probs).scatter_add(1, words, weights[:, 0]), self.raw_share
+        )
 
 
 def mix(model_log_probs: Tensor, cache_probs: Tensor, share_logit: Tensor) -> Tensor:

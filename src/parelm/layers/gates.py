@@ -29,8 +29,8 @@ class Gate(nn.Module, ABC):
 
 
 def parameters_without_gates(model: nn.Module) -> dict[str, nn.Parameter]:
-    gates = {each.logits for each in model.modules() if isinstance(each, Gate)}
-    return {name: each for name, each in model.named_parameters() if each not in gates}
+    gates = {module.logits for module in model.modules() if isinstance(module, Gate)}
+    return {name: parameter for name, parameter in model.named_parameters() if parameter not in gates}
 
 
 class PlainGate(Gate):

@@ -66,7 +66,7 @@ class Adversary:
         of_words = batch.words is not None and batch.distractors is None
         real = batch.targets != IGNORED if of_words else real_tokens(batch.inputs, batch.present)
         task = self._tasks.index(batch.task_name or "")
-        frozen = {name: each.detach() for name, each in self.discriminator.named_parameters()}
+        frozen = {name: parameter.detach() for name, parameter in self.discriminator.named_parameters()}
         guesses = torch.func.functional_call(self.discriminator, frozen, (states, real))
         own_loss = -guesses[:, task].mean()
         confusion = (
@@ -83,7 +83,7 @@ class Adversary:
         }
 
     def metrics(self) -> dict[str, float]:
-        norm = nn.utils.get_total_norm(each.detach() for each in self.discriminator.parameters())
+        norm = nn.utils.get_total_norm(parameter.detach() for parameter in self.discriminator.parameters())
         return {"weight": self.config.weight_at(self._clock.fraction), "weight_norm": float(norm)}
 
     def state_dict(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ class LeanOptimizer(torch.optim.Optimizer):
         self.param_groups.append(self.defaults | param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in (each for group in self.param_groups for each in group["params"]):
+        for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
             parameter.grad = None
 
 
@@ -30,16 +30,17 @@ class Adam(LeanOptimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            used = [each for each in group["params"] if each.grad is not None]
-            for each in (each for each in used if not self.state[each]):
-                moments = {"exp_avg": torch.zeros_like(each), "exp_avg_sq": torch.zeros_like(each)}
-                self.state[each] = {"step": torch.zeros((), device=each.device), **moments}
+            used = [parameter for parameter in group["params"] if parameter.grad is not None]
+            for parameter in (parameter for parameter in used if not self.state[parameter]):
+                moments = {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
+                self.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
             means, squares, steps = (
-                [self.state[each][key] for each in used] for key in ("exp_avg", "exp_avg_sq", "step")
+                [self.state[parameter][key] for parameter in used]
+                for key in ("exp_avg", "exp_avg_sq", "step")
             )
             adam(
                 used,
-                [each.grad for each in used],
+                [parameter.grad for parameter in used],
                 means,
                 squares,
                 [],

@@ -22,7 +22,7 @@ def limit_gradients(
     parameters: Iterable[nn.Parameter], most_norm: float | None, most_value: float | None = None
 ) -> Tensor:
     """Clamp each value, then scale all down to the norm. Returns the norm before either."""
-    gradients = [_values(each) for each in parameters if each.grad is not None]
+    gradients = [_values(parameter) for parameter in parameters if parameter.grad is not None]
     norm = before = whole(nn.utils.get_total_norm(gradients))
     if most_value is not None:
         for gradient in gradients:

@@ -65,7 +65,7 @@ class ParameterGroup:
         ]
         self._schedules = [schedule.model_copy(update={"start": start}) for *_, start, _ in alike]
         self._depths = [depth for *_, depth in alike]
-        if schedule.momentum and not any(each.defaults.get("momentum") for each in self.optimizers):
+        if schedule.momentum and not any(optimizer.defaults.get("momentum") for optimizer in self.optimizers):
             raise UserError(
                 "schedule.momentum needs an optimizer with momentum. Use sgd or muon, or drop it."
             )
@@ -102,7 +102,9 @@ class ParameterGroup:
         """By parameter name, so that a checkpoint does not depend on how parameters are grouped."""
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.parameters.items()}
         return {
-            names[each]: state for optimizer in self.optimizers for each, state in optimizer.state.items()
+            names[parameter]: state
+            for optimizer in self.optimizers
+            for parameter, state in optimizer.state.items()
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -28,7 +28,8 @@ class InnerOptimizer:
         self._steps += 1
         direction = self._adam if self._config.kind == "adam" else lambda _, gradient: gradient
         return weights | {
-            name: weights[name] - self._config.lr * direction(name, each) for name, each in gradients.items()
+            name: weights[name] - self._config.lr * direction(name, gradient)
+            for name, gradient in gradients.items()
         }
 
     def _adam(self, name: str, gradient: Tensor) -> Tensor:

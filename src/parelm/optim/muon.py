@@ -65,7 +65,9 @@ class Muon(LeanOptimizer):
                         parameter
                     )
             for parameters in by_shape.values():
-                directions = [_wide(whole(self._look_ahead(each, group["momentum"]))) for each in parameters]
+                directions = [
+                    _wide(whole(self._look_ahead(parameter, group["momentum"]))) for parameter in parameters
+                ]
                 for parameter, update in zip(parameters, orthogonalize(torch.stack(directions)), strict=True):
                     update = rows_for(parameter, update if update.shape == parameter.shape else update.T)
                     rate = group["lr"] * _UPDATE_RMS * max(parameter.shape) ** 0.5

@@ -49,7 +49,9 @@ def _write_model(value: Any) -> Any:
 
 
 def _check_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w-]*", "".join(each for each in name if unicodedata.category(each)[0] != "M")):
+    if not re.fullmatch(
+        r"\w[\w-]*", "".join(character for character in name if unicodedata.category(character)[0] != "M")
+    ):
         raise ValueError(f"'{name}' becomes a folder's name, so use only letters, digits, - and _")
     return name
 
@@ -174,9 +176,9 @@ class Recipe(Config):
                 **{method.kind: not method.works_in_episodes() for method in stage.methods},
                 stage.objective.kind: not stage.objective.works_in_episodes(),
             }
-            for name in (name for name, present in obstacles.items() if present):
+            if found := [name for name, present in obstacles.items() if present]:
                 raise ValueError(
-                    f"stage '{stage.name}' meta-learns, which cannot work with {name}. Change that"
+                    f"stage '{stage.name}' meta-learns, which cannot work with {found[0]}. Change that"
                 )
         return self
 
@@ -211,9 +213,9 @@ class Recipe(Config):
             return start
         lengths = [self.data.pairs.source_length, self.data.pairs.target_length]
         lengths += [
-            each for stage in self.stages for each in (self.context_of(stage), stage.validation.context)
+            length for stage in self.stages for length in (self.context_of(stage), stage.validation.context)
         ]
-        return start.for_context(max(each or 0 for each in lengths))
+        return start.for_context(max(length or 0 for length in lengths))
 
     def context_of(self, stage: StageConfig) -> int:
         return stage.context or self.data.context
@@ -223,5 +225,7 @@ class Recipe(Config):
         sources = [source for stage in self.stages for source in (stage.model, *stage.objective.models())]
         sources += [stage.init.source for stage in self.stages if stage.init and stage.init.file is None]
         return list(
-            dict.fromkeys(each for each in sources if isinstance(each, str) and each not in self.stage_names)
+            dict.fromkeys(
+                source for source in sources if isinstance(source, str) and source not in self.stage_names
+            )
         )

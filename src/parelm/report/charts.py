@@ -36,7 +36,7 @@ class _Scale:
 
     def ticks(self) -> list[float]:
         """Round values: 1, 2 or 5 times a power of ten."""
-        low, high = (10**each if self._axis.logarithmic else each for each in (self._low, self._high))
+        low, high = (10**bound if self._axis.logarithmic else bound for bound in (self._low, self._high))
         if self._axis.logarithmic and high / low > 5:
             powers = range(math.floor(self._low), math.ceil(self._high))
             digits = (1, 2, 5) if high / low < 200 else (1,)

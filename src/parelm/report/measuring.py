@@ -95,7 +95,7 @@ class Measurer:
         self, originals: Sequence[Subject], stages: Sequence[Subject], exports: Sequence[Row], timed: bool
     ) -> dict[str, Any]:
         original_rows, stage_rows = (
-            [self._model_row(each) for each in group] for group in (originals, stages)
+            [self._model_row(entry) for entry in group] for group in (originals, stages)
         )
         export_rows = [self._export_row(export, stage_rows[-1], stages[-1].context) for export in exports]
         if timed:
@@ -104,9 +104,9 @@ class Measurer:
         for row in (*stage_rows, *export_rows):
             row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
         # Only models of the last one's task can be compared with it.
-        self._running = [each for each in self._running if each[0]["task"] == stage_rows[-1]["task"]]
+        self._running = [entry for entry in self._running if entry[0]["task"] == stage_rows[-1]["task"]]
         (first, _), (last, _) = self._running[0], self._running[-1]
-        scorer = Scorer(self._stores["valid"], self._tokenizer, min(each.context for each in stages))
+        scorer = Scorer(self._stores["valid"], self._tokenizer, min(stage.context for stage in stages))
         self._add_divergences(scorer)
         return {
             "originals": original_rows,
@@ -115,15 +115,15 @@ class Measurer:
             "overall": None if last is first else describe_gain(first, last),
             "first_sample": None if last is first else self._sample(*self._running[0], scorer),
             "sample": self._sample(*self._running[-1], scorer),
-            "tensors": [asdict(each) for each in inspect_tensors(stages[-1].source)],
+            "tensors": [asdict(tensor) for tensor in inspect_tensors(stages[-1].source)],
         }
 
     def _add_divergences(self, scorer: Scorer) -> None:
         """From the first model that has the run's vocabulary."""
         (first, runtime), *others = (
-            each for each in self._running if each[1].codec.vocab_size == self._tokenizer.vocab_size
+            entry for entry in self._running if entry[1].codec.vocab_size == self._tokenizer.vocab_size
         )
-        others = [each for each in others if _labels_of(each[1]) == _labels_of(runtime)]
+        others = [entry for entry in others if _labels_of(entry[1]) == _labels_of(runtime)]
         if others:
             reference = Reference(runtime, scorer)
             for row, runtime in others:

@@ -87,7 +87,8 @@ def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
 
 def _curves(metrics: Path, colors: dict[str, str]) -> str:
     series: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
-    for line in metrics.read_text(encoding="utf-8").splitlines() if metrics.exists() else ():
+    lines = metrics.read_text(encoding="utf-8").splitlines() if metrics.exists() else []
+    for line in lines:
         row = json.loads(line)
         if (loss := row.get("label_loss", row.get("discriminator_loss", row.get("loss")))) is not None:
             series[row["split"]][row["stage"]].append((row["step"], loss))
@@ -101,7 +102,7 @@ def _curves(metrics: Path, colors: dict[str, str]) -> str:
             drawing = Chart(
                 Axis("step of its stage", "{:,g}".format),
                 Axis(title),
-                [each for points in stages.values() for each in points],
+                [point for points in stages.values() for point in points],
             )
             for name, points in stages.items():
                 drawing.line(points, colors[name])
@@ -117,10 +118,14 @@ def _divergences(rows: list[Row]) -> str:
     found = [(row["name"], row["divergence"]) for row in rows if "divergence" in row]
     if not found:
         return ""
-    most = max(each["nats"] for _, each in found) or 1.0
+    most = max(divergence["nats"] for _, divergence in found) or 1.0
     cells = [
-        (escape(name), _bar(f"{each['nats']:.4f}", each["nats"] / most), f"{each['same_top_token']:.1%}")
-        for name, each in found
+        (
+            escape(name),
+            _bar(f"{divergence['nats']:.4f}", divergence["nats"] / most),
+            f"{divergence['same_top_token']:.1%}",
+        )
+        for name, divergence in found
     ]
     note = f"From {escape(found[0][1]['from'])}, over {found[0][1]['tokens']:,} validation tokens."
     return f'<p class="note">{note}</p>' + _table(
@@ -129,10 +134,10 @@ def _divergences(rows: list[Row]) -> str:
 
 
 def _samples(report: dict[str, Any]) -> str:
-    samples = [each for each in (report["first_sample"], report["sample"]) if each]
+    samples = [sample for sample in (report["first_sample"], report["sample"]) if sample]
     parts = (
-        f"<div><h3>{escape(each['model'])}</h3><pre><b>{escape(each['prompt'])}</b>{escape(each['continuation'])}</pre></div>"
-        for each in samples
+        f"<div><h3>{escape(sample['model'])}</h3><pre><b>{escape(sample['prompt'])}</b>{escape(sample['continuation'])}</pre></div>"
+        for sample in samples
     )
     return f'<div class="pair">{"".join(parts)}</div>'
 
@@ -140,14 +145,14 @@ def _samples(report: dict[str, Any]) -> str:
 def _tensors(tensors: list[dict[str, Any]]) -> str:
     cells = [
         (
-            escape(each["name"]),
-            " × ".join(map(str, each["shape"])),
-            escape(each["format"]),
-            _bar(f"{each['bits']:.2f}", each["bits"] / 32),
-            _bar(f"{each['sparsity']:.0%}", each["sparsity"]),
-            format_bytes(each["bytes"]),
+            escape(tensor["name"]),
+            " × ".join(map(str, tensor["shape"])),
+            escape(tensor["format"]),
+            _bar(f"{tensor['bits']:.2f}", tensor["bits"] / 32),
+            _bar(f"{tensor['sparsity']:.0%}", tensor["sparsity"]),
+            format_bytes(tensor["bytes"]),
         )
-        for each in tensors
-        if len(each["shape"]) > 1 or each["sparsity"]
+        for tensor in tensors
+        if len(tensor["shape"]) > 1 or tensor["sparsity"]
     ]
     return _table(["matrix", "shape", "format", "bits a weight", "pruned", "size"], cells)

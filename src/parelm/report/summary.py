@@ -9,6 +9,12 @@ from parelm.evaluation.quality import QUALITY, SCORED_AS_A_SHARE
 Row = dict[str, Any]
 
 
+def _perplexity(scores: dict[str, Any]) -> str:
+    """Shown only for running text, which has bits per byte too."""
+    perplexity = f"{scores['perplexity']:.2f}"
+    return perplexity if "bits_per_byte" in scores else ""
+
+
 def _scores(tasks: str, key: str, title: str, style: str, *splits: str) -> dict[str, Callable[[Row], str]]:
     def column(split: str) -> Callable[[Row], str]:
         return lambda row: format(row[split][key], style) if row["task"] in tasks.split() else ""
@@ -26,9 +32,9 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "operations\na token": lambda row: f"{row['micronet']['operations']:,.0f}",
     "before recovery\nbits/byte": lambda row: f"{row['before_recovery']['bits_per_byte']:.4f}",
     "valid\nbits/byte": lambda row: f"{row['valid']['bits_per_byte']:.4f}",
-    "valid\nperplexity": lambda row: f"{row['valid']['perplexity']:.2f}" * ("bits_per_byte" in row["valid"]),
+    "valid\nperplexity": lambda row: _perplexity(row["valid"]),
     "test\nbits/byte": lambda row: f"{row['test']['bits_per_byte']:.4f}",
-    "test\nperplexity": lambda row: f"{row['test']['perplexity']:.2f}" * ("bits_per_byte" in row["test"]),
+    "test\nperplexity": lambda row: _perplexity(row["test"]),
     **_scores("masked", "loss", "masked loss", ".4f", "before_recovery", "valid", "test"),
     **_scores("classes", "accuracy", "accuracy", ".1%", "before_recovery"),
     **_scores("masked classes", "accuracy", "accuracy", ".1%"),
@@ -74,7 +80,7 @@ def _cell(column: Callable[[Row], str], row: Row) -> str:
 
 def findings_of(report: dict[str, Any]) -> list[str]:
     rows, first = rows_of(report), report["stages"][0]
-    unit = next(each for each in ("examples", "replies", "tokens") if each in first["valid"])
+    unit = next(unit for unit in ("examples", "replies", "tokens") if unit in first["valid"])
     counts = " and ".join(f"{first[split][unit]:,} {split}" for split in ("valid", "test") if split in first)
     lines = [f"Scored on {counts} {unit}."]
     if "other" in first:

@@ -79,18 +79,26 @@ def _splits_by_task(data: DataConfig, task: Task | None) -> dict[str, Split]:
         )
     log.info("Tasks: %s", ", ".join(tasks))
     pools = {
-        name: [each[name] for each in tasks.values() if name in each] for name in ("train", "valid", "test")
+        name: [task_splits[name] for task_splits in tasks.values() if name in task_splits]
+        for name in ("train", "valid", "test")
     }
     splits: dict[str, Split] = {name: Pooled.of(parts) for name, parts in pools.items() if parts}
-    splits |= {f"tasks/{name}": each["train"] for name, each in tasks.items()}
+    splits |= {f"tasks/{name}": task_splits["train"] for name, task_splits in tasks.items()}
     trained_on = {
-        file.resolve() for each in tasks.values() for split in each.values() for file in split.files
+        file.resolve()
+        for task_splits in tasks.values()
+        for split in task_splits.values()
+        for file in split.files
     }
-    for name, each in unseen.items():
-        if name in tasks or not trained_on.isdisjoint(file.resolve() for file in each["train"].files):
+    for name, unseen_splits in unseen.items():
+        if name in tasks or not trained_on.isdisjoint(
+            file.resolve() for file in unseen_splits["train"].files
+        ):
             raise UserError(f"'{name}' is a task to train on and a held-out one. Move it out of --data.")
         splits |= zip(
-            (f"supports/{name}", f"queries/{name}"), support_and_query(each, data.support), strict=True
+            (f"supports/{name}", f"queries/{name}"),
+            support_and_query(unseen_splits, data.support),
+            strict=True,
         )
     return splits
 
@@ -101,7 +109,8 @@ def _names_to_hold_out(names: list[str], wanted: int | list[str] | None) -> list
         wanted = sorted(
             sorted(names, key=lambda name: zlib.crc32(name.encode()))[: min(wanted, max(0, len(names) - 2))]
         )
-    for name in (each for each in wanted or () if each not in names):
+    if unknown := [name for name in wanted or () if name not in names]:
+        name = unknown[0]
         raise UserError(f"data.held_out_tasks names '{name}', which is no task. {suggest(name, names)}")
     if wanted:
         log.info("Held out: %s", ", ".join(wanted))
@@ -131,9 +140,9 @@ class Sources:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._tasks, data = recipe, _tasks_of(recipe), recipe.data
         self.prepared = None if data.path is None else open_prepared(data.path)
-        task = next((each for each in sorted(self._tasks) if each == "seq2seq" or is_annotation(each)), None)
+        task = next((task for task in sorted(self._tasks) if task == "seq2seq" or is_annotation(task)), None)
         if is_annotation(task) and len(self._tasks) > 1:
-            nouns = " and ".join(MODEL_NOUNS[each] for each in sorted(self._tasks))
+            nouns = " and ".join(MODEL_NOUNS[task] for task in sorted(self._tasks))
             raise UserError(f"The recipe has {nouns}, which read unlike data. Give each a run of its own.")
         if (
             self.prepared is not None
@@ -182,7 +191,8 @@ class Sources:
         return places
 
     def _tokenizer(self) -> Tokenizer:
-        data, masks = self._recipe.data, [MASK] * any(map(reads_masks, self._tasks))
+        data = self._recipe.data
+        masks = [MASK] if any(map(reads_masks, self._tasks)) else []
         if self.prepared is not None:
             log.info("The tokenizer is that of %s, whatever the recipe says", self.prepared.folder)
             return self._with_mask(self.prepared.tokenizer, masks)
@@ -209,7 +219,7 @@ class Sources:
         )
         labels = labels_in(item for split in learned for item in items_in(split))
         others = (tokenizer, *map(load_tokenizer, self._recipe.outside_models()))
-        inherited = next((scheme_of(each) for each in others if has_scheme(each, layout)), None)
+        inherited = next((scheme_of(other) for other in others if has_scheme(other, layout)), None)
         train = self.splits["train"]
         fields = fields_in(train.files[0], train.reading) if layout == "classes" else None
         return with_scheme(tokenizer, layout, self._recipe.data.inputs, labels, inherited, fields)
@@ -218,8 +228,9 @@ class Sources:
         """A model that is already trained has no row for a new token, but may have gained this one before."""
         if tokenizer.mask_id is not None:
             return tokenizer
-        for source in self._recipe.outside_models()[:1]:
-            masks = [MASK] * (load_tokenizer(source).tokens[tokenizer.vocab_size :] == [MASK])
+        if sources := self._recipe.outside_models():
+            gained_mask = load_tokenizer(sources[0]).tokens[tokenizer.vocab_size :] == [MASK]
+            masks = [MASK] if gained_mask else []
         return tokenizer.with_tokens(masks)
 
     def _pretrained_tokenizer(self, train: Split) -> Tokenizer | None:

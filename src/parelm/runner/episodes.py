@@ -31,12 +31,14 @@ def find_episodes(data: str, specification: Path | None) -> list[Episode]:
     reading = ReadOptions(layout="dialogues")
     dialogues: list[Dialogue] = list(items_in(Split(tuple(list_files(data, reading)), reading)))
     if specification is None:
-        found = [Episode(each, len(each.turns), []) for each in dialogues]
+        found = [Episode(dialogue, len(dialogue.turns), []) for dialogue in dialogues]
     else:
         by_id: dict[str, Dialogue] = {}
-        for each in dialogues:
-            if by_id.setdefault(each.id, each) is not each:
-                raise UserError(f"{each.place} and {by_id[each.id].place} have one id. Give each its own.")
+        for dialogue in dialogues:
+            if by_id.setdefault(dialogue.id, dialogue) is not dialogue:
+                raise UserError(
+                    f"{dialogue.place} and {by_id[dialogue.id].place} have one id. Give each its own."
+                )
         found = list(read_episodes(specification, by_id))
     if not found:
         raise UserError(f"{specification or data} is empty. Check the path.")
@@ -91,4 +93,4 @@ def score_episodes(bundle: Bundle, episodes: Sequence[Episode], adaptation: Adap
             raise UserError(
                 f"{target.place} has no turn {turn} to compare a reply with. Use `parelm predict`."
             )
-    return score_replies([each[:2] for each in episodes], list(_replies(bundle, episodes, adaptation)))
+    return score_replies([episode[:2] for episode in episodes], list(_replies(bundle, episodes, adaptation)))

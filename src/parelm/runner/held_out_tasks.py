@@ -79,7 +79,7 @@ def _baselines(bundle: Bundle, support: Store, scorer: Scorer, seed: int) -> dic
         random.Random(seed),
     )
     replies = {
-        "retrieval": [retriever.reply_to(*each) for each in turns],
-        "random": [chance.choice(retriever.choices(*each)) for each in turns],
+        "retrieval": [retriever.reply_to(*turn) for turn in turns],
+        "random": [chance.choice(retriever.choices(*turn)) for turn in turns],
     }
-    return {name: asdict(score_replies(turns, each)) for name, each in replies.items()}
+    return {name: asdict(score_replies(turns, texts)) for name, texts in replies.items()}

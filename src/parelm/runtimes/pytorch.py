@@ -53,7 +53,7 @@ class TorchRuntime(Runtime):
     @torch.no_grad()
     def logits(self, batch: Batch) -> Logits:
         assert isinstance(self.model, TaskModel)
-        return {name: each.cpu() for name, each in self.model.logits(batch.to(self._device)).items()}
+        return {name: logits.cpu() for name, logits in self.model.logits(batch.to(self._device)).items()}
 
     @torch.no_grad()
     def begin_targets(self, source: Tensor, present: Tensor | None) -> None:

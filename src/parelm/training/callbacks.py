@@ -52,7 +52,7 @@ class Callbacks:
 
     def show(self, step: Step, scores: AnyScores | None) -> None:
         if self._functions:
-            clock, values = self._trainer.clock, {name: float(each) for name, each in step.values.items()}
+            clock, values = self._trainer.clock, {name: float(value) for name, value in step.values.items()}
             progress = Progress(
                 self._stage, clock.step, clock.total, values, step.skipped, scores, self._trainer.model
             )

@@ -126,7 +126,7 @@ class Checkpoints:
         if (found := self._group.on_rank_zero(self._newest_sound)) is None:
             return None
         (path, skeletons), rank = found, self._group.rank
-        files = [load_file(path / _file_of(each)) for each in range(len(skeletons))]
+        files = [load_file(path / _file_of(rank)) for rank in range(len(skeletons))]
         joined = {key: torch.cat([file[key] for file in files]) for key in files[0] if key.startswith(_SHARD)}
         own = join_tensors(skeletons[rank], files[rank]) if 0 < rank < len(files) else {}
         return Saved(join_tensors(skeletons[0], files[0] | joined), own, len(files))

@@ -49,7 +49,8 @@ def fit(
     with metrics, StageProgress(stage, clock) as progress, deferred_stop() as stop:
         if validator.due_at_start:
             validate()
-        for step in () if validator.out_of_patience else trainer.steps():
+        steps = [] if validator.out_of_patience else trainer.steps()  # It may have run out before a resume.
+        for step in steps:
             metrics.add_step(step)
             progress.add_step(step)
             scores = validate() if validator.due else None

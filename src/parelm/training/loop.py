@@ -80,7 +80,9 @@ class Trainer:
             "model": main_group(config, model, trained, brought, methods.late_starters()),
             **brought,
         }
-        trained_here = [each for group in self.groups.values() for each in group.parameters.values()]
+        trained_here = [
+            parameter for group in self.groups.values() for parameter in group.parameters.values()
+        ]
         self.parallel.connect(trained_here, methods.state_dict())
 
     def steps(self) -> Iterator[Step]:
@@ -90,7 +92,9 @@ class Trainer:
             self.model.train()
             batches = [next(self._stream) for _ in range(self._batches_in_step)]
             values = self._update(batches)
-            self.precision.unscale(each for group in self.groups.values() for each in group.optimizers)
+            self.precision.unscale(
+                optimizer for group in self.groups.values() for optimizer in group.optimizers
+            )
             self.methods.mask_gradients()
             for name, group in self.groups.items():
                 group.set_rate(self.clock)
@@ -193,11 +197,15 @@ def main_group(
     starts: dict[nn.Parameter, Span] | None = None,
 ) -> ParameterGroup:
     """The model's parameters that no other group has taken, so that none is stepped twice."""
-    taken = {each for group in others.values() for each in group.parameters.values()}
+    taken = {parameter for group in others.values() for parameter in group.parameters.values()}
     weights = weights_of(model)
     by_layer = config.optimizer.layer_decay < 1 or config.schedule.unfreeze is not None
     return ParameterGroup(
-        {name: each for name, each in model.named_parameters() if each.requires_grad and each not in taken},
+        {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and parameter not in taken
+        },
         config.optimizer,
         config.schedule,
         config.clip,

@@ -86,7 +86,9 @@ class MetricsLog:
         trainer = self._trainer
         series = defaultdict(list)
         for step in self._pending:
-            for name, value in () if step.skipped else step.values.items():
+            if step.skipped:
+                continue
+            for name, value in step.values.items():
                 series[name].append(value)
         row = {name: float(torch.stack(values).mean()) for name, values in series.items()}
         row |= {
@@ -115,7 +117,9 @@ class MetricsLog:
             return
         histograms = self._trainer.methods.histograms()
         if self._config.histograms:
-            histograms |= {f"weights/{name}": each for name, each in self._trainer.model.named_parameters()}
+            histograms |= {
+                f"weights/{name}": parameter for name, parameter in self._trainer.model.named_parameters()
+            }
         for name, tensor in histograms.items():
             values = whole(tensor.detach())
             if self._board is not None and values.numel() and values.isfinite().all():

@@ -77,7 +77,7 @@ class Backpropagation:
             result = self._objective(self._model, batch, self._carried if batch.continues else None)
         weighted = [term for term in result.terms.values() if term.weight]
         loss = torch.stack(
-            [each.weight * each.total / tally.counts[each.per].clamp_min(1) for each in weighted]
+            [term.weight * term.total / tally.counts[term.per].clamp_min(1) for term in weighted]
         ).sum()
         tally.sums["loss"] = tally.sums["loss"] + loss.detach()
         for name, term in result.terms.items():

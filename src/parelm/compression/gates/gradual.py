@@ -42,7 +42,9 @@ class GradualGates(Gating):
         gates = set(self.gate_parameters.values())
         weights = weights_of(model).values()
         self._weights = [
-            each.parameter for each in weights if not each.in_vocabulary and each.parameter not in gates
+            weight.parameter
+            for weight in weights
+            if not weight.in_vocabulary and weight.parameter not in gates
         ]
         self._live = {
             name: torch.ones_like(gate.logits, dtype=torch.bool) for name, gate in self.gates.items()

@@ -53,7 +53,7 @@ class GateTargetsConfig(MethodConfig):
     def _candidates(self, model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
         """The layers that can take gates, and for those that cannot, the reason."""
         tables = {weight.parameter for weight in weights_of(model).values() if weight.is_embedding}
-        uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         found: dict[str, nn.Module] = {}
         passed_over: dict[str, str] = {}
 

@@ -102,7 +102,7 @@ class GradualMagnitude(Method):
             count = pruned_count(sparsity, sum(map(torch.numel, scores)))
             if progress == 1 and isinstance(self._pattern, KeepInGroups):
                 # Also if earlier masks were uneven.
-                count = sum(int(each.isfinite().sum()) for each in scores)
+                count = sum(int(score.isfinite().sum()) for score in scores)
             for weight, units in zip(group, drop_lowest_overall(scores, count), strict=True):
                 self._narrow(weight, self._pattern.mask(weight, units))
 

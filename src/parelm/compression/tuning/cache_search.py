@@ -29,7 +29,7 @@ def coordinate_search(loss: Callable[..., float], start: Sequence[float]) -> lis
             tries = [
                 [*values[:index], values[index] + change, *values[index + 1 :]] for change in (step, -step)
             ]
-            lowest, where = min((loss(*each), each) for each in tries)
+            lowest, where = min((loss(*setting), setting) for setting in tries)
             if lowest < best:
                 best, values, steps[index] = lowest, where, 1.2 * step
             else:
@@ -107,7 +107,7 @@ class CacheSearch(Method):
             state, tokens = output.state, tokens + batch.targets.numel()
             if tokens >= self._config.max_tokens:
                 break
-        hidden, inputs, log_probs, targets = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+        hidden, inputs, log_probs, targets = (torch.cat(pieces, 1) for pieces in zip(*parts, strict=True))
         return Recall(hidden, inputs), log_probs, targets
 
 

@@ -45,7 +45,7 @@ class MovingAverage(Method):
         """Not begun sooner, as a method listed after this one may replace layers. Gates have their own goal."""
         if not self._averages:
             named = parameters_without_gates(self._model).items()
-            self._averages = {name: each.detach().clone() for name, each in named}
+            self._averages = {name: parameter.detach().clone() for name, parameter in named}
 
     @torch.no_grad()
     def after_step(self) -> None:

@@ -42,5 +42,9 @@ class WeightPenalty(Method):
             (factor, power) for factor, power in ((self._config.l1, 1), (self._config.l2, 2)) if factor
         ]
         return torch.stack(
-            [factor * each.abs().pow(power).sum() for each in self._parameters for factor, power in factors]
+            [
+                factor * parameter.abs().pow(power).sum()
+                for parameter in self._parameters
+                for factor, power in factors
+            ]
         ).sum()

@@ -101,8 +101,8 @@ def with_scheme(
     allowed = {"trees": {"words"}, "dialogues": InputsConfig.model_fields.keys() - {"words"}}.get(
         layout, set()
     )
-    for key in sorted(chosen.keys() - allowed):
-        raise UserError(f"data.inputs.{key} has no meaning for {layout}. Drop it.")
+    if meaningless := chosen.keys() - allowed:
+        raise UserError(f"data.inputs.{min(meaningless)} has no meaning for {layout}. Drop it.")
     scheme = inherited or Scheme(layout=layout)
     if chosen.get("words", scheme.words) != scheme.words and inherited is not None:
         raise UserError(f"The model was trained to read {scheme.words}. Drop data.inputs.words.")

@@ -68,8 +68,8 @@ class AnnotatedBatches:
             return word_batch(relabelled, self._tokenizer.pad_id)
         others = self._scheme.candidates - 1
         drawn = [
-            self._distractor(row, each)
-            for row, each in zip(rows, generators, strict=True)
+            self._distractor(row, generator)
+            for row, generator in zip(rows, generators, strict=True)
             for _ in range(others)
         ]
         wrong = reply_batch([row for row in rows for _ in range(others)], drawn, self._tokenizer)

@@ -46,11 +46,13 @@ def read_class_items(path: Path, reading: ReadOptions, labelled: bool) -> Iterat
         example = Example(place, [text], [_label(content[label_field], place)] if labelled else ())
         if number == 0:  # Each later row must have the same fields.
             reading = reading.model_copy(update={"text_field": text_field, "label_field": label_field})
-            columns = [*map(str.rstrip, content), *[label_field] * (label_field not in content)]
+            columns = list(map(str.rstrip, content))
+            if label_field not in content:
+                columns.append(label_field)
             header = "" if delimiter is None else _table_row(columns, delimiter)
         yield Item(
             place,
-            [example] * bool(text),
+            [example] if text else [],
             functools.partial(_written, content, label_field, delimiter),
             header,
         )

@@ -75,13 +75,13 @@ def read_episodes(path: Path, dialogues: Mapping[str, Dialogue]) -> Iterator[Epi
             raise UserError(
                 f'{place} is no episode. Give {{"target_dlg": ID, "support_dlgs": [ID, ...], "predict_turn": N}}.'
             )
-        for name in (str(each) for each in (target, *support) if str(each) not in dialogues):
+        if unknown := [name for name in map(str, (target, *support)) if name not in dialogues]:
             raise UserError(
-                f"{place} names the dialogue '{name}', which --data does not hold. Give all of them."
+                f"{place} names the dialogue '{unknown[0]}', which --data does not hold. Give all of them."
             )
         if target in support:
             raise UserError(f"{place}: the target is one of its own support dialogues. Take it out of them.")
         found = dialogues[str(target)]
         if not 0 < turn <= len(found.turns):
             raise UserError(f"{place}: predict_turn must be from 1 to {len(found.turns)}, and is {turn}.")
-        yield Episode(found, turn, [dialogues[str(each)] for each in support])
+        yield Episode(found, turn, [dialogues[str(support_id)] for support_id in support])

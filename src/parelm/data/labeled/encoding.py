@@ -44,26 +44,26 @@ class AnnotationEncoder:
         return [list(itertools.islice(rows, len(group))) for group in groups]
 
     def examples(self, examples: Sequence[Example]) -> list[Encoded]:
-        for example in examples if self.scheme.words != "forms" else ():
-            if "_" in example.tags:
+        for example in examples:
+            if self.scheme.words != "forms" and "_" in example.tags:
                 raise UserError(
                     f"{example.place}: the sentence lacks a UPOS tag, and this parser reads those. Tag it, or "
                     "train one with data.inputs.words=forms."
                 )
-        read = [each.tags if self.scheme.words == "tags" else each.words for each in examples]
+        read = [example.tags if self.scheme.words == "tags" else example.words for example in examples]
         return list(map(self._example, examples, self._pieces(read)))
 
     def _example(self, example: Example, pieces: list[list[int]]) -> Encoded:
         """Where they do not fit, the longest words lose their last pieces. No word is ever dropped."""
         most, shortened = min(self._room, max(map(len, pieces))), sum(map(len, pieces)) > self._room
-        while most > 1 and sum(min(most, len(each)) for each in pieces) > self._room:
+        while most > 1 and sum(min(most, len(word)) for word in pieces) > self._room:
             most -= 1
-        pieces = [each[:most] for each in pieces]
+        pieces = [word[:most] for word in pieces]
         lengths, lead = list(map(len, pieces)), len(self._before)
         columns = {
             "x": [*self._before, *itertools.chain(*pieces), *self._after],
             "words": list(itertools.accumulate(lengths[:-1], initial=lead)),
-            "labels": [self._numbers[each] for each in example.labels] or [0] * len(pieces),
+            "labels": [self._numbers[label] for label in example.labels] or [0] * len(pieces),
         }
         if self.scheme.layout == "trees":
             tags = [UPOS.index(tag) if tag in UPOS else len(UPOS) for tag in example.tags]
@@ -75,7 +75,7 @@ class AnnotationEncoder:
         return Encoded(columns, shortened)
 
     def dialogues(self, dialogues: Sequence[Dialogue]) -> list[Encoded]:
-        encoded = zip(dialogues, self._pieces([each.turns for each in dialogues]), strict=True)
+        encoded = zip(dialogues, self._pieces([dialogue.turns for dialogue in dialogues]), strict=True)
         return [
             self._reply(dialogue, pieces, turn)
             for dialogue, pieces in encoded

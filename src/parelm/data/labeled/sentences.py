@@ -29,7 +29,7 @@ def read_sentence_items(path: Path, layout: Annotation, labelled: bool) -> Itera
     """Unless `labelled`, the file need not have the columns that are to be predicted."""
     sentences = read_sentences(path)
     opening = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
-    read, unused = _reader_of([each for each in opening if each.words], layout, labelled), []
+    read, unused = _reader_of([sentence for sentence in opening if sentence.words], layout, labelled), []
     for sentence in itertools.chain(opening, sentences):
         item = read(sentence, labelled) if sentence.words else _as_it_is(sentence)
         unused += [sentence.place()] if sentence.words and not item.examples else []
@@ -48,16 +48,16 @@ def _reader_of(
         return _tree
     counted = any(
         all(
-            each.width > 2 - (not labelled)
-            and each.column(0) == [str(start + at) for at in range(len(each.words))]
-            for each in sample
+            sentence.width > 2 - (not labelled)
+            and sentence.column(0) == [str(start + at) for at in range(len(sentence.words))]
+            for sentence in sample
         )
         for start in (0, 1)
     )
-    words, first = int(counted and any(len(each.words) > 1 for each in sample)), sample[0]
+    words, first = int(counted and any(len(sentence.words) > 1 for sentence in sample)), sample[0]
     if layout == "roles":
         return _propositions if first.is_conllu else functools.partial(_role_columns, words)
-    tagged = [each for each in range(words + 1, first.width) if all(map(is_tag, first.column(each)))]
+    tagged = [column for column in range(words + 1, first.width) if all(map(is_tag, first.column(column)))]
     if (
         not (labelled or tagged or counted)
         and first.width > 1
@@ -129,7 +129,7 @@ def _role_columns(first: int, sentence: Sentence, labelled: bool) -> Item:
         sentence.place(),
         examples,
         lambda found: sentence.written(
-            {index: each.labels for index, each in zip(places, found, strict=True)}
+            {index: example.labels for index, example in zip(places, found, strict=True)}
         ),
     )
 
@@ -157,11 +157,11 @@ def _propositions(sentence: Sentence, labelled: bool) -> Item:
             else []
         )
         examples.append(
-            Example(sentence.place(), words, roles, [int(each == at) for each in range(len(words))])
+            Example(sentence.place(), words, roles, [int(position == at) for position in range(len(words))])
         )
 
     def written(found: Sequence[Example]) -> str:
-        roles = ([tag[2:] if tag.startswith("B-") else "_" for tag in each.labels] for each in found)
+        roles = ([tag[2:] if tag.startswith("B-") else "_" for tag in example.labels] for example in found)
         return sentence.written(dict(zip(itertools.count(_FIRST_ROLE), roles)))
 
     return Item(sentence.place(), examples, written)
@@ -187,7 +187,7 @@ def _tree(sentence: Sentence, labelled: bool) -> Item:
             )
     example = Example(sentence.place(), sentence.column(_FORM), tags=sentence.column(_UPOS))
     if labelled:
-        relations = [each.partition(":")[0] for each in sentence.column(_DEPREL)]
+        relations = [relation.partition(":")[0] for relation in sentence.column(_DEPREL)]
         example = example._replace(labels=relations, heads=list(map(int, sentence.column(_HEAD))))
 
     def written(found: Sequence[Example]) -> str:

@@ -71,9 +71,9 @@ def read_records(path: Path, reading: ReadOptions) -> Iterator[Record]:
         if reading.reader is not None and reading.layout != "classes":
             raise UserError(f"A reader of your own gives texts or pairs, and not {reading.layout}. Drop it.")
         if reading.layout == "dialogues":
-            return (Record(each.place, [each]) for each in read_dialogues(path))
+            return (Record(dialogue.place, [dialogue]) for dialogue in read_dialogues(path))
         return (
-            Record(each.place, each.examples) for each in read_items(path, reading, True) if each.examples
+            Record(item.place, item.examples) for item in read_items(path, reading, True) if item.examples
         )
     if holds_ids(path, reading):
         return _id_records(path, reading)
@@ -85,7 +85,7 @@ def read_records(path: Path, reading: ReadOptions) -> Iterator[Record]:
 def _flattened(row: Row) -> dict[str, Any]:
     """A pair may also lie one level down, as in {"translation": {"en": ..., "de": ...}}."""
     content = row.content if isinstance(row.content, dict) else {}
-    for inner in [each for each in content.values() if isinstance(each, dict)]:
+    for inner in [value for value in content.values() if isinstance(value, dict)]:
         content = inner | content
     return content
 
@@ -133,7 +133,7 @@ def _halved(line: Record) -> Record:
 def _pairs(path: Path, reading: ReadOptions) -> Iterator[Record]:
     if reading.reader is not None:
         for number, pair in enumerate(reading.reader.read(path), start=1):
-            if isinstance(pair, str) or [type(each) for each in pair] != [str, str]:
+            if isinstance(pair, str) or [type(side) for side in pair] != [str, str]:
                 raise UserError(f"{reading.reader.kind} gave {pair!r:.60} for {path}, and not two strings.")
             yield Record(f"{path}, pair {number}", *pair)
         return
@@ -162,11 +162,11 @@ def _remark_on_header(table: Table) -> None:
 
 def _columns(path: Path, reading: ReadOptions) -> Iterator[Row]:
     """A row with the fields' names is the header. Without one, the columns are named 1, 2 and so on."""
-    named = [each for each in (reading.source_field, reading.target_field) if each]
-    names = [each for each in named if not each.isdecimal()] or ([] if named else [*SOURCES, *TARGETS])
+    named = [field for field in (reading.source_field, reading.target_field) if field]
+    names = [field for field in named if not field.isdecimal()] or ([] if named else [*SOURCES, *TARGETS])
     table = open_table(path, names, tabs_first=True)
     for place, header in itertools.islice(table.rows(), 1 if table.is_named or (named and names) else 0):
-        if named or all(choose_field(header, None, each, place) for each in (SOURCES, TARGETS)):
+        if named or all(choose_field(header, None, candidates, place) for candidates in (SOURCES, TARGETS)):
             yield from named_by_header(table, names)
             return
     table = open_table(path, (), tabs_first=True)

@@ -59,7 +59,7 @@ def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
     rows = table.rows()
     for place, header in itertools.islice(rows, 1):
         counts = Counter(map(plain, header))
-        for name in (each for each in map(plain, names) if counts[each] > 1):
+        for name in (name for name in map(plain, names) if counts[name] > 1):
             warn_once(
                 f"{place} has two columns named '{name}', and the first is read. To read the other, rename it"
             )

@@ -98,9 +98,9 @@ def open_table(path: Path, names: Collection[str], tabs_first: bool = False) -> 
             fits[Table(path, delimiter, start, True)] = is_plain, known, -titles, len(header), alike
     if not fits:
         even = [
-            each
-            for each in delimiters
-            if len(widths := set(map(len, _cells(lines, each)))) == 1 and widths != {1}
+            delimiter
+            for delimiter in delimiters
+            if len(widths := set(map(len, _cells(lines, delimiter)))) == 1 and widths != {1}
         ]
         delimiter = max(delimiters, key=first.count)
         if len(even) > 1:

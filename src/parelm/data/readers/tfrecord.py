@@ -62,7 +62,7 @@ def read_tfrecord(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _value_of(feature: Any) -> Any:
     if feature.texts.values:
-        texts = [each.decode() for each in feature.texts.values]
+        texts = [text.decode() for text in feature.texts.values]
         return texts[0] if len(texts) == 1 else texts
     return list(feature.integers.values or feature.floats.values)
 

@@ -41,7 +41,7 @@ def _unpacked(path: Path, _changed: int) -> Path:
     folder.mkdir()
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
+            members = [member for member in archive.infolist() if not member.filename.startswith("__MACOSX/")]
             _check(path, members, folder)
             archive.extractall(folder, members)
     except (

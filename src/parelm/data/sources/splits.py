@@ -80,7 +80,9 @@ class Split:
     def parted(self, picked: int) -> tuple["Split", "Split"]:
         """So many records, evenly spaced, and the rest."""
         total = max(1, sum(1 for _ in self.records()))
-        some, rest = (replace(self, spread=Spread(min(picked, total), total, each)) for each in (False, True))
+        some, rest = (
+            replace(self, spread=Spread(min(picked, total), total, is_rest)) for is_rest in (False, True)
+        )
         return some, rest
 
     def texts(self, most_characters: int | None = None, tags: bool = False) -> Iterator[str]:

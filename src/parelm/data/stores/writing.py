@@ -60,7 +60,7 @@ def items_in(split: Split) -> Iterator[Any]:
 
 def labels_in(items: Iterable[Any]) -> list[str]:
     return sorted(
-        {label for each in items for label in ([each.domain] if isinstance(each, Dialogue) else each.labels)}
+        {label for item in items for label in ([item.domain] if isinstance(item, Dialogue) else item.labels)}
     )
 
 
@@ -98,8 +98,10 @@ class _TaskEncoder:
     def __call__(self, items: list[Any]) -> _Encoded:
         talks = self._encoder.scheme.layout == "dialogues"
         found = self._encoder.dialogues(items) if talks else self._encoder.examples(items)
-        placeless = [each._replace(place="") for each in items]  # A store that is shared should name no path.
-        return _Encoded([each.columns for each in found], sum(each.shortened for each in found), placeless)
+        placeless = [item._replace(place="") for item in items]  # A store that is shared should name no path.
+        return _Encoded(
+            [encoded.columns for encoded in found], sum(encoded.shortened for encoded in found), placeless
+        )
 
     def header(self, names: Iterable[str]) -> dict[str, Any]:
         return {"content": self._encoder.scheme.layout, "labels": self._labels}
@@ -149,7 +151,9 @@ class _Encoder:
                 )
         if self._framing is not None:
             if y[0] != self._framing.target_begin:
-                found, usual = (self.tokenizer.tokens[each] for each in (y[0], self._framing.target_begin))
+                found, usual = (
+                    self.tokenizer.tokens[token_id] for token_id in (y[0], self._framing.target_begin)
+                )
                 raise UserError(
                     f"{place}: the target begins with '{found}', and decoding would begin with '{usual}'. "
                     "Begin every target with one token, and name it in data.pairs.target_begin."
@@ -187,17 +191,19 @@ def _write_examples(
             files.enter_context((draft / AS_WRITTEN).open("w", encoding="utf-8")) if keeps_text else None
         )
         for encoded in mapped_ahead(encode, batches, writing.workers):
-            for name in encoded.examples[0] if encoded.examples and not columns else ():
-                bounds = IdWriter(draft, f"{name}-bounds", OFFSET_TYPE)
-                bounds.write([0])
-                columns[name] = IdWriter(draft, name, dtype, writing.shard_bytes), bounds
+            if encoded.examples and not columns:
+                for name in encoded.examples[0]:
+                    bounds = IdWriter(draft, f"{name}-bounds", OFFSET_TYPE)
+                    bounds.write([0])
+                    columns[name] = IdWriter(draft, name, dtype, writing.shard_bytes), bounds
             if any(len(example) != len(columns) for example in encoded.examples):
                 raise UserError(f"{split} has records with labels and records without. Give one kind.")
-            for name, (ids, bounds) in columns.items() if encoded.examples else ():
-                rows = [example[name] for example in encoded.examples]
-                bounds.write(len(ids) + np.cumsum(list(map(len, rows))))
-                ids.write(list(itertools.chain.from_iterable(rows)))
-                longest = max(longest, *map(len, rows))
+            if encoded.examples:
+                for name, (ids, bounds) in columns.items():
+                    rows = [example[name] for example in encoded.examples]
+                    bounds.write(len(ids) + np.cumsum(list(map(len, rows))))
+                    ids.write(list(itertools.chain.from_iterable(rows)))
+                    longest = max(longest, *map(len, rows))
             count, shortened = count + len(encoded.examples), shortened + encoded.shortened
             if references is not None:
                 references.writelines(json.dumps(text) + "\n" for text in encoded.references)

@@ -92,9 +92,11 @@ class Graph:
         self, operator: str, *inputs: Any, outputs: int = 1, unused: Any = (), **attributes: Any
     ) -> list[Value]:
         domain, _, operator = operator.rpartition(".")
-        names = ["" if each is None else self.constant(each).name for each in inputs]
+        names = ["" if operand is None else self.constant(operand).name for operand in inputs]
         results = [Value(self, "") if index in unused else self._fresh() for index in range(outputs)]
-        made = helper.make_node(operator, names, [each.name for each in results], domain=domain, **attributes)
+        made = helper.make_node(
+            operator, names, [result.name for result in results], domain=domain, **attributes
+        )
         self._nodes.append(made)
         return results
 

@@ -33,7 +33,7 @@ def encoded(writer: LayerWriter, model: Any, ids: Value, mask: Value, added: Val
 def _lstm_hidden(writer: LayerWriter, model: BiLstm, x: Value, lengths: Value) -> Value:
     block: Any
     for block in model.blocks:
-        first, *others = (_lstm(writer, each, x, lengths) for each in block.directions)
+        first, *others = (_lstm(writer, direction, x, lengths) for direction in block.directions)
         y = first("Concat", *others, axis=2)
         x = y if block.gate is None else x + writer.linear(block.gate, x)("Sigmoid") * (y - x)
     return x
@@ -43,8 +43,8 @@ def _lstm(writer: LayerWriter, layer: Lstm, x: Value, lengths: Value) -> Value:
     units = layer.recurrent_weight.shape[1]
     rows = torch.arange(4 * units).view(4, units)[_ONNX_GATES].view(1, -1)
     matrices = [
-        writer.lookup(each, writer.graph.constant(rows))
-        for each in (layer.input_weight, layer.recurrent_weight)
+        writer.lookup(weight, writer.graph.constant(rows))
+        for weight in (layer.input_weight, layer.recurrent_weight)
     ]
     bias = torch.cat([layer.bias.detach().cpu()[rows], torch.zeros(rows.shape)], 1)
     direction = "reverse" if layer.backward else "forward"

@@ -78,15 +78,17 @@ class LayerWriter:
     def __init__(self, model: LanguageModel, half: bool, packed: bool, by_row: bool = False) -> None:
         self.graph = Graph()
         self.unwritten_quantizers: dict[nn.Module, str] = {
-            each: name
-            for name, each in model.named_modules()
-            if isinstance(each, ActivationQuantizer) and each.calibrated
+            module: name
+            for name, module in model.named_modules()
+            if isinstance(module, ActivationQuantizer) and module.calibrated
         }
         self._half = half
         self._by_row = by_row
         self._rounded_inputs: dict[str, tuple[Value, Value]] = {}
         self._vocab_size = model.vocab_size
-        self._weights: dict[Tensor, Weight] = {each.parameter: each for each in weights_of(model).values()}
+        self._weights: dict[Tensor, Weight] = {
+            weight.parameter: weight for weight in weights_of(model).values()
+        }
         self._quantized = record_of(model).quantized if packed else {}
         self._stored: dict[Tensor, Value | Integers] = {}
 
@@ -159,8 +161,8 @@ class LayerWriter:
             else:
                 stored = [self._quantized[self._weights[layer.weight].name] for layer in alike]
                 codes, scales = (
-                    torch.cat([each.codes for each in stored]),
-                    torch.cat([each.scales for each in stored]),
+                    torch.cat([part.codes for part in stored]),
+                    torch.cat([part.scales for part in stored]),
                 )
                 parts.append(self._integers(Quantized(number_format, codes, scales)).times(x, *codes.shape))
         return parts

@@ -63,7 +63,8 @@ def write_onnx(
         )
     writer = LayerWriter(model, half, packed, by_row=is_annotation(model.task) and not exact)
     write_graph(writer, model)
-    for name in writer.unwritten_quantizers.values():
+    if writer.unwritten_quantizers:
+        name = next(iter(writer.unwritten_quantizers.values()))
         raise UserError(
             f"ONNX export has no place for {name}. Quantize only the outputs of linear layers and norms."
         )

@@ -98,7 +98,7 @@ def _launch(kernel: Any, tensors: list[Tensor], tanh: bool) -> None:
     rows, length, _, width = tensors[0].shape
     with torch.cuda.device_of(tensors[0]):
         kernel[rows, triton.cdiv(width, _BLOCK)](
-            *(each.detach() for each in tensors), length, width, tanh, _BLOCK
+            *(tensor.detach() for tensor in tensors), length, width, tanh, _BLOCK
         )
 
 

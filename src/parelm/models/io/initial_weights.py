@@ -110,7 +110,7 @@ def load_named(target: nn.Module, given: dict[str, Tensor], source: str, partial
     missing = [name for name, slot in slots.items() if slot not in filled]
     used = [given[name] for name in filled.values()]
     spare = [
-        name for name in given if name not in slots and not any(given[name].equal(each) for each in used)
+        name for name in given if name not in slots and not any(given[name].equal(tensor) for tensor in used)
     ]
     if not filled or ((missing or spare) and not partial):
         raise UserError(
@@ -120,7 +120,9 @@ def load_named(target: nn.Module, given: dict[str, Tensor], source: str, partial
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3) or "nothing"
+    if len(names) > 3:
+        return f"{', '.join(names[:3])} and {len(names) - 3} more"
+    return ", ".join(names) or "nothing"
 
 
 def _read_state_dict(path: Path) -> dict[str, Tensor]:
@@ -135,9 +137,9 @@ def _read_state_dict(path: Path) -> dict[str, Tensor]:
     for key in ("state_dict", "model"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]
-    if not isinstance(content, dict) or not all(isinstance(each, Tensor) for each in content.values()):
+    if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
         raise UserError(f"{path} holds no state dict. Write it with torch.save(model.state_dict(), path).")
-    return {str(name).removeprefix("module."): each for name, each in content.items()}  # DDP's wrapper.
+    return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}  # DDP's wrapper.
 
 
 Init = Annotated[

@@ -74,7 +74,7 @@ def _renamed(name: str, root: str, tables: str, post: bool, decoder: bool) -> st
     if owner in outside:
         return f"{root}/{outside[owner]}{leaf}"
     _, layer, part = owner.split(".", 2)
-    norms = ["attention_norm", *["source_norm"] * decoder, "ffn_norm"]
+    norms = ["attention_norm", "source_norm", "ffn_norm"] if decoder else ["attention_norm", "ffn_norm"]
     if post:  # There MEAD numbers a norm after the layer that follows it.
         norms.insert(0, norms.pop())
     parts = {norm: f"ln{number}" for number, norm in enumerate(norms, start=1)}
@@ -92,7 +92,7 @@ def read_npz(path: Path, model: nn.Module) -> dict[str, Tensor]:
             arrays = {key: torch.from_numpy(archive[key]) for key in archive.files}
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path} as an npz archive of numbers: {error}. Copy it again.") from None
-    wanted, found = (next(iter(each), "").partition("/")[0] for each in (names, arrays))
+    wanted, found = (next(iter(keys), "").partition("/")[0] for keys in (names, arrays))
     if wanted != found:
         raise UserError(
             f"{path} holds a '{found}', and this model needs a '{wanted}'. To start an encoder-decoder's "

@@ -54,11 +54,11 @@ class LstmBlock(nn.Module):
 
     @property
     def directions(self) -> list[Lstm]:
-        return [each for each in (self.ahead, self.back) if each is not None]
+        return [direction for direction in (self.ahead, self.back) if direction is not None]
 
     def forward(self, x: Tensor, turned: Tensor) -> Tensor:
         read = functional.dropout(x, self.dropout, self.training)
-        y = torch.cat([each(read, turned) for each in self.directions], -1)
+        y = torch.cat([direction(read, turned) for direction in self.directions], -1)
         return y if self.gate is None else x + self.gate(read).sigmoid() * (y - x)
 
 

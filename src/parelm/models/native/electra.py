@@ -71,7 +71,7 @@ class Electra(Transformer):
             if shares
             else config.generator.build(vocab_size)
         )
-        limits = [each for each in (self.max_context, self.generator.max_context) if each is not None]
+        limits = [limit for limit in (self.max_context, self.generator.max_context) if limit is not None]
         self.max_context = min(limits, default=None)
         self.skips_parameters |= self.generator.skips_parameters
 

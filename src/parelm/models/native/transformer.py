@@ -110,7 +110,8 @@ class Transformer(LanguageModel):
         for index, block in enumerate(self.blocks):
             if not (drops and torch.rand(()) < config.layer_drop):
                 x, cached = block(x, around, past[index] if past else None)
-                cache += [cached] * remember
+                if remember:
+                    cache.append(cached)
         return Output(self.final_norm(x), cache or None)
 
     def linear_head(self) -> LinearHead | None:
@@ -118,9 +119,9 @@ class Transformer(LanguageModel):
 
     def position_tables(self) -> list[nn.Parameter]:
         holders: list[nn.Module] = [
-            each for each in self.modules() if isinstance(each, Relative | SpatialGate)
+            module for module in self.modules() if isinstance(module, Relative | SpatialGate)
         ]
-        stacks = [each for each in self.modules() if isinstance(each, Transformer)]
+        stacks = [module for module in self.modules() if isinstance(module, Transformer)]
         holders += [stack.position_table for stack in stacks if stack.position_table is not None]
         return [parameter for holder in holders for parameter in holder.parameters(recurse=False)]
 

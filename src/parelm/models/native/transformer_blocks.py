@@ -60,8 +60,8 @@ class Block(nn.Module):
             self.source_attention = SourceAttention(config.width, shape, False, relative, *options)
         self.ffn_norm = make_norm(config)
         self.ffn = FeedForward(config)
-        attentions = [each for each in self.children() if isinstance(each, Attention)]
-        _start_as_identity(self, self.ffn.down, *(each.out for each in attentions))
+        attentions = [child for child in self.children() if isinstance(child, Attention)]
+        _start_as_identity(self, self.ffn.down, *(attention.out for attention in attentions))
 
     def forward(
         self, x: Tensor, around: Surroundings, past: list[Tensor] | None

@@ -61,10 +61,9 @@ class TransformerShape(ModelConfig):
         if self.toeplitz:
             raise ValueError("'toeplitz' is for block: gmlp. Drop it")
         rotary = positions.kind == "rotary"
-        if self.head_size is None and self.width % ((1 + rotary) * self.heads):
-            raise ValueError(
-                f"width {self.width} must be a multiple of {'twice ' * rotary}the {self.heads} heads"
-            )
+        if self.head_size is None and self.width % (2 * self.heads if rotary else self.heads):
+            twice = "twice " if rotary else ""
+            raise ValueError(f"width {self.width} must be a multiple of {twice}the {self.heads} heads")
         if rotary and self.chosen_head_size % 2:
             raise ValueError("rotary positions need an even head_size")
         if self.heads % (self.kv_heads or self.heads):

@@ -60,7 +60,7 @@ class Parallel:
 
     def anywhere(self, clock: Clock, *wishes: bool) -> list[bool]:
         """Whether any process wishes each thing, such as to stop."""
-        return [bool(each) for each in self.group.highest(*wishes)]
+        return [bool(highest) for highest in self.group.highest(*wishes)]
 
     def evaluated(self, work: Callable[[Group], T]) -> T:
         """`work` runs the model, and may divide its text among the group that it is given."""

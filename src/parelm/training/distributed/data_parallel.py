@@ -31,8 +31,8 @@ class _Synchronous(Parallel):
 
     def connect(self, parameters: Sequence[nn.Parameter], decisions: Any = None) -> None:
         in_model, stored = set(self.model.parameters()), self.model.state_dict()
-        self._others = [each for each in parameters if each not in in_model]
-        self._buffers = [each for name, each in self.model.named_buffers() if name in stored]
+        self._others = [parameter for parameter in parameters if parameter not in in_model]
+        self._buffers = [buffer for name, buffer in self.model.named_buffers() if name in stored]
 
     def reconcile(self) -> None:
         self._average_other_gradients()
@@ -46,7 +46,11 @@ class _Synchronous(Parallel):
 
     def _average_other_gradients(self) -> None:
         """Those that no wrapper sees, as of what an objective or a method trains outside the model."""
-        used = self.group.highest(*(each.grad is not None for each in self._others)) if self._others else []
+        used = (
+            self.group.highest(*(parameter.grad is not None for parameter in self._others))
+            if self._others
+            else []
+        )
         for parameter, anywhere in zip(self._others, used, strict=True):
             if anywhere:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -63,8 +67,8 @@ class DDP(_Synchronous):
     def connect(self, parameters: Sequence[nn.Parameter], decisions: Any = None) -> None:
         super().connect(parameters)
         # Each process has calibrated for itself, and a GPU's sums are not the same from run to run.
-        outlines = self.group.gather(map_tensors(lambda each: each.shape, [decisions, list(parameters)]))
-        if any(each != outlines[0] for each in outlines):
+        outlines = self.group.gather(map_tensors(lambda tensor: tensor.shape, [decisions, list(parameters)]))
+        if any(outline != outlines[0] for outline in outlines):
             raise RunError(
                 "The processes chose unlike shapes or formats. Give that method a stage of 0 steps."
             )

@@ -38,7 +38,7 @@ class Hogwild(Parallel):
     @torch.no_grad()
     def connect(self, parameters: Sequence[nn.Parameter], decisions: Any = None) -> None:
         tensors = list(dict.fromkeys([*self.model.parameters(), *parameters, *self.model.buffers()]))
-        sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         path = self.group.on_rank_zero(lambda: _reserve(sum(sizes)))
         try:
             memory = torch.from_file(path, shared=True, size=sum(sizes), dtype=torch.uint8)

@@ -143,7 +143,9 @@ class _Worker:
 
     def __init__(self, module: str, rank: int, arguments: list[str], scratch: Path) -> None:
         self._rank, self._log = rank, scratch / f"{rank}.log"
-        paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)  # For the user's own parts.
+        paths = os.pathsep.join(
+            str(Path(entry).absolute()) for entry in sys.path
+        )  # For the user's own parts.
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(rank), *arguments],
@@ -197,7 +199,7 @@ def local_group(size: int, backend: str, module: str) -> Iterator[Group]:
             if error.__cause__ is None or not isinstance(error.__cause__, RuntimeError):
                 raise
             failures = [found for helper in helpers if (found := helper.failure())]
-            causes = [each for each in failures if "Lost contact" not in each]
+            causes = [failure for failure in failures if "Lost contact" not in failure]
             raise RunError(causes[0] if causes else str(error)) from None
 
 

@@ -30,11 +30,9 @@ def check_parallel(
             f"batch_size is {stage.batch_size}, and is divided among {processes} processes. Raise it to at "
             "least that, lowering accumulation to match."
         )
-    if config.kind == "hogwild":
-        for name in [method.kind for method in stage.methods] + ["quantization"] * bool(
-            record_of(model).quantized
-        ):
-            raise UserError(f"Hogwild's workers would undo each other's {name}. Set parallel.kind=ddp.")
+    if config.kind == "hogwild" and (stage.methods or record_of(model).quantized):
+        name = stage.methods[0].kind if stage.methods else "quantization"
+        raise UserError(f"Hogwild's workers would undo each other's {name}. Set parallel.kind=ddp.")
     if config.kind == "fsdp":
         for method in stage.methods:
             if not method.works_sharded():
@@ -42,7 +40,7 @@ def check_parallel(
                     f"{method.kind} needs the whole model on one device, as it is set. Set parallel.kind=ddp, "
                     "or give it a stage of 0 steps."
                 )
-        if model.skips_parameters or any(each.ndim == 0 for each in model.parameters()):
+        if model.skips_parameters or any(parameter.ndim == 0 for parameter in model.parameters()):
             raise UserError(
                 "FSDP needs every batch to use every parameter, and none to be a lone number, which rules out "
                 "layer_drop, an adaptive softmax and a neural cache. Set parallel.kind=ddp."

@@ -39,11 +39,11 @@ class InnerLoop:
 
     def start(self) -> tuple[Weights, InnerOptimizer]:
         named = parameters_without_gates(self.model).items()
-        weights: Weights = {name: each for name, each in named if each.requires_grad}
+        weights: Weights = {name: parameter for name, parameter in named if parameter.requires_grad}
         return weights, InnerOptimizer(self._inner)
 
     def using(self, weights: Weights, work: Callable[[], T]) -> T:
-        named = {f"model.{name}": each for name, each in weights.items()}
+        named = {f"model.{name}": weight for name, weight in weights.items()}
         with keeping_activations():
             return torch.func.functional_call(Whole(self.model), named, (work,))
 
@@ -62,10 +62,15 @@ class InnerLoop:
     ) -> Weights:
         """Pruned weights stay at 0."""
         masks = record_of(self.model).masks
-        named = ((name, each) for name, each in zip(weights, gradients, strict=False) if each is not None)
-        dense = {name: each.to_dense() for name, each in named}
+        named = (
+            (name, gradient)
+            for name, gradient in zip(weights, gradients, strict=False)
+            if gradient is not None
+        )
+        dense = {name: gradient.to_dense() for name, gradient in named}
         return optimizer.stepped(
-            weights, {name: each * masks[name] if name in masks else each for name, each in dense.items()}
+            weights,
+            {name: gradient * masks[name] if name in masks else gradient for name, gradient in dense.items()},
         )
 
     def adapted(self, batches: Iterable[Batch]) -> Weights:
@@ -75,8 +80,8 @@ class InnerLoop:
                 self.losses(weights, batch)["loss"], list(weights.values()), allow_unused=True
             )
             weights = {
-                name: each.detach().requires_grad_()
-                for name, each in self.stepped(weights, optimizer, gradients).items()
+                name: weight.detach().requires_grad_()
+                for name, weight in self.stepped(weights, optimizer, gradients).items()
             }
         return weights
 
@@ -98,9 +103,11 @@ class MetaLearning:
             None if config.adversary is None else Adversary(config.adversary, inner_loop.model, tasks, clock)
         )
         groups = methods.parameter_groups() | inner_loop.objective.parameter_groups()
-        brought = (each for group in groups.values() for each in group.parameters.values())
+        brought = (parameter for group in groups.values() for parameter in group.parameters.values())
         self._trained = [
-            each for each in dict.fromkeys([*inner_loop.model.parameters(), *brought]) if each.requires_grad
+            parameter
+            for parameter in dict.fromkeys([*inner_loop.model.parameters(), *brought])
+            if parameter.requires_grad
         ]
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
@@ -130,11 +137,11 @@ class MetaLearning:
             with self._inner_loop.precision.autocast():
                 losses = adversary.losses(batch.to(self._inner_loop.model.device))
             (losses.pop("total") * share / adversary.config.batches).backward()
-            return {name: float(each.detach()) for name, each in losses.items()}
+            return {name: float(loss.detach()) for name, loss in losses.items()}
 
         seen = [batch for episode in episodes for batch in episode[: adversary.config.batches]]
         logs = self._parallel.group.divided(learn, seen)
-        means = {name: fmean(each[name] for each in logs) for name in logs[0]} | adversary.metrics()
+        means = {name: fmean(logged[name] for logged in logs) for name in logs[0]} | adversary.metrics()
         return {f"discriminator/{name}": value for name, value in means.items()}
 
     def _learn_from(self, episode: list[Batch], share: float) -> list[dict[str, float]]:
@@ -142,7 +149,7 @@ class MetaLearning:
         learns_from_all = kind in ("reptile", "multitask")
         for number, batch in enumerate(episode, start=1):
             losses, last = self._inner_loop.losses(weights, batch), number == len(episode)
-            logs.append({name: float(each.detach()) for name, each in losses.items()})
+            logs.append({name: float(loss.detach()) for name, loss in losses.items()})
             adapts, teaches = not last and kind != "multitask", last or learns_from_all
             # Without a graph through its steps, an adapted weight passes its gradient back unchanged.
             inner, outer = list(weights.values()) * adapts, list(self._trained) * teaches
