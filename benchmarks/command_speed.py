@@ -46,12 +46,12 @@ def bare_onnx(path: Path, ids: list[int]) -> Callable[[], None]:
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options)
     empty = {
-        each.name: np.zeros(
-            [size if isinstance(size, int) else 0 for size in each.shape],
-            each.type[7:-1].replace("float", "float32"),
+        past.name: np.zeros(
+            [size if isinstance(size, int) else 0 for size in past.shape],
+            past.type[7:-1].replace("float", "float32"),
         )
-        for each in session.get_inputs()
-        if each.name.startswith("past.")
+        for past in session.get_inputs()
+        if past.name.startswith("past.")
     }
     outputs = ["logits", *(name.replace("past.", "present.") for name in empty)]
 
@@ -67,7 +67,7 @@ def bare_onnx(path: Path, ids: list[int]) -> Callable[[], None]:
 
 
 def generate(setting: Setting) -> list[Row]:
-    """With the default sampling, and the text spelled out. Both sides have loaded the file already."""
+    """With the default sampling, and the text detokenized. Both sides have loaded the file already."""
     rows, bundle = [], parelm.load(MODEL)
     for kind, bare in (("gguf", bare_llama), ("onnx", bare_onnx)):
         path = Path(parelm.export(bundle, setting.out / f"model.{kind}", format=kind, weights="q8_0").path)
@@ -77,14 +77,14 @@ def generate(setting: Setting) -> list[Row]:
             return list(answer(runtime, PROMPT, Sampling(max_tokens=TOKENS, seed=seed)))
 
         # One that does not end early.
-        seed = next(each for each in range(100) if len(pieces(each)) == TOKENS)
+        seed = next(seed for seed in range(100) if len(pieces(seed)) == TOKENS)
         ours, theirs = in_turns(
             [functools.partial(pieces, seed), bare(path, bundle.tokenizer.encode(PROMPT))], 15, rest=0.3
         )
         detail = against(ours, theirs, "ms a token", 1000 / TOKENS)
         rows.append(
             Row(
-                f"`generate` on {kind.upper()}, as a share of the bare rate",
+                f"`generate` on {kind.upper()}, as a share of the bare throughput",
                 ratios(theirs, ours),
                 0.9,
                 True,
@@ -127,7 +127,7 @@ def prepare(setting: Setting) -> list[Row]:
     )
     return [
         Row(
-            "`prepare` on 100 MB, as a share of the tokenizer's rate",
+            "`prepare` on 100 MB, as a share of the tokenizer's throughput",
             ratios(theirs, ours),
             0.8,
             True,

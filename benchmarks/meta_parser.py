@@ -34,7 +34,7 @@ def sample_of(language: Path, number: int, out: Path) -> Path:
     chosen = random.Random(number).sample(sentences, min(SENTENCES, len(sentences)))
     path = out / "samples" / f"{language.name}-{number}.conllu"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(f"{each}\n\n" for each in chosen), "utf-8")
+    path.write_text("".join(f"{sentence}\n\n" for sentence in chosen), "utf-8")
     return path
 
 
@@ -65,8 +65,8 @@ class Trial:
     def scores(self, name: str, model: Path | None, split: str) -> Scores:
         return {
             language.name: [
-                100 * parelm.evaluate(self.adapted(name, model, language, each), path).las
-                for each in range(SAMPLES)
+                100 * parelm.evaluate(self.adapted(name, model, language, sample), path).las
+                for sample in range(SAMPLES)
             ]
             for language in self.languages
             for path in language.glob(f"*{split}.conllu")
@@ -75,9 +75,9 @@ class Trial:
     def official_gap(self, name: str, model: Path, language: Path) -> float:
         run, gold = self.adapted(name, model, language, 0), next(language.glob("*test.conllu"))
         (found := self.out / "found.conllu").write_text(
-            "".join(each.text for each in parelm.predict(run, gold)), "utf-8"
+            "".join(prediction.text for prediction in parelm.predict(run, gold)), "utf-8"
         )
-        official = udeval.evaluate(*(udeval.load_conllu_file(str(each)) for each in (gold, found)))["LAS"].f1
+        official = udeval.evaluate(*(udeval.load_conllu_file(str(file)) for file in (gold, found)))["LAS"].f1
         return 100 * abs(official - parelm.evaluate(run, gold).las)
 
 
@@ -103,17 +103,20 @@ def main() -> None:
         models[name] = trial.trained(name, rule | ADVERSARY, start)
 
     print(
-        f"| Model | Zero-shot | {' | '.join(each.name for each in trial.languages)} | Mean | Over the samples |"
+        f"| Model | Zero-shot | {' | '.join(treebank.name for treebank in trial.languages)} | Mean | Over the samples |"
     )
     adapted, unadapted = {}, {}
-    for name, model in {"scratch": None, **{each: models[each] for each in (*RULES, *models)}}.items():
+    for name, model in {"scratch": None, **{key: models[key] for key in (*RULES, *models)}}.items():
         scores = trial.scores(name, model, "test")
-        adapted[name], means = mean_of(scores), [fmean(each) for each in zip(*scores.values(), strict=True)]
+        adapted[name], means = (
+            mean_of(scores),
+            [fmean(column) for column in zip(*scores.values(), strict=True)],
+        )
         unadapted[name] = (
-            fmean(100 * parelm.evaluate(model, each).las for each in trial.languages) if model else 0
+            fmean(100 * parelm.evaluate(model, treebank).las for treebank in trial.languages) if model else 0
         )
         cells = " | ".join(
-            f"{each:.1f}" for each in (unadapted[name], *map(fmean, scores.values()), adapted[name])
+            f"{figure:.1f}" for figure in (unadapted[name], *map(fmean, scores.values()), adapted[name])
         )
         print(f"| {name} | {cells} | {min(means):.1f} to {max(means):.1f} |", flush=True)
     finish(
@@ -121,7 +124,7 @@ def main() -> None:
         at_least("points above its own zero-shot score", adapted[usual] - unadapted[usual], 0.01),
         at_most(
             "points from the official scorer",
-            max(trial.official_gap(usual, models[usual], each) for each in trial.languages),
+            max(trial.official_gap(usual, models[usual], treebank) for treebank in trial.languages),
             0.01,
         ),
     )

@@ -31,7 +31,11 @@ class BuilderRuntime(OnnxRuntime):
         self._session = onnxruntime.InferenceSession(
             folder / "model.onnx", ours._session.get_session_options()
         )
-        names = [each.name for each in self._session.get_inputs() if each.name.startswith("past")]
+        names = [
+            graph_input.name
+            for graph_input in self._session.get_inputs()
+            if graph_input.name.startswith("past")
+        ]
         self._empty = {name: np.zeros((1, KV_HEADS, 0, HEAD_SIZE), np.float32) for name in names}
         self._outputs = ["logits", *(name.replace("past_key_values", "present") for name in names)]
 

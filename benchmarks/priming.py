@@ -20,9 +20,9 @@ def main() -> None:
     for text in args.cases:
         runs = (
             parelm.train(
-                "lm", SETTINGS | {"prime": each}, data=args.data / text, out=args.out / f"{text}-{each}"
+                "lm", SETTINGS | {"prime": primed}, data=args.data / text, out=args.out / f"{text}-{primed}"
             )
-            for each in (True, False)
+            for primed in (True, False)
         )
         stages = (run.report["stages"][0] for run in runs)
         primed, plain = (stage.get("test", stage["valid"])["loss"] for stage in stages)

@@ -38,18 +38,20 @@ def speed(shards: Path, out: Path) -> list[bool]:
         "hogwild": recipe("hogwild", 2, steps=UPDATES // 2, batch_size=2 * ROWS, prime=False),
         "ddp": recipe("ddp", 2, steps=UPDATES, batch_size=2 * ROWS, prime=False),
     }
-    rates, losses = defaultdict(list), defaultdict(list)
+    throughputs, losses = defaultdict(list), defaultdict(list)
     for seed, (name, plan) in itertools.product(range(ROUNDS), plans.items()):
         torch.set_num_threads(plan["parallel"]["processes"])
         (row,) = parelm.train(plan, data=shards, out=out / f"{name}-{seed}", seed=seed).report["stages"]
-        rates[name].append(row["training"]["tokens"] / row["training"]["seconds"])
+        throughputs[name].append(row["training"]["tokens"] / row["training"]["seconds"])
         losses[name].append(row["valid"]["loss"])
     ratios = {
-        name: [ours / one for ours, one in zip(rates[name], rates["one"], strict=True)] for name in plans
+        name: [ours / one for ours, one in zip(throughputs[name], throughputs["one"], strict=True)]
+        for name in plans
     }
-    for name, each in ratios.items():
+    for name, speedups in ratios.items():
         print(
-            f"{name}: {median(rates[name]):,.0f} tokens/s, {min(each):.2f} to {max(each):.2f} times one process; "
+            f"{name}: {median(throughputs[name]):,.0f} tokens/s, "
+            f"{min(speedups):.2f} to {max(speedups):.2f} times one process; "
             f"validation loss {median(losses[name]):.3f} after {UPDATES} updates"
         )
     return [at_least(f"{name}: times one process", median(ratios[name]), 1.6) for name in ("hogwild", "ddp")]
@@ -68,7 +70,8 @@ def gradients(shards: Path, out: Path) -> list[bool]:
         for kind in ("ddp", "fsdp"):
             first, second = pair(ranks.watched_run, recipe(kind, 1, **settings), shards, folder / kind)
             gap = max(
-                float((each - expected[name]).abs().max()) for name, each in first[0]["gradients"].items()
+                float((gradient - expected[name]).abs().max())
+                for name, gradient in first[0]["gradients"].items()
             )
             unlike = sum(
                 not tiny.same_tensors(a["masks"], b["masks"]) for a, b in zip(first, second, strict=True)
@@ -98,7 +101,7 @@ def restart(shards: Path, _: Path) -> list[bool]:
 
 
 def main() -> None:
-    cases = {each.__name__: each for each in (speed, gradients, restart)}
+    cases = {benchmark.__name__: benchmark for benchmark in (speed, gradients, restart)}
     args = arguments(__doc__, "scale", list(cases))
     shards = args.out.absolute() / "shards"
     if not shards.exists():

@@ -21,15 +21,15 @@ CUT_SHAPE = {"num_hidden_layers": 11, "intermediate_size": 448}  # What `shrink`
 def control(name: str, data: Path) -> dict:
     """It trains for all the minutes that `shrink` had for everything, and stays in float16."""
     if name == "fine-tuned":
-        model, trim, rate = SMOLLM, None, 4e-4
+        model, trim, lr = SMOLLM, None, 4e-4
     else:
         settings = AutoConfig.from_pretrained(SMOLLM).to_dict() | CUT_SHAPE | {"initializer_range": 0.02}
         del settings["vocab_size"]
-        model, trim, rate = {"kind": "huggingface", "config": json.loads(json.dumps(settings))}, "used", 1e-3
+        model, trim, lr = {"kind": "huggingface", "config": json.loads(json.dumps(settings))}, "used", 1e-3
     stage = {
         "name": name,
         "model": model,
-        "optimizer": {"kind": "adamw", "lr": rate},
+        "optimizer": {"kind": "adamw", "lr": lr},
         "minutes": MINUTES,
         "batch_size": 2,
         "fresh_starts": 0.5,
@@ -46,14 +46,14 @@ def control(name: str, data: Path) -> dict:
 
 
 def stock_q4_0(out: Path) -> Path:
-    whole, rounded = out / "original-f16.gguf", out / "original-q4_0.gguf"
+    whole, quantized = out / "original-f16.gguf", out / "original-q4_0.gguf"
     if not whole.exists():
         parelm.export(SMOLLM, whole)
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-    if llama_cpp.llama_model_quantize(bytes(whole), bytes(rounded), settings):
+    if llama_cpp.llama_model_quantize(bytes(whole), bytes(quantized), settings):
         raise SystemExit("llama.cpp could not quantize the original")
-    return rounded
+    return quantized
 
 
 def specialized(data: Path, out: Path) -> list[bool]:

@@ -24,7 +24,7 @@ def main() -> None:
     time_first = x.detach().transpose(0, 1).contiguous().requires_grad_()  # Each gets its own best layout.
     rounds = [(seconds(sru, x), seconds(lstm, time_first)) for _ in range(23)][3:]
     ratios = sorted(theirs / ours for ours, theirs in rounds)
-    ours, theirs = (1000 * statistics.median(each) for each in zip(*rounds, strict=True))
+    ours, theirs = (1000 * statistics.median(timings) for timings in zip(*rounds, strict=True))
     print(f"SRU {ours:.0f} ms, LSTM {theirs:.0f} ms; ratios from {ratios[0]:.2f} to {ratios[-1]:.2f}")
     finish(at_least("times as fast as the LSTM", statistics.median(ratios), 2))
 

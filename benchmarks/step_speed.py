@@ -85,9 +85,14 @@ def methods(setting: Setting) -> list[Row]:
             {"objective": {"kind": "distill_top_k", "teacher": "any"}, "objective_setting": taught},
         ),
     }
-    steppers = [stepper(built(LM), train.ids, **each) for each in ({}, *(each for _, each in cases.values()))]
+    steppers = [
+        stepper(built(LM), train.ids, **settings)
+        for settings in ({}, *(changes for _, changes in cases.values()))
+    ]
     single = in_turns(steppers, rounds=50, warm_up=2)
-    plain, *others = ([sum(each[start : start + 10]) / 10 for start in range(0, 50, 10)] for each in single)
+    plain, *others = (
+        [sum(step_seconds[start : start + 10]) / 10 for start in range(0, 50, 10)] for step_seconds in single
+    )
     return [
         Row(
             f"A step with {name}, over a plain one",
@@ -136,8 +141,8 @@ def loop(setting: Setting) -> list[Row]:
     parelm.train("lm", overrides, data=shards, out=setting.out / "run", callbacks=[take_turn])
     steps = [(now[0] - before[1], now[1] - now[0]) for before, now in itertools.pairwise(marks[1:-1])]
     ours, theirs = (
-        [statistics.fmean(each[start : start + 50]) for start in (0, 50, 100)]
-        for each in zip(*steps, strict=True)
+        [statistics.fmean(step_seconds[start : start + 50]) for start in (0, 50, 100)]
+        for step_seconds in zip(*steps, strict=True)
     )
     return [
         Row(
@@ -152,7 +157,7 @@ def loop(setting: Setting) -> list[Row]:
 
 def operations(model: LanguageModel, tokens: int, context: int) -> float:
     """Of the products in both passes. Attention is causal, so it counts half, and Muon's do not count."""
-    matrices = sum(each.numel() for each in model.parameters() if each.ndim > 1)
+    matrices = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
     return 6 * tokens * (matrices + model.config.layers * context * model.width)
 
 
@@ -167,12 +172,12 @@ def peak(setting: Setting) -> list[Row]:
         4,
     )
     ours, theirs = (
-        [operations(model, rows * 256, 256) / each for each in step],
-        [4 * 3072**3 / each for each in multiply],
+        [operations(model, rows * 256, 256) / taken for taken in step],
+        [4 * 3072**3 / taken for taken in multiply],
     )
     detail = f"{against(ours, theirs, 'GFLOP/s', 1e-9)}, with {rows} rows of 256"
     return [
-        Row("Training at width 512, as a share of the product rate", ratios(ours, theirs), 0.7, True, detail)
+        Row("Training at width 512, as a share of matmul throughput", ratios(ours, theirs), 0.7, True, detail)
     ]
 
 
@@ -205,7 +210,7 @@ def vocabulary(setting: Setting) -> list[Row]:
         strict=True,
     )
     seconds, sizes = (
-        [[measure(each) for each in side] for side in (ours, theirs)]
+        [[measure(contender) for contender in side] for side in (ours, theirs)]
         for measure in (lambda run: float(run.output), lambda run: run.peak_bytes)
     )
     return [

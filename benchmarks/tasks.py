@@ -36,8 +36,8 @@ def speed_ratios(original: parelm.Run, file: Path, queries: list[str]) -> list[f
         return (time.perf_counter() - began) / len(queries)
 
     answers = in_pytorch, lambda query: annotate_examples(runtime, [Example("", [query])])
-    _, *rounds = ([seconds(each) for each in answers] for _ in range(1 + ROUNDS))
-    before, after = (1000 * statistics.median(each) for each in zip(*rounds, strict=True))
+    _, *rounds = ([seconds(answer) for answer in answers] for _ in range(1 + ROUNDS))
+    before, after = (1000 * statistics.median(timings) for timings in zip(*rounds, strict=True))
     ratios = [slow / fast for slow, fast in rounds]
     print(
         f"A query takes {before:.2f} ms, then {after:.2f} ms: {min(ratios):.2f} to {max(ratios):.2f} times as fast."
@@ -71,7 +71,7 @@ def srl(run: parelm.Run, data: Path) -> list[bool]:
 def tag(run: parelm.Run, data: Path) -> list[bool]:
     blocks = (data / "test.conll").read_text("utf-8").strip().split("\n\n")
     gold = [[line.split("\t")[1] for line in block.split("\n")] for block in blocks]
-    found = [each.examples[0]["labels"] for each in parelm.predict(run, data)]
+    found = [prediction.examples[0]["labels"] for prediction in parelm.predict(run, data)]
     gap = abs(rows_of(run)["tag"]["test"]["f1"] - f1_score(gold, found))
     return [at_most("tag: points from seqeval", 100 * gap, 0.01)]
 

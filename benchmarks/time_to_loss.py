@@ -10,7 +10,7 @@ from timing import Row, Setting, against, command, ratios, whole_process
 
 PEERS = Path(__file__).with_name("peers")
 SHAKESPEARE_LOSS, MOST_PARAMETERS = 1.88, 810_000
-PEER_SECONDS, RATES, TUNING_STEPS = 15 * 60, (1e-3, 2e-3, 4e-3), 300
+PEER_SECONDS, LEARNING_RATES, TUNING_STEPS = 15 * 60, (1e-3, 2e-3, 4e-3), 300
 TRIED_SPEEDUPS = (3.3, 2.7, 2.2, 1.8, 1.5, 1.0)  # Of training alone, in turn, until one reaches the loss.
 
 
@@ -46,17 +46,17 @@ def wikitext(setting: Setting) -> list[Row]:
     shape = load_recipe("lm").stages[0].model.build(shards.tokenizer.vocab_size).huggingface_layout().config
     shape = {key: value for key, value in shape.items() if key not in ("model_type", "rope_theta")}
 
-    def peer(rate: float, steps: int) -> dict[str, float]:
+    def peer(lr: float, steps: int) -> dict[str, float]:
         run = whole_process(
-            PEERS / "trainer_llama.py", shards.folder, json.dumps(shape | {"use_cache": False}), rate, steps
+            PEERS / "trainer_llama.py", shards.folder, json.dumps(shape | {"use_cache": False}), lr, steps
         )
         found = json.loads(run.output.splitlines()[-1]) | {"seconds": run.seconds}
-        print(f"The peer at {rate:g} for {steps} steps: {found}", flush=True)
+        print(f"The peer at {lr:g} for {steps} steps: {found}", flush=True)
         return found
 
-    trials = {rate: peer(rate, TUNING_STEPS) for rate in RATES}
-    rate = min(RATES, key=lambda each: trials[each]["loss"])
-    goal = peer(rate, round(PEER_SECONDS / min(each["step_seconds"] for each in trials.values())))
+    trials = {lr: peer(lr, TUNING_STEPS) for lr in LEARNING_RATES}
+    lr = min(LEARNING_RATES, key=lambda tried: trials[tried]["loss"])
+    goal = peer(lr, round(PEER_SECONDS / min(trial["step_seconds"] for trial in trials.values())))
     for speedup in TRIED_SPEEDUPS:
         length, data = (
             f"minutes={goal['seconds'] / speedup / 60}",

@@ -38,7 +38,7 @@ class Row(NamedTuple):
         return median >= self.target if self.higher_is_better else median <= self.target
 
     def __str__(self) -> str:
-        spread = f" ({min(self.ratios):.2f} to {max(self.ratios):.2f})" * (len(self.ratios) > 1)
+        spread = f" ({min(self.ratios):.2f} to {max(self.ratios):.2f})" if len(self.ratios) > 1 else ""
         target = f"{'at least' if self.higher_is_better else 'at most'} {self.target:.3g}"
         verdict = "met" if self.met else "MISSED"
         return f"| {self.work} | {statistics.median(self.ratios):.2f}{spread} | {target} | {verdict} | {self.detail} |"
@@ -81,7 +81,7 @@ def in_turns(
             began = time.perf_counter()
             contenders[index]()
             seconds[index].append(time.perf_counter() - began)
-    return [each[warm_up:] for each in seconds]
+    return [timings[warm_up:] for timings in seconds]
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from transformers import GPT2Config, GPT2LMHeadModel
 
-STEPS, WARMUP, ROWS, CONTEXT, RATE, LAST_RATE = 2000, 100, 12, 64, 1e-3, 1e-4
+STEPS, WARMUP, ROWS, CONTEXT, LR, LAST_LR = 2000, 100, 12, 64, 1e-3, 1e-4
 
 text = Path(sys.argv[1]).read_text("utf-8")
 numbers = {character: number for number, character in enumerate(sorted(set(text)))}
@@ -28,12 +28,12 @@ shape = {"n_layer": 4, "n_head": 4, "n_embd": 128, "n_positions": CONTEXT, "acti
 model = GPT2LMHeadModel(GPT2Config(vocab_size=len(numbers), **shape, **quiet))
 groups = [
     {
-        "params": [each for each in model.parameters() if (each.ndim > 1) == decays],
+        "params": [parameter for parameter in model.parameters() if (parameter.ndim > 1) == decays],
         "weight_decay": 0.1 * decays,
     }
     for decays in (True, False)
 ]
-optimizer = torch.optim.AdamW(groups, RATE, (0.9, 0.99))
+optimizer = torch.optim.AdamW(groups, LR, (0.9, 0.99))
 
 
 def summed_loss(windows: torch.Tensor) -> torch.Tensor:
@@ -43,11 +43,9 @@ def summed_loss(windows: torch.Tensor) -> torch.Tensor:
 
 
 for step in range(STEPS):
-    decayed = (
-        LAST_RATE + (RATE - LAST_RATE) * (1 + math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))) / 2
-    )
+    decayed = LAST_LR + (LR - LAST_LR) * (1 + math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))) / 2
     for group in optimizer.param_groups:
-        group["lr"] = RATE * (step + 1) / WARMUP if step < WARMUP else decayed
+        group["lr"] = LR * (step + 1) / WARMUP if step < WARMUP else decayed
     starts = torch.randint(len(train) - CONTEXT, (ROWS, 1))
     (summed_loss(train[starts + torch.arange(CONTEXT + 1)]) / (ROWS * CONTEXT)).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

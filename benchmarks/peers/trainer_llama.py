@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
-shards, shape, rate, steps = sys.argv[1], json.loads(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])
+shards, shape, lr, steps = sys.argv[1], json.loads(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])
 ROWS, CONTEXT = 8, 256
 
 
 def windows(split: str) -> list[dict[str, torch.Tensor]]:
     """Each begins with the last token of the one before, so that every token is predicted once."""
     ids = torch.from_numpy(np.fromfile(f"{shards}/{split}/tokens.bin", "<u2").astype(np.int64))
-    return [{"input_ids": each, "labels": each} for each in ids.unfold(0, CONTEXT + 1, CONTEXT)]
+    return [{"input_ids": window, "labels": window} for window in ids.unfold(0, CONTEXT + 1, CONTEXT)]
 
 
 torch.manual_seed(0)
@@ -23,7 +23,7 @@ with tempfile.TemporaryDirectory() as scratch:
     settings = TrainingArguments(
         scratch,
         max_steps=steps,
-        learning_rate=rate,
+        learning_rate=lr,
         warmup_steps=steps // 20,
         weight_decay=0.1,
         adam_beta2=0.95,

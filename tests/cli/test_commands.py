@@ -51,8 +51,10 @@ def test_every_recipe_prints_and_the_printed_file_runs(name, tmp_path):
     data, model = tmp_path / "story.txt", []
     if name in TASKS:
         data = labelled.write_tasks(TASKS[name], tmp_path / "tasks")
-        model = ["--model", tiny.bundle("bert").save(tmp_path / "bert")] * (
-            name in ("classify", "tag", "srl")
+        model = (
+            ["--model", tiny.bundle("bert").save(tmp_path / "bert")]
+            if name in ("classify", "tag", "srl")
+            else []
         )
     (tmp_path / "r.yaml").write_text(run("recipes", name).stdout, "utf-8")
     arguments = (
@@ -140,7 +142,6 @@ def test_bad_input_exits_with_2_and_a_short_message(command, message, trained, t
 
 
 def test_a_run_that_diverges_exits_with_1(text, tmp_path):
-    """Pitfall 25."""
     (tmp_path / "r.yaml").write_text(json.dumps(tiny.recipe(steps=30, optimizer={"kind": "sgd", "lr": 1e30})))
     result = run("train", tmp_path / "r.yaml", "--data", text, "--out", tmp_path / "run", status=1)
     assert "Lower optimizer.lr" in result.stderr

@@ -65,7 +65,7 @@ def write_the_readers_files():
 
 def shortened(arguments):
     more = {"train": ["--steps", "1", *BRIEF], "adapt": ["steps=2", *BRIEF], "shrink": ["--minutes", "0.02"]}
-    fewer = ["--processes", "2"] * ("--processes" in arguments)
+    fewer = ["--processes", "2"] if "--processes" in arguments else []
     return [*arguments, *more.get(arguments[0], []), *fewer]
 
 
@@ -96,7 +96,9 @@ def test_links_lead_to_a_page_and_a_heading(page):
         assert target.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
 
 
 def test_the_key_reference_is_the_schemas():
@@ -108,7 +110,7 @@ def test_the_key_reference_is_the_schemas():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.hub] * (name == "dialogue-full"))
+        pytest.param(name, marks=[pytest.mark.hub] if name == "dialogue-full" else [])
         for name in builtin_names()
         if name.endswith("-full")
     ],

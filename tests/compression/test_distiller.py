@@ -24,7 +24,7 @@ def test_policies_act_at_the_start_of_their_epochs():
                 for name in ("blocks.1.ffn.down.weight", "vocabulary.clusters.2.bias")
             ]
         )
-    # Epochs 1, 3 and 5 of the ramp give 0.05, 0.6625 and 0.75 of 768 weights.
+    # Epochs 1, 3 and 5 of the sparsity schedule give 0.05, 0.6625 and 0.75 of 768 weights.
     assert history == [[0, 0], [38, 0], [38, 0], [38, 10], [38, 10]] + [[508, 10]] * 4 + [[576, 10]] * 3
     loop.methods.finalize()
     quantized = record_of(model).quantized
@@ -68,7 +68,7 @@ def test_micronets_own_schedules_give_their_published_sparsity(overall, real_dat
     )
     record, pruners = record_of(model), yaml.safe_load(pruning.read_text())["pruners"].values()
     reached = sorted(float((~mask).float().mean()) for mask in record.masks.values())
-    assert reached == pytest.approx(sorted(each["final_sparsity"] for each in pruners), abs=1e-3)
+    assert reached == pytest.approx(sorted(pruner["final_sparsity"] for pruner in pruners), abs=1e-3)
     assert sparsity(model) == pytest.approx(overall, abs=0.002)
-    assert {each.format.bits for each in record.quantized.values()} == {9}
+    assert {quantized.format.bits for quantized in record.quantized.values()} == {9}
     assert record.masks.keys() <= record.quantized.keys()

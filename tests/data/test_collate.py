@@ -130,10 +130,10 @@ def test_all_ranks_and_workers_together_see_each_record_once_an_epoch(numbered, 
     assert stream.batches_per_epoch == 203 / rows
     batches = [next(stream) for _ in range(-(-3 * 203 // rows))]
     seen = [
-        each
+        first_id
         for batch in batches
         for rank in range(ranks)
-        for each in batch.part(rank, ranks).inputs[:, 0].tolist()
+        for first_id in batch.part(rank, ranks).inputs[:, 0].tolist()
     ]
     epochs = [seen[start : start + 203] for start in (0, 203, 406)]
     assert all(Counter(epoch) == Counter(range(1, 204)) for epoch in epochs)
@@ -144,7 +144,7 @@ def test_batches_hold_like_lengths_and_resume_from_the_last_that_was_handed_out(
     first, second = (Examples(numbered, Collator("masked", numbered, WORDS), 4, 1, False) for _ in range(2))
     first.workers = 2
     batches = [next(first) for _ in range(150)]
-    assert sum(each.tokens for each in batches) > 0.93 * sum(each.inputs.numel() for each in batches)
+    assert sum(batch.tokens for batch in batches) > 0.93 * sum(batch.inputs.numel() for batch in batches)
     second.load_state_dict(first.state_dict())
     for _ in range(3):
         assert torch.equal(next(first).inputs, next(second).inputs)

@@ -11,7 +11,7 @@ IDS = np.arange(161)
 @pytest.mark.parametrize("sampling", STREAMS)
 def test_targets_follow_inputs_and_any_position_resumes(sampling):
     unbroken = STREAMS[sampling](IDS, 8, 3, seed=1)
-    for _ in range(20):  # Across epoch boundaries: pitfall 18.
+    for _ in range(20):  # Across epoch boundaries.
         resumed = STREAMS[sampling](IDS, 8, 3, seed=1)
         resumed.load_state_dict(unbroken.state_dict())
         batch = next(unbroken)
@@ -43,5 +43,5 @@ def test_a_share_of_windows_open_as_a_text_does():
     plain, opened = (STREAMS["windows"](np.arange(1, 500), 8, 3, seed=0) for _ in range(2))
     opened.opening = Opening(token=0, share=0.25)
     pairs = [(next(plain), next(opened)) for _ in range(8)]
-    assert sum(int((each.inputs[:, 0] == 0).sum()) for _, each in pairs) == 6
+    assert sum(int((batch.inputs[:, 0] == 0).sum()) for _, batch in pairs) == 6
     assert all(a.targets.equal(b.targets) and a.inputs[:, 1:].equal(b.inputs[:, 1:]) for a, b in pairs)

@@ -43,12 +43,12 @@ def test_one_beam_is_greedy_as_in_transformers_and_batching_changes_nothing():
     model = tiny.model("t5", vocab_size=6, seed=1, tie_word_embeddings=False)
     runtime = TorchRuntime(Bundle(model, None, 16))
     theirs = [
-        model._network.generate(torch.tensor([each]), max_new_tokens=9, decoder_start_token_id=0)[0, 1:]
-        for each in SOURCES
+        model._network.generate(torch.tensor([source]), max_new_tokens=9, decoder_start_token_id=0)[0, 1:]
+        for source in SOURCES
     ]
-    assert beam_search(runtime, SOURCES, FRAMING, 9, 1) == [each[each != 1].tolist() for each in theirs]
+    assert beam_search(runtime, SOURCES, FRAMING, 9, 1) == [ids[ids != 1].tolist() for ids in theirs]
     assert beam_search(runtime, SOURCES, FRAMING, 9, 3) == [
-        beam_search(runtime, [each], FRAMING, 9, 3)[0] for each in SOURCES
+        beam_search(runtime, [source], FRAMING, 9, 3)[0] for source in SOURCES
     ]
 
 
@@ -93,8 +93,8 @@ def test_bleu_and_chrf_are_sacrebleus_against_the_references_as_written(translat
         *(line.split("\t") for line in path.read_text("utf-8").splitlines()), strict=True
     )
     found = [parelm.generate(parelm.load(translator), source) for source in sources]
-    assert found == [each.lower() for each in references]
-    references = [f"{each} unheard-of" for each in found]
+    assert found == [reference.lower() for reference in references]
+    references = [f"{reply} unheard-of" for reply in found]
     path.write_text("".join(f"{a}\t{b.upper()}\n" for a, b in zip(sources, references, strict=True)), "utf-8")
     for model in (translator, translator.folder / "model.onnx"):
         scores = parelm.evaluate(model, path)

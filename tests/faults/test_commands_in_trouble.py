@@ -66,7 +66,7 @@ def test_a_kill_during_an_export_leaves_no_file_under_its_name(trained, tmp_path
     assert not killing.survives(killing.export_until_compared, trained.folder, path)
     assert not path.exists()
     assert parelm.export(trained, path, format="onnx").agreement
-    assert [each.name for each in tmp_path.iterdir()] == ["model.onnx"]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["model.onnx"]
     assert contents(trained.folder) == before
 
 
@@ -81,8 +81,8 @@ def test_a_folder_in_use_other_files_and_changed_data_are_refused_untouched(trai
     (tmp_path / "run/run.json").unlink()
     results["holds other files"] = train()
     assert all(
-        each.exit_code == 2 and cause in each.stderr and "--out" in each.stderr
-        for cause, each in results.items()
+        outcome.exit_code == 2 and cause in outcome.stderr and "--out" in outcome.stderr
+        for cause, outcome in results.items()
     )
 
 
@@ -149,7 +149,6 @@ def test_an_unknown_model_or_an_unreachable_hub_is_named(reachable, text, tmp_pa
 
 @pytest.mark.launch
 def test_accents_in_paths_and_data_survive_an_ascii_locale(tmp_path):
-    """Pitfall 30."""
     data, out = tmp_path / "mes données.CSV", tmp_path / "résultat é"
     clean = labelled.text("classes").replace("bread", "bread 🙂")
     data.write_bytes(clean.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -168,4 +167,4 @@ def test_sigterm_outside_training_clears_up_and_exits_with_130(tmp_path):
             time.sleep(0.01)
         process.terminate()
     assert process.returncode == 130
-    assert [each.name for each in tmp_path.iterdir()] == ["a.txt"]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["a.txt"]

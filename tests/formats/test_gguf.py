@@ -14,7 +14,7 @@ from parelm.formats.base import Quantized
 from parelm.formats.bit_packing import pack_bits, unpack_bits
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 
-both = pytest.mark.parametrize("number_format", [Q4_0, Q8_0], ids=lambda each: each.name)
+both = pytest.mark.parametrize("number_format", [Q4_0, Q8_0], ids=lambda number_format: number_format.name)
 
 
 @both
@@ -37,7 +37,7 @@ def test_q8_rounds_halves_away_from_zero():
 
 
 @both
-def test_rounding_twice_changes_nothing_and_zero_stays_zero(number_format):
+def test_quantizing_twice_changes_nothing_and_zero_stays_zero(number_format):
     matrix = torch.randn(300, 128) * (torch.rand(300, 128) > 0.3)
     once = number_format.round(matrix)
     assert torch.equal(number_format.round(once), once)

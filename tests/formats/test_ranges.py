@@ -32,7 +32,7 @@ def test_three_bits_by_hand(mode, scales, codes):
     assert (quantized.scales[0].tolist(), quantized.codes[0].tolist()) == (pytest.approx(scales), codes)
 
 
-def test_zeros_get_a_scale_of_one_and_restricted_rounding_is_idempotent():
+def test_zeros_get_a_scale_of_one_and_restricted_quantization_is_idempotent():
     number_format = RangeFormat(4, "symmetric_restricted", True)
     assert number_format.quantize(torch.zeros(1, 4)).scales == 1
     once = number_format.round(torch.randn(50, 50))
@@ -47,9 +47,9 @@ def test_a_quantizer_tracks_the_debiased_range_only_in_training():
     quantizer(torch.tensor([0.0, torch.inf]))
     assert quantizer.range.tolist() == pytest.approx([-3, 5])
     x = torch.tensor([-9.0, 0.01, 1.0, 9.0], requires_grad=True)
-    rounded = quantizer.eval()(x)
-    assert rounded.tolist() == pytest.approx([-96 / 31.875, 0, 32 / 31.875, 159 / 31.875])
-    assert torch.autograd.grad(rounded.sum(), x)[0].tolist() == [0, 1, 1, 0]
+    quantized = quantizer.eval()(x)
+    assert quantized.tolist() == pytest.approx([-96 / 31.875, 0, 32 / 31.875, 159 / 31.875])
+    assert torch.autograd.grad(quantized.sum(), x)[0].tolist() == [0, 1, 1, 0]
     assert quantizer.range.tolist() == pytest.approx([-3, 5])
 
 

@@ -32,7 +32,7 @@ def test_the_target_path_equals_a_gather(vocabulary, most_held, monkeypatch):
     monkeypatch.setattr(adaptive, "_MOST_HELD_LOGITS", most_held)
     hidden, ids = torch.randn(30, 16, requires_grad=True), torch.randint(50, (30, 2))
     pair = vocabulary.selected_log_probs(hidden, ids), vocabulary.log_probs(hidden).gather(1, ids)
-    actual, expected = ([each, *torch.autograd.grad(each.sum(), hidden)] for each in pair)
+    actual, expected = ([output, *torch.autograd.grad(output.sum(), hidden)] for output in pair)
     torch.testing.assert_close(actual, expected)
 
 

@@ -26,7 +26,9 @@ def test_our_transformer_equals_transformers_llama(settings):
     model, ids = tiny.model(**settings), tiny.batch().inputs
     config, names = model.huggingface_layout()
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config)).eval()
-    llama.load_state_dict({names[name]: each for name, each in model.named_parameters()}, strict=False)
+    llama.load_state_dict(
+        {names[name]: parameter for name, parameter in model.named_parameters()}, strict=False
+    )
     assert torch.allclose(model.log_probs(model(ids).hidden), llama(ids).logits.log_softmax(-1), atol=1e-5)
 
 

@@ -87,7 +87,6 @@ def test_distillation_equals_the_textbook_loss(divergence, temperature, linear_h
     "objective", [Labels, distill, lambda: distill(tiny.model(layers=3), hidden_weight=1)]
 )
 def test_accumulating_unequal_batches_changes_nothing(objective):
-    """Pitfall 17."""
     model, whole = tiny.model(), ragged_batch()
     parts = [Batch(*pair) for pair in zip(whole.inputs.split(2), whole.targets.split(2), strict=True)]
     (one, expected), (four, actual) = step(model, objective(), whole), step(model, objective(), *parts)
@@ -97,7 +96,6 @@ def test_accumulating_unequal_batches_changes_nothing(objective):
 
 @divergences
 def test_a_fully_masked_batch_is_finite(divergence):
-    """Pitfall 23."""
     batch = tiny.batch()
     batch.targets.fill_(IGNORED)
     for objective in (Labels(), distill(divergence=divergence)):
@@ -109,7 +107,6 @@ def test_a_fully_masked_batch_is_finite(divergence):
 @divergences
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 4.0])
 def test_a_teacher_that_rules_tokens_out_gives_finite_results(divergence, temperature):
-    """Pitfall 23."""
     teacher = torch.randn(5, 9).index_fill(1, torch.arange(4), -torch.inf).log_softmax(-1)
     loss, gradient = divergence_with_gradient(torch.randn(5, 9), teacher, temperature, divergence)
     assert 0 < loss < torch.inf
@@ -118,7 +115,6 @@ def test_a_teacher_that_rules_tokens_out_gives_finite_results(divergence, temper
 
 
 def test_heads_padded_differently_work_together():
-    """Pitfall 22."""
     student, teacher = (tiny.bundle("qwen2", padding=rows).model for rows in (64, 192))
     values, _ = step(student, distill(teacher), tiny.batch())
     assert values["teacher_loss"].isfinite()
@@ -162,14 +158,16 @@ def test_the_hidden_loss_equals_a_naive_loop(layers):
     def states(network):
         with outputs_of(network.blocks) as found:
             last = network(batch.inputs).hidden
-        return [each[batch.targets != IGNORED] for each in (*found, last)]
+        return [states[batch.targets != IGNORED] for states in (*found, last)]
 
     ours, theirs = states(model), states(teacher)
     total = 0
     for index, state in enumerate(ours):
         others = theirs[-1:] if index == 2 else theirs[index : index + 1] if layers == 2 else theirs[:-1]
         total += (
-            torch.stack([2 - 2 * functional.cosine_similarity(state, each) for each in others]).amin(0).mean()
+            torch.stack([2 - 2 * functional.cosine_similarity(state, other) for other in others])
+            .amin(0)
+            .mean()
         )
     assert torch.allclose(values["hidden_loss"], total / 3, atol=1e-5)
     assert torch.allclose(values["loss"], values["mixed_loss"] + 2 * values["hidden_loss"])

@@ -45,7 +45,7 @@ def with_padding(batch):
 def step(model, objective, *batches):
     model.zero_grad()
     values = Backpropagation(model, objective, Method(), Precision("fp32", training.CPU))(batches)
-    return {name: float(each) for name, each in values.items()}, training.gradients(model)
+    return {name: float(value) for name, value in values.items()}, training.gradients(model)
 
 
 def test_the_masked_loss_is_the_mean_over_the_selected_positions():
@@ -56,7 +56,6 @@ def test_the_masked_loss_is_the_mean_over_the_selected_positions():
 
 @pytest.mark.parametrize("family", ["encoder", "electra", "encoder_decoder", "bert", "t5"])
 def test_padding_and_splitting_change_neither_the_loss_nor_the_gradient(family):
-    """Pitfall 17."""
     model, batch = tiny.model(family), masked_batch()
     objective = ReplacedTokens(Labels()) if family == "electra" else Labels(0.1, pad_id=0)
     if model.task == "seq2seq":
@@ -128,11 +127,11 @@ def test_a_new_discriminator_has_the_loss_of_a_coin():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_the_discriminators_loss_reaches_the_generator_only_through_a_shared_table(shared):
+def test_the_discriminators_loss_reaches_the_generator_only_through_shared_embeddings(shared):
     model = tiny.model("electra", share_embeddings=shared)
     ReplacedTokens(Labels())(model, masked_batch(), None).terms["discriminator_loss"].total.backward()
-    reached = [name for name, each in model.generator.named_parameters() if each.grad is not None]
-    assert reached == ["embedding.weight"] * shared
+    reached = [name for name, parameter in model.generator.named_parameters() if parameter.grad is not None]
+    assert reached == (["embedding.weight"] if shared else [])
 
 
 def always(model, logits):

@@ -54,7 +54,7 @@ def unpadded(row):
 @pytest.mark.parametrize(
     ("layout", "family"),
     [
-        *((layout, each) for layout in list(labelled.HEADS)[:4] for each in ("bilstm", "encoder", "bert")),
+        *((layout, body) for layout in list(labelled.HEADS)[:4] for body in ("bilstm", "encoder", "bert")),
         ("dialogues", "gpt2"),
     ],
 )
@@ -63,7 +63,7 @@ def test_padding_changes_no_term_and_no_divergence(layout, family, tmp_path):
     assert not batch.present.all()
     alone = [totals(bundle.model, unpadded(row)) for row in batch.rows()]
     assert totals(bundle.model, batch) == pytest.approx(
-        {name: sum(each[name] for each in alone) for name in alone[0]}, rel=1e-4
+        {name: sum(row_totals[name] for row_totals in alone) for name in alone[0]}, rel=1e-4
     )
 
 
@@ -136,7 +136,9 @@ def test_candidates_are_scored_apart_and_distractors_leave_the_language_loss_alo
 
 def test_the_divergence_is_the_librarys_and_0_at_the_prior():
     code, prior = Gaussian.of(torch.randn(5, 8)), Gaussian.of(torch.randn(5, 8))
-    expected = kl_divergence(*(Normal(each.mean, each.variance.sqrt()) for each in (code, prior))).sum(1)
+    expected = kl_divergence(
+        *(Normal(gaussian.mean, gaussian.variance.sqrt()) for gaussian in (code, prior))
+    ).sum(1)
     assert torch.allclose(code.divergence_from(prior), expected, rtol=1e-4)
     assert not prior.divergence_from(prior).any()
 
@@ -153,8 +155,8 @@ def test_noise_reaches_the_task_in_training_alone_and_a_task_may_have_its_own_pr
     assert first["label_loss"] == pytest.approx(at_rest["label_loss"], rel=0.5)
 
 
-def test_the_adversarys_ramp():
-    assert [AdversaryConfig(weight="ramp").weight_at(each) for each in (0, 0.5)] == pytest.approx(
+def test_the_adversarys_weight_rises_from_zero_along_its_schedule():
+    assert [AdversaryConfig(weight="ramp").weight_at(progress) for progress in (0, 0.5)] == pytest.approx(
         [0, 0.9866], abs=1e-4
     )
 
@@ -174,7 +176,8 @@ def test_each_side_has_gradients_of_its_own_and_the_models_step_confuses_the_dis
         (found := adversary.losses(batch))["total"].backward()
         sides = model, adversary.discriminator
         return found, [
-            any(each.grad is not None and each.grad.any() for each in side.parameters()) for side in sides
+            any(parameter.grad is not None and parameter.grad.any() for parameter in side.parameters())
+            for side in sides
         ]
 
     assert backward(step=5, weight=0)[1] == [False, True]
@@ -205,8 +208,8 @@ def test_the_adversarys_gradient_is_added_to_each_rules_once(rule, tmp_path):
     adversary = Adversary(AdversaryConfig(weight=3), model, "ab", Clock(10))
     together = training.gradients(model)
     meta_step(model, batch, rule)
-    for each in batches[::2]:
-        (3 * adversary.losses(each)["confusion"] / 2).backward()
+    for real_batch in batches[::2]:
+        (3 * adversary.losses(real_batch)["confusion"] / 2).backward()
     assert torch.allclose(together, training.gradients(model), atol=1e-5)
     assert {
         "task/b/inner_1/las",
@@ -217,7 +220,6 @@ def test_the_adversarys_gradient_is_added_to_each_rules_once(rule, tmp_path):
 
 
 def test_mamls_gradient_through_an_lstm_and_sampled_codes_matches_finite_differences(tmp_path):
-    """Pitfall 29."""
     bundle, batch = labelled.untrained("trees", tmp_path, "bilstm", NARROW)
     model = bundle.model.double().train()
     narrow = model.bottleneck

@@ -59,10 +59,10 @@ def test_every_optimizer_lowers_the_loss(kind):
 def settings_by_name(model, optimizer):
     group = training.trainer(model, optimizer=optimizer).groups["model"]
     found = [
-        (name, (type(each).__name__, each.defaults["lr"], each.defaults["weight_decay"]))
+        (name, (type(optimizer).__name__, optimizer.defaults["lr"], optimizer.defaults["weight_decay"]))
         for name, parameter in model.named_parameters()
-        for each in group.optimizers
-        if any(parameter is owned for owned in each.param_groups[0]["params"])
+        for optimizer in group.optimizers
+        if any(parameter is owned for owned in optimizer.param_groups[0]["params"])
     ]
     assert len(found) == len(list(model.parameters()))  # Each has exactly one optimizer.
     return dict(found)
@@ -85,9 +85,9 @@ def test_a_group_that_matches_nothing_is_refused():
         settings_by_name(tiny.model(), {"groups": [{"match": "layers", "lr": 1}]})
 
 
-def test_a_rate_of_zero_freezes_all_but_the_groups_with_their_own():
+def test_a_learning_rate_of_zero_freezes_all_but_the_groups_with_their_own():
     model, before = tiny.model(), tiny.model().state_dict()
     list(training.trainer(model, optimizer={"lr": 0, "groups": {"match": "final_norm", "lr": 0.1}}).steps())
-    assert [name for name, each in model.state_dict().items() if not torch.equal(each, before[name])] == [
+    assert [name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])] == [
         "final_norm.weight"
     ]

@@ -33,5 +33,5 @@ def factor(step, **settings):
         ({"kind": "noam"}, 99, 0.1 / 8),
     ],
 )
-def test_closed_forms(settings, step, expected):
+def test_each_schedule_equals_its_closed_form(settings, step, expected):
     assert factor(step, **settings) == pytest.approx(expected)

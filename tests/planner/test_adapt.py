@@ -24,7 +24,6 @@ def few(tmp_path):
 
 
 def test_a_compressed_model_learns_and_keeps_its_zeros_formats_size_and_context(trained, few, tmp_path):
-    """Pitfall 14."""
     bundle = parelm.load(trained)
     training.compress(bundle.model, examples.PRUNE, {"kind": "qat", "bits": 4}, steps=0)
     start = bundle.save(tmp_path / "start")
@@ -37,7 +36,8 @@ def test_a_compressed_model_learns_and_keeps_its_zeros_formats_size_and_context(
     ours, theirs = record_of(adapted.model), record_of(bundle.model)
     assert tiny.same_tensors(ours.masks, theirs.masks)
     assert all(
-        torch.equal(each.scales, ours.quantized[name].scales) for name, each in theirs.quantized.items()
+        torch.equal(quantized.scales, ours.quantized[name].scales)
+        for name, quantized in theirs.quantized.items()
     )
     assert adapted.context == bundle.context > after["valid"]["context"]
     assert {path: path.read_bytes() for path in start.iterdir()} == files

@@ -1,4 +1,4 @@
-"""`shrink` meets its budget. Pitfalls 3 and 4."""
+"""`shrink` meets its budget."""
 
 import re
 
@@ -55,12 +55,12 @@ def smallest_size(model, text, out, **options):
 @pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
 def test_the_planned_size_is_the_files(family, file_format, tmp_path):
     for budget in (66_000, 78_000, 95_000):
-        budget += 40_000 * (family == "gpt2")  # Its position table stays a float.
+        budget += 40_000 * (family == "gpt2")  # Its position embedding stays a float.
         settings = SHAPE if family == "own" else {}
         sizing = choose_size(tiny.bundle(family, **settings), budget, file_format)
         bundle = tiny.bundle(family, **settings)
-        rounding = {"kind": "gptq", "size": budget - sizing.overhead, "choices": CHOICES[file_format]}
-        methods = [each | {"tokens": 400} for each in (sizing.cut.method(), rounding)]
+        quantization = {"kind": "gptq", "size": budget - sizing.overhead, "choices": CHOICES[file_format]}
+        methods = [method | {"tokens": 400} for method in (sizing.cut.method(), quantization)]
         training.compress(bundle.model, *methods[not sizing.cut :], steps=0)
         (write_gguf if file_format == "gguf" else write_onnx)(bundle, tmp_path / "file")
         assert 0.9 * budget < (tmp_path / "file").stat().st_size <= budget
@@ -77,7 +77,7 @@ def test_a_deeper_cut_always_has_fewer_parameters(family):
 def test_a_smaller_budget_never_keeps_more_parameters():
     budgets = range(40_000, 110_000, 7_000)
     sizes = [
-        count_parameters(choose_size(tiny.bundle(**SHAPE), each, "gguf").bundle.model) for each in budgets
+        count_parameters(choose_size(tiny.bundle(**SHAPE), budget, "gguf").bundle.model) for budget in budgets
     ]
     assert sizes == sorted(sizes)
     assert len(set(sizes)) > 4
@@ -113,7 +113,7 @@ def test_a_faithful_run_learns_from_the_original_alone_and_its_recipe_runs_again
         parelm.train(run.folder / "recipe.yaml", tight, out=tmp_path / "again", steps=2)
 
 
-def test_specializing_learns_the_text_and_still_spells_any_other(original, tmp_path):
+def test_specializing_learns_the_text_and_still_round_trips_any_other(original, tmp_path):
     (tmp_path / "new.txt").write_text("The cat sings. A miller sleeps. " * 150)
     run = shrink(original, tmp_path / "new.txt", tmp_path / "run", "60kB", specialize=True)
     before, after = run.report["originals"][0], run.report["stages"][-1]
@@ -138,15 +138,15 @@ def test_the_same_command_resumes_its_plan_and_another_is_refused(
 
 
 @pytest.mark.parametrize("family", ["sru", "transformer_xl"])
-def test_a_model_that_gguf_cannot_hold_is_rounded_to_onnx(family, tmp_path):
+def test_a_model_that_gguf_cannot_hold_is_quantized_to_onnx(family, tmp_path):
     (tmp_path / "few.txt").write_text(tiny.story(81), "utf-8")
     folder = tiny.bundle(family, width=32, cluster_widths=[32, 8, 4]).save(tmp_path / "model")
     run = shrink(folder, tmp_path / "few.txt", tmp_path / "run", "120kB", minutes=0.01)
     assert (run.folder / "model.onnx").stat().st_size <= 120_000
-    assert {"q8_0", "float32"} <= {each["format"] for each in run.report["tensors"]}
+    assert {"q8_0", "float32"} <= {tensor["format"] for tensor in run.report["tensors"]}
 
 
-def test_a_table_that_no_format_fits_is_still_trimmed(short_text, tmp_path, caplog):
+def test_an_embedding_matrix_that_no_format_fits_is_still_trimmed(short_text, tmp_path, caplog):
     folder = tiny.bundle(width=48, ffn_width=192, layers=3).save(tmp_path / "model")
     run = shrink(folder, short_text, tmp_path / "run", "75kB", specialize=True, minutes=0.01)
     assert run.report["exports"][0]["bytes"] <= 75_000
@@ -179,5 +179,5 @@ def test_bad_options_are_refused_before_anything_is_written(options, message, or
 
 def test_sizes_are_read_as_people_write_them():
     sizes = ["80MB", "80 mb", "80M", "0.08 GB", "80000kB", "80000000"]
-    assert {parse_bytes(each) for each in sizes} == {80_000_000}
+    assert {parse_bytes(size) for size in sizes} == {80_000_000}
     assert parse_bytes("80 MiB") == 80 << 20

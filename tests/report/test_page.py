@@ -68,7 +68,9 @@ def test_the_page_has_its_charts_and_the_reports_figures(run):
 def test_divergence_is_the_mean_kl_from_the_original(run):
     original, final = parelm.load(run.report["originals"][0]["name"]), parelm.load(run)
     ids = torch.tensor(original.tokenizer.encode(MARKUP * 12)[:512]).view(-1, 16)
-    ours, theirs = (each.model.log_probs(each.model(ids).hidden).flatten(0, 1) for each in (final, original))
+    ours, theirs = (
+        bundle.model.log_probs(bundle.model(ids).hidden).flatten(0, 1) for bundle in (final, original)
+    )
     expected = torch.nn.functional.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
     assert run.report["stages"][0]["divergence"]["nats"] == pytest.approx(expected, rel=1e-4)
     assert run.report["exports"][0]["divergence"]["nats"] == pytest.approx(expected, rel=0.02)

@@ -48,7 +48,7 @@ def test_adaptation_to_a_held_out_domain_lowers_the_perplexity_and_is_shown_besi
 def test_eval_scores_each_domain_and_generate_replies_to_a_history(run, data):
     scores = parelm.evaluate(run, data, max_tokens=2000)
     assert tuple(scores.domains) == DOMAINS
-    assert scores.bleu == pytest.approx(sum(each["bleu"] for each in scores.domains.values()) / 3)
+    assert scores.bleu == pytest.approx(sum(domain["bleu"] for domain in scores.domains.values()) / 3)
     assert scores.domains["town"]["choice_accuracy"] > 0.6
     assert parelm.generate(run, "Hello\nWho carries bread?", temperature=0).endswith(" it.")
 
@@ -58,8 +58,8 @@ def test_the_model_is_reset_before_each_episode(run, data, tmp_path):
     path = specification(
         tmp_path, ("river-0", mill, 3), ("river-0", river, 3), ("river-0", mill, 3), ("town-0", mill, 4)
     )
-    found = [json.loads(each.text) for each in parelm.predict(run, data, episodes=path)]
-    assert [list(each.values())[:2] for each in found] == [["river-0", 3]] * 3 + [["town-0", 4]]
+    found = [json.loads(prediction.text) for prediction in parelm.predict(run, data, episodes=path)]
+    assert [list(row.values())[:2] for row in found] == [["river-0", 3]] * 3 + [["town-0", 4]]
     assert found[0] == found[2] != found[1]
     assert "the mill" in found[0]["response"]
     with pytest.raises(UserError, match="has no turn 4"):
@@ -70,7 +70,8 @@ def test_episodes_are_scored_as_sacrebleu_scores_their_predictions(trained, data
     support = [f"town-{number}" for number in range(10, 40)]
     path = specification(tmp_path, *((f"town-{number}", support, 3) for number in range(10)))
     replies = [
-        each.examples[0]["response"] for each in parelm.predict(trained, data, episodes=path, retrieval=True)
+        prediction.examples[0]["response"]
+        for prediction in parelm.predict(trained, data, episodes=path, retrieval=True)
     ]
     references = [
         json.loads(line)["turns"][3] for line in (data / "town.jsonl").read_text().splitlines()[:10]
@@ -101,11 +102,18 @@ def test_retrieval_finds_a_copied_context_whatever_the_scale_and_the_padding(fam
 
     def replies(dialogues):
         retriever = Retriever(bundle, dialogues)
-        return [retriever.reply_to(each, turn) for each in support for turn in range(1, len(each.turns))]
+        return [
+            retriever.reply_to(dialogue, turn)
+            for dialogue in support
+            for turn in range(1, len(dialogue.turns))
+        ]
 
-    expected = [turn for each in support for turn in each.turns[1:]]
+    expected = [turn for dialogue in support for turn in dialogue.turns[1:]]
     assert replies(support) == expected
-    assert replies([each._replace(turns=[*each.turns, "long " * 20]) for each in support]) == expected
+    assert (
+        replies([dialogue._replace(turns=[*dialogue.turns, "long " * 20]) for dialogue in support])
+        == expected
+    )
     with torch.no_grad():
         bundle.model.input_table().weight.mul_(7)
     assert replies(support) == expected

@@ -18,7 +18,6 @@ def contents(folder):
 
 
 def test_the_report_describes_the_files_on_disk(text, tmp_path):
-    """Pitfalls 2 and 12."""
     (tmp_path / "valid.txt").write_text(tiny.story(40, seed=1), "utf-8")
     (tmp_path / "test.txt").write_text(tiny.story(30, seed=2), "utf-8")
     recipe = tiny.recipe(PRUNE, QAT, steps=60) | {"report": {"speed": True}, "export": ["hf"]}
@@ -33,8 +32,8 @@ def test_the_report_describes_the_files_on_disk(text, tmp_path):
             assert row[split]["loss"] == pytest.approx(
                 parelm.evaluate(folder, tmp_path / f"{split}.txt").loss
             )
-        for rate in (row["speed"]["prompt"], row["speed"]["decode"]):
-            assert 0 < rate["low"] < rate["median"] < rate["high"]
+        for throughput in (row["speed"]["prompt"], row["speed"]["decode"]):
+            assert 0 < throughput["low"] < throughput["median"] < throughput["high"]
     assert base["bytes"] > pruned["bytes"] > quantized["bytes"]
     assert base["sparsity"] == 0 < pruned["sparsity"] == quantized["sparsity"]
     assert {"size", "prompt", "decode"} < quantized["gain"].keys()
@@ -111,11 +110,11 @@ def test_a_folder_in_use_or_of_other_files_is_refused(text, tmp_path):
         (tiny.recipe(methods={"kind": "structured", "layers": 0.2}), "would remove nothing"),
     ],
     ids=[
-        "pitfall-10",
-        "pitfall-13",
+        "partial-block",
+        "pruning-after-quantizing",
         "short-text",
         "long-context",
-        "pitfall-28",
+        "tokenizer-that-gguf-lacks",
         "activations",
         "uneven",
         "no-cut",
@@ -130,7 +129,6 @@ def test_a_fault_in_any_stage_is_found_before_the_first_step(recipe, message, te
 
 
 def test_a_teacher_with_other_ids_is_refused(text, tmp_path):
-    """Pitfall 21."""
     other = tiny.tokenizer(text=tiny.story().upper())
     teacher = Bundle(tiny.model(vocab_size=other.vocab_size), other, 16).save(tmp_path / "teacher")
     assert other.vocab_size == tiny.tokenizer().vocab_size

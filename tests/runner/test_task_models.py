@@ -40,7 +40,7 @@ def runs(tmp_path_factory):
 
 
 def predicted(model, path):
-    return "".join(each.text for each in parelm.predict(model, path))
+    return "".join(prediction.text for prediction in parelm.predict(model, path))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -55,7 +55,7 @@ def test_each_task_is_learned_and_predicted_in_its_own_format_by_the_folder_and_
     shown = json.loads(
         CliRunner().invoke(app, ["predict", str(run.folder), "--data", str(path), "--json"]).stdout
     )
-    assert [0.5 < each["probability"] <= 1 for each in shown["predictions"]] == [True] * 20
+    assert [0.5 < prediction["probability"] <= 1 for prediction in shown["predictions"]] == [True] * 20
     assert QUALITY[layout].name in (run.folder / "report.html").read_text("utf-8")
 
 
@@ -83,8 +83,8 @@ def test_class_scores_are_scikit_learns_and_a_label_never_seen_is_a_mistake(tmp_
     bundle, _ = labelled.untrained("classes", tmp_path)
     (path := tmp_path / "a.csv").write_text(labelled.text("classes") + "Zoë sings,sings\n", "utf-8")
     gold, found = (
-        [row["label"] for row in csv.DictReader(io.StringIO(each))]
-        for each in (path.read_text("utf-8"), predicted(bundle, path))
+        [row["label"] for row in csv.DictReader(io.StringIO(content))]
+        for content in (path.read_text("utf-8"), predicted(bundle, path))
     )
     scores = parelm.evaluate(bundle, path)
     assert scores.accuracy == pytest.approx(sklearn.accuracy_score(gold, found))
@@ -122,7 +122,7 @@ def test_even_an_untrained_parser_writes_valid_conllu_that_the_official_scorer_s
     official = udeval.evaluate(udeval.load_conllu_file(str(gold)), udeval.load_conllu_file(str(found)))
     scores = parelm.evaluate(bundle, gold)
     assert [scores.las, scores.uas, scores.tag_accuracy] == pytest.approx(
-        [official[each].f1 for each in ("LAS", "UAS", "UPOS")]
+        [official[metric].f1 for metric in ("LAS", "UAS", "UPOS")]
     )
     assert scores.las < scores.uas < 1
 
@@ -155,7 +155,7 @@ def test_every_body_reloads_and_exports_as_floats_and_integers(layout, family, h
 @pytest.mark.parametrize(
     ("layout", "family"), [("classes", "bert"), ("trees", "distilbert"), ("roles", "roberta")]
 )
-def test_a_hub_encoder_is_cut_taught_pruned_and_rounded(layout, family, tmp_path):
+def test_a_hub_encoder_is_cut_taught_pruned_and_quantized(layout, family, tmp_path):
     later = (
         {
             "name": "cut",
@@ -201,14 +201,13 @@ def test_a_compressed_encoder_takes_a_head_and_stays_compressed(text, tmp_path):
         out=tmp_path / "tag",
         steps=3,
     )
-    before, after = (record_of(parelm.load(each).model) for each in (encoder, run))
+    before, after = (record_of(parelm.load(source).model) for source in (encoder, run))
     assert tiny.same_tensors({f"body.{name}": mask for name, mask in before.masks.items()}, after.masks)
     assert after.quantized.keys() == {f"body.{name}" for name in before.quantized}
     assert run.report["originals"] == []
 
 
 def test_adapt_teaches_a_compressed_classifier_a_new_label_and_keeps_its_zeros_and_bits(runs, tmp_path):
-    """Pitfall 14."""
     methods = [{"kind": "gradual_magnitude", "sparsity": 0.5}, {"kind": "qat", "bits": 4}]
     recipe = labelled.recipe("classes", methods=methods, head=None)
     small = parelm.train(
@@ -363,7 +362,7 @@ def test_a_file_takes_the_fast_kernel_unless_one_channel_dwarfs_the_others(weigh
     file, operators = exported(bundle, "even.onnx")
     assert "MatMulIntegerToFloat" in operators
     together, alone = (
-        parelm.evaluate(file, labelled.write("tags", tmp_path), batch_size=each).loss for each in (60, 1)
+        parelm.evaluate(file, labelled.write("tags", tmp_path), batch_size=rows).loss for rows in (60, 1)
     )
     assert together == pytest.approx(alone, rel=1e-3)
     for block in bundle.model.body.bert.encoder.layer:

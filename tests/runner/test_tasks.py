@@ -18,8 +18,7 @@ def model_of(family):
 
 
 @pytest.mark.parametrize("family", ["encoder", "electra", "encoder_decoder", "bert", "t5"])
-def test_it_is_distilled_pruned_quantized_and_run_in_onnx(family, text, tmp_path):
-    """Pitfalls 12 and 13."""
+def test_a_model_that_is_not_causal_is_distilled_pruned_quantized_and_run_in_onnx(family, text, tmp_path):
     taught = {"objective": {"kind": "distill", "teacher": "base", "hidden_weight": 1}, "batch_size": 8}
     pruning = [
         {"kind": "calibrated_pruning", "sparsity": 0.3, "tokens": 256},
@@ -52,7 +51,9 @@ def test_it_is_distilled_pruned_quantized_and_run_in_onnx(family, text, tmp_path
         last["valid"][QUALITY[last["task"]]], rel=0.02
     )
     model = parelm.load(run).model
-    spared = sum(each.nbytes for name, each in model.named_parameters() if name.startswith("generator."))
+    spared = sum(
+        parameter.nbytes for name, parameter in model.named_parameters() if name.startswith("generator.")
+    )
     assert last["bytes"] - spared < 0.4 * (teacher["bytes"] - spared)
     masks = record_of(model).masks
     assert masks.keys() & record_of(model).quantized.keys()

@@ -74,7 +74,7 @@ def text(layout, count=60, seed=0, domain="town"):
             for a, verb, b in found
         )
         rows = (
-            {"id": f"{domain}-{number}", "domain": domain, "turns": each} for number, each in enumerate(turns)
+            {"id": f"{domain}-{number}", "domain": domain, "turns": said} for number, said in enumerate(turns)
         )
         return "".join(json.dumps(row) + "\n" for row in rows)
     return "".join(_sentence(layout, *clause, number) for number, clause in enumerate(found, start=1))

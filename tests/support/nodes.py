@@ -16,7 +16,7 @@ def wait_for_rows(run, rows, *processes):
     log, deadline = run / "metrics.jsonl", time.monotonic() + _SECONDS
     while not (log.exists() and log.read_text().count("\n") >= rows):
         assert time.monotonic() < deadline
-        assert all(each.poll() is None for each in processes)
+        assert all(process.poll() is None for process in processes)
         time.sleep(0.01)
 
 
@@ -32,10 +32,9 @@ def ends(process, seconds=20):
 
 def _end(node):
     with suppress(psutil.NoSuchProcess):
-        for process in (
-            (*psutil.Process(node.pid).children(recursive=True), node) if node.poll() is None else ()
-        ):
-            process.kill()
+        if node.poll() is None:
+            for process in (*psutil.Process(node.pid).children(recursive=True), node):
+                process.kill()
 
 
 def run_on_two_nodes(arguments, run, kill_after):

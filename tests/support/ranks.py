@@ -72,7 +72,7 @@ class Ranks:
         for _, pipe in self._children:
             waits = 5 if results and isinstance(results[0], BaseException) else _SECONDS
             results.append(pipe.recv() if pipe.poll(waits) else TimeoutError())
-        errors = [each for each in results if isinstance(each, BaseException)]
+        errors = [result for result in results if isinstance(result, BaseException)]
         if errors:
             if (
                 len(errors) < self._size
@@ -100,14 +100,14 @@ def watched_run(group, recipe, data, out, stop_after=None, base_from=None):
 
     def everything(trainer, part):
         parameters = {
-            name: each
+            name: parameter
             for owner, found in trainer.groups.items()
-            for name, each in ((f"{owner}/{key}", value) for key, value in found.parameters.items())
+            for name, parameter in ((f"{owner}/{key}", value) for key, value in found.parameters.items())
         }
         return {
-            name: whole(part(each).detach()).clone()
-            for name, each in parameters.items()
-            if part(each) is not None
+            name: whole(part(parameter).detach()).clone()
+            for name, parameter in parameters.items()
+            if part(parameter) is not None
         }
 
     def watched(trainer):
@@ -115,7 +115,7 @@ def watched_run(group, recipe, data, out, stop_after=None, base_from=None):
         gradients, mask_gradients = {}, trainer.methods.mask_gradients
 
         def note():
-            gradients["last"] = everything(trainer, lambda each: each.grad)
+            gradients["last"] = everything(trainer, lambda parameter: parameter.grad)
             mask_gradients()
 
         trainer.methods.mask_gradients = note
@@ -124,7 +124,7 @@ def watched_run(group, recipe, data, out, stop_after=None, base_from=None):
                 {
                     "loss": float(step.values["loss"]),
                     "gradients": gradients["last"],
-                    "weights": everything(trainer, lambda each: each)
+                    "weights": everything(trainer, lambda parameter: parameter)
                     | snapshot(dict(trainer.model.named_buffers())),
                     "masks": snapshot(record_of(trainer.model).masks),
                 }
@@ -150,6 +150,6 @@ def alone(*arguments):
 def close(first, second, tolerance=1e-5):
     """Relative to the largest value, where that is above 1."""
     return first.keys() == second.keys() and all(
-        torch.allclose(each, second[name], rtol=0, atol=tolerance * max(1.0, float(each.abs().max())))
-        for name, each in first.items()
+        torch.allclose(tensor, second[name], rtol=0, atol=tolerance * max(1.0, float(tensor.abs().max())))
+        for name, tensor in first.items()
     )

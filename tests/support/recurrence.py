@@ -15,7 +15,7 @@ def random_inputs(rows=3, length=6, width=5, device="cpu", dtype=torch.float32):
 def check_kernels(kernels, tanh, **shape):
     inputs = random_inputs(**shape)
     fused, plain = recur_fused(kernels, inputs, tanh), recur_in_loop(inputs, tanh)
-    upstream = [torch.randn_like(each) for each in plain]
+    upstream = [torch.randn_like(output) for output in plain]
     gradients = [torch.autograd.grad(outputs, inputs[:5], upstream) for outputs in (fused, plain)]
     torch.testing.assert_close([*fused, *gradients[0]], [*plain, *gradients[1]], atol=2e-4, rtol=2e-4)
 

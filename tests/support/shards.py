@@ -22,7 +22,7 @@ def write_tfrecord(path, records, packed=True):
         values = (
             _field(1, b"".join(map(_varint, ids)))
             if packed
-            else b"".join(b"\x08" + _varint(each) for each in ids)
+            else b"".join(b"\x08" + _varint(token_id) for token_id in ids)
         )
         return _field(3, values)
 
@@ -40,7 +40,7 @@ def write_folder(folder, kind, records, sizes=None):
     for number, size in enumerate(sizes or [len(records)]):
         some, records, path = records[:size], records[size:], folder / f"part-{number}.{kind}"
         if kind == "json":
-            path.write_text("".join(json.dumps(each) + "\n" for each in some))
+            path.write_text("".join(json.dumps(row) + "\n" for row in some))
         else:
             write_tfrecord(path, some)
     return folder

@@ -42,4 +42,4 @@ def compress(model, *methods, steps=6):
 
 
 def gradients(model):
-    return torch.cat([each.grad.flatten() for each in model.parameters()])
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])

@@ -24,7 +24,6 @@ def test_only_the_newest_are_kept(tmp_path):
     "damage", [lambda data: data[:-20], lambda data: data.replace(b"@", b"A").replace(b'p": 2', b'p": 3')]
 )
 def test_a_damaged_checkpoint_is_skipped_with_a_message(tmp_path, caplog, name, damage):
-    """Pitfall 19."""
     checkpoints = saved(tmp_path, 1, 2)
     file = max(tmp_path.iterdir()) / name
     file.write_bytes(damage(file.read_bytes()))
@@ -33,7 +32,6 @@ def test_a_damaged_checkpoint_is_skipped_with_a_message(tmp_path, caplog, name, 
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
-    """Pitfall 19."""
     checkpoints = saved(tmp_path, 1, keep=1)
 
     def fill_the_disk(_, path):
@@ -48,7 +46,6 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
 
 
 def test_no_checkpoint_holds_non_finite_weights(tmp_path):
-    """Pitfall 25."""
     checkpoints = saved(tmp_path, 1)
     with pytest.raises(RunError, match="not finite"):
         checkpoints.save(2, {"weights": torch.tensor([1, torch.nan])})
@@ -70,4 +67,4 @@ def test_when_a_checkpoint_is_due(tmp_path, settings, steps):
 
 
 def test_a_checkpoint_is_overdue_after_its_minutes(tmp_path):
-    assert [saved(tmp_path, minutes=each).overdue for each in (1e-12, 5, None)] == [True, False, False]
+    assert [saved(tmp_path, minutes=minutes).overdue for minutes in (1e-12, 5, None)] == [True, False, False]

@@ -32,7 +32,7 @@ def test_a_model_that_training_only_harms_is_kept_as_it_came(overfitting, tmp_pa
     assert (harmed["training"]["kept_step"], harmed["valid"]) == (0, base["valid"])
 
 
-def test_a_model_partway_up_the_ramp_is_never_the_best(overfitting, tmp_path):
+def test_a_model_partway_through_its_sparsity_schedule_is_never_the_best(overfitting, tmp_path):
     recipe = tiny.recipe(steps=20, methods=[examples.PRUNE], validation={"every": 1, "patience": 2})
     stage = parelm.train(recipe, data=overfitting, out=tmp_path / "run").report["stages"][0]
     assert stage["training"]["kept_step"] >= 15

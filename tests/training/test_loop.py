@@ -77,7 +77,6 @@ def test_a_penalty_is_added_once_however_many_batches():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_an_overflow_skips_its_update(precision):
-    """Pitfall 25."""
     model = tiny.model()
     loop = training.trainer(model, Overflowing({3}), precision, methods=[{"kind": "qat"}], steps=5)
     history = [(step.skipped, copy.deepcopy(model.state_dict())) for step in loop.steps()]
@@ -89,7 +88,6 @@ def test_an_overflow_skips_its_update(precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_repeated_overflows_fail_the_run(precision):
-    """Pitfall 25."""
     loop = training.trainer(tiny.model(), Overflowing(range(3, 99)), precision, steps=20)
     with pytest.raises(RunError, match="5 steps in a row, up to step 7"):
         list(loop.steps())
@@ -112,7 +110,7 @@ def _is_causal(stage):
 
 @pytest.mark.parametrize(
     "part",
-    [name for name, each in examples.every_part().items() if name.startswith("m") and _is_causal(each)],
+    [name for name, part in examples.every_part().items() if name.startswith("m") and _is_causal(part)],
 )
 def test_every_causal_model_and_method_trains_in_bfloat16(part):
     settings = dict(examples.every_part()[part])

@@ -1,4 +1,4 @@
-"""A run that is killed and started again ends as an unbroken one does. Pitfalls 15, 18 and 19."""
+"""A run that is killed and started again ends as an unbroken one does."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Limits on gradients, the moving average, slanted rates, momentum, penalties and callbacks."""
+"""Limits on gradients, the moving average, slanted lrs, momentum, penalties and callbacks."""
 
 import copy
 
@@ -18,17 +18,17 @@ from parelm.optim.schedules import ScheduleConfig
 from support import examples, tiny, training
 
 
-def table_with_gradient(sparse):
+def embedding_with_gradient(sparse):
     torch.manual_seed(0)
-    table = nn.Embedding(6, 3, sparse=sparse)
-    (table(torch.tensor([1, 4, 1, 1])) * torch.randn(4, 3)).sum().backward()
-    return table.weight
+    embedding = nn.Embedding(6, 3, sparse=sparse)
+    (embedding(torch.tensor([1, 4, 1, 1])) * torch.randn(4, 3)).sum().backward()
+    return embedding.weight
 
 
 @pytest.mark.parametrize("most_norm", [None, 0.5, 100])
 @pytest.mark.parametrize("most_value", [None, 0.4])
 def test_a_sparse_gradient_with_repeated_ids_is_limited_as_pytorch_limits_a_dense_one(most_norm, most_value):
-    ours, theirs = table_with_gradient(True), table_with_gradient(False)
+    ours, theirs = embedding_with_gradient(True), embedding_with_gradient(False)
     assert limit_gradients([ours], most_norm, most_value) == pytest.approx(float(theirs.grad.norm()))
     nn.utils.clip_grad_value_(theirs, most_value or torch.inf)
     nn.utils.clip_grad_norm_(theirs, most_norm or torch.inf)
@@ -36,7 +36,7 @@ def test_a_sparse_gradient_with_repeated_ids_is_limited_as_pytorch_limits_a_dens
     assert torch.allclose(ours.grad.to_dense(), theirs.grad)
 
 
-def test_a_model_with_a_sparse_table_trains_as_a_dense_one_does():
+def test_a_model_with_a_sparse_embedding_trains_as_a_dense_one_does():
     dense, sparse = tiny.model(tie=False), tiny.model(tie=False)
     sparse.embedding.sparse = True
     for model in (dense, sparse):
@@ -45,7 +45,7 @@ def test_a_model_with_a_sparse_table_trains_as_a_dense_one_does():
 
 
 def test_clamping_does_not_hide_an_overflow():
-    weight = table_with_gradient(False)
+    weight = embedding_with_gradient(False)
     weight.grad[1, 0] = torch.inf
     assert limit_gradients([weight], 1, 1).isinf()
 
@@ -80,35 +80,35 @@ def test_an_average_revives_no_pruned_weight_and_what_is_validated_is_what_is_sa
     assert (model.blocks[0].ffn.up.weight == 0).float().mean() > 0.599
 
 
-def test_the_slanted_rate_is_a_32nd_at_both_ends_and_whole_at_the_cut():
+def test_the_slanted_learning_rate_is_a_32nd_at_both_ends_and_whole_at_the_cut():
     schedule = ScheduleConfig.model_validate("slanted")
     factors = [schedule.factor(Clock(200, step=step)) for step in (0, 10, 20, 110, 200)]
     assert factors == pytest.approx([1 / 32, 16.5 / 32, 1, 16.5 / 32, 1 / 32])
 
 
-def test_layers_open_from_the_top_at_falling_rates_with_a_triangle_for_each_span():
+def test_layers_open_from_the_top_at_falling_learning_rates_with_a_triangle_for_each_span():
     model = tiny.model(tie=False)
     settings = {
         "schedule": {"kind": "slanted", "unfreeze": 10},
         "optimizer": {"kind": "sgd", "lr": 0.1, "layer_decay": 0.38},
     }
     loop, before = training.trainer(model, steps=40, **settings), copy.deepcopy(model.state_dict())
-    names, moved, rates = (
+    names, moved, lrs = (
         ("head.weight", "blocks.1.ffn.up.weight", "blocks.0.ffn.up.weight", "embedding.weight"),
         {},
         [],
     )
     for step, _ in enumerate(loop.steps()):
-        rates.append(loop.groups["model"].rate)
+        lrs.append(loop.groups["model"].lr)
         for name in names:
             if not torch.equal(model.get_parameter(name), before[name]):
                 moved.setdefault(name, step)
     assert [moved[name] for name in names] == [0, 0, 10, 20]
-    assert [step for step, rate in enumerate(rates) if rate == pytest.approx(0.1)] == [1, 11, 22]
+    assert [step for step, lr in enumerate(lrs) if lr == pytest.approx(0.1)] == [1, 11, 22]
     peaks = {
-        each: part.defaults["lr"]
+        parameter: part.defaults["lr"]
         for part in loop.groups["model"].optimizers
-        for each in part.param_groups[0]["params"]
+        for parameter in part.param_groups[0]["params"]
     }
     assert [peaks[model.get_parameter(name)] for name in names] == pytest.approx([0.1, 0.1, 0.038, 0.01444])
 
@@ -133,7 +133,7 @@ def test_momentum_falls_to_a_tenth_and_returns_an_epoch_at_a_time():
     )
     group, found = ParameterGroup(parameters, OptimizerConfig(kind="sgd", momentum=0.8), schedule), []
     for step in range(0, 28, 2):
-        group.set_rate(Clock(28, steps_per_epoch=4, step=step))
+        group.set_learning_rate(Clock(28, steps_per_epoch=4, step=step))
         found.append(group.optimizers[0].param_groups[0]["momentum"])
     assert found[::2] == found[1::2] == pytest.approx([0.8, 0.44, 0.08, 0.32, 0.56, 0.8, 0.8])
     with pytest.raises(UserError, match="needs an optimizer with momentum"):
@@ -150,7 +150,7 @@ def test_penalties_cover_the_parameters_that_their_patterns_name():
     up, gain = model.blocks[0].ffn.up.weight, model.final_norm.weight
     assert torch.allclose(up.grad, 0.1 * up.sign())
     assert torch.allclose(gain.grad, 0.02 * gain)
-    assert sum(each.grad is not None for each in model.parameters()) == 2
+    assert sum(parameter.grad is not None for parameter in model.parameters()) == 2
 
 
 def after_four(progress):
@@ -163,11 +163,11 @@ def test_callbacks_see_every_step_and_can_end_a_stage(text, tmp_path):
     run = parelm.train(
         recipe, {"callbacks": f"{__name__}:after_four"}, data=text, out=tmp_path, callbacks=[seen.append]
     )
-    assert [(each.stage, each.step) for each in seen] == [
+    assert [(progress.stage, progress.step) for progress in seen] == [
         (row["stage"], row["step"]) for row in tiny.metrics(tmp_path)
     ]
-    assert [each.values["loss"] for each in seen] == [row["loss"] for row in tiny.metrics(tmp_path)]
-    assert [each.validation is not None for each in seen[:4]] == [False, False, True, False]
+    assert [progress.values["loss"] for progress in seen] == [row["loss"] for row in tiny.metrics(tmp_path)]
+    assert [progress.validation is not None for progress in seen[:4]] == [False, False, True, False]
     assert [run.report["stages"][0]["training"][key] for key in ("steps", "kept_step")] == [4, 4]
     with pytest.raises(UserError, match="no function"):
         parelm.train(recipe, {"callbacks": "math:pi"}, data=text, out=tmp_path / "other")

@@ -22,7 +22,7 @@ from parelm.cli.output import NoticeHandler, torchrun_rank
 from parelm.core.errors import RunError, UserError, is_relayed
 from parelm.core.trust import trust_remote_code
 
-_FIRST_PROCESS_SECONDS = 10
+_RANK_ZERO_SECONDS = 10
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -34,7 +34,7 @@ def _leave(message: str, status: int, said_elsewhere: bool = False) -> NoReturn:
     rank = torchrun_rank()
     if rank != "0" and status == 2:
         # The first has most likely met it too, and then torchrun ends this one.
-        time.sleep(_FIRST_PROCESS_SECONDS)
+        time.sleep(_RANK_ZERO_SECONDS)
     if rank == "0" or not said_elsewhere:
         print(message if rank == "0" else f"Process {rank}: {message}", file=sys.stderr)
     raise typer.Exit(status)

@@ -7,7 +7,7 @@ import typer
 
 from parelm.cli.options import Device, Json, Model
 from parelm.cli.output import print_json, print_table
-from parelm.core.units import format_bytes, format_rate
+from parelm.core.units import format_bytes, format_throughput
 
 
 def inspect(model: Model, as_json: Json = False) -> None:
@@ -66,8 +66,8 @@ def bench(
         (
             row["model"],
             row["runtime"],
-            format_rate(row["prompt"]),
-            format_rate(row["decode"]),
+            format_throughput(row["prompt"]),
+            format_throughput(row["decode"]),
             format_bytes(row["memory_bytes"]),
         )
         for row in results

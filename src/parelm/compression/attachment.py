@@ -83,7 +83,7 @@ class Attachment:
         self._stack.mask_gradients()
         norms = [limit_gradients(self.parameters(), clip)]
         for group in groups:
-            group.set_rate(self._clock)
+            group.set_learning_rate(self._clock)
             norms.append(group.clip_gradients())
         self._clock.advance()
         if finite := all_finite(norms):

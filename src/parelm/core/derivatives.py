@@ -34,11 +34,11 @@ def twice_differentiable() -> Iterator[None]:
 
 @contextmanager
 def keeping_activations() -> Iterator[None]:
-    """For a pass with stand-in weights, which a recomputation would no longer find in place."""
+    """For a pass with stand-in weights, which activation checkpointing would no longer find in place."""
     with _switched_on(_KEEPING):
         yield
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """It keeps only its inputs, and runs again in the backward pass."""
+    """Activation checkpointing: the call keeps only its inputs, and runs again in the backward pass."""
     return function(*inputs) if _KEEPING.get() else checkpoint(function, *inputs, use_reentrant=False)

@@ -74,7 +74,7 @@ class Group:
         return [result for _, result in outcomes]
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """The first process does the work, and all get its result."""
+        """Rank zero does the work, and all get its result."""
         results: list[Any] = self.everywhere(work if self.is_rank_zero else lambda: None)
         return results[0]
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# In the environment, so that the further processes of a run inherit it.
+# In the environment, so that the worker processes of a run inherit it.
 _VARIABLE = "PARELM_TRUST_REMOTE_CODE"
 TRUST_REMEDY = "If you have read that code and trust it, add --trust-remote-code."
 

@@ -21,8 +21,8 @@ def format_bytes(size: float) -> str:
     return f"{size:.0f} B"
 
 
-def format_rate(rate: dict[str, float] | None) -> str:
+def format_throughput(throughput: dict[str, float] | None) -> str:
     """The median, and half the range between the slowest and the fastest round."""
-    if rate is None:
+    if throughput is None:
         return ""
-    return f"{rate['median']:,.0f} ±{(rate['high'] - rate['low']) / 2 / rate['median']:.0%}"
+    return f"{throughput['median']:,.0f} ±{(throughput['high'] - throughput['low']) / 2 / throughput['median']:.0%}"

@@ -112,7 +112,7 @@ def padded(rows: Sequence[ArrayLike], filler: int) -> tuple[Tensor, Tensor | Non
 
 
 def asking_everywhere(task: Task, ids: Tensor, present: Tensor | None = None) -> Batch:
-    """To try or time a two-way model: each token is a word, and every third has a mark."""
+    """To try or time a bidirectional model: each token is a word, and every third has a mark."""
     targets = (~real_tokens(ids, present)).long() * IGNORED
     if not is_annotation(task):
         return Batch(ids, targets, present=present)

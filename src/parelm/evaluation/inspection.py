@@ -20,7 +20,7 @@ class TensorFacts:
     shape: list[int]
     parameters: int
     format: str
-    zeros: float  # The share of values that are 0, whether pruned or rounded to it.
+    zeros: float  # The share of values that are 0, whether pruned or quantized to it.
     sparsity: float | None  # The share that is pruned. A GGUF file does not record it.
     bytes: int
     bits: float  # Stored bits a parameter, with scales and bitmap.

@@ -69,24 +69,24 @@ def measure_speeds(
 
 
 def time_round(runtime: Runtime, prompt_tokens: int, lead: int, decode_tokens: int) -> tuple[float, float]:
-    """The rate of reading a prompt in one call, and of decoding single tokens after `lead` others."""
+    """Tokens a second: reading a prompt in one call, and decoding single tokens after `lead` others."""
     room = max(prompt_tokens, lead + decode_tokens)
     ids = [index % runtime.codec.vocab_size for index in range(room)]
     if runtime.task not in ("causal", "dialogues"):
-        return _time_two_way(runtime, torch.tensor([ids]), prompt_tokens, lead, decode_tokens)
+        return _time_bidirectional(runtime, torch.tensor([ids]), prompt_tokens, lead, decode_tokens)
     runtime.reset(room)
     began = time.perf_counter()
     runtime.feed(ids[:prompt_tokens])
-    prompt_rate = prompt_tokens / (time.perf_counter() - began)
+    prompt_throughput = prompt_tokens / (time.perf_counter() - began)
     runtime.reset(room)
     runtime.feed(ids[:lead])
     began = time.perf_counter()
     for token in ids[lead : lead + decode_tokens]:
         runtime.feed([token])
-    return prompt_rate, decode_tokens / (time.perf_counter() - began)
+    return prompt_throughput, decode_tokens / (time.perf_counter() - began)
 
 
-def _time_two_way(
+def _time_bidirectional(
     runtime: Runtime, ids: torch.Tensor, prompt_tokens: int, lead: int, decode_tokens: int
 ) -> tuple[float, float]:
     """The prompt is what the encoder reads, with one prediction. A decoder's source has `lead` tokens."""
@@ -99,10 +99,10 @@ def _time_two_way(
         return prompt_tokens / (time.perf_counter() - began), 0.0
     runtime.begin_targets(prompt, None)
     runtime.extend_targets(ids[:, 0])
-    prompt_rate = prompt_tokens / (time.perf_counter() - began)
+    prompt_throughput = prompt_tokens / (time.perf_counter() - began)
     runtime.begin_targets(ids[:, :lead], None)
     runtime.extend_targets(ids[:, 0])
     began = time.perf_counter()
     for token in ids[0, :decode_tokens]:
         runtime.extend_targets(token[None])
-    return prompt_rate, decode_tokens / (time.perf_counter() - began)
+    return prompt_throughput, decode_tokens / (time.perf_counter() - began)

@@ -10,7 +10,7 @@ from parelm.formats.ranges import RangeMode, codes_on, grid_for
 
 
 class ActivationQuantizer(nn.Module):
-    """Rounds to a range that it tracks in training and holds still otherwise. Rounding has gradient 1."""
+    """Quantizes to a range that it tracks only in training. The gradient passes straight through."""
 
     average: Tensor
     weight_of_average: Tensor
@@ -47,8 +47,8 @@ class ActivationQuantizer(nn.Module):
         # The range is widened to 0 so that masked attention weights and padding stay exactly 0.
         clamped = x.clamp(min(0.0, float(low)), max(0.0, float(high)))
         grid = grid_for(low, high, self.bits, self.mode)
-        rounded = codes_on(grid, clamped.detach().float(), self.bits).div_(grid[0]).to(x.dtype)
-        return rounded + (clamped - clamped.detach()) if clamped.requires_grad else rounded
+        quantized = codes_on(grid, clamped.detach().float(), self.bits).div_(grid[0]).to(x.dtype)
+        return quantized + (clamped - clamped.detach()) if clamped.requires_grad else quantized
 
 
 class QuantizationPoint(nn.Identity):

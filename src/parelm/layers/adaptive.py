@@ -14,7 +14,7 @@ _MOST_HELD_LOGITS = 1 << 24  # More than this are computed in chunks, and again 
 
 
 class Cluster(Gateable):
-    """The words from `start` up to `stop`. One table serves as their embedding and their output layer."""
+    """The words from `start` up to `stop`. One matrix, `table`, serves as their embedding and their output layer."""
 
     def __init__(self, start: int, stop: int, width: int, model_width: int, tie_projections: bool) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Cluster(Gateable):
         return rows if self.widen is None else self.widen(self.gated(rows))
 
     def project(self, hidden: Tensor) -> Tensor:
-        """Hidden states as the table's rows meet them."""
+        """Hidden states as the embedding matrix's rows meet them."""
         if self.widen is None:
             return hidden
         projected = hidden @ self.widen.weight if self.narrow is None else self.narrow(hidden)

@@ -70,8 +70,8 @@ class NeuralCache(nn.Module):
                 .tril(start - oldest - 1)
                 .triu(start - oldest - size)
             )
-            barrier = torch.where(visible, 0.0, -torch.inf).to(scores.dtype)
-            weights = (scores + barrier).softmax(-1, dtype=theta.dtype)
+            mask_bias = torch.where(visible, 0.0, -torch.inf).to(scores.dtype)
+            weights = (scores + mask_bias).softmax(-1, dtype=theta.dtype)
             yield slice(start - first, stop - first), weights, recall.ids[:, oldest + 1 : stop]
 
     def target_probs(self, recall: Recall, targets: Tensor, theta: Tensor) -> Tensor:

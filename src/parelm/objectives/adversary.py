@@ -31,7 +31,7 @@ class AdversaryConfig(Config):
     clip: PositiveFloat | None = 5.0
 
     def weight_at(self, progress: float) -> float:
-        """The ramp is Ganin and Lempitsky's (2015)."""
+        """The schedule of `ramp` is Ganin and Lempitsky's (2015)."""
         return 2 / (1 + math.exp(-10 * progress)) - 1 if self.weight == "ramp" else self.weight
 
 

@@ -1,1 +1,1 @@
-"""Optimizers, parameter groups and rate schedules."""
+"""Optimizers, parameter groups and learning rate schedules."""

@@ -14,7 +14,7 @@ OptimizerKind = Literal["adamw", "adam", "sgd", "adadelta", "muon"]
 
 _NARROW_WIDTH = 160
 # For a new model up to that width, then for one that is already trained.
-_DEFAULT_RATES: dict[OptimizerKind, tuple[float, float]] = {
+_DEFAULT_LEARNING_RATES: dict[OptimizerKind, tuple[float, float]] = {
     "adamw": (2e-3, 1e-4),
     "adam": (2e-3, 1e-4),
     "muon": (1e-2, 5e-4),
@@ -42,7 +42,7 @@ class OptimizerConfig(KindConfig):
     momentum: ProperFraction = 0.9  # SGD's and Muon's, and Adadelta's ρ.
     nesterov: bool = False
     eps: float = Field(1e-8, gt=0)
-    layer_decay: float = Field(1.0, gt=0, le=1)  # Each layer's rate, relative to that of the one above it.
+    layer_decay: float = Field(1.0, gt=0, le=1)  # Each layer's learning rate, relative to the one above.
     groups: Annotated[list[GroupConfig], OneOrMany] = Field(default_factory=list)
 
     def chosen_kind(self, trained: bool) -> OptimizerKind:
@@ -50,12 +50,12 @@ class OptimizerConfig(KindConfig):
             return "adamw" if trained else "muon"
         return self.kind
 
-    def chosen_rate(self, trained: bool, width: int) -> float:
+    def chosen_learning_rate(self, trained: bool, width: int) -> float:
         if self.lr is not None:
             return self.lr
-        rate = _DEFAULT_RATES[self.chosen_kind(trained)][trained]
+        lr = _DEFAULT_LEARNING_RATES[self.chosen_kind(trained)][trained]
         # A wider model starts with smaller weights, so the same step would move it further.
-        return rate if trained else rate * min(1.0, _NARROW_WIDTH / width) ** 0.5
+        return lr if trained else lr * min(1.0, _NARROW_WIDTH / width) ** 0.5
 
     def build(
         self, kind: OptimizerKind, parameters: list[nn.Parameter], lr: float, decay: float

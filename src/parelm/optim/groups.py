@@ -16,7 +16,7 @@ from parelm.optim.schedules import ScheduleConfig
 
 
 class ParameterGroup:
-    """`tables` names the matrices that are looked up by row; Muon leaves those, and vectors, to AdamW.
+    """`embeddings` names the matrices that are looked up by row; Muon leaves those, and vectors, to AdamW.
 
     `starts` names parameters whose schedule, warm-up included, begins later than that of the rest.
     `depths` counts the layers above each parameter.
@@ -29,7 +29,7 @@ class ParameterGroup:
         schedule: ScheduleConfig,
         clip: float | None = None,
         *,
-        tables: Collection[str] = (),
+        embeddings: Collection[str] = (),
         starts: Mapping[nn.Parameter, Span] | None = None,
         depths: Mapping[nn.Parameter, int] | None = None,
         clip_value: float | None = None,
@@ -37,13 +37,13 @@ class ParameterGroup:
         width: int = 1,
     ) -> None:
         self.parameters = parameters
-        self.rate = 0.0
+        self.lr = 0.0
         self._schedule = schedule
         self._limits = clip, clip_value
         self._width = width
-        # Noam's formula holds the whole rate but for a factor, which is usually 1 or 2.
+        # Noam's formula holds the whole learning rate but for a factor, which is usually 1 or 2.
         noam_default = schedule.kind == "noam" and optimizer.lr is None
-        self._peak_rate = 1.0 if noam_default else optimizer.chosen_rate(trained, width)
+        self._peak_lr = 1.0 if noam_default else optimizer.chosen_learning_rate(trained, width)
 
         overrides: dict[str, GroupConfig] = {}
         for group in reversed(optimizer.groups):
@@ -52,14 +52,14 @@ class ParameterGroup:
         for name, parameter in parameters.items():
             group = overrides.get(name, GroupConfig(match=[]))
             kind = group.kind or optimizer.chosen_kind(trained)
-            if kind == "muon" and (parameter.ndim != 2 or name in tables):
+            if kind == "muon" and (parameter.ndim != 2 or name in embeddings):
                 kind = "adamw"
             usual_decay = optimizer.weight_decay if parameter.ndim > 1 else 0.0
             decay = usual_decay if group.weight_decay is None else group.weight_decay
             start = (starts or {}).get(parameter, schedule.start)
             depth = (depths or {}).get(parameter, 0)
-            rate = self._peak_rate * optimizer.layer_decay**depth if group.lr is None else group.lr
-            alike[kind, rate, decay, start, depth].append(parameter)
+            lr = self._peak_lr * optimizer.layer_decay**depth if group.lr is None else group.lr
+            alike[kind, lr, decay, start, depth].append(parameter)
         self.optimizers = [
             optimizer.build(kind, found, lr, decay) for (kind, lr, decay, *_), found in alike.items()
         ]
@@ -70,10 +70,10 @@ class ParameterGroup:
                 "schedule.momentum needs an optimizer with momentum. Use sgd or muon, or drop it."
             )
 
-    def set_rate(self, clock: Clock) -> None:
+    def set_learning_rate(self, clock: Clock) -> None:
         """A layer that is still frozen loses its gradient, so that it counts in no norm."""
         sizes = self._width, 1 + max(self._depths, default=0)
-        self.rate = self._peak_rate * self._schedule.factor(clock, *sizes)
+        self.lr = self._peak_lr * self._schedule.factor(clock, *sizes)
         for optimizer, schedule, depth in zip(self.optimizers, self._schedules, self._depths, strict=True):
             settings = optimizer.param_groups[0]
             settings["lr"] = optimizer.defaults["lr"] * schedule.factor(clock, *sizes)

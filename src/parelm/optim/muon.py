@@ -13,7 +13,7 @@ from parelm.optim.adam import LeanOptimizer
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-# The typical size of an AdamW update. Matching it lets one rate serve both (Liu et al., 2025).
+# The typical size of an AdamW update. Matching it lets one learning rate serve both (Liu et al., 2025).
 _UPDATE_RMS = 0.2
 
 
@@ -70,8 +70,10 @@ class Muon(LeanOptimizer):
                 ]
                 for parameter, update in zip(parameters, orthogonalize(torch.stack(directions)), strict=True):
                     update = rows_for(parameter, update if update.shape == parameter.shape else update.T)
-                    rate = group["lr"] * _UPDATE_RMS * max(parameter.shape) ** 0.5
-                    local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+                    step_size = group["lr"] * _UPDATE_RMS * max(parameter.shape) ** 0.5
+                    local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).add_(
+                        update, alpha=-step_size
+                    )
 
     def _look_ahead(self, parameter: Tensor, momentum: float) -> Tensor:
         assert parameter.grad is not None

@@ -1,4 +1,4 @@
-"""Rate schedules: the factor on an optimizer's rate at each step."""
+"""Learning rate schedules: the factor on the peak learning rate at each step."""
 
 import math
 from typing import Any, Literal
@@ -30,7 +30,7 @@ class ScheduleConfig(KindConfig):
         "constant", "cosine", "linear", "exponential", "inverse_time", "inverse_root", "noam", "slanted"
     ] = "linear"
     warmup: Span = "5%"
-    start: Span = 0  # The rate is 0 before this, and the warm-up counts from it.
+    start: Span = 0  # The learning rate is 0 before this, and the warm-up counts from it.
     # Cosine and linear: time to the floor (the rest of the stage). Exponential and inverse time: time to
     # halve (one epoch).
     decay: Span | None = None

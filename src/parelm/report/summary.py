@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from parelm.core.units import format_bytes, format_rate
+from parelm.core.units import format_bytes, format_throughput
 from parelm.evaluation.quality import QUALITY, SCORED_AS_A_SHARE
 
 Row = dict[str, Any]
@@ -54,8 +54,8 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     **_scores("seq2seq", "chrf", "chrF", ".1f"),
     "other text\nbits/byte": lambda row: f"{row['other']['bits_per_byte']:.4f}",
     "runtime": lambda row: row["speed"]["runtime"],
-    "prompt\ntokens/s": lambda row: format_rate(row["speed"]["prompt"]),
-    "decode\ntokens/s": lambda row: format_rate(row["speed"]["decode"]),
+    "prompt\ntokens/s": lambda row: format_throughput(row["speed"]["prompt"]),
+    "decode\ntokens/s": lambda row: format_throughput(row["speed"]["decode"]),
 }
 
 

@@ -67,10 +67,10 @@ def _splits_by_task(data: DataConfig, task: Task | None) -> dict[str, Split]:
         raise UserError(
             "With data.tasks, give --data a folder with a file or subfolder for each task, and no more."
         )
-    reading = data.for_task(task)
-    tasks = find_tasks(data.path, reading, data.hold_out)
+    options = data.for_task(task)
+    tasks = find_tasks(data.path, options, data.hold_out)
     if isinstance(data.held_out_tasks, str):
-        unseen = find_tasks(data.held_out_tasks, reading, data.hold_out)
+        unseen = find_tasks(data.held_out_tasks, options, data.hold_out)
     else:
         unseen = {name: tasks.pop(name) for name in _names_to_hold_out(list(tasks), data.held_out_tasks)}
     if len(tasks) < 2:
@@ -158,9 +158,9 @@ class Sources:
             self.splits = splits_of(data, task)
         else:
             named = {name: path for name, path in (("valid", data.valid), ("test", data.test)) if path}
-            reading = data.for_task(task)
+            options = data.for_task(task)
             self.splits = {
-                name: Split(tuple(list_files(path, reading)), reading) for name, path in named.items()
+                name: Split(tuple(list_files(path, options)), options) for name, path in named.items()
             }
         self._ready = {} if self.prepared is None else self.prepared.stores
 

@@ -28,8 +28,8 @@ from parelm.training.precision import Precision
 
 def find_episodes(data: str, specification: Path | None) -> list[Episode]:
     """With no specification, each dialogue's next turn, and no support."""
-    reading = ReadOptions(layout="dialogues")
-    dialogues: list[Dialogue] = list(items_in(Split(tuple(list_files(data, reading)), reading)))
+    options = ReadOptions(layout="dialogues")
+    dialogues: list[Dialogue] = list(items_in(Split(tuple(list_files(data, options)), options)))
     if specification is None:
         found = [Episode(dialogue, len(dialogue.turns), []) for dialogue in dialogues]
     else:

@@ -35,7 +35,7 @@ class Run:
 
     folder: Path
     report: dict[str, Any]
-    in_first_process: bool = True  # Under torchrun every process gets the run, and one should act on it.
+    in_first_process: bool = True  # Rank zero. Under torchrun all ranks get the run, and one should act.
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -43,7 +43,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Job:
-    """What the first process tells the others, once the data is tokenized and the recipe is rehearsed."""
+    """What rank zero tells the others, once the data is tokenized and the preflight has passed."""
 
     recipe: dict[str, Any]
     out: Path
@@ -66,14 +66,14 @@ def run_recipe(recipe: Recipe, out: Path, callbacks: Sequence[Callback] = ()) ->
 
 
 def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Callback]) -> Run:
-    """The first process holds the folder, prepares the data and makes the report. All of them train."""
+    """Rank zero holds the folder, prepares the data and makes the report. All of them train."""
     processes = recipe.parallel.processes if group.size == 1 else group.size
     last_rank = processes - 1 if group.size == 1 else group.local_rank
     device_for(recipe.device, recipe.parallel, processes, last_rank)
     device = device_for(recipe.device, recipe.parallel, processes, group.local_rank)
     choose_precision(recipe.precision, device)
     if processes > group.size and '"__main__:' in recipe.model_dump_json():
-        raise UserError("Further processes cannot import a part from your script. Move it into a module.")
+        raise UserError("Worker processes cannot import a part from your script. Move it into a module.")
     folder = RunFolder(out)
     with ExitStack() as held:
         job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held))
@@ -115,7 +115,7 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
 def train_stages(
     job: Job | None, group: Group, recipe: Recipe | None = None, callbacks: Sequence[Callback] = ()
 ) -> None:
-    """Any process but the first takes the job and the recipe from it."""
+    """The other ranks take the job and the recipe from rank zero."""
     shared = group.on_rank_zero(lambda: job)
     assert shared is not None
     runners: list[StageRunner] = []

@@ -1,4 +1,4 @@
-"""What each further process of `--processes N` runs."""
+"""What each worker process of `--processes N` runs."""
 
 import sys
 

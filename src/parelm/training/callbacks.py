@@ -43,7 +43,7 @@ CallbackPath = Annotated[str, AfterValidator(_checked)]
 
 
 class Callbacks:
-    """They run in the first process alone."""
+    """They run on rank zero alone."""
 
     def __init__(self, stage: str, trainer: Trainer, functions: Sequence[Callback]) -> None:
         self._stage, self._trainer = stage, trainer

@@ -45,7 +45,7 @@ class CheckpointConfig(Config):
 
 
 class Saved(NamedTuple):
-    state: dict[str, Any]  # The first process's, with sharded tensors whole.
+    state: dict[str, Any]  # Rank zero's, with sharded tensors whole.
     own: dict[str, Any]  # What the process of this rank kept apart, if there was one.
     processes: int
 
@@ -177,7 +177,7 @@ def _write_part(path: Path, state: dict[str, Any], only: dict[str, Any] | None) 
     unsharded = map_tensors(set_shard_aside, state)
     skeleton, tensors = split_tensors(unsharded if only is None else only)
     save_tensors(tensors | shards, path)
-    flush(path)  # The first process cannot do that for another machine.
+    flush(path)  # Rank zero cannot do that for another machine.
     return {"checksum": _checksum(path, skeleton), "state": skeleton}
 
 

@@ -97,7 +97,7 @@ class Trainer:
             )
             self.methods.mask_gradients()
             for name, group in self.groups.items():
-                group.set_rate(self.clock)
+                group.set_learning_rate(self.clock)
                 values["gradient_norm" if name == "model" else f"{name}/gradient_norm"] = (
                     group.clip_gradients().to(device)
                 )
@@ -209,7 +209,7 @@ def main_group(
         config.optimizer,
         config.schedule,
         config.clip,
-        tables=[name for name, weight in weights.items() if weight.is_embedding],
+        embeddings=[name for name, weight in weights.items() if weight.is_embedding],
         starts=starts,
         depths=depths_of(model) if by_layer else None,
         clip_value=config.clip_value,

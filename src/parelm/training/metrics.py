@@ -91,9 +91,7 @@ class MetricsLog:
             for name, value in step.values.items():
                 series[name].append(value)
         row = {name: float(torch.stack(values).mean()) for name, values in series.items()}
-        row |= {
-            "lr" if name == "model" else f"{name}/lr": group.rate for name, group in trainer.groups.items()
-        }
+        row |= {"lr" if name == "model" else f"{name}/lr": group.lr for name, group in trainer.groups.items()}
         if trainer.precision.name == "fp16":
             row["loss_scale"] = trainer.precision.loss_scale
         return row | {

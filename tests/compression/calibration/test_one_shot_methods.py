@@ -37,7 +37,7 @@ def test_each_input_is_settled_from_the_least_squares_optimum_given_those_before
 
 
 @pytest.mark.parametrize("number_format", GGUF_FORMATS.values(), ids=list(GGUF_FORMATS))
-def test_compensation_lowers_the_error_on_fresh_inputs_and_stays_on_the_grid(number_format):
+def test_error_feedback_lowers_the_error_on_fresh_inputs_and_stays_on_the_grid(number_format):
     (seen, fresh), matrix = correlated_inputs().chunk(2), torch.randn(40, 256)
     values, scales = quantize_with_error_feedback(matrix, seen.T @ seen / 1000, number_format, 0.01)
     assert (fresh @ (values - matrix).T).norm() < 0.4 * (
@@ -48,7 +48,6 @@ def test_compensation_lowers_the_error_on_fresh_inputs_and_stays_on_the_grid(num
 
 @pytest.mark.parametrize("fault", ["dead channels", "one repeated line", "nothing but zeros"])
 def test_poor_statistics_still_give_finite_weights_and_are_reported(fault, caplog):
-    """Pitfall 11."""
     inputs, matrix = correlated_inputs(width=64), torch.randn(8, 64)
     inputs = (
         inputs[:1].expand(99, 64)
@@ -61,7 +60,6 @@ def test_poor_statistics_still_give_finite_weights_and_are_reported(fault, caplo
 
 
 def test_inputs_that_are_not_finite_name_the_layer():
-    """Pitfall 11."""
     model = tiny.model()
     model.blocks[1].ffn_norm.weight.data[0] = torch.inf
     with pytest.raises(RunError, match=r"blocks\.1\.ffn\.gate\.weight are not finite"):
@@ -95,7 +93,7 @@ def test_each_block_is_calibrated_on_what_the_changed_blocks_before_it_give(fami
 
 
 def divergence(model, original, batch):
-    ours, theirs = (each.log_probs(each(batch.inputs).hidden) for each in (model, original))
+    ours, theirs = (compared.log_probs(compared(batch.inputs).hidden) for compared in (model, original))
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
 
 
@@ -142,7 +140,6 @@ def test_wanda_ranks_weight_times_input_within_each_output():
     "pruning", [{"sparsity": 0.7}, {"pattern": "1:4"}, {"pattern": "1:4", "algorithm": "wanda"}]
 )
 def test_zeros_outlast_gptq_training_and_reloading(family, pruning, tmp_path):
-    """Pitfalls 7, 12 and 13."""
     bundle = tiny.bundle(family)
     training.compress(bundle.model, {"kind": "calibrated_pruning", **pruning}, {"kind": "gptq", "bits": 4})
     loaded = parelm.load(bundle.save(tmp_path / "model")).model
@@ -169,7 +166,7 @@ def test_zeros_outlast_gptq_training_and_reloading(family, pruning, tmp_path):
             "has no exact 0",
         ),
     ],
-    ids=["pitfall-10", "pitfall-13"],
+    ids=["partial-block", "pruned-zeros-without-a-zero-level"],
 )
 def test_a_format_that_cannot_hold_a_tensor_is_refused_before_any_work(stages, message, text, tmp_path):
     with pytest.raises(UserError, match=message):
@@ -180,11 +177,13 @@ def test_a_format_that_cannot_hold_a_tensor_is_refused_before_any_work(stages, m
 @pytest.mark.llama
 def test_llama_cpp_runs_every_format(tmp_path):
     bundle = tiny.bundle(width=256, ffn_width=256, heads=4)
-    matrices = [name for name, each in bundle.model.named_parameters() if each.ndim > 1]
+    matrices = [name for name, parameter in bundle.model.named_parameters() if parameter.ndim > 1]
     for parameter in bundle.model.blocks.parameters():
         parameter.data *= 0.3
     training.compress(
         bundle.model, {"kind": "gptq", "per_tensor": dict(zip(matrices, GGUF_FORMATS, strict=False))}, steps=0
     )
-    assert {each.format.name for each in record_of(bundle.model).quantized.values()} == GGUF_FORMATS.keys()
+    assert {
+        quantized.format.name for quantized in record_of(bundle.model).quantized.values()
+    } == GGUF_FORMATS.keys()
     assert parelm.export(bundle.save(tmp_path / "model"), tmp_path / "a.gguf").agreement.logit_error < 0.02

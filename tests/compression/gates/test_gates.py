@@ -124,11 +124,11 @@ def test_every_layer_ends_with_its_share_of_components_and_loses_the_weakest_fir
     model = tiny.model()
     matrix = model.blocks[0].ffn.up.weight.detach()
     ranks = {
-        name: each.components
-        for name, each in parelm.attach(copy.deepcopy(model), [GRADUAL | {"sparsity": 0}], steps=0)
+        name: layer.components
+        for name, layer in parelm.attach(copy.deepcopy(model), [GRADUAL | {"sparsity": 0}], steps=0)
         .finalize()
         .named_modules()
-        if isinstance(each, Gateable)
+        if isinstance(layer, Gateable)
     }
     training.compress(model, GRADUAL, steps=0)
     assert {name: model.get_submodule(name).components for name in ranks} == {
@@ -169,21 +169,21 @@ def test_gates_that_miss_their_target_are_cut_to_it_with_a_warning(caplog):
 
 
 @both
-def test_each_parameter_has_one_optimizer_and_gates_their_own_rate(method):
+def test_each_parameter_has_one_optimizer_and_gates_their_own_learning_rate(method):
     model = tiny.model("sru")
     settings = {"optimizer": {"lr": 0.25}, "schedule": {"kind": "constant", "warmup": 0}}
     loop = training.trainer(model, methods=[method | settings], optimizer={"lr": 0.001}, steps=2)
     list(loop.steps())
-    owned = [id(each) for group in loop.groups.values() for each in group.parameters.values()]
-    assert all(owned.count(id(each)) == 1 for each in model.parameters())
-    assert loop.groups[f"{method['kind']}/gates"].rate == 0.25
+    owned = [id(parameter) for group in loop.groups.values() for parameter in group.parameters.values()]
+    assert all(owned.count(id(parameter)) == 1 for parameter in model.parameters())
+    assert loop.groups[f"{method['kind']}/gates"].lr == 0.25
 
 
 def test_the_gates_schedule_starts_with_pruning_whatever_the_accumulation():
     method = HARD | {"start": 3, "optimizer": {"lr": 3}, "schedule": {"kind": "noam", "warmup": 4}}
     loop = training.trainer(tiny.model("sru"), methods=[method], accumulation=3, steps=5)
-    rates = [loop.groups["hard_concrete/gates"].rate for _ in loop.steps()]
-    assert rates == pytest.approx([0, 0, 0, 3 / 4 / 8, 3 / 4 / 4])
+    lrs = [loop.groups["hard_concrete/gates"].lr for _ in loop.steps()]
+    assert lrs == pytest.approx([0, 0, 0, 3 / 4 / 8, 3 / 4 / 4])
 
 
 def test_the_freeze_period_trains_gates_and_then_weights():
@@ -200,13 +200,13 @@ def test_the_freeze_period_trains_gates_and_then_weights():
         model.blocks[0].projection.first.weight,
         model.vocabulary.parts[0].table.weight,
     )
-    moved, rates, before = [], [], copy.deepcopy(watched)
+    moved, lrs, before = [], [], copy.deepcopy(watched)
     for _ in loop.steps():
-        rates.append(sorted({each.param_groups[0]["lr"] for each in loop.groups["model"].optimizers}))
+        lrs.append(sorted({optimizer.param_groups[0]["lr"] for optimizer in loop.groups["model"].optimizers}))
         moved.append([not torch.equal(a, b) for a, b in zip(watched, before, strict=True)])
         before = copy.deepcopy(watched)
     assert moved == [[True, False, True]] * 2 + [[False, True, True]] * 2
-    assert rates == [[0, 0.25], [0, 0.5], [0.25, 0.5], [0.5]]  # The thawed weights warm up afresh.
+    assert lrs == [[0, 0.25], [0, 0.5], [0.25, 0.5], [0.5]]  # The thawed weights warm up afresh.
 
 
 def test_the_l1_penalty_lasts_until_the_sparsity_is_reached():

@@ -42,7 +42,9 @@ def test_the_result_is_the_nearest_sparse_vector_and_stays_so():
     candidates = [
         [value * (at in kept) for at, value in enumerate(row)] for kept in itertools.combinations(range(7), 3)
     ]
-    nearest = min(candidates, key=lambda each: sum((a - b) ** 2 for a, b in zip(each, row, strict=True)))
+    nearest = min(
+        candidates, key=lambda candidate: sum((a - b) ** 2 for a, b in zip(candidate, row, strict=True))
+    )
     toy = Toy(row, sparsity=0.6)
     assert toy.step() == toy.step() == nearest
 

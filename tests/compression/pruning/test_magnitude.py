@@ -21,16 +21,18 @@ def prune(sparsity, **settings):
 def zeros(model):
     masks = record_of(model).masks
     return {
-        name: float((each == 0).float().mean()) for name, each in model.named_parameters() if name in masks
+        name: float((parameter == 0).float().mean())
+        for name, parameter in model.named_parameters()
+        if name in masks
     }
 
 
 @pytest.mark.parametrize(("step", "expected"), [(0, 0.05), (5, 0.79375), (10, 0.9), (99, 0.9)])
-def test_the_ramp_has_distillers_values(step, expected):
+def test_the_sparsity_schedule_has_distillers_values(step, expected):
     assert 0.05 + 0.85 * schedule_progress(step, 0, 11, 1) == pytest.approx(expected)
 
 
-def test_the_ramp_moves_only_at_its_updates():
+def test_the_sparsity_schedule_moves_only_at_its_updates():
     assert [schedule_progress(step, 2, 9, 3) for step in range(10)] == [None] * 2 + [0] * 3 + [0.875] * 3 + [
         1
     ] * 2
@@ -60,7 +62,7 @@ def test_pruned_weights_stay_zero_under_momentum_and_decay(kind):
 def test_global_pruning_ranks_all_tensors_together():
     model = tiny.model()
     model.blocks[0].ffn.up.weight.data *= 0.01
-    magnitudes = {name: each.detach().abs() for name, each in model.named_parameters()}
+    magnitudes = {name: parameter.detach().abs() for name, parameter in model.named_parameters()}
     masks = record_of(training.compress(model, prune(0.25, scope="global"), steps=0)).masks
     kept, dropped = (
         torch.cat([magnitudes[name][mask == keep] for name, mask in masks.items()]) for keep in (1, 0)
@@ -71,7 +73,6 @@ def test_global_pruning_ranks_all_tensors_together():
 
 
 def test_a_sparse_model_is_pruned_on_from_where_it_is():
-    """Pitfall 15."""
     model = training.compress(tiny.model(), prune(0.7))
     before, history = dict(record_of(model).masks), []
     for _ in training.trainer(model, methods=[prune(0.9, start=2)]).steps():
@@ -92,7 +93,6 @@ def test_targets_take_biases_only_when_they_name_them():
 
 @pytest.mark.parametrize("settings", [{"targets": "*.q_proj"}, {"exclude": "blocks"}, {"exclude": "lm_head"}])
 def test_a_step_that_matches_no_layer_is_refused(settings):
-    """Pitfall 9."""
     with pytest.raises(UserError, match="matches no"):
         training.compress(tiny.model(), prune(0.5, **settings))
 
@@ -153,7 +153,7 @@ def test_a_pattern_that_cannot_hold_is_refused(settings, message):
 @pytest.mark.parametrize(
     ("settings", "message"), [({"end": 1000}, "only 6 steps"), ({"start": "80%"}, "Set a later end")]
 )
-def test_a_ramp_that_does_not_fit_its_stage_is_refused(settings, message, text, tmp_path):
+def test_a_sparsity_schedule_that_does_not_fit_its_stage_is_refused(settings, message, text, tmp_path):
     with pytest.raises(UserError, match=message):
         parelm.train(tiny.recipe(methods=[prune(0.5, **settings)]), data=text, out=tmp_path)
 

@@ -39,7 +39,6 @@ def hidden(model, sizes=(12,)):
 @pytest.mark.parametrize("heads", [1, 2, 3])
 @torch.no_grad()
 def test_the_cut_model_matches_the_masked_one_with_and_without_the_cache(name, heads):
-    """Pitfall 6."""
     model = tiny.model(MODELS[name][0], **MODELS[name][1]).double()
     masked, backbone = copy.deepcopy(model), Backbone(model)
     for block, masked_block in zip(backbone.blocks, Backbone(masked).blocks, strict=True):
@@ -66,8 +65,8 @@ def test_what_does_nothing_goes_first(family):
         attention, ffn = (dense_parts(layer) for layer in backbone.output_projections(block))
         attention[0].data[:, backbone.features(torch.tensor([0, 3]))] = 0
         ffn[0].data[:, ::2] = 0
-        for part in (*attention, *ffn) if index == 1 else ():
-            if part is not None:
+        for part in (*attention, *ffn):
+            if index == 1 and part is not None:
                 part.data.zero_()
     before, size = hidden(model), count_parameters(model)
     cut(model, layers=0.34, heads=0.5, ffn=0.5)
@@ -89,7 +88,6 @@ def test_refitting_makes_up_for_a_channel_that_has_a_twin():
 
 @pytest.mark.parametrize("uniform", [True, False])
 def test_the_size_never_rises_with_the_ratio_and_held_blocks_are_named(uniform, caplog):
-    """Pitfall 4."""
     ratios = [0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95]
     sizes = [
         count_parameters(cut(tiny.model(heads=4, kv_heads=2), heads=ratio, ffn=ratio, uniform=uniform))
@@ -109,7 +107,6 @@ for folder in sys.argv[1:]:
 
 
 def test_uneven_models_reload_in_a_new_process(tmp_path):
-    """Pitfalls 5 and 7."""
     expected = {}
     for family in ("own", "gpt2", "qwen2"):
         bundle = tiny.bundle(family)
@@ -133,7 +130,6 @@ def test_uneven_models_reload_in_a_new_process(tmp_path):
     ("family", "heads"), [("own", 0.5), ("llama", 0.5), ("qwen3", 0.5), ("qwen2", 0), ("gpt2", 0)]
 )
 def test_a_uniform_cut_is_smaller_in_llama_cpp_and_transformers(family, heads, tmp_path):
-    """Pitfall 1."""
     bundle = tiny.bundle(family)
     whole = parelm.export(bundle, tmp_path / "whole.gguf").bytes
     folder = parelm.Bundle(cut(bundle.model, layers=0.5, heads=heads, ffn=0.5), bundle.tokenizer, 128).save(

@@ -17,7 +17,6 @@ QAT = {"kind": "qat", "bits": 4}
 
 
 def test_every_projection_of_gpt2_is_compressed_along_its_inputs():
-    """Pitfall 9."""
     model = tiny.model("gpt2")
     original = model.transformer.h[0].mlp.c_fc.weight.detach().T.contiguous().numpy()
     training.compress(model, QAT, steps=0)
@@ -44,21 +43,21 @@ def test_training_equals_a_straight_through_estimator():
     stream = copy.deepcopy(loop._stream)
     for _ in loop.steps():
         batch, floats = next(stream), dict(reference.named_parameters())
-        rounded = {
+        quantized = {
             name: w + (Q4_0.round(w.detach()) - w).detach() if w.ndim > 1 else w for name, w in floats.items()
         }
-        hidden = torch.func.functional_call(reference, rounded, (batch.inputs,)).hidden
-        loss = torch.nn.functional.cross_entropy((hidden @ rounded["embedding.weight"].T).mT, batch.targets)
+        hidden = torch.func.functional_call(reference, quantized, (batch.inputs,)).hidden
+        loss = torch.nn.functional.cross_entropy((hidden @ quantized["embedding.weight"].T).mT, batch.targets)
         for weight, gradient in zip(
             floats.values(), torch.autograd.grad(loss, list(floats.values())), strict=True
         ):
             weight.data -= 0.05 * gradient
-    for name, unrounded in loop.methods.state_dict()["qat"]["unrounded"].items():
-        assert torch.allclose(unrounded, floats[name], atol=1e-5)
-        assert torch.equal(model.get_parameter(name), Q4_0.round(unrounded))
+    for name, master in loop.methods.state_dict()["qat"]["unrounded"].items():
+        assert torch.allclose(master, floats[name], atol=1e-5)
+        assert torch.equal(model.get_parameter(name), Q4_0.round(master))
 
 
-def test_the_table_can_have_more_bits():
+def test_the_embedding_can_have_more_bits():
     model = training.compress(tiny.model(tie=False), QAT | {"embedding_bits": 8})
     wide = {name for name, quantized in record_of(model).quantized.items() if quantized.format.bits == 8}
     assert wide == {"embedding.weight", "head.weight"}
@@ -66,12 +65,11 @@ def test_the_table_can_have_more_bits():
 
 @pytest.mark.parametrize("family", ["own", "gpt2"])
 def test_zeros_and_grid_outlast_later_stages(family):
-    """Pitfall 13."""
     model = training.compress(tiny.model(family), PRUNE)
     masks = dict(record_of(model).masks)
     training.compress(model, QAT)
     before = copy.deepcopy(model.state_dict())
-    scales = {name: each.scales for name, each in record_of(model).quantized.items()}
+    scales = {name: quantized.scales for name, quantized in record_of(model).quantized.items()}
     training.compress(model)
     assert not tiny.same_tensors(before, model.state_dict())
     for name, mask in masks.items():
@@ -81,7 +79,6 @@ def test_zeros_and_grid_outlast_later_stages(family):
 
 
 def test_pruning_after_quantizing_is_refused():
-    """Pitfall 13."""
     with pytest.raises(UserError, match="List gradual_magnitude first"):
         training.compress(tiny.model(), QAT, PRUNE)
     with pytest.raises(UserError, match="already quantized"):

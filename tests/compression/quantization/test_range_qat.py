@@ -19,7 +19,7 @@ def losses(model):
 @pytest.mark.parametrize("mode", ["symmetric", "symmetric_restricted", "asymmetric"])
 @pytest.mark.parametrize("family", ["micronet", "gpt2"])
 def test_the_reloaded_model_is_the_simulated_one_with_its_zeros(bits, mode, family, tmp_path):
-    """Pitfalls 12 and 13, with pruned biases too."""
+    """Biases are pruned too."""
     bundle = tiny.bundle(family)
     prune = {"kind": "gradual_magnitude", "sparsity": 0.5, "targets": ["*.0.*", "*.bias"], "end": 0}
     quantize = {
@@ -41,7 +41,7 @@ def test_the_reloaded_model_is_the_simulated_one_with_its_zeros(bits, mode, fami
 
 
 @pytest.mark.parametrize("bits", [3, 9])
-def test_tensors_are_packed_at_their_width_with_one_range_for_a_table(bits):
+def test_tensors_are_packed_at_their_width_with_one_range_for_an_embedding(bits):
     bundle = tiny.bundle("micronet")
     training.compress(
         bundle.model,
@@ -53,7 +53,7 @@ def test_tensors_are_packed_at_their_width_with_one_range_for_a_table(bits):
             "per_tensor": {"*.1.ffn": None},
         },
     )
-    facts = {each.name: each for each in inspect_tensors(bundle)}
+    facts = {tensor.name: tensor for tensor in inspect_tensors(bundle)}
     assert facts["blocks.0.ffn.up.weight"].bytes == math.ceil(48 * 16 * bits / 8) + 4 * 48
     assert facts["vocabulary.clusters.0.table.weight"].bytes == 10 * 16 * bits / 8 + 4
     assert facts["vocabulary.clusters.1.bias"].bytes == 20 + 4

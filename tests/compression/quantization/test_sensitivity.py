@@ -22,7 +22,7 @@ from support import examples, tiny, training
 
 @torch.no_grad()
 def divergence(model, original, ids):
-    ours, theirs = (each.log_probs(each(ids).hidden) for each in (model, original))
+    ours, theirs = (compared.log_probs(compared(ids).hidden) for compared in (model, original))
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
 
 
@@ -56,13 +56,13 @@ def test_refitting_stays_nearer_the_original_on_fresh_tokens(family, method):
 
 
 @pytest.mark.parametrize("family", ["own", "gpt2", "llama"])
-def test_the_predicted_damage_of_each_matrix_is_near_the_real_one(family):
-    """Under heavy damping nothing is made up for, so that plain rounding can stand for the real thing."""
+def test_the_estimated_sensitivity_of_each_matrix_is_near_the_real_one(family):
+    """Under heavy damping there is no error feedback, so round-to-nearest can stand for GPTQ."""
     model, batch = tiny.model(family), tiny.batch(rows=24, length=32)
     weights = [
-        each
-        for each in weights_of(model).values()
-        if each.parameter.ndim > 1 and not each.is_position_embedding
+        candidate
+        for candidate in weights_of(model).values()
+        if candidate.parameter.ndim > 1 and not candidate.is_position_embedding
     ]
     found, ratios = estimate_sensitivities(model, weights, [batch]), []
     for weight in weights:
@@ -71,10 +71,10 @@ def test_the_predicted_damage_of_each_matrix_is_near_the_real_one(family):
             torch.ones(weight.matrix.shape[1]) if sensitivity.moments is None else sensitivity.moments.diag()
         )
         sensitivity.moments = None if sensitivity.moments is None else energy.diag()
-        rounded = copy.deepcopy(model)
+        quantized = copy.deepcopy(model)
         values = Q4_0.encode(weight.matrix, Q4_0.search_scales(weight.matrix, energy)).values()
-        rounded.get_parameter(weight.name).data.copy_(weight.shaped(values))
-        ratios.append(sensitivity.costs([Q4_0], 0.0)[Q4_0] / divergence(rounded, model, batch.inputs))
+        quantized.get_parameter(weight.name).data.copy_(weight.shaped(values))
+        ratios.append(sensitivity.costs([Q4_0], 0.0)[Q4_0] / divergence(quantized, model, batch.inputs))
     assert 0.8 < torch.tensor(ratios).median() < 1.25
     assert all(0.2 < ratio < 2 for ratio in ratios)  # Errors that attention sums over tokens are underrated.
 
@@ -84,11 +84,11 @@ def test_no_bits_go_to_a_block_that_hardly_matters(quiet):
     model = tiny.model()
     for layer in (model.blocks[quiet].attention.out, model.blocks[quiet].ffn.down):
         layer.weight.data *= 0.01
-    matrices = {name: each for name, each in model.named_parameters() if each.ndim > 1}
+    matrices = {name: parameter for name, parameter in model.named_parameters() if parameter.ndim > 1}
     wanted = {name: Q4_0 if name.startswith(f"blocks.{quiet}") else Q8_0 for name in matrices}
-    size = sum(wanted[name].byte_cost(*each.shape) for name, each in matrices.items())
+    size = sum(wanted[name].byte_cost(*matrix.shape) for name, matrix in matrices.items())
     training.compress(model, {"kind": "gptq", "size": size, "choices": ["q4_0", "q8_0"]}, steps=0)
-    assert {name: each.format for name, each in record_of(model).quantized.items()} == wanted
+    assert {name: quantized.format for name, quantized in record_of(model).quantized.items()} == wanted
 
 
 @pytest.mark.parametrize("together", [True, False])
@@ -100,12 +100,12 @@ def test_layers_that_read_one_input_can_share_a_format(together):
         for block in (0, 1)
         for group in (("attention.query", "attention.key", "attention.value"), ("ffn.gate", "ffn.up"))
     ]
-    assert all(len(each) == 1 for each in kinds) == together
+    assert all(len(kind) == 1 for kind in kinds) == together
     assert set.union(*kinds) == {Q4_0, Q8_0}
 
 
 def test_a_size_keeps_pruned_zeros_and_fixed_formats(tmp_path):
-    """Pitfalls 7, 10 and 13. No format fits the FFN's 40 channels."""
+    """No format fits the FFN's 40 channels."""
     bundle = tiny.bundle(ffn_width=40)
     method = {"kind": "gptq", "size": "16kB", "per_tensor": {"embedding": "q5_1"}}
     training.compress(bundle.model, examples.PRUNE, method)
@@ -140,7 +140,7 @@ def test_allocation_fits_and_is_near_the_best_of_all_combinations(tensors, spare
     def total(chosen):
         return Option(*map(sum, zip(*chosen, strict=True)))
 
-    every = map(total, itertools.product(*(each.values() for each in options.values())))
+    every = map(total, itertools.product(*(choices.values() for choices in options.values())))
     found = total(options[name][bits] for name, bits in allocate(options, budget).items())
     assert found.bytes <= budget
-    assert found.damage <= 1.5 * min(each.damage for each in every if each.bytes <= budget)
+    assert found.damage <= 1.5 * min(allocation.damage for allocation in every if allocation.bytes <= budget)

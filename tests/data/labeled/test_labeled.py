@@ -33,9 +33,9 @@ TREE = (
 )
 
 
-def read(tmp_path, name, content, layout, **reading):
+def read(tmp_path, name, content, layout, **options):
     (tmp_path / name).write_text(content, "utf-8")
-    return list(items_in(Split((tmp_path / name,), ReadOptions(layout=layout, **reading))))
+    return list(items_in(Split((tmp_path / name,), ReadOptions(layout=layout, **options))))
 
 
 @given(st.lists(st.sampled_from(["O", *(f"{a}-{b}" for a in "BIES" for b in ("X", "Y-Z"))]), max_size=10))
@@ -53,7 +53,7 @@ def test_spans_are_those_that_seqeval_finds(tags):
     ],
 )
 def test_tag_files_of_each_habit_read_alike(content, tmp_path):
-    found = [(each.words, each.labels) for each in read(tmp_path, "a.conll", content, "tags")]
+    found = [(example.words, example.labels) for example in read(tmp_path, "a.conll", content, "tags")]
     assert found == [(["#tag", "New", "York"], ["O", "B-LOC", "I-LOC"]), (["Hi"], ["O"])]
 
 
@@ -90,19 +90,21 @@ def test_each_predicate_is_an_example_in_all_three_formats(tmp_path):
         "b.bio": "I B-ARG0 B-ARG0\ntry B-V O\nit B-ARG1 B-V\n",
         "c.bio": "I 0 B-ARG0\ntry 1 B-V\nit 0 B-ARG1\n\nI 0 B-ARG0\ntry 0 O\nit 1 B-V\n",
     }.items():
-        assert [(each.labels, each.predicate) for each in read(tmp_path, name, content, "roles")] == expected
+        assert [
+            (example.labels, example.predicate) for example in read(tmp_path, name, content, "roles")
+        ] == expected
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "reading"),
+    ("name", "content", "options"),
     [
         ("a.csv", 'Category;Text\n1;"Two\nlines"\n', {}),
         ("a.jsonl", '{"sentence": "Two\\nlines", "stars": 1}', {}),
         ("a.tsv", 'id\tq\ta\n7\t"Two\nlines"\t1\n', {"text_field": "q", "label_field": "A"}),
     ],
 )
-def test_the_text_and_the_label_are_found_or_named(name, content, reading, tmp_path):
-    assert [each[1:3] for each in read(tmp_path, name, content, "classes", **reading)] == [
+def test_the_text_and_the_label_are_found_or_named(name, content, options, tmp_path):
+    assert [example[1:3] for example in read(tmp_path, name, content, "classes", **options)] == [
         (["Two\nlines"], ["1"])
     ]
 
@@ -139,10 +141,10 @@ def test_a_broken_file_is_refused_with_its_line(layout, name, content, message, 
 def test_sorted_classes_are_all_held_out_from(tmp_path):
     rows = "".join(f"text {number},{number // 20}\n" for number in range(100))
     (tmp_path / "a.csv").write_text(f"text,label\n{rows}")
-    splits = find_splits(str(tmp_path / "a.csv"), reading=ReadOptions(layout="classes"))
+    splits = find_splits(str(tmp_path / "a.csv"), options=ReadOptions(layout="classes"))
     train, valid = (list(items_in(splits[name])) for name in ("train", "valid"))
-    assert [each.labels for each in valid] == [[label] for label in "01234"]
-    assert len({each.words[0] for each in train + valid}) == len(train + valid) == 100
+    assert [example.labels for example in valid] == [[label] for label in "01234"]
+    assert len({example.words[0] for example in train + valid}) == len(train + valid) == 100
 
 
 @given(st.lists(st.text("abcé .", min_size=1, max_size=12), min_size=1, max_size=10), st.integers(3, 30))
@@ -150,7 +152,7 @@ def test_every_word_keeps_its_first_piece_however_short_the_context(words, conte
     encoder = AnnotationEncoder(with_scheme(WORDS, "tags", InputsConfig(), ["B-X"]), context)
     ((columns, shortened),) = encoder.examples([Example("", words)])
     pieces = WORDS.encode_batch([f" {word}" for word in words])
-    assert [columns["x"][at] for at in columns["words"]] == [each[0] for each in pieces]
+    assert [columns["x"][at] for at in columns["words"]] == [word[0] for word in pieces]
     assert len(columns["x"]) <= max(context, len(words))
     assert shortened == (sum(map(len, pieces)) > context)
 
@@ -172,7 +174,7 @@ def test_dialogues_of_each_habit_read_alike(tmp_path):
         {"messages": [{"role": who, "content": text} for who, text in turns]},
     ]
     found = read(tmp_path, "Banks.jsonl", "\n".join(map(json.dumps, rows)), "dialogues")
-    assert {each[2:] for each in found} == {("Banks", ("Hello", "Hi"), (0, 1))}
+    assert {dialogue[2:] for dialogue in found} == {("Banks", ("Hello", "Hi"), (0, 1))}
     assert (
         dialogue_in("Hello\nHi")[3:]
         == dialogue_in("System: Hello\nuser:Hi")[3:]
@@ -192,7 +194,7 @@ def test_metalwoz_is_read_from_its_zip_with_a_task_for_each_domain(tmp_path):
         for name in ("ALARM_SET", "SKI_BOT"):
             archive.writestr(f"dialogues/{name}.txt", labelled.text("dialogues", 20, domain=name))
     tasks = find_tasks(str(tmp_path / "metalwoz-v1.zip"), ReadOptions(layout="dialogues"), 0.1)
-    assert {name: len(list(each["train"].records())) for name, each in tasks.items()} == {
+    assert {name: len(list(task_splits["train"].records())) for name, task_splits in tasks.items()} == {
         "ALARM_SET": 18,
         "SKI_BOT": 18,
     }

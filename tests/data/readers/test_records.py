@@ -121,7 +121,7 @@ def test_a_line_that_is_no_pair_is_named(content, message, tmp_path):
 def test_lines_and_halves(tmp_path):
     (tmp_path / "a.txt").write_text("one two three\n\n four five \n")
     found = {
-        layout: [each[1:] for each in read_records(tmp_path / "a.txt", ReadOptions(layout=layout))]
+        layout: [record[1:] for record in read_records(tmp_path / "a.txt", ReadOptions(layout=layout))]
         for layout in ("lines", "halves")
     }
     assert found["lines"] == [("one two three", None), ("four five", None)]
@@ -130,9 +130,9 @@ def test_lines_and_halves(tmp_path):
 
 def test_parquet_holds_documents_or_ids_and_a_broken_one_is_named(tmp_path):
     path = tmp_path / "a.parquet"
-    _parquet(path, [{"text": each, "ids": [number, 9]} for number, each in enumerate("abc")])
+    _parquet(path, [{"text": letter, "ids": [number, 9]} for number, letter in enumerate("abc")])
     assert [piece.text for piece in read_pieces([path])] == list("abc")
-    assert [each.source for each in read_records(path, ReadOptions(source_field="ids"))] == [
+    assert [record.source for record in read_records(path, ReadOptions(source_field="ids"))] == [
         [0, 9],
         [1, 9],
         [2, 9],
@@ -148,8 +148,8 @@ def test_a_folder_of_shards_is_counted_by_its_records_with_or_without_its_papers
     shards.write_folder(tmp_path, kind, records, sizes=(25, 0, 15))
     (tmp_path / "md.yml").write_text("num_samples: 40")
     (tmp_path / f"part-0.{kind}.index").write_text("0 32")
-    splits = find_splits(str(tmp_path), reading=ReadOptions(source_field="tokens"), hold_out=0.1)
-    assert [[each.source[0] for each in split.records()] for split in splits.values()] == [
+    splits = find_splits(str(tmp_path), options=ReadOptions(source_field="tokens"), hold_out=0.1)
+    assert [[record.source[0] for record in split.records()] for split in splits.values()] == [
         list(range(36)),
         [36, 37, 38, 39],
     ]

@@ -1,4 +1,4 @@
-"""Every reader gives the same for a file however it was saved, and refuses what it cannot read. Pitfall 30."""
+"""Every reader gives the same for a file however it was saved, and refuses what it cannot read."""
 
 import bz2
 import csv
@@ -90,7 +90,7 @@ def test_a_table_may_have_any_delimiter_a_title_and_capitals(delimiter, title, t
         return table(header, delimiter, title.format(delimiter)).encode()
 
     assert records(tmp_path / "a.csv", saved("Source", "TARGET "), "pairs") == PAIRS
-    assert [each[0][:2] for each in records(tmp_path / "b.csv", saved("Text", "Label"), "classes")] == [
+    assert [record[0][:2] for record in records(tmp_path / "b.csv", saved("Text", "Label"), "classes")] == [
         ([a], [b]) for a, b in PAIRS
     ]
     assert [piece.text for piece in read_pieces([tmp_path / "b.csv"], "label")] == [b for _, b in PAIRS]
@@ -152,7 +152,7 @@ costs = st.lists(
     st.tuples(
         st.integers(0, 400),
         st.integers(0, 4),
-        st.sampled_from([b"", *(bytes([each]) for each in b'\t\n ,"#[]{}:0-._\x00\xe9')]),
+        st.sampled_from([b"", *(bytes([byte]) for byte in b'\t\n ,"#[]{}:0-._\x00\xe9')]),
     ),
     max_size=4,
 )
@@ -273,8 +273,8 @@ def tokenizer_files():
 @given(changes=costs)
 def test_a_damaged_tokenizer_file_works_or_is_refused_by_name(name, changes, tmp_path_factory):
     folder, message = tmp_path_factory.getbasetemp(), name
-    for each, content in tokenizer_files().items():
-        (folder / each).write_bytes(damaged(content, changes * (each == name)))
+    for file_name, content in tokenizer_files().items():
+        (folder / file_name).write_bytes(damaged(content, changes * (file_name == name)))
     config = {"kind": name, "source": str(folder / name)}
     if name in ("codes", "pieces"):
         config = {"kind": "fastbpe", "source": str(folder / "codes"), "vocabulary": str(folder / "pieces")}

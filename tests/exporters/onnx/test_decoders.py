@@ -60,33 +60,31 @@ def test_onnx_runtime_scores_and_generates_as_pytorch_does(shape, text, tmp_path
 @pytest.mark.parametrize(
     ("number_format", "bits"), [("q4_0", 4.5), ("q8_0", 8.5), ("q5_0", 8.5), ("iq4_nl", 8.5), ("q6_k", 10)]
 )
-def test_integer_kernels_run_the_stored_codes_with_one_table(number_format, bits, text, tmp_path):
-    """Pitfalls 7 and 12."""
+def test_integer_kernels_run_the_stored_codes_with_one_embedding_matrix(number_format, bits, text, tmp_path):
     bundle, file = tiny.bundle(width=256, ffn_width=256, layers=1), tmp_path / "a.onnx"
     training.compress(bundle.model, {"kind": "qat", "format": number_format}, steps=0)
     parelm.export(bundle, file, format="onnx")
     graph = onnx.load(file).graph
     operators = [node.op_type for node in graph.node]
     assert [operators.count(name) for name in ("MatMulNBits", "GatherBlockQuantized", "MatMul")] == [5, 1, 0]
-    parameters = sum(each.numel() for each in bundle.model.parameters())
-    assert sum(len(each.raw_data) for each in graph.initializer) == pytest.approx(
+    parameters = sum(parameter.numel() for parameter in bundle.model.parameters())
+    assert sum(len(tensor.raw_data) for tensor in graph.initializer) == pytest.approx(
         parameters * bits / 8, rel=0.02
     )
     ours, theirs = scores(text, bundle, file)
     assert theirs == pytest.approx(ours, rel=5e-3)
 
 
-def test_quantized_activations_are_rounded_there_too(text, tmp_path):
+def test_quantized_activations_are_quantized_in_the_graph_too(text, tmp_path):
     bundle, file = tiny.bundle("micronet"), tmp_path / "a.onnx"
-    (unrounded,) = scores(text, bundle)
+    (unquantized,) = scores(text, bundle)
     training.compress(bundle.model, {"kind": "range_qat", "bits": None, "activation_bits": 3}, steps=0)
     parelm.export(bundle, file, format="onnx", weights="f32")
     ours, theirs = scores(text, bundle, file)
-    assert abs(theirs - ours) < 0.1 * abs(ours - unrounded)
+    assert abs(theirs - ours) < 0.1 * abs(ours - unquantized)
 
 
 def test_the_file_runs_by_its_documented_inputs_alone_and_has_no_padding_rows(tmp_path):
-    """Pitfall 22."""
     bundle = tiny.bundle("llama", padding=7)
     training.compress(bundle.model, examples.PRUNE, steps=0)
     parelm.export(bundle, tmp_path / "a.onnx", format="onnx", weights="f32")
@@ -103,7 +101,6 @@ def test_the_file_runs_by_its_documented_inputs_alone_and_has_no_padding_rows(tm
 
 
 def test_a_wrong_graph_fails_the_export(tmp_path, monkeypatch):
-    """Pitfall 27."""
     monkeypatch.setattr(onnx_layers, "_epsilon", lambda _: 1.0)
     with pytest.raises(RunError, match="logits differ"):
         parelm.export(tiny.bundle(), tmp_path / "a.onnx", format="onnx")

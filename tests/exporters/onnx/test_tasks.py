@@ -54,33 +54,33 @@ def test_an_encoders_file_runs_by_its_documented_inputs_and_holds_no_generator(t
         "wanted": [[0, 0, 0], [1, 1, 0]],
     }
     (logits,) = onnxruntime.InferenceSession(file).run(
-        None, {name: np.array(each) for name, each in inputs.items()}
+        None, {name: np.array(values) for name, values in inputs.items()}
     )
     model = bundle.model
     expected = model(torch.tensor([[8, 9]])).hidden[0] @ model.detector + model.detector_bias
     assert torch.allclose(torch.from_numpy(logits[:, 0]), expected, atol=1e-5)
-    own = sum(each.nbytes for name, each in model.named_parameters() if not name.startswith("generator."))
-    assert sum(len(each.raw_data) for each in onnx.load(file).graph.initializer) == pytest.approx(
+    own = sum(
+        parameter.nbytes for name, parameter in model.named_parameters() if not name.startswith("generator.")
+    )
+    assert sum(len(tensor.raw_data) for tensor in onnx.load(file).graph.initializer) == pytest.approx(
         own, rel=0.02
     )
     with pytest.raises(UserError, match="no generator"):
         parelm.evaluate(file, text)
 
 
-def test_an_encoder_decoders_table_is_stored_once_as_integers(tmp_path):
-    """Pitfall 7."""
+def test_an_encoder_decoders_embedding_matrix_is_stored_once_as_integers(tmp_path):
     bundle = tiny.bundle("encoder_decoder", width=64)
     training.compress(bundle.model, {"kind": "qat", "bits": 8}, steps=0)
     parelm.export(bundle, tmp_path / "a.onnx", format="onnx")
-    stored = sum(len(each.raw_data) for each in onnx.load(tmp_path / "a.onnx").graph.initializer)
+    stored = sum(len(tensor.raw_data) for tensor in onnx.load(tmp_path / "a.onnx").graph.initializer)
     assert stored == pytest.approx(
-        sum(each.numel() for each in bundle.model.parameters()) * 8.5 / 8, rel=0.04
+        sum(parameter.numel() for parameter in bundle.model.parameters()) * 8.5 / 8, rel=0.04
     )
 
 
 @pytest.mark.parametrize("family", ["encoder", "encoder_decoder"])
 def test_a_graph_that_attends_to_padding_fails_the_export(family, tmp_path, monkeypatch):
-    """Pitfall 27."""
     original = onnx_attention.View.of
     blind = lambda writer, queries, keys, mask: original(writer, queries, keys, mask and mask + 1)  # noqa: E731
     monkeypatch.setattr(onnx_attention.View, "of", blind)

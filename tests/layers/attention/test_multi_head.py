@@ -25,7 +25,7 @@ def test_attention_in_pieces_is_the_whole_with_its_gradients(length, keys):
     visible = torch.ones(length, keys, dtype=torch.bool).tril(keys - length)
     whole = torch.nn.functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
     found, expected = (
-        [each, *torch.autograd.grad(each.square().sum(), (query, key, value))]
-        for each in (attend(query, key, value), whole)
+        [output, *torch.autograd.grad(output.square().sum(), (query, key, value))]
+        for output in (attend(query, key, value), whole)
     )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -13,8 +13,8 @@ from support import tiny
 
 
 def test_t5_buckets_are_the_published_ones():
-    two_way = torch.tensor([0, -1, 1, -8, -12, -20, 20, -500, 500])
-    assert t5_buckets(two_way, 32, 128, True).tolist() == [0, 1, 17, 8, 9, 10, 26, 15, 31]
+    bidirectional = torch.tensor([0, -1, 1, -8, -12, -20, 20, -500, 500])
+    assert t5_buckets(bidirectional, 32, 128, True).tolist() == [0, 1, 17, 8, 9, 10, 26, 15, 31]
     assert t5_buckets(torch.tensor([3, -15, -20, -50, -500]), 32, 128, False).tolist() == [0, 15, 17, 24, 31]
     offsets = torch.arange(-300, 300)
     for way in (True, False):
@@ -47,7 +47,7 @@ def layer(causal, **positions):
 def looped(attention, x, config):
     """One row, from the formulas."""
     query, key, value = (
-        each(x).view(len(x), -1, 6) for each in (attention.query, attention.key, attention.value)
+        projection(x).view(len(x), -1, 6) for projection in (attention.query, attention.key, attention.value)
     )
     relative, mixed = attention.relative, torch.zeros_like(query)
     for i, head in itertools.product(range(len(x)), range(4)):
@@ -93,12 +93,12 @@ def test_attention_with_offsets_equals_a_loop(positions, causal):
 
 
 @pytest.mark.parametrize("positions", [{"kind": "t5"}, {"kind": "shaw", "values": True}], ids=str)
-def test_zero_tables_give_plain_attention(positions):
+def test_zero_position_weights_give_plain_attention(positions):
     attention, x = layer(False, **positions), torch.randn(2, 9, 16)
-    for table in attention.relative.parameters():
-        table.data.zero_()
-    with_tables, attention.relative = attention(x, Surroundings(), None)[0], None
-    assert torch.allclose(with_tables, attention(x, Surroundings(), None)[0], atol=1e-6)
+    for parameter in attention.relative.parameters():
+        parameter.data.zero_()
+    with_zeros, attention.relative = attention(x, Surroundings(), None)[0], None
+    assert torch.allclose(with_zeros, attention(x, Surroundings(), None)[0], atol=1e-6)
 
 
 def test_a_key_of_another_scheme_is_refused_and_never_overrides_the_kind():

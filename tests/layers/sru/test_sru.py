@@ -32,8 +32,8 @@ def test_the_gpu_kernels_compile_for_cuda(tanh):
     from parelm.layers.sru import recurrence_gpu
 
     assert all(
-        recurrence.compile_for_cuda(each, tanh)
-        for each in (recurrence_gpu._forward, recurrence_gpu._backward)
+        recurrence.compile_for_cuda(kernel, tanh)
+        for kernel in (recurrence_gpu._forward, recurrence_gpu._backward)
     )
 
 
@@ -100,7 +100,7 @@ def test_dropout_is_fixed_over_time():
     assert torch.equal(dropped.all(1), dropped.any(1))
 
 
-def test_initial_variances():
+def test_new_weights_have_the_intended_variances():
     layer = SRULayer(400, 400, highway_bias=-3.0)
     variances = [part.var().item() * 400 for part in layer.projection.weight.chunk(3)]
     assert [*variances, layer.state_weights.var().item()] == pytest.approx([1, 0.5, 0.5, 0.5], rel=0.1)

@@ -22,12 +22,11 @@ STEPS = {
 
 @pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
 @pytest.mark.parametrize("steps", STEPS)
-def test_a_reloaded_model_is_the_trained_one_with_its_table_once(family, steps, tmp_path):
-    """Pitfalls 7 and 12."""
+def test_a_reloaded_model_is_the_trained_one_with_its_embedding_matrix_stored_once(family, steps, tmp_path):
     bundle = tiny.bundle(family)
     loop = training.trainer(bundle.model, methods=STEPS[steps], steps=4)
     list(loop.steps())
-    simulated = {name: each.detach().clone() for name, each in bundle.model.named_parameters()}
+    simulated = {name: parameter.detach().clone() for name, parameter in bundle.model.named_parameters()}
     ids = tiny.batch().inputs
     expected = bundle.model.eval()(ids).hidden
     loop.methods.finalize()
@@ -36,8 +35,8 @@ def test_a_reloaded_model_is_the_trained_one_with_its_table_once(family, steps, 
     assert tiny.same_tensors(dict(loaded.named_parameters()), simulated)
     assert torch.allclose(loaded(ids).hidden, expected, atol=1e-5)
     assert tiny.same_tensors(record_of(loaded).masks, record_of(bundle.model).masks)
-    table = next(module.weight for module in loaded.modules() if isinstance(module, torch.nn.Embedding))
-    assert loaded.linear_head().weight is table
+    embedding = next(module.weight for module in loaded.modules() if isinstance(module, torch.nn.Embedding))
+    assert loaded.linear_head().weight is embedding
     stored = load_file(tmp_path / "model/model.safetensors")
     assert {name.partition(":")[0] for name in stored} == simulated.keys()
 
@@ -48,7 +47,6 @@ def stored_bytes(bundle, folder):
 
 
 def test_a_tensor_pruned_by_90_percent_takes_under_a_quarter_of_the_bytes(tmp_path):
-    """Pitfall 1."""
     bundle = tiny.bundle()
     training.compress(bundle.model, {"kind": "gradual_magnitude", "sparsity": 0.9})
     dense = 4 * sum(mask.numel() for mask in record_of(bundle.model).masks.values())

@@ -45,7 +45,7 @@ def test_an_npz_export_imports_to_the_same_weights(family, options, tmp_path):
 
 def test_the_archive_has_meads_names():
     def layer(attentions, norms):
-        parts = [f"{each}/w_{name}" for each in attentions for name in "QKVO"]
+        parts = [f"{attention}/w_{name}" for attention in attentions for name in "QKVO"]
         parts += ["ffn/expansion", "ffn/squeeze", *(f"ln{number}" for number in range(1, norms + 1))]
         return [
             f"{owner}/{leaf}"
@@ -55,19 +55,19 @@ def test_the_archive_has_meads_names():
 
     settings = tiny.MEAD | {"layers": 1, "positions": {"kind": "shaw", "values": True}}
     encoder = [
-        f"TransformerEncoderStack/{each}"
-        for each in (*layer(["attn"], 2), "0/attn/rpr_key", "0/attn/rpr_value")
+        f"TransformerEncoderStack/{key}"
+        for key in (*layer(["attn"], 2), "0/attn/rpr_key", "0/attn/rpr_value")
     ]
     names = mead_names(tiny.model(**settings | {"tie": False}))
-    assert set(names) == {f"TLM/{each}" for each in (*encoder, "Embeddings/x/weights", "output/weights")}
+    assert set(names) == {f"TLM/{key}" for key in (*encoder, "Embeddings/x/weights", "output/weights")}
     decoder = [*layer(["self_attn", "src_attn"], 3), "0/self_attn/rpr_key", "0/self_attn/rpr_value"]
     rest = [
-        *(f"TransformerDecoderStack/{each}" for each in decoder),
+        *(f"TransformerDecoderStack/{key}" for key in decoder),
         "SrcEmbeddings/x/weights",
         "TgtEmbedding/y/weights",
     ]
     assert set(mead_names(tiny.model("encoder_decoder", **settings))) == {
-        f"Seq2Seq/{each}" for each in (*encoder, *rest)
+        f"Seq2Seq/{key}" for key in (*encoder, *rest)
     }
     for placement, after_attention in (("pre", "ln1"), ("post", "ln2")):
         names = mead_names(tiny.model(**settings | {"norm_placement": placement}))
@@ -105,7 +105,7 @@ def test_an_archive_that_does_not_fit_or_holds_objects_is_refused(tmp_path):
 def test_a_state_dict_loads_through_a_name_map(tmp_path):
     model = tiny.model()
     theirs = {
-        f"module.{name.replace('blocks.', 'layers.')}": each for name, each in model.state_dict().items()
+        f"module.{name.replace('blocks.', 'layers.')}": tensor for name, tensor in model.state_dict().items()
     }
     torch.save({"state_dict": theirs | {"module.cached": torch.ones(3)}}, tmp_path / "a.pth")
     with pytest.raises(UserError, match=r"Missing: blocks\.0\..* Left over: layers\.0"):
@@ -125,7 +125,7 @@ class Planted:
         return open, (str(self.path), "w")
 
 
-def test_other_shapes_untied_tables_and_pickled_objects_are_refused(tmp_path):
+def test_other_shapes_untied_embeddings_and_pickled_objects_are_refused(tmp_path):
     for content, message in (
         (tiny.model(vocab_size=60).state_dict(), r"shape \[60, 32\]"),
         (tiny.model(tie=False).state_dict(), "tie: false"),
@@ -138,7 +138,7 @@ def test_other_shapes_untied_tables_and_pickled_objects_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("at", "first_step"), [(None, 1), (4, 5), ("name", 10)])
-def test_a_run_starts_at_a_count_with_that_steps_rate_and_batch(at, first_step, text, tmp_path):
+def test_a_run_starts_at_a_count_with_that_steps_learning_rate_and_batch(at, first_step, text, tmp_path):
     frozen = {"steps": 12, "optimizer": {"kind": "sgd", "lr": 1e-12}}
     whole = parelm.train(tiny.recipe(**frozen), data=text, out=tmp_path / "whole")
     (tmp_path / "old").mkdir()
@@ -148,7 +148,8 @@ def test_a_run_starts_at_a_count_with_that_steps_rate_and_batch(at, first_step, 
         tiny.recipe(init={"source": str(tmp_path / "old"), "at": at}, **frozen), data=text, out=tmp_path / "a"
     )
     ours, theirs = (
-        [(row["step"], row["lr"], row["loss"]) for row in tiny.metrics(each.folder)] for each in (run, whole)
+        [(row["step"], row["lr"], row["loss"]) for row in tiny.metrics(finished.folder)]
+        for finished in (run, whole)
     )
     assert ours == [pytest.approx(row, rel=1e-6, abs=0) for row in theirs[first_step - 1 :]]
 

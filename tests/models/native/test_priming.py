@@ -67,7 +67,7 @@ def test_spreading_the_circuit_changes_no_output_and_leaves_no_large_channel(mon
     monkeypatch.setattr(priming, "_spread_over_channels", lambda *_: None)
     plain = primed(noise())
     torch.testing.assert_close(losses(spread, ids), losses(plain, ids), atol=2e-3, rtol=0)
-    peaks = [each.embedding.weight.abs().mean(0).max() for each in (spread, plain)]
+    peaks = [primed.embedding.weight.abs().mean(0).max() for primed in (spread, plain)]
     assert peaks[0] < peaks[1] / 3
 
 

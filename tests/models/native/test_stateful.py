@@ -90,7 +90,9 @@ def test_the_full_student_has_its_published_size_and_work():
     with torch.device("meta"):
         stage = load_recipe("micronet-full").stages[1]
         model = stage.model.build(267_735)
-    norms = sum(each.numel() for name, each in model.named_parameters() if "norm" in name or "cache" in name)
+    norms = sum(
+        parameter.numel() for name, parameter in model.named_parameters() if "norm" in name or "cache" in name
+    )
     assert count_parameters(model) - norms == 8_296_021
     model.cache.size = torch.tensor(2000)
     assert round(micronet_score(model).operations / 1e6) == 18

@@ -11,7 +11,7 @@ from parelm.training.loop import main_group
 from support import tiny
 
 every_option = pytest.mark.parametrize("options", tiny.OPTIONS.values(), ids=tiny.OPTIONS)
-attending = {name: each for name, each in tiny.OPTIONS.items() if "block" not in each}
+attending = {name: options for name, options in tiny.OPTIONS.items() if "block" not in options}
 
 
 @every_option
@@ -70,7 +70,9 @@ def test_two_placements_equal_pytorchs_own_layers(placement):
         ]
         for theirs, ours in pairs[: len(norms) - 1]:
             for part in ("weight", "bias"):
-                joined = torch.cat([getattr(each, part) for each in (ours.query, ours.key, ours.value)])
+                joined = torch.cat(
+                    [getattr(projection, part) for projection in (ours.query, ours.key, ours.value)]
+                )
                 setattr(theirs, f"in_proj_{part}", nn.Parameter(joined))
             theirs.out_proj = ours.out
         layer.linear1, layer.linear2 = block.ffn.up, block.ffn.down
@@ -127,8 +129,8 @@ def test_layer_drop_skips_whole_layers_in_training_only_and_rescales_nothing():
     model = tiny.model(layer_drop=0.25, layers=1).train()
     kept, skipped = model.eval()(ids).hidden, model.final_norm(model.embedding(ids))
     outcomes = [model.train()(ids).hidden for _ in range(200)]
-    assert all(torch.equal(each, kept) or torch.equal(each, skipped) for each in outcomes)
-    assert 30 < sum(torch.equal(each, skipped) for each in outcomes) < 70
+    assert all(torch.equal(outcome, kept) or torch.equal(outcome, skipped) for outcome in outcomes)
+    assert 30 < sum(torch.equal(outcome, skipped) for outcome in outcomes) < 70
 
 
 @pytest.mark.parametrize("key", ["ffn_dropout", "attention_dropout"])
@@ -148,13 +150,15 @@ def test_gains_start_at_one_and_only_matrices_decay(kind):
     model = MODELS.parse(tiny.OWN[kind] | tiny.MEAD).build(50)
     group = main_group(TrainingConfig(steps=1, optimizer="adamw"), model, False, {})
     decays = {
-        each: part.defaults["weight_decay"]
+        parameter: part.defaults["weight_decay"]
         for part in group.optimizers
-        for each in part.param_groups[0]["params"]
+        for parameter in part.param_groups[0]["params"]
     }
-    assert all(decays[each] == (0.01 if each.ndim > 1 else 0) for each in model.parameters())
+    assert all(decays[parameter] == (0.01 if parameter.ndim > 1 else 0) for parameter in model.parameters())
     assert all(
-        (each.weight == 1).all() for each in model.modules() if isinstance(each, nn.LayerNorm | nn.RMSNorm)
+        (module.weight == 1).all()
+        for module in model.modules()
+        if isinstance(module, nn.LayerNorm | nn.RMSNorm)
     )
 
 

@@ -96,7 +96,6 @@ def test_rows_line_up_with_targets_and_come_from_carried_state_without_the_neura
 
 @pytest.mark.parametrize("student", [tiny.MODEL, examples.CACHED], ids=["linear-head", "adaptive"])
 def test_with_the_whole_vocabulary_offline_equals_online_with_no_teacher(student, trained, text, tmp_path):
-    """Pitfall 24."""
     teacher, cache = shutil.copytree(trained.folder / "model", tmp_path / "teacher"), str(tmp_path / "cache")
 
     def losses(name, **objective):
@@ -131,7 +130,6 @@ def test_a_trial_stores_no_cache_and_learns_as_it_would_from_one(trained, text, 
 
 
 def test_a_cache_from_other_data_tokenizer_or_teacher_is_refused(trained, text, tmp_path):
-    """Pitfall 24."""
     objective = {"kind": "distill_top_k", "cache": str(tmp_path / "cache"), "k": 4}
     with pytest.raises(UserError, match="no teacher cache"):
         parelm.train(tiny.recipe(objective=objective), data=text, out=tmp_path / "run")

@@ -17,7 +17,7 @@ from support import examples, nodes, tiny
 def started(recipe, text, folder):
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     arguments = ["train", folder / "recipe.yaml", "--data", text, "--out", folder / "run"]
-    return [str(each) for each in arguments]
+    return [str(argument) for argument in arguments]
 
 
 @pytest.mark.launch
@@ -35,8 +35,8 @@ def test_two_local_processes_end_with_one_processs_weights(short_text, tmp_path)
     ("victim", "number", "status", "message"),
     [
         ("worker", signal.SIGKILL, 1, "Failed: Process 1 was killed by signal 9"),
-        ("leader", signal.SIGKILL, -9, ""),
-        ("leader", signal.SIGINT, 130, "Saved step"),
+        ("rank-zero", signal.SIGKILL, -9, ""),
+        ("rank-zero", signal.SIGINT, 130, "Saved step"),
     ],
 )
 def test_a_hogwild_run_that_loses_a_process_fails_and_leaves_no_orphan(
@@ -44,15 +44,15 @@ def test_a_hogwild_run_that_loses_a_process_fails_and_leaves_no_orphan(
 ):
     recipe = tiny.recipe(steps=100_000) | {"parallel": {"kind": "hogwild", "processes": 2}}
     command = [sys.executable, "-m", "parelm", *started(recipe, short_text, tmp_path)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as leader:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as rank_zero:
         try:
-            nodes.wait_for_rows(tmp_path / "run", 5, leader)
-            (worker,) = psutil.Process(leader.pid).children()
-            (worker if victim == "worker" else leader).send_signal(number)
-            errors = leader.communicate(timeout=60)[1]
+            nodes.wait_for_rows(tmp_path / "run", 5, rank_zero)
+            (worker,) = psutil.Process(rank_zero.pid).children()
+            (worker if victim == "worker" else rank_zero).send_signal(number)
+            errors = rank_zero.communicate(timeout=60)[1]
         finally:
-            leader.kill()
-    assert (leader.returncode, message in errors, "Traceback" in errors) == (status, True, False)
+            rank_zero.kill()
+    assert (rank_zero.returncode, message in errors, "Traceback" in errors) == (status, True, False)
     assert nodes.ends(worker)
 
 

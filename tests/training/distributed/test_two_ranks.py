@@ -1,4 +1,4 @@
-"""Two real processes under DDP, FSDP2 and Hogwild. Pitfalls 16, 17 and 20."""
+"""Two real processes under DDP, FSDP2 and Hogwild."""
 
 import re
 
@@ -49,7 +49,7 @@ def pair(tmp_path_factory):
 def without_chance(value):
     if isinstance(value, dict):
         value = value | {"dropout": 0} if value.get("kind") in labelled.LAYOUTS else value
-        return {key: 0 if re.search("drop", key) else without_chance(each) for key, each in value.items()}
+        return {key: 0 if re.search("drop", key) else without_chance(inner) for key, inner in value.items()}
     return list(map(without_chance, value)) if isinstance(value, list) else value
 
 
@@ -112,7 +112,7 @@ def test_one_batch_of_8_four_of_2_and_two_ranks_agree_on_lines_of_unequal_length
 
 @pytest.mark.launch
 def test_three_ranks_with_uneven_and_empty_shards_resume_as_one_rank_trains(short_text, tmp_path):
-    model = tiny.MODEL | {"positions": "t5"}  # Its tables have two rows.
+    model = tiny.MODEL | {"positions": "t5"}  # Its bias matrices have two rows.
     recipe, three = (
         tiny.recipe(model=model, steps=8, methods=[examples.PRUNE_FIRST], optimizer="sgd"),
         ranks.Ranks(tmp_path, 3),
@@ -207,7 +207,9 @@ def test_a_signal_to_one_rank_stops_both_and_resuming_changes_no_bit(kind, part,
     ("before", "after"), [("fsdp", None), (None, "fsdp"), ("fsdp", "ddp"), ("ddp", None), ("hogwild", None)]
 )
 def test_a_checkpoint_reopens_in_another_group(before, after, pair, short_text, tmp_path):
-    recipe = tiny.recipe(steps=8, methods=[examples.PRUNE_FIRST] * (before != "hogwild"), optimizer="sgd")
+    recipe = tiny.recipe(
+        steps=8, methods=[] if before == "hogwild" else [examples.PRUNE_FIRST], optimizer="sgd"
+    )
 
     def run(kind, *rest):
         if kind is None:
@@ -221,7 +223,7 @@ def test_a_checkpoint_reopens_in_another_group(before, after, pair, short_text, 
         return
     stopped(run, before)
     sizes = [
-        sum(each.numel() for each in load_file(file).values())
+        sum(tensor.numel() for tensor in load_file(file).values())
         for file in sorted(tmp_path.glob("run/checkpoints/*/*.safetensors"))
     ]
     assert len(sizes) == (1 if before is None else 2)
@@ -341,11 +343,11 @@ def test_a_timed_stage_ends_on_one_step_everywhere(kind, pair, short_text, tmp_p
     assert len(first) == len(second) > 1
 
 
-def test_recomputing_keeps_fewer_activations():
+def test_activation_checkpointing_keeps_fewer_activations():
     def kept(model):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda each: sizes.append(each.numel()), lambda _: None
+            lambda tensor: sizes.append(tensor.numel()), lambda _: None
         ):
             model(tiny.batch().inputs)
         return sum(sizes)

@@ -77,11 +77,11 @@ def test_a_parameter_that_a_method_keeps_outside_the_model_gets_its_gradient():
     assert factor.grad.item() == 5
 
 
-@pytest.mark.parametrize("rate", [0, 0.1])
+@pytest.mark.parametrize("lr", [0, 0.1])
 @pytest.mark.parametrize("rule", RULES)
-def test_each_rule_gives_its_closed_form_as_a_mean_over_tasks_and_leaves_the_weights_alone(rule, rate):
-    model, shrink = Point(), 1 - 3 * rate
-    values = step(model, Bowl(), episodes(3, 2), kind=rule, inner={"kind": "sgd", "lr": rate})
+def test_each_rule_gives_its_closed_form_as_a_mean_over_tasks_and_leaves_the_weights_alone(rule, lr):
+    model, shrink = Point(), 1 - 3 * lr
+    values = step(model, Bowl(), episodes(3, 2), kind=rule, inner={"kind": "sgd", "lr": lr})
     factor = {"maml": shrink**2, "first_order_maml": shrink, "reptile": (1 + shrink) / 2, "multitask": 1}[
         rule
     ]
@@ -121,24 +121,25 @@ def taught():
     ids=["sgd", "adam", "smoothed", "distilled", "gpt2"],
 )
 def test_the_second_order_gradient_matches_finite_differences(family, objective, inner):
-    """Pitfall 29. The loss that is differenced comes from the first-order rule, and so from the fused forms."""
+    """The loss that is differenced comes from the first-order rule, and so from the fused forms."""
     model, batches, objective = tiny.model(family).double(), episodes(1, 3), objective()
     settings = {"inner": {"kind": inner, "lr": 0.3 if inner == "sgd" else 0.003}}
     direction, size = (
-        [torch.randn_like(each) for each in model.parameters()],
+        [torch.randn_like(parameter) for parameter in model.parameters()],
         1e-6 if inner == "sgd" else 1e-9,
     )
 
     def slope(rule):
         step(model, objective, batches, kind=rule, **settings)
         return sum(
-            float((each.grad * way).sum()) for each, way in zip(model.parameters(), direction, strict=True)
+            float((parameter.grad * way).sum())
+            for parameter, way in zip(model.parameters(), direction, strict=True)
         )
 
     def loss_at(distance):
         moved = copy.deepcopy(model)
-        for each, way in zip(moved.parameters(), direction, strict=True):
-            each.data += distance * way
+        for parameter, way in zip(moved.parameters(), direction, strict=True):
+            parameter.data += distance * way
         inner_loop = InnerLoop(
             MetaConfig(kind="maml", **settings).inner, moved, objective, Precision("fp32", training.CPU)
         )
@@ -150,7 +151,7 @@ def test_the_second_order_gradient_matches_finite_differences(family, objective,
 
 
 @pytest.mark.parametrize("family", tiny.STATEFUL)
-def test_with_no_inner_rate_the_plain_forms_give_the_fused_gradient(family):
+def test_with_no_inner_learning_rate_the_plain_forms_give_the_fused_gradient(family):
     model, found = tiny.model(family), []
     for rule in ("maml", "first_order_maml"):
         step(model, Labels(), episodes(2, 2), kind=rule, inner={"lr": 0})
@@ -165,10 +166,10 @@ def test_chunks_that_save_memory_see_the_adapted_weights(distills, monkeypatch):
     objective = Distill(DistillConfig(teacher=""), tiny.model(), Clock(1)) if distills else Labels()
     step(model, objective, batches, kind="first_order_maml", inner={"kind": "sgd", "lr": 0.5})
     moved = copy.deepcopy(model)
-    for batch, rate in zip(batches, (0.5, 0), strict=True):
+    for batch, lr in zip(batches, (0.5, 0), strict=True):
         moved.zero_grad()
         Backpropagation(moved, objective, Method(), Precision("fp32", training.CPU))([batch])
-        torch.optim.SGD(moved.parameters(), rate).step()
+        torch.optim.SGD(moved.parameters(), lr).step()
     assert torch.allclose(training.gradients(model), training.gradients(moved), atol=1e-5)
 
 
@@ -210,7 +211,7 @@ def test_a_run_logs_each_task_and_adapts_to_a_held_out_one(rule, domains, tmp_pa
     run = parelm.train(tiny.recipe(meta=meta, steps=12), overrides, data=domains[0], out=tmp_path / "run")
     rows = tiny.metrics(run.folder)
     drawn = [frozenset(key.split("/")[1] for key in row if key.startswith("task/")) for row in rows]
-    assert ({len(each) for each in drawn}, len(frozenset.union(*drawn))) == ({2}, 4)
+    assert ({len(task_batches) for task_batches in drawn}, len(frozenset.union(*drawn))) == ({2}, 4)
     assert sum(row["inner_1/loss"] for row in rows) < sum(row["inner_0/loss"] for row in rows)
     assert "scarce has no training file, so it trains on dev.txt" in caplog.text
     scores = run.report["stages"][0]["held_out_tasks"]["Nobody"]

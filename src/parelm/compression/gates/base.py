@@ -27,11 +27,11 @@ class GatingConfig(GateTargetsConfig):
     schedule: ScheduleConfig = ScheduleConfig(kind="constant", warmup=0)
 
     def rehearse(self, model: nn.Module) -> None:
-        for layer in self.prepare_layers(model, rehearsing=True).values():
-            kept = self.rounded_up(self.rehearsed_components(layer.components), layer.components)
+        for layer in self.prepare_layers(model, in_preflight=True).values():
+            kept = self.rounded_up(self.preflight_components(layer.components), layer.components)
             layer.fold((torch.arange(layer.components) < kept).float())
 
-    def rehearsed_components(self, components: int) -> int:
+    def preflight_components(self, components: int) -> int:
         raise NotImplementedError
 
     def rounded_up(self, live: int, components: int) -> int:
@@ -41,13 +41,13 @@ class GatingConfig(GateTargetsConfig):
         self,
         parameters: dict[str, nn.Parameter],
         optimizer: OptimizerConfig,
-        rate: float,
+        lr: float,
         start: Span,
         width: int,
     ) -> ParameterGroup:
-        """Never decayed or clipped. `rate` and `start` hold unless the optimizer and schedule give their own."""
+        """Never decayed or clipped. `lr` and `start` hold unless the optimizer and schedule give their own."""
         if optimizer.lr is None and self.schedule.kind != "noam":
-            optimizer = optimizer.model_copy(update={"lr": rate})
+            optimizer = optimizer.model_copy(update={"lr": lr})
         if optimizer.kind == "auto":
             optimizer = optimizer.model_copy(update={"kind": "adam"})
         schedule = self.schedule.model_copy(update={"start": self.schedule.start or start})

@@ -15,7 +15,7 @@ from parelm.layers.gates import PlainGate
 from parelm.models.weights import weights_of
 from parelm.optim.groups import ParameterGroup
 
-_GATE_RATE = 0.01
+_GATE_LR = 0.01
 _DEAD_BELOW = 1e-6
 
 
@@ -26,7 +26,7 @@ class GradualGatesConfig(SparsityScheduleConfig, GatingConfig):
     # Before `start` only gates and the vocabulary train; from then on, all but the gates.
     freeze: bool = False
 
-    def rehearsed_components(self, components: int) -> int:
+    def preflight_components(self, components: int) -> int:
         return components - pruned_count(self.sparsity, components)
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "GradualGates":
@@ -38,7 +38,7 @@ class GradualGates(Gating):
         super().__init__(config, model, lambda layer: PlainGate(layer.components))
         self._config = config
         self._clock = clock
-        self._group = config.group(self.gate_parameters, config.optimizer, _GATE_RATE, 0, self.width)
+        self._group = config.group(self.gate_parameters, config.optimizer, _GATE_LR, 0, self.width)
         gates = set(self.gate_parameters.values())
         weights = weights_of(model).values()
         self._weights = [

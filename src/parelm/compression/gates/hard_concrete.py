@@ -15,9 +15,9 @@ from parelm.optim.config import OptimizerConfig
 from parelm.optim.groups import ParameterGroup
 from parelm.optim.schedules import ScheduleConfig
 
-# The default rates follow the length of the stage, so that the gates can always travel as far.
+# The default learning rates follow the length of the stage, so that the gates can always travel as far.
 _GATE_TRAVEL = 60.0
-_HIGHEST_GATE_RATE = 0.5
+_HIGHEST_GATE_LR = 0.5
 _MULTIPLIER_SPEEDUP = 10
 _WIDEST_LOGIT = 4.6  # Odds of 100 to 1, the bound of Louizos et al.
 _TOLERANCE = 0.02  # How near the target counts as reaching it.
@@ -34,13 +34,13 @@ class HardConcreteConfig(GatingConfig):
     multiplier_optimizer: OptimizerConfig = OptimizerConfig(kind="adam")
     # How much faster λ₂ rises than λ₁. At 1, as published, short runs overshoot.
     stiffness: PositiveFloat = 10.0
-    # Descent against ascent circles around the target, until the falling rates let it rest there.
+    # Descent against ascent circles around the target, until the falling learning rates let it rest there.
     schedule: ScheduleConfig = ScheduleConfig(kind="linear", warmup=0)
 
     def timing(self, clock: Clock) -> tuple[int, int]:
         return clock.steps(self.start), clock.steps(self.end)
 
-    def rehearsed_components(self, components: int) -> int:
+    def preflight_components(self, components: int) -> int:
         """Training decides, so assume a count with no more divisors than `multiple` promises."""
         return min(components, self.multiple * (round(components * (1 - self.sparsity) / self.multiple) | 1))
 
@@ -59,11 +59,11 @@ class HardConcrete(Gating):
         self._widest = max(_WIDEST_LOGIT, *(gate.logits.max().item() for gate in self._random_gates))
         self._multipliers = nn.Parameter(self._random_gates[0].logits.new_zeros(2))
         multipliers = {"multipliers": self._multipliers}
-        rate = min(_HIGHEST_GATE_RATE, _GATE_TRAVEL / max(1, clock.total - clock.steps(config.start)))
+        lr = min(_HIGHEST_GATE_LR, _GATE_TRAVEL / max(1, clock.total - clock.steps(config.start)))
         self._groups = {
-            "gates": config.group(self.gate_parameters, config.optimizer, rate, config.start, self.width),
+            "gates": config.group(self.gate_parameters, config.optimizer, lr, config.start, self.width),
             "multipliers": config.group(
-                multipliers, config.multiplier_optimizer, _MULTIPLIER_SPEEDUP * rate, config.start, self.width
+                multipliers, config.multiplier_optimizer, _MULTIPLIER_SPEEDUP * lr, config.start, self.width
             ),
         }
 

@@ -31,10 +31,10 @@ class GateTargetsConfig(MethodConfig):
     factorize: bool = True  # Otherwise a whole matrix gets gates on its inputs.
     rank: PositiveInt | Literal["same_size", "full"] = "same_size"
 
-    def prepare_layers(self, model: nn.Module, rehearsing: bool = False) -> dict[str, Gateable]:
+    def prepare_layers(self, model: nn.Module, in_preflight: bool = False) -> dict[str, Gateable]:
         """Replace the chosen linear layers with ones that can take gates, keeping what they compute."""
         candidates, passed_over = self._candidates(model)
-        if passed_over and self.targets is None and not rehearsing:
+        if passed_over and self.targets is None and not in_preflight:
             name, reason = next(iter(passed_over.items()))
             log.warning(
                 "%s leaves %d layer(s) whole, such as %s, which %s", self.kind, len(passed_over), name, reason
@@ -44,7 +44,7 @@ class GateTargetsConfig(MethodConfig):
         layers = {}
         for name in names:
             if not any(matches(name, pattern) for pattern in self.exclude):
-                layers[name] = self._gateable(candidates[name], rehearsing).train(candidates[name].training)
+                layers[name] = self._gateable(candidates[name], in_preflight).train(candidates[name].training)
                 model.set_submodule(name, layers[name])
         if not layers:
             raise UserError(f"{self.kind} matches no layer of this model. Check its targets and exclude.")
@@ -52,7 +52,7 @@ class GateTargetsConfig(MethodConfig):
 
     def _candidates(self, model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
         """The layers that can take gates, and for those that cannot, the reason."""
-        tables = {weight.parameter for weight in weights_of(model).values() if weight.is_embedding}
+        embeddings = {weight.parameter for weight in weights_of(model).values() if weight.is_embedding}
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         found: dict[str, nn.Module] = {}
         passed_over: dict[str, str] = {}
@@ -67,7 +67,7 @@ class GateTargetsConfig(MethodConfig):
             elif dense_parts(module) is None:
                 for child_name, child in module.named_children():
                     visit(child, f"{name}.{child_name}".lstrip("."))
-            elif name and (weight := module.get_parameter("weight")) not in tables:
+            elif name and (weight := module.get_parameter("weight")) not in embeddings:
                 if uses[weight] > 1 or not weight.requires_grad:
                     passed_over[name] = "is tied or frozen"
                 elif isinstance(module, nn.Linear) and type(module).forward not in (
@@ -81,7 +81,7 @@ class GateTargetsConfig(MethodConfig):
         visit(model, "")
         return found, passed_over
 
-    def _gateable(self, module: nn.Module, rehearsing: bool) -> Gateable:
+    def _gateable(self, module: nn.Module, in_preflight: bool) -> Gateable:
         if isinstance(module, Gateable):
             return module
         dense = dense_parts(module)
@@ -92,6 +92,6 @@ class GateTargetsConfig(MethodConfig):
         rank = min(matrix.shape)
         if self.rank != "full":
             rank = same_size_rank(*matrix.shape) if self.rank == "same_size" else min(self.rank, rank)
-        if rehearsing:  # Only the shapes matter, and the decomposition is slow.
+        if in_preflight:  # Only the shapes matter, and the decomposition is slow.
             return FactorizedLinear(Linear.holding(matrix[:rank]), Linear.holding(matrix[:, :rank], bias))
         return FactorizedLinear.from_matrix(matrix, bias, rank)

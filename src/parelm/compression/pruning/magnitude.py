@@ -26,7 +26,7 @@ from parelm.models.weights import Weight
 @METHODS.register
 class GradualMagnitudeConfig(SparsityScheduleConfig, PruningConfig):
     kind: str = "gradual_magnitude"
-    end: Span = "45%"  # Much later, and the rate has decayed too far to recover from a deep cut.
+    end: Span = "45%"  # Much later, and the learning rate has decayed too far to recover from a deep cut.
     scope: Literal["tensor", "global"] = "tensor"
     per_tensor: dict[str, Fraction] = Field(default_factory=dict)  # Patterns, and their own sparsity.
     pattern: str | None = None  # `2:4` keeps two of every four inputs; `4x8` prunes whole blocks.
@@ -74,7 +74,7 @@ class GradualMagnitude(Method):
         self._pattern: SparsityPattern = read_pattern(config.pattern)
         self._masks = record_of(model).masks
         self._goals = config.goals(model)
-        # A model that is already sparse ramps on from where it is.
+        # For a model that is already sparse, the schedule starts from its sparsity.
         self._initial = [max(config.initial_sparsity, self._sparsity(group)) for group, _ in self._goals]
         self._progress: float | None = None
         self.after_step()

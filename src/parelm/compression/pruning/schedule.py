@@ -1,4 +1,4 @@
-"""The cubic ramp of automated gradual pruning (Zhu and Gupta, 2017)."""
+"""The cubic sparsity schedule of automated gradual pruning (Zhu and Gupta, 2017)."""
 
 from typing import Self
 

@@ -26,7 +26,7 @@ class MovingAverageConfig(MethodConfig):
 
 
 class MovingAverage(Method):
-    """It averages the unrounded weights. Masks and grids are applied to the average when that is used."""
+    """It averages the master weights. Masks and fake quantization are applied to the average when that is used."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._model = model

@@ -16,13 +16,13 @@ from parelm.models.base import LanguageModel
 from parelm.models.native.adaptive import AdaptiveModel
 
 
-class OutputTable(NamedTuple):
+class OutputMatrix(NamedTuple):
     first_word: int
-    rows: Callable[[], Tensor]  # Looked up late, as a method listed after this one may replace the table.
+    rows: Callable[[], Tensor]  # Looked up late, as a method listed after this one may replace the matrix.
     project: Callable[[Tensor], Tensor] = lambda hidden: hidden
 
 
-def _named_table(model: nn.Module, name: str) -> Tensor:
+def _named_matrix(model: nn.Module, name: str) -> Tensor:
     try:
         return model.get_parameter(name)
     except AttributeError:
@@ -42,32 +42,32 @@ class HebbianConfig(MethodConfig):
     def works_in_episodes(self) -> bool:
         return False
 
-    def tables(self, model: nn.Module) -> list[OutputTable]:
+    def matrices(self, model: nn.Module) -> list[OutputMatrix]:
         if self.table is not None:
             name = select(
                 dict(model.named_parameters(remove_duplicate=False)), [self.table], "hebbian.table"
             )[0]
-            return [OutputTable(0, lambda: _named_table(model, name))]
+            return [OutputMatrix(0, lambda: _named_matrix(model, name))]
         if isinstance(model, AdaptiveModel):
             return [
-                OutputTable(part.start, part.output_rows, part.project) for part in model.vocabulary.parts
+                OutputMatrix(part.start, part.output_rows, part.project) for part in model.vocabulary.parts
             ]
         if isinstance(model, LanguageModel) and (head := model.linear_head()) is not None:
-            return [OutputTable(0, lambda: head.weight)]
+            return [OutputMatrix(0, lambda: head.weight)]
         raise UserError("hebbian cannot find this model's output matrix. Name that parameter with 'table'.")
 
     def rehearse(self, model: nn.Module) -> None:
-        self.tables(model)
+        self.matrices(model)
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "Hebbian":
-        return Hebbian(self, self.tables(model))
+        return Hebbian(self, self.matrices(model))
 
 
 class Hebbian(Method):
-    def __init__(self, config: HebbianConfig, tables: list[OutputTable]) -> None:
+    def __init__(self, config: HebbianConfig, matrices: list[OutputMatrix]) -> None:
         self._config = config
-        self._tables = tables
-        last = tables[-1]
+        self._matrices = matrices
+        last = matrices[-1]
         self._counts = last.rows().new_ones(last.first_word + len(last.rows()), dtype=torch.long)
         self._seen: list[tuple[Tensor, Tensor]] = []
 
@@ -85,15 +85,15 @@ class Hebbian(Method):
         hidden, targets = (torch.cat(parts) for parts in zip(*self._seen, strict=True))
         self._seen.clear()
         still_rare = self._counts[targets] < self._config.limit
-        for table in self._tables:
-            rows = table.rows().detach()
-            here = still_rare & (targets >= table.first_word) & (targets < table.first_word + len(rows))
+        for matrix in self._matrices:
+            rows = matrix.rows().detach()
+            here = still_rare & (targets >= matrix.first_word) & (targets < matrix.first_word + len(rows))
             words, which, sightings = targets[here].unique(return_inverse=True, return_counts=True)
-            directions = functional.normalize(table.project(hidden[here]), dim=1)
-            old = rows[words - table.first_word]
+            directions = functional.normalize(matrix.project(hidden[here]), dim=1)
+            old = rows[words - matrix.first_word]
             mean = torch.zeros_like(old).index_add_(0, which, directions) / sightings[:, None]
             rate = (1 / self._counts[words]).clamp_min(self._config.floor)[:, None]
-            rows[words - table.first_word] = old.lerp(mean * old.norm(dim=1, keepdim=True), rate)
+            rows[words - matrix.first_word] = old.lerp(mean * old.norm(dim=1, keepdim=True), rate)
         self._counts += torch.bincount(targets, minlength=len(self._counts))
 
     def metrics(self) -> dict[str, float]:

@@ -20,11 +20,11 @@ from parelm.data.readers.rows import Row, holds_rows, named_by_header, read_rows
 from parelm.data.readers.tables import TABLE_SUFFIXES, open_table
 
 
-def read_class_items(path: Path, reading: ReadOptions, labelled: bool) -> Iterator[Item]:
+def read_class_items(path: Path, options: ReadOptions, labelled: bool) -> Iterator[Item]:
     """Unless `labelled`, the rows need no label, and a plain file may have a text on each line."""
-    names, table = _names(reading), None
-    if reading.reader is not None:
-        rows = _from_reader(path, reading)
+    names, table = _names(options), None
+    if options.reader is not None:
+        rows = _from_reader(path, options)
     elif content_suffix(path) in TABLE_SUFFIXES:
         rows = named_by_header(table := open_table(path, names), names)
     elif holds_rows(path):
@@ -40,12 +40,12 @@ def read_class_items(path: Path, reading: ReadOptions, labelled: bool) -> Iterat
     for number, (place, content) in enumerate(rows):
         if not isinstance(content, dict):
             raise UserError(f'{place} is no object. Give each as {{"text": ..., "label": ...}}.')
-        text_field, label_field = _fields_of(Row(place, content), reading, labelled)
+        text_field, label_field = _fields_of(Row(place, content), options, labelled)
         if not (text := checked_text(content[text_field], place, "--text-field").strip()) and labelled:
             raise UserError(f"{place} has no text. Complete the row, or remove it.")
         example = Example(place, [text], [_label(content[label_field], place)] if labelled else ())
         if number == 0:  # Each later row must have the same fields.
-            reading = reading.model_copy(update={"text_field": text_field, "label_field": label_field})
+            options = options.model_copy(update={"text_field": text_field, "label_field": label_field})
             columns = list(map(str.rstrip, content))
             if label_field not in content:
                 columns.append(label_field)
@@ -58,42 +58,42 @@ def read_class_items(path: Path, reading: ReadOptions, labelled: bool) -> Iterat
         )
 
 
-def _names(reading: ReadOptions) -> list[str]:
-    texts = [reading.text_field] if reading.text_field else SHORT_TEXTS
-    return [*texts, *([reading.label_field] if reading.label_field else LABELS)]
+def _names(options: ReadOptions) -> list[str]:
+    texts = [options.text_field] if options.text_field else SHORT_TEXTS
+    return [*texts, *([options.label_field] if options.label_field else LABELS)]
 
 
-def fields_in(path: Path, reading: ReadOptions) -> dict[str, str]:
+def fields_in(path: Path, options: ReadOptions) -> dict[str, str]:
     """Those that a labelled file is read by."""
     row = (
-        next(read_rows(path, _names(reading)), None) if reading.reader is None and holds_rows(path) else None
+        next(read_rows(path, _names(options)), None) if options.reader is None and holds_rows(path) else None
     )
     return (
         {}
         if row is None
-        else dict(zip(("text_field", "label_field"), _fields_of(row, reading, True), strict=True))
+        else dict(zip(("text_field", "label_field"), _fields_of(row, options, True), strict=True))
     )
 
 
 def as_trained(
-    reading: ReadOptions, path: Path, trained: dict[str, str], labelled: bool = True
+    options: ReadOptions, path: Path, trained: dict[str, str], labelled: bool = True
 ) -> ReadOptions:
     """Unless others are named, the fields that a model was trained on, where the file has them or will."""
-    if not trained or reading.reader is not None or not holds_rows(path):
-        return reading
-    row = next(read_rows(path, [*_names(reading), *trained.values()]), None)
+    if not trained or options.reader is not None or not holds_rows(path):
+        return options
+    row = next(read_rows(path, [*_names(options), *trained.values()]), None)
     present = set(map(plain, row.content)) if row is not None and isinstance(row.content, dict) else set()
     found = {
         key: name
         for key, name in trained.items()
         if plain(name) in present or (key == "label_field" and not labelled)
     }
-    return reading.model_copy(update={key: getattr(reading, key) or name for key, name in found.items()})
+    return options.model_copy(update={key: getattr(options, key) or name for key, name in found.items()})
 
 
-def _from_reader(path: Path, reading: ReadOptions) -> Iterator[Row]:
-    assert reading.reader is not None
-    for number, found in enumerate(reading.reader.read(path), start=1):
+def _from_reader(path: Path, options: ReadOptions) -> Iterator[Row]:
+    assert options.reader is not None
+    for number, found in enumerate(options.reader.read(path), start=1):
         parts = [found] if isinstance(found, str) else found
         yield Row(f"{path}, record {number}", dict(zip(("text", "label"), parts, strict=False)))
 
@@ -107,12 +107,12 @@ def _from_lines(path: Path) -> Iterator[Item]:
             yield Item(example.place, [example], lambda found: f"{found[0].words[0]}\t{found[0].labels[0]}\n")
 
 
-def _fields_of(row: Row, reading: ReadOptions, labelled: bool) -> tuple[str, str]:
+def _fields_of(row: Row, options: ReadOptions, labelled: bool) -> tuple[str, str]:
     """Of two fields, one that is known makes the other known."""
     fields = list(row.content)
-    text = choose_field(fields, reading.text_field, SHORT_TEXTS, row.place)
-    is_new = not labelled and plain(reading.label_field or "") not in ("", *map(plain, fields))
-    label = reading.label_field if is_new else choose_field(fields, reading.label_field, LABELS, row.place)
+    text = choose_field(fields, options.text_field, SHORT_TEXTS, row.place)
+    is_new = not labelled and plain(options.label_field or "") not in ("", *map(plain, fields))
+    label = options.label_field if is_new else choose_field(fields, options.label_field, LABELS, row.place)
     others = [field for field in fields if field not in (text, label)]
     if len(others) == 1 and labelled and (text is None) != (label is None) and plain(others[0]) not in IDS:
         text, label = text or others[0], label or others[0]

@@ -10,7 +10,7 @@ from parelm.data.labeled.annotation import UPOS, Dialogue, Example, scheme_of
 from parelm.data.tokenizers.base import Tokenizer
 
 _REPLY_SHARE = 3  # A reply may fill one part in so many of the context, and its history the rest.
-_SPELLED_WITHOUT_SPACE = ("word", "wordpiece", "fastbpe")
+_TOKENS_WITHOUT_LEADING_SPACE = ("word", "wordpiece", "fastbpe")
 
 Columns = dict[str, list[int]]
 
@@ -35,7 +35,7 @@ class AnnotationEncoder:
         )
         self._room = max(1, context - len(self._before) - len(self._after))
         self._unknown = tokenizer.pad_id if tokenizer.unknown_id is None else tokenizer.unknown_id
-        bare = tokenizer.family in _SPELLED_WITHOUT_SPACE or tokenizer.adds_leading_space
+        bare = tokenizer.family in _TOKENS_WITHOUT_LEADING_SPACE or tokenizer.adds_leading_space
         self._space = "" if bare else " "
 
     def _pieces(self, groups: Sequence[Sequence[str]]) -> list[list[list[int]]]:
@@ -86,7 +86,7 @@ class AnnotationEncoder:
         return self._reply(dialogue, self._pieces([dialogue.turns])[0], turn)
 
     def _reply(self, dialogue: Dialogue, pieces: list[list[int]], turn: int) -> Encoded:
-        """The end token leads each turn, and bears its speaker's mark as the turn does. So no token is added."""
+        """The end token begins each turn, and bears its speaker's mark as the turn does. So no token is added."""
         ids, marks = list[int](), list[int]()
         for at in range(max(0, turn - self.scheme.history), turn + 1):
             said = [self._tokenizer.eos_id, *(pieces[at] if at < turn else ())]

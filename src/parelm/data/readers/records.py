@@ -42,9 +42,9 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and set(map(type, value)) == {int}
 
 
-def holds_ids(path: Path, reading: ReadOptions) -> bool:
+def holds_ids(path: Path, options: ReadOptions) -> bool:
     """By its first record. One that has text too is read as text, unless `source_field` names the ids."""
-    if reading.reader or reading.text_field or is_annotation(reading.layout):
+    if options.reader or options.text_field or is_annotation(options.layout):
         return False
     if content_suffix(path) not in KEYED_SUFFIXES:
         return False
@@ -53,33 +53,33 @@ def holds_ids(path: Path, reading: ReadOptions) -> bool:
         return False
     content = _flattened(first)
     fields = list(content)
-    if reading.source_field is None and choose_field(fields, None, TEXTS, first.place):
+    if options.source_field is None and choose_field(fields, None, TEXTS, first.place):
         return False
-    field = choose_field(fields, reading.source_field, SOURCES, first.place)
+    field = choose_field(fields, options.source_field, SOURCES, first.place)
     return field is not None and _is_ids(content[field])
 
 
-def read_items(path: Path, reading: ReadOptions, labelled: bool) -> Iterator[Item]:
-    assert is_annotation(reading.layout)
-    if reading.layout == "classes":
-        return read_class_items(path, reading, labelled)
-    return read_sentence_items(path, reading.layout, labelled)
+def read_items(path: Path, options: ReadOptions, labelled: bool) -> Iterator[Item]:
+    assert is_annotation(options.layout)
+    if options.layout == "classes":
+        return read_class_items(path, options, labelled)
+    return read_sentence_items(path, options.layout, labelled)
 
 
-def read_records(path: Path, reading: ReadOptions) -> Iterator[Record]:
-    if is_annotation(reading.layout):
-        if reading.reader is not None and reading.layout != "classes":
-            raise UserError(f"A reader of your own gives texts or pairs, and not {reading.layout}. Drop it.")
-        if reading.layout == "dialogues":
+def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    if is_annotation(options.layout):
+        if options.reader is not None and options.layout != "classes":
+            raise UserError(f"A reader of your own gives texts or pairs, and not {options.layout}. Drop it.")
+        if options.layout == "dialogues":
             return (Record(dialogue.place, [dialogue]) for dialogue in read_dialogues(path))
         return (
-            Record(item.place, item.examples) for item in read_items(path, reading, True) if item.examples
+            Record(item.place, item.examples) for item in read_items(path, options, True) if item.examples
         )
-    if holds_ids(path, reading):
-        return _id_records(path, reading)
-    if reading.layout == "pairs":
-        return _pairs(path, reading)
-    return map(_halved, _lines(path, reading)) if reading.layout == "halves" else _lines(path, reading)
+    if holds_ids(path, options):
+        return _id_records(path, options)
+    if options.layout == "pairs":
+        return _pairs(path, options)
+    return map(_halved, _lines(path, options)) if options.layout == "halves" else _lines(path, options)
 
 
 def _flattened(row: Row) -> dict[str, Any]:
@@ -90,13 +90,13 @@ def _flattened(row: Row) -> dict[str, Any]:
     return content
 
 
-def _fields_of(row: Row, reading: ReadOptions, needs_target: bool) -> tuple[Any, Any]:
+def _fields_of(row: Row, options: ReadOptions, needs_target: bool) -> tuple[Any, Any]:
     content = _flattened(row)
-    source = choose_field(list(content), reading.source_field, SOURCES, row.place)
-    target = choose_field(list(content), reading.target_field, TARGETS, row.place)
+    source = choose_field(list(content), options.source_field, SOURCES, row.place)
+    target = choose_field(list(content), options.target_field, TARGETS, row.place)
     if (
         source is None
-        and reading.target_field is None
+        and options.target_field is None
         and isinstance(chat := value_of(content, CHATS), list)
         and chat
     ):
@@ -109,16 +109,16 @@ def _fields_of(row: Row, reading: ReadOptions, needs_target: bool) -> tuple[Any,
     return content[source], None if target is None else content[target]
 
 
-def _id_records(path: Path, reading: ReadOptions) -> Iterator[Record]:
+def _id_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     for row in read_rows(path):
-        source, target = _fields_of(row, reading, reading.is_paired)
+        source, target = _fields_of(row, options, options.is_paired)
         if not _is_ids(source) or not (target is None or _is_ids(target)):
             raise UserError(f"{row.place} does not hold lists of token ids, as the first does. Correct it.")
         yield Record(row.place, source, target)
 
 
-def _lines(path: Path, reading: ReadOptions) -> Iterator[Record]:
-    documents = read_documents(path, reading.text_field, reading.reader)
+def _lines(path: Path, options: ReadOptions) -> Iterator[Record]:
+    documents = read_documents(path, options.text_field, options.reader)
     lines = (line for blocks in documents for line in as_lines(blocks, path))
     for number, line in enumerate(lines, start=1):
         if line.strip():
@@ -130,15 +130,15 @@ def _halved(line: Record) -> Record:
     return Record(line.place, " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :]))
 
 
-def _pairs(path: Path, reading: ReadOptions) -> Iterator[Record]:
-    if reading.reader is not None:
-        for number, pair in enumerate(reading.reader.read(path), start=1):
+def _pairs(path: Path, options: ReadOptions) -> Iterator[Record]:
+    if options.reader is not None:
+        for number, pair in enumerate(options.reader.read(path), start=1):
             if isinstance(pair, str) or [type(side) for side in pair] != [str, str]:
-                raise UserError(f"{reading.reader.kind} gave {pair!r:.60} for {path}, and not two strings.")
+                raise UserError(f"{options.reader.kind} gave {pair!r:.60} for {path}, and not two strings.")
             yield Record(f"{path}, pair {number}", *pair)
         return
-    for row in read_rows(path) if content_suffix(path) in KEYED_SUFFIXES else _columns(path, reading):
-        source, target = _fields_of(row, reading, needs_target=True)
+    for row in read_rows(path) if content_suffix(path) in KEYED_SUFFIXES else _columns(path, options):
+        source, target = _fields_of(row, options, needs_target=True)
         source = checked_text(source, row.place, "data.source_field").strip()
         target = checked_text(target, row.place, "data.target_field").strip()
         if not (source and target):
@@ -160,9 +160,9 @@ def _remark_on_header(table: Table) -> None:
         )
 
 
-def _columns(path: Path, reading: ReadOptions) -> Iterator[Row]:
+def _columns(path: Path, options: ReadOptions) -> Iterator[Row]:
     """A row with the fields' names is the header. Without one, the columns are named 1, 2 and so on."""
-    named = [field for field in (reading.source_field, reading.target_field) if field]
+    named = [field for field in (options.source_field, options.target_field) if field]
     names = [field for field in named if not field.isdecimal()] or ([] if named else [*SOURCES, *TARGETS])
     table = open_table(path, names, tabs_first=True)
     for place, header in itertools.islice(table.rows(), 1 if table.is_named or (named and names) else 0):

@@ -31,12 +31,12 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _ONLY_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)  # Not even worth a warning.
 
 
-def list_files(data: str, reading: ReadOptions | None = None) -> list[Path]:
+def list_files(data: str, options: ReadOptions | None = None) -> list[Path]:
     path = data_root(data)
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _data_files_in(path, reading or ReadOptions())
+        return _data_files_in(path, options or ReadOptions())
     matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if found := _outside_runs([file for file in matched if file.is_file()]):
         return found
@@ -68,14 +68,14 @@ def _shards_or_json(files: list[Path], surely_shards: bool) -> list[Path]:
     return shards if surely_shards or (shards and not named) else every_json
 
 
-def _data_files_in(folder: Path, reading: ReadOptions) -> list[Path]:
+def _data_files_in(folder: Path, options: ReadOptions) -> list[Path]:
     def is_visible(file: Path) -> bool:
         return file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
 
     files = _outside_runs(sorted(filter(is_visible, folder.rglob("*"))))
-    reader, others = reading.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
+    reader, others = options.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
     files = [file for file in files if not _PAPERWORK.match(file.name)]
-    choices = _PREFERRED.get(reading.layout, [_DATA_SUFFIXES]) if reader is None else [reader.suffixes]
+    choices = _PREFERRED.get(options.layout, [_DATA_SUFFIXES]) if reader is None else [reader.suffixes]
     matching = ([file for file in files if not kinds or content_suffix(file) in kinds] for kinds in choices)
     found: list[Path] = next(filter(None, matching), [])
     surely_shards = any(file.name == "md.yml" or content_suffix(file) == ".tfrecord" for file in files)
@@ -121,8 +121,8 @@ def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> 
     return "train"
 
 
-def files_by_split(data: str, reading: ReadOptions | None = None) -> dict[str, list[Path]]:
-    files, root = list_files(data, reading), data_root(data)
+def files_by_split(data: str, options: ReadOptions | None = None) -> dict[str, list[Path]]:
+    files, root = list_files(data, options), data_root(data)
     if root.is_file():
         return {"train": files}
     while glob.has_magic(str(root)) and not root.is_dir():

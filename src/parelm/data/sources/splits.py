@@ -143,18 +143,18 @@ def find_splits(
     data: str,
     valid: str | None = None,
     test: str | None = None,
-    reading: ReadOptions | None = None,
+    options: ReadOptions | None = None,
     hold_out: float = 0.05,
 ) -> dict[str, Split]:
     """Always `train` and `valid`, and `test` if there is one."""
-    reading = reading or ReadOptions()
-    files = files_by_split(data, reading)
+    options = options or ReadOptions()
+    files = files_by_split(data, options)
     for name, path in (("valid", valid), ("test", test)):
         if path is not None:
-            files[name] = list_files(path, reading)
-    if is_annotation(reading.layout) and valid is None:
+            files[name] = list_files(path, options)
+    if is_annotation(options.layout) and valid is None:
         train_on_validation_files(files, data)
-    splits = splits_from(files, data, reading, hold_out)
+    splits = splits_from(files, data, options, hold_out)
     if len(files) > 1:
         log.info("Splits: %s", "; ".join(f"{name} is {splits[name]}" for name in files))
     return splits
@@ -168,28 +168,28 @@ def train_on_validation_files(files: dict[str, list[Path]], owner: str) -> None:
 
 
 def splits_from(
-    files: dict[str, list[Path]], data: str, reading: ReadOptions, hold_out: float
+    files: dict[str, list[Path]], data: str, options: ReadOptions, hold_out: float
 ) -> dict[str, Split]:
     held_out = {file.resolve() for name in ("valid", "test") for file in files.get(name, [])}
     files["train"] = [file for file in files.get("train", []) if file.resolve() not in held_out]
     if not files["train"]:
         raise UserError(f"{data} holds only validation or test files. Add a file to train on.")
-    splits = {name: Split(tuple(found), reading) for name, found in files.items()}
+    splits = {name: Split(tuple(found), options) for name, found in files.items()}
     if "valid" not in splits:
         splits["train"], splits["valid"] = _hold_out(splits["train"], hold_out)
     return splits
 
 
-def find_scoring_split(data: str, reading: ReadOptions | None = None) -> Split:
+def find_scoring_split(data: str, options: ReadOptions | None = None) -> Split:
     """All of a file or glob; of a folder with named splits, the test split or else the validation split."""
-    reading = reading or ReadOptions()
+    options = options or ReadOptions()
     if data_root(data).is_dir():
-        files = files_by_split(data, reading)
+        files = files_by_split(data, options)
         name = next(name for name in ("test", "valid", "train") if name in files)
-        split = Split(tuple(files[name]), reading)
+        split = Split(tuple(files[name]), options)
         log.info("Scoring %s", split)
         return split
-    return Split(tuple(list_files(data, reading)), reading)
+    return Split(tuple(list_files(data, options)), options)
 
 
 def _hold_out(split: Split, share: float) -> tuple[Split, Split]:

@@ -19,10 +19,10 @@ from parelm.data.sources.splits import Split, splits_from, train_on_validation_f
 from parelm.data.streams import Stream
 
 
-def find_tasks(data: str, reading: ReadOptions, hold_out: float) -> dict[str, dict[str, Split]]:
+def find_tasks(data: str, options: ReadOptions, hold_out: float) -> dict[str, dict[str, Split]]:
     """Each task's splits. A subfolder may name its own, and else the end of the task is held out."""
     root, places = data_root(data), dict[str, Path]()
-    for file in list_files(data, reading):
+    for file in list_files(data, options):
         place = root / file.relative_to(root).parts[0] if root.is_dir() else file
         name = place.name if place.is_dir() else place.name.partition(".")[0]
         if names_a_split(place):
@@ -33,9 +33,9 @@ def find_tasks(data: str, reading: ReadOptions, hold_out: float) -> dict[str, di
             raise UserError(f"{places[name]} and {place} would both be the task '{name}'. Rename one.")
     tasks = {}
     for name, place in places.items():
-        files = files_by_split(str(place), reading)
+        files = files_by_split(str(place), options)
         train_on_validation_files(files, name)
-        tasks[name] = splits_from(files, str(place), reading, hold_out)
+        tasks[name] = splits_from(files, str(place), options, hold_out)
     return tasks
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from parelm.exporters.onnx.graph import Value
-from parelm.exporters.onnx.layers import HIDDEN, LayerWriter, output_width
+from parelm.exporters.onnx.layers import MASKED, LayerWriter, output_width
 from parelm.layers.attention.positions import t5_buckets
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -21,14 +21,14 @@ class View(NamedTuple):
     """How some queries see some keys."""
 
     offsets: Value  # [queries, keys]: each key's position less its query's.
-    barrier: Value  # Added to the scores.
+    mask_bias: Value  # Added to the scores.
 
     @classmethod
     def of(cls, writer: LayerWriter, queries: Value, keys: Value, mask: Value | None) -> "View":
         """From the queries' positions and the count of keys. Without a mask of the keys, it is causal."""
         offsets = writer.positions(0, keys) - queries("Unsqueeze", [1])
         visible = offsets("LessOrEqual", 0) if mask is None else mask("Greater", 0)("Unsqueeze", [1, 2])
-        return cls(offsets, visible("Where", 0.0, HIDDEN))
+        return cls(offsets, visible("Where", 0.0, MASKED))
 
 
 class Cache:
@@ -130,8 +130,10 @@ class Heads(NamedTuple):
         return mixed("Transpose", perm=[0, 2, 1, 3])("Reshape", [0, 0, self.query_heads * self.value_size])
 
 
-def bucket_bias(table: Value, offsets: Value, buckets: int, max_distance: int, two_way: bool) -> Value:
-    """`table` is [buckets, heads]. Every offset past `max_distance` is in the last bucket."""
-    by_offset = t5_buckets(torch.arange(-max_distance, max_distance + 1), buckets, max_distance, two_way)
+def bucket_bias(biases: Value, offsets: Value, buckets: int, max_distance: int, bidirectional: bool) -> Value:
+    """`biases` is [buckets, heads]. Every offset past `max_distance` is in the last bucket."""
+    by_offset = t5_buckets(
+        torch.arange(-max_distance, max_distance + 1), buckets, max_distance, bidirectional
+    )
     places = offsets("Clip", -max_distance, max_distance) + max_distance
-    return table("Gather", by_offset)("Gather", places)("Transpose", perm=[2, 0, 1])
+    return biases("Gather", by_offset)("Gather", places)("Transpose", perm=[2, 0, 1])

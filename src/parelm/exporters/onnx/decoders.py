@@ -49,8 +49,8 @@ class _CachedAttention:
         return self._seen + self._length
 
     @cached_property
-    def _barrier(self) -> Value:
-        return self._writer.barrier(self._writer.distances(self._length, self.total))
+    def _mask_bias(self) -> Value:
+        return self._writer.causal_bias(self._writer.distances(self._length, self.total))
 
     @cached_property
     def _ends(self) -> tuple[Value, Value]:
@@ -67,7 +67,7 @@ class _CachedAttention:
 
     def __call__(self, index: int, qkv: Sequence[Value], width: int, kv_width: int) -> Value:
         heads, kv_heads = width // self._head_size, kv_width // self._head_size
-        inputs = *qkv, self._barrier, *self._pasts(index, kv_heads)
+        inputs = *qkv, self._mask_bias, *self._pasts(index, kv_heads)
         return self._fused("Attention", index, inputs, q_num_heads=heads, kv_num_heads=kv_heads)
 
     def rotating(self, index: int, qkv: Value, turns: Sequence[Value], width: int, kv_width: int) -> Value:

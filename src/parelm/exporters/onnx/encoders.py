@@ -38,14 +38,14 @@ def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Va
     config = model.config.config
     family, backbone = FAMILIES[config["model_type"]], Backbone(model)
     base_name, size = family.blocks.partition(".")[0], backbone.head_size
-    tables, positions = model.get_submodule(base_name).embeddings, writer.positions(0, x.size(1))
+    embeddings, positions = model.get_submodule(base_name).embeddings, writer.positions(0, x.size(1))
     real = mask("Cast", to=INT32)
     if base_name == "roberta":  # It counts the tokens that are no padding, from after the padding's id.
-        positions = mask("CumSum", 1) * mask + tables.padding_idx
-    x += writer.lookup(tables.position_embeddings.weight, positions)
-    if hasattr(tables, "token_type_embeddings"):
-        x += writer.lookup(tables.token_type_embeddings.weight, writer.graph.constant([0]))
-    x = writer.norm(tables.LayerNorm, x)
+        positions = mask("CumSum", 1) * mask + embeddings.padding_idx
+    x += writer.lookup(embeddings.position_embeddings.weight, positions)
+    if hasattr(embeddings, "token_type_embeddings"):
+        x += writer.lookup(embeddings.token_type_embeddings.weight, writer.graph.constant([0]))
+    x = writer.norm(embeddings.LayerNorm, x)
     for block in backbone.blocks:
         (out, down), (attention_norm, ffn_norm) = (
             backbone.output_projections(block),
@@ -96,9 +96,9 @@ def t5_hidden(
         )
 
     def stack(part: Any, tokens: Value, view: View, source: tuple[Value, Value] | None) -> Value:
-        table = writer.as_floats(part.block[0].layer[0].SelfAttention.relative_attention_bias.weight)
+        biases = writer.as_floats(part.block[0].layer[0].SelfAttention.relative_attention_bias.weight)
         limits = config["relative_attention_num_buckets"], config["relative_attention_max_distance"]
-        bias = bucket_bias(table, view.offsets, *limits, two_way=source is None) + view.barrier
+        bias = bucket_bias(biases, view.offsets, *limits, bidirectional=source is None) + view.mask_bias
         x = writer.lookup(part.embed_tokens.weight, tokens)
         for index, block in enumerate(part.block):
             read = writer.norm(block.layer[0].layer_norm, x)
@@ -117,6 +117,6 @@ def t5_hidden(
     )
     seen = cache.past("0.key", heads, size).size(2)
     positions = writer.positions(seen, ids.size(1))
-    barrier = View.of(writer, positions, source_mask.size(1), source_mask).barrier
-    x = stack(model.decoder, ids, View.of(writer, positions, seen + ids.size(1), None), (states, barrier))
+    mask_bias = View.of(writer, positions, source_mask.size(1), source_mask).mask_bias
+    x = stack(model.decoder, ids, View.of(writer, positions, seen + ids.size(1), None), (states, mask_bias))
     return x * model.width**-0.5 if config.get("scale_decoder_outputs", config["tie_word_embeddings"]) else x

@@ -20,7 +20,7 @@ Outputs = dict[str, tuple[Value, list[int | str]]]
 
 
 def encoded(writer: LayerWriter, model: Any, ids: Value, mask: Value, added: Value | None = None) -> Value:
-    """Any two-way model's last states. `added` joins the embeddings."""
+    """Any bidirectional model's last states. `added` joins the embeddings."""
     x = writer.lookup(model.input_table().weight, ids)
     x = x if added is None else x + added
     if isinstance(model, BiLstm):

@@ -19,7 +19,7 @@ from parelm.models.base import LanguageModel
 from parelm.models.record import record_of
 from parelm.models.weights import Weight, weights_of
 
-HIDDEN = -1e30  # Added to a score that must get no attention.
+MASKED = -1e30  # Added to a score that must get no attention.
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level for integer products.
 _MIDDLE_CODE = torch.tensor(128, dtype=torch.uint8)
 
@@ -84,7 +84,7 @@ class LayerWriter:
         }
         self._half = half
         self._by_row = by_row
-        self._rounded_inputs: dict[str, tuple[Value, Value]] = {}
+        self._quantized_inputs: dict[str, tuple[Value, Value]] = {}
         self._vocab_size = model.vocab_size
         self._weights: dict[Tensor, Weight] = {
             weight.parameter: weight for weight in weights_of(model).values()
@@ -141,10 +141,10 @@ class LayerWriter:
 
     def _in_8_bits(self, x: Value) -> tuple[Value, Value]:
         """Each token's codes and its own peak, so that no result depends on the rest of the batch."""
-        if x.name not in self._rounded_inputs:
+        if x.name not in self._quantized_inputs:
             peak = x("Abs")("ReduceMax", [-1])  # If it is 0 the codes mean nothing, and the product is 0.
-            self._rounded_inputs[x.name] = x("Div", peak)("QuantizeLinear", 1 / 127, _MIDDLE_CODE), peak
-        return self._rounded_inputs[x.name]
+            self._quantized_inputs[x.name] = x("Div", peak)("QuantizeLinear", 1 / 127, _MIDDLE_CODE), peak
+        return self._quantized_inputs[x.name]
 
     def joined(self, layers: Sequence[Any], x: Value) -> list[Value]:
         """The outputs of linear layers. Neighbors of one format take one call of the kernel, and share a value."""
@@ -170,8 +170,8 @@ class LayerWriter:
     def as_floats(self, parameter: Tensor) -> Value:
         return self.lookup(parameter, self.graph.constant(torch.arange(len(parameter))))
 
-    def lookup(self, table: Tensor, ids: Value) -> Value:
-        matrix = self._matrix(table)
+    def lookup(self, embedding: Tensor, ids: Value) -> Value:
+        matrix = self._matrix(embedding)
         if isinstance(matrix, Value):
             return matrix("Gather", ids)
         layout = {"bits": matrix.bits, "block_size": matrix.group, "gather_axis": 0, "quantize_axis": 1}
@@ -182,17 +182,19 @@ class LayerWriter:
             return self.linear(layer.second, self.linear(layer.first, x))
         if isinstance(layer, SelectiveLinear):
             return self.linear(layer.layer, x("Gather", layer.selected, axis=-1))
-        return self.rounded(layer, self.product(x, layer.weight, layer.bias))
+        return self.quantized_output(layer, self.product(x, layer.weight, layer.bias))
 
     def norm(self, layer: Any, x: Value) -> Value:
         if isinstance(layer, nn.Identity):
             return x
         if isinstance(layer, nn.LayerNorm):
-            return self.rounded(layer, x("LayerNormalization", layer.weight, layer.bias, epsilon=layer.eps))
-        return self.rounded(layer, x("RMSNormalization", layer.weight, epsilon=_epsilon(layer)))
+            return self.quantized_output(
+                layer, x("LayerNormalization", layer.weight, layer.bias, epsilon=layer.eps)
+            )
+        return self.quantized_output(layer, x("RMSNormalization", layer.weight, epsilon=_epsilon(layer)))
 
     def norm_of_sum(self, layer: Any, x: Value, added: Value) -> Value:
-        return self.rounded(
+        return self.quantized_output(
             layer,
             x("com.microsoft.SkipLayerNormalization", added, layer.weight, layer.bias, epsilon=layer.eps),
         )
@@ -202,9 +204,9 @@ class LayerWriter:
         normed, _, _, total = self.graph.node(
             operator, x, added, layer.weight, outputs=4, unused=(1, 2), epsilon=_epsilon(layer)
         )
-        return total, self.rounded(layer, normed)
+        return total, self.quantized_output(layer, normed)
 
-    def rounded(self, module: nn.Module, x: Value) -> Value:
+    def quantized_output(self, module: nn.Module, x: Value) -> Value:
         """`x`, after the quantizer on the module's output if it has one."""
         quantizer = getattr(module, "output_quantizer", None)
         if not (isinstance(quantizer, ActivationQuantizer) and quantizer.calibrated):
@@ -223,8 +225,8 @@ class LayerWriter:
         """[queries, keys]: how far before each query each key lies. The queries are the last of the keys."""
         return self.positions(keys - queries, queries)("Unsqueeze", [1]) - self.positions(0, keys)
 
-    def barrier(self, distances: Value, nearest: int = 0, farthest: int | None = None) -> Value:
+    def causal_bias(self, distances: Value, nearest: int = 0, farthest: int | None = None) -> Value:
         visible = distances("GreaterOrEqual", nearest)
         if farthest is not None:
             visible = visible("And", distances("LessOrEqual", farthest))
-        return visible("Where", 0.0, HIDDEN)
+        return visible("Where", 0.0, MASKED)

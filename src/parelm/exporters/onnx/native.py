@@ -1,4 +1,4 @@
-"""Our Transformer with any of its options as an ONNX graph: causal, two-way, or reading a source."""
+"""Our Transformer with any of its options as an ONNX graph: causal, bidirectional, or reading a source."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import torch
 
 from parelm.exporters.onnx.attention import ACTIVATIONS, Cache, Heads, View, bucket_bias
 from parelm.exporters.onnx.graph import FLOAT, Value
-from parelm.exporters.onnx.layers import HIDDEN, LayerWriter, output_width
+from parelm.exporters.onnx.layers import MASKED, LayerWriter, output_width
 from parelm.layers.attention.positions import BucketBias, LinearBias, OffsetVectors, frequencies
 from parelm.models.native.transformer import Transformer
 
 
 class StackWriter:
-    """With a `mask` of the ids the stack is two-way. Without one it is causal, and has a cache."""
+    """With a `mask` of the ids the stack is bidirectional. Without one it is causal, and has a cache."""
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class StackWriter:
         if isinstance(relative, OffsetVectors) and relative.values is not None:
             offset_values = writer.lookup(relative.values, _rows_of(relative, view))
         mixed = heads.attend(
-            view.barrier,
+            view.mask_bias,
             on_scores=lambda scores: self._with_offsets(scores, heads.query, relative, view),
             offset_values=offset_values,
         )
@@ -121,13 +121,15 @@ class StackWriter:
                 -1, 1, 1
             )
         if isinstance(relative, BucketBias):
-            table, buckets = self._writer.as_floats(relative.table)("Transpose"), relative.table.shape[1]
-            return scores + bucket_bias(table, view.offsets, buckets, relative.max_distance, relative.two_way)
+            biases, buckets = self._writer.as_floats(relative.table)("Transpose"), relative.table.shape[1]
+            return scores + bucket_bias(
+                biases, view.offsets, buckets, relative.max_distance, relative.two_way
+            )
         if isinstance(relative, OffsetVectors):
             by_offset = query @ self._writer.as_floats(relative.keys)("Transpose")
             scores += by_offset("GatherElements", _rows_of(relative, view)("Expand", scores("Shape")), axis=3)
             if relative.reach is not None:
-                return scores + view.offsets("Abs")("LessOrEqual", relative.reach)("Where", 0.0, HIDDEN)
+                return scores + view.offsets("Abs")("LessOrEqual", relative.reach)("Where", 0.0, MASKED)
         return scores
 
     def _gated_mlp(self, index: int, block: Any, x: Value) -> Value:

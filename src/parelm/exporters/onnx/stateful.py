@@ -32,13 +32,13 @@ def _at_distances(by_distance: Value, distances: Value, heads: int) -> Value:
 
 
 def _feed_forward(writer: LayerWriter, ffn: Any, x: Value) -> Value:
-    inner = writer.rounded(ffn.after_relu, writer.linear(ffn.up, x)("Relu"))
-    return writer.rounded(ffn.after_down, writer.linear(ffn.down, inner))
+    inner = writer.quantized_output(ffn.after_relu, writer.linear(ffn.up, x)("Relu"))
+    return writer.quantized_output(ffn.after_down, writer.linear(ffn.down, inner))
 
 
 def _window_attention(writer: LayerWriter, config: Any, index: int, attention: Any, x: Value) -> Value:
     size, width = config.head_size, config.heads * config.head_size
-    query, new = writer.rounded(attention.after_qkv, writer.linear(attention.qkv, x)).split(
+    query, new = writer.quantized_output(attention.after_qkv, writer.linear(attention.qkv, x)).split(
         [width, 2 * width]
     )
     known = _remembering(writer, f"{index}.window", new, config.window, 2 * width)
@@ -46,21 +46,21 @@ def _window_attention(writer: LayerWriter, config: Any, index: int, attention: A
     distances = writer.distances(x.size(1), known.size(1))
     by_distance = _at_distances(heads.query @ attention.distances.T, distances, config.heads)
     mixed = heads.attend(
-        writer.barrier(distances, 0, config.window),
+        writer.causal_bias(distances, 0, config.window),
         on_scores=lambda scores: scores + by_distance,
-        on_weights=lambda weights: writer.rounded(attention.after_softmax, weights),
+        on_weights=lambda weights: writer.quantized_output(attention.after_softmax, weights),
     )
-    return writer.linear(attention.out, writer.rounded(attention.after_mixing, mixed))
+    return writer.linear(attention.out, writer.quantized_output(attention.after_mixing, mixed))
 
 
 def _micronet(writer: LayerWriter, model: Any, x: Value) -> Value:
     for index, block in enumerate(model.blocks):
-        read = writer.rounded(block.after_attention_norm, writer.norm(block.attention_norm, x))
+        read = writer.quantized_output(block.after_attention_norm, writer.norm(block.attention_norm, x))
         x = x + _window_attention(writer, model.config, index, block.attention, read)
         x = x + _feed_forward(
-            writer, block.ffn, writer.rounded(block.after_ffn_norm, writer.norm(block.ffn_norm, x))
+            writer, block.ffn, writer.quantized_output(block.after_ffn_norm, writer.norm(block.ffn_norm, x))
         )
-    return writer.rounded(model.after_blocks, x)
+    return writer.quantized_output(model.after_blocks, x)
 
 
 def _relative_attention(writer: LayerWriter, model: Any, attention: Any, seen: Value, length: Value) -> Value:
@@ -77,7 +77,7 @@ def _relative_attention(writer: LayerWriter, model: Any, attention: Any, seen: V
     )
     by_distance = _at_distances(products, distances, count)
     mixed = Heads.split((query + attention.content_bias, key, value), count, size).attend(
-        writer.barrier(distances), on_scores=lambda scores: (scores + by_distance) * size**-0.5
+        writer.causal_bias(distances), on_scores=lambda scores: (scores + by_distance) * size**-0.5
     )
     return writer.linear(attention.out, mixed)
 
@@ -168,7 +168,7 @@ def _mix_cache(
     hiddens, ids = known
     distances = writer.distances(asking.size(1), ids.size(1))
     scores = (asking * cache.theta.item()) @ hiddens("Transpose", perm=[0, 2, 1])
-    weights = (scores + writer.barrier(distances, 1, int(cache.size)))("Softmax")
+    weights = (scores + writer.causal_bias(distances, 1, int(cache.size)))("Softmax")
     followers = ids.sliced(1, 1)("Concat", [[0]], axis=1)("Expand", weights("Shape"))
     share = cache.share.item()
     mixed = (log_probs("Exp") * (1 - share))(

@@ -1,4 +1,4 @@
-"""Attention, causal or two-way, with grouped queries, any scheme of positions and a key-value cache."""
+"""Attention, causal or bidirectional, with grouped queries, any scheme of positions and a key-value cache."""
 
 from typing import NamedTuple
 

@@ -38,8 +38,8 @@ class PositionsConfig(KindConfig):
     def relative(self, layer: int, heads: int, sizes: tuple[int, int], causal: bool) -> "Relative | None":
         """`sizes` are those of a head's keys and values."""
         if self.kind == "t5":
-            two_way = not causal if self.two_way is None else self.two_way
-            return BucketBias(heads, self.buckets, self.max_distance, two_way)
+            bidirectional = not causal if self.two_way is None else self.two_way
+            return BucketBias(heads, self.buckets, self.max_distance, bidirectional)
         if self.kind == "alibi":
             return LinearBias(heads)
         if self.kind == "shaw" and (k := self.k if isinstance(self.k, int) else self.k[layer]):
@@ -72,13 +72,13 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
 
 
-def t5_buckets(offsets: Tensor, buckets: int, max_distance: int, two_way: bool) -> Tensor:
+def t5_buckets(offsets: Tensor, buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
     """Near distances have a bucket each, and far ones share buckets that widen geometrically."""
-    count = buckets // 2 if two_way else buckets
-    distances, exact = offsets.abs() if two_way else (-offsets).clamp_min(0), count // 2
+    count = buckets // 2 if bidirectional else buckets
+    distances, exact = offsets.abs() if bidirectional else (-offsets).clamp_min(0), count // 2
     far = exact + ((distances.clamp_min(1) / exact).log() / math.log(max_distance / exact) * exact).long()
     found = torch.where(distances < exact, distances, far.clamp_max(count - 1))
-    return found + count * (offsets > 0) if two_way else found
+    return found + count * (offsets > 0) if bidirectional else found
 
 
 def alibi_slopes(heads: int) -> list[float]:
@@ -100,9 +100,9 @@ class Relative(nn.Module, ABC):
 class BucketBias(Relative):
     """T5's (Raffel et al., 2020): a learned number for each head and bucket."""
 
-    def __init__(self, heads: int, buckets: int, max_distance: int, two_way: bool) -> None:
+    def __init__(self, heads: int, buckets: int, max_distance: int, bidirectional: bool) -> None:
         super().__init__()
-        self.max_distance, self.two_way = max_distance, two_way
+        self.max_distance, self.two_way = max_distance, bidirectional
         self.table = nn.Parameter(torch.zeros(heads, buckets))
 
     def forward(self, query: Tensor, offsets: Tensor) -> Tensor:

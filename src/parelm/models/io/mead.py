@@ -48,7 +48,7 @@ def check_mead_shape(model: nn.Module) -> Transformer:
 
 
 def mead_names(network: nn.Module) -> dict[str, str]:
-    """From MEAD's name to ours. A shared table has two."""
+    """From MEAD's name to ours. A tied embedding has two."""
     model = check_mead_shape(network)
     own = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     if model.config.tie and not model.config.head_bias:
@@ -64,13 +64,13 @@ def mead_names(network: nn.Module) -> dict[str, str]:
     }
 
 
-def _renamed(name: str, root: str, tables: str, post: bool, decoder: bool) -> str:
+def _renamed(name: str, root: str, embeddings: str, post: bool, decoder: bool) -> str:
     stack = f"Transformer{'Decoder' if decoder else 'Encoder'}Stack"
     owner, leaf = re.fullmatch(r"(.*?)(\.weight|\.bias|)", name).groups()  # type: ignore[union-attr]
     leaf = {".weight": "/weights", ".bias": "/bias", "": ""}[leaf]
     if owner == "position_table":
-        return f"{root}/{tables}/pos_weights"
-    outside = {"embedding": tables, "final_norm": f"{stack}/ln", "head": "output"}
+        return f"{root}/{embeddings}/pos_weights"
+    outside = {"embedding": embeddings, "final_norm": f"{stack}/ln", "head": "output"}
     if owner in outside:
         return f"{root}/{outside[owner]}{leaf}"
     _, layer, part = owner.split(".", 2)

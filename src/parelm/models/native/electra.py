@@ -35,16 +35,16 @@ class ElectraConfig(TransformerShape):
 
 
 class _BorrowingGenerator(Transformer):
-    """Reads and predicts through the discriminator's table, which may be of another width."""
+    """Reads and predicts through the discriminator's embedding matrix, which may be of another width."""
 
-    def __init__(self, config: EncoderConfig, table: nn.Embedding) -> None:
-        super().__init__(config, table.num_embeddings)
-        inner, outer = config.width, table.embedding_dim
-        self.embedding = nn.Embedding(table.num_embeddings, outer)
-        self.head = Linear(outer, table.num_embeddings, config.head_bias)
-        self.embedding.weight = table.weight
+    def __init__(self, config: EncoderConfig, embedding: nn.Embedding) -> None:
+        super().__init__(config, embedding.num_embeddings)
+        inner, outer = config.width, embedding.embedding_dim
+        self.embedding = nn.Embedding(embedding.num_embeddings, outer)
+        self.head = Linear(outer, embedding.num_embeddings, config.head_bias)
+        self.embedding.weight = embedding.weight
         if config.tie:
-            self.head.weight = table.weight
+            self.head.weight = embedding.weight
         self.from_table = nn.Identity() if inner == outer else Linear(outer, inner, bias=False)
         self.to_table = nn.Identity() if inner == outer else Linear(inner, outer, bias=False)
 

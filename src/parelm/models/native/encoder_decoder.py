@@ -1,4 +1,4 @@
-"""Our Transformer as an encoder and a decoder that share one table."""
+"""Our Transformer as an encoder and a decoder that share one embedding matrix."""
 
 from typing import Any, Self
 

@@ -1,8 +1,8 @@
 """Starts a new causal Transformer with two things that it would spend its first millions of tokens on.
 
-Its table holds which tokens follow which. Its first two blocks hold an induction circuit (Olsson et al., 2022): one
-head notes the token before each position, and others find where the present token was noted, and copy what is there.
-Only the starting weights differ, so the model is still a Llama.
+Its embedding matrix holds which tokens follow which. Its first two blocks hold an induction circuit
+(Olsson et al., 2022): one head notes the token before each position, and others find where the present token was
+noted, and copy what is there. Only the starting weights differ, so the model is still a Llama.
 
 They are written for a stream of three parts: a constant channel, the token's channels, and those for the note.
 """
@@ -20,7 +20,7 @@ from parelm.layers.attention.positions import frequencies
 from parelm.models.base import LanguageModel
 from parelm.models.native.transformer import Transformer
 
-_SCALE = 0.4  # Of the table's values. Smaller ones would be overwritten by the first steps.
+_SCALE = 0.4  # Of the embeddings' values. Smaller ones would be overwritten by the first steps.
 _NOISE = 0.1  # Parts tokens that have the same neighbors.
 _CONSTANT = 0.5  # Relative to the length of a row.
 _LOGIT_SPREAD = 1.6
@@ -37,22 +37,22 @@ def can_prime(model: LanguageModel) -> TypeGuard[Transformer]:
 
 @torch.no_grad()
 def prime(model: Transformer, text: Ids, context: int, group: Group = ALONE) -> None:
-    config, width, table = model.config, model.width, model.embedding.weight
+    config, width, embeddings = model.config, model.width, model.embedding.weight
     turns = frequencies(config.chosen_head_size, config.rope_base)
     still = (
         (turns * min(context, _FARTHEST_COPY) < 1).nonzero()[:, 0].flip(0)[: width // 8 * (config.layers > 1)]
     )
     still = torch.cat([still, still + len(turns)])  # A head's channels that can match tokens at any distance.
     own, note = slice(1, width - len(still)), slice(width - len(still), width)
-    # With these as the last norm's gains, a tied table predicts a token's neighbors, and not the token itself.
+    # With these as the last norm's gains, a tied head predicts a token's neighbors, and not the token itself.
     signs = 1 - 2 * (torch.arange(width) % 2).float()
 
-    table.normal_(std=_NOISE * _SCALE)
+    embeddings.normal_(std=_NOISE * _SCALE)
     pairs = (own.stop - own.start) // 2
     leading, following = group.on_rank_zero(lambda: neighbor_vectors(text, model.vocab_size, pairs))
     mixed = torch.stack([leading - following, leading + following], 2).flatten(1)
-    table[:, 1 : 1 + 2 * pairs] += mixed * _SCALE * (pairs / 2) ** 0.5
-    table[:, 0] = _CONSTANT * _SCALE * width**0.5
+    embeddings[:, 1 : 1 + 2 * pairs] += mixed * _SCALE * (pairs / 2) ** 0.5
+    embeddings[:, 0] = _CONSTANT * _SCALE * width**0.5
     model.final_norm.get_parameter("weight").copy_(signs * _LOGIT_SPREAD / _SCALE / width**0.5)
 
     attentions: list[Any] = [block.attention for block in model.blocks]
@@ -60,9 +60,9 @@ def prime(model: Transformer, text: Ids, context: int, group: Group = ALONE) -> 
         sketch = _orthogonal(own.stop - own.start)[: len(still)]  # All that a note says of a token.
         _note_the_token_before(attentions[0], turns, sketch, own, note)
         _copy_what_followed(attentions[1], still, sketch, own, note, signs)
-    _spread_over_channels(table, attentions[:2])
+    _spread_over_channels(embeddings, attentions[:2])
     if model.head is not None:
-        model.head.weight.copy_(table)
+        model.head.weight.copy_(embeddings)
 
 
 def _orthogonal(size: int) -> Tensor:
@@ -106,12 +106,12 @@ def _copy_what_followed(
         value[rows, channels], out[channels, rows] = 1, signs[channels] * _SCALE
 
 
-def _spread_over_channels(table: Tensor, attentions: list[Attention]) -> None:
+def _spread_over_channels(embeddings: Tensor, attentions: list[Attention]) -> None:
     """A few large channels would quantize badly. Turning those of like sign among themselves changes no output."""
-    turn = torch.zeros(table.shape[1], table.shape[1])
+    turn = torch.zeros(embeddings.shape[1], embeddings.shape[1])
     for first in (0, 1):
         turn[first::2, first::2] = _orthogonal(len(turn[first::2]))
-    table.copy_(table @ turn)
+    embeddings.copy_(embeddings @ turn)
     for attention in attentions:
         for layer in (attention.query, attention.key, attention.value):
             layer.weight.copy_(layer.weight @ turn)

@@ -15,7 +15,7 @@ def make_norm(config: TransformerShape) -> nn.Module:
 
 
 def _start_as_identity(block: nn.Module, *last_layers: nn.Module) -> None:
-    """That lets the first steps take a high rate."""
+    """That lets the first steps take a high learning rate."""
     for layer in block.modules():
         if isinstance(layer, Linear):
             if layer.bias is not None:

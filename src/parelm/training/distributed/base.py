@@ -68,7 +68,7 @@ class Parallel:
             return work(self.group)
 
     def finished(self) -> LanguageModel:
-        """An ordinary model, at least in the first process."""
+        """An ordinary model, at least on rank zero."""
         return self.model
 
 

@@ -80,7 +80,7 @@ def _connected(backend: str, place: Group, store: Any) -> Iterator[Group]:
 def _fresh_store(place: Group) -> Any:
     """torchrun keeps one store through its restarts, with the addresses of processes that have died.
 
-    No count of restarts is the same on all nodes, so the first process hands each of the others a new prefix.
+    No count of restarts is the same on all nodes, so rank zero hands each of the others a new prefix.
     """
     store, _, _ = next(
         dist.rendezvous("env://", place.rank, place.size, timeout=timedelta(seconds=_SECONDS_TO_MEET))
@@ -153,7 +153,7 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(torch.get_num_threads())},
-                start_new_session=True,  # Ctrl-C reaches the first process, which tells the others when to stop.
+                start_new_session=True,  # Ctrl-C reaches rank zero, which tells the others when to stop.
             )
 
     def wait_until_ready(self) -> None:
@@ -178,18 +178,18 @@ class _Worker:
 
 @contextmanager
 def local_group(size: int, backend: str, module: str) -> Iterator[Group]:
-    """This process leads, and the others run `module`, which must call `join_local_group`."""
+    """This process is rank zero, and the others run `module`, which must call `join_local_group`."""
     if dist.is_initialized():
         raise UserError("This program already has a process group. Leave processes at 1, or start it alone.")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parelm-")))
         stack.enter_context(_sharing_this_machine(max(1, torch.get_num_threads() // size)))
-        helpers = []
+        workers = []
         for rank in range(1, size):
-            helpers.append(_Worker(module, rank, [str(size), backend, str(scratch / "store")], scratch))
-            stack.callback(helpers[-1].end)
-        for helper in helpers:
-            helper.wait_until_ready()
+            workers.append(_Worker(module, rank, [str(size), backend, str(scratch / "store")], scratch))
+            stack.callback(workers[-1].end)
+        for worker in workers:
+            worker.wait_until_ready()
         try:
             with _connected(
                 backend, Group(0, size, 0, size), dist.FileStore(str(scratch / "store"), size)
@@ -198,7 +198,7 @@ def local_group(size: int, backend: str, module: str) -> Iterator[Group]:
         except RunError as error:
             if error.__cause__ is None or not isinstance(error.__cause__, RuntimeError):
                 raise
-            failures = [found for helper in helpers if (found := helper.failure())]
+            failures = [found for worker in workers if (found := worker.failure())]
             causes = [failure for failure in failures if "Lost contact" not in failure]
             raise RunError(causes[0] if causes else str(error)) from None
 
