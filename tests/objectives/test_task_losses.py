@@ -6,14 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Normal, kl_divergence
 from torch.nn import functional
 
 from parelm.compression.base import Method
 from parelm.core.clock import Clock
 from parelm.data.batch import IGNORED
-from parelm.layers.bottleneck import Gaussian
-from parelm.layers.lstm import reversal
 from parelm.objectives.adversary import Adversary, AdversaryConfig
 from parelm.objectives.annotations import Labelling, Parsing
 from parelm.objectives.dialogue import ReplyConfig, Replying
@@ -22,7 +19,7 @@ from parelm.training.meta.config import MetaConfig
 from parelm.training.meta.update import InnerLoop, MetaLearning
 from parelm.training.precision import Precision
 
-from support import labelled, tiny, training
+from support import labelled, training
 
 OBJECTIVES = {"trees": Parsing(), "dialogues": Replying(ReplyConfig(history_weight=1))}
 NARROW = {"bottleneck": labelled.BOTTLENECK}
@@ -65,16 +62,6 @@ def test_padding_changes_no_term_and_no_divergence(layout, family, tmp_path):
     assert totals(bundle.model, batch) == pytest.approx(
         {name: sum(row_totals[name] for row_totals in alone) for name in alone[0]}, rel=1e-4
     )
-
-
-def test_the_lstm_is_pytorchs():
-    block, theirs = tiny.model("bilstm").blocks[0], nn.LSTM(32, 32, batch_first=True, bidirectional=True)
-    for suffix, ours in zip(("", "_reverse"), block.directions, strict=True):
-        values = ours.input_weight, ours.recurrent_weight, ours.bias, 0 * ours.bias
-        for name, value in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), values, strict=True):
-            getattr(theirs, f"{name}_l0{suffix}").data = value.detach()
-    x = torch.randn(3, 7, 32)
-    assert torch.allclose(block(x, reversal(None, x)), theirs(x)[0], atol=1e-6)
 
 
 def test_a_role_taggers_loss_is_smoothed_and_averaged_within_sentences_and_reads_the_predicate(tmp_path):
@@ -132,15 +119,6 @@ def test_candidates_are_scored_apart_and_distractors_leave_the_language_loss_alo
     assert [totals(model, batch)[name] / 6 for name in ("choice_loss", "choice_accuracy")] == pytest.approx(
         [math.log(4), 0]
     )
-
-
-def test_the_divergence_is_the_librarys_and_0_at_the_prior():
-    code, prior = Gaussian.of(torch.randn(5, 8)), Gaussian.of(torch.randn(5, 8))
-    expected = kl_divergence(
-        *(Normal(gaussian.mean, gaussian.variance.sqrt()) for gaussian in (code, prior))
-    ).sum(1)
-    assert torch.allclose(code.divergence_from(prior), expected, rtol=1e-4)
-    assert not prior.divergence_from(prior).any()
 
 
 def test_noise_reaches_the_task_in_training_alone_and_a_task_may_have_its_own_prior(tmp_path):

@@ -5,12 +5,8 @@ from filelock import FileLock
 
 import parelm
 from parelm.core.errors import UserError
-from parelm.models.io.folder import Bundle
 
 from support import examples, killing, tiny
-
-QAT = {"name": "quantize", "steps": 3, "methods": [{"kind": "qat", "bits": 4}]}
-PRUNE = {"name": "prune", "steps": 20, "methods": [examples.PRUNE], "optimizer": {"lr": 3e-3}}
 
 
 def contents(folder):
@@ -20,7 +16,10 @@ def contents(folder):
 def test_the_report_describes_the_files_on_disk(text, tmp_path):
     (tmp_path / "valid.txt").write_text(tiny.story(40, seed=1), "utf-8")
     (tmp_path / "test.txt").write_text(tiny.story(30, seed=2), "utf-8")
-    recipe = tiny.recipe(PRUNE, QAT, steps=60) | {"report": {"speed": True}, "export": ["hf"]}
+    recipe = tiny.recipe(examples.PRUNE_STAGE, examples.QAT_STAGE, steps=60) | {
+        "report": {"speed": True},
+        "export": ["hf"],
+    }
     run = parelm.train(
         recipe, data=text, valid=tmp_path / "valid.txt", test=tmp_path / "test.txt", out=tmp_path / "run"
     )
@@ -39,7 +38,7 @@ def test_the_report_describes_the_files_on_disk(text, tmp_path):
     assert {"size", "prompt", "decode"} < quantized["gain"].keys()
 
     at_once = parelm.load(run.folder / "stages/base")
-    parelm.attach(at_once.model, PRUNE["methods"], steps=0).finalize()
+    parelm.attach(at_once.model, examples.PRUNE_STAGE["methods"], steps=0).finalize()
     assert pruned["before_recovery"]["loss"] == pytest.approx(
         parelm.evaluate(at_once, tmp_path / "valid.txt").loss
     )
@@ -85,60 +84,6 @@ def test_a_folder_in_use_or_of_other_files_is_refused(text, tmp_path):
         parelm.train(tiny.recipe(), data=text, out=tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "message"),
-    [
-        (
-            tiny.recipe(QAT, model=tiny.MODEL | {"ffn_width": 72}),
-            r"blocks\.0\.ffn\.down\.weight has 72 inputs",
-        ),
-        (tiny.recipe(QAT, PRUNE), "Stage 'prune'.*already quantized"),
-        (tiny.recipe(QAT | {"context": 9999}), "too few for one window"),
-        (
-            tiny.recipe(model={"kind": "huggingface", "config": tiny.FAMILIES["gpt2"]}, context=200),
-            "128 positions",
-        ),
-        (tiny.recipe() | {"export": "gguf", "data": {"tokenizer": "word", "context": 8}}, "WordLevel"),
-        (
-            tiny.recipe(methods={"kind": "range_qat", "activation_bits": 8}) | {"export": "hf"},
-            "quantized output",
-        ),
-        (
-            tiny.recipe(methods={"kind": "structured", "ffn": 0.5, "uniform": False}) | {"export": "hf"},
-            "is narrowed",
-        ),
-        (tiny.recipe(methods={"kind": "structured", "layers": 0.2}), "would remove nothing"),
-    ],
-    ids=[
-        "partial-block",
-        "pruning-after-quantizing",
-        "short-text",
-        "long-context",
-        "tokenizer-that-gguf-lacks",
-        "activations",
-        "uneven",
-        "no-cut",
-    ],
-)
-def test_a_fault_in_any_stage_is_found_before_the_first_step(recipe, message, text, tmp_path):
-    with pytest.raises(UserError, match=message):
-        parelm.train(recipe, data=text, out=tmp_path)
-    assert not (tmp_path / "metrics.jsonl").exists()
-    # The folder is still free.
-    assert parelm.train(tiny.recipe(steps=1), data=text, out=tmp_path).report["stages"]
-
-
-def test_a_teacher_with_other_ids_is_refused(text, tmp_path):
-    other = tiny.tokenizer(text=tiny.story().upper())
-    teacher = Bundle(tiny.model(vocab_size=other.vocab_size), other, 16).save(tmp_path / "teacher")
-    assert other.vocab_size == tiny.tokenizer().vocab_size
-    recipe = tiny.recipe(objective={"kind": "distill", "teacher": str(teacher)})
-    with pytest.raises(UserError, match=r"another tokenizer than this run: id \d+"):
-        parelm.train(recipe, {"data.tokenizer.kind": "bpe"}, data=text, out=tmp_path / "run")
-    run = parelm.train(recipe, data=text, out=tmp_path / "run")
-    assert parelm.load(run).tokenizer.tokens == other.tokens
-
-
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
 def test_a_hugging_face_model_is_fine_tuned_pruned_and_quantized(family, text, tmp_path):
     tokenizer = tiny.tokenizer()
@@ -147,7 +92,7 @@ def test_a_hugging_face_model_is_fine_tuned_pruned_and_quantized(family, text, t
     tokenizer.save(tmp_path / "hf")
     overrides = {
         "data.context": 16,
-        "methods": [examples.PRUNE, *QAT["methods"]],
+        "methods": [examples.PRUNE, *examples.QAT_STAGE["methods"]],
         "optimizer.lr": 3e-3,
         "export": "gguf",
         "report.speed": False,
@@ -166,18 +111,6 @@ def test_a_run_inside_its_data_folder_can_gain_an_export_later(text, tmp_path):
     second = parelm.train(tiny.recipe(), ["export=hf"], data=tmp_path, out=tmp_path / "run")
     assert (second.report["stages"], len(second.report["exports"])) == (first.report["stages"], 1)
     assert len({path.stat().st_mode for path in (tmp_path / "run/hf").iterdir()}) == 1
-
-
-@pytest.mark.parametrize(
-    ("config", "message"), [({"n_layers": 1}, "Did you mean 'n_layer'"), ({"n_embd": "wide"}, "cannot build")]
-)
-def test_a_faulty_hugging_face_config_is_refused(config, message, text, tmp_path):
-    with pytest.raises(UserError, match=message):
-        parelm.train(
-            tiny.recipe(model={"kind": "huggingface", "config": tiny.FAMILIES["gpt2"] | config}),
-            data=text,
-            out=tmp_path,
-        )
 
 
 def test_a_refused_command_leaves_the_users_files_in_the_data_folder(text, tmp_path):

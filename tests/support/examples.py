@@ -13,6 +13,8 @@ from support import labelled, tiny
 SCHEDULE = Path(__file__).with_name("schedule.yaml")
 PRUNE = {"kind": "gradual_magnitude", "sparsity": 0.6, "end": "80%"}
 PRUNE_FIRST = PRUNE | {"end": 0}  # Before any step, so that rounding cannot tip a weight over the threshold.
+PRUNE_STAGE = {"name": "prune", "steps": 20, "methods": [PRUNE], "optimizer": {"lr": 3e-3}}
+QAT_STAGE = {"name": "quantize", "steps": 3, "methods": [{"kind": "qat", "bits": 4}]}
 
 GPT2 = tiny.FAMILIES["gpt2"] | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1)
 CACHED = tiny.STATEFUL["micronet"] | {"cache": {"size": 20}, "dropout": 0.1}

@@ -20,6 +20,7 @@ Overrides = Annotated[
 TrainedModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model or run folder, or a Hugging Face name or folder.")
 ]
+Out = Annotated[Path, typer.Option(help="The run folder.")]
 Valid = Annotated[str | None, typer.Option(help="The validation text.")]
 Test = Annotated[str | None, typer.Option(help="The test text, scored once at the end.")]
 
@@ -34,7 +35,7 @@ def _show(run: "parelm.Run", as_json: bool) -> None:
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The run folder.")] = Path("runs/demo"),
+    out: Out = Path("runs/demo"),
     steps: Steps = None,
     as_json: Json = False,
 ) -> None:
@@ -52,7 +53,7 @@ def demo(
 
 def train(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A built-in name or a YAML file.")],
-    out: Annotated[Path, typer.Option(help="The run folder.")],
+    out: Out,
     overrides: Overrides = None,
     data: Annotated[str | None, typer.Option(help="A file, a folder or a quoted glob.")] = None,
     valid: Valid = None,
@@ -100,7 +101,7 @@ def shrink(
     size: Annotated[
         str, typer.Option(help="The most that the file may take: 80MB, or 30% of the model's files.")
     ],
-    out: Annotated[Path, typer.Option(help="The run folder.")],
+    out: Out,
     specialize: Annotated[
         bool,
         typer.Option("--specialize", help="Also learn from the text, and give up what it does not need."),
@@ -140,7 +141,7 @@ def shrink(
 def adapt(
     model: TrainedModel,
     data: Annotated[str, typer.Option(help="The examples: a file, a folder or a quoted glob.")],
-    out: Annotated[Path, typer.Option(help="The run folder.")],
+    out: Out,
     overrides: Overrides = None,
     valid: Valid = None,
     test: Test = None,

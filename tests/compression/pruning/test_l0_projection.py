@@ -50,7 +50,7 @@ def test_the_result_is_the_nearest_sparse_vector_and_stays_so():
 
 
 @pytest.mark.parametrize(("scope", "expected"), [("tensor", [0, 2, 0, 4]), ("global", [0, 0, 3, 4])])
-def test_scopes(scope, expected):
+def test_the_scope_decides_which_weights_compete(scope, expected):
     assert Toy([1, 2], [3, 4], sparsity=0.5, scope=scope).step() == expected
 
 

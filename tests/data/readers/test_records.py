@@ -118,7 +118,7 @@ def test_a_line_that_is_no_pair_is_named(content, message, tmp_path):
         list(read_records(tmp_path / "a.tsv", ReadOptions(layout="pairs")))
 
 
-def test_lines_and_halves(tmp_path):
+def test_a_line_is_read_whole_or_as_a_pair_of_halves(tmp_path):
     (tmp_path / "a.txt").write_text("one two three\n\n four five \n")
     found = {
         layout: [record[1:] for record in read_records(tmp_path / "a.txt", ReadOptions(layout=layout))]
