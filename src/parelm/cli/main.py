@@ -33,7 +33,7 @@ def _leave(message: str, status: int, said_elsewhere: bool = False) -> NoReturn:
     """Under torchrun, a process other than the first speaks only of what it alone has met."""
     rank = torchrun_rank()
     if rank != "0" and status == 2:
-        # The first has most likely met it too, and then torchrun ends this one.
+        # Rank zero has most likely met it too, and then torchrun ends this one.
         time.sleep(_RANK_ZERO_SECONDS)
     if rank == "0" or not said_elsewhere:
         print(message if rank == "0" else f"Process {rank}: {message}", file=sys.stderr)

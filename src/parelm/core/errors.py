@@ -22,7 +22,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def relayed(error: E) -> E:
-    """Marks an error that rank zero of a group reports too, so that the others need not."""
+    """Marks an error that rank zero reports too, so that the other ranks need not."""
     vars(error)["relayed"] = True
     return error
 
