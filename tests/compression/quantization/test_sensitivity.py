@@ -68,9 +68,9 @@ def test_the_estimated_sensitivity_of_each_matrix_is_near_the_real_one(family):
     for weight in weights:
         sensitivity = found[weight.name]
         energy = (
-            torch.ones(weight.matrix.shape[1]) if sensitivity.moments is None else sensitivity.moments.diag()
+            torch.ones(weight.matrix.shape[1]) if sensitivity.hessian is None else sensitivity.hessian.diag()
         )
-        sensitivity.moments = None if sensitivity.moments is None else energy.diag()
+        sensitivity.hessian = None if sensitivity.hessian is None else energy.diag()
         quantized = copy.deepcopy(model)
         values = Q4_0.encode(weight.matrix, Q4_0.search_scales(weight.matrix, energy)).values()
         quantized.get_parameter(weight.name).data.copy_(weight.shaped(values))
@@ -143,4 +143,4 @@ def test_allocation_fits_and_is_near_the_best_of_all_combinations(tensors, spare
     every = map(total, itertools.product(*(choices.values() for choices in options.values())))
     found = total(options[name][bits] for name, bits in allocate(options, budget).items())
     assert found.bytes <= budget
-    assert found.damage <= 1.5 * min(allocation.damage for allocation in every if allocation.bytes <= budget)
+    assert found.cost <= 1.5 * min(allocation.cost for allocation in every if allocation.bytes <= budget)
