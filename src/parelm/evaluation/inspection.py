@@ -20,7 +20,7 @@ class TensorFacts:
     shape: list[int]
     parameters: int
     format: str
-    zeros: float  # The share of values that are 0, whether pruned or rounded to it.
+    zeros: float  # The share of values that are 0, whether pruned or quantized to it.
     sparsity: float | None  # The share that is pruned. A GGUF file does not record it.
     bytes: int
     bits: float  # Stored bits a parameter, with scales and bitmap.
@@ -56,13 +56,13 @@ def _gguf_tensors(path: Path) -> list[TensorFacts]:
     try:
         return [
             _facts(
-                each.name,
-                gguf.dequantize(each.data, each.tensor_type),
-                each.tensor_type.name.lower(),
+                tensor.name,
+                gguf.dequantize(tensor.data, tensor.tensor_type),
+                tensor.tensor_type.name.lower(),
                 None,
-                int(each.n_bytes),
+                int(tensor.n_bytes),
             )
-            for each in gguf.GGUFReader(path).tensors
+            for tensor in gguf.GGUFReader(path).tensors
         ]
     except (ValueError, IndexError, KeyError, OSError, NotImplementedError) as error:
         raise UserError(f"Cannot read {path} as GGUF: {error}. Export it again.") from None

@@ -13,7 +13,7 @@ from parelm.optim.adam import LeanOptimizer
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-# The typical size of an AdamW update. Matching it lets one rate serve both (Liu et al., 2025).
+# The typical size of an AdamW update. Matching it lets one learning rate serve both (Liu et al., 2025).
 _UPDATE_RMS = 0.2
 
 
@@ -65,11 +65,15 @@ class Muon(LeanOptimizer):
                         parameter
                     )
             for parameters in by_shape.values():
-                directions = [_wide(whole(self._look_ahead(each, group["momentum"]))) for each in parameters]
+                directions = [
+                    _wide(whole(self._look_ahead(parameter, group["momentum"]))) for parameter in parameters
+                ]
                 for parameter, update in zip(parameters, orthogonalize(torch.stack(directions)), strict=True):
                     update = rows_for(parameter, update if update.shape == parameter.shape else update.T)
-                    rate = group["lr"] * _UPDATE_RMS * max(parameter.shape) ** 0.5
-                    local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+                    step_size = group["lr"] * _UPDATE_RMS * max(parameter.shape) ** 0.5
+                    local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).add_(
+                        update, alpha=-step_size
+                    )
 
     def _look_ahead(self, parameter: Tensor, momentum: float) -> Tensor:
         assert parameter.grad is not None

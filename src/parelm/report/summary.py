@@ -3,10 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from parelm.core.units import format_bytes, format_rate
+from parelm.core.units import format_bytes, format_throughput
 from parelm.evaluation.quality import QUALITY, SCORED_AS_A_SHARE
 
 Row = dict[str, Any]
+
+
+def _perplexity(scores: dict[str, Any]) -> str:
+    """Shown only for running text, which has bits per byte too."""
+    perplexity = f"{scores['perplexity']:.2f}"
+    return perplexity if "bits_per_byte" in scores else ""
 
 
 def _scores(tasks: str, key: str, title: str, style: str, *splits: str) -> dict[str, Callable[[Row], str]]:
@@ -26,9 +32,9 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "operations\na token": lambda row: f"{row['micronet']['operations']:,.0f}",
     "before recovery\nbits/byte": lambda row: f"{row['before_recovery']['bits_per_byte']:.4f}",
     "valid\nbits/byte": lambda row: f"{row['valid']['bits_per_byte']:.4f}",
-    "valid\nperplexity": lambda row: f"{row['valid']['perplexity']:.2f}" * ("bits_per_byte" in row["valid"]),
+    "valid\nperplexity": lambda row: _perplexity(row["valid"]),
     "test\nbits/byte": lambda row: f"{row['test']['bits_per_byte']:.4f}",
-    "test\nperplexity": lambda row: f"{row['test']['perplexity']:.2f}" * ("bits_per_byte" in row["test"]),
+    "test\nperplexity": lambda row: _perplexity(row["test"]),
     **_scores("masked", "loss", "masked loss", ".4f", "before_recovery", "valid", "test"),
     **_scores("classes", "accuracy", "accuracy", ".1%", "before_recovery"),
     **_scores("masked classes", "accuracy", "accuracy", ".1%"),
@@ -48,8 +54,8 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     **_scores("seq2seq", "chrf", "chrF", ".1f"),
     "other text\nbits/byte": lambda row: f"{row['other']['bits_per_byte']:.4f}",
     "runtime": lambda row: row["speed"]["runtime"],
-    "prompt\ntokens/s": lambda row: format_rate(row["speed"]["prompt"]),
-    "decode\ntokens/s": lambda row: format_rate(row["speed"]["decode"]),
+    "prompt\ntokens/s": lambda row: format_throughput(row["speed"]["prompt"]),
+    "decode\ntokens/s": lambda row: format_throughput(row["speed"]["decode"]),
 }
 
 
@@ -74,7 +80,7 @@ def _cell(column: Callable[[Row], str], row: Row) -> str:
 
 def findings_of(report: dict[str, Any]) -> list[str]:
     rows, first = rows_of(report), report["stages"][0]
-    unit = next(each for each in ("examples", "replies", "tokens") if each in first["valid"])
+    unit = next(unit for unit in ("examples", "replies", "tokens") if unit in first["valid"])
     counts = " and ".join(f"{first[split][unit]:,} {split}" for split in ("valid", "test") if split in first)
     lines = [f"Scored on {counts} {unit}."]
     if "other" in first:

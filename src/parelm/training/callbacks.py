@@ -43,7 +43,7 @@ CallbackPath = Annotated[str, AfterValidator(_checked)]
 
 
 class Callbacks:
-    """They run in the first process alone."""
+    """They run on rank zero alone."""
 
     def __init__(self, stage: str, trainer: Trainer, functions: Sequence[Callback]) -> None:
         self._stage, self._trainer = stage, trainer
@@ -52,7 +52,7 @@ class Callbacks:
 
     def show(self, step: Step, scores: AnyScores | None) -> None:
         if self._functions:
-            clock, values = self._trainer.clock, {name: float(each) for name, each in step.values.items()}
+            clock, values = self._trainer.clock, {name: float(value) for name, value in step.values.items()}
             progress = Progress(
                 self._stage, clock.step, clock.total, values, step.skipped, scores, self._trainer.model
             )

@@ -45,7 +45,7 @@ class CheckpointConfig(Config):
 
 
 class Saved(NamedTuple):
-    state: dict[str, Any]  # The first process's, with sharded tensors whole.
+    state: dict[str, Any]  # Rank zero's, with sharded tensors whole.
     own: dict[str, Any]  # What the process of this rank kept apart, if there was one.
     processes: int
 
@@ -126,7 +126,7 @@ class Checkpoints:
         if (found := self._group.on_rank_zero(self._newest_sound)) is None:
             return None
         (path, skeletons), rank = found, self._group.rank
-        files = [load_file(path / _file_of(each)) for each in range(len(skeletons))]
+        files = [load_file(path / _file_of(rank)) for rank in range(len(skeletons))]
         joined = {key: torch.cat([file[key] for file in files]) for key in files[0] if key.startswith(_SHARD)}
         own = join_tensors(skeletons[rank], files[rank]) if 0 < rank < len(files) else {}
         return Saved(join_tensors(skeletons[0], files[0] | joined), own, len(files))
@@ -177,7 +177,7 @@ def _write_part(path: Path, state: dict[str, Any], only: dict[str, Any] | None) 
     unsharded = map_tensors(set_shard_aside, state)
     skeleton, tensors = split_tensors(unsharded if only is None else only)
     save_tensors(tensors | shards, path)
-    flush(path)  # The first process cannot do that for another machine.
+    flush(path)  # Rank zero cannot do that for another machine.
     return {"checksum": _checksum(path, skeleton), "state": skeleton}
 
 

@@ -42,13 +42,15 @@ def test_the_result_is_the_nearest_sparse_vector_and_stays_so():
     candidates = [
         [value * (at in kept) for at, value in enumerate(row)] for kept in itertools.combinations(range(7), 3)
     ]
-    nearest = min(candidates, key=lambda each: sum((a - b) ** 2 for a, b in zip(each, row, strict=True)))
+    nearest = min(
+        candidates, key=lambda candidate: sum((a - b) ** 2 for a, b in zip(candidate, row, strict=True))
+    )
     toy = Toy(row, sparsity=0.6)
     assert toy.step() == toy.step() == nearest
 
 
 @pytest.mark.parametrize(("scope", "expected"), [("tensor", [0, 2, 0, 4]), ("global", [0, 0, 3, 4])])
-def test_scopes(scope, expected):
+def test_the_scope_decides_which_weights_compete(scope, expected):
     assert Toy([1, 2], [3, 4], sparsity=0.5, scope=scope).step() == expected
 
 

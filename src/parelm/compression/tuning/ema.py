@@ -26,7 +26,7 @@ class MovingAverageConfig(MethodConfig):
 
 
 class MovingAverage(Method):
-    """It averages the unrounded weights. Masks and grids are applied to the average when that is used."""
+    """It averages the master weights. Masks and fake quantization are applied to the average when that is used."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._model = model
@@ -45,7 +45,7 @@ class MovingAverage(Method):
         """Not begun sooner, as a method listed after this one may replace layers. Gates have their own goal."""
         if not self._averages:
             named = parameters_without_gates(self._model).items()
-            self._averages = {name: each.detach().clone() for name, each in named}
+            self._averages = {name: parameter.detach().clone() for name, parameter in named}
 
     @torch.no_grad()
     def after_step(self) -> None:

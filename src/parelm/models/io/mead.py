@@ -48,7 +48,7 @@ def check_mead_shape(model: nn.Module) -> Transformer:
 
 
 def mead_names(network: nn.Module) -> dict[str, str]:
-    """From MEAD's name to ours. A shared table has two."""
+    """From MEAD's name to ours. A tied embedding has two."""
     model = check_mead_shape(network)
     own = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     if model.config.tie and not model.config.head_bias:
@@ -64,17 +64,17 @@ def mead_names(network: nn.Module) -> dict[str, str]:
     }
 
 
-def _renamed(name: str, root: str, tables: str, post: bool, decoder: bool) -> str:
+def _renamed(name: str, root: str, embeddings: str, post: bool, decoder: bool) -> str:
     stack = f"Transformer{'Decoder' if decoder else 'Encoder'}Stack"
     owner, leaf = re.fullmatch(r"(.*?)(\.weight|\.bias|)", name).groups()  # type: ignore[union-attr]
     leaf = {".weight": "/weights", ".bias": "/bias", "": ""}[leaf]
     if owner == "position_table":
-        return f"{root}/{tables}/pos_weights"
-    outside = {"embedding": tables, "final_norm": f"{stack}/ln", "head": "output"}
+        return f"{root}/{embeddings}/pos_weights"
+    outside = {"embedding": embeddings, "final_norm": f"{stack}/ln", "head": "output"}
     if owner in outside:
         return f"{root}/{outside[owner]}{leaf}"
     _, layer, part = owner.split(".", 2)
-    norms = ["attention_norm", *["source_norm"] * decoder, "ffn_norm"]
+    norms = ["attention_norm", "source_norm", "ffn_norm"] if decoder else ["attention_norm", "ffn_norm"]
     if post:  # There MEAD numbers a norm after the layer that follows it.
         norms.insert(0, norms.pop())
     parts = {norm: f"ln{number}" for number, norm in enumerate(norms, start=1)}
@@ -92,7 +92,7 @@ def read_npz(path: Path, model: nn.Module) -> dict[str, Tensor]:
             arrays = {key: torch.from_numpy(archive[key]) for key in archive.files}
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path} as an npz archive of numbers: {error}. Copy it again.") from None
-    wanted, found = (next(iter(each), "").partition("/")[0] for each in (names, arrays))
+    wanted, found = (next(iter(keys), "").partition("/")[0] for keys in (names, arrays))
     if wanted != found:
         raise UserError(
             f"{path} holds a '{found}', and this model needs a '{wanted}'. To start an encoder-decoder's "

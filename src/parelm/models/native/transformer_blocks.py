@@ -15,7 +15,7 @@ def make_norm(config: TransformerShape) -> nn.Module:
 
 
 def _start_as_identity(block: nn.Module, *last_layers: nn.Module) -> None:
-    """That lets the first steps take a high rate."""
+    """That lets the first steps take a high learning rate."""
     for layer in block.modules():
         if isinstance(layer, Linear):
             if layer.bias is not None:
@@ -60,8 +60,8 @@ class Block(nn.Module):
             self.source_attention = SourceAttention(config.width, shape, False, relative, *options)
         self.ffn_norm = make_norm(config)
         self.ffn = FeedForward(config)
-        attentions = [each for each in self.children() if isinstance(each, Attention)]
-        _start_as_identity(self, self.ffn.down, *(each.out for each in attentions))
+        attentions = [child for child in self.children() if isinstance(child, Attention)]
+        _start_as_identity(self, self.ffn.down, *(attention.out for attention in attentions))
 
     def forward(
         self, x: Tensor, around: Surroundings, past: list[Tensor] | None
