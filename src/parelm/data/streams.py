@@ -83,7 +83,7 @@ class Opening(NamedTuple):
 
 
 class Windows(Stream):
-    """Of running text. They are for next-token prediction, unless a `batcher` masks them."""
+    """Of running text. They are for next-token prediction, unless a `collator` masks them."""
 
     def __init__(self, ids: Ids, context: int, rows: int, seed: int) -> None:
         super().__init__(rows, seed)
@@ -144,6 +144,24 @@ class RandomWindows(Windows):
 
     def _starts(self, position: int) -> NDArray[np.int64]:
         return np.random.default_rng([self._seed, position]).integers(self._last_start + 1, size=self._rows)
+
+
+class OpenedWindows(RandomWindows):
+    """Each has the begin token in place of its first, as all that such a model reads begins with it."""
+
+    def __init__(self, ids: Ids, context: int, rows: int, seed: int, bos_id: int) -> None:
+        super().__init__(ids, context, rows, seed)
+        self.opening = Opening(bos_id, 1.0)
+
+    def _starts(self, position: int) -> NDArray[np.int64]:
+        starts = super()._starts(position)
+        # One that would then have two moves on, and starts at the second.
+        for _ in range(self._context):
+            doubled = self._ids[starts + 1] == self.opening.token
+            if not doubled.any():
+                break
+            starts = (starts + doubled) % (self._last_start + 1)
+        return starts
 
 
 class ContiguousRows(Windows):
@@ -235,5 +253,5 @@ class SeparateDialogues(Stream):
         own = np.random.default_rng([self._seed, episode]).permutation(len(self._replies))[
             place :: self._batches
         ]
-        numbers = [int(generator.choice(self._replies[each])) for each in np.resize(own, self._rows)]
+        numbers = [int(generator.choice(self._replies[dialogue])) for dialogue in np.resize(own, self._rows)]
         return self._collator.of_examples(numbers, generator)

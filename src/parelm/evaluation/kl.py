@@ -1,5 +1,6 @@
 """How far one model's predictions are from another's, on the same tokens."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,11 @@ class Reference:
         store, length = scorer.store, min(scorer.context, _LONGEST_WINDOW)
         ids = running_ids(store)[:_TOKENS].tolist()
         self._windows = [ids[start : start + length] for start in range(0, len(ids), length)]
+        if (bos_id := runtime.codec.bos_id) is not None:
+            self._windows = [
+                [bos_id, *itertools.dropwhile(lambda token: token == bos_id, window[1:])]
+                for window in self._windows
+            ]
         self._batch = None if runtime.task == "causal" else scorer.opening(runtime, _TOKENS)
         if self._batch is not None and runtime.task == "replaced":
             self._batch = replaced_by(electra_of(runtime), self._batch)

@@ -12,6 +12,7 @@ import torch
 from parelm.core.config import TokenLimit
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
+from parelm.data.stores.id_files import Ids
 from parelm.data.stores.tokens import TokenStore
 from parelm.runtimes.base import BATCH_TOKENS, Runtime
 
@@ -50,6 +51,18 @@ def separate_windows(tokens: int, context: int) -> Iterator[Window]:
     """Disjoint windows of `context` tokens, in each of which the first is not scored."""
     for start in range(0, tokens - 1, context):
         yield Window(start, min(start + context, tokens) - 1)
+
+
+def _without_second_begin(windows: Iterator[Window], ids: Ids, bos_id: int) -> Iterator[Window]:
+    """A window's first token is only read, so the begin token takes its place. If that is next, start there."""
+    for start, stop, seen in windows:
+        while start < stop and ids[start + 1 : start + 2][0] == bos_id:
+            if not seen:  # The begin token is still to be scored, from the token before it.
+                has_room = start > 0 and stop - start > 1 and ids[start : start + 1][0] != bos_id
+                yield Window(start - 1, start + 1, 1) if has_room else Window(start, start + 1)
+            start, seen = start + 1, max(0, seen - 1)
+        if start < stop:
+            yield Window(start, stop, seen)
 
 
 def token_limit(limit: TokenLimit, parameters: int, budget: float) -> int | None:
@@ -94,19 +107,24 @@ def score(
     ids, count = store.ids, min(len(store), max_tokens or len(store))
     windows = separate_windows(count, context) if separate else sliding_windows(count, context, stride)
     carries = runtime.carries_state and not separate
+    bos_id = None if carries else runtime.codec.bos_id
+    if bos_id is not None:
+        windows = _without_second_begin(windows, ids, bos_id)
     rows = 1 if carries else batch_size or max(1, BATCH_TOKENS // context)
-    lengths = np.array([len(spelling) for spelling in runtime.codec.token_bytes])
+    lengths = np.array([len(text) for text in runtime.codec.token_bytes])
 
     state = None
 
     def sums(batch: list[Window]) -> tuple[float, int, int]:
         """Nats, tokens and their bytes."""
         nonlocal state
-        text = np.stack([ids[each.start : each.stop + 1] for each in batch]).astype(np.int64)
+        text = np.stack([ids[window.start : window.stop + 1] for window in batch]).astype(np.int64)
+        if bos_id is not None:
+            text[:, 0] = bos_id
         losses, state = runtime.losses(
             torch.from_numpy(text[:, :-1]), torch.from_numpy(text[:, 1:]), state if carries else None
         )
-        fresh = np.arange(losses.shape[1]) >= np.array([each.seen for each in batch])[:, None]
+        fresh = np.arange(losses.shape[1]) >= np.array([window.seen for window in batch])[:, None]
         return (
             float(losses.double().numpy()[fresh].sum()),
             int(fresh.sum()),

@@ -1,34 +1,67 @@
 """Compares an export's tokenizer with its source's."""
 
-from collections.abc import Callable
-
 from parelm.core.errors import RunError
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.probes import PLAIN_TEXT, PROBE_TEXT, Encode, shortest_difference, varied_texts
+from parelm.exporters.gguf.differences import Difference, known_differences, warn_once
+from parelm.exporters.gguf.vocabulary import vocabulary_of
 from parelm.models.io.folder import Bundle
+from parelm.runtimes.llamacpp import LlamaRuntime
 
-# Prose, digits, contractions, code, runs of spaces and other scripts: where tokenizers tend to part ways.
-PROBE_TEXT = (
-    "The river had risen by morning, and nobody in the town could say when the bridge would open again. "
-    "\"We'll wait,\" she said; it's 1,024 steps to the mill, or 3.5 km by road.\n\n"
-    "def area(radius):\n    return 3.14159 * radius ** 2\t# in m²\n"
-    "Zoë's café serves crème brûlée. Привет, мир! 你好，世界 🙂  The END of 2019's story.\n"
-)
+__all__ = ["PROBE_TEXT", "MismatchError", "compare_tokens"]
+
+_MOST_EXAMPLES = 3
 
 
 class MismatchError(RunError):
     pass
 
 
-def compare_tokens(bundle: Bundle, encode: Callable[[str], list[int]], runtime: str) -> None:
+def compare_tokens(bundle: Bundle, encode: Encode, runtime: str) -> None:
+    """llama.cpp has a tokenizer of its own, so it may differ on unusual text, with a warning."""
     tokenizer = bundle.tokenizer
-    text = PROBE_TEXT
-    if tokenizer.family == "char":  # Runtimes differ in how many unknown tokens a foreign word becomes.
-        text = "".join(character for character in text if character in tokenizer.tokens)
-    if tokenizer.family == "byte_level":  # Elsewhere a space may be added after a special token.
-        text += f"A <unk> word.{tokenizer.tokens[tokenizer.eos_id]}Next"
-    ours, theirs = tokenizer.encode(text), encode(text)
-    if ours != theirs:
-        first = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
+    if runtime == LlamaRuntime.name:
+        _compare_with_llama_cpp(tokenizer, encode)
+    elif not tokenizer.definition["model"].get("dropout"):  # Or else no two encodings are alike.
+        for text in (PROBE_TEXT, *varied_texts(tokenizer)):
+            _require_same(tokenizer, encode, text, runtime)
+
+
+def _require_same(tokenizer: Tokenizer, encode: Encode, text: str, runtime: str) -> None:
+    if tokenizer.encode(text) != encode(text):
+        part = shortest_difference(text, tokenizer.encode, encode)
         raise MismatchError(
-            f"{runtime} tokenizes differently, at {tokenizer.decode(ours[first : first + 4])!r}: "
-            f"{theirs[first : first + 4]} in place of {ours[first : first + 4]}. Nothing was exported."
+            f"{runtime} tokenizes differently, at {part!r}: {encode(part)} in place of {tokenizer.encode(part)}. "
+            "Nothing was exported."
         )
+
+
+def _compare_with_llama_cpp(tokenizer: Tokenizer, encode: Encode) -> None:
+    known = known_differences(tokenizer, vocabulary_of(tokenizer))  # The writer has said those.
+    source, alphabet = tokenizer.without_dropout(), set(tokenizer.tokens)
+
+    def readable(text: str) -> str:
+        if tokenizer.family == "char":
+            return "".join(character for character in text if character in alphabet)
+        fatal = [difference for difference in known if difference.aborts]
+        return "".join(
+            character for character in text if not any(difference.affects(character) for difference in fatal)
+        )
+
+    def is_unexplained(text: str) -> bool:
+        return not any(difference.affects(text) for difference in known) and source.encode(text) != encode(
+            text
+        )
+
+    _require_same(source, encode, readable(PLAIN_TEXT), LlamaRuntime.name)
+    for text in map(readable, (PROBE_TEXT, *PROBE_TEXT.splitlines(keepends=True))):
+        if is_unexplained(text):
+            _require_same(source, encode, text, LlamaRuntime.name)
+    differing = list(filter(is_unexplained, map(readable, varied_texts(source))))
+    for text in differing[:_MOST_EXAMPLES]:
+        part = shortest_difference(text, source.encode, encode)
+        ours, theirs = (
+            [tokenizer.tokens[index] for index in split(part)] for split in (source.encode, encode)
+        )
+        cause = f"llama.cpp's own rules for words and merges give {theirs} in place of {ours}"
+        warn_once(tokenizer, str(Difference(cause, part)))

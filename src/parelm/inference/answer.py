@@ -14,7 +14,7 @@ from parelm.data.masking import require_mask_token
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.pairs import Framing
 from parelm.inference.beam_search import BEAMS, beam_search
-from parelm.inference.generate import Sampling, check_prompt, detokenized, generate_text
+from parelm.inference.generate import Sampling, check_prompt, detokenized, generate_text, with_model_defaults
 from parelm.inference.predict import annotate_examples
 from parelm.inference.reply import reply_ids
 from parelm.runtimes.base import Runtime
@@ -33,10 +33,12 @@ def answer(runtime: Runtime, prompt: str, options: Sampling) -> Iterator[str]:
     unused = {"causal": _OF_SEARCH, "dialogues": _OF_SEARCH, "seq2seq": _OF_SAMPLING}.get(
         runtime.task, _OF_SAMPLING | _OF_SEARCH
     )
-    for name in sorted(changed & unused):
-        raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which has no use for {name}. Leave it out.")
+    if useless := changed & unused:
+        raise UserError(
+            f"This is {MODEL_NOUNS[runtime.task]}, which has no use for {min(useless)}. Leave it out."
+        )
     if runtime.task == "causal":
-        return generate_text(runtime, prompt, options)
+        return generate_text(runtime, prompt, with_model_defaults(options, runtime.codec))
     assert isinstance(runtime.codec, Tokenizer)
     if not prompt.strip():
         raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which needs text to work on. Give --prompt.")
@@ -100,9 +102,8 @@ def _filled(runtime: Runtime, tokenizer: Tokenizer, prompt: str) -> str:
 def _marked(runtime: Runtime, tokenizer: Tokenizer, prompt: str) -> str:
     ids = _framed(runtime, tokenizer, tokenizer.encode(prompt))
     flags = runtime.predictions(Batch(ids, ids)).argmax(1).tolist()
-    spellings = (tokenizer.token_bytes[index] for index in ids[0].tolist())
+    pieces = (tokenizer.token_bytes[index] for index in ids[0].tolist())
     marked = (
-        re.sub(rb"\S+", rb"[\g<0>]", text) if flag else text
-        for text, flag in zip(spellings, flags, strict=True)
+        re.sub(rb"\S+", rb"[\g<0>]", text) if flag else text for text, flag in zip(pieces, flags, strict=True)
     )
     return b"".join(marked).decode(errors="replace")

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from parelm.core.config import Config
+from parelm.core.config import Config, parse
 from parelm.core.errors import RunError, UserError
 from parelm.data.tokenizers.base import Codec
+from parelm.data.tokenizers.generation import sampling_of
 from parelm.runtimes.base import Runtime
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,20 @@ class Sampling(Config):
     beams: PositiveInt | None = None  # Of an encoder-decoder, which searches in place of sampling.
     length_penalty: NonNegativeFloat = 1.0
     echo: bool = False  # Whether a continuation begins with its prompt.
+
+
+def with_model_defaults(sampling: Sampling, codec: Codec) -> Sampling:
+    """What the user left out comes from the model's generation settings.
+
+    Not its repetition penalty: that scales logits, and ours divides probabilities.
+    """
+    own = sampling_of(codec.generation)
+    defaults = {key: own[key] for key in ("temperature", "top_k", "top_p") if key in own}
+    if defaults.get("top_k", 0) < 0:  # Some servers write -1 for all.
+        defaults["top_k"] = 0
+    return parse(
+        Sampling, defaults | sampling.model_dump(exclude_unset=True), "the model's generation settings"
+    )
 
 
 def sample(logits: Tensor, sampling: Sampling, seen: list[int], generator: torch.Generator) -> int:
@@ -69,14 +84,16 @@ def check_prompt(runtime: Runtime, ids: list[int]) -> None:
 
 def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[int]:
     codec = runtime.codec
-    ids = ([] if codec.bos_id is None else [codec.bos_id]) + codec.encode(prompt) or [codec.eos_id]
+    ids = codec.encode(prompt) or [codec.start_id]
+    if codec.bos_id is not None and ids[0] != codec.bos_id:  # A chat template may have written it.
+        ids.insert(0, codec.bos_id)
     check_prompt(runtime, ids)
     generator = seeded_generator(sampling)
     room = len(ids) + sampling.max_tokens
     if not runtime.carries_state:
         # Past the context that it was trained with a model writes nonsense, so the window slides there.
         room = min(room, runtime.max_context or runtime.context)
-    ends_at_eos = not codec.token_bytes[codec.eos_id]  # A word model's <eos> is only a line break.
+    suppressed = torch.tensor(codec.generation.get("suppress_tokens", []), dtype=torch.long)
 
     if len(ids) > room:
         log.warning("The prompt has %d tokens, and the model reads only its last %d", len(ids), room)
@@ -86,8 +103,11 @@ def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[
         if held + len(unread) > room:
             runtime.reset(room)
             unread, held = ids[-max(1, room // 2) :], 0
-        token = sample(runtime.feed(unread), sampling, ids, generator)
-        if token == codec.eos_id and ends_at_eos:
+        logits = runtime.feed(unread)
+        if len(suppressed):
+            logits = logits.index_fill(0, suppressed, -torch.inf)
+        token = sample(logits, sampling, ids, generator)
+        if token in codec.end_ids:
             return
         yield token
         ids.append(token)

@@ -34,14 +34,14 @@ def annotate_examples(runtime: Runtime, examples: Sequence[Example]) -> list[Ann
     assert isinstance(tokenizer, Tokenizer)
     encoder = AnnotationEncoder(tokenizer, runtime.context)
     encoded, found = encoder.examples(examples), dict[int, Annotated]()
-    lengths = [len(each.columns["x"]) for each in encoded]
+    lengths = [len(row.columns["x"]) for row in encoded]
     for example, length in zip(examples, lengths, strict=True):
         if runtime.max_context is not None and length > runtime.max_context:
             raise UserError(
                 f"{example.place}: the sentence has {len(example.words)} words, and the model has "
                 f"{runtime.max_context} positions. Split it."
             )
-    if cut := [example.place for example, each in zip(examples, encoded, strict=True) if each.shortened]:
+    if cut := [example.place for example, row in zip(examples, encoded, strict=True) if row.shortened]:
         log.warning(
             "%s and %d more are over %d tokens, and were not read whole",
             cut[0],
@@ -52,10 +52,10 @@ def annotate_examples(runtime: Runtime, examples: Sequence[Example]) -> list[Ann
     while waiting:
         rows = max(1, BATCH_TOKENS // lengths[waiting[0]])
         numbers, waiting = waiting[:rows], waiting[rows:]
-        batch = word_batch([encoded[each].columns for each in numbers], tokenizer.pad_id)
+        batch = word_batch([encoded[number].columns for number in numbers], tokenizer.pad_id)
         found |= zip(
             numbers,
-            annotate(runtime, encoder.scheme, batch, [examples[each] for each in numbers]),
+            annotate(runtime, encoder.scheme, batch, [examples[number] for number in numbers]),
             strict=True,
         )
     return [found[number] for number in range(len(examples))]
@@ -78,7 +78,8 @@ def predict_items(runtime: Runtime, split: Split) -> Iterator[Prediction]:
                 )
             read, lead, header = read + len(own), item.header * (item.header != header), item.header
             yield Prediction(
-                lead + item.written([each.found for each in own]), [_values(each, layout) for each in own]
+                lead + item.written([result.found for result in own]),
+                [_values(result, layout) for result in own],
             )
     if not read:
         hint = " Mark each predicate with B-V, or with a 1 in a column of 0s." * (layout == "roles")

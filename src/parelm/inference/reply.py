@@ -25,7 +25,7 @@ def reply_ids(bundle: Bundle, dialogue: Dialogue, turn: int, sampling: Sampling 
             inputs, marks = torch.tensor([[ids], [segments]], device=model.device)
             output = model(inputs, state, remember=True, segments=marks)
             token = sample(model.next_log_probs(output)[0].cpu(), sampling, said, generator)
-        if token == bundle.tokenizer.eos_id:
+        if token == bundle.tokenizer.eos_id or token in bundle.tokenizer.end_ids:
             return
         yield token
         said.append(token)
@@ -61,7 +61,7 @@ class Retriever:
         model, tokenizer = body_of(self._bundle.model), self._bundle.tokenizer
         rows = [row[: model.max_context] or [tokenizer.eos_id] for row in tokenizer.encode_batch(turns)]
         ids, present = (
-            each if each is None else each.to(model.device) for each in padded(rows, tokenizer.pad_id)
+            tensor if tensor is None else tensor.to(model.device) for tensor in padded(rows, tokenizer.pad_id)
         )
         vectors = model.input_table()(ids)
         vectors = model.read_embedded(vectors, present).hidden if model.task == "masked" else vectors

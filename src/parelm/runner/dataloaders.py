@@ -13,7 +13,7 @@ from parelm.data.collate import Collator, in_reading_order
 from parelm.data.sources.tasks import Episodes
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.stores.tokens import TokenStore
-from parelm.data.streams import STREAMS, Examples, Opening, Sampling, SeparateDialogues, Stream
+from parelm.data.streams import STREAMS, Examples, OpenedWindows, Opening, Sampling, SeparateDialogues, Stream
 from parelm.models.base import LanguageModel
 from parelm.models.native.electra import Electra
 from parelm.runner.corpus import Corpus
@@ -79,6 +79,7 @@ class StageData:
     def method_setting(self, clock: Clock, seed: int) -> MethodSetting:
         train, valid, model = self.corpus.train, self.corpus.held_out["valid"], self.model
         length = self.context if isinstance(train, TokenStore) else max(1, len(train) // train.count)
+        bos_id = self.corpus.tokenizer.bos_id
 
         def held_out() -> Iterator[Batch]:
             assert isinstance(valid, TokenStore)
@@ -89,6 +90,8 @@ class StageData:
             sorts = is_annotation(model.task)
             rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if sorts else _CALIBRATION_BATCH_TOKENS) // length)
             stream = self._stream(train, "windows" if sorts else "random", rows, seed)
+            if model.task == "causal" and isinstance(train, TokenStore) and bos_id is not None:
+                stream = OpenedWindows(train.ids, self.context, rows, seed, bos_id)
             batches = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))
             return map(model.replaced, batches) if isinstance(model, Electra) else batches
 

@@ -21,6 +21,9 @@ _BATCH = 256  # Tokens a call, and so the most rows of logits that are ever held
 _LONGEST_DEFAULT_CONTEXT = 1024
 _LONGEST_TOKEN_BYTES = 1024
 CONTEXT_KEY = "parelm.training_context"
+# llama.cpp also stops at tokens with certain names, so our files list those at which their source stops.
+END_TOKENS_KEY = "parelm.end_tokens"
+_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p"}
 INSTALL_HINT = "Install it with: pip install llama-cpp-python"
 
 
@@ -28,12 +31,21 @@ def llama_cpp_installed() -> bool:
     return importlib.util.find_spec("llama_cpp") is not None
 
 
+def _metadata(library: Any, model: Any, key: str) -> str | None:
+    length = library.llama_model_meta_val_str(model, key.encode(), None, 0)
+    if length < 0:
+        return None
+    buffer = ctypes.create_string_buffer(length + 1)
+    library.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer))
+    return buffer.value.decode()
+
+
 class LlamaCodec(Codec):
     """It owns the model, which holds the vocabulary, so that it can outlive its runtime."""
 
     def __init__(self, library: Any, model: Any) -> None:
         weakref.finalize(self, library.llama_model_free, model).atexit = False
-        self._library = library
+        self._library, self._model = library, model
         self._vocab = library.llama_model_get_vocab(model)
         self.eos_id = library.llama_vocab_eos(self._vocab)
         adds_bos = library.llama_vocab_get_add_bos(self._vocab)
@@ -42,11 +54,28 @@ class LlamaCodec(Codec):
     @cached_property
     def token_bytes(self) -> list[bytes]:
         buffer = ctypes.create_string_buffer(_LONGEST_TOKEN_BYTES)
-        spellings = []
+        pieces = []
         for token in range(self._library.llama_vocab_n_tokens(self._vocab)):
             length = self._library.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, False)
-            spellings.append(buffer.raw[: max(0, length)])
-        return spellings
+            pieces.append(buffer.raw[: max(0, length)])
+        return pieces
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        library, settings = self._library, dict[str, Any]()
+        for key, name in _SAMPLING_KEYS.items():
+            if value := _metadata(library, self._model, f"general.sampling.{name}"):
+                settings[key] = int(float(value)) if key == "top_k" else float(value)
+        if ours := _metadata(library, self._model, END_TOKENS_KEY):
+            settings["eos_token_id"] = list(map(int, ours.split()))
+        else:
+            tokens = range(self.vocab_size)
+            settings["eos_token_id"] = [
+                token for token in tokens if library.llama_vocab_is_eog(self._vocab, token)
+            ]
+        count = ctypes.c_int32()
+        suppressed = library.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        return settings | {"suppress_tokens": suppressed[: count.value]} if count.value else settings
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [self._encode(text.encode()) for text in texts]
@@ -77,11 +106,11 @@ class LlamaRuntime(Runtime):
         self.codec = LlamaCodec(library, self._model)
         self._vocab_size = library.llama_vocab_n_tokens(library.llama_model_get_vocab(self._model))
         trained = library.llama_model_n_ctx_train(self._model)
-        ours = ctypes.create_string_buffer(32)
-        library.llama_model_meta_val_str(self._model, CONTEXT_KEY.encode(), ours, len(ours))
-        self.context = int(ours.value or min(trained, _LONGEST_DEFAULT_CONTEXT))
-        has_position_table = library.llama_model_rope_type(self._model) == library.LLAMA_ROPE_TYPE_NONE
-        self.max_context = trained if has_position_table else None
+        self.context = int(
+            _metadata(library, self._model, CONTEXT_KEY) or min(trained, _LONGEST_DEFAULT_CONTEXT)
+        )
+        has_position_embeddings = library.llama_model_rope_type(self._model) == library.LLAMA_ROPE_TYPE_NONE
+        self.max_context = trained if has_position_embeddings else None
         self._batch = library.llama_batch_init(_BATCH, 0, 1)
         self._room = self._position = 0
 

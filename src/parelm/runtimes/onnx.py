@@ -52,16 +52,16 @@ class OnnxRuntime(Runtime):
         self.carries_state = header["carries_state"]
         self.task = header.get("task", "causal")  # Version 1 had no other.
         self._empty: State = {
-            each.name: np.zeros(
-                [size if isinstance(size, int) else 0 for size in each.shape],
-                np.int64 if "int64" in each.type else np.float32,
+            port.name: np.zeros(
+                [size if isinstance(size, int) else 0 for size in port.shape],
+                np.int64 if "int64" in port.type else np.float32,
             )
-            for each in self._session.get_inputs()
-            if each.name.startswith("past.")
+            for port in self._session.get_inputs()
+            if port.name.startswith("past.")
         }
         self._outputs = ["logits", *(name.replace("past.", "present.") for name in self._empty)]
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        self._all_outputs = [each.name for each in self._session.get_outputs()]
+        self._inputs = [port.name for port in self._session.get_inputs()]
+        self._all_outputs = [port.name for port in self._session.get_outputs()]
         self._state = self._empty
         self._source: State = {}
 
@@ -103,7 +103,7 @@ class OnnxRuntime(Runtime):
             "attention_mask": real_tokens(batch.inputs, batch.present),
             "wanted": scored,
         }
-        (logits,) = self._session.run(None, {name: each.long().numpy() for name, each in inputs.items()})
+        (logits,) = self._session.run(None, {name: tensor.long().numpy() for name, tensor in inputs.items()})
         logits = torch.from_numpy(logits)
         return two_classes(logits) if self.task == "replaced" else logits.log_softmax(-1)
 
@@ -127,7 +127,7 @@ class OnnxRuntime(Runtime):
             "source_mask": real_tokens(source, present).long().numpy(),
         }
         self._state = {
-            name: np.zeros((len(source), *each.shape[1:]), each.dtype) for name, each in self._empty.items()
+            name: np.zeros((len(source), *array.shape[1:]), array.dtype) for name, array in self._empty.items()
         }
 
     def _decode(self, ids: Tensor) -> Tensor:
@@ -143,5 +143,5 @@ class OnnxRuntime(Runtime):
 
     def keep_targets(self, rows: Tensor) -> None:
         self._state, self._source = (
-            {name: each[rows.numpy()] for name, each in part.items()} for part in (self._state, self._source)
+            {name: array[rows.numpy()] for name, array in part.items()} for part in (self._state, self._source)
         )

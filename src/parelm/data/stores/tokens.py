@@ -50,7 +50,7 @@ class TokenStore:
 
 def write_store(folder: Path, split: Split, codec: Codec, writing: Writing | None = None) -> TokenStore:
     writing, dtype = writing or Writing(), id_type(codec.vocab_size)
-    lengths = np.array([len(spelling) for spelling in codec.token_bytes])
+    lengths = np.array([len(text) for text in codec.token_bytes])
     text_bytes, uses = 0, np.zeros(codec.vocab_size, np.int64)
     batches = enumerate(_batches(split.pieces()))
     with atomic(folder) as draft:

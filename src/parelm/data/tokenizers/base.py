@@ -13,11 +13,16 @@ import tokenizers
 
 from parelm.core.errors import UserError
 from parelm.core.files import read_json
+from parelm.data.tokenizers.generation import GENERATION, listed, translated
 
 MASK = "[MASK]"
 WORD_END = "</w>"
 # A setting: for each of the pipeline's last ids, which the model does not have, the ids that it gets instead.
 RESPELLINGS = "respellings"
+# A setting: the source's tokenizer.json rules and tokenizer class, where transformers does not apply the former.
+SOURCE_RULES = "source_rules"
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def numbered(entries: Iterable[str]) -> dict[str, int]:
@@ -31,13 +36,22 @@ def byte_alphabet() -> list[str]:
     return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
 
 
+def _flattened(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if part is None:
+        return []
+    if part["type"] != "Sequence":
+        return [part]
+    parts = next(value for value in part.values() if isinstance(value, list))
+    return [step for inner in parts for step in _flattened(inner)]
+
+
 class Codec(ABC):
     """Text to ids and back, in whichever runtime."""
 
     eos_id: int
     bos_id: int | None  # Set only if the model expects it at the start of each document.
     unknown_id: int | None = None
-    spaces_follow_words = False  # Most tokenizers spell the space before a word.
+    spaces_follow_words = False  # Most tokenizers put a space into the token after it.
 
     @property
     @abstractmethod
@@ -46,6 +60,17 @@ class Codec(ABC):
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    @property
+    @abstractmethod
+    def generation(self) -> dict[str, Any]:
+        """The model's generation settings, with the keys and ids of a generation_config.json."""
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """Every token at which generation stops."""
+        own = [] if self.token_bytes[self.eos_id] == b"\n" else [self.eos_id]  # A word model's ends a line.
+        return list(dict.fromkeys([*listed(self.generation.get("eos_token_id")), *own]))
 
     @property
     def start_id(self) -> int:
@@ -82,8 +107,7 @@ class Tokenizer(Codec):
         self.eos_id = eos_id
         unknown = getattr(backend.model, "unk_token", None)
         self.unknown_id = backend.token_to_id(unknown) if unknown else None
-        opening = backend.encode("", add_special_tokens=True).tokens[:1]
-        self.bos_id = backend.token_to_id(opening[0]) if opening == [settings.get("bos_token")] else None
+        self.bos_id = next(iter(self.frame[0]), None)
         self.mask_id = self._first_known(settings.get("mask_token"), MASK)
         self.pad_id = self._first_known(settings.get("pad_token"), settings["eos_token"]) or 0
         self.spaces_follow_words = isinstance(backend.decoder, tokenizers.decoders.BPEDecoder)
@@ -91,6 +115,27 @@ class Tokenizer(Codec):
     def _first_known(self, *tokens: str | None) -> int | None:
         ids = (self.backend.token_to_id(token) for token in tokens if token is not None)
         return next((index for index in ids if index is not None), None)
+
+    def named_id(self, key: str) -> int | None:
+        """Of a setting such as `pad_token`."""
+        return self._first_known(self.settings.get(key))
+
+    @property
+    def named_bos_id(self) -> int:
+        """The begin token, even if it is not added: chat templates may write it."""
+        choices = (self.bos_id, self.named_id("bos_token"), self.generation.get("bos_token_id"), self.eos_id)
+        return next(index for index in choices if index is not None)
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the source puts before and after each text."""
+        encoding = self.backend.encode(self.settings["eos_token"], add_special_tokens=True)
+        text = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]) if text else ([], [])
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        return translated(self.settings.get(GENERATION, {}), self.backend.token_to_id)
 
     @property
     def sequence_start_id(self) -> int:
@@ -122,6 +167,15 @@ class Tokenizer(Codec):
         backend.add_special_tokens(new)
         return Tokenizer(backend, self.settings)
 
+    def with_rules(self, rules: dict[str, Any]) -> "Tokenizer":
+        """With these parts of tokenizer.json replaced. Those of its `model` are replaced one by one."""
+        changed = self.definition | rules | {"model": self.definition["model"] | rules["model"]}
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(changed)), self.settings)
+
+    def without_dropout(self) -> "Tokenizer":
+        has_dropout = getattr(self.backend.model, "dropout", None)
+        return self.with_rules({"model": {"dropout": None}}) if has_dropout else self
+
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
         path = folder / "tokenizer.json"
@@ -133,7 +187,7 @@ class Tokenizer(Codec):
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        settings = {**self.settings, "tokenizer_class": "PreTrainedTokenizerFast"}
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.settings}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
@@ -164,18 +218,27 @@ class Tokenizer(Codec):
             pair.split(" ") if isinstance(pair, str) else pair for pair in self.definition["model"]["merges"]
         ]
 
+    @cached_property
+    def unbuilt_tokens(self) -> dict[str, list[str]]:
+        """A BPE's entries that its merges do not build from their own text, with what they build instead."""
+        vocabulary = self.definition["model"]["vocab"]
+        merging = tokenizers.models.BPE(vocabulary, list(map(tuple, self.merges)))
+        # An added token is found before any merge, unless it stands for text with spaces.
+        added = {entry["content"] for entry in self.definition["added_tokens"] if "▁" not in entry["content"]}
+        found = {
+            token: [piece.value for piece in merging.tokenize(token)]
+            for token in vocabulary
+            if token not in added and not _BYTE_TOKEN.fullmatch(token)
+        }
+        return {token: pieces for token, pieces in found.items() if pieces != [token]}
+
     def steps(self, stage: str) -> list[dict[str, Any]]:
         """The steps of the `normalizer`, `pre_tokenizer` or `decoder`, as a flat list."""
-        part = self.definition[stage]
-        if part is None:
-            return []
-        if part["type"] == "Sequence":
-            return next(value for value in part.values() if isinstance(value, list))
-        return [part]
+        return _flattened(self.definition[stage])
 
     @cached_property
     def family(self) -> str:
-        """How entries spell text: `byte_level`, `sentencepiece`, `wordpiece`, `fastbpe`, `word` or `char`."""
+        """How entries stand for text: `byte_level`, `sentencepiece`, `wordpiece`, `fastbpe`, `word` or `char`."""
         decoders = {step["type"] for step in self.steps("decoder")}
         if "ByteLevel" in decoders:
             return "byte_level"
@@ -190,7 +253,7 @@ class Tokenizer(Codec):
         byte_of = {character: byte for byte, character in enumerate(byte_alphabet())}
         added = {entry["id"]: entry for entry in self.definition["added_tokens"]}
 
-        def spell(index: int, token: str) -> bytes:
+        def detokenize(index: int, token: str) -> bytes:
             if self.family == "word":
                 if index in added and added[index]["special"]:
                     return b""
@@ -199,18 +262,20 @@ class Tokenizer(Codec):
                 return "\N{REPLACEMENT CHARACTER}".encode()
             if self.family == "fastbpe" and index == self.eos_id:
                 return b"\n"
-            if index in added:
-                return b"" if added[index]["special"] else token.encode()
+            if index in added and added[index]["special"]:
+                return b""
+            if index in added and self.family != "sentencepiece":
+                return token.encode()
             if self.family == "byte_level" and set(token) <= byte_of.keys():
                 return bytes(byte_of[character] for character in token)
             if self.family == "sentencepiece":
-                is_byte = re.fullmatch(r"<0x([0-9A-F]{2})>", token)
+                is_byte = _BYTE_TOKEN.fullmatch(token)
                 return bytes.fromhex(is_byte[1]) if is_byte else token.replace("▁", " ").encode()
             if self.family == "wordpiece":
                 return (token[2:] if token.startswith("##") else f" {token}").encode()
             return (token.replace(WORD_END, " ") if self.family == "fastbpe" else token).encode()
 
-        return [spell(index, token) for index, token in enumerate(self.tokens)]
+        return [detokenize(index, token) for index, token in enumerate(self.tokens)]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -56,14 +56,16 @@ def fastbpe_tokenizer(codes: Path, vocabulary: Path, extra_tokens: Sequence[str]
             return [ids.get(aliases.get(name, name), ids["<UNK>"])]
         return [index for part in parts_of[name] for index in respelled(part)]
 
-    symbols = numbered([*ids, *aliases, *(each for pair in merges for each in (*pair, "".join(pair)))])
+    symbols = numbered([*ids, *aliases, *(part for pair in merges for part in (*pair, "".join(pair)))])
     backend = tokenizers.Tokenizer(
         models.BPE(symbols, merges, unk_token="<UNK>", end_of_word_suffix=WORD_END)
     )
     backend.normalizer = normalizers.Replace(Regex(r"\s*\n\s*"), f" {_LINE_END} ")
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.decoder = decoders.BPEDecoder(WORD_END)
-    backend.add_special_tokens([AddedToken(each, normalized=False) for each in (*special, "<unk>", "<eos>")])
+    backend.add_special_tokens(
+        [AddedToken(token, normalized=False) for token in (*special, "<unk>", "<eos>")]
+    )
     settings: dict[str, Any] = {key: token for key, token in _MEAD_TOKENS.items() if key != "go_token"}
     settings[RESPELLINGS] = [respelled(name) for name in list(symbols)[len(ids) :]]
     return Tokenizer(backend, settings | {"pairs": {"target_begin": _MEAD_TOKENS["go_token"]}})

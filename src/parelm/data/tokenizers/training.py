@@ -21,7 +21,7 @@ from parelm.data.tokenizers.files import (
 END_OF_TEXT = "<|endoftext|>"
 END_OF_LINE = "<eos>"
 UNKNOWN = "<unk>"
-UNKNOWN_CHARACTER = "<|unknown|>"  # Not <unk>, which some corpora spell out.
+UNKNOWN_CHARACTER = "<|unknown|>"  # Not <unk>, which some corpora have as text.
 _DEFAULT_BPE_SIZE = 4096
 _SMALLEST_BPE_SIZE = 257
 _FROM_FILES = ("fastbpe", "sentencepiece", "wordpiece")
@@ -69,7 +69,7 @@ def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], needed: Seque
 
 
 def _made(config: TokenizerConfig, texts: Iterable[str], extra: list[str]) -> Tokenizer:
-    source, vocabulary = (Path(each or "").expanduser() for each in (config.source, config.vocabulary))
+    source, vocabulary = (Path(path or "").expanduser() for path in (config.source, config.vocabulary))
     if config.kind == "fastbpe":
         return fastbpe_tokenizer(source, vocabulary, extra)
     if config.kind == "sentencepiece":

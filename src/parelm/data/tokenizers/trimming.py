@@ -1,4 +1,4 @@
-"""Cuts a vocabulary down to what some text uses. Any other text is still spelled, in smaller pieces."""
+"""Cuts a vocabulary down to what some text uses. Any other text is still tokenized, in smaller pieces."""
 
 import copy
 import itertools
@@ -11,6 +11,7 @@ import tokenizers
 
 from parelm.core.errors import UserError
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.generation import GENERATION, listed
 
 
 def trim_tokenizer(tokenizer: Tokenizer, texts: Iterable[str], most: int | None) -> Tokenizer:
@@ -21,12 +22,16 @@ def trim_tokenizer(tokenizer: Tokenizer, texts: Iterable[str], most: int | None)
     elif kind == "BPE" and tokenizer.family in ("byte_level", "sentencepiece"):
         ranks = {(left, right): rank for rank, (left, right) in reversed(list(enumerate(tokenizer.merges)))}
         merged = {left + right for left, right in ranks}
+        if tokenizer.definition["model"]["ignore_merges"]:  # Then a word may be a token that no merge builds.
+            merged |= {token for token in tokenizer.unbuilt_tokens if len(token) > 1}
     else:
         raise UserError(
             "Only WordPiece, or a BPE that can fall back on bytes, can be trimmed. Drop data.tokenizer.trim."
         )
-    added = {entry["content"] for entry in tokenizer.definition["added_tokens"]}
-    kept = {token for token in tokenizer.backend.get_vocab() if token not in merged or token in added}
+    kept = {token for token in tokenizer.backend.get_vocab() if token not in merged}
+    kept |= {entry["content"] for entry in tokenizer.definition["added_tokens"]}
+    for token in _named_tokens(tokenizer) - kept:
+        kept |= {token} | _built_on_the_way_to(token, ranks)
     if most is not None and most < len(kept):
         raise UserError(
             f"This vocabulary needs {len(kept)} tokens for its bytes and special tokens. Keep at least those."
@@ -38,6 +43,15 @@ def trim_tokenizer(tokenizer: Tokenizer, texts: Iterable[str], most: int | None)
             if most is None or len(kept) + len(needed) <= most:
                 kept |= needed
     return _restricted(tokenizer, kept)
+
+
+def _named_tokens(tokenizer: Tokenizer) -> set[str]:
+    """Those that settings refer to. An end token, for one, may be an ordinary entry."""
+    settings = [*tokenizer.settings.items(), *tokenizer.settings.get(GENERATION, {}).items()]
+    named = {
+        token for key, value in settings if key.endswith(("_token", "_token_id")) for token in listed(value)
+    }
+    return {*named, getattr(tokenizer.backend.model, "unk_token", None)} & set(tokenizer.tokens)
 
 
 def _built_on_the_way_to(token: str, ranks: dict[tuple[str, str], int]) -> set[str]:

@@ -1,4 +1,4 @@
-"""Describes a tokenizer in GGUF's terms, or refuses if llama.cpp would split text differently."""
+"""Describes a tokenizer in GGUF's terms, or refuses if llama.cpp would misread ordinary text."""
 
 from dataclasses import dataclass, field
 
@@ -6,16 +6,15 @@ import gguf
 
 from parelm.core.errors import UserError
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.probes import PLAIN_TEXT
+from parelm.exporters.gguf import sentencepiece
+from parelm.exporters.gguf.differences import known_differences, warn_once
+from parelm.exporters.gguf.pre_tokenizers import pre_tokenizer_of
+from parelm.exporters.gguf.sentencepiece import SPACE
+from parelm.exporters.gguf.special_tokens import add_special_tokens, unexpressed_ends
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_THE_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp has its splitting rules built in, under these names.
-_PRE_TOKENIZERS = {
-    ("gpt2_rule",): "gpt-2",
-    ("single_digits", "gpt2_rule"): "smollm",
-    (_WORDS + r"\p{N}" + _THE_REST,): "qwen2",
-    (_WORDS + r"\p{N}{1,3}" + _THE_REST,): "llama-bpe",
-}
+# llama.cpp's server parses thoughts and tool calls out of the text, so these must not be hidden from it.
+_SHOWN_MARKERS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 
 
 @dataclass
@@ -26,22 +25,25 @@ class Vocabulary:
     pre: str = "default"
     merges: list[str] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    prefix: sentencepiece.Prefix = "never"
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    model = tokenizer.definition["model"]
     if tokenizer.lowercases:
         raise _refusal("a tokenizer that lower-cases")
-    if tokenizer.definition["model"]["type"] == "BPE":
+    if model["type"] == "BPE" and not (model["continuing_subword_prefix"] or model["end_of_word_suffix"]):
         if tokenizer.family == "byte_level":
             return _byte_level(tokenizer)
-        if tokenizer.family == "sentencepiece" and tokenizer.definition["model"]["byte_fallback"]:
+        if tokenizer.family == "sentencepiece" and model["byte_fallback"]:
             return _sentencepiece(tokenizer)
-        if tokenizer.family == "char" and not tokenizer.definition["model"]["merges"]:
+        if tokenizer.family == "char" and not model["merges"]:
             return _characters(tokenizer)
-    raise _refusal(f"a {tokenizer.definition['model']['type']} tokenizer of this kind")
+    raise _refusal(f"a {model['type']} tokenizer of this kind")
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
+    """Call it after `add_name`: llama.cpp's tokenizer reads the model's name, which may have to change."""
     vocabulary = vocabulary_of(tokenizer)
     writer.add_tokenizer_model(vocabulary.model)
     writer.add_tokenizer_pre(vocabulary.pre)
@@ -51,16 +53,20 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
         writer.add_token_merges(vocabulary.merges)
     if vocabulary.scores:
         writer.add_token_scores(vocabulary.scores)
-    writer.add_eos_token_id(tokenizer.eos_id)
-    writer.add_bos_token_id(tokenizer.start_id)
-    if tokenizer.unknown_id is not None:
-        writer.add_unk_token_id(tokenizer.unknown_id)
-    writer.add_add_bos_token(tokenizer.bos_id is not None)
-    writer.add_add_eos_token(False)
-    writer.add_add_space_prefix(tokenizer.decode(tokenizer.encode("a")).startswith(" "))
+    writer.add_add_space_prefix(vocabulary.prefix == "unconditional")
+    if vocabulary.prefix == "first":
+        writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "first")
     writer.add_remove_extra_whitespaces(False)
-    if template := tokenizer.settings.get("chat_template"):
-        writer.add_chat_template(template)
+    writer.add_bool("tokenizer.ggml.clean_spaces", False)
+    add_special_tokens(writer, tokenizer)
+    for difference in known_differences(tokenizer, vocabulary):
+        warn_once(tokenizer, str(difference))
+    if ends := unexpressed_ends(tokenizer):
+        warn_once(
+            tokenizer,
+            f"GGUF has no way to make llama.cpp stop at the end token {', '.join(ends)}. "
+            "`parelm generate` stops there; give other programs a stop string",
+        )
 
 
 def _refusal(what: str) -> UserError:
@@ -70,53 +76,101 @@ def _refusal(what: str) -> UserError:
     )
 
 
-def _types(tokenizer: Tokenizer) -> list[int]:
-    types = [gguf.TokenType.NORMAL] * tokenizer.vocab_size
+def _require_plain_text_kept(tokenizer: Tokenizer, prefix: str = "") -> None:
+    if (read := tokenizer.decode(tokenizer.encode(PLAIN_TEXT))) != prefix + PLAIN_TEXT:
+        at = next(
+            (
+                at
+                for at, pair in enumerate(zip(read, prefix + PLAIN_TEXT, strict=False))
+                if len(set(pair)) > 1
+            ),
+            0,
+        )
+        part = slice(max(0, at - 10), at + 10)
+        raise _refusal(
+            f"a normalizer or pre-tokenizer that reads {(prefix + PLAIN_TEXT)[part]!r} as {read[part]!r}"
+        )
+
+
+def _entries(tokenizer: Tokenizer) -> tuple[list[str], list[int]]:
+    """Each id's token and type."""
+    tokens, types = list(tokenizer.tokens), [gguf.TokenType.NORMAL] * tokenizer.vocab_size
+    for index in set(range(len(tokens))) - set(tokenizer.backend.get_vocab().values()):
+        tokens[index], types[index] = f"[no token {index}]", gguf.TokenType.UNUSED
     for added in tokenizer.definition["added_tokens"]:
-        types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-    if tokenizer.unknown_id is not None and tokenizer.unknown_id != tokenizer.eos_id:
-        types[tokenizer.unknown_id] = gguf.TokenType.UNKNOWN
-    return types
-
-
-def _splitting_rules(tokenizer: Tokenizer) -> tuple[str, ...]:
-    rules = []
-    for step in tokenizer.steps("pre_tokenizer"):
-        if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            rules += ["gpt2_rule"] if step["use_regex"] else []
-        elif step["type"] == "Digits" and step["individual_digits"]:
-            rules.append("single_digits")
+        if added["id"] == tokenizer.unknown_id != tokenizer.eos_id:
+            types[added["id"]] = gguf.TokenType.UNKNOWN
+        elif added["special"] and added["content"] not in _SHOWN_MARKERS:
+            types[added["id"]] = gguf.TokenType.CONTROL
         else:
-            rules.append(step.get("pattern", {}).get("Regex", step["type"]))
-    return tuple(rules)
+            types[added["id"]] = gguf.TokenType.USER_DEFINED
+    return tokens, types
+
+
+def _merges(tokenizer: Tokenizer) -> list[str]:
+    # Of a merge that is listed twice, llama.cpp takes the first rank and the source the last.
+    merges = list(dict.fromkeys(" ".join(merge) for merge in reversed(tokenizer.merges)))[::-1]
+    # llama.cpp insists on a merge, so the byte tokenizer gets one that no text can trigger.
+    end = tokenizer.tokens[tokenizer.eos_id]
+    return merges or [f"{end} {end}"]
 
 
 def _byte_level(tokenizer: Tokenizer) -> Vocabulary:
-    pre = _PRE_TOKENIZERS.get(_splitting_rules(tokenizer))
-    if pre is None:
+    if any(step.get("add_prefix_space") for step in tokenizer.steps("pre_tokenizer")):
+        raise _refusal("a byte-level tokenizer that puts a space before each text (add_prefix_space)")
+    if (pre := pre_tokenizer_of(tokenizer)) is None:
         raise _refusal("the rule by which this tokenizer splits words")
-    end = tokenizer.tokens[tokenizer.eos_id]
-    # llama.cpp insists on a merge, so the byte tokenizer gets one that no text can trigger.
-    merges = [" ".join(merge) for merge in tokenizer.merges] or [f"{end} {end}"]
-    return Vocabulary("gpt2", tokenizer.tokens, _types(tokenizer), pre, merges)
+    _require_plain_text_kept(tokenizer)
+    return Vocabulary("gpt2", *_entries(tokenizer), pre, _merges(tokenizer))
 
 
 def _sentencepiece(tokenizer: Tokenizer) -> Vocabulary:
-    """llama.cpp merges the pair whose result scores highest, so a token's score is minus its merge's rank."""
+    """llama.cpp's SentencePiece model is the one that every program reads, so its BPE serves only to be exact."""
+    prefix = sentencepiece.prefix_of(tokenizer)
+    _require_plain_text_kept(tokenizer, "" if prefix == "never" else " ")
+    tokens, types = _sentencepiece_entries(tokenizer)
+    if not sentencepiece.merges_across_lines(tokenizer):
+        inexact = sentencepiece.joined_without_a_merge(tokenizer) or sentencepiece.missing_bytes(tokenizer)
+        if (
+            prefix == "never" and inexact and tokenizer.bos_id is not None
+        ):  # gemma4 always adds a begin token.
+            return Vocabulary("gemma4", tokens, types, "gemma4", _merges(tokenizer))
+        if prefix == "first" or (prefix == "never" and inexact):
+            return Vocabulary("gpt2", tokens, types, "sarvam-moe", _merges(tokenizer), prefix=prefix)
+    # It joins the pair whose result scores highest, so a token's score is minus its merge's rank.
     ranks: dict[str, int] = {}
     for rank, merge in enumerate(tokenizer.merges):
         ranks.setdefault("".join(merge), rank)
-    types = _types(tokenizer)
-    for index, token in enumerate(tokenizer.tokens):
-        if len(token) == len("<0x00>") and token.startswith("<0x") and len(tokenizer.token_bytes[index]) == 1:
-            types[index] = gguf.TokenType.BYTE
     scores = [-float(ranks.get(token, 1e9)) for token in tokenizer.tokens]
-    return Vocabulary("llama", tokenizer.tokens, types, scores=scores)
+    return Vocabulary(
+        "llama", tokens, types, scores=scores, prefix="never" if prefix == "never" else "unconditional"
+    )
+
+
+def _sentencepiece_entries(tokenizer: Tokenizer) -> tuple[list[str], list[int]]:
+    tokens, types = _entries(tokenizer)
+    ids = {token: index for index, token in enumerate(tokens)}
+    for token in ids.keys() & set(map(sentencepiece.byte_token, range(256))):
+        types[ids[token]] = gguf.TokenType.BYTE
+    # llama.cpp finds and prints a user-defined token as it is written, so there ▁ would not be a space.
+    built = set(map("".join, tokenizer.merges))
+    replaces_spaces = any(map(sentencepiece.writes_spaces, tokenizer.steps("normalizer")))
+    for added in tokenizer.definition["added_tokens"]:
+        index, spaced = added["id"], added["content"].replace(SPACE, " ")
+        if types[index] != gguf.TokenType.USER_DEFINED or SPACE not in added["content"]:
+            continue
+        if added["normalized"] and replaces_spaces and spaced not in ids:
+            tokens[index] = spaced
+        elif added["content"] in built:
+            types[index] = gguf.TokenType.NORMAL
+    return tokens, types
 
 
 def _characters(tokenizer: Tokenizer) -> Vocabulary:
     """A unigram model whose pieces are single characters. It writes a space as ▁."""
-    if "▁" in tokenizer.tokens:
+    if SPACE in tokenizer.tokens:
         raise _refusal("a character tokenizer that tells ▁ from a space")
-    tokens = [token.replace(" ", "▁") for token in tokenizer.tokens]
-    return Vocabulary("t5", tokens, _types(tokenizer), scores=[-1.0] * len(tokens))
+    tokens, types = _entries(tokenizer)
+    return Vocabulary(
+        "t5", [token.replace(" ", SPACE) for token in tokens], types, scores=[-1.0] * len(tokens)
+    )
