@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -6,20 +7,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parelm
+from parelm.compression.calibration.base import CalibratedConfig
 from parelm.core.errors import UserError
 from parelm.evaluation.perplexity import sliding_windows
+from parelm.runtimes.pytorch import TorchRuntime
 
+from support import foreign_tokenizers as foreign
 from support import tiny
 
 
 @given(st.integers(2, 90), st.integers(1, 20), st.data())
 def test_each_token_after_the_first_is_scored_once(tokens, context, data):
-    """Pitfall 26."""
     windows = list(sliding_windows(tokens, context, data.draw(st.integers(1, context))))
-    assert [at + 1 for each in windows for at in range(each.start + each.seen, each.stop)] == list(
+    assert [at + 1 for start, stop, seen in windows for at in range(start + seen, stop)] == list(
         range(1, tokens)
     )
-    assert all(each.start >= 0 and each.stop - each.start <= context for each in windows)
+    assert all(start >= 0 and stop - start <= context for start, stop, _ in windows)
 
 
 def nats(bundle, history, token):
@@ -29,7 +32,6 @@ def nats(bundle, history, token):
 
 @pytest.mark.parametrize(("stride", "batch_size"), [(8, None), (8, 1), (3, 4), (1, 100)])
 def test_the_total_equals_a_naive_loop(text, stride, batch_size):
-    """Pitfall 26."""
     bundle = tiny.bundle()
     ids = bundle.tokenizer.encode(text.read_text("utf-8"))[:45]
     starts = [max(0, math.ceil((at - 8) / stride)) * stride for at in range(45)]
@@ -61,3 +63,72 @@ def test_separate_windows_leave_each_first_token_out(text):
 def test_impossible_windows_are_refused(text, options, message):
     with pytest.raises(UserError, match=message):
         parelm.evaluate(tiny.bundle("gpt2"), text, **options)
+
+
+def expecting_a_begin_token():
+    tokenizer = foreign.byte_level(begin="<|start|>")
+    return parelm.Bundle(tiny.model("own", tokenizer.vocab_size), tokenizer, 16)
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnx", pytest.param("gguf", marks=pytest.mark.llama)])
+def test_each_window_starts_with_the_begin_token_of_a_model_that_expects_one(runtime, text, tmp_path):
+    bundle = model = expecting_a_begin_token()
+    if runtime != "torch":
+        model = parelm.export(bundle, tmp_path / f"a.{runtime}", format=runtime, weights="f32").path
+    begin = bundle.tokenizer.bos_id
+    ids = [begin, *bundle.tokenizer.encode(text.read_text("utf-8"))][:30]
+    for options, starts in (
+        ({}, {at: (at - 1) // 8 * 8 for at in range(1, 30)}),
+        ({"stride": 3}, {at: max(0, math.ceil((at - 8) / 3)) * 3 for at in range(1, 30)}),
+        ({"separate_windows": True}, {at: at // 8 * 8 for at in range(30) if at % 8}),
+    ):
+        expected = [nats(bundle, [begin, *ids[start + 1 : at]], ids[at]) for at, start in starts.items()]
+        scores = parelm.evaluate(model, text, context=8, max_tokens=30, **options)
+        assert (scores.tokens, scores.loss) == (
+            len(starts),
+            pytest.approx(sum(expected) / len(starts), rel=2e-4),
+        )
+
+
+@pytest.fixture
+def short_documents(tmp_path):
+    path = tmp_path / "short.jsonl"
+    path.write_text("\n".join(json.dumps("q" * (1 + number % 5)) for number in range(120)))
+    return path
+
+
+@pytest.mark.parametrize(("context", "stride"), [(1, 1), (2, 2), (4, 4), (5, 2)])
+def test_no_window_gets_a_second_begin_token_and_no_token_is_skipped(
+    context, stride, short_documents, monkeypatch
+):
+    bundle, rows = expecting_a_begin_token(), []
+
+    def losses(_, inputs, targets, state):
+        rows.extend(inputs.tolist())
+        return targets.float(), None  # So that the total tells which tokens were scored.
+
+    monkeypatch.setattr(TorchRuntime, "losses", losses)
+    scores = parelm.evaluate(bundle, short_documents, context=context, stride=stride)
+    tokenizer, begin = bundle.tokenizer, bundle.tokenizer.bos_id
+    ids = tokenizer.encode("<|endoftext|><|start|>".join("q" * (1 + number % 5) for number in range(120)))
+    assert (scores.tokens, scores.loss) == (len(ids), pytest.approx(sum(ids) / len(ids)))
+    assert all(row[0] == begin and row[1:2] != [begin] and len(row) <= context for row in rows)
+
+
+def test_calibration_and_the_reports_divergence_read_one_begin_token_first(
+    short_documents, tmp_path, monkeypatch
+):
+    bundle, windows, batches = expecting_a_begin_token(), [], []
+    read, draw = TorchRuntime.window_logits, CalibratedConfig.batches
+    monkeypatch.setattr(
+        TorchRuntime, "window_logits", lambda self, ids: windows.append(ids) or read(self, ids)
+    )
+    monkeypatch.setattr(
+        CalibratedConfig, "batches", lambda *args: batches.extend(drawn := draw(*args)) or drawn
+    )
+    methods = [{"kind": "gptq", "tokens": 1024}]
+    recipe = tiny.recipe(model=str(bundle.save(tmp_path / "model")), steps=0, methods=methods)
+    parelm.train(recipe, data=short_documents, valid=short_documents, out=tmp_path / "run")
+    rows, begin = torch.cat([batch.inputs for batch in batches]).tolist(), bundle.tokenizer.bos_id
+    assert min(len(windows), len(rows)) > 20
+    assert all(row[0] == begin != row[1] for row in [*windows, *rows])

@@ -39,11 +39,10 @@ def test_transformers_loads_an_export_with_the_same_logits(family, tmp_path):
     assert torch.allclose(logits.log_softmax(-1), bundle.model.log_probs(bundle.model(ids).hidden), atol=1e-4)
 
 
-def test_gguf_holds_the_trained_values_and_zeros_and_one_table(tmp_path):
-    """Pitfalls 7, 12 and 13."""
+def test_gguf_holds_the_trained_values_and_zeros_and_one_embedding_matrix(tmp_path):
     bundle = compressed("gpt2")
     parelm.export(bundle, tmp_path / "a.gguf")
-    tensors = {each.name: each for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
     up, name = tensors["blk.1.ffn_up.weight"], "transformer.h.1.mlp.c_fc.weight"
     values = gguf.dequantize(up.data, up.tensor_type).T
     assert (up.tensor_type.name, tensors["token_embd.weight"].tensor_type.name) == ("Q4_0", "Q8_0")
@@ -59,7 +58,7 @@ def test_llama_cpp_scores_an_export_as_pytorch_does(family, quantized, text, tmp
     bundle = compressed(family) if quantized else tiny.bundle(family)
     assert len(parelm.export(bundle, tmp_path / "a.gguf").agreement.lengths) == (5 if quantized else 6)
     ours, theirs = (
-        parelm.evaluate(each, text, context=100, max_tokens=400) for each in (bundle, tmp_path / "a.gguf")
+        parelm.evaluate(model, text, context=100, max_tokens=400) for model in (bundle, tmp_path / "a.gguf")
     )
     assert (theirs.tokens, theirs.bits_per_byte) == (ours.tokens, pytest.approx(ours.bits_per_byte, rel=2e-3))
 
@@ -67,7 +66,6 @@ def test_llama_cpp_scores_an_export_as_pytorch_does(family, quantized, text, tmp
 @pytest.mark.llama
 @pytest.mark.parametrize("kind", ["bpe", "byte", "char", sentencepiece_style, qwen_style])
 def test_an_exported_tokenizer_gives_the_same_ids_in_llama_cpp(kind, tmp_path):
-    """Pitfall 28."""
     tokenizer = tiny.tokenizer(kind) if isinstance(kind, str) else kind()
     parelm.export(Bundle(tiny.model(vocab_size=tokenizer.vocab_size), tokenizer, 64), tmp_path / "a.gguf")
     runtime, text = LlamaRuntime(tmp_path / "a.gguf"), tiny.story(seed=5).replace("town. ", "town.  \n\n ")
@@ -77,7 +75,6 @@ def test_an_exported_tokenizer_gives_the_same_ids_in_llama_cpp(kind, tmp_path):
 
 
 def test_a_word_tokenizer_is_refused_with_the_reason(tmp_path):
-    """Pitfall 28."""
     with pytest.raises(UserError, match="cannot reproduce a WordLevel tokenizer"):
         parelm.export(tiny.bundle(kind="word"), tmp_path / "a.gguf")
 
@@ -85,7 +82,6 @@ def test_a_word_tokenizer_is_refused_with_the_reason(tmp_path):
 @pytest.mark.llama
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_wrong_gguf_fails_the_export_and_is_not_left_behind(quantized, tmp_path, monkeypatch):
-    """Pitfall 27."""
     monkeypatch.setattr(gguf_file, "_row_order", lambda *_: slice(None))
     with pytest.raises(RunError, match="logits differ"):
         parelm.export(compressed("llama") if quantized else tiny.bundle(), tmp_path / "a.gguf")
@@ -94,14 +90,14 @@ def test_a_wrong_gguf_fails_the_export_and_is_not_left_behind(quantized, tmp_pat
 
 @pytest.mark.llama
 def test_a_wrong_splitting_rule_fails_the_export(tmp_path, monkeypatch):
-    monkeypatch.setitem(gguf_vocabulary._PRE_TOKENIZERS, ("gpt2_rule",), "qwen2")
+    monkeypatch.setattr(gguf_vocabulary, "pre_tokenizer_of", lambda _: "qwen2")
     tokenizer = tiny.tokenizer(text=PROBE_TEXT * 9, vocab_size=500)
     with pytest.raises(RunError, match="tokenizes differently"):
         parelm.export(Bundle(tiny.model(vocab_size=tokenizer.vocab_size), tokenizer, 64), tmp_path / "a.gguf")
 
 
 def test_a_wrong_hugging_face_config_fails_the_export(tmp_path, monkeypatch):
-    """Pitfall 27. A wrong rotary base shows only at some lengths."""
+    """A wrong rotary base shows only at some lengths."""
     bundle = tiny.bundle()
     layout = huggingface.exported(bundle)
     layout.config["rope_parameters"]["rope_theta"] = 5000.0
@@ -112,12 +108,11 @@ def test_a_wrong_hugging_face_config_fails_the_export(tmp_path, monkeypatch):
 
 
 def test_padding_rows_cannot_be_sampled_from_an_export(tmp_path):
-    """Pitfall 22."""
     bundle = tiny.bundle("llama", padding=7)
     size = bundle.tokenizer.vocab_size
     parelm.export(bundle, tmp_path / "a.gguf")
     parelm.export(bundle, tmp_path / "hf", format="hf")
-    rows = {each.name: each.shape[-1] for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    rows = {tensor.name: tensor.shape[-1] for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
     assert rows["token_embd.weight"] == rows["output.weight"] == size
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "hf").suppress_tokens == list(
         range(size, size + 7)
@@ -131,7 +126,7 @@ def test_without_llama_cpp_the_file_is_written_and_said_not_to_be_run(text, tmp_
     assert "valid" not in row
 
 
-def test_rounding_on_export_leaves_the_model_alone(tmp_path):
+def test_quantizing_on_export_leaves_the_model_alone(tmp_path):
     bundle = tiny.bundle()
     sizes = [
         parelm.export(bundle, tmp_path / f"{kind}.gguf", weights=kind).bytes
@@ -152,7 +147,7 @@ def test_an_export_ends_text_where_its_tokenizer_does(tmp_path):
 
 
 @pytest.mark.llama
-def test_a_gguf_file_keeps_its_context_and_reads_a_spelled_out_unk_as_text(tmp_path):
+def test_a_gguf_file_keeps_its_context_and_reads_a_literal_unk_as_text(tmp_path):
     tokenizer = tiny.tokenizer("char", "a <unk> b")
     parelm.export(Bundle(tiny.model("gpt2", tokenizer.vocab_size), tokenizer, 24), tmp_path / "a.gguf")
     assert LlamaRuntime(tmp_path / "a.gguf").context == 24

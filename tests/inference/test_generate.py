@@ -71,7 +71,6 @@ def test_a_seed_repeats_the_text(trained):
 
 
 def test_a_slowdown_is_called_a_slowdown():
-    """Pitfall 2."""
     before = Rate.of([95, 100, 105])
     assert Rate.of([45, 50, 55]).against(before) == "2.0x slower"
     assert Rate.of([290, 300, 310]).against(before) == "3.0x faster"

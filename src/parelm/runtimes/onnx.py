@@ -127,7 +127,8 @@ class OnnxRuntime(Runtime):
             "source_mask": real_tokens(source, present).long().numpy(),
         }
         self._state = {
-            name: np.zeros((len(source), *array.shape[1:]), array.dtype) for name, array in self._empty.items()
+            name: np.zeros((len(source), *array.shape[1:]), array.dtype)
+            for name, array in self._empty.items()
         }
 
     def _decode(self, ids: Tensor) -> Tensor:
@@ -143,5 +144,6 @@ class OnnxRuntime(Runtime):
 
     def keep_targets(self, rows: Tensor) -> None:
         self._state, self._source = (
-            {name: array[rows.numpy()] for name, array in part.items()} for part in (self._state, self._source)
+            {name: array[rows.numpy()] for name, array in part.items()}
+            for part in (self._state, self._source)
         )

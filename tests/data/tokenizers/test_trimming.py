@@ -1,5 +1,3 @@
-"""Pitfall 8."""
-
 import json
 
 import pytest
@@ -13,7 +11,7 @@ from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.surgery.vocabulary import trim_to
 
 from support import tiny
-from support.foreign_tokenizers import sentencepiece_style
+from support.foreign_tokenizers import LLAMA3_RULE, WHOLE_WORD, byte_level, sentencepiece_style, split_by
 
 NARROW = "The teacher counts the morning. " * 40 + "Nobody carries bread."
 WHOLE = tiny.tokenizer(vocab_size=400)
@@ -43,7 +41,7 @@ def test_a_size_is_met_with_the_commonest_tokens_or_refused_with_the_least():
 
 
 @pytest.mark.parametrize("family", ["own", "gpt2", "llama"])
-def test_logits_of_kept_tokens_are_unchanged_and_the_table_stays_tied(family, tmp_path):
+def test_logits_of_kept_tokens_are_unchanged_and_the_embedding_stays_tied(family, tmp_path):
     def logits(model, ids):
         return model(torch.tensor([ids])).hidden[0] @ model.linear_head().weight.T
 
@@ -56,7 +54,7 @@ def test_logits_of_kept_tokens_are_unchanged_and_the_table_stays_tied(family, tm
     ids, tensors = TRIMMED.encode(NARROW[:60]), len(list(model.parameters()))
     expected = logits(model, [rows[index] for index in ids])[:, rows]
     loaded = parelm.load(trim_to(parelm.Bundle(model, WHOLE, 64), TRIMMED).save(tmp_path / "model")).model
-    assert all(torch.allclose(logits(each, ids), expected, atol=1e-5) for each in (model, loaded))
+    assert all(torch.allclose(logits(trimmed, ids), expected, atol=1e-5) for trimmed in (model, loaded))
     assert len(list(loaded.parameters())) == tensors
 
 
@@ -79,3 +77,11 @@ def test_a_run_trims_student_and_teacher_and_scores_the_original_on_the_same_tex
         parelm.evaluate(original, tmp_path / "valid.jsonl", context=16).bits_per_byte
     )
     assert after["valid"]["tokens"] > before["valid"]["tokens"]
+
+
+def test_a_word_that_only_ignore_merges_gives_is_kept_if_it_is_used():
+    whole = byte_level(split_by(LLAMA3_RULE), extra=[WHOLE_WORD, "Ġjxqz"], ignore_merges=True)
+    trimmed = trim_tokenizer(whole, ["The zqxj"], None)
+    assert trimmed.backend.encode("The zqxj").tokens == whole.backend.encode("The zqxj").tokens
+    assert (WHOLE_WORD in trimmed.tokens, "Ġjxqz" in trimmed.tokens) == (True, False)
+    assert trimmed.decode(trimmed.encode(" jxqz")) == " jxqz"

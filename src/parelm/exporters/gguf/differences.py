@@ -72,7 +72,7 @@ def _of_normalizers(tokenizer: Tokenizer) -> Iterator[Difference]:
     for step in tokenizer.steps("normalizer"):
         if tokenizer.family == "sentencepiece" and sentencepiece.writes_spaces(step):
             continue
-        changes, pattern = _changed_by(step), list(step.get("pattern", {}).values())
+        changes, pattern = _changed_by(step, tokenizer), list(step.get("pattern", {}).values())
         texts = (PROBE_TEXT, *UNUSUAL_TEXTS)
         examples = [
             *pattern,
@@ -90,10 +90,17 @@ def _of_normalizers(tokenizer: Tokenizer) -> Iterator[Difference]:
         )
 
 
-def _changed_by(step: dict[str, Any]) -> Callable[[str], bool]:
+def _changed_by(step: dict[str, Any], tokenizer: Tokenizer) -> Callable[[str], bool]:
     alone = {"normalizer": step, "model": {"type": "BPE", "vocab": {}, "merges": []}}
     normalizer = tokenizers.Tokenizer.from_str(json.dumps(alone)).normalizer
-    return lambda text: bool(normalizer.normalize_str(text) != text)
+    added = [token["content"] for token in tokenizer.definition["added_tokens"]]
+
+    def changes(text: str) -> bool:
+        # The text between two added tokens is normalized by itself.
+        parts = [text, *(part for token in added if token in text for part in text.split(token))]
+        return any(normalizer.normalize_str(part) != part for part in parts)
+
+    return changes
 
 
 def _of_added_tokens(tokenizer: Tokenizer) -> Iterator[Difference]:

@@ -9,8 +9,10 @@ from typing import Any
 
 import tokenizers
 
+from parelm.core.files import read_json
 from parelm.data.tokenizers.base import SOURCE_RULES, Tokenizer
 from parelm.data.tokenizers.probes import PROBE_TEXT, shortest_difference, varied_texts
+from parelm.models.hf import quiet_transformers
 from parelm.models.io.hub import explaining_failures, pretrained_file
 
 log = logging.getLogger(__name__)
@@ -22,16 +24,19 @@ _CLASS_OPTIONS = ("legacy", "add_prefix_space")
 
 def with_the_right_rules(tokenizer: Tokenizer, loaded: Any, source: str) -> Tokenizer:
     """`tokenizer` has the rules of `loaded`, the object that transformers made."""
-    definition = tokenizer.definition
-    path = pretrained_file(source, "tokenizer.json") if definition["model"]["type"] == "BPE" else None
+    has_own_rules = type(loaded) is not quiet_transformers().PreTrainedTokenizerFast
+    is_bpe = isinstance(tokenizer.backend.model, tokenizers.models.BPE)
+    path = pretrained_file(source, "tokenizer.json") if has_own_rules and is_bpe else None
     if path is None:
         return tokenizer
-    with explaining_failures(source):
-        in_file = json.loads(tokenizers.Tokenizer.from_file(str(path)).to_str())
-    if in_file["model"]["type"] != "BPE":
+    in_file = read_json(path)
+    if "merges" not in in_file.get("model", {}):
         return tokenizer
-    rules = _rules_of(in_file)
-    if rules == _rules_of(definition):
+    # The library fills in what an older file leaves out. With no vocabulary that is quick.
+    bare = in_file | {"added_tokens": [], "model": in_file["model"] | {"vocab": {}, "merges": []}}
+    with explaining_failures(source):
+        rules = _rules_of(json.loads(tokenizers.Tokenizer.from_str(json.dumps(bare)).to_str()))
+    if rules | {"decoder": None} == _rules_of(tokenizer.definition) | {"decoder": None}:
         return tokenizer
     as_written = tokenizer.with_rules(rules)
     texts = [PROBE_TEXT, *_replaced_by(as_written), *varied_texts(tokenizer)]
