@@ -217,3 +217,17 @@ def test_it_is_said_if_an_architecture_forces_another_tokenizer_on_the_export(tm
         parelm.Bundle(tiny.model("qwen2", WORDS.vocab_size), WORDS, 16), tmp_path / "hf", format="hf"
     )
     assert "Load it with PreTrainedTokenizerFast" in caplog.text
+
+
+def test_a_checkpoints_dropout_is_turned_off_and_that_is_said(tmp_path, caplog):
+    tokenizer = parelm.load(checkpoint(tmp_path, byte_level(dropout=0.5))).tokenizer
+    assert tokenizer.encode(tiny.story(20)) == byte_level().encode(tiny.story(20))
+    assert "dropout 0.5" in caplog.text
+
+
+def test_a_begin_token_that_only_the_config_asks_for_is_said_not_to_be_added(tmp_path, caplog):
+    files = {"tokenizer_config.json": {"bos_token": "<|start|>", "add_bos_token": True}}
+    tokenizer = parelm.load(checkpoint(tmp_path, WORDS, files=files)).tokenizer
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode("a") == [ID("a")]
+    assert tokenizer.bos_id is None
+    assert "sets add_bos_token" in caplog.text

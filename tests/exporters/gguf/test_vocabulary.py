@@ -7,7 +7,7 @@ import transformers
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
 
 import parelm
-from parelm.core.errors import UserError
+from parelm.core.errors import RunError, UserError
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.exporters import registry
@@ -131,6 +131,12 @@ def framed(template):
     return Tokenizer(tokenizer.backend, tokenizer.settings)
 
 
+def with_single_digits():
+    tokenizer = sentencepiece("legacy")
+    tokenizer.backend.pre_tokenizer = pre_tokenizers.Digits(individual_digits=True)
+    return Tokenizer(tokenizer.backend, tokenizer.settings)
+
+
 def nested(step):
     return byte_level(normalizer=normalizers.Sequence([normalizers.Sequence([step])]))
 
@@ -168,6 +174,7 @@ INEXACT = {
         "<s>a",
     ),
     "no merge": (lambda: sentencepiece("legacy", extra=["z", "q", "zq"]), "no merge", "zq"),
+    "cut by words": (with_single_digits, "cuts in two", "1234567"),
     "dropout": (lambda: byte_level(dropout=0.5), "dropout", tiny.story(20)),
     "two begin tokens": (lambda: framed("<|start|> <|start|> $A"), "no more than a begin", None),
     "characters": (lambda: tiny.tokenizer("char"), "unknown characters", "עע"),
@@ -212,6 +219,12 @@ def test_a_difference_that_only_running_shows_is_said(tmp_path, caplog, monkeypa
 def test_a_tokenizer_whose_ordinary_text_would_be_misread_is_refused(make, cause):
     with pytest.raises(UserError, match=cause):
         vocabulary_of(make())
+
+
+@pytest.mark.llama
+def test_a_known_difference_that_reaches_plain_prose_fails_the_export(tmp_path):
+    with pytest.raises(RunError, match="tokenizes differently"):
+        export(sentencepiece("first", split=True), tmp_path / "a.gguf")
 
 
 def written_keys(tokenizer, name=None):

@@ -222,7 +222,7 @@ class Tokenizer(Codec):
     def unbuilt_tokens(self) -> dict[str, list[str]]:
         """A BPE's entries that its merges do not build from their own text, with what they build instead."""
         vocabulary = self.definition["model"]["vocab"]
-        merging = tokenizers.models.BPE(vocabulary, list(map(tuple, self.merges)))
+        merging = tokenizers.models.BPE(vocabulary, [(left, right) for left, right in self.merges])
         # An added token is found before any merge, unless it stands for text with spaces.
         added = {entry["content"] for entry in self.definition["added_tokens"] if "▁" not in entry["content"]}
         found = {

@@ -51,7 +51,7 @@ def _named_tokens(tokenizer: Tokenizer) -> set[str]:
     named = {
         token for key, value in settings if key.endswith(("_token", "_token_id")) for token in listed(value)
     }
-    return {*named, getattr(tokenizer.backend.model, "unk_token", None)} & set(tokenizer.tokens)
+    return set(tokenizer.tokens).intersection([*named, getattr(tokenizer.backend.model, "unk_token", None)])
 
 
 def _built_on_the_way_to(token: str, ranks: dict[tuple[str, str], int]) -> set[str]:

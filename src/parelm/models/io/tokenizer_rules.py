@@ -33,7 +33,10 @@ def with_the_right_rules(tokenizer: Tokenizer, loaded: Any, source: str) -> Toke
     if "merges" not in in_file.get("model", {}):
         return tokenizer
     # The library fills in what an older file leaves out. With no vocabulary that is quick.
-    bare = in_file | {"added_tokens": [], "model": in_file["model"] | {"vocab": {}, "merges": []}}
+    bare: dict[str, Any] = in_file | {
+        "added_tokens": [],
+        "model": in_file["model"] | {"vocab": {}, "merges": []},
+    }
     with explaining_failures(source):
         rules = _rules_of(json.loads(tokenizers.Tokenizer.from_str(json.dumps(bare)).to_str()))
     if rules | {"decoder": None} == _rules_of(tokenizer.definition) | {"decoder": None}:
