@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 import parelm
+from parelm.core.errors import warn_once
 from parelm.runtimes.llamacpp import llama_cpp_installed
 
 from support import tiny
@@ -37,8 +38,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
+    warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

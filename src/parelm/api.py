@@ -15,7 +15,7 @@ from parelm.compression.base import MethodConfig
 from parelm.core.clock import Clock
 from parelm.core.config import ByteSize, Config, parse
 from parelm.core.devices import choose_device
-from parelm.core.errors import UserError, suggest
+from parelm.core.errors import UserError, suggest, warning_afresh
 from parelm.core.files import StrPath
 from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.labeled.dialogues import Episode
@@ -46,10 +46,11 @@ from parelm.runtimes.opening import ModelSource, open_bundle, open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.training.callbacks import Callback
 
-_ROUNDED_BITS = {"q8_0": 8, "q4_0": 4}
-_WEIGHT_TYPES = ("f16", "f32", *_ROUNDED_BITS)
+_QUANTIZED_BITS = {"q8_0": 8, "q4_0": 4}
+_WEIGHT_TYPES = ("f16", "f32", *_QUANTIZED_BITS)
 
 
+@warning_afresh
 def train(
     recipe: RecipeSource,
     overrides: Mapping[str, Any] | Sequence[str] = (),
@@ -86,6 +87,7 @@ def train(
     return run_recipe(loaded, Path(out).expanduser(), callbacks)
 
 
+@warning_afresh
 def adapt(
     model: StrPath,
     overrides: Mapping[str, Any] | Sequence[str] = (),
@@ -113,6 +115,7 @@ def adapt(
     return run_recipe(adaptation_recipe(lasting_name(os.fspath(model)), text, folder, load), folder)
 
 
+@warning_afresh
 def prepare(
     recipe: RecipeSource = "lm",
     overrides: Mapping[str, Any] | Sequence[str] = (),
@@ -157,6 +160,7 @@ def _recipe(
     return load_recipe(source, pairs, None if model is None else os.fspath(model))
 
 
+@warning_afresh
 def shrink(
     model: StrPath,
     *,
@@ -195,6 +199,7 @@ def _text_paths(data: StrPath | None, valid: StrPath | None, test: StrPath | Non
     return {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path is not None}
 
 
+@warning_afresh
 def load(model: StrPath, *, device: str = "cpu") -> Bundle:
     """Open a model folder, a run folder, or a Hugging Face name or folder."""
     chosen = choose_device(device)
@@ -203,6 +208,7 @@ def load(model: StrPath, *, device: str = "cpu") -> Bundle:
     return bundle
 
 
+@warning_afresh
 def evaluate(
     model: ModelSource,
     data: StrPath,
@@ -234,7 +240,7 @@ def evaluate(
         raise UserError("Scoring needs max_tokens of at least 2 and a batch size of at least 1.")
     fields = {"text_field": text_field, "source_field": source_field, "target_field": target_field}
     request = {
-        "reading": {"layout": layout, "reader": reader, "label_field": label_field, **fields},
+        "options": {"layout": layout, "reader": reader, "label_field": label_field, **fields},
         "context": context,
         "stride": stride,
         "max_tokens": max_tokens,
@@ -245,6 +251,7 @@ def evaluate(
     return score_data(model, os.fspath(data), device, parse(ScoringRequest, request, "options"))
 
 
+@warning_afresh
 def predict(
     model: ModelSource,
     data: StrPath,
@@ -272,8 +279,8 @@ def predict(
     if runtime.task == "dialogues":
         assert isinstance(runtime, TorchRuntime)
         return predict_replies(runtime.bundle, find_episodes(os.fspath(data), None), Adaptation())
-    reading = ReadOptions(text_field=text_field, label_field=label_field).for_task(runtime.task)
-    return predict_items(runtime, find_scoring_split(os.fspath(data), reading))
+    options = ReadOptions(text_field=text_field, label_field=label_field).for_task(runtime.task)
+    return predict_items(runtime, find_scoring_split(os.fspath(data), options))
 
 
 def _episodes(
@@ -289,6 +296,7 @@ def _episodes(
     return bundle, episodes, None if retrieval else recorded or Adaptation()
 
 
+@warning_afresh
 def stream(model: ModelSource, prompt: str = "", *, device: str = "auto", **sampling: Any) -> Iterator[str]:
     """Continue `prompt`, yielding text as it is made. Other kinds of model translate it or fill its masks.
 
@@ -304,6 +312,7 @@ def generate(model: ModelSource, prompt: str = "", *, device: str = "auto", **sa
     return "".join(stream(model, prompt, device=device, **sampling))
 
 
+@warning_afresh
 def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: str = "f16") -> Export:
     """Write a GGUF, ONNX or npz file or a Hugging Face folder, reload it in its runtime, and compare.
 
@@ -314,18 +323,18 @@ def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: s
         raise UserError(f"Unknown weight type '{weights}'. {suggest(weights, _WEIGHT_TYPES)}")
     if format in ("gguf", "onnx", "npz") and path.suffix.lower() != f".{format}":
         raise UserError(f"The file is known by its extension. Write to {path.stem}.{format}.")
-    if format in ("hf", "npz") and weights in _ROUNDED_BITS:
+    if format in ("hf", "npz") and weights in _QUANTIZED_BITS:
         raise UserError(f"The {format} format holds float32 weights. Leave --weights out, or export to gguf.")
     if path.exists() and not (format == "hf" and path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{path} already exists. Delete it, or export to another name.")
     bundle = open_bundle(model)
     check_export(bundle, format)
-    if weights in _ROUNDED_BITS:
-        bundle = _rounded(copy.deepcopy(bundle) if bundle is model else bundle, _ROUNDED_BITS[weights])
+    if weights in _QUANTIZED_BITS:
+        bundle = _quantized(copy.deepcopy(bundle) if bundle is model else bundle, _QUANTIZED_BITS[weights])
     return export_bundle(bundle, format, path, half=weights != "f32")
 
 
-def _rounded(bundle: Bundle, bits: int) -> Bundle:
+def _quantized(bundle: Bundle, bits: int) -> Bundle:
     quantized = list(record_of(bundle.model).quantized)
     if quantized:
         raise UserError(f"The model is already quantized ({quantized[0]}, for one). Leave --weights out.")
@@ -333,6 +342,7 @@ def _rounded(bundle: Bundle, bits: int) -> Bundle:
     return bundle
 
 
+@warning_afresh
 def attach(
     model: nn.Module,
     methods: Sequence[dict[str, Any] | MethodConfig],

@@ -6,11 +6,11 @@ import transformers
 
 import parelm
 from parelm.core.errors import RunError, UserError
+from parelm.data.tokenizers.probes import PROBE_TEXT
 from parelm.exporters import hf as huggingface
 from parelm.exporters import registry as exporting
 from parelm.exporters.gguf import vocabulary as gguf_vocabulary
 from parelm.exporters.gguf import writer as gguf_file
-from parelm.exporters.verify_tokens import PROBE_TEXT
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
 from parelm.runtimes.llamacpp import LlamaRuntime

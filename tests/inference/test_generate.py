@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import parelm
-from parelm.evaluation.speed import Rate
+from parelm.evaluation.speed import TokensPerSecond
 from parelm.inference.generate import Sampling, generate_ids, generate_text, sample
 from parelm.runtimes.pytorch import TorchRuntime
 
@@ -71,7 +71,7 @@ def test_a_seed_repeats_the_text(trained):
 
 
 def test_a_slowdown_is_called_a_slowdown():
-    before = Rate.of([95, 100, 105])
-    assert Rate.of([45, 50, 55]).against(before) == "2.0x slower"
-    assert Rate.of([290, 300, 310]).against(before) == "3.0x faster"
-    assert Rate.of([104, 120, 130]).against(before) == "no clear change"
+    before = TokensPerSecond.of([95, 100, 105])
+    assert TokensPerSecond.of([45, 50, 55]).against(before) == "2.0x slower"
+    assert TokensPerSecond.of([290, 300, 310]).against(before) == "3.0x faster"
+    assert TokensPerSecond.of([104, 120, 130]).against(before) == "no clear change"

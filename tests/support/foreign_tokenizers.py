@@ -8,7 +8,7 @@ import transformers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from parelm.data.tokenizers.base import Tokenizer, byte_alphabet
-from parelm.exporters.verify_tokens import PROBE_TEXT
+from parelm.data.tokenizers.probes import PROBE_TEXT
 
 from support import tiny
 

@@ -129,11 +129,20 @@ def generate(
         str, typer.Option(help="The text to continue or translate, or a dialogue with a turn to a line.")
     ] = "",
     max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 100,
-    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int, typer.Option(help="Draw from this many tokens. 0 allows all.")] = 40,
+    temperature: Annotated[
+        float | None,
+        typer.Option(help="0 always takes the likeliest token.", show_default="the model's, or 0.8"),
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(help="Draw from this many tokens. 0 allows all.", show_default="the model's, or 40"),
+    ] = None,
     top_p: Annotated[
-        float, typer.Option(help="Draw from the fewest tokens that hold this probability.")
-    ] = 1.0,
+        float | None,
+        typer.Option(
+            help="Draw from the fewest tokens that hold this probability.", show_default="the model's, or 1"
+        ),
+    ] = None,
     repetition_penalty: Annotated[
         float, typer.Option(help="Divides the probability of tokens already used.")
     ] = 1.0,
@@ -146,14 +155,13 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue a prompt, streaming. Other kinds of model translate it, reply, label it or fill its masks."""
+    drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     pieces = parelm.stream(
         model,
         prompt,
         device=device,
         max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
+        **{name: value for name, value in drawing.items() if value is not None},
         repetition_penalty=repetition_penalty,
         seed=seed,
         beams=beams,

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
-from parelm.compression.pruning.inherited import inherited_masks
+from parelm.compression.pruning.inherited import inherited_masks, is_pruned_elsewhere
 from parelm.compression.pruning.masks import ApplyMasks
 from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.core.clock import Clock, Span
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.models.record import record_of
 from parelm.optim.groups import ParameterGroup
 
@@ -75,6 +75,10 @@ def preflight_methods(configs: Sequence[MethodConfig], scratch: nn.Module, keep_
     for config in configs:
         if keep_zeros and config.phase >= Phase.MASK:
             record_of(scratch).masks.update(inherited_masks(scratch))
+        elif config.phase == Phase.RESTRUCTURE and is_pruned_elsewhere(scratch):
+            warn_once(
+                f"This checkpoint is pruned, and {config.kind} may fill the zeros of the layers that it changes"
+            )
         config.rehearse(scratch)
         names = set(config.formats(scratch))
         if twice := names & quantized:

@@ -39,6 +39,6 @@ def keeping_activations() -> Iterator[None]:
         yield
 
 
-def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def checkpointed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Activation checkpointing: the call keeps only its inputs, and runs again in the backward pass."""
     return function(*inputs) if _KEEPING.get() else checkpoint(function, *inputs, use_reentrant=False)

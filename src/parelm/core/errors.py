@@ -3,10 +3,12 @@
 import difflib
 import functools
 import logging
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
 
 E = TypeVar("E", bound=BaseException)
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class UserError(Exception):
@@ -41,5 +43,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
-    """For a remark on a file, which is read several times."""
+    """For a remark on a file or a model, which one command opens several times."""
     logging.getLogger("parelm").warning("%s", message)
+
+
+def warning_afresh(command: Callable[P, R]) -> Callable[P, R]:
+    """What `warn_once` said during an earlier command, this one says again."""
+
+    @functools.wraps(command)
+    def run(*arguments: P.args, **options: P.kwargs) -> R:
+        warn_once.cache_clear()
+        return command(*arguments, **options)
+
+    return run

@@ -26,7 +26,7 @@ from parelm.runtimes.opening import ModelSource, open_runtime
 
 
 class ScoringRequest(Config):
-    reading: ReadOptions
+    options: ReadOptions
     context: int | None
     stride: int | None
     max_tokens: int | None
@@ -38,7 +38,7 @@ class ScoringRequest(Config):
 def score_data(model: ModelSource, data: str, device: str, request: ScoringRequest) -> AnyScores:
     require_data(data)
     runtime = open_runtime(model, device)
-    source = open_prepared(data) or find_scoring_split(data, request.reading.for_task(runtime.task))
+    source = open_prepared(data) or find_scoring_split(data, request.options.for_task(runtime.task))
     context = runtime.context if request.context is None else request.context
     check_windows(runtime, context, request.stride, request.separate_windows)
     if request.beams is not None and runtime.task != "seq2seq":

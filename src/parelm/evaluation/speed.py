@@ -18,7 +18,7 @@ _FEWEST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Rate:
+class TokensPerSecond:
     """Tokens a second: the median, slowest and fastest round."""
 
     median: float
@@ -26,10 +26,10 @@ class Rate:
     high: float
 
     @classmethod
-    def of(cls, rates: Sequence[float]) -> "Rate":
+    def of(cls, rates: Sequence[float]) -> "TokensPerSecond":
         return cls(statistics.median(rates), min(rates), max(rates))
 
-    def against(self, before: "Rate") -> str:
+    def against(self, before: "TokensPerSecond") -> str:
         """A change counts only if the two spreads do not overlap."""
         if self.low > before.high:
             return f"{self.median / before.median:.1f}x faster"
@@ -41,8 +41,8 @@ class Rate:
 @dataclass(frozen=True)
 class Speed:
     runtime: str
-    prompt: Rate
-    decode: Rate | None  # An encoder does not decode.
+    prompt: TokensPerSecond
+    decode: TokensPerSecond | None  # An encoder does not decode.
 
 
 def measure_speeds(
@@ -62,7 +62,7 @@ def measure_speeds(
     while len(timings) < rounds and (len(timings) < _FEWEST_ROUNDS or time.monotonic() < deadline):
         timings.append([time_round(runtime, *lengths) for runtime in runtimes])
     return [
-        Speed(runtime.name, Rate.of(prompt), Rate.of(decode) if any(decode) else None)
+        Speed(runtime.name, TokensPerSecond.of(prompt), TokensPerSecond.of(decode) if any(decode) else None)
         for runtime, own in zip(runtimes, zip(*timings, strict=True), strict=True)
         for prompt, decode in [zip(*own, strict=True)]
     ]

@@ -19,6 +19,7 @@ from parelm.exporters.verify import TARGET_TOKENS, Agreement, compare_logits, pr
 from parelm.exporters.verify_tokens import compare_tokens
 from parelm.models.hf import auto_class, quiet_transformers
 from parelm.models.io.folder import WEIGHTS_FILE, Bundle
+from parelm.models.io.origin import ORIGIN, Origin
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def write_huggingface(bundle: Bundle, folder: Path) -> None:
     layout = exported(bundle)
     folder.mkdir()
     tensors = {name: weight.parameter.detach().cpu().contiguous() for name, weight in layout.weights.items()}
+    tensors |= {name: buffer.cpu().contiguous() for name, buffer in layout.buffers.items()}
     save_tensors(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     _as_in_the_source(bundle.tokenizer).save(folder)
     config = layout.config | {"dtype": "float32"}
@@ -37,6 +39,8 @@ def write_huggingface(bundle: Bundle, folder: Path) -> None:
     generation = _generation(bundle, config)
     for name, content in (("config.json", config), ("generation_config.json", generation)):
         (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
+    if ORIGIN in config:
+        (folder / "README.md").write_text(Origin(**config[ORIGIN]).model_card(), encoding="utf-8")
 
 
 def _as_in_the_source(tokenizer: Tokenizer) -> Tokenizer:
@@ -63,9 +67,8 @@ def _token_ids(tokenizer: Tokenizer, config: dict[str, Any]) -> dict[str, Any]:
 def _generation(bundle: Bundle, config: dict[str, Any]) -> dict[str, Any]:
     ours = {key: config[key] for key in ("eos_token_id", "decoder_start_token_id") if key in config}
     generation = {"bos_token_id": config["bos_token_id"]} | bundle.tokenizer.generation | ours
-    if padding := range(
-        bundle.model.vocab_size, config["vocab_size"]
-    ):  # Those rows were never trained against.
+    # Padding rows were never trained against.
+    if padding := range(bundle.model.vocab_size, config["vocab_size"]):
         generation["suppress_tokens"] = [*generation.get("suppress_tokens", ()), *padding]
     return generation
 

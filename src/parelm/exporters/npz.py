@@ -16,9 +16,7 @@ from parelm.runtimes.pytorch import TorchRuntime
 def check_npz(bundle: Bundle) -> None:
     check_mead_shape(bundle.model)
     if edits := describe_structure(bundle.model):
-        raise UserError(
-            f"{edits[0]['module']} has been reshaped, which MEAD has no layer for. Export to onnx."
-        )
+        raise UserError(f"{edits[0]['module']} has been reshaped, which MEAD has no layer for.")
 
 
 def write_and_compare_npz(bundle: Bundle, path: Path) -> Agreement:

@@ -4,7 +4,6 @@ import functools
 import logging
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -65,19 +64,18 @@ def check_export(bundle: Bundle, export_format: str) -> None:
     """Raise UserError if this model or its tokenizer has no form in the format, and name the formats that do."""
     if export_format not in EXPORTERS:
         raise UserError(f"Unknown format '{export_format}'. {suggest(export_format, EXPORTERS)}")
+    if (obstacle := obstacle_to(bundle, export_format)) is not None:
+        possible = " or ".join(name for name in EXPORTERS if obstacle_to(bundle, name) is None)
+        remedy = f"Export to {possible}." if possible else "Use its model folder."
+        raise UserError(f"{obstacle} {remedy}")
+
+
+def obstacle_to(bundle: Bundle, export_format: str) -> str | None:
     try:
         EXPORTERS[export_format].check(bundle)
-    except UserError as cause:
-        possible = " or ".join(name for name in EXPORTERS if can_export(bundle, name))
-        remedy = f"Export to {possible}." if possible else "Use its model folder."
-        raise UserError(f"{cause} {remedy}") from None
-
-
-def can_export(bundle: Bundle, export_format: str) -> bool:
-    with suppress(UserError):
-        EXPORTERS[export_format].check(bundle)
-        return True
-    return False
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def export_bundle(

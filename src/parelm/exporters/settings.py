@@ -5,14 +5,6 @@ from typing import Any
 
 from parelm.core.errors import UserError
 
-PLAIN_SETTINGS: dict[str, Sequence[Any]] = {
-    "hidden_act": ["silu"],
-    "sliding_window": [None],
-    "activation_function": ["gelu_new", "gelu_pytorch_tanh"],
-    "scale_attn_weights": [True],
-    "scale_attn_by_inverse_layer_idx": [False],
-}
-
 
 def require_settings(
     config: Mapping[str, Any], supported: Mapping[str, Sequence[Any]], file_format: str

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation, padded
-from parelm.exporters.verify_tokens import PROBE_TEXT, MismatchError, compare_tokens
+from parelm.data.tokenizers.probes import PROBE_TEXT
+from parelm.exporters.verify_tokens import MismatchError, compare_tokens
 from parelm.models.base import normalized
 from parelm.models.heads import IMPOSSIBLE, decisions
 from parelm.models.hf import HuggingFaceModel

@@ -1,14 +1,12 @@
 """Compares an export's tokenizer with its source's."""
 
-from parelm.core.errors import RunError
+from parelm.core.errors import RunError, warn_once
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.probes import PLAIN_TEXT, PROBE_TEXT, Encode, shortest_difference, varied_texts
-from parelm.exporters.gguf.differences import Difference, known_differences, warn_once
+from parelm.exporters.gguf.differences import Difference, known_differences
 from parelm.exporters.gguf.vocabulary import vocabulary_of
 from parelm.models.io.folder import Bundle
 from parelm.runtimes.llamacpp import LlamaRuntime
-
-__all__ = ["PROBE_TEXT", "MismatchError", "compare_tokens"]
 
 _MOST_EXAMPLES = 3
 
@@ -64,4 +62,4 @@ def _compare_with_llama_cpp(tokenizer: Tokenizer, encode: Encode) -> None:
             [tokenizer.tokens[index] for index in split(part)] for split in (source.encode, encode)
         )
         cause = f"llama.cpp's own rules for words and merges give {theirs} in place of {ours}"
-        warn_once(tokenizer, str(Difference(cause, part)))
+        warn_once(str(Difference(cause, part)))

@@ -154,8 +154,8 @@ class OffsetKFormat(BlockFormat):
 Q8_0 = Q8Format("q8_0", 8)
 Q4_0 = Q4Format("q4_0", 4)
 GGUF_FORMATS: dict[str, BlockFormat] = {
-    each.name: each
-    for each in (
+    number_format.name: number_format
+    for number_format in (
         Q8_0,
         Q4_0,
         SmallBlockFormat("q5_0", 5),

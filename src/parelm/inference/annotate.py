@@ -23,12 +23,12 @@ class Annotated(NamedTuple):
 
 
 def annotate(runtime: Runtime, scheme: Scheme, batch: Batch, examples: Sequence[Example]) -> list[Annotated]:
-    log_probs = {name: normalized(each).numpy() for name, each in runtime.logits(batch).items()}
+    log_probs = {name: normalized(logits).numpy() for name, logits in runtime.logits(batch).items()}
     numbers = {label: number for number, label in enumerate(scheme.labels)}
     decode = _tree if scheme.layout == "trees" else _labels
     return [
         decode(
-            {name: each[row, : len(example.words)] for name, each in log_probs.items()},
+            {name: values[row, : len(example.words)] for name, values in log_probs.items()},
             example,
             scheme,
             numbers,
@@ -46,7 +46,7 @@ def _losses(log_probs: Scores, example: Example, numbers: dict[str, int]) -> lis
 def _labels(found: dict[str, Scores], example: Example, scheme: Scheme, numbers: dict[str, int]) -> Annotated:
     log_probs = found["logits"]
     best = [int(log_probs.argmax())] if scheme.layout == "classes" else best_tags(log_probs, scheme.labels)
-    labelled = example._replace(labels=[scheme.labels[each] for each in best])
+    labelled = example._replace(labels=[scheme.labels[index] for index in best])
     return Annotated(
         labelled, _losses(log_probs, example, numbers), math.exp(-sum(_losses(log_probs, labelled, numbers)))
     )
@@ -59,9 +59,9 @@ def _tree(found: dict[str, Scores], example: Example, scheme: Scheme, numbers: d
     heads = best_tree(arcs)
     relations = found["logits"][words, heads].copy()
     relations[:, root] = np.where(np.equal(heads, 0), np.inf, -np.inf)
-    tree = example._replace(heads=heads, labels=[scheme.labels[each] for each in relations.argmax(1)])
+    tree = example._replace(heads=heads, labels=[scheme.labels[index] for index in relations.argmax(1)])
     if "tag_logits" in found:
-        tree = tree._replace(tags=[UPOS[each] for each in found["tag_logits"].argmax(1)])
+        tree = tree._replace(tags=[UPOS[index] for index in found["tag_logits"].argmax(1)])
 
     def losses(given: Example) -> list[float]:
         if not given.heads:

@@ -66,7 +66,7 @@ def predict_items(runtime: Runtime, split: Split) -> Iterator[Prediction]:
     layout, read, header = scheme_of(runtime.codec).layout, 0, ""
     split = split.as_trained(runtime.codec, labelled=False)
     items = itertools.chain.from_iterable(
-        read_items(path, split.reading, labelled=False) for path in split.files
+        read_items(path, split.options, labelled=False) for path in split.files
     )
     while some := list(itertools.islice(items, _ITEMS_AT_ONCE)):
         found = iter(annotate_examples(runtime, [example for item in some for example in item.examples]))

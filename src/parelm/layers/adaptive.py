@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from parelm.core.derivatives import recomputed
+from parelm.core.derivatives import checkpointed
 from parelm.layers.gates import Gateable
 from parelm.layers.linear import Linear, linear
 
@@ -147,4 +147,4 @@ class AdaptiveVocabulary(nn.Module):
         if len(hidden) <= size:
             return gather(hidden, columns)
         chunks = zip(hidden.split(size), columns.split(size), strict=True)
-        return torch.cat([recomputed(gather, *chunk) for chunk in chunks])
+        return torch.cat([checkpointed(gather, *chunk) for chunk in chunks])

@@ -192,7 +192,7 @@ class LanguageModel(nn.Module, ABC):
     def huggingface_layout(self) -> HuggingFaceLayout:
         raise UserError(
             f"A '{self.config.kind}' model has no counterpart in transformers or llama.cpp, so it cannot be "
-            "exported to them. Export to onnx."
+            "exported to them."
         )
 
     @property

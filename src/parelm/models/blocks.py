@@ -16,9 +16,9 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     """
     aside = ("encoder.", "generator.") if getattr(model, "task", None) in ("seq2seq", "replaced") else ()
     lists = [
-        each
-        for name, each in model.named_modules()
-        if isinstance(each, nn.ModuleList) and "vocabulary" not in name and not name.startswith(aside)
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and "vocabulary" not in name and not name.startswith(aside)
     ]
     return list(max(lists, key=count_parameters, default=[]))
 
@@ -27,9 +27,11 @@ def depths_of(model: nn.Module) -> dict[nn.Parameter, int]:
     """The layers above each parameter. What follows the last block counts with it, and the inputs come last."""
     blocks = blocks_of(model)
     depths = {
-        each: len(blocks) - 1 - index for index, block in enumerate(blocks) for each in block.parameters()
+        parameter: len(blocks) - 1 - index
+        for index, block in enumerate(blocks)
+        for parameter in block.parameters()
     }
-    looked_up = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
+    looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     past_blocks = False
     for name, weight in weights_of(model).items():
         past_blocks |= weight.parameter in depths

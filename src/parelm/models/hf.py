@@ -111,10 +111,11 @@ class HuggingFaceConfig(ModelConfig):
         try:
             config = transformers_config({"vocab_size": vocab_size, **self.config}, make)
             config.name_or_path, revision = _code_place(home or "")
+            code = {"code_revision": revision} if revision else {}
             if "scale_decoder_outputs" in self.config:  # T5's config would derive it from the tying.
                 config.scale_decoder_outputs = self.config["scale_decoder_outputs"]
             network = auto_class(self.task()).from_config(
-                config, dtype=torch.float32, trust_remote_code=home is not None, code_revision=revision
+                config, dtype=torch.float32, trust_remote_code=home is not None, **code
             )
         except Exception as error:  # Its validators raise classes of their own.
             raise UserError(

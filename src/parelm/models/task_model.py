@@ -59,7 +59,6 @@ class TaskModel(LanguageModel):
 
     _body_tasks: ClassVar[tuple[Task, ...]] = ("masked", "replaced")
     _usual_body = "an encoder, such as bilstm or a BERT"
-    _export_remedy = "Export to onnx."
     _mark_scale = 1.0  # Relative to an embedding.
 
     def __init__(self, config: TaskModelConfig, body: LanguageModel) -> None:
@@ -152,7 +151,7 @@ class TaskModel(LanguageModel):
 
     def huggingface_layout(self) -> HuggingFaceLayout:
         raise UserError(
-            f"transformers and llama.cpp have no counterpart of {MODEL_NOUNS[self.task]} of ours. {self._export_remedy}"
+            f"transformers and llama.cpp have no counterpart of {MODEL_NOUNS[self.task]} of ours."
         )
 
     def relabel(self, labels: list[str]) -> None:
@@ -178,7 +177,6 @@ class DialogueModel(TaskModel):
 
     _body_tasks = ("causal",)
     _usual_body = "a causal Transformer, such as gpt2"
-    _export_remedy = "Use its model folder."
     _mark_scale = 0.2  # Faint, as every token has one.
 
     def read(self, batch: Batch, state: Any = None) -> Coded:
@@ -222,7 +220,9 @@ def with_head(model: LanguageModel, head: AnyHead | None, tokenizer: Tokenizer) 
     headed, old = config.on(body), record_of(model)
     names, prefix = dict(headed.named_parameters()), "body." * (body is model)
     for part, entries in vars(old).items():
-        kept = {prefix + name: each for name, each in entries.items() if (prefix + name).startswith("body.")}
-        setattr(record_of(headed), part, {name: each for name, each in kept.items() if name in names})
+        kept = {
+            prefix + name: entry for name, entry in entries.items() if (prefix + name).startswith("body.")
+        }
+        setattr(record_of(headed), part, {name: entry for name, entry in kept.items() if name in names})
     vars(record_of(body)).update(masks={}, quantized={})
     return headed

@@ -54,7 +54,7 @@ def adaptation_recipe(
 
     draft = in_windows_of(bundle.context)
     train = splits_of(draft.data, bundle.model.task)["train"].as_trained(bundle.tokenizer)
-    data = data | train.reading.model_dump(include={"text_field", "label_field"})
+    data = data | train.options.model_dump(include={"text_field", "label_field"})
     if is_annotation(bundle.model.task):
         examples = sum(1 for _ in items_in(train.whole()))
         stage |= _task_settings(bundle.model, Adaptation.of(model), examples)

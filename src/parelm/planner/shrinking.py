@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat
 
+from parelm.compression.quantization.targets import require_half_range
 from parelm.core.config import Config, parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
@@ -20,10 +21,10 @@ from parelm.data.sources.finding import require_data
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in, labels_in
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.exporters.registry import check_export
+from parelm.exporters.registry import check_export, obstacle_to
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_bundle, weight_bytes
-from parelm.models.weights import count_parameters
+from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import FileFormat
 from parelm.planner.sizing import choose_size
 from parelm.planner.stages import ModelProfile, TimeBudget, training_cost
@@ -97,6 +98,9 @@ def plan(request: Request) -> Recipe:
             "shrink plans for a task model, or for a causal model and running text. Give any other to its own "
             "recipe, as in: parelm train mlm --model MODEL 'methods=[{kind: gptq, size: 20MB}]' steps=0 export=onnx"
         )
+    for weight in weights_of(bundle.model).values():  # Now, for sizing zeroes them.
+        if weight.is_compressible:
+            require_half_range(weight)
     budget, file_format = request.budget(), _file_format(bundle, request.format)
     if is_annotation(task):
         (text_tokens, row_tokens, tokenizing_seconds), context = (
@@ -118,7 +122,7 @@ def plan(request: Request) -> Recipe:
         "seed": request.seed,
         "device": request.device,
         "data": request.data.model_dump()
-        | train.reading.model_dump(include={"text_field", "label_field"})
+        | train.options.model_dump(include={"text_field", "label_field"})
         | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim}},
         "stages": time_budget.stages(file_format),
         "export": [file_format],
@@ -129,21 +133,25 @@ def plan(request: Request) -> Recipe:
         "Plan for %s: %s; %s of %s parameters and %s of %s tokens stay",
         format_bytes(budget.size),
         ", then ".join(stage["name"] for stage in values["stages"]),
-        *(f"{count:,}" for count in (count_parameters(each.model) for each in (sizing.bundle, bundle))),
-        *(f"{each.tokenizer.vocab_size:,}" for each in (sizing.bundle, bundle)),
+        *(f"{count:,}" for count in (count_parameters(version.model) for version in (sizing.bundle, bundle))),
+        *(f"{version.tokenizer.vocab_size:,}" for version in (sizing.bundle, bundle)),
     )
     return parse(Recipe, values, "plan")
 
 
 def _file_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
-    if asked is None and not is_annotation(bundle.model.task):
-        try:
-            check_export(bundle, "gguf")
-            return "gguf"
-        except UserError as reason:
-            log.info("The file will be ONNX. %s", reason)
-    check_export(bundle, asked or "onnx")
-    return asked or "onnx"
+    if asked is not None or is_annotation(bundle.model.task):
+        check_export(bundle, asked or "onnx")
+        return asked or "onnx"
+    if (no_gguf := obstacle_to(bundle, "gguf")) is None:
+        return "gguf"
+    if (no_onnx := obstacle_to(bundle, "onnx")) is None:
+        log.info("The file will be ONNX. %s", no_gguf)
+        return "onnx"
+    raise UserError(
+        f"{no_gguf} {no_onnx} It can still be quantized and scored, into a model folder: "
+        "parelm train lm --model MODEL --data DATA --out OUT steps=0 'methods=[{kind: gptq, size: SIZE}]'"
+    )
 
 
 def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:
@@ -158,14 +166,14 @@ def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:
 def _measure_examples(data: Split, bundle: Bundle) -> tuple[int, int, float]:
     """The tokens of all and of a typical one, and the seconds that tokenizing takes, from a sample."""
     examples = list(items_in(data))
-    for label in sorted(set(labels_in(items_in(data.whole()))) - set(scheme_of(bundle.tokenizer).labels)):
+    if unknown := set(labels_in(items_in(data.whole()))) - set(scheme_of(bundle.tokenizer).labels):
         raise UserError(
-            f"{data} has the label '{label}', which the model lacks. Give its own data, or adapt it first."
+            f"{data} has the label '{min(unknown)}', which the model lacks. Give its own data, or adapt it first."
         )
-    sample = [examples[each]._replace(labels=()) for each in evenly(range(len(examples)), _SAMPLE_EXAMPLES)]
+    sample = [examples[index]._replace(labels=()) for index in evenly(range(len(examples)), _SAMPLE_EXAMPLES)]
     scale, began = len(examples) / len(sample), time.monotonic()
     tokens = sum(
-        len(each.columns["x"])
-        for each in AnnotationEncoder(bundle.tokenizer, bundle.context).examples(sample)
+        len(example.columns["x"])
+        for example in AnnotationEncoder(bundle.tokenizer, bundle.context).examples(sample)
     )
     return int(tokens * scale), tokens // len(sample), (time.monotonic() - began) * scale

@@ -21,7 +21,7 @@ from parelm.runner.corpus import trimmed_to_text
 
 Trim = int | Literal["used"] | None
 
-_TABLE_SHARE = 1 / 3  # The most of the budget that a trimmed vocabulary may take.
+_EMBEDDING_SHARE = 1 / 3  # The most of the budget that a trimmed vocabulary may take.
 # A deep cut must be trained anew, and a smaller model trains further in the time. So it is cut deeper still, and
 # gets more bits: at most these shares more, with time enough and with none.
 _EXTRA_BITS = 0.3, 1.2
@@ -43,7 +43,7 @@ def choose_size(
     trim_to_text: Split | None = None,
     training_cost: float = 0.0,
 ) -> Sizing:
-    """Rounding alone if that is enough; then trimming, if allowed; then a cut. It zeroes the model's weights."""
+    """Quantization alone if that is enough; then trimming, if allowed; then a cut. It zeroes the model's weights."""
     cuts = pruning_plans(original.model)
 
     def sized(bundle: Bundle, trim: Trim, cut: PruningPlan) -> Sizing:
@@ -67,7 +67,7 @@ def choose_size(
     if whole.least > budget and bare is not None and trim_to_text is not None:
         fewest, all_tokens = bare.tokenizer.vocab_size, original.tokenizer.vocab_size
         token_bytes = (sized(original, None, cuts[-1]).least - smallest.least) / (all_tokens - fewest)
-        room = min((budget - smallest.least) / 2, _TABLE_SHARE * budget)
+        room = min((budget - smallest.least) / 2, _EMBEDDING_SHARE * budget)
         tokenizer, trim = _vocabulary(original.tokenizer, trim_to_text, fewest + int(room / token_bytes))
         whole = sized(_trimmed(original, tokenizer), trim, PruningPlan())
     if whole.least <= budget:

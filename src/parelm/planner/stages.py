@@ -15,8 +15,8 @@ from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import CHOICES, FileFormat
 from parelm.planner.sizing import Sizing
 from parelm.planner.throughput import (
-    CUTTING_PASSES,
-    ROUNDING_PASSES,
+    PRUNING_PASSES,
+    QUANTIZING_PASSES,
     TRAINING_PASSES,
     Throughput,
     working_parameters,
@@ -40,10 +40,10 @@ _FEWEST_STEPS = 10
 _VALIDATIONS = 4
 # Tokens a parameter. Fewer are too few steps to move a weight to another code.
 _WORTHWHILE_RECOVERY = 1 / 100
-# For each parameter: weights, gradients, AdamW's state, the unrounded and best copies, and a teacher.
+# For each parameter: weights, gradients, AdamW's state, the master and best copies, and a teacher.
 _TRAINING_BYTES = 40
-# AdamW's rate, relative to the typical weight. Models differ tenfold in that.
-_REBUILDING_RATE, _TUNING_RATE = 5e-3, 1e-3
+# AdamW's learning rate, relative to the typical weight. Models differ tenfold in that.
+_REBUILDING_LR, _TUNING_LR = 5e-3, 1e-3
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,10 @@ class ModelProfile:
     def measured(
         cls, source: str, model: LanguageModel, context: int, device: torch.device
     ) -> "ModelProfile":
-        matrices = [each.matrix for each in weights_of(model).values() if each.parameter.ndim > 1]
-        typical = torch.stack([each.square().mean().sqrt() for each in matrices if each.numel()]).median()
+        matrices = [weight.matrix for weight in weights_of(model).values() if weight.parameter.ndim > 1]
+        typical = torch.stack(
+            [matrix.square().mean().sqrt() for matrix in matrices if matrix.numel()]
+        ).median()
         is_task_model = isinstance(model, TaskModel)
         timed = min(_TIMED_TOKENS, model.max_context or _TIMED_TOKENS) if is_task_model else context
         cpu_throughput = Throughput.of(model, timed)
@@ -118,21 +120,21 @@ class TimeBudget:
 
     def stages(self, file_format: FileFormat) -> list[Stage]:
         original, cut = self._original, self._sizing.cut
-        self._left -= original.cpu_throughput.rounding(self._sizing.bundle.model)
-        tokens = self._calibration(self._parameters, 0.02 if self._trains_first else 1.0, ROUNDING_PASSES)
+        self._left -= original.cpu_throughput.quantizing(self._sizing.bundle.model)
+        tokens = self._calibration(self._parameters, 0.02 if self._trains_first else 1.0, QUANTIZING_PASSES)
         size = self._budget.size - self._sizing.overhead
-        rounding = {"kind": "gptq", "size": size, "choices": CHOICES[file_format], "tokens": tokens}
-        rounding["together"] = file_format == "onnx"
-        stages: list[Stage] = [{"name": "round", "methods": [rounding], "steps": 0, "batch_size": 1}]
+        gptq = {"kind": "gptq", "size": size, "choices": CHOICES[file_format], "tokens": tokens}
+        gptq["together"] = file_format == "onnx"
+        stages: list[Stage] = [{"name": "round", "methods": [gptq], "steps": 0, "batch_size": 1}]
         if self._trains_first:
             first: Stage = {"name": "cut" if cut else "tune"}
             if cut:
-                tokens = self._calibration(original.parameters, 0.12, CUTTING_PASSES)
+                tokens = self._calibration(original.parameters, 0.12, PRUNING_PASSES)
                 first["methods"] = [cut.method() | {"tokens": tokens}]
             removed = 1 - self._parameters / original.parameters
-            rate = _TUNING_RATE + (_REBUILDING_RATE - _TUNING_RATE) * removed * bool(cut)
+            lr = _TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * removed * bool(cut)
             teacher = None if self._learns_afresh else original.source
-            stages.insert(0, first | self._training(teacher, rate))
+            stages.insert(0, first | self._training(teacher, lr))
             self._warn_of(stages[0])
         if self._left < -(1 - _PLANNED_SHARE) * self._seconds:
             log.warning(
@@ -141,7 +143,7 @@ class TimeBudget:
         self._left -= self._throughput.reporting([self._parameters], 3 * self.scored_tokens)
         if self._recovery_is_worthwhile():
             teacher = stages[0]["name"] if self._learns_afresh else original.source
-            stages.append({"name": "recover", **self._training(teacher, _TUNING_RATE)})
+            stages.append({"name": "recover", **self._training(teacher, _TUNING_LR)})
         stages[0]["model"] = original.source
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
         return [stage | {"fresh_starts": 0.0 if original.is_task_model else 0.5} for stage in stages]
@@ -179,7 +181,7 @@ class TimeBudget:
                 "Training may need %s, more than this device has. A smaller --size needs less", needed
             )
 
-    def _training(self, teacher: str | None, rate: float) -> Stage:
+    def _training(self, teacher: str | None, lr: float) -> Stage:
         """For all the time that is left, unless the text is used up sooner."""
         context = self._original.context
         self._left -= self._throughput.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
@@ -201,7 +203,7 @@ class TimeBudget:
             "objective": "causal" if teacher is None else distill,
             **length,
             "batch_size": rows,
-            "optimizer": {"kind": "adamw", "lr": float(f"{rate * self._original.typical_weight:.2g}")},
+            "optimizer": {"kind": "adamw", "lr": float(f"{lr * self._original.typical_weight:.2g}")},
             "validation": {
                 "every": f"{100 // _VALIDATIONS}%",
                 "max_tokens": self.scored_tokens,

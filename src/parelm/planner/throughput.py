@@ -14,11 +14,11 @@ from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
 
 # Passes for each token that a step is given.
-ROUNDING_PASSES = 4.0
-CUTTING_PASSES = 2.6  # Through the original.
+QUANTIZING_PASSES = 4.0
+PRUNING_PASSES = 2.6  # Through the original.
 TRAINING_PASSES = 3.8
 
-_ROUNDING_SECONDS = 0.5e-6  # A parameter.
+_QUANTIZING_SECONDS = 0.5e-6  # A parameter.
 _FACTORING_PASSES = 21  # For each input of the widest layer, whatever the tokens.
 _FILE_SECONDS = 0.06e-6  # A parameter, to save a model and to load and inspect it.
 _DECODED_TOKENS = 300  # For a model's speed and sample in the report.
@@ -54,11 +54,11 @@ class Throughput:
     def tokens(self, parameters: int, seconds: float, passes: float = 1.0) -> int:
         return int(seconds / self.seconds(parameters, 1, passes))
 
-    def rounding(self, model: LanguageModel) -> float:
-        """What calibrated rounding takes besides its passes over the text. That part runs on the CPU."""
+    def quantizing(self, model: LanguageModel) -> float:
+        """What calibrated quantization takes besides its passes over the text. That part runs on the CPU."""
         widest = max(weight.inputs for weight in weights_of(model).values() if weight.parameter.ndim > 1)
         factoring = self.seconds(working_parameters(model), widest, _FACTORING_PASSES)
-        return factoring + _ROUNDING_SECONDS * count_parameters(model)
+        return factoring + _QUANTIZING_SECONDS * count_parameters(model)
 
     def reporting(self, models: list[int], tokens: int) -> float:
         """For models with these counts of parameters, each scored on `tokens` in all."""

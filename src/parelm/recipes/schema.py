@@ -91,6 +91,7 @@ class StageConfig(TrainingConfig):
     prime: bool = True  # Whether a new Llama-shaped model starts from what neighbors in its text say.
     context: PositiveInt | None = None
     keep_context: bool = False  # Whether the saved model keeps the context that it came with.
+    keep_zeros: bool = True  # Whether the zeros of a checkpoint that another tool pruned stay zero.
     compare_with: str | None = None  # An earlier stage. By default the one that it continues or learns from.
 
     @model_validator(mode="after")

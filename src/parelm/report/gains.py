@@ -3,7 +3,7 @@
 from typing import Any
 
 from parelm.evaluation.quality import QUALITY
-from parelm.evaluation.speed import Rate
+from parelm.evaluation.speed import TokensPerSecond
 
 _SAME_SIZE = 0.05
 
@@ -19,7 +19,7 @@ def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, An
         return gain
     if "speed" in before and "speed" in after:
         for work in ("prompt", "decode") if after["speed"]["decode"] else ("prompt",):
-            old, new = Rate(**before["speed"][work]), Rate(**after["speed"][work])
+            old, new = TokensPerSecond(**before["speed"][work]), TokensPerSecond(**after["speed"][work])
             gain |= {f"{work}_ratio": new.median / old.median, work: new.against(old)}
     split = "test" if "test" in after else "valid"
     measure = QUALITY[after["task"]]

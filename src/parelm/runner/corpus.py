@@ -197,7 +197,7 @@ class Sources:
             log.info("The tokenizer is that of %s, whatever the recipe says", self.prepared.folder)
             return self._with_mask(self.prepared.tokenizer, masks)
         train = self.splits["train"]
-        if not train.reading.is_paired and data.pairs != PairsConfig():
+        if not train.options.is_paired and data.pairs != PairsConfig():
             raise UserError("data.pairs is for an encoder-decoder's sources and targets. Drop it.")
         tokenizer = self._pretrained_tokenizer(train)
         if tokenizer is None:
@@ -206,11 +206,11 @@ class Sources:
                 data.tokenizer, train.texts(most, data.inputs.words == "tags"), [*masks, *data.pairs.tokens]
             )
         tokenizer = self._with_mask(tokenizer, masks) if masks else tokenizer
-        if is_annotation(train.reading.layout):
-            return self._with_scheme(tokenizer, train.reading.layout)
+        if is_annotation(train.options.layout):
+            return self._with_scheme(tokenizer, train.options.layout)
         if data.inputs != InputsConfig():
             raise UserError("data.inputs is for a parser or a dialogue model. Drop it.")
-        return with_pairs(tokenizer, data.pairs, data.context) if train.reading.is_paired else tokenizer
+        return with_pairs(tokenizer, data.pairs, data.context) if train.options.is_paired else tokenizer
 
     def _with_scheme(self, tokenizer: Tokenizer, layout: Annotation) -> Tokenizer:
         """Labels come from all that is learned from, and never from what is only scored."""
@@ -221,7 +221,7 @@ class Sources:
         others = (tokenizer, *map(load_tokenizer, self._recipe.outside_models()))
         inherited = next((scheme_of(other) for other in others if has_scheme(other, layout)), None)
         train = self.splits["train"]
-        fields = fields_in(train.files[0], train.reading) if layout == "classes" else None
+        fields = fields_in(train.files[0], train.options) if layout == "classes" else None
         return with_scheme(tokenizer, layout, self._recipe.data.inputs, labels, inherited, fields)
 
     def _with_mask(self, tokenizer: Tokenizer, masks: list[str]) -> Tokenizer:

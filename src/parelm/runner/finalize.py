@@ -81,11 +81,11 @@ def _subjects(recipe: Recipe, folder: RunFolder) -> tuple[list[Subject], list[Su
     stages = []
     for index, stage in enumerate(recipe.stages):
         sources = [
-            each for each in (recipe.start_of(index), *stage.objective.models()) if isinstance(each, str)
+            name for name in (recipe.start_of(index), *stage.objective.models()) if isinstance(name, str)
         ]
         if stage.head is not None:  # A body has no head to be scored with.
             sources = [
-                each for each in sources if each in recipe.stage_names or load_task(each) == stage.head.task
+                name for name in sources if name in recipe.stage_names or load_task(name) == stage.head.task
             ]
         path, context = folder.stage(stage.name), recipe.context_of(stage)
         for source in sources:

@@ -134,7 +134,7 @@ def _check_training(builder: StageBuilder, model: LanguageModel) -> None:
     """Also gives the model the layers and the record that the methods would leave, for the stages after it."""
     stage, corpus = builder.stage, builder.corpus
     stage.objective.rehearse(corpus.tokenizer, corpus.train)
-    preflight_methods(stage.methods, model)
+    preflight_methods(stage.methods, model, stage.keep_zeros)
     if builder.recipe.activation_checkpointing and stage.steps != 0:
         check_activation_checkpointing(model)
     main_group(

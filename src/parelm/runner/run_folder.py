@@ -102,8 +102,8 @@ class RunFolder:
     def check_recipe(self, recipe: Recipe) -> None:
         # Parsed again, so that keys added by later releases take their defaults on both sides.
         old, new = (
-            each.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
-            for each in (load_recipe(self._recipe), recipe)
+            version.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
+            for version in (load_recipe(self._recipe), recipe)
         )
         if changes := list(_differences(old, new)):
             raise UserError(

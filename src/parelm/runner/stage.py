@@ -84,7 +84,9 @@ class StageRunner:
         clock = builder.clock(stage_data, stream)
         stream.read_ahead(self.device, recipe.data.workers)
         stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
-        methods = MethodStack(model, stage.methods, stage_data.method_setting(clock, recipe.seed))
+        methods = MethodStack(
+            model, stage.methods, stage_data.method_setting(clock, recipe.seed), stage.keep_zeros
+        )
         if recovers and at_once:
             facts["before_recovery"] = self._score(parallel, context)
         objective = self.group.rank_zero_first(lambda: self._objective(stage, model, clock))
@@ -191,7 +193,7 @@ class StageRunner:
         if self.recipe.parallel.kind != "fsdp" or self.group.size == 1:  # Else it may not fit the device.
             model.to(self.device)
         setting = builder.data(model).method_setting(Clock(total=0), self.recipe.seed)
-        MethodStack(model, builder.stage.methods, setting).finalize()
+        MethodStack(model, builder.stage.methods, setting, builder.stage.keep_zeros).finalize()
         return Parallel(model, self.group)
 
     def _score(self, parallel: Parallel, context: int) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         products = [summed_products(left, pair[0]) for pair in parts for left in pair]
         sums = [old.add_(new) for old, new in zip(sums, products, strict=True)] if sums else products
         energy, tokens = energy + float(y.square().sum()), tokens + len(x)
-    products_of_x, cross, held_hessian, held_cross = (each.cpu() for each in sums)
+    products_of_x, cross, held_hessian, held_cross = (total.cpu() for total in sums)
     hessian = (sums[0] + sums[2]) / tokens
     if not (hessian.isfinite().all() and cross.isfinite().all()):
         return torch.zeros_like(sums[1]), hessian

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.data.batch import Batch
-from parelm.models.blocks import hidden_of
+from parelm.models.blocks import hidden_of, inputs_of
 from parelm.models.surgery.backbone import Backbone
 
 
@@ -45,25 +45,15 @@ def unit_importance(backbone: Backbone, batches: Sequence[Batch]) -> tuple[list[
     """
     layers = [layer for block in backbone.blocks for layer in backbone.output_projections(block)]
     totals: list[Any] = [0.0] * len(layers)
-
-    def watch(index: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
-        inputs, size = arguments[0].detach(), 1 if index % 2 else backbone.head_size
-
-        def add(gradient: Tensor) -> None:
-            totals[index] += (
-                (inputs * gradient).flatten(0, -2).unflatten(1, (-1, size)).sum(2).square().sum(0).cpu()
-            )
-
-        arguments[0].register_hook(add)
-
     model, generator = backbone.model, torch.Generator().manual_seed(0)
-    early = next(backbone.blocks[0].parameters())  # A norm, or the queries where norms come last.
-    with ExitStack() as hooks, torch.enable_grad():
-        for index, layer in enumerate(layers):
-            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(watch, index)))
-        for batch in batches:
-            for row in batch.rows():
-                log_probs = model.predictions(model.read(row), row)
-                # Asking for one early gradient takes the backward pass through every block.
-                torch.autograd.grad(log_probs.gather(1, drawn_from(log_probs, generator)).sum(), early)
+    for row in (row for batch in batches for row in batch.rows()):
+        with inputs_of(layers) as inputs, torch.enable_grad():
+            log_probs = model.predictions(model.read(row), row)
+            gradients = torch.autograd.grad(
+                log_probs.gather(1, drawn_from(log_probs, generator)).sum(), inputs
+            )
+        for index, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
+            size = 1 if index % 2 else backbone.head_size
+            by_unit = (x.detach() * gradient).flatten(0, -2).unflatten(1, (-1, size)).sum(2)
+            totals[index] += by_unit.square().sum(0).cpu()
     return totals[0::2], totals[1::2]

@@ -1,5 +1,7 @@
 """Finds the zeros that another tool's pruning left in a Hugging Face checkpoint, which stores no masks."""
 
+from collections.abc import Iterator
+
 from torch import Tensor, nn
 
 from parelm.core.errors import warn_once
@@ -17,16 +19,24 @@ _DISTINCT_SHARE = 0.9
 _RUN, _RUNS = 32, 4096  # Neighbors that would share a scale, and how many such runs are looked at.
 
 
+def is_pruned_elsewhere(model: nn.Module) -> bool:
+    return any(_pruned_weights(model))
+
+
+def _pruned_weights(model: nn.Module) -> Iterator[Weight]:
+    """Among those of which the model's record knows nothing."""
+    if isinstance(model, LanguageModel) and isinstance(body_of(model), HuggingFaceModel):
+        known = record_of(model).masks.keys() | record_of(model).quantized.keys()
+        yield from (
+            weight
+            for name, weight in weights_of(model).items()
+            if name not in known and _looks_pruned(weight)
+        )
+
+
 def inherited_masks(model: nn.Module) -> dict[str, Tensor]:
-    """For the matrices of which the model's record knows nothing. True keeps."""
-    if not (isinstance(model, LanguageModel) and isinstance(body_of(model), HuggingFaceModel)):
-        return {}
-    record = record_of(model)
-    masks = {
-        name: whole(weight.parameter.detach()) != 0
-        for name, weight in weights_of(model).items()
-        if name not in record.masks | record.quantized and _looks_pruned(weight)
-    }
+    """True keeps."""
+    masks = {weight.name: whole(weight.parameter.detach()) != 0 for weight in _pruned_weights(model)}
     if masks:
         zeros = 1 - sum(int(mask.sum()) for mask in masks.values()) / sum(
             mask.numel() for mask in masks.values()

@@ -43,9 +43,9 @@ def drop_lowest(scores: Tensor, count: int) -> Tensor:
 
 
 def drop_lowest_overall(scores: Sequence[Tensor], count: int) -> list[Tensor]:
-    keep = drop_lowest(torch.cat([each.flatten() for each in scores]), count)
-    parts = keep.split([each.numel() for each in scores])
-    return [part.reshape(each.shape).clone() for part, each in zip(parts, scores, strict=True)]
+    keep = drop_lowest(torch.cat([tensor.flatten() for tensor in scores]), count)
+    parts = keep.split([tensor.numel() for tensor in scores])
+    return [part.reshape(tensor.shape).clone() for part, tensor in zip(parts, scores, strict=True)]
 
 
 class ApplyMasks(Method):

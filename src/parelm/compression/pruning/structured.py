@@ -125,9 +125,9 @@ class StructuredConfig(CalibratedConfig):
     def _counts(self, scores: list[Tensor], share: float) -> list[int]:
         """How many of each block's units stay."""
         if self.uniform:
-            return [len(each) - pruned_count(share, len(each)) for each in scores]
+            return [len(units) - pruned_count(share, len(units)) for units in scores]
         masks = drop_lowest_overall(
-            [each.float() for each in scores], pruned_count(share, sum(map(len, scores)))
+            [units.float() for units in scores], pruned_count(share, sum(map(len, scores)))
         )
         return [int(mask.count_nonzero()) for mask in masks]
 
@@ -135,7 +135,9 @@ class StructuredConfig(CalibratedConfig):
 def _in_order(backbone: Backbone) -> tuple[list[Tensor], list[Tensor]]:
     """Scores for heads and channels, where it does not matter which of them stay."""
     shapes = [backbone.shape(block) for block in backbone.blocks]
-    return [torch.arange(each.heads) for each in shapes], [torch.arange(each.ffn_width) for each in shapes]
+    return [torch.arange(shape.heads) for shape in shapes], [
+        torch.arange(shape.ffn_width) for shape in shapes
+    ]
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -149,17 +151,17 @@ def choose_heads(scores: Tensor, kv_heads: int, most: int, divides: int | None) 
     """
     by_group = scores.view(kv_heads, -1)
     arrangements = [
-        (groups * each, groups, each)
-        for groups, each in itertools.product(range(1, kv_heads + 1), range(1, by_group.shape[1] + 1))
-        if groups * each <= most and (divides is None or divides % (groups * each) == 0)
+        (groups * per_group, groups, per_group)
+        for groups, per_group in itertools.product(range(1, kv_heads + 1), range(1, by_group.shape[1] + 1))
+        if groups * per_group <= most and (divides is None or divides % (groups * per_group) == 0)
     ]
-    _, groups, each = max(arrangements)
-    kept_groups = _best(by_group.topk(each).values.sum(1), groups)
+    _, groups, per_group = max(arrangements)
+    kept_groups = _best(by_group.topk(per_group).values.sum(1), groups)
     return torch.cat(
-        [group * by_group.shape[1] + _best(by_group[group], each) for group in kept_groups]
+        [group * by_group.shape[1] + _best(by_group[group], per_group) for group in kept_groups]
     ), kept_groups
 
 
 def _prune_blocks(backbone: Backbone, kept: list[Kept]) -> None:
-    for block, each in zip(backbone.blocks, kept, strict=True):
-        backbone.prune_block(block, *each)
+    for block, indices in zip(backbone.blocks, kept, strict=True):
+        backbone.prune_block(block, *indices)

@@ -25,7 +25,7 @@ class FakeQuantize(Method):
         weights = weights_of(model)
         self.formats = formats
         self._scales = {
-            name: each.to(weights[name].parameter.device) for name, each in (scales or {}).items()
+            name: tensor.to(weights[name].parameter.device) for name, tensor in (scales or {}).items()
         }
         self._record = record_of(model)
         self._weights: list[Weight] = [weights[name] for name in formats]
@@ -58,7 +58,9 @@ class FakeQuantize(Method):
         self._record.quantized.update({weight.name: self._round(weight) for weight in self._weights})
 
     def state_dict(self) -> dict[str, Any]:
-        formats = {name: each.name for name, each in self.formats.items()}  # For processes to compare.
+        formats = {
+            name: number_format.name for name, number_format in self.formats.items()
+        }  # For processes to compare.
         return {"unrounded": self._master_weights, "scales": self._scales, "formats": formats}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -22,8 +22,9 @@ from parelm.core.units import format_bytes
 from parelm.formats.blocks import BlockFormat, reciprocal
 from parelm.formats.gguf import GGUF_FORMATS, FormatName
 from parelm.models.base import LanguageModel
+from parelm.models.hf import HuggingFaceModel
 from parelm.models.record import record_of
-from parelm.models.weights import Weight, weights_of
+from parelm.models.weights import Weight, head_parameter, weights_of
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         """Quantizes at once. Any steps of the stage then train under fake quantization, with these scales."""
         formats, dampings = self.formats(model), dict[str, float]()
         weights = [weight for name, weight in weights_of(model).items() if name in formats]
+        _center_head(model, weights)
         if self.size is not None:
             formats, dampings = self._measured(model, weights, setting, self.size)
         masks, scales = record_of(model).masks, {}
@@ -128,6 +130,21 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             "Formats: %s", ", ".join(f"{name} {format_bytes(amount)}" for name, amount in spent.most_common())
         )
         return formats, {name: self.damping + found.lookup_damping for name, found in sensitivities.items()}
+
+
+def _center_head(model: nn.Module, weights: list[Weight]) -> None:
+    """A softmax ignores what all its rows share, and in some heads that is most of each value."""
+    if (
+        not isinstance(model, HuggingFaceModel)
+        or model.logit_cap is not None
+        or (head := model.linear_head()) is None
+    ):
+        return
+    parameter, masks = head_parameter(model), record_of(model).masks
+    uses = sum(other is parameter for _, other in model.named_parameters(remove_duplicate=False))
+    for weight in weights:
+        if weight.parameter is parameter and uses == 1 and weight.name not in masks:
+            weight.parameter.sub_(head.weight.mean(0))
 
 
 def _quantize(

@@ -73,7 +73,9 @@ class RangeQatConfig(TargetedConfig):
             return list[nn.Module](points)
         chosen = {weight.parameter for weight in self.chosen_weights(model) if not weight.is_embedding}
         return [
-            each for each in leaves.values() if dense_parts(each) and each.get_parameter("weight") in chosen
+            layer
+            for layer in leaves.values()
+            if dense_parts(layer) and layer.get_parameter("weight") in chosen
         ]
 
     def rehearse(self, model: nn.Module) -> None:

@@ -36,7 +36,7 @@ class Sensitivity:
     rows: Any = 0.0  # Of g², for each output.
     hessian: Any = None  # Of ‖g‖²·x·xᵀ, if it is a linear layer's.
     looked_up: Any = 0.0  # Of the squared gradient on each row, where it is an embedding's or an expert's.
-    input_rounding: dict[int, Any] = field(default_factory=lambda: dict.fromkeys(_RUNTIME_BLOCKS, 0.0))
+    input_quantization: dict[int, Any] = field(default_factory=lambda: dict.fromkeys(_RUNTIME_BLOCKS, 0.0))
     tokens: int = 0
     first_reader: str | None = None  # The matrix that read the same input before this one, if any did.
 
@@ -48,11 +48,11 @@ class Sensitivity:
         self.rows = self.rows + nn.functional.pad(
             squares.sum(0), (0, len(self.weight.matrix) - squares.shape[1])
         )
-        for block in self.input_rounding:
+        for block in self.input_quantization:
             if inputs.shape[1] % block == 0:
                 sizes = inputs.abs().view(-1, block)
                 errors = (sizes.amax(1, keepdim=True) / 127 / 12**0.5).minimum(sizes)
-                self.input_rounding[block] += (errors * input_gradient.reshape(-1, block)).square().sum()
+                self.input_quantization[block] += (errors * input_gradient.reshape(-1, block)).square().sum()
 
     @property
     def _lookup_energy(self) -> float:
@@ -84,7 +84,7 @@ class Sensitivity:
 
         def cost(number_format: BlockFormat) -> float:
             rounded = number_format.encode(sample, number_format.search_scales(sample, importance)).values()
-            total = (rounded - sample).square().mean(0) @ costs + self.input_rounding[number_format.block]
+            total = (rounded - sample).square().mean(0) @ costs + self.input_quantization[number_format.block]
             return float(total) / 2 / max(1, self.tokens)
 
         return {number_format: cost(number_format) for number_format in formats}

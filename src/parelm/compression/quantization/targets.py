@@ -63,7 +63,7 @@ def require_half_range(weight: Weight) -> None:
     if beyond_half(weight):
         raise UserError(
             f"{weight.name} has values beyond float16, in which GGUF's formats keep their scales. "
-            "Exclude it, or export the model without quantizing it."
+            "Export the model as it is, or quantize it by a recipe whose method has that tensor under `exclude`."
         )
 
 

@@ -40,7 +40,7 @@ class Split:
     """From `start` up to `stop` of what some files hold: in characters of running text, or else in records."""
 
     files: tuple[Path, ...]
-    reading: ReadOptions = field(default_factory=ReadOptions)
+    options: ReadOptions = field(default_factory=ReadOptions)
     start: int = 0
     stop: int | None = None
     spread: Spread | None = None
@@ -51,31 +51,31 @@ class Split:
 
     @cached_property
     def holds_ids(self) -> bool:
-        kinds = {holds_ids(path, self.reading): path for path in self._filled}
+        kinds = {holds_ids(path, self.options): path for path in self._filled}
         if len(kinds) > 1:
             raise UserError(f"{kinds[True]} holds token ids and {kinds[False]} holds text. Give one kind.")
         return True in kinds
 
     @property
     def is_running_text(self) -> bool:
-        return self.reading.layout in (None, "text") and not self.holds_ids
+        return self.options.layout in (None, "text") and not self.holds_ids
 
     def records(self) -> Iterator[Record]:
-        found = itertools.chain.from_iterable(read_records(path, self.reading) for path in self._filled)
+        found = itertools.chain.from_iterable(read_records(path, self.options) for path in self._filled)
         if self.spread is not None:
             return itertools.compress(found, map(self.spread.holds, itertools.count()))
         return itertools.islice(found, self.start, self.stop)
 
     def as_trained(self, tokenizer: Codec, labelled: bool = True) -> "Split":
         """With the fields that a classifier was trained on."""
-        if self.reading.layout != "classes" or not isinstance(tokenizer, Tokenizer):
+        if self.options.layout != "classes" or not isinstance(tokenizer, Tokenizer):
             return self
         return replace(
-            self, reading=as_trained(self.reading, self.files[0], scheme_of(tokenizer).fields, labelled)
+            self, options=as_trained(self.options, self.files[0], scheme_of(tokenizer).fields, labelled)
         )
 
     def whole(self) -> "Split":
-        return Split(self.files, self.reading)
+        return Split(self.files, self.options)
 
     def parted(self, picked: int) -> tuple["Split", "Split"]:
         """So many records, evenly spaced, and the rest."""
@@ -99,7 +99,7 @@ class Split:
         characters = 0
         for _, *parts in self.records():
             for text in (
-                _texts_of(parts[0], tags) if is_annotation(self.reading.layout) else filter(None, parts)
+                _texts_of(parts[0], tags) if is_annotation(self.options.layout) else filter(None, parts)
             ):
                 characters += len(text)
                 yield text
@@ -108,7 +108,7 @@ class Split:
 
     def pieces(self) -> Iterator[Piece]:
         position = 0
-        for piece in read_pieces(self.files, self.reading.text_field, self.reading.reader):
+        for piece in read_pieces(self.files, self.options.text_field, self.options.reader):
             if self.stop is not None and position >= self.stop:
                 return
             text = piece.text[
@@ -124,7 +124,7 @@ class Split:
 
     def fingerprint(self) -> str:
         """Depends on what the files hold, not on where they are."""
-        parts = [*map(checksum, self.files), self.reading.text_field, self.start, self.stop]
+        parts = [*map(checksum, self.files), self.options.text_field, self.start, self.stop]
         parts += self.spread or ()
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -204,6 +204,6 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
         log.warning("Nothing is held out, so the validation scores are those of the training data")
         return split, split
     boundary = int(length * (1 - share))
-    if split.reading.layout == "classes":
+    if split.options.layout == "classes":
         return split.parted(length - boundary)[::-1]
     return replace(split, stop=boundary), replace(split, start=boundary)

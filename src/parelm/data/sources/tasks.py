@@ -61,7 +61,7 @@ class Pooled(Split):
 
     @classmethod
     def of(cls, parts: Sequence[Split]) -> "Pooled":
-        return cls(tuple(file for part in parts for file in part.files), parts[0].reading, parts=tuple(parts))
+        return cls(tuple(file for part in parts for file in part.files), parts[0].options, parts=tuple(parts))
 
     def pieces(self) -> Iterator[Piece]:
         return itertools.chain.from_iterable(part.pieces() for part in self.parts)

@@ -46,9 +46,9 @@ def write_split(
         return write_store(folder, split, codec, writing)
     if not isinstance(codec, Tokenizer):
         raise UserError("A GGUF file is scored on running text only. Give that, or the model's folder.")
-    if is_annotation(split.reading.layout):
+    if is_annotation(split.options.layout):
         return write_items(folder, [*items_in(split)], codec, context, str(split), writing)
-    keeps_text = scored and split.reading.is_paired and not split.holds_ids
+    keeps_text = scored and split.options.is_paired and not split.holds_ids
     encoder = _Encoder(split, codec, context)
     return _write_examples(folder, str(split), split.records(), encoder, writing or Writing(), keeps_text)
 
@@ -112,7 +112,7 @@ class _Encoder:
 
     def __init__(self, split: Split, tokenizer: Tokenizer, context: int) -> None:
         self.tokenizer, self._context, self._split = tokenizer, context, split
-        self._framing = Framing(tokenizer, context) if split.reading.is_paired else None
+        self._framing = Framing(tokenizer, context) if split.options.is_paired else None
         self.dtype = id_type(tokenizer.vocab_size)
 
     def header(self, names: Iterable[str]) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import logging
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -20,11 +18,9 @@ from parelm.exporters.gguf.special_tokens import control_names, strips_as_phi3
 if TYPE_CHECKING:
     from parelm.exporters.gguf.vocabulary import Vocabulary
 
-log = logging.getLogger(__name__)
 
 _MOST_OVERLAPS = 500
 _DROPPING_STEPS = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer", "CharDelimiterSplit")
-_warned: weakref.WeakKeyDictionary[Tokenizer, set[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -38,14 +34,6 @@ class Difference:
         # Escaped, because the characters at fault often look like others.
         example = "" if self.example is None else f", as in {self.example!a}"
         return f"llama.cpp will tokenize some text unlike the source{example}: {self.cause}"
-
-
-def warn_once(tokenizer: Tokenizer, message: str) -> None:
-    """An export writes and checks its file more than once."""
-    said = _warned.setdefault(tokenizer, set())
-    if message not in said:
-        said.add(message)
-        log.warning("%s", message)
 
 
 def known_differences(tokenizer: Tokenizer, vocabulary: "Vocabulary") -> list[Difference]:

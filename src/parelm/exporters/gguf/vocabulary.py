@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import gguf
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.probes import PLAIN_TEXT
 from parelm.exporters.gguf import sentencepiece
-from parelm.exporters.gguf.differences import known_differences, warn_once
+from parelm.exporters.gguf.differences import known_differences
 from parelm.exporters.gguf.pre_tokenizers import pre_tokenizer_of
 from parelm.exporters.gguf.sentencepiece import SPACE
 from parelm.exporters.gguf.special_tokens import add_special_tokens, unexpressed_ends
@@ -60,10 +60,9 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     writer.add_bool("tokenizer.ggml.clean_spaces", False)
     add_special_tokens(writer, tokenizer)
     for difference in known_differences(tokenizer, vocabulary):
-        warn_once(tokenizer, str(difference))
+        warn_once(str(difference))
     if ends := unexpressed_ends(tokenizer):
         warn_once(
-            tokenizer,
             f"GGUF has no way to make llama.cpp stop at the end token {', '.join(ends)}. "
             "`parelm generate` stops there; give other programs a stop string",
         )
@@ -72,7 +71,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
 def _refusal(what: str) -> UserError:
     return UserError(
         f"llama.cpp cannot reproduce {what}, so a GGUF file would misread text. "
-        "Export to onnx or hf instead, or train with data.tokenizer.kind=bpe."
+        "A new model can be trained with data.tokenizer.kind=bpe."
     )
 
 

@@ -4,28 +4,31 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from parelm.core.errors import UserError
 from parelm.exporters.onnx.attention import Cache
 from parelm.exporters.onnx.graph import FLOAT, INT32, Value
 from parelm.exporters.onnx.layers import LayerWriter, output_width
-from parelm.exporters.settings import PLAIN_SETTINGS, require_settings
+from parelm.exporters.settings import require_settings
 from parelm.layers.attention.positions import frequencies as rotary_frequencies
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.native.transformer import Transformer
+from parelm.models.surgery.backbone import Backbone
 
-_ROTARY_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _FUSED_HEAD_MULTIPLE = 16
+_PLAIN_SETTINGS: dict[str, Sequence[Any]] = {
+    "hidden_act": ["silu"],
+    "sliding_window": [None],
+    "activation_function": ["gelu_new", "gelu_pytorch_tanh"],
+    "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False],
+}
 
 
 def check_transformer(model: HuggingFaceModel) -> None:
     config = model.config.config
-    if config["model_type"] not in ("gpt2", *_ROTARY_FAMILIES):
-        raise UserError(
-            f"ONNX export supports gpt2, {', '.join(_ROTARY_FAMILIES)}, not {config['model_type']}."
-        )
-    require_settings(config, PLAIN_SETTINGS, "ONNX")
+    if model.family is None or model.family.onnx not in ("llama", "gpt2"):
+        raise UserError(f"ONNX export does not know causal {config['model_type']} models.")
+    require_settings(config, _PLAIN_SETTINGS, "ONNX")
     require_settings(
         config.get("rope_parameters") or {}, {"rope_type": ["default", "linear", "llama3"]}, "ONNX"
     )
@@ -84,36 +87,20 @@ class _CachedAttention:
         )
 
 
-def _llama_parts(model: Any) -> tuple[Any, list[list[Any]], Any, int, torch.Tensor]:
-    """The embedding, each block's layers in one order, the final norm, the head size and the frequencies."""
-    if isinstance(model, Transformer):
-        names = [f"attention.{name}" for name in ("query", "key", "value", "out")]
-        names = ["attention_norm", *names, "ffn_norm", "ffn.gate", "ffn.up", "ffn.down"]
-        size = model.config.chosen_head_size
-        frequencies = rotary_frequencies(size, model.config.rope_base)
-        blocks = [[*map(block.get_submodule, names), None, None] for block in model.blocks]
-        return model.embedding, blocks, model.final_norm, size, frequencies
-    base, blocks = model.model, []
-    for block in base.layers:
-        attention, mlp = block.self_attn, block.mlp
-        projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-        ffn = block.post_attention_layernorm, mlp.gate_proj, mlp.up_proj, mlp.down_proj
-        blocks.append(
-            [
-                block.input_layernorm,
-                *projections,
-                *ffn,
-                *(getattr(attention, name, None) for name in ("q_norm", "k_norm")),
-            ]
-        )
-    return base.embed_tokens, blocks, base.norm, base.layers[0].self_attn.head_dim, base.rotary_emb.inv_freq
+def _modules(block: Any, *paths: str | None) -> list[Any]:
+    return [block.get_submodule(path) for path in paths if path is not None]
 
 
-def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
-    embedding, blocks, final_norm, head_size, frequencies = _llama_parts(model)
-    attend = _CachedAttention(writer, ids, head_size, output_width(blocks[0][2]))
-    norms_heads = blocks[0][-1] is not None
-    fused = head_size % _FUSED_HEAD_MULTIPLE == 0 and not norms_heads
+def _rotary_hidden(writer: LayerWriter, backbone: Backbone, ids: Value) -> Value:
+    family, blocks, head_size = backbone.family, backbone.blocks, backbone.head_size
+    attention, ffn = family.attention, family.ffn
+    model: Any = backbone.model
+    is_ours = isinstance(model, Transformer)
+    frequencies = (
+        rotary_frequencies(head_size, model.config.rope_base) if is_ours else model.model.rotary_emb.inv_freq
+    )
+    attend = _CachedAttention(writer, ids, head_size, output_width(backbone.qkv(blocks[0])[1]))
+    fused = head_size % _FUSED_HEAD_MULTIPLE == 0 and not attention.qk_norms
     positions, shape = (
         (writer.positions(0, attend.total), [-1, 1]) if fused else (attend.positions, [1, -1, 1])
     )
@@ -126,11 +113,14 @@ def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
             x = writer.norm(head_norm, x("Reshape", [0, 0, -1, head_size]))("Reshape", [0, 0, -1])
         return x("RotaryEmbedding", cos, sin, num_heads=output_width(layer) // head_size)
 
+    embedding, final_norm = _modules(model, family.embedding, family.final_norm)
+    norms = [*(norm for block in blocks for norm in _modules(block, attention.norm_before)), final_norm]
     x = writer.lookup(embedding.weight, ids)
-    read, next_norms = writer.norm(blocks[0][0], x), [*(block[0] for block in blocks[1:]), final_norm]
-    for index, (_, query, key, value, out, ffn_norm, gate, up, down, query_norm, key_norm) in enumerate(
-        blocks
-    ):
+    read = writer.norm(norms[0], x)
+    for index, block in enumerate(blocks):
+        query, key, value, out = _modules(block, *attention.inputs, attention.output)
+        query_norm, key_norm = _modules(block, *attention.qk_norms) or (None, None)
+        ffn_norm, gate, up, down = _modules(block, ffn.norm_before, *ffn.inputs, ffn.output)
         widths = output_width(query), output_width(key)
         if fused:
             first, *rest = writer.joined((query, key, value), read)
@@ -144,27 +134,31 @@ def _rotary_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
         parts = writer.joined((gate, up), read)
         gated, carried = parts if parts[1:] else parts[0].split([output_width(gate)] * 2)
         added = writer.linear(down, gated * gated("Sigmoid") * carried)
-        x, read = writer.sum_and_rms_norm(next_norms[index], x, added)
+        x, read = writer.sum_and_rms_norm(norms[index + 1], x, added)
     return read
 
 
-def _gpt2_hidden(writer: LayerWriter, model: Any, ids: Value) -> Value:
-    base = model.transformer
-    attend = _CachedAttention(writer, ids, base.h[0].attn.head_dim, base.h[0].attn.split_size)
-    x = writer.lookup(base.wte.weight, ids) + writer.lookup(base.wpe.weight, attend.positions)
-    for index, block in enumerate(base.h):
-        width = block.attn.split_size
-        qkv = writer.linear(block.attn.c_attn, writer.norm(block.ln_1, x)).split([width] * 3)
-        x = x + writer.linear(block.attn.c_proj, attend(index, qkv, width, width))
-        inner = writer.linear(block.mlp.c_fc, writer.norm(block.ln_2, x))("Gelu", approximate="tanh")
-        x = x + writer.linear(block.mlp.c_proj, inner)
-    return writer.norm(base.ln_f, x)
+def _gpt2_hidden(writer: LayerWriter, backbone: Backbone, ids: Value) -> Value:
+    family, size = backbone.family, backbone.head_size
+    attention, ffn = family.attention, family.ffn
+    embedding, final_norm = _modules(backbone.model, family.embedding, family.final_norm)
+    (positions,) = backbone.model.position_tables()
+    attend = _CachedAttention(writer, ids, size, output_width(backbone.qkv(backbone.blocks[0])[0]) // 3)
+    x = writer.lookup(embedding.weight, ids) + writer.lookup(positions, attend.positions)
+    for index, block in enumerate(backbone.blocks):
+        norm, fused, out = _modules(block, attention.norm_before, *attention.inputs, attention.output)
+        width = output_width(fused) // 3
+        qkv = writer.linear(fused, writer.norm(norm, x)).split([width] * 3)
+        x = x + writer.linear(out, attend(index, qkv, width, width))
+        norm, up, down = _modules(block, ffn.norm_before, *ffn.inputs, ffn.output)
+        x = x + writer.linear(down, writer.linear(up, writer.norm(norm, x))("Gelu", approximate="tanh"))
+    return writer.norm(final_norm, x)
 
 
 def transformer_logits(
     writer: LayerWriter, model: Transformer | HuggingFaceModel, ids: Value, last: Callable[[Value], Value]
 ) -> Value:
-    is_gpt2 = isinstance(model, HuggingFaceModel) and model.config.config["model_type"] == "gpt2"
-    hidden = (_gpt2_hidden if is_gpt2 else _rotary_hidden)(writer, model, ids)
-    head: Any = model.head if isinstance(model, Transformer) else model.lm_head
+    backbone = Backbone(model)
+    hidden = (_gpt2_hidden if backbone.family.onnx == "gpt2" else _rotary_hidden)(writer, backbone, ids)
+    (head,) = _modules(model, backbone.family.head)
     return writer.product(last(hidden), head.weight, head.bias)

@@ -7,16 +7,7 @@ from parelm.exporters.onnx.attention import ACTIVATIONS, Cache, Heads, View, buc
 from parelm.exporters.onnx.graph import INT32, Value
 from parelm.exporters.onnx.layers import LayerWriter, output_width
 from parelm.models.hf import HuggingFaceModel
-from parelm.models.surgery.backbone import FAMILIES, Backbone
-
-_ROBERTA = ("lm_head.dense", "lm_head.layer_norm")
-# The two layers before each encoder's head.
-_ENCODERS = {
-    "bert": ("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
-    "distilbert": ("vocab_transform", "vocab_layer_norm"),
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-}
+from parelm.models.surgery.backbone import Backbone
 
 
 def _activation(config: dict[str, Any]) -> str:
@@ -25,33 +16,35 @@ def _activation(config: dict[str, Any]) -> str:
 
 def check_bidirectional(model: HuggingFaceModel) -> None:
     config = model.config.config
-    if config["model_type"] not in (*_ENCODERS, "t5", "mt5"):
-        raise UserError(
-            f"ONNX export supports {', '.join(_ENCODERS)}, t5 and mt5, not {config['model_type']}. Export to hf."
-        )
+    is_encoder = model.family is not None and model.family.onnx in ("bert", "roberta")
+    if not (is_encoder or config["model_type"] in ("t5", "mt5")):
+        raise UserError(f"ONNX export does not know {config['model_type']} models.")
     if _activation(config) not in ACTIVATIONS:
-        raise UserError(f"ONNX export does not support the activation {_activation(config)}. Export to hf.")
+        raise UserError(f"ONNX export does not support the activation {_activation(config)}.")
 
 
 def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Value:
     """From the words' embeddings."""
     config = model.config.config
-    family, backbone = FAMILIES[config["model_type"]], Backbone(model)
-    base_name, size = family.blocks.partition(".")[0], backbone.head_size
-    embeddings, positions = model.get_submodule(base_name).embeddings, writer.positions(0, x.size(1))
+    backbone = Backbone(model)
+    family, size = backbone.family, backbone.head_size
+    embeddings, positions = (
+        model.get_submodule(family.embedding.rpartition(".")[0]),
+        writer.positions(0, x.size(1)),
+    )
     real = mask("Cast", to=INT32)
-    if base_name == "roberta":  # It counts the tokens that are no padding, from after the padding's id.
+    if family.onnx == "roberta":  # It counts the tokens that are no padding, from after the padding's id.
         positions = mask("CumSum", 1) * mask + embeddings.padding_idx
     x += writer.lookup(embeddings.position_embeddings.weight, positions)
     if hasattr(embeddings, "token_type_embeddings"):
         x += writer.lookup(embeddings.token_type_embeddings.weight, writer.graph.constant([0]))
     x = writer.norm(embeddings.LayerNorm, x)
     for block in backbone.blocks:
-        (out, down), (attention_norm, ffn_norm) = (
-            backbone.output_projections(block),
-            backbone.norms_after(block),
+        out, down = backbone.output_projections(block)
+        attention_norm, ffn_norm = (
+            block.get_submodule(branch.norm_of_sum or "") for branch in backbone.branches(block)
         )
-        qkv, up = backbone.qkv(block), block.get_submodule(*family.ffn_in)
+        qkv, up = backbone.qkv(block), block.get_submodule(*family.ffn.inputs)
         read = [writer.linear(layer, x) for layer in qkv]
         (mixed,) = writer.graph.node(
             "com.microsoft.MultiHeadAttention", *read, None, real, num_heads=output_width(qkv[0]) // size
@@ -64,10 +57,8 @@ def encoder_hidden(writer: LayerWriter, model: Any, x: Value, mask: Value) -> Va
 
 
 def before_encoder_head(writer: LayerWriter, model: Any, x: Value) -> Value:
-    config = model.config.config
-    names = _ENCODERS[config["model_type"]]
-    dense, norm = map(model.get_submodule, names)
-    activation = ACTIVATIONS["gelu" if names is _ROBERTA else _activation(config)]
+    dense, norm = map(model.get_submodule, model.family.before_head)
+    activation = ACTIVATIONS["gelu" if model.family.onnx == "roberta" else _activation(model.config.config)]
     return writer.norm(norm, activation(writer.linear(dense, x)))
 
 

@@ -16,6 +16,7 @@ from parelm.exporters.onnx.stateful import ENCODERS
 from parelm.exporters.onnx.tasks import write_graph
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
+from parelm.models.io.origin import ORIGIN
 from parelm.models.io.packing import check_record
 from parelm.models.native.bilstm import BiLstm
 from parelm.models.native.electra import Electra
@@ -37,13 +38,13 @@ _MOST_PARAMETERS = 500_000_000  # As float32 they must fit in protobuf's 2 GB.
 def check_onnx(bundle: Bundle) -> None:
     model, body = bundle.model, body_of(bundle.model)
     if model.task == "dialogues":
-        raise UserError("ONNX export does not take a dialogue model. Use its model folder.")
+        raise UserError("ONNX export does not take a dialogue model.")
     if isinstance(body, HuggingFaceModel):
         (check_transformer if body.task == "causal" else check_bidirectional)(body)
     elif type(body) not in (Transformer, Electra, EncoderDecoder, BiLstm, *ENCODERS):
-        raise UserError(f"ONNX export does not know a '{body.config.kind}' model. Use its model folder.")
+        raise UserError(f"ONNX export does not know a '{body.config.kind}' model.")
     if count_parameters(model) > _MOST_PARAMETERS:
-        raise UserError("One ONNX file holds at most 500 million parameters. Export to gguf.")
+        raise UserError("One ONNX file holds at most 500 million parameters.")
     describe_structure(model)  # It refuses gates that are not finalized.
     for weight in weights_of(model).values():
         check_record(weight, record_of(model))
@@ -79,6 +80,8 @@ def write_onnx(
         "max_context": model.max_context,
         "carries_state": model.carries_state,
     }
+    if isinstance(body := body_of(model), HuggingFaceModel) and ORIGIN in body.config.config:
+        settings["origin"] = body.config.config[ORIGIN]
     header = ONNX_FORMAT.stamp(settings | {"tokenizer_config": bundle.tokenizer.settings})
     helper.set_model_props(
         file, {"parelm": json.dumps(header), "tokenizer": bundle.tokenizer.backend.to_str()}

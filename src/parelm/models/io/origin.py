@@ -1,15 +1,13 @@
 """Where a pretrained model came from, as its model card tells. That travels in its config, into every export."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
-from yaml import YAMLError
+import yaml
 
 from parelm.core.config import Config
+from parelm.core.errors import warn_once
 from parelm.models.io.hub import locate, pretrained_file
-
-log = logging.getLogger(__name__)
 
 ORIGIN = "parelm_origin"  # Our own key in a config.
 
@@ -20,6 +18,13 @@ class Origin(Config):
     license_name: str | None = None
     license_link: str | None = None
     base_models: list[str]  # Hub names, the nearest first.
+
+    def model_card(self) -> str:
+        header = self.model_dump(exclude={"name", "base_models"}, exclude_none=True)
+        if self.base_models:
+            header["base_model"] = self.base_models[0]
+        header["library_name"] = "transformers"
+        return f"---\n{yaml.safe_dump(header)}---\n\nMade from {self.name} with parelm.\n"
 
 
 def origin_of(source: str) -> Origin:
@@ -43,6 +48,6 @@ def _front_matter(card: Path | None) -> dict[str, Any]:
 
     try:
         return (card and metadata_load(card)) or {}
-    except (ValueError, YAMLError):
-        log.warning("The header of %s is no valid YAML, so exports will not name its license", card)
+    except (ValueError, yaml.YAMLError):
+        warn_once(f"The header of {card} is not valid YAML, so exports will not name its license")
         return {}

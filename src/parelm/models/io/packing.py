@@ -16,7 +16,7 @@ from parelm.models.record import CompressionRecord, record_of
 from parelm.models.weights import Weight, weights_of
 
 _FORMATS: dict[str, NumberFormat] = {
-    each.name: each for each in (*GGUF_FORMATS.values(), *RangeFormat.every())
+    number_format.name: number_format for number_format in (*GGUF_FORMATS.values(), *RangeFormat.every())
 }
 
 

@@ -1,19 +1,17 @@
 """A Hugging Face model's tokenizer, with its special tokens, chat templates and generation settings."""
 
-import logging
+import json
 from typing import Any
 
 import tokenizers
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.core.files import read_json
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.generation import GENERATION, listed, translated
 from parelm.models.hf import quiet_transformers, task_of
 from parelm.models.io.hub import from_pretrained, pretrained_file, pretrained_settings
 from parelm.models.io.tokenizer_rules import with_the_right_rules
-
-log = logging.getLogger(__name__)
 
 _KEPT_SETTINGS = (
     "model_max_length",
@@ -53,16 +51,36 @@ def pretrained_tokenizer(source: str) -> Tokenizer:
         settings["pairs"] = usual | loaded.init_kwargs.get("pairs", {})  # An export of ours has its own.
     tokenizer = Tokenizer(backend, settings)
     if dropout := getattr(backend.model, "dropout", None):
-        log.warning(
-            "The tokenizer of %s skips merges at random (dropout %s). That is turned off", source, dropout
-        )
+        warn_once(f"The tokenizer of {source} skips merges at random (dropout {dropout}). That is turned off")
     if written.get("add_bos_token") and tokenizer.bos_id is None:
-        log.warning(
-            "%s sets add_bos_token, but its tokenizer.json adds no begin token, so neither transformers nor parelm "
-            "adds one. If the model expects one, add it to the post_processor there",
-            source,
+        warn_once(
+            f"{source} sets add_bos_token, but its tokenizer.json adds no begin token, so neither transformers nor "
+            "parelm adds one. If the model expects one, add it to the post_processor there"
         )
-    return with_the_right_rules(tokenizer.without_dropout(), loaded, source)
+    tokenizer = with_the_right_rules(tokenizer.without_dropout(), loaded, source)
+    return _within_embedding(tokenizer, (config.get("text_config") or config).get("vocab_size"), source)
+
+
+def _within_embedding(tokenizer: Tokenizer, rows: int | None, source: str) -> Tokenizer:
+    """Without special tokens that the model has no row for and no text needs, such as Gemma 3's for images."""
+    if rows is None or tokenizer.vocab_size <= rows:
+        return tokenizer
+    added, beyond = tokenizer.definition["added_tokens"], tokenizer.tokens[rows:]
+    spare = {token["content"] for token in added if token["special"]}
+    needed = [tokenizer.tokens[index] for index in (*tokenizer.end_ids, tokenizer.start_id)]
+    templates = str(tokenizer.settings.get("chat_template"))
+    if tokenizer.backend.get_vocab_size(with_added_tokens=False) > rows or any(
+        token not in spare or token in needed or token in templates for token in beyond
+    ):
+        return tokenizer  # The model then refuses it.
+    warn_once(
+        f"{source} has no embedding for the special tokens {', '.join(beyond[:5])}, so they are read as text"
+    )
+    definition = tokenizer.definition | {"added_tokens": [token for token in added if token["id"] < rows]}
+    settings = {key: value for key, value in tokenizer.settings.items() if value not in beyond}
+    if extra := settings.get("extra_special_tokens"):
+        settings["extra_special_tokens"] = [token for token in extra if token not in beyond]
+    return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), settings)
 
 
 def _json_file(source: str, name: str) -> dict[str, Any]:

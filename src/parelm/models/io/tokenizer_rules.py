@@ -4,18 +4,16 @@ Such a class takes the file's vocabulary and merges, and puts its own normalizer
 """
 
 import json
-import logging
 from typing import Any
 
 import tokenizers
 
+from parelm.core.errors import warn_once
 from parelm.core.files import read_json
 from parelm.data.tokenizers.base import SOURCE_RULES, Tokenizer
 from parelm.data.tokenizers.probes import PROBE_TEXT, shortest_difference, varied_texts
 from parelm.models.hf import quiet_transformers
 from parelm.models.io.hub import explaining_failures, pretrained_file
-
-log = logging.getLogger(__name__)
 
 _STAGES = ("normalizer", "pre_tokenizer", "decoder")
 _MODEL_OPTIONS = ("ignore_merges", "byte_fallback", "unk_token", "fuse_unk")
@@ -49,12 +47,10 @@ def with_the_right_rules(tokenizer: Tokenizer, loaded: Any, source: str) -> Toke
         example = (
             shortest_difference(differing[0], tokenizer.encode, as_written.encode) if differing else None
         )
-        log.warning(
-            "transformers loads the tokenizer of %s as a %s, whose rules are not those of its tokenizer.json%s. "
-            "parelm follows tokenizer.json",
-            source,
-            name,
-            "" if example is None else f", as for {example!a}",
+        shown = "" if example is None else f", as for {example!a}"
+        warn_once(
+            f"transformers loads the tokenizer of {source} as a {name}, whose rules are not those of its "
+            f"tokenizer.json{shown}. parelm follows tokenizer.json"
         )
         return as_written
     if not differing:

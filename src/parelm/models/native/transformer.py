@@ -132,7 +132,7 @@ class Transformer(LanguageModel):
         if config.unlike_llama is not None:
             raise UserError(
                 f"This model's '{config.unlike_llama}' is not Llama's, so transformers and llama.cpp cannot "
-                "run it. Export to onnx."
+                "run it."
             )
         settings = {
             "model_type": "llama",

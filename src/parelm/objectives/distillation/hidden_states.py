@@ -14,7 +14,7 @@ def hidden_state_loss(student: Sequence[Tensor], teacher: Sequence[Tensor]) -> T
     fixed counterparts, so each of its blocks is drawn toward the teacher's nearest.
     """
     ours, theirs = (
-        functional.normalize(torch.stack(list(each), 1).float(), dim=-1) for each in (student, teacher)
+        functional.normalize(torch.stack(list(layers), 1).float(), dim=-1) for layers in (student, teacher)
     )
     if len(student) != len(teacher):
         nearest = (ours[:, :-1].detach() @ theirs[:, :-1].mT).argmax(-1, keepdim=True)

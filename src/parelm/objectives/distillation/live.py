@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from parelm.core.clock import Clock
 from parelm.core.config import Fraction
-from parelm.core.derivatives import needs_second_order, recomputed
+from parelm.core.derivatives import checkpointed, needs_second_order
 from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
 from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, is_annotation
@@ -114,7 +114,9 @@ def divergence_with_gradient(
 
 
 def _plain_divergence(log_probs: Tensor, teacher_log_probs: Tensor, config: DistillConfig) -> Tensor:
-    ours, theirs = ((each / config.temperature).log_softmax(-1) for each in (log_probs, teacher_log_probs))
+    ours, theirs = (
+        (values / config.temperature).log_softmax(-1) for values in (log_probs, teacher_log_probs)
+    )
     pair = theirs.clamp_min(_LOWEST_LOG_PROB), ours
     wanted, given = pair if config.divergence == "forward_kl" else reversed(pair)
     return (wanted.exp() * (wanted - given)).sum() * config.temperature**2
@@ -147,7 +149,7 @@ class Distill(Objective):
         terms = {"mixed_loss": Term(mixed), **logged}
         if self._config.hidden_weight:
             states = (
-                [scored_rows(each, batch.targets) for each in (*blocks, last.hidden)]
+                [scored_rows(hidden, batch.targets) for hidden in (*blocks, last.hidden)]
                 for blocks, last in ((ours, output), (theirs, taught))
             )
             terms["hidden_loss"] = Term(hidden_state_loss(*states), weight=self._config.hidden_weight)
@@ -189,7 +191,7 @@ class Distill(Objective):
 
         size = chunk_rows(model.vocab_size)
         chunks = zip(hidden.split(size), teacher_hidden.split(size), strict=True)
-        return torch.stack([recomputed(chunk_loss, *pair) for pair in chunks]).sum()
+        return torch.stack([checkpointed(chunk_loss, *pair) for pair in chunks]).sum()
 
     def metrics(self) -> dict[str, float]:
         return {"teacher_weight": self._weight}

@@ -32,7 +32,7 @@ class TaughtTask(Objective):
 
     def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result:
         our_blocks, their_blocks = (
-            blocks_of(each) * bool(self._hidden_weight) for each in (model, self._teacher)
+            blocks_of(network) if self._hidden_weight else [] for network in (model, self._teacher)
         )
         with torch.no_grad(), outputs_of(their_blocks) as theirs:
             wanted = self._teacher.predictions(self._teacher.read(batch), batch)
@@ -49,8 +49,8 @@ class TaughtTask(Objective):
         )
         if self._hidden_weight:
             real = real_tokens(batch.inputs, batch.present)
-            states = ([each[real] for each in found] for found in (ours[: len(our_blocks)], theirs))
-            total = hidden_state_loss(*([*each, each[-1]] for each in states))
+            states = ([hidden[real] for hidden in found] for found in (ours[: len(our_blocks)], theirs))
+            total = hidden_state_loss(*([*layers, layers[-1]] for layers in states))
             terms["hidden_loss"] = Term(total, "positions", self._hidden_weight)
         return Result(terms, result.output)
 

@@ -113,8 +113,8 @@ class TopKDistill(Objective):
         self._weight = self._config.weight_at(self._clock)
         output = model(batch.inputs, state, remember=model.carries_state)
         stored = (
-            each.flatten(0, 1).to(model.device)
-            for each in self._cache.rows(batch.starts, batch.targets.shape[1])
+            part.flatten(0, 1).to(model.device)
+            for part in self._cache.rows(batch.starts, batch.targets.shape[1])
         )
         ids, probs = soft_targets(
             model, batch.targets.flatten().clamp_min(0), next(stored), next(stored), self._config.support
