@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -7,10 +9,10 @@ import transformers
 import parelm
 from parelm.core.errors import RunError, UserError
 from parelm.data.tokenizers.probes import PROBE_TEXT
-from parelm.exporters import hf as huggingface
-from parelm.exporters import registry as exporting
-from parelm.exporters.gguf import vocabulary as gguf_vocabulary
-from parelm.exporters.gguf import writer as gguf_file
+from parelm.exporters import hf, registry
+from parelm.exporters.gguf import vocabulary
+from parelm.exporters.gguf.architecture import Decoder
+from parelm.models.families.gguf import LLAMA
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
 from parelm.runtimes.llamacpp import LlamaRuntime
@@ -82,7 +84,7 @@ def test_a_word_tokenizer_is_refused_with_the_reason(tmp_path):
 @pytest.mark.llama
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_wrong_gguf_fails_the_export_and_is_not_left_behind(quantized, tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_file, "_row_order", lambda *_: slice(None))
+    monkeypatch.setattr(Decoder, "architecture", replace(LLAMA, adjacent_rope=False))
     with pytest.raises(RunError, match="logits differ"):
         parelm.export(compressed("llama") if quantized else tiny.bundle(), tmp_path / "a.gguf")
     assert not any(tmp_path.iterdir())
@@ -90,7 +92,7 @@ def test_a_wrong_gguf_fails_the_export_and_is_not_left_behind(quantized, tmp_pat
 
 @pytest.mark.llama
 def test_a_wrong_splitting_rule_fails_the_export(tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_vocabulary, "pre_tokenizer_of", lambda _: "qwen2")
+    monkeypatch.setattr(vocabulary, "pre_tokenizer_of", lambda _: "qwen2")
     tokenizer = tiny.tokenizer(text=PROBE_TEXT * 9, vocab_size=500)
     with pytest.raises(RunError, match="tokenizes differently"):
         parelm.export(Bundle(tiny.model(vocab_size=tokenizer.vocab_size), tokenizer, 64), tmp_path / "a.gguf")
@@ -99,9 +101,9 @@ def test_a_wrong_splitting_rule_fails_the_export(tmp_path, monkeypatch):
 def test_a_wrong_hugging_face_config_fails_the_export(tmp_path, monkeypatch):
     """A wrong rotary base shows only at some lengths."""
     bundle = tiny.bundle()
-    layout = huggingface.exported(bundle)
+    layout = hf.exported(bundle)
     layout.config["rope_parameters"]["rope_theta"] = 5000.0
-    monkeypatch.setattr(huggingface, "exported", lambda _: layout)
+    monkeypatch.setattr(hf, "exported", lambda _: layout)
     with pytest.raises(RunError, match="logits differ"):
         parelm.export(bundle, tmp_path / "hf", format="hf")
     assert not any(tmp_path.iterdir())
@@ -120,7 +122,7 @@ def test_padding_rows_cannot_be_sampled_from_an_export(tmp_path):
 
 
 def test_without_llama_cpp_the_file_is_written_and_said_not_to_be_run(text, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "llama_cpp_installed", lambda: False)
+    monkeypatch.setattr(registry, "llama_cpp_installed", lambda: False)
     (row,) = parelm.train(tiny.recipe() | {"export": "gguf"}, data=text, out=tmp_path).report["exports"]
     assert (row["run"], row["bytes"]) == (False, (tmp_path / "model.gguf").stat().st_size)
     assert "valid" not in row

@@ -33,7 +33,7 @@ def write_huggingface(bundle: Bundle, folder: Path) -> None:
     tensors |= {name: buffer.cpu().contiguous() for name, buffer in layout.buffers.items()}
     save_tensors(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     _as_in_the_source(bundle.tokenizer).save(folder)
-    config = layout.config | {"dtype": "float32"}
+    config: dict[str, Any] = layout.config | {"dtype": "float32"}
     if bundle.model.task == "causal":
         config |= _token_ids(bundle.tokenizer, config)
     generation = _generation(bundle, config)

@@ -72,7 +72,7 @@ def _lengths(bundle: Bundle, tokens: int, shortest: int, longest: int | None) ->
     lengths = {min(length, tokens, bundle.context) for length in _LENGTHS if length >= shortest}
     window = _config_of(bundle).get("sliding_window")
     if window and max(lengths) <= window <= _LONGEST_WINDOW:
-        lengths.add(min(window + max(8, window // 8), bundle.model.max_context or math.inf))
+        lengths.add(min(window + max(8, window // 8), bundle.model.max_context or 2 * window))
     lengths = {length for length in lengths if length >= min(shortest, tokens, bundle.context)} or {shortest}
     return sorted({min(length, longest or length) for length in lengths})
 

@@ -81,7 +81,7 @@ def _refuse_quantized(source: str, settings: dict[str, Any]) -> None:
 
 
 def _stored_types(source: str) -> dict[str, str]:
-    types = {}
+    types: dict[str, str] = {}
     for path in weight_files(source):
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:

@@ -1,6 +1,7 @@
 """Gemma 2: gains of 1 + w, norms after each branch, soft caps, and a window in every other layer."""
 
 from dataclasses import replace
+from typing import Any
 
 from parelm.models.families.base import Family, Logits
 from parelm.models.families.decoders import llama
@@ -9,7 +10,7 @@ from parelm.models.families.gguf import Architecture, Feature, Gguf
 ATTENTION = replace(llama.ATTENTION, norm_after="post_attention_layernorm", slides=True)
 FFN = replace(llama.FFN, norm_before="pre_feedforward_layernorm", norm_after="post_feedforward_layernorm")
 LOGITS = Logits(cap="final_logit_softcapping")
-REQUIRES = {
+REQUIRES: dict[str, list[Any]] = {
     "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"],
     "use_bidirectional_attention": [None, False],
 }
