@@ -12,6 +12,7 @@ from parelm.data.tokenizers.probes import PROBE_TEXT
 from parelm.exporters import hf, registry
 from parelm.exporters.gguf import vocabulary
 from parelm.exporters.gguf.architecture import Decoder
+from parelm.exporters.gguf.writer import write_gguf
 from parelm.models.families.gguf import LLAMA
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
@@ -154,3 +155,50 @@ def test_a_gguf_file_keeps_its_context_and_reads_a_literal_unk_as_text(tmp_path)
     parelm.export(Bundle(tiny.model("gpt2", tokenizer.vocab_size), tokenizer, 24), tmp_path / "a.gguf")
     assert LlamaRuntime(tmp_path / "a.gguf").context == 24
     assert LlamaRuntime(tmp_path / "a.gguf").codec.encode("a <unk> b") == tokenizer.encode("a <unk> b")
+
+
+def lopsided(power):
+    """The same function, with one channel scaled far down and then back up."""
+    bundle = tiny.bundle("llama")
+    ffn = bundle.model.model.layers[0].mlp
+    ffn.down_proj.weight.data[:, 3] *= 2.0**power
+    ffn.up_proj.weight.data[3] /= 2.0**power
+    return bundle
+
+
+@pytest.mark.parametrize("file_format", ["gguf", "onnx"])
+def test_a_weight_beyond_float16_is_named_and_kept(file_format, tmp_path, caplog):
+    path = tmp_path / f"a.{file_format}"
+    if (agreement := parelm.export(lopsided(21), path, format=file_format).agreement) is not None:
+        assert agreement.logit_error < 0.005
+    assert "model.layers.0.mlp.down_proj.weight has values beyond float16" in caplog.text
+    if file_format == "gguf":
+        assert all(np.isfinite(tensor.data).all() for tensor in gguf.GGUFReader(path).tensors)
+
+
+def test_a_weight_beyond_float16_is_not_quantized(text, tmp_path):
+    source = lopsided(21).save(tmp_path / "source")
+    with pytest.raises(UserError, match=r"down_proj.weight has values beyond float16"):
+        parelm.export(source, tmp_path / "a.gguf", weights="q4_0")
+    with pytest.raises(UserError, match=r"down_proj.weight has values beyond float16"):
+        parelm.shrink(source, data=text, size="1MB", out=tmp_path / "run")
+
+
+def test_a_refusal_names_only_formats_that_work(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+    with pytest.raises(UserError, match=r"rope_type = 'yarn'. Export to gguf or hf.$"):
+        parelm.export(tiny.bundle("llama", rope_parameters=yarn), tmp_path / "a.onnx", format="onnx")
+    with pytest.raises(UserError, match=r"hidden_act = 'relu'. Export to hf.$"):
+        parelm.export(tiny.bundle("llama", hidden_act="relu"), tmp_path / "a.gguf")
+
+
+def test_a_file_that_appears_during_an_export_is_not_overwritten(tmp_path, monkeypatch):
+    def write(bundle, path, *options):
+        (tmp_path / "a.gguf").write_text("theirs")
+        write_gguf(bundle, path, *options)
+
+    monkeypatch.setattr(registry, "write_gguf", write)
+    with pytest.raises(UserError, match=r"The result is in .*a-1.gguf"):
+        parelm.export(tiny.bundle(), tmp_path / "a.gguf")
+    assert (tmp_path / "a.gguf").read_text() == "theirs"
+    assert gguf.GGUFReader(tmp_path / "a-1.gguf").tensors

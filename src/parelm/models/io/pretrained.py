@@ -15,7 +15,6 @@ from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import from_pretrained, locate, pretrained_file, pretrained_settings, weight_files
 from parelm.models.io.origin import ORIGIN, origin_of
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
-from parelm.models.weights import dense_parts
 
 _LONGEST_DEFAULT_CONTEXT = 1024
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -120,9 +119,11 @@ def _is_used(network: Any, name: str) -> bool:
 
 
 def _is_inside(network: Any, name: str) -> bool:
-    """Whether it belongs to a list of blocks or to a linear layer, such as a bias of the head."""
+    """Whether it belongs to a list of blocks or to a layer that is there, such as a bias of the head."""
     for path, module in network.named_modules():
-        if isinstance(module, torch.nn.ModuleList) or dense_parts(module) is not None:
+        if isinstance(module, torch.nn.ModuleList) or isinstance(
+            getattr(module, "weight", None), torch.Tensor
+        ):
             bare = path.removeprefix(f"{network.base_model_prefix}.")
             if name.startswith((f"{path}.", f"{bare}.")):
                 return True

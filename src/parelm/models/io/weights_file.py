@@ -21,18 +21,19 @@ def save_weights(model: nn.Module, path: StrPath) -> None:
     """Write a module's weights packed, with the changes of shape that methods made to it."""
     structure, packed = describe_structure(model), pack(model)
     header = WEIGHTS_FORMAT.stamp({"structure": structure, "packed": packed.layout})
-    with atomic(Path(path)) as draft:
+    with atomic(Path(path).expanduser()) as draft:
         save_tensors(packed.tensors, draft, {"parelm": json.dumps(header)})
 
 
 def load_weights(model: nn.Module, path: StrPath) -> nn.Module:
     """Give a newly built module, on the CPU, the shapes and weights that `save_weights` wrote."""
+    path = Path(path).expanduser()
     try:
         with safe_open(path, "pt") as file:
-            header = WEIGHTS_FORMAT.check(json.loads((file.metadata() or {}).get("parelm", "{}")), Path(path))
+            header = WEIGHTS_FORMAT.check(json.loads((file.metadata() or {}).get("parelm", "{}")), path)
         with torch.random.fork_rng(devices=[]):
             rebuild_structure(model, header["structure"])
-        unpack(Packed(load_file(Path(path)), header["packed"]), model)
+        unpack(Packed(load_file(path), header["packed"]), model)
     except (AttributeError, KeyError, ValueError, RuntimeError, OSError, SafetensorError) as error:
         raise UserError(
             f"Cannot load {path} into this module: {error!r}. Build the module as it was before compression."
