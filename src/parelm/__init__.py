@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from parelm.runner.run import Run
     from parelm.training.callbacks import Progress
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "Attachment",

@@ -1,6 +1,7 @@
 """The examples in the docs run."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,8 @@ def test_the_recipe_examples_are_valid(block):
     values = parse_yaml(block.replace("schedule.yaml", str(examples.SCHEDULE)), "example")
     recipe = values if "stages" in values else tiny.recipe({"steps": 1, **values}, name="teacher")
     assert len(load_recipe(recipe).stages) > 1
+
+
+def test_the_table_of_families_is_the_registrys():
+    table = runpy.run_path(str(DOCS.parent / "scripts/family_table.py"))["table"]()
+    assert table in (DOCS / "families.md").read_text("utf-8"), "paste the output of scripts/family_table.py"

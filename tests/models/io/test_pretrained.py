@@ -150,7 +150,7 @@ MULTIMODAL = {
 @pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so(model_type, tmp_path, caplog):
     tokenizer, (text_type, settings) = tiny.tokenizer(), MULTIMODAL[model_type]
-    text_config = families.config(text_type, tokenizer).to_dict()
+    text_config = families.config(text_type, tokenizer).to_dict() | {"final_logit_softcapping": None}
     config = transformers.AutoConfig.for_model(model_type, text_config=text_config, **settings)
     network = tiny.scramble(transformers.AutoModelForImageTextToText.from_config(config))
     bundle = parelm.load(families.saved(tmp_path / "source", network, tokenizer))

@@ -26,7 +26,6 @@ class Attention(Branch):
     """`inputs` are the queries, keys and values, or one layer whose rows hold all three."""
 
     fused_by_head: bool = False  # Each head's query, key and value rows lie together.
-    gated_queries: bool = False  # Each head's query rows are followed by as many for a gate.
     qk_norms: tuple[str, ...] = ()
     norms_span_heads: bool = False  # Then every head affects the others, and none can be removed.
     slides: bool = (
@@ -43,7 +42,7 @@ class FeedForward(Branch):
 
     fused: bool = False  # One layer holds the gate's rows and then the up projection's.
     output_gate: str | None = None  # It scales the output, token by token.
-    width_key: str | None = "intermediate_size"  # None if the width is derived from several keys.
+    width_key: str = "intermediate_size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +86,9 @@ class Family:
     logits: Logits = Logits()
     vocabulary_keys: tuple[str, ...] = ("vocab_size",)
     per_layer_keys: tuple[str, ...] = ("layer_types",)  # Lists with an entry for each block.
+    can_be_plain: bool = (
+        True  # Whether some of its models have just attention and one FFN, and so can be cut.
+    )
     blocks_share_state: bool = False  # Then a block cannot be refitted or removed by itself.
     gguf: Gguf | None = None
     onnx: Literal["llama", "gpt2", "bert", "roberta"] | None = None  # The graph that computes it.

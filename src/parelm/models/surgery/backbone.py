@@ -78,8 +78,7 @@ class Backbone:
         family, experts = backbone.family, backbone.family.experts
         for block in backbone.blocks:
             if (
-                family.blocks_share_state
-                or family.attention.gated_queries
+                not family.can_be_plain
                 or backbone.branches(block) != [family.attention, family.ffn]
                 or (experts is not None and _has(block, experts.module))
             ):
@@ -198,8 +197,7 @@ class Backbone:
             vars(block).pop(NARROWED, None)
 
     def _settings_for(self, shape: BlockShape, model: HuggingFaceModel) -> dict[str, int] | None:
-        if (width_key := self.family.ffn.width_key) is None:
-            return None
+        width_key = self.family.ffn.width_key
         if shape.heads == model.setting("num_attention_heads"):
             return {width_key: shape.ffn_width}
         # transformers insists that the heads divide the width, whatever their size.

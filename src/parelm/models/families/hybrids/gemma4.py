@@ -27,6 +27,7 @@ FAMILY = Family(
     logits=gemma2.LOGITS,
     vocabulary_keys=("vocab_size", "vocab_size_per_layer_input"),
     blocks_share_state=True,
+    can_be_plain=False,
     gguf=Gguf(
         architectures=(_GEMMA4,),
         # With `vision`, only the tokens of an image see ahead.

@@ -24,8 +24,8 @@ FAMILY = Family(
         inputs=("feed_forward.w1", "feed_forward.w3"),
         output="feed_forward.w2",
         norm_before="ffn_norm",
-        width_key=None,
     ),
+    can_be_plain=False,
     gguf=Gguf(
         architectures=(Architecture(name="lfm2", features=(Feature.OWN_HEAD, Feature.RECURRENCE)),),
         norm_eps_key="norm_eps",

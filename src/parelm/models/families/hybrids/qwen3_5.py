@@ -38,7 +38,7 @@ GGUF = Gguf(
 FAMILY = Family(
     title="Qwen3.5",
     model_types=("qwen3_5_text",),
-    attention=replace(qwen3.ATTENTION, slides=False, gated_queries=True),
+    attention=replace(qwen3.ATTENTION, slides=False),
     recurrence=Branch(
         module="linear_attn",
         inputs=tuple(f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "a", "b")),
@@ -47,5 +47,6 @@ FAMILY = Family(
     ),
     ffn=llama.FFN,
     gain_offset=1.0,
+    can_be_plain=False,
     gguf=GGUF,
 )

@@ -12,6 +12,7 @@ FAMILY = Family(
     attention=qwen3.ATTENTION,
     ffn=replace(llama.FFN, module="mlp.down_proj"),  # Only a dense block has that.
     experts=Experts(module="mlp.experts", router="mlp.gate", count_key="num_local_experts"),
+    can_be_plain=False,
     gguf=Gguf(
         architectures=(
             replace(
