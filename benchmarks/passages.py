@@ -1,6 +1,7 @@
-"""Bits per byte of a GGUF file, on passages that are the same for every vocabulary."""
+"""Scores of a GGUF file in llama.cpp, on passages that are the same for every vocabulary."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -8,17 +9,35 @@ import torch
 from parelm.runtimes.llamacpp import LlamaRuntime
 
 PASSAGES, CHARACTERS = 24, 1200
+WINDOW = 256
 
 
-def bits_per_byte(model: Path, text_file: Path) -> float:
-    """The passages are spread evenly and cut at spaces. Each is read alone, after the end-of-text token."""
-    runtime, text = LlamaRuntime(model), text_file.read_text(encoding="utf-8-sig")
-    nats = size = 0.0
+def passages(text_file: Path) -> Iterator[str]:
+    """They are spread evenly and cut at spaces."""
+    text = text_file.read_text(encoding="utf-8-sig")
     for index in range(PASSAGES):
         start = index * (len(text) - CHARACTERS) // (PASSAGES - 1)
         passage = text[start : start + CHARACTERS]
-        passage = passage[passage.index(" ") : passage.rindex(" ")]
+        yield passage[passage.index(" ") : passage.rindex(" ")]
+
+
+def bits_per_byte(model: Path, text_file: Path) -> float:
+    """Each passage is read alone, after the end-of-text token."""
+    runtime = LlamaRuntime(model)
+    nats = size = 0.0
+    for passage in passages(text_file):
         ids = torch.tensor([[runtime.codec.eos_id, *runtime.codec.encode(passage)]])
         nats += float(runtime.losses(ids[:, :-1], ids[:, 1:])[0].sum())
         size += len(passage.encode())
     return nats / math.log(2) / size
+
+
+def divergence(model: Path, original: Path, text_file: Path) -> float:
+    """KL(original ‖ model) in nats a token, over the start of each passage."""
+    ours, theirs = LlamaRuntime(model), LlamaRuntime(original)
+    by_token = []
+    for passage in passages(text_file):
+        ids = [theirs.codec.eos_id, *theirs.codec.encode(passage)][:WINDOW]
+        found, wanted = (runtime.window_logits(ids).log_softmax(-1) for runtime in (ours, theirs))
+        by_token.append((wanted.exp() * (wanted - found)).sum(-1))
+    return float(torch.cat(by_token).mean())

@@ -170,14 +170,32 @@ def divergence(model, wanted):
     return float((wanted.exp() * (wanted - predictions(model))).sum(-1).mean())
 
 
+@pytest.mark.parametrize("model_type", STANDING_ALONE)
+def test_a_refit_mends_output_projections_that_were_spoiled(model_type, tmp_path):
+    original = loaded(tmp_path, model_type)[0].model
+    model, wanted = copy.deepcopy(original), predictions(original)
+    backbone = Backbone(model)
+    spoiled = {layer.weight for block in backbone.blocks for layer in backbone.output_projections(block)}
+    for parameter in spoiled:
+        parameter.data *= 1 + 0.5 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+    before = divergence(model, wanted)
+    weights = [weight for weight in weights_of(model).values() if weight.parameter in spoiled]
+    list(ResidualReconstruction(Backbone(original), [batch_for(model, 32)]).statistics(backbone, weights))
+    assert divergence(model, wanted) < before / 100
+
+
 @every_decoder
 def test_calibration_beats_plain_quantization(model_type, tmp_path):
     plain = loaded(tmp_path, model_type)[0].model
+    for weight in weights_of(plain).values():
+        if weight.is_embedding:  # Error feedback needs inputs that are alike, as a trained model's are.
+            weight.parameter.data += 0.5 * torch.randn(weight.inputs)
+    plain.logit_cap = None  # A tied head would now saturate it.
     calibrated, wanted = copy.deepcopy(plain), predictions(plain)
-    training.compress(plain, {"kind": "qat", "bits": 4}, steps=0)
-    training.compress(calibrated, {"kind": "gptq", "bits": 4, "tokens": 2000}, steps=0)
+    training.compress(plain, {"kind": "qat", "bits": 4, "embeddings": False}, steps=0)
+    training.compress(calibrated, {"kind": "gptq", "bits": 4, "embeddings": False, "tokens": 1000}, steps=0)
     assert record_of(calibrated).quantized.keys() == record_of(plain).quantized.keys()
-    assert divergence(calibrated, wanted) < 0.9 * divergence(plain, wanted)
+    assert divergence(calibrated, wanted) < 0.5 * divergence(plain, wanted)
 
 
 @every_decoder
