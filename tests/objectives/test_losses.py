@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -44,13 +46,16 @@ def ragged_batch():
     return batch
 
 
-def test_chunked_cross_entropy_equals_pytorchs():
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_chunked_cross_entropy_equals_pytorchs(cap):
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((23, 8), (11, 8), (11,))]
     hidden, targets = inputs[0], torch.randint(11, (23,))
-    (ours,) = chunked_loss(
-        hidden, LinearHead(*inputs[1:]), lambda x, rows: cross_entropy_with_gradient(x, targets[rows])
+    model = SimpleNamespace(linear_head=lambda: LinearHead(*inputs[1:]), logit_cap=cap)
+    (ours,) = chunked_loss(hidden, model, lambda x, rows: cross_entropy_with_gradient(x, targets[rows]))
+    logits = functional.linear(*inputs)
+    theirs = functional.cross_entropy(
+        cap * (logits / cap).tanh() if cap else logits, targets, reduction="sum"
     )
-    theirs = functional.cross_entropy(functional.linear(*inputs), targets, reduction="sum")
     assert torch.allclose(ours, theirs)
     for a, b in zip(
         torch.autograd.grad(3 * ours, inputs), torch.autograd.grad(3 * theirs, inputs), strict=True

@@ -141,3 +141,12 @@ def llama_cpp_log_probs(path, ids):
 def errors(found, wanted):
     """At each position, relative to the spread of the logits."""
     return (found - wanted).std(-1) / wanted.std(-1)
+
+
+def long_rope(original, pairs=8, **settings):
+    factors = {
+        "short_factor": torch.linspace(1, 2, pairs).tolist(),
+        "long_factor": torch.linspace(2, 9, pairs).tolist(),
+    }
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": original}
+    return {"max_position_embeddings": 4 * original, "rope_parameters": rope | factors | settings}

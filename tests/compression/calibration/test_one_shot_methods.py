@@ -25,14 +25,14 @@ def correlated_inputs(count=2000, width=256):
 
 def test_each_input_is_settled_from_the_least_squares_optimum_given_those_before():
     inputs, matrix = correlated_inputs(width=140).double(), torch.randn(3, 140)
-    moments = inputs.T @ inputs / 2000 + 0.1 * torch.eye(140)
+    hessian = inputs.T @ inputs / 2000 + 0.1 * torch.eye(140)
     columns = matrix.T.clone()
     feed_errors_forward(
-        columns, inverse_factor(moments, 0.0, "test"), lambda index, columns: columns[index].round()
+        columns, inverse_factor(hessian, 0.0, "test"), lambda index, columns: columns[index].round()
     )
     change = (columns.round() - matrix.T).double()
     for index in (1, 50, 128, 139):
-        optimum = -torch.linalg.solve(moments[index:, index:], moments[index:, :index] @ change[:index])[0]
+        optimum = -torch.linalg.solve(hessian[index:, index:], hessian[index:, :index] @ change[:index])[0]
         assert torch.allclose(columns[index], matrix.T[index] + optimum.float(), atol=1e-3)
 
 
@@ -75,10 +75,10 @@ def test_each_block_is_calibrated_on_what_the_changed_blocks_before_it_give(fami
         if weight.parameter.ndim > 1 and not weight.in_vocabulary
     ]
     found = {}
-    for weight, moments in CalibratedConfig().statistics(
+    for weight, (hessian,) in CalibratedConfig().statistics(
         model, matrices, MethodSetting(Clock(0), None, lambda _: iter(batches))
     ):
-        found[weight.name] = moments
+        found[weight.name] = hessian
         if ".0." in weight.name:
             weight.parameter.data.mul_(0.5)
     seen = []

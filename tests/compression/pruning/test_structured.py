@@ -127,7 +127,8 @@ def test_uneven_models_reload_in_a_new_process(tmp_path):
 
 @pytest.mark.llama
 @pytest.mark.parametrize(
-    ("family", "heads"), [("own", 0.5), ("llama", 0.5), ("qwen3", 0.5), ("qwen2", 0), ("gpt2", 0)]
+    ("family", "heads"),
+    [("own", 0.5), ("llama", 0.5), ("qwen3", 0.5), ("qwen2", 0), ("qwen2", 0.5), ("gpt2", 0)],
 )
 def test_a_uniform_cut_is_smaller_in_llama_cpp_and_transformers(family, heads, tmp_path):
     bundle = tiny.bundle(family)
@@ -143,11 +144,10 @@ def test_a_uniform_cut_is_smaller_in_llama_cpp_and_transformers(family, heads, t
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (tiny.STATEFUL["sru"], "For other models, use gates"),
+        (tiny.STATEFUL["sru"], "is not known here.*Use gates"),
         ({"kind": "huggingface", "config": tiny.FAMILIES["gpt2"]}, "is narrowed"),
-        ({"kind": "huggingface", "config": tiny.FAMILIES["qwen2"]}, "does not support head_dim"),
     ],
-    ids=["sru", "gpt2", "qwen2"],
+    ids=["sru", "gpt2"],
 )
 def test_a_cut_that_the_runtime_cannot_load_is_refused_before_training(model, message, text, tmp_path):
     recipe = tiny.recipe({"steps": 1, "methods": [{"kind": "structured", "heads": 0.5}]}, model=model) | {

@@ -2,28 +2,18 @@
 
 import gguf
 import pytest
-import torch
 
 import parelm
 from parelm.core.errors import UserError
 
 from support import families
-from support.families import DENSE_GRANITE, WINDOW
+from support.families import DENSE_GRANITE, WINDOW, long_rope
 
 _SLIDE, _FULL = "sliding_attention", "full_attention"
 _SOME_SLIDE = {"use_sliding_window": True, "sliding_window": WINDOW, "layer_types": [_FULL, _SLIDE] * 2}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 100.0}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}
-
-
-def long_rope(original, pairs=8, **settings):
-    factors = {
-        "short_factor": torch.linspace(1, 2, pairs).tolist(),
-        "long_factor": torch.linspace(2, 9, pairs).tolist(),
-    }
-    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": original}
-    return {"max_position_embeddings": 4 * original, "rope_parameters": rope | factors | settings}
 
 
 # The family, its settings, and the architecture that llama.cpp is to run it as.

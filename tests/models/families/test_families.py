@@ -166,6 +166,14 @@ def test_heads_that_share_a_norm_are_not_removed(tmp_path):
         training.compress(loaded(tmp_path, "olmo2")[0].model, {"kind": "structured", "heads": 0.5}, steps=0)
 
 
+def test_a_model_with_long_rope_reloads_with_fewer_heads(tmp_path):
+    bundle, _ = loaded(tmp_path, "phi3", **families.long_rope(32))
+    training.compress(bundle.model, {"kind": "structured", "heads": 0.5, "tokens": 200}, steps=0)
+    assert torch.equal(
+        predictions(parelm.load(bundle.save(tmp_path / "cut")).model), predictions(bundle.model)
+    )
+
+
 def divergence(model, wanted):
     return float((wanted.exp() * (wanted - predictions(model))).sum(-1).mean())
 

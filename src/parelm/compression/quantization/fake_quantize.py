@@ -1,7 +1,7 @@
-"""Training on a grid, with straight-through gradients.
+"""Fake quantization, with straight-through gradients.
 
-The parameters hold the rounded values, and a float copy takes their place only for the optimizer's step.
-So any layer works unchanged, and a tied weight is rounded once.
+The parameters hold the quantized values, and master weights take their place only for the optimizer's step.
+So any layer works unchanged, and a tied weight is quantized once.
 """
 
 from typing import Any
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from parelm.compression.base import Method
 from parelm.core.sharding import assign
 from parelm.formats.base import NumberFormat, Quantized
+from parelm.formats.registry import FORMATS
 from parelm.models.record import record_of
 from parelm.models.weights import Weight, weights_of
 
 
 class FakeQuantize(Method):
-    """A tensor with an entry in `scales` keeps that grid. Any other's follows its values from step to step."""
+    """A tensor with an entry in `scales` keeps them. Any other's follow its values from step to step."""
 
     def __init__(
         self, model: nn.Module, formats: dict[str, NumberFormat], scales: dict[str, Tensor] | None = None
@@ -33,7 +34,7 @@ class FakeQuantize(Method):
         self.after_step()
 
     @torch.no_grad()
-    def _round(self, weight: Weight) -> Quantized:
+    def _quantize(self, weight: Weight) -> Quantized:
         number_format, scales = self.formats[weight.name], self._scales.get(weight.name)
         matrix = weight.matrix
         quantized = number_format.quantize(matrix) if scales is None else number_format.encode(matrix, scales)
@@ -48,14 +49,14 @@ class FakeQuantize(Method):
     def after_step(self) -> None:
         for weight in self._weights:
             self._master_weights[weight.name].copy_(weight.parameter.detach())
-            self._round(weight)
+            self._quantize(weight)
 
     def reimpose(self) -> None:
         for weight in self._weights:
-            self._round(weight)
+            self._quantize(weight)
 
     def finalize(self) -> None:
-        self._record.quantized.update({weight.name: self._round(weight) for weight in self._weights})
+        self._record.quantized.update({weight.name: self._quantize(weight) for weight in self._weights})
 
     def state_dict(self) -> dict[str, Any]:
         formats = {
@@ -64,6 +65,11 @@ class FakeQuantize(Method):
         return {"unrounded": self._master_weights, "scales": self._scales, "formats": formats}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for part, tensors in (("unrounded", self._master_weights), ("scales", self._scales)):
-            for name, tensor in tensors.items():
-                assign(tensor, state[part][name])
+        """The formats are the checkpoint's too: choosing them again may not give the same."""
+        stored = state.get("formats", {})
+        self.formats = {
+            name: FORMATS[stored[name]] if name in stored else own for name, own in self.formats.items()
+        }
+        self._scales = {name: state["scales"][name].to(own.device) for name, own in self._scales.items()}
+        for name, master in self._master_weights.items():
+            assign(master, state["unrounded"][name])

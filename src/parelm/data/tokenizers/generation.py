@@ -48,3 +48,9 @@ def sampling_of(config: dict[str, Any]) -> dict[str, float]:
     keys = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     found = {key: config[key] for key in keys if isinstance(config.get(key), int | float)}
     return found | {"temperature": 0.0} if config.get("do_sample") is False else found
+
+
+def unapplied(config: dict[str, Any]) -> list[str]:
+    """The keys that change what transformers generates, and that only transformers obeys."""
+    keys = ("stop_strings", "begin_suppress_tokens", "sequence_bias", "no_repeat_ngram_size", *_SEQUENCE_KEYS)
+    return [key for key in keys if config.get(key)]

@@ -4,8 +4,9 @@ import re
 
 import gguf
 
+from parelm.core.errors import warn_once
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.data.tokenizers.generation import sampling_of
+from parelm.data.tokenizers.generation import sampling_of, unapplied
 from parelm.runtimes.llamacpp import END_TOKENS_KEY
 
 # llama.cpp stops at a token of any of these names, whatever the file says.
@@ -66,6 +67,10 @@ def _add_sampling(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     }
     for key, value in sampling_of(tokenizer.generation).items():
         adders[key](int(value) if key == "top_k" else float(value))
+    if lost := unapplied(tokenizer.generation):
+        warn_once(
+            f"GGUF has no place for the generation settings {', '.join(lost)}. Give them to the program that runs it"
+        )
     if suppressed := tokenizer.generation.get("suppress_tokens"):
         writer.add_array("tokenizer.ggml.suppress_tokens", suppressed)
 

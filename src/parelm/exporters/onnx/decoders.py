@@ -17,7 +17,6 @@ from parelm.models.surgery.backbone import Backbone
 _FUSED_HEAD_MULTIPLE = 16
 _PLAIN_SETTINGS: dict[str, Sequence[Any]] = {
     "hidden_act": ["silu"],
-    "sliding_window": [None],
     "activation_function": ["gelu_new", "gelu_pytorch_tanh"],
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
@@ -29,6 +28,8 @@ def check_transformer(model: HuggingFaceModel) -> None:
     if model.family is None or model.family.onnx not in ("llama", "gpt2"):
         raise UserError(f"ONNX export does not know causal {config['model_type']} models.")
     require_settings(config, _PLAIN_SETTINGS, "ONNX")
+    if model.family.attention.slides:
+        require_settings(config, {"sliding_window": [None]}, "ONNX")
     require_settings(
         config.get("rope_parameters") or {}, {"rope_type": ["default", "linear", "llama3"]}, "ONNX"
     )

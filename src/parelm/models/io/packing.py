@@ -8,16 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
-from parelm.formats.base import NumberFormat, Quantized
+from parelm.formats.base import Quantized
 from parelm.formats.bit_packing import pack_bits, unpack_bits
-from parelm.formats.gguf import GGUF_FORMATS
-from parelm.formats.ranges import RangeFormat
+from parelm.formats.registry import FORMATS
 from parelm.models.record import CompressionRecord, record_of
 from parelm.models.weights import Weight, weights_of
-
-_FORMATS: dict[str, NumberFormat] = {
-    number_format.name: number_format for number_format in (*GGUF_FORMATS.values(), *RangeFormat.every())
-}
 
 
 @dataclass
@@ -96,7 +91,7 @@ def _unpack_weight(weight: Weight, name: str, parts: dict[str, Tensor], record: 
     if name == "float32":
         weight.parameter.zero_().masked_scatter_(kept, _of_shape(parts["values"], (count,), weight.name))
         return
-    number_format, scales = _FORMATS[name], parts["scales"]
+    number_format, scales = FORMATS[name], parts["scales"]
     unsigned = unpack_bits(parts["codes"], number_format.bits, count)
     if count < kept.numel():
         unsigned = torch.zeros(shape, dtype=torch.int32).masked_scatter_(kept, unsigned)

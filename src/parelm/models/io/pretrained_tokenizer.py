@@ -142,9 +142,16 @@ def _generation(
         for token in map(token_of, listed(part.get("eos_token_id")))
         if token is not None
     ]
-    ends = list(dict.fromkeys([*listed(generation.pop("eos_token_id", None)), *of_model]))
-    if end not in of_model:
+    for_generation = listed(generation.pop("eos_token_id", None))
+    ends = list(dict.fromkeys([*for_generation, *of_model]))
+    if end not in of_model and set(for_generation) <= set(of_model):
         # An ordinary token there is the architecture's default id, left in by a model with another tokenizer.
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
-        ends = [token for token in ends if token in added or token not in of_model]
+        if ordinary := [token for token in ends if token not in added]:
+            warn_once(
+                f"The config of {source} ends text at the ordinary token {ordinary[0]!r}, and its tokenizer does not, "
+                "so that is taken for a leftover default. To stop there, list it and the tokenizer's end token in "
+                "generation_config.json"
+            )
+        ends = [token for token in ends if token in added]
     return generation | {"eos_token_id": ends} if ends else generation

@@ -200,8 +200,9 @@ class Backbone:
         width_key = self.family.ffn.width_key
         if shape.heads == model.setting("num_attention_heads"):
             return {width_key: shape.ffn_width}
-        # transformers insists that the heads divide the width, whatever their size.
-        if not self.family.attention.free_head_size or model.width % shape.heads:
+        # transformers insists that the heads divide the width, and checks LongRoPE's factors against the quotient.
+        is_long = (model.config.config.get("rope_parameters") or {}).get("rope_type") == "longrope"
+        if not self.family.attention.free_head_size or model.width % shape.heads or is_long:
             return None
         heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads}
         return {width_key: shape.ffn_width, "head_dim": self.head_size, **heads}
