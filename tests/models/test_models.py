@@ -4,6 +4,7 @@ import transformers
 
 import parelm
 from parelm.core.errors import UserError
+from parelm.models.families.base import Logits
 
 from support import tiny
 
@@ -44,11 +45,14 @@ def test_a_hugging_face_folder_loads_with_its_own_names_and_logits(family, tmp_p
     assert torch.allclose(model.log_probs(model(ids).hidden), network(ids).logits.log_softmax(-1), atol=1e-5)
 
 
-def test_an_architecture_that_rescales_its_logits_is_refused(tmp_path):
+def test_an_architecture_that_rescales_its_logits_under_an_unknown_key_is_refused(tmp_path):
     tokenizer = tiny.tokenizer()
-    settings = tiny.FAMILIES["llama"] | {"model_type": "granite", "logits_scaling": 4.0}
+    settings = tiny.FAMILIES["llama"] | {"model_type": "granitemoe", "logits_scaling": 4.0}
     config = transformers.AutoConfig.for_model(**settings, vocab_size=tokenizer.vocab_size)
     tiny.scramble(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     tokenizer.save(tmp_path)
-    with pytest.raises(UserError, match="plain linear head"):
-        parelm.load(tmp_path)
+    assert parelm.load(tmp_path).model.family is None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("parelm.models.hf.USUAL_LOGITS", Logits())
+        with pytest.raises(UserError, match="plain linear head"):
+            parelm.load(tmp_path)

@@ -68,9 +68,7 @@ def _add_sampling(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     for key, value in sampling_of(tokenizer.generation).items():
         adders[key](int(value) if key == "top_k" else float(value))
     if lost := unapplied(tokenizer.generation):
-        warn_once(
-            f"GGUF has no place for the generation settings {', '.join(lost)}. Give them to the program that runs it"
-        )
+        warn_once(f"GGUF has no place for the generation settings {', '.join(lost)}. Set them where it runs")
     if suppressed := tokenizer.generation.get("suppress_tokens"):
         writer.add_array("tokenizer.ggml.suppress_tokens", suppressed)
 
