@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from parelm.api import (
         adapt,
         attach,
+        chat,
         evaluate,
         export,
         generate,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from parelm.data.readers.options import ReaderConfig
     from parelm.data.stores.prepared import Prepared
     from parelm.evaluation.annotation_scores import ClassScores, SpanScores, TreeScores
+    from parelm.evaluation.chat_scores import ChatScores
     from parelm.evaluation.dialogue_scores import DialogueScores, ReplyScores
     from parelm.evaluation.perplexity import Scores
     from parelm.evaluation.task_scores import DetectionScores, MaskedScores, TargetScores
@@ -47,6 +49,7 @@ __all__ = [
     "Attachment",
     "Batch",
     "Bundle",
+    "ChatScores",
     "ClassScores",
     "DetectionScores",
     "DialogueScores",
@@ -79,6 +82,7 @@ __all__ = [
     "UserError",
     "adapt",
     "attach",
+    "chat",
     "evaluate",
     "export",
     "generate",

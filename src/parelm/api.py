@@ -28,6 +28,7 @@ from parelm.evaluation.requests import ScoringRequest, score_data
 from parelm.evaluation.task_scores import AnyScores
 from parelm.exporters.registry import Export, check_export, export_bundle
 from parelm.inference.answer import answer
+from parelm.inference.chat import ANSWER_TOKENS, Chat
 from parelm.inference.generate import Sampling
 from parelm.inference.predict import Prediction, predict_items
 from parelm.models.io.folder import Bundle
@@ -313,8 +314,29 @@ def generate(model: ModelSource, prompt: str = "", *, device: str = "auto", **sa
 
 
 @warning_afresh
+def chat(
+    model: ModelSource,
+    prompt: str | Sequence[Mapping[str, Any]],
+    *,
+    system: str | None = None,
+    tools: Sequence[Mapping[str, Any]] = (),
+    device: str = "auto",
+    **sampling: Any,
+) -> str:
+    """The answer to one message, or to the messages of a chat so far, through the model's own template.
+
+    `sampling` takes max_tokens, temperature, top_k, top_p, repetition_penalty and seed.
+    """
+    settings = parse(Sampling, {"max_tokens": ANSWER_TOKENS} | sampling, "sampling options")
+    session = Chat(open_runtime(model, device), settings, system, tools)
+    text = "".join(session.answer(prompt))
+    session.warn_if_cut()
+    return text
+
+
+@warning_afresh
 def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: str = "f16") -> Export:
-    """Write a GGUF, ONNX or npz file or a Hugging Face folder, reload it in its runtime, and compare.
+    """Write a GGUF, ONNX or npz file or a Hugging Face or peft folder, reload it in its runtime, and compare.
 
     `weights` is a file's type for the matrices that are not quantized already: f16, f32, q8_0 or q4_0.
     """
@@ -323,9 +345,9 @@ def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: s
         raise UserError(f"Unknown weight type '{weights}'. {suggest(weights, _WEIGHT_TYPES)}")
     if format in ("gguf", "onnx", "npz") and path.suffix.lower() != f".{format}":
         raise UserError(f"The file is known by its extension. Write to {path.stem}.{format}.")
-    if format in ("hf", "npz") and weights in _QUANTIZED_BITS:
+    if format in ("hf", "npz", "peft") and weights in _QUANTIZED_BITS:
         raise UserError(f"The {format} format holds float32 weights. Leave --weights out, or export to gguf.")
-    if path.exists() and not (format == "hf" and path.is_dir() and not any(path.iterdir())):
+    if path.exists() and not (format in ("hf", "peft") and path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{path} already exists. Delete it, or export to another name.")
     bundle = open_bundle(model)
     check_export(bundle, format)

@@ -16,7 +16,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import parelm
-from parelm.cli import measuring, training, using
+from parelm.cli import chatting, measuring, training, using
 from parelm.cli.options import Trusting
 from parelm.cli.output import NoticeHandler, torchrun_rank
 from parelm.core.errors import RunError, UserError, is_relayed
@@ -81,6 +81,7 @@ COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "adapt": (training.adapt, "runs/mine --data few.txt --out runs/fitted"),
     "eval": (using.evaluate, "runs/mine --data test.txt"),
     "generate": (using.generate, "runs/mine --prompt 'The river'"),
+    "chat": (chatting.chat, "runs/helper --system 'Answer briefly.'"),
     "predict": (using.predict, "runs/intents --data new.csv"),
     "export": (using.export, "runs/mine --format onnx --out mine.onnx"),
     "inspect": (measuring.inspect, "runs/mine"),

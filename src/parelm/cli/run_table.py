@@ -1,5 +1,6 @@
 """Prints a run's report."""
 
+import textwrap
 from typing import Any
 
 from parelm.cli.output import print_table
@@ -10,5 +11,12 @@ def print_report(report: dict[str, Any], folder: str) -> None:
     columns = table_of(report)
     print_table(list(columns), zip(*columns.values(), strict=True))
     print("", *findings_of(report), sep="\n")
-    print(f"\nSample: {report['sample']['prompt']}{report['sample']['continuation']}\n")
+    for answer in report.get("answers", ()):
+        print()
+        for key in ("prompt", "reference", "before", "after"):
+            if key in answer:
+                print(f"{key.capitalize() + ':':11}{textwrap.shorten(answer[key], 300, placeholder=' ...')}")
+    if "answers" not in report:
+        print(f"\nSample: {report['sample']['prompt']}{report['sample']['continuation']}")
+    print()
     print(f"The model, report.html and report.json are in {folder}")

@@ -96,7 +96,10 @@ def train(
 def shrink(
     model: TrainedModel,
     data: Annotated[
-        str, typer.Option(help="Text like that which it will read: a file, a folder or a quoted glob.")
+        str,
+        typer.Option(
+            help="Text or conversations like those it will read: a file, a folder or a quoted glob."
+        ),
     ],
     size: Annotated[
         str, typer.Option(help="The most that the file may take: 80MB, or 30% of the model's files.")

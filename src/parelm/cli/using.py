@@ -9,7 +9,18 @@ from typing import Annotated, Any
 import typer
 
 import parelm
-from parelm.cli.options import Device, Json, LabelField, Model, TextField
+from parelm.cli.options import (
+    Device,
+    Json,
+    LabelField,
+    Model,
+    RepetitionPenalty,
+    Seed,
+    Temperature,
+    TextField,
+    TopK,
+    TopP,
+)
 from parelm.cli.output import print_json, print_table
 from parelm.core.units import format_bytes
 
@@ -42,7 +53,7 @@ def evaluate(
     text_field: TextField = None,
     source_field: Annotated[str | None, typer.Option(help="The field or column of a pair's source.")] = None,
     target_field: Annotated[str | None, typer.Option(help="The field or column of its target.")] = None,
-    layout: Annotated[str | None, typer.Option(help="text, lines, pairs or halves.")] = None,
+    layout: Annotated[str | None, typer.Option(help="text, lines, pairs, halves or chats.")] = None,
     reader: Annotated[str | None, typer.Option(help="Your own reader, as module:Class.")] = None,
     label_field: LabelField = None,
     episodes: Episodes = None,
@@ -50,7 +61,7 @@ def evaluate(
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Score a model: by its kind, perplexity, BLEU, accuracy, F1 or LAS."""
+    """Score a model: by its kind, perplexity, exact match, BLEU, accuracy, F1 or LAS."""
     scores = parelm.evaluate(
         model,
         data,
@@ -72,6 +83,9 @@ def evaluate(
     )
     if as_json:
         print_json(asdict(scores))
+        return
+    if isinstance(scores, parelm.ChatScores):
+        _print_scores({name: value for name, value in asdict(scores).items() if name != "stride"})
         return
     if not isinstance(scores, parelm.Scores):
         _print_scores(asdict(scores))
@@ -129,24 +143,11 @@ def generate(
         str, typer.Option(help="The text to continue or translate, or a dialogue with a turn to a line.")
     ] = "",
     max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 100,
-    temperature: Annotated[
-        float | None,
-        typer.Option(help="0 always takes the likeliest token.", show_default="the model's, or 0.8"),
-    ] = None,
-    top_k: Annotated[
-        int | None,
-        typer.Option(help="Draw from this many tokens. 0 allows all.", show_default="the model's, or 40"),
-    ] = None,
-    top_p: Annotated[
-        float | None,
-        typer.Option(
-            help="Draw from the fewest tokens that hold this probability.", show_default="the model's, or 1"
-        ),
-    ] = None,
-    repetition_penalty: Annotated[
-        float, typer.Option(help="Divides the probability of tokens already used.")
-    ] = 1.0,
-    seed: Annotated[int | None, typer.Option(help="Makes the text repeatable.")] = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    repetition_penalty: RepetitionPenalty = 1.0,
+    seed: Seed = None,
     beams: Beams = None,
     length_penalty: Annotated[
         float, typer.Option(help="Higher lets beam search prefer longer targets.")
@@ -181,7 +182,9 @@ def export(
         str, typer.Argument(metavar="MODEL", help="A model or run folder, or a Hugging Face model.")
     ],
     out: Annotated[Path, typer.Option(help="The file or folder to make.")],
-    export_format: Annotated[str, typer.Option("--format", help="gguf, onnx, hf or npz.")] = "gguf",
+    export_format: Annotated[
+        str, typer.Option("--format", help="gguf, onnx, hf, npz, or peft for an adapter alone.")
+    ] = "gguf",
     weights: Annotated[
         str, typer.Option(help="The file's type for a float model: f16, f32, q8_0 or q4_0.")
     ] = "f16",

@@ -13,6 +13,7 @@ from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
 from parelm.compression.pruning.inherited import inherited_masks, is_pruned_elsewhere
 from parelm.compression.pruning.masks import ApplyMasks
 from parelm.compression.quantization.fake_quantize import FakeQuantize
+from parelm.compression.tuning.lora import Lora, LoraConfig, trains_only_adapters
 from parelm.core.clock import Clock, Span
 from parelm.core.errors import UserError, warn_once
 from parelm.models.record import record_of
@@ -36,6 +37,13 @@ def sharing_weights(model: M) -> M:
 
 def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
     """Refuse an order in which one method would undo another. Returns the phase reached after them."""
+    adapters = sum(isinstance(config, LoraConfig) for config in configs)
+    if adapters and (
+        rivals := [config.kind for config in configs if config.reshapes_at_end] + ["lora"] * (adapters > 1)
+    ):
+        raise UserError(
+            f"lora cannot share a stage with {rivals[0]}, which needs the same layers. Give each its own."
+        )
     for earlier, later in itertools.pairwise(configs):
         if later.phase < earlier.phase:
             raise UserError(f"{later.kind} would undo the work of {earlier.kind}. List {later.kind} first.")
@@ -99,8 +107,16 @@ class MethodStack(Method):
         # Keyed by kind and count, so that adding a built-in step never disturbs stored checkpoints.
         self._methods: dict[str, Method] = {}
         self._clock, self._masks = setting.clock, record_of(model).masks
-        for config in configs:
-            if config.phase < Phase.MASK:
+        # Adapters go on the layers that are left once the others have changed shapes.
+        for config in sorted(configs, key=lambda config: isinstance(config, LoraConfig)):
+            if isinstance(config, LoraConfig):
+                is_plain = phase_reached(model) == Phase.UPDATE and not (
+                    keep_zeros and is_pruned_elsewhere(model)
+                )
+                self._add(
+                    config.kind, Lora(config, model, merges=not (is_plain and trains_only_adapters(configs)))
+                )
+            elif config.phase < Phase.MASK:
                 self._add(config.kind, config.build(model, setting))
         reshapes = any(config.reshapes_at_end for config in configs)
         inherited = inherited_masks(model) if keep_zeros and not reshapes else {}

@@ -59,6 +59,7 @@ class Batch:
     tags: Tensor | None = None  # [rows, words]: parts of speech, or IGNORED.
     distractors: Tensor | None = None  # [rows, count, 2, length]: ids and segments, with a wrong reply.
     distractor_ends: Tensor | None = None  # [rows, count]
+    packable: bool = False  # Whether its rows are whole chats, which a model may read as one packed sequence.
 
     @property
     def scored_tokens(self) -> Tensor:

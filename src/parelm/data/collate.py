@@ -19,6 +19,7 @@ from parelm.data.batch import (
     is_annotation,
     padded,
     reads_masks,
+    real_tokens,
 )
 from parelm.data.labeled.batches import AnnotatedBatches
 from parelm.data.masking import Masker, MaskingConfig
@@ -28,13 +29,13 @@ from parelm.data.stores.tokens import TokenStore
 from parelm.data.tokenizers.base import Tokenizer
 
 _CONTENTS: dict[Task, tuple[str, ...]] = {
-    "causal": ("text", "sequences"),
+    "causal": ("text", "sequences", "chats"),
     "masked": ("text", "sequences", "masked"),
     "replaced": ("text", "sequences", "masked"),
     "seq2seq": ("pairs",),
     **{task: (task,) for task in get_args(Annotation)},
 }
-_NOUNS = {"text": "running text", "sequences": "lines", "masked": "already masked", "pairs": "pairs"}
+_NOUNS = {"text": "running text", "sequences": "lines", "masked": "already masked", "chats": "conversations"}
 
 
 def content_of(store: Store) -> str:
@@ -48,7 +49,13 @@ def evenly(numbers: Sequence[int], most: int | None) -> list[int]:
 
 class Collator:
     def __init__(
-        self, task: Task, store: Store, tokenizer: Tokenizer, masking: MaskingConfig | None = None
+        self,
+        task: Task,
+        store: Store,
+        tokenizer: Tokenizer,
+        masking: MaskingConfig | None = None,
+        answers_only: bool = True,
+        packs: bool = True,
     ) -> None:
         content = content_of(store)
         if content not in _CONTENTS[task]:
@@ -57,6 +64,7 @@ class Collator:
                 "data, another data.layout or another kind of model."
             )
         self._task, self._store, self._tokenizer = task, store, tokenizer
+        self._holds_chats, self._answers_only, self._packs = content == "chats", answers_only, packs
         self._annotated = None
         if is_annotation(task) and isinstance(store, ExampleStore):
             self._annotated = AnnotatedBatches(store, tokenizer)
@@ -78,6 +86,8 @@ class Collator:
             return self._annotated(numbers, [generator] * len(numbers))
         assert isinstance(self._store, ExampleStore)
         xs, *rest = ([column[number] for number in numbers] for column in self._store.columns)
+        if self._holds_chats:
+            return self._chats(xs, rest[0])
         if reads_masks(self._task):
             return self._masked(xs, rest[0] if rest else None, generator)
         filler, texts = self._tokenizer.pad_id, rest[0] if rest else xs
@@ -87,6 +97,14 @@ class Collator:
             source, source_present = padded(xs, filler)
             return replace(batch, source=source, source_present=source_present)
         return batch
+
+    def _chats(self, rows: Sequence[NDArray[np.integer]], answers: Sequence[NDArray[np.integer]]) -> Batch:
+        inputs, present = padded([row[:-1] for row in rows], self._tokenizer.pad_id)
+        targets, _ = padded([row[1:] for row in rows], IGNORED)
+        if self._answers_only:
+            targets[padded([marks[1:] for marks in answers], 0)[0] == 0] = IGNORED
+        # Always with `present`: two batches of one shape may pack differently, and calibration tells them by it.
+        return Batch(inputs, targets, present=real_tokens(inputs, present), packable=self._packs)
 
     def _masked(
         self,
@@ -108,12 +126,12 @@ class Collator:
     def scoring_units(self, context: int, max_tokens: int | None) -> Sequence[int]:
         """The windows' starts, or the examples' numbers, for about the first `max_tokens`.
 
-        A task's examples often come sorted, so those are taken from all over, and in order of length.
+        A task's examples and chats often come sorted, so those are taken from all over, and in order of length.
         """
         store = self._store
         if isinstance(store, TokenStore):
             return range(0, min(len(store), max_tokens or len(store)), self.window_length(context))
-        if self._annotated is not None:
+        if self._annotated is not None or self._holds_chats:
             units = evenly(
                 range(store.count), math.ceil(store.count * (max_tokens or len(store)) / len(store))
             )
@@ -127,6 +145,8 @@ class Collator:
         """Each unit has random numbers of its own, so that its score does not depend on the batch."""
         if self._annotated is not None:
             return self._annotated(units, [np.random.default_rng([unit]) for unit in units])
+        if self._holds_chats:
+            return self.of_examples(units, np.random.default_rng(0))
         store, parts = self._store, []
         for unit in units:
             generator = np.random.default_rng([unit])

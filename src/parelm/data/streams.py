@@ -197,13 +197,23 @@ STREAMS: dict[Sampling, type[Windows]] = {
 
 
 class Examples(Stream):
-    """Each once an epoch, in batches of like length so that little is padding. Or drawn `at_random`."""
+    """Each once an epoch, in batches of like length so that little is padding. Or drawn `at_random`.
+
+    Where padding costs nothing, `sorts` is false, and a batch is a fair sample.
+    """
 
     def __init__(
-        self, store: ExampleStore, collator: Collator, rows: int, seed: int, at_random: bool
+        self,
+        store: ExampleStore,
+        collator: Collator,
+        rows: int,
+        seed: int,
+        at_random: bool,
+        sorts: bool = True,
     ) -> None:
         super().__init__(rows, seed)
         self._store, self._collator, self._at_random = store, collator, at_random
+        self._sorts = sorts
         self._order = functools.lru_cache(maxsize=2)(self._order_of)
 
     @property
@@ -220,6 +230,8 @@ class Examples(Stream):
     def _order_of(self, epoch: int) -> NDArray[np.int64]:
         count, rows, generator = self._store.count, self._rows, np.random.default_rng([self._seed, epoch])
         order, lengths = generator.permutation(count), self._store.lengths
+        if not self._sorts:
+            return order
         first = -epoch * count % rows  # Those before it complete the last batch of the epoch before.
         whole = order[first : first + max(0, count - first) // rows * rows]
         for start in range(0, len(whole), _BATCHES_SORTED_TOGETHER * rows):

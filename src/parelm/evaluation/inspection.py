@@ -7,8 +7,10 @@ import gguf
 import numpy as np
 
 from parelm.core.errors import UserError
+from parelm.core.files import StrPath
 from parelm.models.base import LanguageModel
 from parelm.models.io.packing import pack_weight
+from parelm.models.io.peft_folder import read_tensors
 from parelm.models.record import record_of
 from parelm.models.weights import weights_of
 from parelm.runtimes.opening import ModelSource, exported_file, open_bundle
@@ -33,6 +35,12 @@ def inspect_tensors(source: ModelSource) -> list[TensorFacts]:
             "An ONNX file keeps no tensor names. Inspect the model folder that it was exported from."
         )
     return _model_tensors(open_bundle(source).model) if path is None else _gguf_tensors(path)
+
+
+def inspect_adapter(folder: StrPath) -> list[TensorFacts]:
+    """Its own tensors, without loading its base."""
+    tensors = read_tensors(str(folder))
+    return [_facts(name, tensor.numpy(), "float32", 0.0, tensor.nbytes) for name, tensor in tensors.items()]
 
 
 def _facts(name: str, values: np.ndarray, kind: str, sparsity: float | None, size: int) -> TensorFacts:

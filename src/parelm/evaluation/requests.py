@@ -2,13 +2,18 @@
 
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from pydantic import PositiveInt
 
 from parelm.core.config import Config
 from parelm.core.errors import UserError
 from parelm.data.batch import MODEL_NOUNS
+from parelm.data.chat.reading import with_detected_layout
+from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.collate import content_of
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import require_data
@@ -16,7 +21,7 @@ from parelm.data.sources.splits import find_scoring_split
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.stores.prepared import Prepared, open_prepared
 from parelm.data.stores.tokens import TokenStore, Writing
-from parelm.data.stores.writing import write_split
+from parelm.data.stores.writing import write_chats, write_split
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.evaluation.perplexity import check_windows, score
 from parelm.evaluation.task_scores import AnyScores, Scorer
@@ -39,13 +44,18 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
     require_data(data)
     runtime = open_runtime(model, device)
     source = open_prepared(data) or find_scoring_split(data, request.options.for_task(runtime.task))
+    if runtime.task == "causal" and request.options.layout is None and not isinstance(source, Prepared):
+        options = with_detected_layout(
+            source.files, source.options, lambda: bool(runtime.codec.chat_settings.get("chat_template"))
+        )
+        source = replace(source, options=options)
     context = runtime.context if request.context is None else request.context
     check_windows(runtime, context, request.stride, request.separate_windows)
     if request.beams is not None and runtime.task != "seq2seq":
         raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which has no use for beams. Leave them out.")
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         if isinstance(source, Prepared):
-            store = _held_out(source, runtime)
+            store = _held_out(source, runtime, Path(scratch), context)
         else:
             writing = Writing(enough_tokens=request.max_tokens)
             store = write_split(
@@ -62,10 +72,9 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
             )
         tokenizer = source.tokenizer if isinstance(source, Prepared) else runtime.codec
         tokenizer = runtime.codec if isinstance(runtime.codec, Tokenizer) else tokenizer
-        assert isinstance(tokenizer, Tokenizer)
         return Scorer(
             store,
-            tokenizer,
+            cast(Tokenizer, tokenizer),  # A GGUF file gets here with chats, which need only a codec.
             context,
             request.max_tokens,
             request.batch_size,
@@ -74,14 +83,18 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
         )(runtime)
 
 
-def _held_out(prepared: Prepared, runtime: Runtime) -> Store:
-    """The model may have further special tokens, such as a mask."""
+def _held_out(prepared: Prepared, runtime: Runtime, scratch: Path, context: int) -> Store:
+    """The model may have further special tokens, such as a mask. Chats are rendered anew, with its template."""
+    store = prepared.stores.get("test") or prepared.stores["valid"]
+    if isinstance(store, ExampleStore) and content_of(store) == "chats":
+        template = ChatTemplate(runtime.codec)
+        return write_chats(scratch / "chats", store.items(), template, context, str(prepared.folder))
     ours, theirs = prepared.tokenizer.token_bytes, runtime.codec.token_bytes
     if ours != theirs[: len(ours)] or any(theirs[len(ours) :]):
         raise UserError(
             f"{prepared.folder} was prepared with another tokenizer than the model's. Give the text."
         )
-    return prepared.stores.get("test") or prepared.stores["valid"]
+    return store
 
 
 def _require_known_class(store: ExampleStore, runtime: Runtime, data: str) -> None:

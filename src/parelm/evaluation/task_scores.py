@@ -15,7 +15,9 @@ from torch import Tensor
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
 from parelm.data.batch import IGNORED, Batch, is_annotation
-from parelm.data.collate import Collator, evenly
+from parelm.data.chat.packing import CPU_PASS_TOKENS
+from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.collate import Collator, content_of, evenly
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.masking import require_mask_token
 from parelm.data.stores.examples import ExampleStore, Store
@@ -23,6 +25,7 @@ from parelm.data.stores.tokens import TokenStore
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.pairs import Framing
 from parelm.evaluation.annotation_scores import ClassScores, SpanScores, TreeScores, score_annotations
+from parelm.evaluation.chat_scores import ChatScores, attempt, questions_in, scored_losses, with_attempts
 from parelm.evaluation.dialogue_scores import DialogueScores, Turn, judge, score_dialogues, turns_of
 from parelm.evaluation.perplexity import Scores, check_windows, perplexity_of, score
 from parelm.inference.annotate import Annotated, annotate
@@ -98,7 +101,7 @@ class Scorer:
     batch_size: int | None = None
     beams: int | None = None  # With these, targets are also decoded and compared with their references.
     group: Group = ALONE
-    decoded_replies: int = 0  # Of a dialogue model, for BLEU.
+    decoded_replies: int = 0  # Of a dialogue model, for BLEU; or a chat model's answers, for exact match.
 
     def __call__(self, runtime: Runtime, electra: Electra | None = None) -> AnyScores:
         """A discriminator in a file needs the `electra` model whose generator replaces tokens."""
@@ -116,6 +119,8 @@ class Scorer:
             losses, right = self._over_batches(runtime, lambda batch: self._at_masks(runtime, batch))
             loss = _mean(losses)
             return MaskedScores(loss, perplexity_of(loss), _mean(right), len(losses), self.context)
+        if content_of(self.store) == "chats":
+            return self._chats(runtime)
         return self._lines(runtime) if runtime.task == "causal" else self._targets(runtime)
 
     def opening(self, runtime: Runtime, tokens: int) -> Batch:
@@ -128,7 +133,8 @@ class Scorer:
         collator = Collator(runtime.task, self.store, self.tokenizer)
         units = collator.scoring_units(self.context, self.max_tokens)
         longest = self.store.longest if isinstance(self.store, ExampleStore) else self.context
-        rows = self.batch_size or max(1, BATCH_TOKENS // longest)
+        tokens = 2 * CPU_PASS_TOKENS if content_of(self.store) == "chats" else BATCH_TOKENS
+        rows = self.batch_size or max(1, tokens // longest)
         parts = (units[start : start + rows] for start in range(0, len(units), rows))
         return self.group.divided(lambda part: work(collator.for_scoring(part, self.context), part), parts)
 
@@ -199,13 +205,23 @@ class Scorer:
             context=self.context,
         )
 
+    def _chats(self, runtime: Runtime) -> ChatScores:
+        attempts = []
+        if self.decoded_replies:
+            units = Collator("causal", self.store, self.tokenizer).scoring_units(
+                self.context, self.max_tokens
+            )
+            questions = questions_in([self.items[unit] for unit in sorted(units)], self.decoded_replies)
+            template = ChatTemplate(runtime.codec, self.tokenizer)
+            attempts = [attempt(runtime, template, question) for question in questions]
+        return with_attempts(self._lines(runtime), attempts)
+
     def _lines(self, runtime: Runtime) -> Scores:
         def work(batch: Batch) -> tuple[Tensor, Tensor]:
-            scored = batch.targets != IGNORED
-            return runtime.losses(batch.inputs, batch.targets.clamp_min(0))[0][scored], batch.targets[scored]
+            return scored_losses(runtime, batch), batch.targets[batch.targets != IGNORED]
 
         losses, targets = self._over_batches(runtime, work)
-        size = max(1, np.take([len(token) for token in self.tokenizer.token_bytes], targets.numpy()).sum())
+        size = max(1, np.take([len(token) for token in runtime.codec.token_bytes], targets.numpy()).sum())
         loss = _mean(losses)
         bits = loss * len(losses) / math.log(2) / float(size)
         return Scores(loss, perplexity_of(loss), bits, len(losses), self.context, self.context)

@@ -16,6 +16,7 @@ from parelm.exporters.gguf.writer import check_gguf, lost_window, remarks_on_ggu
 from parelm.exporters.hf import compare_huggingface, write_huggingface
 from parelm.exporters.layout import exported
 from parelm.exporters.npz import check_npz, write_and_compare_npz
+from parelm.exporters.peft import check_peft, write_and_compare_peft
 from parelm.exporters.verify import Agreement, compare_runtime
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.layers.activation_quantizer import ActivationQuantizer
@@ -28,7 +29,7 @@ from parelm.runtimes.onnx import OnnxRuntime
 
 log = logging.getLogger(__name__)
 
-ExportFormat = Literal["gguf", "onnx", "hf", "npz"]
+ExportFormat = Literal["gguf", "onnx", "hf", "npz", "peft"]
 # Takes a bundle, a path, whether floats are float16, and whether quantized matrices are written as their codes.
 Writer = Callable[[Bundle, Path, bool, bool], None]
 
@@ -168,5 +169,6 @@ EXPORTERS = {
     "gguf": Exporter("model.gguf", check_gguf, _export_gguf),
     "onnx": Exporter("model.onnx", lambda bundle: onnx_writer().check_onnx(bundle), _export_onnx),
     "hf": Exporter("hf", exported, _export_hf),
+    "peft": Exporter("peft", check_peft, write_and_compare_peft),
     "npz": Exporter("model.npz", check_npz, lambda bundle, path, _: write_and_compare_npz(bundle, path)),
 }

@@ -2,7 +2,7 @@
 
 import codecs
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -87,6 +87,13 @@ def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[
     ids = codec.encode(prompt) or [codec.start_id]
     if codec.bos_id is not None and ids[0] != codec.bos_id:  # A chat template may have written it.
         ids.insert(0, codec.bos_id)
+    yield from continue_ids(runtime, ids, sampling, codec.end_ids)
+
+
+def continue_ids(
+    runtime: Runtime, prompt: list[int], sampling: Sampling, end_ids: Collection[int]
+) -> Iterator[int]:
+    codec, ids = runtime.codec, list(prompt)
     check_prompt(runtime, ids)
     generator = seeded_generator(sampling)
     room = len(ids) + sampling.max_tokens
@@ -107,7 +114,7 @@ def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[
         if len(suppressed):
             logits = logits.index_fill(0, suppressed, -torch.inf)
         token = sample(logits, sampling, ids, generator)
-        if token in codec.end_ids:
+        if token in end_ids:
             return
         yield token
         ids.append(token)

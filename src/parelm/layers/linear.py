@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parelm.layers.widening import HALF_TYPES, widened_linear
+
 _FEWEST_PRODUCTS = 1 << 23  # Below this, the convolution's set-up costs more than it saves.
 _FEWEST_ROWS = 64
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -16,6 +18,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     as fast. So a large product is posed as a 1×1 convolution, over the same memory. Without AVX-512 that gains
     little, and its backward pass can take twice as long.
     """
+    if weight.dtype in HALF_TYPES and x.dtype == torch.float32:
+        return widened_linear(x, weight, bias)
     rows = x.shape[:-1].numel()
     if (
         rows < _FEWEST_ROWS

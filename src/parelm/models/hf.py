@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from parelm.core.errors import UserError, suggest
 from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
-from parelm.data.batch import Task
+from parelm.data.batch import Batch, Task
+from parelm.data.chat.packing import Packing
+from parelm.layers.lora import with_trained_rows
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 from parelm.models.families.base import USUAL_LOGITS
 from parelm.models.families.registry import CODE_HOME, family_of
+from parelm.models.packed_attention import attend_packed, can_attend_packed
 
 
 def quiet_transformers() -> Any:
@@ -133,7 +136,7 @@ class HuggingFaceModel(LanguageModel):
 
     config: HuggingFaceConfig
     _network: Any
-    _headless = False
+    is_headless = False
 
     def __init__(self, network: Any, vocab_size: int) -> None:
         settings = json.loads(network.config.to_json_string(use_diff=False))
@@ -187,6 +190,27 @@ class HuggingFaceModel(LanguageModel):
         )
         return Output(hidden, state | {"cache": result.cache} if remember else None)
 
+    def packs(self, length: int) -> bool:
+        """Whether chats of that length can share a sequence. A recurrence would carry one into the next."""
+        config = self._network.config
+        return (
+            self.task == "causal"
+            and self.family is not None
+            and self.family.recurrence is None
+            and can_attend_packed(config)
+            and length <= (getattr(config, "sliding_window", None) or length)
+        )
+
+    def read(self, batch: Batch, state: Any = None) -> Output:
+        if not (batch.packable and len(batch.inputs) > 1 and self.packs(batch.inputs.shape[1])):
+            return super().read(batch, state)
+        attend_packed(self._network.config)
+        packing = Packing(batch)
+        ids = packing.packed(batch.inputs)
+        # Without a mask, transformers would derive one for the packing, which `attend_packed` has no use for.
+        inputs = {"input_ids": ids, "position_ids": packing.positions, "attention_mask": torch.ones_like(ids)}
+        return Output(packing.unpacked(self._continued(None, False, packing=packing, **inputs).hidden))
+
     def input_table(self) -> nn.Embedding:
         return self._network.get_input_embeddings()
 
@@ -197,10 +221,10 @@ class HuggingFaceModel(LanguageModel):
             return Output(self._network.base_model(inputs_embeds=x, attention_mask=present).last_hidden_state)
         return self._continued(state, remember, inputs_embeds=x)
 
-    def _continued(self, state: Any, remember: bool, **inputs: Tensor) -> Output:
+    def _continued(self, state: Any, remember: bool, **inputs: Any) -> Output:
         result = self._network.base_model(**inputs, cache=state, use_cache=remember)
         hidden = result.last_hidden_state
-        if self._logit_scale != 1 and not self._headless:  # So that the head stays a plain product.
+        if self._logit_scale != 1 and not self.is_headless:  # So that the head stays a plain product.
             hidden = hidden * self._logit_scale
         return Output(hidden, result.cache if remember else None)
 
@@ -209,7 +233,7 @@ class HuggingFaceModel(LanguageModel):
             if child is not self._network.base_model:
                 delattr(self, name)
                 delattr(self._network, name)
-        self._headless, self.width = True, self._network.config.hidden_size
+        self.is_headless, self.width = True, self._network.config.hidden_size
 
     def _up_to_head(self, **inputs: Any) -> tuple[Tensor, Any]:
         """Each family has its own layers before the head, so all of it runs, and the head is given no positions."""
@@ -233,17 +257,22 @@ class HuggingFaceModel(LanguageModel):
         return super().select_rows(state, rows)
 
     @property
+    def body_name(self) -> str:
+        return str(self._network.base_model_prefix)
+
+    @property
     def output_layer(self) -> nn.Linear:
         return self._network.get_output_embeddings()
 
     def linear_head(self) -> LinearHead | None:
-        if self._headless:
+        if self.is_headless:
             return None
         head = self.output_layer
-        if len(head.weight) == self.vocab_size:
-            return LinearHead(head.weight, head.bias)
+        weight = with_trained_rows(head)
+        if len(weight) == self.vocab_size:
+            return LinearHead(weight, head.bias)
         rows = slice(self.vocab_size)
-        return LinearHead(head.weight[rows], None if head.bias is None else head.bias[rows])
+        return LinearHead(weight[rows], None if head.bias is None else head.bias[rows])
 
     def setting(self, key: str) -> Any:
         """By transformers' common name for it, such as `num_attention_heads` for GPT-2's `n_head`."""

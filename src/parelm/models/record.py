@@ -25,3 +25,18 @@ def sparsity(model: nn.Module) -> float:
     """The share of all parameters that pruning has removed. Weights that merely round to 0 do not count."""
     pruned = sum(mask.numel() - int(mask.count_nonzero()) for mask in record_of(model).masks.values())
     return pruned / max(1, sum(parameter.numel() for parameter in model.parameters()))
+
+
+@dataclass
+class Tuning:
+    """What adapters need to know of a model in memory. None of it is saved with a model."""
+
+    base: str | None = None  # The model that it was opened as, if an adapter is to stay apart from it.
+    adapter: str | None = None  # The folder or hub name of the adapter that it has.
+    frozen: frozenset[str] = frozenset()  # Parameters that cannot change, and that checkpoints leave out.
+    new_tokens: list[int] = field(default_factory=list)  # Those that a new chat template has brought.
+    adapted_tokens: set[int] = field(default_factory=set)  # Those whose rows its adapter has replaced.
+
+
+def tuning_of(model: nn.Module) -> Tuning:
+    return model.__dict__.setdefault("_parelm_tuning", Tuning())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.sharding import whole
+from parelm.layers.lora import ADAPTER_PARAMETERS
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.native.adaptive import AdaptiveModel
@@ -23,7 +24,7 @@ class Weight:
     is_position_embedding: bool
     transposed: bool  # Stored as [inputs, outputs], as in GPT-2's Conv1D.
     is_experts: bool  # [experts, outputs, inputs].
-    stays_float: bool  # A router or a short convolution: tiny, sensitive, and float32 in llama.cpp.
+    stays_float: bool  # An adapter, or a router or short convolution, which is float32 in llama.cpp too.
 
     @property
     def is_compressible(self) -> bool:
@@ -81,6 +82,8 @@ def is_experts(module: nn.Module) -> bool:
 
 def head_parameter(model: LanguageModel) -> Tensor | None:
     """The whole parameter of a linear head, with any padding rows."""
+    if isinstance(model, HuggingFaceModel) and not model.is_headless:
+        return model.output_layer.weight
     head = model.linear_head()
     return None if head is None else head.weight if head.weight._base is None else head.weight._base
 
@@ -94,6 +97,9 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
     }
     floats = {
         id(weight) for module in modules if isinstance(module, HuggingFaceModel) for weight in _floats(module)
+    }
+    floats |= {
+        id(parameter) for name, parameter in model.named_parameters() if name.endswith(ADAPTER_PARAMETERS)
     }
     positions: set[int] = set()
     if isinstance(model, LanguageModel):
@@ -130,7 +136,7 @@ def beyond_half(weight: Weight) -> bool:
 def weights_fingerprint(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for _, parameter in sorted(model.named_parameters()):
-        digest.update(parameter.detach().cpu().flatten().numpy().data)
+        digest.update(parameter.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from parelm.core.derivatives import needs_second_order
 from parelm.data.batch import IGNORED
+from parelm.layers.widening import HALF_TYPES, back_through
 from parelm.models.base import LanguageModel, chunk_rows
 
 # Takes float32 logits [tokens, vocabulary], which it may overwrite, and the tokens' place in the batch.
@@ -58,7 +59,7 @@ def _product(chunk: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
     """A CPU clears its output and then adds to it, which is a tenth faster for a part that stays in the cache."""
     size = _CACHED_COLUMNS if chunk.is_cpu and chunk.dtype == torch.float32 else len(matrix)
     for rows, columns in zip(matrix.split(size), out.split(size, 1), strict=True):
-        torch.mm(chunk, rows.T, out=columns)
+        torch.mm(chunk, rows.to(chunk.dtype).T, out=columns)
     return out
 
 
@@ -68,24 +69,26 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkLoss, sums: int
     ) -> tuple[Tensor, Tensor]:
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        matrix = weight.to(dtype)
-        totals = weight.new_zeros(sums)
+        exact = torch.promote_types(weight.dtype, torch.float32)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else exact
+        widens = weight.dtype in HALF_TYPES and dtype == exact  # A frozen head, a tile at a time.
+        matrix = weight if widens else weight.to(dtype)
+        totals = weight.new_zeros(sums, dtype=exact)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
         bias_gradient = None if bias is None else torch.zeros_like(bias)
         size = chunk_rows(len(weight))
-        room = matrix.new_empty(min(size, len(hidden)), len(weight))  # One for all chunks.
+        room = matrix.new_empty(min(size, len(hidden)), len(weight), dtype=dtype)  # One for all chunks.
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows].to(dtype)
-            logits = _product(chunk, matrix, room[: len(chunk)]).to(weight.dtype)
+            logits = _product(chunk, matrix, room[: len(chunk)]).to(exact)
             chunk_sums, gradient = loss(logits if bias is None else logits.add_(bias), rows)
             totals += chunk_sums
             if bias_gradient is not None:
                 bias_gradient += gradient.sum(0)
             gradient = gradient.to(dtype)
-            hidden_gradient[rows] = gradient @ matrix
+            hidden_gradient[rows] = back_through(gradient, matrix) if widens else gradient @ matrix
             if weight_gradient is not None and dtype == weight.dtype:
                 weight_gradient.addmm_(gradient.T, chunk)
             elif weight_gradient is not None:

@@ -13,8 +13,9 @@ from parelm.models.io.loading import load_bundle, own_folder
 from parelm.models.task_model import body_of
 from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.schema import Recipe
-from parelm.runner.corpus import splits_of
+from parelm.runner.corpus import is_chat_model, splits_of
 from parelm.runner.held_out_tasks import Adaptation
+from parelm.runner.run_folder import RunFolder
 
 _STEPS, _ROWS = 60, 4
 _LONGEST_WINDOW, _SHORTEST_WINDOW, _FEWEST_WINDOWS = 256, 4, 8
@@ -53,7 +54,9 @@ def adaptation_recipe(
         )
 
     draft = in_windows_of(bundle.context)
-    train = splits_of(draft.data, bundle.model.task)["train"].as_trained(bundle.tokenizer)
+    detects = bundle.model.task == "causal" and not RunFolder(out).began_as_text
+    splits = splits_of(draft.data, bundle.model.task, (lambda: is_chat_model(model)) if detects else None)
+    train = splits["train"].as_trained(bundle.tokenizer)
     data = data | train.options.model_dump(include={"text_field", "label_field"})
     if is_annotation(bundle.model.task):
         examples = sum(1 for _ in items_in(train.whole()))

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
 from parelm.data.batch import is_annotation
+from parelm.data.chat.chatml import with_chat_template
 from parelm.data.collate import evenly
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.labeled.encoding import AnnotationEncoder
@@ -24,13 +26,15 @@ from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.registry import check_export, obstacle_to
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_bundle, weight_bytes
+from parelm.models.surgery.vocabulary import with_template_of
 from parelm.models.weights import count_parameters, weights_of
+from parelm.planner.chats import measure_chats
 from parelm.planner.file_size import FileFormat
 from parelm.planner.sizing import choose_size
 from parelm.planner.stages import ModelProfile, TimeBudget, training_cost
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import DataConfig, Recipe
-from parelm.runner.corpus import splits_of
+from parelm.runner.corpus import is_chat_model, splits_of
 from parelm.runner.run import Run, run_recipe
 from parelm.runner.run_folder import RunFolder
 
@@ -90,12 +94,16 @@ def plan(request: Request) -> Recipe:
     require_data(request.data.path or "")
     bundle = load_bundle(request.model)
     task = bundle.model.task
-    train = splits_of(request.data, task if is_annotation(task) else None)["train"].as_trained(
-        bundle.tokenizer
-    )
-    if not (is_annotation(task) or (task == "causal" and train.is_running_text)):
+    takes_chats = (lambda: is_chat_model(request.model, request.specialize)) if task == "causal" else None
+    splits = splits_of(request.data, task if is_annotation(task) else None, takes_chats)
+    train = splits["train"].as_trained(bundle.tokenizer)
+    holds_chats = train.options.layout == "chats"
+    if holds_chats:
+        tokenizer = with_chat_template(bundle.tokenizer)
+        bundle = replace(with_template_of(bundle, tokenizer), tokenizer=tokenizer)
+    elif not (is_annotation(task) or (task == "causal" and train.is_running_text)):
         raise UserError(
-            "shrink plans for a task model, or for a causal model and running text. Give any other to its own "
+            "shrink plans for a task model, or for a causal model and text or conversations. Give any other to its own "
             "recipe, as in: parelm train mlm --model MODEL 'methods=[{kind: gptq, size: 20MB}]' steps=0 export=onnx"
         )
     for weight in weights_of(bundle.model).values():  # Now, for sizing zeroes them.
@@ -107,12 +115,14 @@ def plan(request: Request) -> Recipe:
             _measure_examples(train, bundle),
             bundle.context,
         )
+    elif holds_chats:
+        (text_tokens, row_tokens, tokenizing_seconds), context = measure_chats(train, bundle), bundle.context
     else:
         text_tokens, tokenizing_seconds = _measure_text(train, bundle.tokenizer)
         row_tokens = context = min(
             _CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS)
         )
-    original = ModelProfile.measured(request.model, bundle.model, row_tokens, device)
+    original = ModelProfile.measured(request.model, bundle.model, row_tokens, device, holds_chats)
     cost = training_cost(original, text_tokens, budget)
     sizing = choose_size(bundle, budget.size, file_format, train if request.specialize else None, cost)
     # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
@@ -123,6 +133,7 @@ def plan(request: Request) -> Recipe:
         "device": request.device,
         "data": request.data.model_dump()
         | train.options.model_dump(include={"text_field", "label_field"})
+        | ({"layout": "chats"} if holds_chats else {})
         | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim}},
         "stages": time_budget.stages(file_format),
         "export": [file_format],

@@ -58,17 +58,22 @@ class ModelProfile:
     throughput: Throughput
     cpu_throughput: Throughput
     is_task_model: bool
+    reads_chats: bool = False
 
     @classmethod
     def measured(
-        cls, source: str, model: LanguageModel, context: int, device: torch.device
+        cls, source: str, model: LanguageModel, context: int, device: torch.device, reads_chats: bool = False
     ) -> "ModelProfile":
         matrices = [weight.matrix for weight in weights_of(model).values() if weight.parameter.ndim > 1]
         typical = torch.stack(
             [matrix.square().mean().sqrt() for matrix in matrices if matrix.numel()]
         ).median()
         is_task_model = isinstance(model, TaskModel)
-        timed = min(_TIMED_TOKENS, model.max_context or _TIMED_TOKENS) if is_task_model else context
+        timed = (
+            min(_TIMED_TOKENS, model.max_context or _TIMED_TOKENS)
+            if is_task_model or reads_chats
+            else context
+        )
         cpu_throughput = Throughput.of(model, timed)
         throughput = cpu_throughput if device.type == "cpu" else Throughput.of(model.to(device), timed)
         return cls(
@@ -80,6 +85,7 @@ class ModelProfile:
             throughput,
             cpu_throughput,
             is_task_model,
+            reads_chats,
         )
 
 
@@ -145,6 +151,10 @@ class TimeBudget:
             teacher = stages[0]["name"] if self._learns_afresh else original.source
             stages.append({"name": "recover", **self._training(teacher, _TUNING_LR)})
         stages[0]["model"] = original.source
+        if (
+            original.reads_chats
+        ):  # A teacher has something to say at every token, and the data only at answers.
+            return [stage | {"train_on": "answers" if self._learns_afresh else "all"} for stage in stages]
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
         return [stage | {"fresh_starts": 0.0 if original.is_task_model else 0.5} for stage in stages]
 

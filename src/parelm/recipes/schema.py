@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from contextlib import suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -74,6 +74,7 @@ class DataConfig(ReadOptions):
     hold_out: ProperFraction = 0.05  # Used when there is no validation split.
     tokenizer: TokenizerConfig = TokenizerConfig()
     context: PositiveInt = 256
+    chat_template: str | None = None  # `chatml` or a Jinja file, in place of the model's own.
     pairs: PairsConfig = PairsConfig()
     inputs: InputsConfig = InputsConfig()
     workers: NonNegativeInt = 0  # Threads that tokenize and make batches in the background.
@@ -121,7 +122,7 @@ class Recipe(Config):
     device: str = "auto"
     precision: PrecisionName = "auto"
     parallel: ParallelConfig = ParallelConfig()
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | Literal["auto"] = False  # `auto` is for when activations would be large.
     compile: Compiling = "auto"
     fit_steps: PositiveInt | None = None
     data: DataConfig = DataConfig()
@@ -172,7 +173,7 @@ class Recipe(Config):
                 "accumulation": stage.accumulation > 1,
                 "contiguous sampling": stage.sampling == "contiguous",
                 "precision: fp16": self.precision == "fp16",
-                "activation_checkpointing": self.activation_checkpointing,
+                "activation_checkpointing": self.activation_checkpointing is True,
                 "compile: true": self.compile is True,
                 **{method.kind: not method.works_in_episodes() for method in stage.methods},
                 stage.objective.kind: not stage.objective.works_in_episodes(),

@@ -5,23 +5,27 @@ import json
 import logging
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import PositiveInt
 
+from parelm.compression.stack import sharing_weights
 from parelm.core.config import Config, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
 from parelm.data.batch import is_annotation
+from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.collate import content_of
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import ExampleStore, Store, running_ids
-from parelm.data.stores.tokens import TokenStore, write_store
-from parelm.data.stores.writing import write_items
+from parelm.data.stores.tokens import TokenStore, Writing, write_store
+from parelm.data.stores.writing import write_chats, write_items
 from parelm.data.tokenizers.base import Codec, Tokenizer
-from parelm.evaluation.inspection import inspect_tensors
+from parelm.evaluation.chat_scores import attempt, questions_in
+from parelm.evaluation.inspection import inspect_adapter, inspect_tensors
 from parelm.evaluation.kl import Reference
 from parelm.evaluation.micronet_score import micronet_score
 from parelm.evaluation.perplexity import score
@@ -29,9 +33,11 @@ from parelm.evaluation.samples import sample_of
 from parelm.evaluation.speed import measure_speeds
 from parelm.evaluation.task_scores import REPORTED_REPLIES, Scorer
 from parelm.inference.beam_search import BEAMS
-from parelm.models.io.loading import load_bundle, weight_bytes
+from parelm.models.io.adapter_folder import adapter_in
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_bundle, load_frozen, weight_bytes
 from parelm.models.native.electra import Electra
-from parelm.models.record import sparsity
+from parelm.models.record import sparsity, tuning_of
 from parelm.models.weights import count_parameters
 from parelm.report.gains import describe_gain
 from parelm.report.summary import Row
@@ -44,6 +50,8 @@ log = logging.getLogger(__name__)
 REPORT_FORMAT = StoredFormat("parelm-report", 1)
 AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a laptop.
 OTHER_TOKENS = 8192
+_DECODING_BUDGET = 5e10  # Parameters × tokens of a chat model's own answers, for each score.
+_MOST_ANSWERS, _SHOWN_ANSWERS, _SHOWN_TOKENS = 100, 3, 64
 _ROUNDS, _TIMING_SECONDS = 7, 3.0
 
 
@@ -81,7 +89,11 @@ class Measurer:
         device: torch.device,
         scratch: Path,
         beams: int = BEAMS,
+        frozen: bool = False,
     ) -> None:
+        """With `frozen`, the stages are adapters, and share one copy of their base, in its stored precision."""
+        self._frozen, self._base = frozen, list[Bundle]()
+        self._answers = 0  # To generate for each score on chats.
         self._beams = beams
         self._electra: Electra | None = None  # The last that was measured, whose generator tests its exports.
         self._stores = stores
@@ -108,15 +120,70 @@ class Measurer:
         (first, _), (last, _) = self._running[0], self._running[-1]
         scorer = Scorer(self._stores["valid"], self._tokenizer, min(stage.context for stage in stages))
         self._add_divergences(scorer)
+        answers = self._compared_answers(scorer) if content_of(scorer.store) == "chats" else []
+        samples = [
+            {"model": row["name"], "prompt": f"{answers[0]['prompt']}\n", "continuation": answers[0][when]}
+            if answers
+            else self._sample(row, runtime, scorer)
+            for when, (row, runtime) in self._compared().items()
+        ]
+        inspect = inspect_adapter if adapter_in(stages[-1].source) else inspect_tensors
         return {
             "originals": original_rows,
             "stages": stage_rows,
             "exports": export_rows,
             "overall": None if last is first else describe_gain(first, last),
-            "first_sample": None if last is first else self._sample(*self._running[0], scorer),
-            "sample": self._sample(*self._running[-1], scorer),
-            "tensors": [asdict(tensor) for tensor in inspect_tensors(stages[-1].source)],
+            "first_sample": None if last is first else samples[0],
+            "sample": samples[-1],
+            "tensors": [asdict(tensor) for tensor in inspect(stages[-1].source)],
+            **({"answers": answers} if answers else {}),
         }
+
+    def _compared(self) -> dict[str, tuple[Row, Runtime]]:
+        first, last = self._running[0], self._running[-1]
+        return {"after": last} if first is last else {"before": first, "after": last}
+
+    def _compared_answers(self, scorer: Scorer) -> list[dict[str, str]]:
+        """The first and the last model's, to a few questions of the validation data."""
+        rows = []
+        for question in questions_in(scorer.items, min(_SHOWN_ANSWERS, self._answers)):
+            row = {"prompt": question.messages[-2]["content"]}
+            for when, (_, runtime) in self._compared().items():
+                tried = attempt(
+                    runtime, ChatTemplate(runtime.codec, self._tokenizer), question, _SHOWN_TOKENS
+                )
+                row |= {"reference": tried.reference, when: tried.text + ("" if tried.stopped else " ...")}
+            rows.append(row)
+        return rows
+
+    def _open(self, source: StrPath) -> Bundle:
+        if not self._frozen:
+            return load_bundle(source)
+        shared = [
+            replace(base, model=sharing_weights(base.model)) for base in self._base if adapter_in(source)
+        ]
+        bundle = load_frozen(source, *shared)
+        tuning = tuning_of(bundle.model)
+        if not self._running and tuning.base is not None and tuning.adapter is None:
+            self._base.append(bundle)
+        return bundle
+
+    def _chat_scores(self, store: ExampleStore, runtime: Runtime, context: int, parameters: int) -> Row:
+        """The first model is usually the largest, and sets how many answers all must give."""
+        reference = store.columns[1].ids[:].sum() / store.count
+        affordable = int(_DECODING_BUDGET / parameters / reference)
+        self._answers = self._answers or max(1, min(_MOST_ANSWERS, affordable))
+        limit, tokenizer = self._max_tokens, self._tokenizer
+        if runtime.codec.vocab_size != tokenizer.vocab_size:  # It reads the same chats in its own tokens.
+            folder, template = (
+                Path(tempfile.mkdtemp(dir=self._scratch)),
+                ChatTemplate(runtime.codec, tokenizer),
+            )
+            own = write_chats(
+                folder / "chats", store.items(), template, runtime.max_context, "", Writing(quiet=True)
+            )
+            store, limit = own, limit and limit * len(own) // len(store)
+        return asdict(Scorer(store, tokenizer, context, limit, decoded_replies=self._answers)(runtime))
 
     def _add_divergences(self, scorer: Scorer) -> None:
         """From the first model that has the run's vocabulary."""
@@ -134,7 +201,7 @@ class Measurer:
         return {"model": row["name"], **sample_of(runtime, scorer, electra)._asdict()}
 
     def _model_row(self, subject: Subject) -> Row:
-        bundle = load_bundle(subject.source)
+        bundle = self._open(subject.source)
         model = bundle.model.to(self._device)
         row: Row = {
             "name": subject.name,
@@ -162,7 +229,9 @@ class Measurer:
             limit = (
                 min(OTHER_TOKENS, self._max_tokens or OTHER_TOKENS) if name == "other" else self._max_tokens
             )
-            if runtime.codec.vocab_size == self._tokenizer.vocab_size:
+            if isinstance(store, ExampleStore) and store.content == "chats":
+                row[name] = self._chat_scores(store, runtime, context, row["parameters"])
+            elif runtime.codec.vocab_size == self._tokenizer.vocab_size:
                 scorer = Scorer(
                     store,
                     self._tokenizer,

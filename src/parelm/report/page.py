@@ -27,7 +27,7 @@ def render_page(title: str, report: dict[str, Any], metrics: Path) -> str:
         "Quality against size and speed": _trade_offs(rows, colors),
         "Training": _curves(metrics, colors),
         "Divergence": _divergences(rows),
-        "Samples": _samples(report),
+        "Answers" if "answers" in report else "Samples": _answers(report) or _samples(report),
         f"Tensors of {report['stages'][-1]['name']}": _tensors(report["tensors"]),
     }
     lead = f'<p class="lead">{escape(describe(report["overall"]))}</p>' if report["overall"] else ""
@@ -130,6 +130,16 @@ def _divergences(rows: list[Row]) -> str:
     note = f"From {escape(found[0][1]['from'])}, over {found[0][1]['tokens']:,} validation tokens."
     return f'<p class="note">{note}</p>' + _table(
         ["model", "KL divergence, nats a token", "same likeliest token"], cells
+    )
+
+
+def _answers(report: dict[str, Any]) -> str:
+    answers = report.get("answers")
+    if not answers:
+        return ""
+    keys = [key for key in ("prompt", "reference", "before", "after") if key in answers[0]]
+    return _table(
+        keys, ([f'<pre class="answer">{escape(answer[key])}</pre>' for key in keys] for answer in answers)
     )
 
 

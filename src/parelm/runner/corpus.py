@@ -2,14 +2,20 @@
 
 import logging
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from parelm.compression.pruning.inherited import is_pruned_elsewhere
+from parelm.compression.tuning.lora import trains_only_adapters
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic
 from parelm.data.batch import MODEL_NOUNS, Annotation, Task, is_annotation, reads_masks
+from parelm.data.chat.chatml import has_template, with_chat_template
+from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.collate import content_of
 from parelm.data.labeled.annotation import InputsConfig, has_scheme, scheme_of, with_scheme
 from parelm.data.labeled.classes import fields_in
 from parelm.data.sources.finding import list_files
@@ -23,10 +29,11 @@ from parelm.data.tokenizers.base import MASK, Tokenizer
 from parelm.data.tokenizers.pairs import PairsConfig, with_pairs
 from parelm.data.tokenizers.training import train_tokenizer
 from parelm.data.tokenizers.trimming import trim_tokenizer
+from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_task, load_tokenizer
-from parelm.models.surgery.vocabulary import trim_to
-from parelm.recipes.schema import DataConfig, Recipe
+from parelm.models.io.loading import load_bundle, load_frozen, load_task, load_tokenizer, own_folder
+from parelm.models.surgery.vocabulary import trim_to, with_template_of
+from parelm.recipes.schema import DataConfig, Recipe, StageConfig
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +60,28 @@ class Corpus:
         return cls(Tokenizer.load(places["tokenizer"]), stores.pop("train"), stores, tasks, unseen)
 
 
-def splits_of(data: DataConfig, task: Task | None = None) -> dict[str, Split]:
+def is_chat_model(source: str, will_learn: bool = True) -> bool:
+    """A hub model that will learn can be given a template. One of ours may have learned messages as lines of text."""
+    is_from_hub = own_folder(source) is None or adapter_in(source) is not None
+    return (will_learn and is_from_hub) or has_template(load_tokenizer(source))
+
+
+def splits_of(
+    data: DataConfig, task: Task | None = None, takes_chats: Callable[[], bool] | None = None
+) -> dict[str, Split]:
+    """With `takes_chats`, data of no stated layout is looked at, and may turn out to be conversations."""
     if data.path is None:
         raise UserError("There is no text to train on. Give --data with a file, a folder or a quoted glob.")
     if open_prepared(data.path) is not None:
         raise UserError(f"{data.path} holds prepared shards, and this needs the text. Give that as --data.")
-    return find_splits(data.path, data.valid, data.test, data.for_task(task), data.hold_out)
+    return find_splits(
+        data.path,
+        data.valid,
+        data.test,
+        data.for_task(task),
+        data.hold_out,
+        None if data.layout else takes_chats,
+    )
 
 
 def _splits_by_task(data: DataConfig, task: Task | None) -> dict[str, Split]:
@@ -137,7 +160,8 @@ def _tasks_of(recipe: Recipe) -> set[Task]:
 class Sources:
     """What a recipe reads: text that is still to be tokenized, prepared shards, or both."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, began_as_text: bool = False) -> None:
+        """A run that `began_as_text` goes on so, even if its data would now be read as conversations."""
         self._recipe, self._tasks, data = recipe, _tasks_of(recipe), recipe.data
         self.prepared = None if data.path is None else open_prepared(data.path)
         task = next((task for task in sorted(self._tasks) if task == "seq2seq" or is_annotation(task)), None)
@@ -155,14 +179,30 @@ class Sources:
         if data.tasks:
             self.splits = _splits_by_task(data, task)
         elif self.prepared is None:
-            self.splits = splits_of(data, task)
+            detects = self._tasks <= {"causal"} and not began_as_text
+            self.splits = splits_of(data, task, self._takes_chats if detects else None)
         else:
             named = {name: path for name, path in (("valid", data.valid), ("test", data.test)) if path}
             options = data.for_task(task)
+            if content_of(self.prepared.stores["train"]) == "chats":
+                options = options.model_copy(update={"layout": "chats"})
+            elif options.layout == "chats":
+                raise UserError(
+                    f"{data.path} was not prepared as conversations. Give `prepare` this --recipe."
+                )
             self.splits = {
                 name: Split(tuple(list_files(path, options)), options) for name, path in named.items()
             }
         self._ready = {} if self.prepared is None else self.prepared.stores
+
+    def _takes_chats(self) -> bool:
+        data, sources = self._recipe.data, self._recipe.outside_models()
+        learns = any(stage.steps != 0 for stage in self._recipe.stages)
+        with suppress(UserError):  # A run that has finished no longer needs that model.
+            return data.chat_template is not None or any(
+                is_chat_model(source, learns) for source in sources[:1]
+            )
+        return True
 
     def fingerprints(self) -> dict[str, str]:
         ready = {name: store.checksum for name, store in self._ready.items()}
@@ -193,6 +233,11 @@ class Sources:
     def _tokenizer(self) -> Tokenizer:
         data = self._recipe.data
         masks = [MASK] if any(map(reads_masks, self._tasks)) else []
+        holds_chats = self.prepared is None and self.splits["train"].options.layout == "chats"
+        if data.chat_template is not None and not holds_chats:
+            raise UserError(
+                "data.chat_template is for conversations that are still to be tokenized. Drop it."
+            )
         if self.prepared is not None:
             log.info("The tokenizer is that of %s, whatever the recipe says", self.prepared.folder)
             return self._with_mask(self.prepared.tokenizer, masks)
@@ -205,6 +250,7 @@ class Sources:
             tokenizer = train_tokenizer(
                 data.tokenizer, train.texts(most, data.inputs.words == "tags"), [*masks, *data.pairs.tokens]
             )
+            tokenizer = with_chat_template(tokenizer, data.chat_template) if holds_chats else tokenizer
         tokenizer = self._with_mask(tokenizer, masks) if masks else tokenizer
         if is_annotation(train.options.layout):
             return self._with_scheme(tokenizer, train.options.layout)
@@ -253,17 +299,35 @@ class Sources:
         if config.lowercase:
             raise UserError(f"{source} brings its own tokenizer, so drop data.tokenizer.lowercase.")
         tokenizer = load_tokenizer(source).with_tokens(config.extra_tokens or ())
+        if train.options.layout == "chats":
+            tokenizer = with_chat_template(tokenizer, self._recipe.data.chat_template)
         return tokenizer if config.trim is None else trimmed_to_text(tokenizer, train, config.trim)
 
 
-def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer) -> Bundle:
-    """A folder or hub model, cut down to the run's tokenizer if the recipe trims that."""
-    bundle = load_bundle(source, as_body=any(stage.head and stage.model == source for stage in recipe.stages))
+def keeps_base_frozen(recipe: Recipe, stage: StageConfig) -> bool:
+    """Whether the stage changes nothing of its model but adapters."""
+    return trains_only_adapters(stage.methods) and stage.head is None and recipe.data.tokenizer.trim is None
+
+
+def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer, frozen: bool = False) -> Bundle:
+    """A folder or hub model, with the run's chat template, and cut down to its tokenizer if the recipe trims that."""
+    bundle = load_frozen(source) if frozen else None
+    # An adapter would fill the zeros of a pruned base, so there it is merged as it trains.
+    if bundle is None or (
+        any(stage.keep_zeros for stage in recipe.stages) and is_pruned_elsewhere(bundle.model)
+    ):
+        bundle = load_bundle(
+            source, as_body=any(stage.head and stage.model == source for stage in recipe.stages)
+        )
+    bundle = with_template_of(bundle, tokenizer)
     return bundle if recipe.data.tokenizer.trim is None else trim_to(bundle, tokenizer)
 
 
 def trimmed_to_text(tokenizer: Tokenizer, train: Split, trim: int | Literal["used"]) -> Tokenizer:
+    most = None if trim == "used" else trim
+    if train.options.layout == "chats":
+        template = ChatTemplate(tokenizer)
+        texts = (text for conversation in items_in(train) for text in template.texts(conversation))
+        return trim_tokenizer(tokenizer, texts, most, first=template.fixed_texts())
     reads_tags = has_scheme(tokenizer, "trees") and scheme_of(tokenizer).words == "tags"
-    return trim_tokenizer(
-        tokenizer, train.texts(_BPE_SAMPLE_CHARACTERS, reads_tags), None if trim == "used" else trim
-    )
+    return trim_tokenizer(tokenizer, train.texts(_BPE_SAMPLE_CHARACTERS, reads_tags), most)

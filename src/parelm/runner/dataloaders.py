@@ -9,12 +9,13 @@ from parelm.compression.base import MethodSetting
 from parelm.core.clock import Clock
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch, is_annotation, reads_masks
-from parelm.data.collate import Collator, in_reading_order
+from parelm.data.collate import Collator, content_of, in_reading_order
 from parelm.data.sources.tasks import Episodes
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.streams import STREAMS, Examples, OpenedWindows, Opening, Sampling, SeparateDialogues, Stream
 from parelm.models.base import LanguageModel
+from parelm.models.hf import HuggingFaceModel
 from parelm.models.native.electra import Electra
 from parelm.runner.corpus import Corpus
 from parelm.training.config import TrainingConfig
@@ -61,7 +62,9 @@ class StageData:
 
     def _stream(self, train: Store, sampling: Sampling, rows: int, seed: int) -> Stream:
         tokenizer, task = self.corpus.tokenizer, self.model.task
-        collator = Collator(task, train, tokenizer, self.stage.masking)
+        collator = Collator(
+            task, train, tokenizer, self.stage.masking, self.stage.train_on == "answers", self.stage.pack
+        )
         if (task != "causal" or isinstance(train, ExampleStore)) and (
             sampling == "contiguous" or self.stage.fresh_starts
         ):
@@ -69,12 +72,16 @@ class StageData:
                 "Contiguous sampling and fresh_starts are for causal models on running text. Drop them."
             )
         if isinstance(train, ExampleStore):
-            return Examples(train, collator, rows, seed, at_random=sampling == "random")
+            return Examples(train, collator, rows, seed, sampling == "random", sorts=not self._packs(train))
         length = collator.window_length(self.context) if reads_masks(task) else self.context
         stream = STREAMS[sampling](train.ids, length, rows, seed)
         stream.opening = Opening(tokenizer.start_id, self.stage.fresh_starts)
         stream.collator = collator if reads_masks(task) else None
         return stream
+
+    def _packs(self, train: ExampleStore) -> bool:
+        can_pack = isinstance(self.model, HuggingFaceModel) and self.model.packs(train.longest)
+        return train.content == "chats" and self.stage.pack and can_pack
 
     def method_setting(self, clock: Clock, seed: int) -> MethodSetting:
         train, valid, model = self.corpus.train, self.corpus.held_out["valid"], self.model
@@ -87,8 +94,9 @@ class StageData:
 
         def drawn(tokens: int) -> Iterator[Batch]:
             # A task's examples go in batches of like length, or else the padding would outweigh them.
-            sorts = is_annotation(model.task)
-            rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if sorts else _CALIBRATION_BATCH_TOKENS) // length)
+            sorts = is_annotation(model.task) or content_of(train) == "chats"
+            pads = sorts and not (isinstance(train, ExampleStore) and self._packs(train))
+            rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if pads else _CALIBRATION_BATCH_TOKENS) // length)
             stream = self._stream(train, "windows" if sorts else "random", rows, seed)
             if model.task == "causal" and isinstance(train, TokenStore) and bos_id is not None:
                 stream = OpenedWindows(train.ids, self.context, rows, seed, bos_id)

@@ -15,12 +15,11 @@ from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.tokens import Writing, write_store
 from parelm.exporters.registry import EXPORTERS, export_bundle
 from parelm.exporters.verify_tokens import MismatchError
-from parelm.models.io.folder import read_folder
-from parelm.models.io.loading import load_task
+from parelm.models.io.loading import load_bundle, load_task
 from parelm.recipes.schema import Recipe
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
 from parelm.report.page import render_page
-from parelm.runner.corpus import Corpus
+from parelm.runner.corpus import Corpus, keeps_base_frozen
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 
 
@@ -41,7 +40,11 @@ def finish_run(
             stores["other"] = write_store(
                 Path(scratch) / "tokens", other, corpus.tokenizer, Writing(enough_tokens=OTHER_TOKENS)
             )
-        measurer = Measurer(stores, corpus.tokenizer, max_tokens, device, Path(scratch), recipe.report.beams)
+        # Timing needs the model as it will be used, merged and in float32.
+        frozen = not recipe.report.speed and all(keeps_base_frozen(recipe, stage) for stage in recipe.stages)
+        measurer = Measurer(
+            stores, corpus.tokenizer, max_tokens, device, Path(scratch), recipe.report.beams, frozen
+        )
         report = measurer.report(originals, stages, exports, recipe.report.speed)
     report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
     write_text(
@@ -56,7 +59,7 @@ def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
         return [
             asdict(
                 export_bundle(
-                    read_folder(folder.model), kind, folder.path / EXPORTERS[kind].name_in_run, replace=True
+                    load_bundle(folder.model), kind, folder.path / EXPORTERS[kind].name_in_run, replace=True
                 )
             )
             for kind in dict.fromkeys(recipe.export)
@@ -68,7 +71,7 @@ def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
 
 def _check_budget(recipe: Recipe, folder: RunFolder, exports: list[dict[str, Any]]) -> None:
     for export in exports:
-        if recipe.budget and export["format"] != "hf" and export["bytes"] > recipe.budget.size:
+        if recipe.budget and export["format"] not in ("hf", "peft") and export["bytes"] > recipe.budget.size:
             remedy = folder.command(f"budget.size={export['bytes']}")
             raise RunError(
                 f"{export['path']} has {export['bytes']:,} bytes, and budget.size is {recipe.budget.size:,}. "

@@ -7,9 +7,13 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from parelm.compression.tuning.lora import trains_only_adapters
 from parelm.core.devices import memory_bytes
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
+from parelm.data.chat.packing import CPU_PASS_TOKENS
+from parelm.data.stores.examples import ExampleStore, Store
+from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.base import LanguageModel, ModelConfig
 from parelm.models.blocks import every_block
 from parelm.models.weights import count_parameters
@@ -21,6 +25,9 @@ _SURELY_FITS = 100_000_000  # Parameters.
 # Both are the least that training can do with, so that a warning is never a false alarm.
 _TRAINING_BYTES = 12  # A parameter, its gradient and one moment.
 _STATES_IN_BLOCK = 8  # Tensors of the model's width that a block keeps for the backward pass.
+
+_USUAL_BLOCK_BYTES = 80  # For each token and unit of width: what a Llama's block keeps in float32.
+_MOST_CPU_ACTIVATIONS = 1.5e9
 
 
 class _Large(Exception):
@@ -52,6 +59,22 @@ def build_if_it_fits(config: ModelConfig, vocab_size: int) -> LanguageModel:
     return config.build(vocab_size)
 
 
+def checkpoints_activations(
+    recipe: Recipe, stage: StageConfig, model: LanguageModel, train: Store, device: torch.device
+) -> bool:
+    if recipe.activation_checkpointing != "auto":
+        return recipe.activation_checkpointing
+    if stage.meta is not None or any(isinstance(module, ActivationQuantizer) for module in model.modules()):
+        return False
+    tokens = stage.batch_size * recipe.context_of(stage)
+    if isinstance(train, ExampleStore):
+        tokens = stage.batch_size * train.longest
+        if train.content == "chats" and stage.pack and device.type == "cpu":
+            tokens = min(tokens, max(CPU_PASS_TOKENS, train.longest))
+    room = _MOST_CPU_ACTIVATIONS if device.type == "cpu" else memory_bytes(device) / 4
+    return _USUAL_BLOCK_BYTES * len(every_block(model)) * model.width * tokens > room
+
+
 def warn_if_too_large(
     recipe: Recipe,
     stage: StageConfig,
@@ -63,6 +86,8 @@ def warn_if_too_large(
     weights = (
         _TRAINING_BYTES * count_parameters(model) // (processes if recipe.parallel.kind == "fsdp" else 1)
     )
+    if trains_only_adapters(stage.methods):
+        weights = sum(parameter.nbytes for parameter in model.parameters())
     kept = len(every_block(model)) * (1 if recipe.activation_checkpointing else _STATES_IN_BLOCK)
     activations = 2 * kept * model.width * row_tokens * stage.batch_size // processes
     if stage.steps != 0 and weights + activations > (available := memory_bytes(device)):

@@ -25,11 +25,12 @@ from parelm.evaluation.task_scores import check_lengths
 from parelm.exporters.registry import check_export
 from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
+from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters, weights_fingerprint
 from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.schema import Recipe
 from parelm.runner.builder import StageBuilder
-from parelm.runner.corpus import Corpus, load_outside_model
+from parelm.runner.corpus import Corpus, keeps_base_frozen, load_outside_model
 from parelm.runner.dataloaders import StageData
 from parelm.runner.memory import build_if_it_fits, warn_if_too_large
 from parelm.training.activation_checkpointing import check_activation_checkpointing
@@ -81,7 +82,8 @@ def preflight(recipe: Recipe, corpus: Corpus, device: torch.device, processes: i
 
 
 def _open_outside(recipe: Recipe, corpus: Corpus, source: str) -> Bundle:
-    bundle = load_outside_model(recipe, source, corpus.tokenizer)
+    frozen = all(keeps_base_frozen(recipe, stage) for stage in recipe.stages)
+    bundle = load_outside_model(recipe, source, corpus.tokenizer, frozen)
     remedy = "Leave data.tokenizer.kind at auto, and use only models that share one tokenizer."
     require_same_ids(corpus.tokenizer, bundle.tokenizer, source, remedy)
     return bundle
@@ -135,7 +137,7 @@ def _check_training(builder: StageBuilder, model: LanguageModel) -> None:
     stage, corpus = builder.stage, builder.corpus
     stage.objective.rehearse(corpus.tokenizer, corpus.train)
     preflight_methods(stage.methods, model, stage.keep_zeros)
-    if builder.recipe.activation_checkpointing and stage.steps != 0:
+    if builder.recipe.activation_checkpointing is True and stage.steps != 0:
         check_activation_checkpointing(model)
     main_group(
         stage, model, trained=False, others={}
@@ -154,5 +156,7 @@ def _check_outputs(recipe: Recipe, final: Bundle) -> None:
             raise UserError(
                 "report.other_text is scored in bits per byte, which needs a causal model. Drop it."
             )
+    tuning = tuning_of(final.model)
+    tuning.adapter = None if tuning.base is None else recipe.stages[-1].name  # Only then is one saved apart.
     for export_format in recipe.export:
         check_export(final, export_format)

@@ -12,6 +12,8 @@ import torch
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
+from parelm.data.chat.encoding import marked
+from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing
 from parelm.evaluation.perplexity import token_limit
 from parelm.recipes.loading import load_recipe
@@ -94,7 +96,7 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Ca
 
 
 def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -> Job | None:
-    sources = Sources(recipe)
+    sources = Sources(recipe, folder.began_as_text)
     inputs = sources.fingerprints()
     held.enter_context(folder.claimed())
     if folder.begun:
@@ -103,6 +105,7 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
         if folder.has_finished(recipe):
             return None
     places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers))
+    _show_a_chat(recipe, Corpus.at(places))
     checked = preflight(recipe, Corpus.at(places), choose_device(recipe.device), processes)
     if folder.begun:
         folder.check_inputs(checked.fingerprints, of="model")
@@ -110,6 +113,17 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
     report_tokens = token_limit(recipe.report.max_tokens, checked.most_parameters, AUTO_BUDGET)
     stages = [index for index, name in enumerate(recipe.stage_names) if not folder.stage(name).is_dir()]
     return Job(recipe.model_dump(mode="json"), folder.path.absolute(), places, report_tokens, stages)
+
+
+def _show_a_chat(recipe: Recipe, corpus: Corpus) -> None:
+    if isinstance(corpus.train, ExampleStore) and corpus.train.content == "chats":
+        ids, trained = (column[0].tolist() for column in corpus.train.columns)
+        if recipe.stages[0].train_on == "all":
+            trained = [0, *[1] * (len(ids) - 1)]
+        example = marked(ids, trained, corpus.tokenizer)
+        log.info(
+            "The first conversation as the model reads it, with the trained tokens in [[ ]]:\n%s\n", example
+        )
 
 
 def train_stages(

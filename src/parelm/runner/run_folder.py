@@ -80,6 +80,10 @@ class RunFolder:
     def begun(self) -> bool:
         return RUN_FORMAT.read(self._header)["inputs"] is not None
 
+    @property
+    def began_as_text(self) -> bool:
+        return self._header.is_file() and self.begun and (self.data / "train/tokens.json").is_file()
+
     def stored_recipe(self) -> Recipe | None:
         """That of the run which has begun here, if one has."""
         return load_recipe(self._recipe) if self._header.is_file() and self.begun else None

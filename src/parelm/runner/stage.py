@@ -1,5 +1,6 @@
 """Trains one stage and saves it. Its parts come in order: model, methods, optimizers, restored state."""
 
+import functools
 import json
 import logging
 from collections.abc import Sequence
@@ -17,14 +18,17 @@ from parelm.core.group import Group
 from parelm.data.stores.tokens import TokenStore
 from parelm.evaluation.task_scores import Scorer
 from parelm.models.base import LanguageModel
+from parelm.models.io.adapter_folder import adapter_in, write_adapter_folder
 from parelm.models.io.folder import Bundle, write_folder
-from parelm.models.io.loading import load_bundle
+from parelm.models.io.loading import load_bundle, load_frozen
+from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.runner.builder import StageBuilder
-from parelm.runner.corpus import Corpus, load_outside_model
+from parelm.runner.corpus import Corpus, keeps_base_frozen, load_outside_model
 from parelm.runner.held_out_tasks import Adaptation, score_held_out_tasks
+from parelm.runner.memory import checkpoints_activations
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.training.activation_checkpointing import checkpointing_activations
@@ -59,7 +63,9 @@ class StageRunner:
             recipe,
             self.corpus,
             index,
-            open_model=self._open,
+            open_model=functools.partial(self._open, frozen=keeps_base_frozen(recipe, recipe.stages[index]))
+            if isinstance(recipe.start_of(index), str)
+            else self._open,
             new_model=lambda config, vocab_size: config.build(vocab_size),
             priming_group=self.group,
         )
@@ -110,14 +116,14 @@ class StageRunner:
         shared = (
             f", in {self.group.size} processes with {recipe.parallel.kind}" if self.group.size > 1 else ""
         )
-        log.info(
-            "%s: %s parameters, on %s in %s%s", stage.name, f"{size:,}", self.device, precision.name, shared
-        )
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        counted = f"{size:,}" if trained == size else f"{trained:,} trained of {size:,}"
+        log.info("%s: %s parameters, on %s in %s%s", stage.name, counted, self.device, precision.name, shared)
 
         with closing(stream), ExitStack() as wrappers:
             if self._compiles(stage, model, clock, context):
                 wrappers.enter_context(compiling(model, self.device))
-            if recipe.activation_checkpointing:
+            if checkpoints_activations(recipe, stage, model, self.corpus.train, self.device):
                 wrappers.enter_context(checkpointing_activations(model))
             outcome = fit(
                 stage.name,
@@ -166,11 +172,13 @@ class StageRunner:
             return None
         return Adaptation.of(self.folder.stage(start) if start in self.recipe.stage_names else start)
 
-    def _open(self, source: str) -> Bundle:
+    def _open(self, source: str, frozen: bool = False) -> Bundle:
         """Always from disk, so that a resumed run sees exactly what an unbroken one does."""
         if source in self.recipe.stage_names:
-            return load_bundle(self.folder.stage(source))
-        return load_outside_model(self.recipe, source, self.corpus.tokenizer)
+            # A stage's whole model is no base for an adapter, which would then break if the run were moved.
+            folder = self.folder.stage(source)
+            return load_frozen(folder) if frozen and adapter_in(folder) else load_bundle(folder)
+        return load_outside_model(self.recipe, source, self.corpus.tokenizer, frozen)
 
     def _objective(self, stage: StageConfig, model: LanguageModel, clock: Clock) -> Objective:
         corpus, context = self.corpus, self.recipe.context_of(stage)
@@ -207,5 +215,5 @@ class StageRunner:
 
     def _save(self, stage: StageConfig, bundle: Bundle, facts: dict[str, Any]) -> None:
         with atomic(self.folder.stage(stage.name)) as draft:
-            write_folder(bundle, draft)
+            (write_folder if tuning_of(bundle.model).base is None else write_adapter_folder)(bundle, draft)
             (draft / FACTS_FILE).write_text(json.dumps(facts, indent=2))

@@ -80,9 +80,34 @@ class LlamaCodec(Codec):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [self._encode(text.encode()) for text in texts]
 
-    def _encode(self, text: bytes) -> list[int]:
+    def encode_plain(self, text: str, opens: bool) -> list[int]:
+        return self._encode(text.encode(), finds_special=False)
+
+    def _token(self, index: int) -> str:
+        return str(self._library.llama_vocab_get_text(self._vocab, index).decode(errors="replace"))
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        is_control = self._library.llama_vocab_is_control
+        return {
+            self._token(index): index for index in range(self.vocab_size) if is_control(self._vocab, index)
+        }
+
+    @cached_property
+    def chat_settings(self) -> dict[str, Any]:
+        ids = {"bos_token": self._library.llama_vocab_bos(self._vocab), "eos_token": self.eos_id}
+        settings: dict[str, Any] = {key: self._token(index) for key, index in ids.items() if index >= 0}
+        usual, for_tools = (
+            _metadata(self._library, self._model, f"tokenizer.chat_template{name}")
+            for name in ("", ".tool_use")
+        )
+        return settings | {"chat_template": {"default": usual, "tool_use": for_tools} if for_tools else usual}
+
+    def _encode(self, text: bytes, finds_special: bool = True) -> list[int]:
         ids = (self._library.llama_token * (3 * len(text) + 8))()
-        count = self._library.llama_tokenize(self._vocab, text, len(text), ids, len(ids), False, True)
+        count = self._library.llama_tokenize(
+            self._vocab, text, len(text), ids, len(ids), False, finds_special
+        )
         return ids[:count]
 
 

@@ -1,7 +1,7 @@
 """How one stage trains."""
 
 import math
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -37,6 +37,8 @@ class TrainingConfig(Config):
     accumulation: PositiveInt = 1
     sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
     fresh_starts: Fraction = 0.0  # The share of windows that begin as a text does, with its opening token.
+    train_on: Literal["answers", "all"] = "answers"  # The tokens of a conversation that have a loss.
+    pack: bool = True  # Whether a batch's chats are read as one sequence, where the model allows it.
     masking: MaskingConfig = MaskingConfig()
     meta: MetaConfig | None = None
     optimizer: OptimizerConfig = OptimizerConfig()

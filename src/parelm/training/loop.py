@@ -17,6 +17,7 @@ from parelm.core.sharding import assign
 from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel
 from parelm.models.blocks import depths_of
+from parelm.models.record import tuning_of
 from parelm.models.weights import weights_of
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
@@ -148,7 +149,8 @@ class Trainer:
     def weights_state(self) -> dict[str, Any]:
         """The model and what its methods hold of it, without what only training needs."""
         tensors = self.model.state_dict()
-        distinct = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        named = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        distinct = named.keys() - tuning_of(self.model).frozen
         return {
             "model": {name: tensors[name] for name in tensors if name in distinct},
             "methods": self.methods.state_dict(),

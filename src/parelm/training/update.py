@@ -12,6 +12,7 @@ from torch import Tensor
 from parelm.compression.base import Method
 from parelm.core.trees import map_tensors
 from parelm.data.batch import Batch
+from parelm.data.chat.packing import in_passes
 from parelm.models.base import LanguageModel
 from parelm.objectives.base import Objective
 from parelm.optim.groups import ParameterGroup
@@ -58,8 +59,9 @@ class Backpropagation:
         for batch in batches:
             for name, count in self._objective.counts(parallel.counted(batch)).items():
                 tally.counts[name] = tally.counts[name] + count
-        for number, batch in enumerate(batches, start=1):
-            last, own = number == len(batches), parallel.own(batch).to(self._model.device)
+        passes = [part for batch in batches for part in self._passes(parallel.own(batch))]
+        for number, batch in enumerate(passes, start=1):
+            last, own = number == len(passes), batch.to(self._model.device)
             parallel.differentiate(
                 functools.partial(self._loss, own, tally, last), self._precision.backward, last
             )
@@ -69,6 +71,17 @@ class Backpropagation:
         for name, per in tally.divisors.items():
             means[name] = sums[name] / (tally.counts if per in tally.counts else sums)[per].clamp_min(1)
         return means if tally.penalty is None else means | {"penalty": tally.penalty.detach()}
+
+    def _passes(self, batch: Batch) -> list[Batch]:
+        """Not where processes meet in every pass, since their rows need not make equally many."""
+        meets = self._parallel.meets_in_each_pass or (
+            self._methods.observes and self._parallel.group.size > 1
+        )
+        return (
+            list(in_passes(batch))
+            if batch.packable and self._model.device.type == "cpu" and not meets
+            else [batch]
+        )
 
     def _loss(self, batch: Batch, tally: _Tally, last: bool) -> Tensor:
         if self._forgotten:

@@ -11,6 +11,7 @@ from parelm.compression.base import METHODS, Method, MethodConfig, MethodSetting
 from parelm.core.config import ProperFraction
 from parelm.core.sharding import assign, placed_like
 from parelm.layers.gates import parameters_without_gates
+from parelm.models.record import tuning_of
 
 
 @METHODS.register
@@ -45,7 +46,10 @@ class MovingAverage(Method):
         """Not begun sooner, as a method listed after this one may replace layers. Gates have their own goal."""
         if not self._averages:
             named = parameters_without_gates(self._model).items()
-            self._averages = {name: parameter.detach().clone() for name, parameter in named}
+            frozen = tuning_of(self._model).frozen
+            self._averages = {
+                name: parameter.detach().clone() for name, parameter in named if name not in frozen
+            }
 
     @torch.no_grad()
     def after_step(self) -> None:

@@ -12,8 +12,8 @@ from parelm.core.registry import PartConfig, Registry
 from parelm.data.batch import Annotation, Task, is_annotation
 
 # Running text; a sequence to a line; a source and a target to a record; or each line cut in two to make those.
-# The others are the data of task models.
-Layout = Literal["text", "lines", "pairs", "halves", Annotation]
+# Then conversations. The others are the data of task models.
+Layout = Literal["text", "lines", "pairs", "halves", "chats", Annotation]
 FieldName = Annotated[str, Field(coerce_numbers_to_str=True)]  # Or a column's number.
 
 

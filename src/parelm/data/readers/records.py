@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError, warn_once
 from parelm.data.batch import is_annotation
+from parelm.data.chat.reading import read_conversations
 from parelm.data.labeled.classes import read_class_items
 from parelm.data.labeled.dialogues import read_dialogues
 from parelm.data.labeled.sentences import Item, read_sentence_items
@@ -31,7 +32,7 @@ _ROWS_COMPARED = 200
 
 
 class Record(NamedTuple):
-    """Both parts are text, or both are lists of ids. A task model's source is a list of examples or of dialogues."""
+    """Both parts are text, or both are lists of ids. Or the source is a list of examples, dialogues or conversations."""
 
     place: str
     source: Any
@@ -44,7 +45,7 @@ def _is_ids(value: Any) -> bool:
 
 def holds_ids(path: Path, options: ReadOptions) -> bool:
     """By its first record. One that has text too is read as text, unless `source_field` names the ids."""
-    if options.reader or options.text_field or is_annotation(options.layout):
+    if options.reader or options.text_field or is_annotation(options.layout) or options.layout == "chats":
         return False
     if content_suffix(path) not in KEYED_SUFFIXES:
         return False
@@ -75,6 +76,8 @@ def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
         return (
             Record(item.place, item.examples) for item in read_items(path, options, True) if item.examples
         )
+    if options.layout == "chats":
+        return (Record(chat.place, [chat]) for chat in read_conversations(path, options))
     if holds_ids(path, options):
         return _id_records(path, options)
     if options.layout == "pairs":

@@ -22,6 +22,7 @@ _SENTENCE_SUFFIXES = (".conllu", ".conllup", ".conll", ".bio", ".iob", ".iob2")
 _PREFERRED: dict[str | None, list[tuple[str, ...]]] = {
     "classes": [ROW_SUFFIXES, (".json",), (".txt",)],
     **{layout: [_SENTENCE_SUFFIXES, (".txt", ".tsv")] for layout in ("tags", "roles", "trees")},
+    "chats": [ROW_SUFFIXES, (".json",)],
     "dialogues": [(".jsonl", ".ndjson", ".parquet"), (".json",), (".txt",)],
 }
 _SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNORECASE)

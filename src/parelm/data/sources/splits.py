@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
 from parelm.data.batch import is_annotation
+from parelm.data.chat.reading import with_detected_layout
 from parelm.data.labeled.annotation import Dialogue, Example, scheme_of
 from parelm.data.labeled.classes import as_trained
 from parelm.data.readers.documents import Piece, read_pieces
@@ -98,9 +99,12 @@ class Split:
             )
         characters = 0
         for _, *parts in self.records():
-            for text in (
-                _texts_of(parts[0], tags) if is_annotation(self.options.layout) else filter(None, parts)
-            ):
+            texts = list(filter(None, parts))
+            if self.options.layout == "chats":
+                texts = [message["content"] for message in parts[0][0].messages]
+            elif is_annotation(self.options.layout):
+                texts = _texts_of(parts[0], tags)
+            for text in texts:
                 characters += len(text)
                 yield text
             if most_characters is not None and characters >= most_characters:
@@ -145,13 +149,16 @@ def find_splits(
     test: str | None = None,
     options: ReadOptions | None = None,
     hold_out: float = 0.05,
+    is_chat_model: Callable[[], bool] | None = None,
 ) -> dict[str, Split]:
-    """Always `train` and `valid`, and `test` if there is one."""
+    """Always `train` and `valid`, and `test` if there is one. With `is_chat_model`, conversations are detected."""
     options = options or ReadOptions()
     files = files_by_split(data, options)
     for name, path in (("valid", valid), ("test", test)):
         if path is not None:
             files[name] = list_files(path, options)
+    if is_chat_model is not None:
+        options = with_detected_layout([*itertools.chain(*files.values())], options, is_chat_model)
     if is_annotation(options.layout) and valid is None:
         train_on_validation_files(files, data)
     splits = splits_from(files, data, options, hold_out)
@@ -193,7 +200,7 @@ def find_scoring_split(data: str, options: ReadOptions | None = None) -> Split:
 
 
 def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
-    """The end. But classes often come sorted, so of those it is rows from all over."""
+    """The end. But classes and conversations often come sorted, so of those it is rows from all over."""
     if split.is_running_text:
         length = sum(len(piece.text) for piece in split.pieces())
     else:
@@ -204,6 +211,6 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
         log.warning("Nothing is held out, so the validation scores are those of the training data")
         return split, split
     boundary = int(length * (1 - share))
-    if split.options.layout == "classes":
+    if split.options.layout in ("classes", "chats"):
         return split.parted(length - boundary)[::-1]
     return replace(split, stop=boundary), replace(split, start=boundary)

@@ -1,4 +1,4 @@
-"""Separate examples as ids on disk: sequences, sequences that are already masked, pairs, or a task's."""
+"""Separate examples as ids on disk: sequences, sequences that are already masked, pairs, chats, or a task's."""
 
 import json
 from collections.abc import Iterator
@@ -10,17 +10,18 @@ from numpy.typing import NDArray
 
 from parelm.core.files import StoredFormat
 from parelm.data.batch import Annotation
+from parelm.data.chat.conversations import Conversation
 from parelm.data.labeled.annotation import Dialogue, Example
 from parelm.data.stores.id_files import Ids, open_ids
 from parelm.data.stores.tokens import TokenStore
 
-EXAMPLES_FORMAT = StoredFormat("parelm-examples", 2)
+EXAMPLES_FORMAT = StoredFormat("parelm-examples", 3)
 OFFSET_TYPE = np.dtype("<u8")
 AS_WRITTEN = "references.jsonl"
 
 _PAIRED = ("pairs", "dialogues")
 
-Content = Literal["sequences", "masked", "pairs", Annotation]
+Content = Literal["sequences", "masked", "pairs", "chats", Annotation]
 
 
 class Column:
@@ -40,7 +41,10 @@ class Column:
 
 
 class ExampleStore:
-    """Of a masked sequence, y holds the labels, with 0 where there is none. Of a pair, it is the target."""
+    """Of a masked sequence, y holds the labels, with 0 where there is none. Of a pair, it is the target.
+
+    Of a chat, it is 1 for the tokens of the answers.
+    """
 
     def __init__(self, folder: Path) -> None:
         header = EXAMPLES_FORMAT.read(folder / "examples.json")
@@ -75,8 +79,8 @@ class ExampleStore:
         return map(json.loads, path.read_text(encoding="utf-8").split("\n")[:-1]) if path.exists() else None
 
     def items(self) -> list[Any]:
-        """Of a task: the examples, or the dialogues, as they were written."""
-        kind = Dialogue if self.content == "dialogues" else Example
+        """Of a task: the examples, or the dialogues, as they were written. Of chats: each row's conversation."""
+        kind: Any = {"dialogues": Dialogue, "chats": Conversation}.get(self.content, Example)
         return [kind(*fields) for fields in self.references() or ()]
 
 

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,6 +17,10 @@ from parelm.core.background import mapped_ahead
 from parelm.core.errors import UserError
 from parelm.core.files import atomic
 from parelm.data.batch import IGNORED, is_annotation
+from parelm.data.chat.conversations import Conversation
+from parelm.data.chat.encoding import Cuts
+from parelm.data.chat.reading import read_conversations
+from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.labeled.annotation import Dialogue
 from parelm.data.labeled.encoding import AnnotationEncoder, Columns
 from parelm.data.readers.records import Record
@@ -44,8 +49,14 @@ def write_split(
     """A split that is `scored` keeps its targets' text too."""
     if split.is_running_text:
         return write_store(folder, split, codec, writing)
+    if split.options.layout == "chats":
+        if not (writing and writing.quiet):
+            _check_conversations(split)
+        return write_chats(folder, items_in(split), ChatTemplate(codec), context, str(split), writing, scored)
     if not isinstance(codec, Tokenizer):
-        raise UserError("A GGUF file is scored on running text only. Give that, or the model's folder.")
+        raise UserError(
+            "A GGUF file is scored on running text or conversations only. Give that, or the model's folder."
+        )
     if is_annotation(split.options.layout):
         return write_items(folder, [*items_in(split)], codec, context, str(split), writing)
     keeps_text = scored and split.options.is_paired and not split.holds_ids
@@ -53,8 +64,44 @@ def write_split(
     return _write_examples(folder, str(split), split.records(), encoder, writing or Writing(), keeps_text)
 
 
+def _check_conversations(split: Split) -> None:
+    """Reads whole files, since bad records are accounted for at a file's end, which a part may never reach."""
+    if split.spread is not None and not split.spread.rest:  # It was held out of files that are checked.
+        return
+    layouts = Counter[str]()
+    for path in split.files:
+        for _ in read_conversations(path, split.options, layouts):
+            pass
+    found = " and ".join(f"{count:,} as {layout}" for layout, count in layouts.items())
+    log.info("Conversations in %s: %s", split, found or "none")
+
+
+def write_chats(
+    folder: Path,
+    conversations: Iterable[Conversation],
+    template: ChatTemplate,
+    context: int | None,
+    name: str,
+    writing: Writing | None = None,
+    scored: bool = True,
+) -> ExampleStore:
+    """All of them, as for a task. Rendering is Python's work, which threads would not speed up."""
+    writing, encoder = (
+        replace(writing or Writing(), enough_tokens=None, workers=0),
+        _ChatEncoder(template, context),
+    )
+    try:
+        store = _write_examples(folder, name, iter(conversations), encoder, writing, keeps_text=scored)
+    except _NoExamples:
+        encoder.cuts.require_some(name)
+        raise
+    if (remark := encoder.cuts.remark()) is not None and not writing.quiet:
+        log.warning("%s", remark)
+    return store
+
+
 def items_in(split: Split) -> Iterator[Any]:
-    """A task's examples or dialogues."""
+    """A task's examples, or dialogues, or conversations."""
     return (item for record in split.records() for item in record.source)
 
 
@@ -76,6 +123,10 @@ def write_items(
     whole = replace(writing or Writing(), enough_tokens=None)
     encoder = _TaskEncoder(tokenizer, context, labels_in(items))
     return _write_examples(folder, name, iter(items), encoder, whole, keeps_text=True)
+
+
+class _NoExamples(UserError):
+    pass
 
 
 class _Encoded(NamedTuple):
@@ -105,6 +156,26 @@ class _TaskEncoder:
 
     def header(self, names: Iterable[str]) -> dict[str, Any]:
         return {"content": self._encoder.scheme.layout, "labels": self._labels}
+
+
+class _ChatEncoder:
+    on_cutting = ""  # `cuts` says more.
+
+    def __init__(self, template: ChatTemplate, context: int | None) -> None:
+        self._template, self._context = template, context
+        self.dtype, self.cuts = id_type(template.codec.vocab_size), Cuts(context)
+
+    def __call__(self, conversations: list[Conversation]) -> _Encoded:
+        rows = []
+        for conversation in conversations:
+            found = self._template.rows(conversation, self._context)
+            self.cuts.add(conversation, found)
+            rows += found
+        placeless = [row.conversation._replace(place="") for row in rows]
+        return _Encoded(_named((row.ids, row.trained) for row in rows), references=placeless)
+
+    def header(self, names: Iterable[str]) -> dict[str, Any]:
+        return {"content": "chats"}
 
 
 class _Encoder:
@@ -177,7 +248,7 @@ def _write_examples(
     folder: Path,
     split: str,
     records: Iterator[Any],
-    encode: _Encoder | _TaskEncoder,
+    encode: _Encoder | _TaskEncoder | _ChatEncoder,
     writing: Writing,
     keeps_text: bool,
 ) -> ExampleStore:
@@ -214,7 +285,7 @@ def _write_examples(
             ):
                 break
         if count == 0:
-            raise UserError(f"{split} holds no examples. Give more.")
+            raise _NoExamples(f"{split} holds no examples. Give more.")
         files.close()
         digests = [writer.digest.digest() for pair in columns.values() for writer in pair]
         header = {

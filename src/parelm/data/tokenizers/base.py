@@ -22,6 +22,7 @@ RESPELLINGS = "respellings"
 # A setting: the source's tokenizer.json rules and tokenizer class, where transformers does not apply the former.
 SOURCE_RULES = "source_rules"
 
+_ANCHOR = "\ufdd2"  # A noncharacter.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -50,6 +51,7 @@ class Codec(ABC):
 
     eos_id: int
     bos_id: int | None  # Set only if the model expects it at the start of each document.
+    pad_id = 0
     unknown_id: int | None = None
     spaces_follow_words = False  # Most tokenizers put a space into the token after it.
 
@@ -65,6 +67,19 @@ class Codec(ABC):
     @abstractmethod
     def generation(self) -> dict[str, Any]:
         """The model's generation settings, with the keys and ids of a generation_config.json."""
+
+    @abstractmethod
+    def encode_plain(self, text: str, opens: bool) -> list[int]:
+        """With special tokens read as text. Unless the text `opens` a sequence, it follows a special token."""
+
+    @property
+    @abstractmethod
+    def special_tokens(self) -> dict[str, int]: ...
+
+    @property
+    @abstractmethod
+    def chat_settings(self) -> dict[str, Any]:
+        """`chat_template` and named tokens such as `bos_token`, as in a tokenizer_config.json."""
 
     @cached_property
     def end_ids(self) -> list[int]:
@@ -149,6 +164,43 @@ class Tokenizer(Codec):
         named = {self.eos_id, self.pad_id, self.mask_id, self.bos_id}
         return {index for index in added | named if index is not None and index < self.vocab_size}
 
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Without a named token that is an ordinary entry, or that stands for text."""
+        added = (entry for entry in self.definition["added_tokens"] if entry["id"] in self.special_ids)
+        return {entry["content"]: entry["id"] for entry in added}
+
+    @property
+    def chat_settings(self) -> dict[str, Any]:
+        begin = {} if self.bos_id is None else {"bos_token": self.tokens[self.bos_id]}
+        return begin | self.settings
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """It knows no special token but `_ANCHOR`."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens(list(self.special_tokens))
+        backend.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
+        backend.encode_special_tokens = True
+        return backend
+
+    def _plain_ids(self, text: str, opens: bool = False) -> list[int]:
+        # SentencePiece may put a space before a sequence's first text only.
+        ids = self._plain.encode(text if opens else _ANCHOR + text, add_special_tokens=False).ids
+        return self._respelled(ids if opens else ids[1:])
+
+    def encode_plain(self, text: str, opens: bool) -> list[int]:
+        # A vocabulary of pieces or words can also hold a special token as an ordinary entry.
+        spelled = {index: token for token, index in self.special_tokens.items() if index != self.unknown_id}
+        return [
+            part
+            for index in self._plain_ids(text, opens)
+            for part in (self._spelled_out(spelled[index]) if index in spelled else [index])
+        ]
+
+    def _spelled_out(self, token: str) -> list[int]:
+        return [index for character in token for index in self._plain_ids(character)]
+
     @property
     def lowercases(self) -> bool:
         return any(step["type"] == "Lowercase" or step.get("lowercase") for step in self.steps("normalizer"))
@@ -191,14 +243,14 @@ class Tokenizer(Codec):
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        rows = [found.ids for found in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [self._respelled(found.ids) for found in encodings]
+
+    def _respelled(self, ids: list[int]) -> list[int]:
         if not (respellings := self.settings.get(RESPELLINGS)):
-            return rows
+            return ids
         size = len(self.tokens)
-        return [
-            [part for index in row for part in (respellings[index - size] if index >= size else (index,))]
-            for row in rows
-        ]
+        return [part for index in ids for part in (respellings[index - size] if index >= size else (index,))]
 
     @cached_property
     def definition(self) -> dict[str, Any]:

@@ -14,8 +14,13 @@ from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.generation import GENERATION, listed
 
 
-def trim_tokenizer(tokenizer: Tokenizer, texts: Iterable[str], most: int | None) -> Tokenizer:
-    """Keeps bytes, special tokens, and the commonest tokens with the merges that build them: `most` in all."""
+def trim_tokenizer(
+    tokenizer: Tokenizer, texts: Iterable[str], most: int | None, first: Iterable[str] = ()
+) -> Tokenizer:
+    """Keeps bytes, special tokens, and the commonest tokens with the merges that build them: `most` in all.
+
+    The tokens of the texts in `first` come before the commonest.
+    """
     kind = tokenizer.definition["model"]["type"]
     if kind == "WordPiece":  # It takes the longest piece that fits, so a piece needs no others.
         ranks, merged = {}, {token for token in tokenizer.tokens if len(token.removeprefix("##")) > 1}
@@ -37,7 +42,8 @@ def trim_tokenizer(tokenizer: Tokenizer, texts: Iterable[str], most: int | None)
             f"This vocabulary needs {len(kept)} tokens for its bytes and special tokens. Keep at least those."
         )
     counts = Counter(itertools.chain.from_iterable(map(tokenizer.encode, texts)))
-    for index in sorted(counts, key=lambda index: (-counts[index], index)):
+    commonest = sorted(counts, key=lambda index: (-counts[index], index))
+    for index in [*itertools.chain.from_iterable(map(tokenizer.encode, first)), *commonest]:
         if (token := tokenizer.tokens[index]) not in kept:
             needed = ({token} | _built_on_the_way_to(token, ranks)) - kept
             if most is None or len(kept) + len(needed) <= most:

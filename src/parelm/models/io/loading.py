@@ -1,35 +1,126 @@
-"""Opens whatever a user calls a model: a model folder, a run folder, or a Hugging Face name or folder."""
+"""Opens whatever a user calls a model: a model folder, a run folder, a Hugging Face model or an adapter."""
 
+import gc
 import os
 from pathlib import Path
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.core.files import StrPath, read_json
 from parelm.data.batch import Task
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import MODELS
 from parelm.models.hf import (
+    HuggingFaceModel,
     task_of,
+)
+from parelm.models.io.adapter_folder import (
+    adapter_in,
+    base_fingerprint,
+    base_of,
+    header_of,
+    lies_beside_weights,
+    own_tokenizer,
 )
 from parelm.models.io.folder import MODEL_FORMAT, WEIGHTS_FILE, Bundle, read_folder
 from parelm.models.io.hub import HUB_NAME, pretrained_settings, weight_files
-from parelm.models.io.pretrained import load_pretrained, refuse_adapter
+from parelm.models.io.peft_folder import ADAPTER_CONFIG, read_adapter, weights_file
+from parelm.models.io.pretrained import load_pretrained
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
+from parelm.models.record import record_of, tuning_of
+from parelm.models.surgery.adapters import apply_adapter, can_be_held, rows_needed
+from parelm.models.surgery.vocabulary import grow_vocabulary
 
 
 def load_bundle(source: StrPath, as_body: bool = False) -> Bundle:
-    """The body of a task model needs no head of its own."""
+    """The body of a task model needs no head of its own. An adapter is merged into its base."""
+    if (adapter := adapter_in(source)) is None:
+        return _load_plain(source, as_body)
+    with base_of(adapter) as base:
+        return _with_adapter(_load_plain(base, as_body), adapter, base, merge=True)
+
+
+def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
+    """For a model that only runs, or gets adapters: in its stored precision, and with its own adapter unmerged.
+
+    `loaded_base` is what this gave for the adapter's base, and is changed.
+    """
+    gc.collect()  # An earlier copy must go first, or the peak would be two models.
+    if (adapter := adapter_in(source)) is None:
+        bundle = _load_plain(source, frozen=True)
+        record = record_of(bundle.model)
+        if isinstance(bundle.model, HuggingFaceModel) and not (record.masks or record.quantized):
+            tuning_of(bundle.model).base = os.fspath(source)
+        return bundle
+    if lies_beside_weights(adapter):
+        return load_bundle(source)
+    with base_of(adapter) as base:
+        bundle = loaded_base or load_frozen(base)
+        if not (
+            isinstance(bundle.model, HuggingFaceModel)
+            and can_be_held(read_adapter(adapter), bundle.model, adapter)
+        ):
+            return load_bundle(source)
+        return _with_adapter(bundle, adapter, base, merge=False)
+
+
+def _load_plain(source: StrPath, as_body: bool = False, frozen: bool = False) -> Bundle:
     folder = own_folder(source)
-    return load_pretrained(os.fspath(source), as_body) if folder is None else read_folder(folder)
+    return load_pretrained(os.fspath(source), as_body, frozen) if folder is None else read_folder(folder)
+
+
+def _with_adapter(bundle: Bundle, source: str, base: str, merge: bool) -> Bundle:
+    model, adapter, header = bundle.model, read_adapter(source), header_of(source)
+    if not isinstance(model, HuggingFaceModel) or record_of(model).masks or record_of(model).quantized:
+        raise UserError(
+            f"The base of {source} is {base}, which is no plain Hugging Face model. Name the original."
+        )
+    tokenizer = own_tokenizer(source, base) or bundle.tokenizer
+    known, (rows, brought) = model.vocab_size, rows_needed(adapter, model, source)
+    stored_rows = len(model.input_table().weight)
+    if tokenizer.tokens[:known] != bundle.tokenizer.tokens or not brought >= set(
+        range(stored_rows, tokenizer.vocab_size)
+    ):
+        raise UserError(
+            f"The tokenizer saved with {source} has tokens that its base {base} lacks, and the adapter has no "
+            "embeddings for them. Save it with them (modules_to_save), or name the base that it was trained on."
+        )
+    if tokenizer.vocab_size > stored_rows or rows > stored_rows:
+        grow_vocabulary(model, tokenizer.vocab_size, rows)
+    model.vocab_size = tokenizer.vocab_size
+    try:
+        is_same_base = not header or header["base"] == base_fingerprint(model, list(adapter.factors))
+    except AttributeError:
+        is_same_base = False
+    if not is_same_base:
+        raise UserError(
+            f"{base} has changed since the adapter {source} was trained on it. Restore it, or set "
+            f"base_model_name_or_path in {ADAPTER_CONFIG} to a copy of the earlier one."
+        )
+    apply_adapter(adapter, model, source, merge)
+    tuning_of(model).adapter = source
+    if lies_beside_weights(source):
+        warn_once(
+            f"{source} has an adapter beside its weights, and it is applied. To do without it, move its files away"
+        )
+    elif not header:
+        warn_once(f"{source} is a LoRA adapter, and is applied to its base model {base}")
+    context = header.get("context")
+    return Bundle(model, tokenizer, context if isinstance(context, int) else bundle.context)
 
 
 def load_tokenizer(source: StrPath) -> Tokenizer:
+    if (adapter := adapter_in(source)) is not None:
+        with base_of(adapter) as base:
+            return own_tokenizer(adapter, base) or load_tokenizer(base)
     folder = own_folder(source)
     return pretrained_tokenizer(os.fspath(source)) if folder is None else Tokenizer.load(folder)
 
 
 def load_task(source: StrPath) -> Task:
     """Without loading any weights."""
+    if (adapter := adapter_in(source)) is not None:
+        with base_of(adapter) as base:
+            return load_task(base)
     folder = own_folder(source)
     if folder is None:
         return task_of(pretrained_settings(os.fspath(source)))
@@ -40,7 +131,10 @@ def load_task(source: StrPath) -> Task:
 
 
 def weight_bytes(source: StrPath) -> int:
-    """The size of a model's weight files, at whatever precision they are stored."""
+    """The size of a model's weight files, at whatever precision they are stored. An adapter needs its base's too."""
+    if (adapter := adapter_in(source)) is not None:
+        with base_of(adapter) as base:
+            return weight_bytes(base) + weights_file(adapter).stat().st_size
     folder = own_folder(source)
     if folder is not None:
         return (folder / WEIGHTS_FILE).stat().st_size
@@ -61,7 +155,8 @@ def own_folder(source: StrPath) -> Path | None:
         if not (path / "model").is_dir():
             raise UserError(f"The run in {path} has not finished. Run its command again to resume it.")
         return path / "model"
+    if (path / ADAPTER_CONFIG).is_file():
+        return None
     if not (path / "config.json").is_file():
-        refuse_adapter(str(path))
         raise UserError(f"{path} has no config.json. Give a model folder, a run folder or a hub name.")
     return path if read_json(path / "config.json").get("format") == MODEL_FORMAT.name else None

@@ -9,12 +9,15 @@ import torch
 from safetensors import safe_open
 
 from parelm.core.errors import UserError, warn_once
+from parelm.core.files import read_json
 from parelm.data.batch import Task
+from parelm.models.families.registry import family_of
 from parelm.models.hf import HuggingFaceModel, auto_class, note_the_codes_home, quiet_transformers, task_of
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import from_pretrained, locate, pretrained_file, pretrained_settings, weight_files
 from parelm.models.io.origin import ORIGIN, origin_of
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
+from parelm.models.io.stored_precision import widen_all_but_matrices
 
 _LONGEST_DEFAULT_CONTEXT = 1024
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -31,16 +34,19 @@ _OLD_BUFFERS = (
 _UNQUANTIZED_REMEDY = "Give the unquantized model, which its card usually names as the base model."
 
 
-def load_pretrained(source: str, as_body: bool) -> Bundle:
-    refuse_adapter(source)
+def load_pretrained(source: str, as_body: bool, frozen: bool = False) -> Bundle:
+    """The matrices of a model that stays `frozen` keep their stored precision."""
     settings = pretrained_settings(source)
     _refuse_quantized(source, settings)
     tokenizer, task = pretrained_tokenizer(source), task_of(settings)
     is_multimodal = task == "causal" and isinstance(settings.get("text_config"), dict)
+    half = _half_type(source, settings) if frozen else None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A head that is missing starts the same each time.
         loader = _multimodal_class(settings) if is_multimodal else auto_class(task)
-        network, loading = from_pretrained(loader, source, dtype=torch.float32, output_loading_info=True)
+        network, loading = from_pretrained(
+            loader, source, dtype=half or torch.float32, output_loading_info=True
+        )
     _check_stored_tensors(source, network, loading["unexpected_keys"])
     missing = loading["missing_keys"]
     if is_multimodal:
@@ -49,6 +55,8 @@ def load_pretrained(source: str, as_body: bool) -> Bundle:
     for name, parameter in network.named_parameters():
         if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
             raise UserError(f"{name} in {source} has values that are not finite. Download or save it again.")
+    if half is not None:
+        widen_all_but_matrices(network)
     place = locate(source)
     note_the_codes_home(network, str(Path(place.name).resolve()) if place.is_folder else source)
     if not (place.is_folder and ORIGIN in settings):  # An export of ours knows better than its folder's name.
@@ -59,12 +67,20 @@ def load_pretrained(source: str, as_body: bool) -> Bundle:
     return Bundle(model.eval(), tokenizer, context)
 
 
-def refuse_adapter(source: str) -> None:
-    if pretrained_file(source, "adapter_config.json") is not None:
-        raise UserError(
-            f"{source} holds an adapter (adapter_config.json), which parelm does not apply. Merge it with peft's "
-            "merge_and_unload() and save the result, or move the adapter's files away to use the base model."
-        )
+def _half_type(source: str, settings: dict[str, Any]) -> torch.dtype | None:
+    """That of a causal model of a known family, if all its floats are stored in it."""
+    if task_of(settings) != "causal" or family_of(settings.get("text_config") or settings) is None:
+        return None
+    if pretrained_file(source, "model.safetensors") is None:  # This also downloads them.
+        index = pretrained_file(source, "model.safetensors.index.json")
+        for shard in set(read_json(index)["weight_map"].values()) if index else ():
+            pretrained_file(source, shard)
+    types = {
+        stored
+        for name, stored in _stored_types(source).items()
+        if stored in _FLOAT_TYPES and not name.endswith(_OLD_BUFFERS)
+    }
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(types.pop()) if len(types) == 1 else None
 
 
 def _refuse_quantized(source: str, settings: dict[str, Any]) -> None:

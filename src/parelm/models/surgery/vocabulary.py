@@ -1,18 +1,94 @@
-"""Cuts a model's embedding and head down to a trimmed tokenizer."""
+"""Fits a model's embedding and head to a tokenizer that is trimmed, or that has gained tokens."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from parelm.core.errors import UserError
+from parelm.data.chat.rendering import CHATML_TOKENS
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.native.transformer import Transformer
-from parelm.models.record import record_of
+from parelm.models.record import record_of, tuning_of
 from parelm.models.task_model import TaskModel, body_of
-from parelm.models.weights import weights_of
+from parelm.models.weights import Weight, weights_of
+
+
+def token_matrices(model: LanguageModel) -> list[Weight]:
+    """Those with a row for each token."""
+    return [
+        weight
+        for weight in weights_of(model).values()
+        if weight.is_embedding and not weight.is_position_embedding
+    ]
+
+
+def _change_rows(model: LanguageModel, change: Callable[[Tensor], Tensor]) -> None:
+    changed = {
+        weight.parameter: nn.Parameter(change(weight.parameter.detach())) for weight in token_matrices(model)
+    }
+    owners: list[Any] = [module for module in model.modules() if getattr(module, "weight", None) in changed]
+    for module in owners:
+        module.weight = changed[module.weight]
+        setattr(
+            module,
+            "num_embeddings" if isinstance(module, nn.Embedding) else "out_features",
+            len(module.weight),
+        )
+        if getattr(module, "bias", None) is not None:
+            module.bias = nn.Parameter(change(module.bias.detach()))
+
+
+def grow_vocabulary(model: LanguageModel, tokens: int, rows: int = 0) -> None:
+    """To so many tokens, in matrices of at least `rows`. A new token starts near the mean of the others."""
+    known, record, matrices = model.vocab_size, record_of(model), token_matrices(model)
+    if not isinstance(model, Transformer | HuggingFaceModel) or any(
+        weight.name in record.masks | record.quantized for weight in matrices
+    ):
+        raise UserError(
+            "Only a Transformer whose embedding is not compressed can gain a chat template's tokens. Start from "
+            "the original model, or set data.chat_template to a Jinja file that needs no new token."
+        )
+    rows = max(rows, tokens, len(matrices[0].parameter))
+
+    def grown(matrix: Tensor) -> Tensor:
+        result = torch.cat([matrix, matrix.new_zeros(rows - len(matrix), *matrix.shape[1:])])
+        # The noise tells the new tokens apart from the first step on.
+        noise = torch.randn(tokens - known, *matrix.shape[1:], generator=torch.Generator().manual_seed(0))
+        result[known:tokens] = (
+            matrix[:known].mean(0, dtype=torch.float32) + 0.1 * matrix[:1024].float().std() * noise
+        )
+        return result
+
+    _change_rows(model, grown)
+    model.vocab_size = tokens
+    if isinstance(model, HuggingFaceModel):
+        model.change_config(
+            dict.fromkeys(model.family.vocabulary_keys if model.family else ["vocab_size"], rows)
+        )
+
+
+def with_template_of(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
+    """Changes the bundle's model, if the run has given its tokenizer another chat template and that one's tokens."""
+    template, own = tokenizer.settings.get("chat_template"), bundle.tokenizer
+    if not template or template == own.settings.get("chat_template") or bundle.model.task != "causal":
+        return bundle
+    # A base model may have these already, and never have been trained on them.
+    familiar = {own.tokens[index] for index in (*own.end_ids, own.start_id)}
+    new = [
+        token
+        for token in CHATML_TOKENS
+        if token in str(template) and token in tokenizer.special_tokens and token not in familiar
+    ]
+    grown = own.with_tokens(new)
+    if grown.vocab_size > own.vocab_size:
+        grow_vocabulary(bundle.model, grown.vocab_size)
+    tuning_of(bundle.model).new_tokens = [grown.special_tokens[token] for token in new]
+    return Bundle(bundle.model, grown, bundle.context)
 
 
 def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
@@ -20,11 +96,7 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
     model, old_ids = bundle.model, bundle.tokenizer.backend.get_vocab()
     if tokenizer.vocab_size >= bundle.tokenizer.vocab_size or not old_ids.keys() >= set(tokenizer.tokens):
         return bundle
-    embeddings = [
-        weight
-        for weight in weights_of(model).values()
-        if weight.is_embedding and not weight.is_position_embedding
-    ]
+    embeddings = token_matrices(model)
     record = record_of(model)
     compressed = any(weight.name in record.masks | record.quantized for weight in embeddings)
     is_causal = isinstance(model, Transformer | HuggingFaceModel) and model.task == "causal"
@@ -35,15 +107,13 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
         )
     rows = torch.tensor([old_ids[token] for token in tokenizer.tokens])
     new_ids = {old: new for new, old in enumerate(rows.tolist())}
-    cut = {weight.parameter: nn.Parameter(weight.parameter.detach()[rows]) for weight in embeddings}
-    owners: list[Any] = [module for module in model.modules() if getattr(module, "weight", None) in cut]
-    for module in owners:
-        module.weight = cut[module.weight]
-        setattr(module, "num_embeddings" if isinstance(module, nn.Embedding) else "out_features", len(rows))
-        if isinstance(module, nn.Embedding):
-            module.padding_idx = new_ids.get(module.padding_idx)
-        if getattr(module, "bias", None) is not None:
-            module.bias = nn.Parameter(module.bias.detach()[rows])
+    _change_rows(model, lambda matrix: matrix[rows])
+    for module in model.modules():
+        if isinstance(module, nn.Embedding) and module.weight in {
+            weight.parameter for weight in token_matrices(model)
+        }:
+            module.padding_idx = None if module.padding_idx is None else new_ids.get(module.padding_idx)
+    tuning_of(model).new_tokens = [new_ids[token] for token in tuning_of(model).new_tokens]
     body = body_of(model)
     model.vocab_size = body.vocab_size = len(rows)
     if isinstance(body, HuggingFaceModel):

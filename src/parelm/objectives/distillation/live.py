@@ -14,6 +14,7 @@ from parelm.core.derivatives import checkpointed, needs_second_order
 from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
 from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, is_annotation
+from parelm.data.chat.packing import in_rows
 from parelm.models.base import LanguageModel, Output, chunk_rows
 from parelm.models.blocks import blocks_of, outputs_of
 from parelm.models.task_model import TaskModel, body_of
@@ -149,7 +150,7 @@ class Distill(Objective):
         terms = {"mixed_loss": Term(mixed), **logged}
         if self._config.hidden_weight:
             states = (
-                [scored_rows(hidden, batch.targets) for hidden in (*blocks, last.hidden)]
+                [scored_rows(in_rows(hidden, batch), batch.targets) for hidden in (*blocks, last.hidden)]
                 for blocks, last in ((ours, output), (theirs, taught))
             )
             terms["hidden_loss"] = Term(hidden_state_loss(*states), weight=self._config.hidden_weight)

@@ -26,6 +26,7 @@ class Parallel:
     """The loop's hooks, as one process alone has them."""
 
     loss_scale = 1  # Undoes the averaging of gradients, as each process divides by the count of all.
+    meets_in_each_pass = False  # Whether every forward pass needs all processes.
     shares_optimizers = True  # Whether all processes hold one optimizer state.
 
     def __init__(self, model: LanguageModel, group: Group = ALONE) -> None:

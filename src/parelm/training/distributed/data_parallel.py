@@ -16,7 +16,7 @@ from parelm.core.sharding import whole
 from parelm.core.trees import map_tensors
 from parelm.models.base import LanguageModel
 from parelm.models.blocks import every_block
-from parelm.models.record import record_of
+from parelm.models.record import record_of, tuning_of
 from parelm.training.distributed.base import Parallel, Whole
 
 T = TypeVar("T")
@@ -90,8 +90,10 @@ class DDP(_Synchronous):
             backward(self._wrapped(forward))
 
     def evaluated(self, work: Callable[[Group], T]) -> T:
-        for parameter in self.model.parameters():  # What a method adds up on a GPU can let the copies drift.
-            _take_from_first(parameter)
+        frozen = tuning_of(self.model).frozen
+        for name, parameter in self.model.named_parameters():
+            if name not in frozen:  # What a method adds up on a GPU can let the copies drift.
+                _take_from_first(parameter)
         return super().evaluated(work)
 
 
@@ -112,6 +114,8 @@ def _take_from_first(tensor: Tensor) -> None:
 
 class FSDP(_Synchronous):
     """Each block is gathered only while it runs. Sharding replaces the parameters, so methods attach after it."""
+
+    meets_in_each_pass = True
 
     def __init__(self, model: LanguageModel, group: Group, device: torch.device) -> None:
         from torch.distributed.device_mesh import init_device_mesh

@@ -1,0 +1,117 @@
+"""The one reader for files of conversations, and how it tells them from running text."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from parelm.core.errors import UserError, warn_once
+from parelm.data.chat.conversations import FIELD_NAMES, BadRecord, Conversation, conversations_in, layout_of
+from parelm.data.readers.decoding import content_suffix
+from parelm.data.readers.fields import CHATS, TEXTS, choose_field, value_of
+from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.rows import Row, holds_rows, read_rows
+
+_MOST_SKIPPED = 0.1  # More bad records than this share are no accidents, but a layout that is misread.
+_RECORDS_LOOKED_AT = 20
+_LAYOUTS = (
+    "A record needs `messages`, ShareGPT's `conversations`, `instruction` and `output`, or `prompt` and "
+    "`completion`. Name any other two fields with data.source_field and data.target_field."
+)
+
+
+def read_conversations(
+    path: Path, options: ReadOptions, layouts: Counter[str] | None = None
+) -> Iterator[Conversation]:
+    """Bad records are skipped, and accounted for at the end of the file. `layouts` counts the good ones."""
+    if options.reader is None and not holds_rows(path):
+        raise UserError(f"{path} is plain text. Give conversations as JSON, JSON lines, Parquet or CSV.")
+    records, skipped, unanswered, first_fault, has_layout = 0, 0, 0, "", False
+    for place, record in _records(path, options):
+        records, has_layout = records + 1, has_layout or layout_of(record) is not None
+        try:
+            conversations = conversations_in(record, place)
+        except BadRecord as fault:
+            skipped, first_fault = skipped + 1, first_fault or f"{place} {fault}"
+            continue
+        if layouts is not None:
+            layouts[str(layout_of(record))] += len(conversations)
+        for conversation in conversations:
+            unanswered += conversation.answers[-1] < len(conversation.messages) - 1
+            yield conversation.with_answers(conversation.answers)
+    if skipped > _MOST_SKIPPED * records:
+        remedy = "Correct or remove them." if has_layout else _LAYOUTS
+        raise UserError(f"{first_fault}. In all, {skipped:,} of {records:,} records cannot be used. {remedy}")
+    if skipped:
+        warn_once(f"Skipped {skipped:,} of {records:,} records. The first: {first_fault}")
+    if unanswered:
+        warn_once(f"{path}: {unanswered:,} conversations go on after their last answer, and that is left out")
+
+
+def _records(path: Path, options: ReadOptions) -> Iterator[Row]:
+    if options.reader is not None:
+        for number, pair in enumerate(options.reader.read(path), start=1):
+            if isinstance(pair, str):
+                raise UserError(
+                    f"{options.reader.kind} gave one text for {path}. Give a prompt and its answer."
+                )
+            yield Row(f"{path}, pair {number}", dict(zip(("prompt", "completion"), pair, strict=True)))
+        return
+    named = [field for field in (options.source_field, options.target_field) if field is not None]
+    if len(named) == 1 or options.text_field is not None:
+        raise UserError("For conversations, name both source_field and target_field, and no text_field.")
+    for place, record in read_rows(path, named or FIELD_NAMES):
+        if content_suffix(path) == ".parquet":
+            record = _without_nulls(record)
+        if isinstance(record, list):
+            record = {"messages": record}
+        if named and isinstance(record, dict):
+            prompt, completion = (record[choose_field(list(record), name, (), place)] for name in named)
+            record = {"prompt": prompt, "completion": completion, "system": value_of(record, ("system",))}
+        yield Row(place, record)
+
+
+def _without_nulls(value: Any, nested: bool = False) -> Any:
+    """Parquet gives every object in a column the keys of all the others, such as another tool's arguments."""
+    if isinstance(value, dict):
+        return {
+            key: _without_nulls(item, True) for key, item in value.items() if item is not None or not nested
+        }
+    return [_without_nulls(item, True) for item in value] if isinstance(value, list) else value
+
+
+def _first_conversation(path: Path) -> dict[str, Any] | None:
+    if not holds_rows(path):
+        return None
+    rows = itertools.islice(read_rows(path, (*TEXTS, *FIELD_NAMES)), _RECORDS_LOOKED_AT)
+    return next((row.content for row in rows if layout_of(row.content)), None)
+
+
+def with_detected_layout(
+    files: Sequence[Path], options: ReadOptions, is_chat_model: Callable[[], bool]
+) -> ReadOptions:
+    """For a causal model whose data has no stated layout.
+
+    Records with a text, and messages for a model with no chat template, stay running text, as they always were.
+    """
+    filled = [path for path in files if path.stat().st_size]
+    if options.text_field is not None or options.reader is not None or not filled:
+        return options
+    firsts = {path: record for path in filled if (record := _first_conversation(path)) is not None}
+    if not firsts:
+        return options
+    path, record = next(iter(firsts.items()))
+    if len(firsts) < len(filled):
+        reason = f"{next(other for other in filled if other not in firsts)} holds none"
+    elif (field := choose_field(list(record), None, TEXTS, "")) is not None:
+        reason = f"its records also have the field '{field}'"
+    elif isinstance(value_of(record, CHATS), list) and not is_chat_model():
+        reason = "the model has no chat template"
+    else:
+        return options.model_copy(update={"layout": "chats"})
+    warn_once(
+        f"{path} holds conversations, but is read as running text, because {reason}. To use a chat template, "
+        "give only conversations, with the recipe `chat` or the layout `chats`"
+    )
+    return options

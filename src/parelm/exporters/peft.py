@@ -1,0 +1,44 @@
+"""An adapter by itself, in peft's folder."""
+
+import shutil
+from pathlib import Path
+
+from parelm.core.errors import UserError
+from parelm.exporters.verify import Agreement, compare_runtime
+from parelm.exporters.verify_tokens import MismatchError
+from parelm.models.io.adapter_folder import ADAPTER_HEADER, lies_beside_weights
+from parelm.models.io.folder import Bundle
+from parelm.models.io.hub import pretrained_file
+from parelm.models.io.loading import load_frozen
+from parelm.models.io.peft_folder import ADAPTER_CONFIG, read_settings, weights_file
+from parelm.models.record import tuning_of
+from parelm.runtimes.pytorch import TorchRuntime
+
+_TOLERANCE = 1e-3
+
+
+def check_peft(bundle: Bundle) -> None:
+    if tuning_of(bundle.model).adapter is None:
+        raise UserError(
+            "This model has no adapter to export. One stays apart when `lora` alone trains a Hugging Face model "
+            "that is not compressed."
+        )
+
+
+def write_and_compare_peft(bundle: Bundle, folder: Path, _: bool) -> Agreement:
+    source = str(tuning_of(bundle.model).adapter)
+    folder.mkdir()
+    shutil.copyfile(weights_file(source), folder / weights_file(source).name)
+    settings = read_settings(source)
+    if lies_beside_weights(source) and not settings.get("base_model_name_or_path"):
+        raise UserError(f"The adapter in {source} does not name its base. Set base_model_name_or_path there.")
+    for name in (ADAPTER_CONFIG, ADAPTER_HEADER):
+        if (path := pretrained_file(source, name)) is not None:
+            shutil.copyfile(path, folder / name)
+    bundle.tokenizer.save(folder)
+    try:
+        return compare_runtime(bundle, TorchRuntime(load_frozen(folder)), _TOLERANCE)
+    except MismatchError:
+        raise UserError(
+            f"The model is no longer what the adapter {source} makes of its base. Export it whole, to hf."
+        ) from None

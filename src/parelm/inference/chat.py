@@ -1,0 +1,88 @@
+"""Answers a conversation through the model's own template."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from parelm.core.errors import UserError, warn_once
+from parelm.data.batch import MODEL_NOUNS
+from parelm.data.chat.conversations import BadRecord, Conversation, Message, messages_from, tools_from
+from parelm.data.chat.rendering import ChatTemplate
+from parelm.inference.generate import Sampling, continue_ids, detokenized, with_model_defaults
+from parelm.runtimes.base import Runtime
+
+log = logging.getLogger(__name__)
+
+ANSWER_TOKENS = 512
+
+
+class Chat:
+    """Keeps the history in `messages`."""
+
+    def __init__(
+        self, runtime: Runtime, sampling: Sampling, system: str | None = None, tools: Sequence[Any] = ()
+    ) -> None:
+        if runtime.task != "causal":
+            raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which cannot chat. Use `parelm generate`.")
+        if unused := sampling.model_fields_set & {"beams", "length_penalty", "echo"}:
+            raise UserError(f"A chat has no use for {min(unused)}. Leave it out.")
+        self._runtime, self._template = runtime, ChatTemplate(runtime.codec)
+        self._sampling = with_model_defaults(sampling, runtime.codec)
+        self._tools = list(tools)
+        self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self.stopped = True  # Whether the model ended its last answer itself.
+
+    def answer(self, prompt: str | Sequence[Any]) -> Iterator[str]:
+        """To a user's text, or to several further messages. It yields the answer as it is made."""
+        written = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        try:
+            asked = Conversation(
+                "The chat", [*self.messages, *messages_from(written)], tools_from(self._tools)
+            )
+        except BadRecord as fault:
+            raise UserError(f"The chat {fault}. Correct it.") from None
+        if not written or asked.messages[-1]["role"] not in ("user", "tool"):
+            raise UserError(
+                "There is nothing to answer. End the chat with a message of the user's or a tool's."
+            )
+        return self._streamed(asked.messages, self._fitting_prompt(asked))
+
+    def _streamed(self, messages: list[Message], prompt: list[int]) -> Iterator[str]:
+        ids: list[int] = []
+
+        def drawn() -> Iterator[int]:
+            for token in continue_ids(self._runtime, prompt, self._sampling, self._template.end_ids):
+                ids.append(token)
+                yield token
+
+        text = ""
+        for piece in detokenized(self._runtime.codec, drawn()):
+            if piece := piece if text else piece.lstrip():
+                text += piece
+                yield piece
+        self.messages = [*messages, {"role": "assistant", "content": text}]
+        self.stopped = len(ids) < self._sampling.max_tokens
+
+    def _fitting_prompt(self, conversation: Conversation) -> list[int]:
+        """The oldest exchanges give way, and the system message stays."""
+        room = self._runtime.max_context or self._runtime.context
+        wanted = room - min(self._sampling.max_tokens, room // 4)
+        messages = conversation.messages
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        later_questions = [index for index, message in enumerate(messages) if message["role"] == "user"][1:]
+        ids = self._template.prompt_ids(conversation)
+        while len(ids) > wanted and later_questions:
+            warn_once(
+                f"The chat has outgrown the model's {room} tokens, so it no longer reads the oldest turns"
+            )
+            kept = [*system, *messages[later_questions.pop(0) :]]
+            ids = self._template.prompt_ids(conversation._replace(messages=kept))
+        if len(ids) >= room and not self._runtime.carries_state:
+            raise UserError(
+                f"The message makes a prompt of {len(ids)} tokens, and the model reads {room}. Shorten it."
+            )
+        return ids
+
+    def warn_if_cut(self) -> None:
+        if not self.stopped:
+            log.warning("The answer was cut at %d tokens. Raise --max-tokens", self._sampling.max_tokens)

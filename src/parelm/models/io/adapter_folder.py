@@ -1,0 +1,159 @@
+"""Where an adapter's base and tokenizer are. A folder that parelm wrote is peft's, with one more file."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from parelm.core.errors import UserError
+from parelm.core.files import StoredFormat, StrPath, read_json
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.folder import Bundle
+from parelm.models.io.hub import HUB_NAME, explaining_failures, locate, pretrained_file
+from parelm.models.io.peft_folder import ADAPTER_CONFIG, read_settings, write_adapter
+from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
+from parelm.models.record import tuning_of
+from parelm.models.surgery.adapters import held_adapter
+from parelm.models.weights import dense_parts, is_conv1d
+
+ADAPTER_FORMAT = StoredFormat("parelm-adapter", 1)
+ADAPTER_HEADER = "parelm.json"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TOKENIZER_FILES = (
+    "tokenizer.json tokenizer_config.json tokenizer.model vocab.json vocab.txt merges.txt added_tokens.json "  # noqa: SIM905
+    "special_tokens_map.json chat_template.jinja chat_template.json generation_config.json".split()
+)
+_TASK_TYPES = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
+
+
+def adapter_in(source: StrPath) -> str | None:
+    """The adapter's folder or hub name, if `source` is an adapter or a run that made one."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        folder = path / "model" if (path / "run.json").is_file() else path
+        return str(folder) if (folder / ADAPTER_CONFIG).is_file() else None
+    name = os.fspath(source)
+    is_hub_name = (
+        HUB_NAME.fullmatch(name)
+        and not path.exists()
+        and not (path.parent != Path() and path.parent.is_dir())
+    )
+    return name if is_hub_name and pretrained_file(name, ADAPTER_CONFIG) is not None else None
+
+
+def lies_beside_weights(adapter: str) -> bool:
+    names = (name + index for name in _WEIGHT_FILES for index in (".index.json", ""))
+    return pretrained_file(adapter, "config.json") is not None and any(
+        pretrained_file(adapter, name) for name in names
+    )
+
+
+@contextmanager
+def base_of(adapter: str) -> Iterator[str]:
+    """A name or folder under which the base model loads without the adapter."""
+    if lies_beside_weights(adapter):
+        with _without_adapter(adapter) as folder:
+            yield folder
+        return
+    settings = read_settings(adapter)
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    remedy = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the model's folder or hub name."
+    if not isinstance(name, str) or not name:
+        raise UserError(f"The adapter {adapter} does not name its base model. {remedy}")
+    folders = [Path(name).expanduser(), Path(adapter) / name, Path(adapter).parent / name]
+    folder_found = next((folder for folder in folders if folder.is_dir()), None)
+    if folder_found is None and not HUB_NAME.fullmatch(name):
+        raise UserError(f"The adapter {adapter} needs the base model {name}, which is not there. {remedy}")
+    base = str(folder_found) if folder_found else f"{name}@{revision}" if revision else name
+    if folder_found is not None and adapter_in(base) is not None:
+        raise UserError(f"The base of the adapter {adapter} is {name}, which has an adapter itself. {remedy}")
+    yield base
+
+
+@contextmanager
+def _without_adapter(source: str) -> Iterator[str]:
+    """transformers would load the adapter too if peft is installed, and leave it out in silence if not."""
+    from huggingface_hub import snapshot_download
+
+    place = locate(source)
+    with explaining_failures(source):
+        folder = Path(
+            place.name if place.is_folder else snapshot_download(place.name, revision=place.revision)
+        )
+    with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
+        view = Path(scratch) / Path(place.name).resolve().name
+        view.mkdir()
+        for file in folder.iterdir():
+            if not file.name.startswith("adapter_"):
+                (view / file.name).symlink_to(file.resolve())
+        yield str(view)
+
+
+def header_of(adapter: str) -> dict[str, object]:
+    path = pretrained_file(adapter, ADAPTER_HEADER)
+    return {} if path is None else ADAPTER_FORMAT.read(path)
+
+
+def own_tokenizer(adapter: str, base: str) -> Tokenizer | None:
+    """The one that was saved with the adapter, which may have more tokens or another template than the base's."""
+    files = {name: path for name in _TOKENIZER_FILES if (path := pretrained_file(adapter, name)) is not None}
+    if header_of(adapter) and "tokenizer.json" in files:
+        return Tokenizer.load(files["tokenizer.json"].parent)
+    if not files or (config := pretrained_file(base, "config.json")) is None:
+        return None
+    has_vocabulary = not files.keys().isdisjoint(
+        ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+    )
+    inherited = ["generation_config.json"] if has_vocabulary else _TOKENIZER_FILES
+    files = {name: path for name in inherited if (path := pretrained_file(base, name)) is not None} | files
+    with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
+        for name, path in files.items():
+            (Path(scratch) / name).symlink_to(path.resolve())
+        settings = read_json(config)
+        settings = settings["model"]["config"] if "format_version" in settings else settings
+        (Path(scratch) / "config.json").write_text(
+            json.dumps(settings | _room_for_new_tokens(settings, files))
+        )
+        return pretrained_tokenizer(scratch)
+
+
+def _room_for_new_tokens(settings: dict[str, object], files: dict[str, Path]) -> dict[str, int]:
+    """Or else special tokens beyond the base's embedding would be dropped."""
+    added = read_json(files["tokenizer.json"]).get("added_tokens", []) if "tokenizer.json" in files else []
+    size = settings.get("vocab_size")
+    return {"vocab_size": max([size, *(token["id"] + 1 for token in added)])} if isinstance(size, int) else {}
+
+
+def base_fingerprint(model: HuggingFaceModel, layers: list[str]) -> str:
+    """Of the first row of each adapted matrix, which costs nothing and tells a base from its relatives."""
+    digest = hashlib.sha256()
+    for name in sorted(layers):
+        digest.update(model.get_parameter(f"{name}.weight").detach()[0].float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def write_adapter_folder(bundle: Bundle, folder: Path) -> None:
+    """Of a model that holds an adapter beside its base."""
+    model = bundle.model
+    assert isinstance(model, HuggingFaceModel)
+    adapter, place = held_adapter(model), locate(str(tuning_of(model).base))
+    linear = [name for name, layer in model.named_modules() if dense_parts(layer) is not None]
+    # peft matches the ends of names, and people expect short ones.
+    short = sorted({name.rpartition(".")[2] for name in adapter.factors})
+    is_exact = {name for name in linear if name.rpartition(".")[2] in short} == set(adapter.factors)
+    settings = {
+        "base_model_name_or_path": str(Path(place.name).resolve()) if place.is_folder else place.name,
+        "revision": place.revision,
+        "task_type": _TASK_TYPES.get(model.task),
+        "target_modules": short if is_exact else list(adapter.factors),
+        "fan_in_fan_out": any(is_conv1d(model.get_submodule(name)) for name in adapter.factors),
+    }
+    folder.mkdir()
+    write_adapter(adapter, folder, settings)
+    bundle.tokenizer.save(folder)
+    header = {"context": bundle.context, "base": base_fingerprint(model, list(adapter.factors))}
+    ADAPTER_FORMAT.write(folder / ADAPTER_HEADER, header)
