@@ -20,7 +20,7 @@ from parelm.models.weights import count_parameters
 from parelm.recipes.builtins import builtin_names
 from parelm.recipes.loading import load_recipe
 
-from support import labelled, tiny
+from support import chats, labelled, tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,6 +53,9 @@ def write_the_readers_files():
     Path("episodes.jsonl").write_text(
         json.dumps({"target_dlg": "mill-0", "support_dlgs": ["mill-1"], "predict_turn": 1})
     )
+    chats.write(Path("support.jsonl"), chats.records(40))
+    chats.write(Path("held-out.jsonl"), chats.records(4))
+    chats.checkpoint(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), max_position_embeddings=1024)
     hub = {
         "HuggingFaceTB/SmolLM2-135M": ("llama", {}),
         "distilbert/distilgpt2": ("gpt2", {"n_positions": 256}),

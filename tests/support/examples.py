@@ -46,6 +46,7 @@ _STAGES = {
             {"kind": "l0_projection", "targets": "*.attention", "start": 2, "accumulate": True, "rate": 0.2},
         ]
     },
+    "method:lora": {"methods": [{"kind": "lora", "rank": 4, "dropout": 0.1}], "optimizer": {"lr": 0.01}},
     "method:range_qat": {
         "methods": [PRUNE, {"kind": "range_qat", "bits": 5, "activation_bits": 6, "decay": 0.9}]
     },
@@ -114,6 +115,7 @@ _COMBINED = {
         "head": labelled.PARSER | {"bottleneck": labelled.BOTTLENECK | {"tasks": ["mill"]}},
         "meta": {"kind": "reptile", "tasks": 3, "adversary": _ADVERSARY | {"loss": "reversed"}},
     },
+    "with:lora": {"methods": [{"kind": "lora", "rank": 4}, PRUNE_FIRST, "qat"], "optimizer": {"lr": 0.01}},
     "with:dialogues": {"head": labelled.HEADS["dialogues"], "meta": {"kind": "first_order_maml", "tasks": 3}},
 }
 

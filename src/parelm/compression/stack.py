@@ -37,12 +37,11 @@ def sharing_weights(model: M) -> M:
 
 def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
     """Refuse an order in which one method would undo another. Returns the phase reached after them."""
-    adapters = sum(isinstance(config, LoraConfig) for config in configs)
-    if adapters and (
-        rivals := [config.kind for config in configs if config.reshapes_at_end] + ["lora"] * (adapters > 1)
-    ):
+    adapters = [config for config in configs if isinstance(config, LoraConfig)]
+    rivals = [*adapters[1:], *(config for config in configs if config.reshapes_at_end)]
+    if adapters and rivals:
         raise UserError(
-            f"lora cannot share a stage with {rivals[0]}, which needs the same layers. Give each its own."
+            f"lora cannot share a stage with {rivals[0].kind}, which needs the same layers. Give each its own."
         )
     for earlier, later in itertools.pairwise(configs):
         if later.phase < earlier.phase:

@@ -34,7 +34,7 @@ class Factors(NamedTuple):
 
 
 def hold(layer: nn.Module, factors: Factors) -> None:
-    """Apply finished factors beside the layer's matrix. As buffers they follow its device, and no state dict has them."""
+    """Apply finished factors beside the layer's matrix. They follow its device, and no state dict has them."""
     if held_factors(layer) is None:
         layer.register_forward_hook(_add_held)
     layer.register_buffer("held_a", factors.a.detach(), persistent=False)

@@ -1,4 +1,4 @@
-"""Attention over packed chats, for transformers' models. Only attention sees rows; every other layer sees no padding."""
+"""Attention over packed chats in transformers' models. Only attention sees rows, and no other layer sees padding."""
 
 import functools
 from typing import Any

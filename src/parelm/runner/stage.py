@@ -59,13 +59,12 @@ class StageRunner:
 
     def run(self, index: int) -> None:
         recipe, tokenizer = self.recipe, self.corpus.tokenizer
+        frozen = isinstance(recipe.start_of(index), str) and keeps_base_frozen(recipe, recipe.stages[index])
         builder = StageBuilder(
             recipe,
             self.corpus,
             index,
-            open_model=functools.partial(self._open, frozen=keeps_base_frozen(recipe, recipe.stages[index]))
-            if isinstance(recipe.start_of(index), str)
-            else self._open,
+            open_model=functools.partial(self._open, frozen=frozen),
             new_model=lambda config, vocab_size: config.build(vocab_size),
             priming_group=self.group,
         )

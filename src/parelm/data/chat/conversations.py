@@ -254,9 +254,6 @@ def _checked(conversation: Conversation) -> Conversation:
         raise BadRecord("has an empty answer")
     if not any(message["content"].strip() for message in messages[: answers[-1]]):
         raise BadRecord("has no question before its answer")
-    # No prompt could lead to a greeting that opens the conversation.
-    return (
-        conversation._replace(messages=[messages[0] | {"weight": 0}, *messages[1:]])
-        if answers[0] == 0
-        else conversation
-    )
+    if answers[0] == 0:  # No prompt could lead to a greeting that opens the conversation.
+        return conversation._replace(messages=[messages[0] | {"weight": 0}, *messages[1:]])
+    return conversation

@@ -5,7 +5,6 @@ second adds is what the model must write. That needs no `{% generation %}` mark,
 earlier turns, each answer is still learned after the very prompt that it would follow in use.
 """
 
-import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -219,7 +218,7 @@ class ChatTemplate:
         kept, said = ("".join(text.split()) for text in (prompt[-16:] + written[:at], message["content"]))
         if said not in kept or any(thought not in written for thought in thoughts):
             warn_once(
-                "The chat template changes some answers or leaves their reasoning out. They count as it writes them"
+                "The chat template changes some answers, or drops their reasoning. They count as it writes them"
             )
         return Answer(turn, prompt, prompt + written[:at] + end)
 
@@ -269,4 +268,5 @@ class ChatTemplate:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return len(os.path.commonprefix([first, second]))
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

@@ -32,7 +32,7 @@ _ROWS_COMPARED = 200
 
 
 class Record(NamedTuple):
-    """Both parts are text, or both are lists of ids. Or the source is a list of examples, dialogues or conversations."""
+    """Both parts are text, or both are lists of ids. Or the source is a list of examples, dialogues or chats."""
 
     place: str
     source: Any

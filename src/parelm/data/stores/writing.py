@@ -55,7 +55,7 @@ def write_split(
         return write_chats(folder, items_in(split), ChatTemplate(codec), context, str(split), writing, scored)
     if not isinstance(codec, Tokenizer):
         raise UserError(
-            "A GGUF file is scored on running text or conversations only. Give that, or the model's folder."
+            "A GGUF file is scored on running text or chats only. Give those, or the model's folder."
         )
     if is_annotation(split.options.layout):
         return write_items(folder, [*items_in(split)], codec, context, str(split), writing)

@@ -100,7 +100,7 @@ def _with_adapter(bundle: Bundle, source: str, base: str, merge: bool) -> Bundle
     tuning_of(model).adapter = source
     if lies_beside_weights(source):
         warn_once(
-            f"{source} has an adapter beside its weights, and it is applied. To do without it, move its files away"
+            f"{source} has an adapter beside its weights, and it is applied. To drop it, move its files away"
         )
     elif not header:
         warn_once(f"{source} is a LoRA adapter, and is applied to its base model {base}")

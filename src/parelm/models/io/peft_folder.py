@@ -65,7 +65,8 @@ def read_settings(source: str) -> dict[str, Any]:
         unknown.append("task_type")
     if unknown:
         raise UserError(
-            f"The adapter {source} sets {unknown[0]}={settings[unknown[0]]}, which parelm does not apply. {MERGE_REMEDY}"
+            f"The adapter {source} sets {unknown[0]}={settings[unknown[0]]}, which parelm does not "
+            f"apply. {MERGE_REMEDY}"
         )
     return settings
 
