@@ -12,6 +12,8 @@ DATA = {
     "shakespeare-char": "tinyshakespeare",
     "flop-char": "enwik8-head",
     "seq2seq": "tatoeba-en-de",
+    "chat": "self-instruct",
+    "lora": "self-instruct",
     "classify": "banking77",
     "tag": "wnut17",
     "srl": "up-english-ewt",

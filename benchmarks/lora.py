@@ -2,8 +2,8 @@
 
 import functools
 import json
-import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -52,16 +52,21 @@ def written(path: Path, chats: list[tuple[int, list[dict]]]) -> Path:
 
 def measured(command: list, interrupt_at: Path | None = None) -> tuple[str, float]:
     """Its output, and its peak resident memory in GB, with mapped files. It is interrupted once a path exists."""
-    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True) as process:
-        if interrupt_at is not None:
-            while not interrupt_at.exists() and process.poll() is None:
-                time.sleep(0.2)
-            process.send_signal(signal.SIGINT)
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) != (0 if interrupt_at is None else 130):
-        raise SystemExit(f"{command} ended with status {os.waitstatus_to_exitcode(status)}")
-    return output, usage.ru_maxrss * 1024 / 1e9
+    peak, status = 0, 0 if interrupt_at is None else 130
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=output)
+        while process.poll() is None:
+            # Unlike getrusage's, this peak does not start from the parent's memory.
+            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak = int(found[1])
+            if interrupt_at is not None and interrupt_at.exists():
+                process.send_signal(signal.SIGINT)
+                interrupt_at = None
+            time.sleep(0.2)
+        if process.returncode != status:
+            raise SystemExit(f"{command} ended with status {process.returncode}")
+        output.seek(0)
+        return output.read(), peak * 1024 / 1e9
 
 
 def lora(model: str, train: Path, valid: Path, out: Path, *overrides: str) -> list:

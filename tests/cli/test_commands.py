@@ -10,7 +10,7 @@ import parelm
 from parelm.cli.main import app
 from parelm.recipes.builtins import builtin_names
 
-from support import labelled, tiny
+from support import chats, labelled, tiny
 
 
 def run(*arguments, status=0):
@@ -56,6 +56,9 @@ def test_every_recipe_prints_and_the_printed_file_runs(name, tmp_path):
             if name in ("classify", "tag", "srl")
             else []
         )
+    if name in ("chat", "lora"):
+        data = chats.write(tmp_path / "chats.jsonl", chats.records(20))
+        model = ["--model", chats.checkpoint(tmp_path / "instruct", max_position_embeddings=1024)]
     (tmp_path / "r.yaml").write_text(run("recipes", name).stdout, "utf-8")
     arguments = (
         "report.speed=false",

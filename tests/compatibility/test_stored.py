@@ -71,6 +71,7 @@ def newer(content):
             lambda stored: parelm.load_weights(nn.Identity(), stored / "module.safetensors"),
         ),
         (2, "examples.json", resumed),
+        (3, "parelm.json", lambda stored: parelm.load(stored / "adapter")),
         (2, "config.json", lambda stored: parelm.load(stored / "parser")),
         (2, "prepared.json", lambda stored: parelm.evaluate(stored / "parser", stored / "shards")),
         (2, "parser.onnx", lambda stored: parelm.evaluate(stored / "parser.onnx", stored / "shards")),

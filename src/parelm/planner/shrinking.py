@@ -124,7 +124,14 @@ def plan(request: Request) -> Recipe:
         )
     original = ModelProfile.measured(request.model, bundle.model, row_tokens, device, holds_chats)
     cost = training_cost(original, text_tokens, budget)
-    sizing = choose_size(bundle, budget.size, file_format, train if request.specialize else None, cost)
+    sizing = choose_size(
+        bundle,
+        budget.size,
+        file_format,
+        train if request.specialize else None,
+        cost,
+        holds_chats and request.specialize,
+    )
     # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
     spent = time.monotonic() - began + tokenizing_seconds * (1 if sizing.trim is None else 2)
     time_budget = TimeBudget(original, sizing, budget, text_tokens, 60 * request.minutes - spent)

@@ -25,6 +25,9 @@ _EMBEDDING_SHARE = 1 / 3  # The most of the budget that a trimmed vocabulary may
 # A deep cut must be trained anew, and a smaller model trains further in the time. So it is cut deeper still, and
 # gets more bits: at most these shares more, with time enough and with none.
 _EXTRA_BITS = 0.3, 1.2
+# Answers are few tokens, and a cut model gets them right only after several epochs. So it is cut until this share
+# of the time pays for those, but to no less than the second share of the parameters that would fit.
+_TRAINING_SHARE, _LEAST_FOR_ANSWERS = 0.8, 1 / 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ def choose_size(
     file_format: FileFormat,
     trim_to_text: Split | None = None,
     training_cost: float = 0.0,
+    learns_answers: bool = False,
 ) -> Sizing:
     """Quantization alone if that is enough; then trimming, if allowed; then a cut. It zeroes the model's weights."""
     cuts = pruning_plans(original.model)
@@ -84,9 +88,14 @@ def choose_size(
         ) ** 2
         return whole.overhead + tensors.total + extra * tensors.layers <= budget
 
-    chosen = sized(
-        whole.bundle, whole.trim, cuts[min(bisect.bisect_left(cuts, True, key=fits), len(cuts) - 1)]
-    )
+    def parameters(cut: PruningPlan) -> int:
+        return working_parameters(cut.shape_of(whole.bundle.model))
+
+    index = min(bisect.bisect_left(cuts, True, key=fits), len(cuts) - 1)
+    if learns_answers and training_cost:
+        most = max(_TRAINING_SHARE / training_cost, _LEAST_FOR_ANSWERS * parameters(cuts[index]))
+        index = bisect.bisect_left(cuts, True, index, len(cuts) - 1, key=lambda cut: parameters(cut) <= most)
+    chosen = sized(whole.bundle, whole.trim, cuts[index])
     return chosen if chosen.least <= budget else smallest
 
 

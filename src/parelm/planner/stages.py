@@ -34,9 +34,10 @@ _MOST_SCORED_TOKENS = 50_000
 _FEWEST_TASK_TOKENS = 8000  # To score. An example gives one verdict, where a window gives hundreds.
 _TIMED_TOKENS = 256
 _STEP_TOKENS = 1024
+_CHAT_STEP_TOKENS = 440  # One pass on a CPU. A file of chats is small, and needs steps more than large ones.
 _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
 _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outputs are harder to overfit.
-_FEWEST_STEPS = 10
+_FEWEST_STEPS, _FEWEST_CHATS = 10, 4
 _VALIDATIONS = 4
 # Tokens a parameter. Fewer are too few steps to move a weight to another code.
 _WORTHWHILE_RECOVERY = 1 / 100
@@ -135,7 +136,8 @@ class TimeBudget:
         if self._trains_first:
             first: Stage = {"name": "cut" if cut else "tune"}
             if cut:
-                tokens = self._calibration(original.parameters, 0.12, PRUNING_PASSES)
+                share = 0.06 if original.reads_chats and self._learns_afresh else 0.12
+                tokens = self._calibration(original.parameters, share, PRUNING_PASSES)
                 first["methods"] = [cut.method() | {"tokens": tokens}]
             removed = 1 - self._parameters / original.parameters
             lr = _TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * removed * bool(cut)
@@ -197,7 +199,9 @@ class TimeBudget:
         self._left -= self._throughput.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
         affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
         useful = _MOST_EPOCHS[teacher is None] * self._text_tokens
-        rows = math.ceil(max(_STEP_TOKENS, min(affordable, useful) / _MOST_STEPS) / context)
+        step_tokens = _CHAT_STEP_TOKENS if self._original.reads_chats else _STEP_TOKENS
+        rows = math.ceil(max(step_tokens, min(affordable, useful) / _MOST_STEPS) / context)
+        rows = max(rows, _FEWEST_CHATS) if self._original.reads_chats else rows
         rows = max(1, min(rows, self._text_tokens // context // 2))
         length: Stage = {"minutes": round(self._left / 60, 2)}
         if affordable < _FEWEST_STEPS * rows * context or length["minutes"] <= 0:
