@@ -34,9 +34,10 @@ _MOST_SCORED_TOKENS = 50_000
 _FEWEST_TASK_TOKENS = 8000  # To score. An example gives one verdict, where a window gives hundreds.
 _TIMED_TOKENS = 256
 _STEP_TOKENS = 1024
+_CHAT_STEP_TOKENS = 440  # One pass on a CPU. A file of chats is small, and needs steps more than large ones.
 _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
 _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outputs are harder to overfit.
-_FEWEST_STEPS = 10
+_FEWEST_STEPS, _FEWEST_CHATS = 10, 4
 _VALIDATIONS = 4
 # Tokens a parameter. Fewer are too few steps to move a weight to another code.
 _WORTHWHILE_RECOVERY = 1 / 100
@@ -58,17 +59,22 @@ class ModelProfile:
     throughput: Throughput
     cpu_throughput: Throughput
     is_task_model: bool
+    reads_chats: bool = False
 
     @classmethod
     def measured(
-        cls, source: str, model: LanguageModel, context: int, device: torch.device
+        cls, source: str, model: LanguageModel, context: int, device: torch.device, reads_chats: bool = False
     ) -> "ModelProfile":
         matrices = [weight.matrix for weight in weights_of(model).values() if weight.parameter.ndim > 1]
         typical = torch.stack(
             [matrix.square().mean().sqrt() for matrix in matrices if matrix.numel()]
         ).median()
         is_task_model = isinstance(model, TaskModel)
-        timed = min(_TIMED_TOKENS, model.max_context or _TIMED_TOKENS) if is_task_model else context
+        timed = (
+            min(_TIMED_TOKENS, model.max_context or _TIMED_TOKENS)
+            if is_task_model or reads_chats
+            else context
+        )
         cpu_throughput = Throughput.of(model, timed)
         throughput = cpu_throughput if device.type == "cpu" else Throughput.of(model.to(device), timed)
         return cls(
@@ -80,6 +86,7 @@ class ModelProfile:
             throughput,
             cpu_throughput,
             is_task_model,
+            reads_chats,
         )
 
 
@@ -129,7 +136,8 @@ class TimeBudget:
         if self._trains_first:
             first: Stage = {"name": "cut" if cut else "tune"}
             if cut:
-                tokens = self._calibration(original.parameters, 0.12, PRUNING_PASSES)
+                share = 0.06 if original.reads_chats and self._learns_afresh else 0.12
+                tokens = self._calibration(original.parameters, share, PRUNING_PASSES)
                 first["methods"] = [cut.method() | {"tokens": tokens}]
             removed = 1 - self._parameters / original.parameters
             lr = _TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * removed * bool(cut)
@@ -145,6 +153,10 @@ class TimeBudget:
             teacher = stages[0]["name"] if self._learns_afresh else original.source
             stages.append({"name": "recover", **self._training(teacher, _TUNING_LR)})
         stages[0]["model"] = original.source
+        if (
+            original.reads_chats
+        ):  # A teacher has something to say at every token, and the data only at answers.
+            return [stage | {"train_on": "answers" if self._learns_afresh else "all"} for stage in stages]
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
         return [stage | {"fresh_starts": 0.0 if original.is_task_model else 0.5} for stage in stages]
 
@@ -187,7 +199,9 @@ class TimeBudget:
         self._left -= self._throughput.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
         affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
         useful = _MOST_EPOCHS[teacher is None] * self._text_tokens
-        rows = math.ceil(max(_STEP_TOKENS, min(affordable, useful) / _MOST_STEPS) / context)
+        step_tokens = _CHAT_STEP_TOKENS if self._original.reads_chats else _STEP_TOKENS
+        rows = math.ceil(max(step_tokens, min(affordable, useful) / _MOST_STEPS) / context)
+        rows = max(rows, _FEWEST_CHATS) if self._original.reads_chats else rows
         rows = max(1, min(rows, self._text_tokens // context // 2))
         length: Stage = {"minutes": round(self._left / 60, 2)}
         if affordable < _FEWEST_STEPS * rows * context or length["minutes"] <= 0:
