@@ -77,11 +77,36 @@ def check_timing(configs: Sequence[MethodConfig], clock: Clock) -> None:
             )
 
 
+def _zeros_to_keep(model: nn.Module, configs: Sequence[MethodConfig]) -> dict[str, Tensor]:
+    """Those that another tool's pruning left, unless the user has asked for a format that cannot hold them."""
+    masks = inherited_masks(model)
+    if not masks:
+        return {}
+    zeros = 1 - sum(int(mask.sum()) for mask in masks.values()) / sum(mask.numel() for mask in masks.values())
+    found = f"{len(masks)} matrices are {zeros:.0%} zeros, as pruning leaves them"
+    for config in configs:
+        config.formats(model)  # Any fault that the masks do not cause is raised here.
+        record_of(model).masks.update(masks)
+        try:
+            config.formats(model)
+        except UserError:
+            warn_once(
+                f"{found}. The format of {config.kind} has no exact 0, so they are lost. q4_0 would keep them"
+            )
+            return {}
+        finally:
+            for name in masks:
+                del record_of(model).masks[name]
+    warn_once(f"{found}, and those stay zero. To let them change, set keep_zeros=false")
+    return masks
+
+
 def preflight_methods(configs: Sequence[MethodConfig], scratch: nn.Module, keep_zeros: bool = True) -> None:
     quantized: set[str] = set()
+    first_to_compress = next((config for config in configs if config.phase >= Phase.MASK), None)
     for config in configs:
-        if keep_zeros and config.phase >= Phase.MASK:
-            record_of(scratch).masks.update(inherited_masks(scratch))
+        if keep_zeros and config is first_to_compress:
+            record_of(scratch).masks.update(_zeros_to_keep(scratch, configs))
         elif config.phase == Phase.RESTRUCTURE and is_pruned_elsewhere(scratch):
             warn_once(
                 f"This checkpoint is pruned, and {config.kind} may fill the zeros of the layers that it changes"
@@ -118,7 +143,7 @@ class MethodStack(Method):
             elif config.phase < Phase.MASK:
                 self._add(config.kind, config.build(model, setting))
         reshapes = any(config.reshapes_at_end for config in configs)
-        inherited = inherited_masks(model) if keep_zeros and not reshapes else {}
+        inherited = _zeros_to_keep(model, configs) if keep_zeros and not reshapes else {}
         self._masks.update(inherited)
         # They can be found again, and in the record they would bar a later stage from restructuring.
         compresses = any(config.phase >= Phase.MASK for config in configs)

@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 from torch import Tensor
 
 from parelm.core.config import Config, parse
-from parelm.core.errors import RunError, UserError
+from parelm.core.errors import RunError, UserError, warn_once
 from parelm.data.tokenizers.base import Codec
-from parelm.data.tokenizers.generation import sampling_of
+from parelm.data.tokenizers.generation import sampling_of, unapplied
 from parelm.runtimes.base import Runtime
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,17 @@ def with_model_defaults(sampling: Sampling, codec: Codec) -> Sampling:
     defaults = {key: own[key] for key in ("temperature", "top_k", "top_p") if key in own}
     if defaults.get("top_k", 0) < 0:  # Some servers write -1 for all.
         defaults["top_k"] = 0
+    ignored = unapplied(codec.generation)
+    for key in list(defaults):
+        try:
+            Sampling.model_validate({key: defaults[key]})
+        except ValidationError:
+            ignored.append(key)
+            del defaults[key]
+    if ignored:
+        warn_once(
+            f"parelm does not apply the model's {', '.join(ignored)}, so transformers may generate otherwise"
+        )
     return parse(
         Sampling, defaults | sampling.model_dump(exclude_unset=True), "the model's generation settings"
     )

@@ -75,7 +75,11 @@ class StageData:
             return Examples(train, collator, rows, seed, sampling == "random", sorts=not self._packs(train))
         length = collator.window_length(self.context) if reads_masks(task) else self.context
         stream = STREAMS[sampling](train.ids, length, rows, seed)
-        stream.opening = Opening(tokenizer.start_id, self.stage.fresh_starts)
+        # A pretrained model that expects a begin token has never read a window without one.
+        expects_begin = (
+            isinstance(self.model, HuggingFaceModel) and task == "causal" and tokenizer.bos_id is not None
+        )
+        stream.opening = Opening(tokenizer.start_id, 1.0 if expects_begin else self.stage.fresh_starts)
         stream.collator = collator if reads_masks(task) else None
         return stream
 

@@ -5,10 +5,9 @@ import torch
 
 import parelm
 from parelm.compression.pruning.inherited import inherited_masks
-from parelm.core.errors import UserError
 from parelm.formats.gguf import GGUF_FORMATS
 from parelm.models.record import record_of
-from parelm.models.weights import weights_of
+from parelm.models.weights import count_parameters, weights_of
 
 from support import families, tiny, training
 
@@ -49,12 +48,20 @@ def test_they_outlast_training_and_quantization(methods, share, caplog):
     assert f"{share:.0%} zeros" in caplog.text
 
 
-def test_they_bar_no_later_cut_but_do_bar_a_format_without_zero():
+def test_they_bar_no_later_cut():
     model = training.compress(pruned(), steps=2)
     assert not record_of(model).masks
-    with pytest.raises(UserError, match="is pruned, and q4_1 has no exact 0"):
-        parelm.attach(model, [{"kind": "qat", "format": "q4_1"}], steps=1)
+    parameters = count_parameters(model)
     training.compress(model, {"kind": "structured", "ffn": 0.3, "tokens": 200}, steps=0)
+    assert count_parameters(model) < parameters
+
+
+def test_a_format_without_zero_that_was_asked_for_is_said_to_lose_them(caplog):
+    model = pruned()
+    parelm.attach(model, [{"kind": "qat", "format": "q4_1"}], steps=0).finalize()
+    assert "has no exact 0, so they are lost" in caplog.text
+    assert "stay zero" not in caplog.text
+    assert record_of(model).quantized
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q5_0", "q8_0"])

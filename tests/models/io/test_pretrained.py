@@ -14,9 +14,11 @@ from safetensors.torch import load_file, save_file
 
 import parelm
 from parelm.core.errors import UserError
+from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.hub import locate
 
 from support import families, tiny
+from support.foreign_tokenizers import sentencepiece_style
 
 QUICK = {"data.context": 16, "batch_size": 2, "report.speed": False, "report.max_tokens": 64}
 
@@ -108,6 +110,43 @@ def test_quantized_tensors_are_refused_though_the_config_is_silent(dtype, source
     change_tensors(source, lambda tensors: {name: (100 * tensors[name]).to(dtype)})
     with pytest.raises(UserError, match=f"{name}.*quantized type"):
         parelm.load(source)
+
+
+def test_integer_weights_are_refused_in_a_pytorch_file_too(source):
+    tensors, name = load_file(source / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    torch.save(tensors | {name: (100 * tensors[name]).to(torch.int8)}, source / "pytorch_model.bin")
+    (source / "model.safetensors").rename(source / "other")
+    with pytest.raises(UserError, match=f"{name}.*quantized type"):
+        parelm.load(source)
+
+
+def test_an_adapters_weights_without_its_config_are_named(source, caplog):
+    (source / "adapter_model.safetensors").touch()
+    parelm.load(source)
+    assert "adapter_model.safetensors is not applied" in caplog.text
+
+
+def test_generation_settings_that_are_not_obeyed_are_named(source, tmp_path, caplog):
+    (source / "generation_config.json").write_text(
+        '{"stop_strings": ["###"], "top_p": 0.0, "do_sample": true}'
+    )
+    parelm.generate(source, "The", max_tokens=2)
+    assert "does not apply the model's stop_strings, top_p" in caplog.text
+    parelm.export(source, tmp_path / "a.gguf")
+    assert "no place for the generation settings stop_strings" in caplog.text
+
+
+def test_a_model_that_expects_a_begin_token_trains_on_windows_that_start_with_it(text, tmp_path, monkeypatch):
+    tokenizer, firsts, read = sentencepiece_style(), [], HuggingFaceModel.read
+    source = families.saved(tmp_path / "source", families.network("gemma2", tokenizer), tokenizer)
+
+    def watched(model, batch, state=None):
+        firsts.extend(batch.inputs[:, 0].tolist())
+        return read(model, batch, state)
+
+    monkeypatch.setattr(HuggingFaceModel, "read", watched)
+    parelm.train("lm", QUICK, model=source, data=text, out=tmp_path / "run", steps=3)
+    assert firsts == [tokenizer.bos_id] * 6
 
 
 def test_a_weight_that_is_not_finite_is_refused_by_name(source):

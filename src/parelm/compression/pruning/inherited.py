@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from parelm.core.errors import warn_once
 from parelm.core.sharding import whole
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
@@ -36,16 +35,7 @@ def _pruned_weights(model: nn.Module) -> Iterator[Weight]:
 
 def inherited_masks(model: nn.Module) -> dict[str, Tensor]:
     """True keeps."""
-    masks = {weight.name: whole(weight.parameter.detach()) != 0 for weight in _pruned_weights(model)}
-    if masks:
-        zeros = 1 - sum(int(mask.sum()) for mask in masks.values()) / sum(
-            mask.numel() for mask in masks.values()
-        )
-        warn_once(
-            f"{len(masks)} matrices are {zeros:.0%} zeros, as pruning leaves them, and those stay zero. "
-            "To let them change, set keep_zeros=false"
-        )
-    return masks
+    return {weight.name: whole(weight.parameter.detach()) != 0 for weight in _pruned_weights(model)}
 
 
 def _looks_pruned(weight: Weight) -> bool:

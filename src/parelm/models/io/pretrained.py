@@ -21,7 +21,8 @@ from parelm.models.io.stored_precision import widen_all_but_matrices
 
 _LONGEST_DEFAULT_CONTEXT = 1024
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_TYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_FLOAT_TYPES = tuple(_TYPE_NAMES.values())  # As safetensors names them.
 # Constants that older versions of transformers saved with the weights.
 _OLD_BUFFERS = (
     ".inv_freq",
@@ -38,6 +39,8 @@ def load_pretrained(source: str, as_body: bool, frozen: bool = False) -> Bundle:
     """The matrices of a model that stays `frozen` keep their stored precision."""
     settings = pretrained_settings(source)
     _refuse_quantized(source, settings)
+    if locate(source).is_folder and not pretrained_file(source, "adapter_config.json"):
+        _warn_of_bare_adapter(source)
     tokenizer, task = pretrained_tokenizer(source), task_of(settings)
     is_multimodal = task == "causal" and isinstance(settings.get("text_config"), dict)
     half = _half_type(source, settings) if frozen else None
@@ -65,6 +68,11 @@ def load_pretrained(source: str, as_body: bool, frozen: bool = False) -> Bundle:
     model.check_against_network(source)
     context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
     return Bundle(model.eval(), tokenizer, context)
+
+
+def _warn_of_bare_adapter(source: str) -> None:
+    if found := sorted(Path(locate(source).name).glob("adapter_model.*")):
+        warn_once(f"{found[0]} is not applied, because there is no adapter_config.json beside it")
 
 
 def _half_type(source: str, settings: dict[str, Any]) -> torch.dtype | None:
@@ -101,6 +109,11 @@ def _stored_types(source: str) -> dict[str, str]:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 types |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+        else:
+            tensors = torch.load(path, map_location="meta", weights_only=True)
+            types |= {
+                name: _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)) for name, tensor in tensors.items()
+            }
     return types
 
 
@@ -183,6 +196,15 @@ def _text_model(source: str, whole: Any, missing: Collection[str]) -> tuple[Any,
     setattr(network, network.base_model_prefix, decoder)
     network.set_output_embeddings(head)
     network.config = decoder.config
+    ids = torch.arange(8)[None]
+    with torch.no_grad():
+        is_same = torch.allclose(
+            network.eval()(ids).logits, whole.eval()(input_ids=ids).logits, atol=1e-3, rtol=1e-2
+        )
+    if not is_same:
+        raise UserError(
+            f"{source} is multimodal, and its text model alone predicts otherwise. Give a text-only model."
+        )
     kept = set(network.parameters())
     names = {name for name, parameter in whole.named_parameters() if parameter in kept}
     others = sum(parameter.numel() for parameter in whole.parameters() if parameter not in kept)
