@@ -151,7 +151,7 @@ def test_a_run_says_what_it_read_cut_and_trains(folder, tmp_path, caplog):
 
 def test_packing_passes_and_prepared_shards_change_no_loss_and_all_tokens_do(folder, tmp_path):
     source, data = folder / "instruct", folder / "varied.jsonl"
-    shards = parelm.prepare("chat", model=source, data=data, out=tmp_path / "shards")
+    shards = parelm.prepare("chat", chats.QUICK, model=source, data=data, out=tmp_path / "shards")
 
     def losses(name, data, **settings):
         settings |= chats.QUICK | {"batch_size": 24, "logging.every": 1, "report.max_tokens": 2}

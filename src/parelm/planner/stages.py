@@ -15,6 +15,7 @@ from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import CHOICES, FileFormat
 from parelm.planner.sizing import Sizing
 from parelm.planner.throughput import (
+    CHAT_TRAINING_PASSES,
     PRUNING_PASSES,
     QUANTIZING_PASSES,
     TRAINING_PASSES,
@@ -61,6 +62,10 @@ class ModelProfile:
     is_task_model: bool
     reads_chats: bool = False
 
+    @property
+    def training_passes(self) -> float:
+        return CHAT_TRAINING_PASSES if self.reads_chats else TRAINING_PASSES
+
     @classmethod
     def measured(
         cls, source: str, model: LanguageModel, context: int, device: torch.device, reads_chats: bool = False
@@ -94,7 +99,7 @@ def training_cost(original: ModelProfile, text_tokens: int, budget: BudgetConfig
     """For each parameter, the share of the time that it would take to train for as long as that helps."""
     assert budget.minutes is not None
     useful = _MOST_EPOCHS[budget.specialize] * text_tokens
-    return original.throughput.seconds(1, useful, TRAINING_PASSES) / (60 * budget.minutes)
+    return original.throughput.seconds(1, useful, original.training_passes) / (60 * budget.minutes)
 
 
 class TimeBudget:
@@ -169,7 +174,7 @@ class TimeBudget:
 
     def _affordable_tokens(self, teacher_parameters: int) -> int:
         return self._throughput.tokens(
-            round(TRAINING_PASSES * self._parameters + teacher_parameters), self._left
+            round(self._original.training_passes * self._parameters + teacher_parameters), self._left
         )
 
     def _fits_in_memory(self) -> bool:

@@ -17,6 +17,7 @@ from parelm.models.weights import count_parameters, weights_of
 QUANTIZING_PASSES = 4.0
 PRUNING_PASSES = 2.6  # Through the original.
 TRAINING_PASSES = 3.8
+CHAT_TRAINING_PASSES = 6.0  # Attention also reads each chat's shared opening, and short rows suit it badly.
 
 _QUANTIZING_SECONDS = 0.5e-6  # A parameter.
 _FACTORING_PASSES = 21  # For each input of the widest layer, whatever the tokens.

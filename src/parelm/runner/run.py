@@ -1,5 +1,6 @@
 """Runs a recipe from wherever its folder has got to: stages, exports, report."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -30,6 +31,8 @@ from parelm.training.precision import choose_precision
 
 log = logging.getLogger(__name__)
 
+_LARGE_MODEL = 50_000_000  # Parameters.
+
 
 @dataclass(frozen=True)
 class Run:
@@ -52,6 +55,7 @@ class Job:
     places: dict[str, Path]
     report_tokens: int | None
     stages: list[int]  # Those that are still to be trained.
+    is_large: bool
 
 
 def run_recipe(recipe: Recipe, out: Path, callbacks: Sequence[Callback] = ()) -> Run:
@@ -112,7 +116,14 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
     folder.begin(recipe, inputs, checked.fingerprints)
     report_tokens = token_limit(recipe.report.max_tokens, checked.most_parameters, AUTO_BUDGET)
     stages = [index for index, name in enumerate(recipe.stage_names) if not folder.stage(name).is_dir()]
-    return Job(recipe.model_dump(mode="json"), folder.path.absolute(), places, report_tokens, stages)
+    return Job(
+        recipe.model_dump(mode="json"),
+        folder.path.absolute(),
+        places,
+        report_tokens,
+        stages,
+        checked.most_parameters > _LARGE_MODEL,
+    )
 
 
 def _show_a_chat(recipe: Recipe, corpus: Corpus) -> None:
@@ -146,4 +157,12 @@ def train_stages(
 
     group.everywhere(get_ready)
     for index in shared.stages:
+        _free_last_model(shared)
         runners[0].run(index)
+    _free_last_model(shared)
+
+
+def _free_last_model(job: Job) -> None:
+    """Hooks tie a model into cycles, so it could still be in memory when the next copy is loaded."""
+    if job.is_large:
+        gc.collect()

@@ -46,7 +46,9 @@ def test_every_linear_layer_of_a_family_learns_and_merging_changes_no_loss(model
 @pytest.mark.parametrize("model_type", families.DECODERS)
 def test_a_base_in_its_stored_precision_computes_what_its_float32_copy_does(model_type, tmp_path):
     tokenizer = tiny.tokenizer()
-    families.saved(tmp_path, families.network(model_type, tokenizer, hidden_size=96).bfloat16(), tokenizer)
+    # Gemma scales embeddings by the width's root, which for this width bfloat16 would round.
+    changes = {"hidden_size": 96} if "gemma" in model_type else {}
+    families.saved(tmp_path, families.network(model_type, tokenizer, **changes).bfloat16(), tokenizer)
     narrow, wide, batch = load_frozen(tmp_path).model, parelm.load(tmp_path).model, tiny.batch()
     assert narrow.output_layer.weight.dtype == torch.bfloat16
     results = []

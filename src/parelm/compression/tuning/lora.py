@@ -135,7 +135,8 @@ class Lora(Method):
         delta = factors.delta()
         if (mask := record_of(self._model).masks.get(name)) is not None:
             delta = delta * self._layers[layer].oriented(mask)
-        return output + functional.linear(x.detach(), delta - delta.detach())  # Zero, but for its gradient.
+        # The matrix has the term already, so this adds only its gradient and its dropout.
+        return output + (functional.linear(x, delta) - functional.linear(arguments[0], delta.detach()))
 
     def before_step(self) -> None:
         if self._merges:

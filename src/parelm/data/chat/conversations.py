@@ -57,14 +57,21 @@ class Conversation(NamedTuple):
         return self._replace(messages=messages)
 
 
+def _field_of_messages(record: dict[str, Any]) -> str | None:
+    for name in _MESSAGE_LISTS:
+        value = value_of(record, (name,))
+        if isinstance(value, list) or (isinstance(value, str) and re.match(r"\s*\[\s*[{\]]", value)):
+            return name
+    return None
+
+
 def layout_of(record: Any) -> str | None:
     """None if the record is no conversation."""
     if not isinstance(record, dict):
         return None
     fields = {plain(name) for name in record}
-    lists = [name for name in _MESSAGE_LISTS if not _is_blank(value_of(record, (name,)))]
-    if lists:
-        return _MESSAGE_LISTS[lists[0]]
+    if (name := _field_of_messages(record)) is not None:
+        return _MESSAGE_LISTS[name]
     if "instruction" in fields and not fields.isdisjoint((*_OUTPUTS, "instances")):
         return "Alpaca"
     if "prompt" in fields and not fields.isdisjoint(_COMPLETIONS):
@@ -89,8 +96,7 @@ def conversations_in(record: Any, place: str) -> list[Conversation]:
         ]
         threads = [[*context, *_side(value_of(record, _COMPLETIONS), "assistant")]]
     else:
-        name = next(name for name in _MESSAGE_LISTS if not _is_blank(value_of(record, (name,))))
-        threads = [messages_from(_list(record, (name,)))]
+        threads = [messages_from(_list(record, (str(_field_of_messages(record)),)))]
     system = _text(value_of(record, ("system", "system_prompt")))
     tools = tools_from(_list(record, ("tools", "functions")))
     return [_checked(Conversation(place, _with_system(messages, system), tools)) for messages in threads]

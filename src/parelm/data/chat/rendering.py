@@ -41,6 +41,7 @@ _CHATML = r"""{%- set has_system = messages[0]['role'] == 'system' -%}
 """
 # A noncharacter. Put inside a special token that was typed in a message, it keeps that apart from the template's.
 _TYPED = "\ufdd0"
+_HEADER_TAIL = 4  # Characters.
 _PROBE = "\ufdd1probe\ufdd1"
 _OTHER_TEMPLATE = "To train with another template, set data.chat_template to chatml or a Jinja file."
 
@@ -207,7 +208,9 @@ class ChatTemplate:
         else:  # The prompt has more than a finished turn keeps, such as an opened thought.
             probed = self._text(conversation, [*before, {"role": "assistant", "content": _PROBE}], False)
             header = whole[: shared_length(probed.partition(_PROBE)[0], whole)]
-            written = whole[len(header if prompt[-1:].isspace() else header.rstrip()) :]
+            # A space between the header and the answer is the model's to write, if the prompt stops before it.
+            owes_space = prompt.endswith(header.rstrip()[-_HEADER_TAIL:])
+            written = whole[len(header.rstrip() if owes_space else header) :]
         stops = [(written.find(end), end) for end in self._ends if end in written]
         at, end = min(stops) if stops else (len(written.rstrip()), self._eos)
         if not end:

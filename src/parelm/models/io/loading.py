@@ -1,6 +1,5 @@
 """Opens whatever a user calls a model: a model folder, a run folder, a Hugging Face model or an adapter."""
 
-import gc
 import os
 from pathlib import Path
 
@@ -44,7 +43,6 @@ def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
 
     `loaded_base` is what this gave for the adapter's base, and is changed.
     """
-    gc.collect()  # An earlier copy must go first, or the peak would be two models.
     if (adapter := adapter_in(source)) is None:
         bundle = _load_plain(source, frozen=True)
         record = record_of(bundle.model)

@@ -99,7 +99,7 @@ def read_adapter(source: str) -> Adapter:
     for name, tensor in read_tensors(source).items():
         if match := _PARTS.fullmatch(name):
             parts[match["layer"]][match["part"].removesuffix(".weight")] = tensor
-        else:
+        elif ".original_module." not in name:  # That is what a saved module stands in for.
             adapter.replaced[re.sub(r"\.(token_adapter|base_layer|modules_to_save)\b", "", name)] = tensor
     try:
         for layer, found in parts.items():
