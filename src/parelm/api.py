@@ -177,6 +177,7 @@ def shrink(
     seed: int = 0,
     device: str = "auto",
     label_field: str | None = None,
+    layout: str | None = None,
 ) -> Run:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"` or `"30%"`.
 
@@ -184,7 +185,12 @@ def shrink(
     """
     request = {
         "model": lasting_name(os.fspath(model)),
-        "data": {**_text_paths(data, valid, test), "text_field": text_field, "label_field": label_field},
+        "data": {
+            **_text_paths(data, valid, test),
+            "text_field": text_field,
+            "label_field": label_field,
+            "layout": layout,
+        },
         "size": size,
         "specialize": specialize,
         "minutes": minutes,

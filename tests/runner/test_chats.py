@@ -237,3 +237,38 @@ def test_shrink_works_on_rendered_chats(source, specialize, folder, tmp_path):
     assert cut["training"]["steps"] > 0
     assert ("teacher_loss" in tiny.metrics(tmp_path)[0]) != specialize
     assert b"<|im_start|>assistant" in (tmp_path / "model.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"conversations": "A: Who sees it? B: Me."},
+        {"messages": ["Who sees it?", "Me."]},
+        {"messages": [{"speaker": "Zoë", "text": "Me."}]},
+    ],
+)
+def test_messages_that_are_no_chats_are_still_scored_as_text(record, folder, tmp_path):
+    assert isinstance(
+        parelm.evaluate(folder / "instruct", chats.write(tmp_path / "a.jsonl", [record] * 9)), parelm.Scores
+    )
+
+
+def test_settings_for_running_text_and_a_base_model_keep_messages_as_text(folder, tmp_path):
+    data = folder / "varied.jsonl"
+    assert parelm.evaluate(folder / "instruct", data, context=64, stride=32).stride == 32
+    for model, settings in (("instruct", {"fresh_starts": 0.5}), ("base", {})):
+        settings |= chats.QUICK | {"data.context": 16}
+        run = parelm.train("lm", settings, model=folder / model, data=data, out=tmp_path / model, steps=1)
+        assert (run.folder / "data/train/tokens.json").is_file()
+
+
+def test_shrink_is_told_that_records_with_a_text_are_chats(folder, tmp_path):
+    rows = [
+        {"instruction": question, "output": answer, "text": question + answer}
+        for question, answer in chats.ANSWERS.items()
+    ]
+    data = chats.write(tmp_path / "a.jsonl", rows * 10)
+    run = parelm.shrink(
+        folder / "instruct", data=data, size="1MB", minutes=0.05, layout="chats", out=tmp_path / "run"
+    )
+    assert (run.folder / "data/train/examples.json").is_file()

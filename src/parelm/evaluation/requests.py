@@ -44,7 +44,8 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
     require_data(data)
     runtime = open_runtime(model, device)
     source = open_prepared(data) or find_scoring_split(data, request.options.for_task(runtime.task))
-    if runtime.task == "causal" and request.options.layout is None and not isinstance(source, Prepared):
+    is_settled = request.options.layout is not None or request.stride is not None or request.separate_windows
+    if runtime.task == "causal" and not is_settled and not isinstance(source, Prepared):
         options = with_detected_layout(
             source.files, source.options, lambda: bool(runtime.codec.chat_settings.get("chat_template"))
         )

@@ -60,10 +60,10 @@ class Corpus:
         return cls(Tokenizer.load(places["tokenizer"]), stores.pop("train"), stores, tasks, unseen)
 
 
-def is_chat_model(source: str, will_learn: bool = True) -> bool:
-    """A hub model that will learn can be given a template. One of ours may have learned messages as lines of text."""
+def is_chat_model(source: str, specializes: bool = False) -> bool:
+    """A hub model that `shrink` specializes can be given a template. One of ours may have learned messages as lines of text."""
     is_from_hub = own_folder(source) is None or adapter_in(source) is not None
-    return (will_learn and is_from_hub) or has_template(load_tokenizer(source))
+    return (specializes and is_from_hub) or has_template(load_tokenizer(source))
 
 
 def splits_of(
@@ -179,7 +179,10 @@ class Sources:
         if data.tasks:
             self.splits = _splits_by_task(data, task)
         elif self.prepared is None:
-            detects = self._tasks <= {"causal"} and not began_as_text
+            asks_for_text = any(
+                stage.fresh_starts or stage.sampling == "contiguous" for stage in recipe.stages
+            )
+            detects = self._tasks <= {"causal"} and not (began_as_text or asks_for_text)
             self.splits = splits_of(data, task, self._takes_chats if detects else None)
         else:
             named = {name: path for name, path in (("valid", data.valid), ("test", data.test)) if path}
@@ -197,11 +200,8 @@ class Sources:
 
     def _takes_chats(self) -> bool:
         data, sources = self._recipe.data, self._recipe.outside_models()
-        learns = any(stage.steps != 0 for stage in self._recipe.stages)
         with suppress(UserError):  # A run that has finished no longer needs that model.
-            return data.chat_template is not None or any(
-                is_chat_model(source, learns) for source in sources[:1]
-            )
+            return data.chat_template is not None or any(is_chat_model(source) for source in sources[:1])
         return True
 
     def fingerprints(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from parelm.core.errors import UserError
+from parelm.data.chat.conversations import conversations_in
 from parelm.data.chat.reading import read_conversations, with_detected_layout
 from parelm.data.readers.options import ReadOptions
 
@@ -149,3 +150,14 @@ def test_what_was_running_text_stays_so_with_a_warning(record, has_template, lay
     path = saved(tmp_path, [record], "jsonl")
     assert with_detected_layout([path], ReadOptions(layout="text"), lambda: has_template).layout == layout
     assert ("is read as running text" in caplog.text) == (layout == "text")
+
+
+def test_no_field_that_belongs_to_a_conversation_is_dropped():
+    (summary,) = conversations_in(
+        {"prompt": "Sum up", "input": "TEXT", "context": "MORE", "response": "R"}, ""
+    )
+    assert summary.messages[0]["content"] == "Sum up\n\nTEXT\n\nMORE"
+    messages = [SYSTEM | {"tools": '[{"name": "weigh"}]'}, *chats.messages("a", "b", "c", "d")]
+    messages[2] |= {"train": False}
+    (talk,) = conversations_in({"messages": messages}, "")
+    assert (talk.tools[0]["function"]["name"], talk.answers) == ("weigh", [4])

@@ -135,3 +135,46 @@ def test_a_trimmed_vocabulary_spells_the_template_as_before():
     trimmed = trim_tokenizer(tokenizer, ["bread"], None, first=texts)
     assert trimmed.vocab_size < tokenizer.vocab_size
     assert len(trimmed.encode(texts[0])) == len(tokenizer.encode(texts[0]))
+
+
+_THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}THOUGHT{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\nOPENING{% endif %}"
+)
+_OWN_THOUGHT = "<think>\n{{ m.reasoning_content }}\n</think>\n\n"
+
+
+@pytest.mark.parametrize(
+    ("thought", "opening", "reasoning", "last_of_prompt", "trained"),
+    [
+        (_OWN_THOUGHT, "<think>\n\n</think>\n\n", "Hm.", "assistant\n<think>\n", "Hm.\n</think>\n\nYes."),
+        (_OWN_THOUGHT, "<think>\n\n</think>\n\n", "", "</think>\n\n", "Yes."),
+        ("", "<think>\n", "", "<think>\n", "\n</think>\n\nYes."),
+    ],
+    ids=["its own thought", "an empty thought", "a thought that the prompt opens"],
+)
+def test_a_thought_is_opened_and_closed_once(thought, opening, reasoning, last_of_prompt, trained):
+    tokenizer = chats.tokenizer(_THINKING.replace("THOUGHT", thought).replace("OPENING", opening))
+    question, answer = chats.messages("So?", "Yes.")
+    (row,) = ChatTemplate(tokenizer).rows(
+        Conversation("", [question, answer | {"reasoning_content": reasoning}])
+    )
+    ((prompt, written),) = trained_runs(row)
+    assert tokenizer.decode(prompt).endswith(last_of_prompt)
+    assert tokenizer.decode(written) == trained
+
+
+def test_a_prompt_that_ends_in_a_space_keeps_the_ids_that_it_has_in_use():
+    template = ChatTemplate(
+        chats.tokenizer(chats.PLAIN.replace("}}\n", "}}: ").replace("assistant\n", "assistant: "))
+    )
+    talk = Conversation("", chats.messages("Who?", "sees the bridge", "What?", "carries bread"))
+    runs = [run for row in template.rows(talk) for run in trained_runs(row)]
+    for (prompt, answer), turn in zip(runs, (1, 3), strict=True):
+        assert prompt == template.prompt_ids(talk._replace(messages=talk.messages[:turn]))
+        assert template.codec.decode(answer) == talk.messages[turn]["content"]
+
+
+def test_a_template_whose_end_marker_the_model_lacks_is_refused():
+    with pytest.raises(UserError, match=r"ends an answer with <\|eot_id\|>"):
+        with_chat_template(chats.tokenizer(chats.PLAIN.replace("im_end", "eot_id")))

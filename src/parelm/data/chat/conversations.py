@@ -91,6 +91,9 @@ def conversations_in(record: Any, place: str) -> list[Conversation]:
         threads = [[*_history(record), *_exchange(record, instance)] for instance in instances]
     elif layout == "prompt and completion":
         prompt = _side(value_of(record, ("prompt",)), "user")
+        for addition in (_text(value_of(record, (key,))) for key in ("input", "context")):
+            if addition.strip() and addition not in prompt[-1]["content"]:
+                prompt[-1] |= {"content": f"{prompt[-1]['content']}\n\n{addition}"}
         context = [
             message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt
         ]
@@ -98,7 +101,9 @@ def conversations_in(record: Any, place: str) -> list[Conversation]:
     else:
         threads = [messages_from(_list(record, (str(_field_of_messages(record)),)))]
     system = _text(value_of(record, ("system", "system_prompt")))
-    tools = tools_from(_list(record, ("tools", "functions")))
+    # Some files list the tools in their system message.
+    holders = [record, *_list(record, (name,))] if (name := _field_of_messages(record)) else [record]
+    tools = tools_from([tool for holder in holders for tool in _list(holder, ("tools", "functions"))])
     return [_checked(Conversation(place, _with_system(messages, system), tools)) for messages in threads]
 
 
@@ -193,7 +198,8 @@ def _message(written: Any) -> Message:
         message["tool_calls"] = [_tool_call(call) for call in calls]
     if (weight := written.get("weight")) not in (None, 0, 1):
         raise BadRecord(f"gives a message the weight {weight!r}, where only 0 and 1 are possible")
-    return message | {"weight": 0} if weight == 0 else message
+    is_context = weight == 0 or any(written.get(key) is False for key in ("train", "training", "loss"))
+    return message | {"weight": 0} if is_context else message
 
 
 def _function(entry: Any, what: str) -> dict[str, Any]:

@@ -82,10 +82,20 @@ def _without_nulls(value: Any, nested: bool = False) -> Any:
 
 
 def _first_conversation(path: Path) -> dict[str, Any] | None:
+    """A sound one, if one of the first records is."""
     if not holds_rows(path):
         return None
     rows = itertools.islice(read_rows(path, (*TEXTS, *FIELD_NAMES)), _RECORDS_LOOKED_AT)
-    return next((row.content for row in rows if layout_of(row.content)), None)
+    records = [row.content for row in rows if layout_of(row.content)]
+    return min(records, key=lambda record: _fault_of(record) is not None, default=None)
+
+
+def _fault_of(record: dict[str, Any]) -> str | None:
+    try:
+        conversations_in(record, "")
+    except BadRecord as fault:
+        return str(fault)
+    return None
 
 
 def with_detected_layout(
@@ -106,12 +116,14 @@ def with_detected_layout(
         reason = f"{next(other for other in filled if other not in firsts)} holds none"
     elif (field := choose_field(list(record), None, TEXTS, "")) is not None:
         reason = f"its records also have the field '{field}'"
-    elif isinstance(value_of(record, CHATS), list) and not is_chat_model():
+    elif value_of(record, CHATS) is not None and (fault := _fault_of(record)) is not None:
+        reason = f"its first record {fault}"
+    elif value_of(record, CHATS) is not None and not is_chat_model():
         reason = "the model has no chat template"
     else:
         return options.model_copy(update={"layout": "chats"})
     warn_once(
         f"{path} holds conversations, but is read as running text, because {reason}. To use a chat template, "
-        "give only conversations, with the recipe `chat` or the layout `chats`"
+        "give only conversations, with the recipe `chat`, data.layout=chats or --layout chats"
     )
     return options

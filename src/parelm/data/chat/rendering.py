@@ -41,6 +41,7 @@ _CHATML = r"""{%- set has_system = messages[0]['role'] == 'system' -%}
 """
 # A noncharacter. Put inside a special token that was typed in a message, it keeps that apart from the template's.
 _TYPED = "\ufdd0"
+_OPENS_THOUGHT, _CLOSES_THOUGHT = "<think>", "</think>"
 _HEADER_TAIL = 4  # Characters.
 _PROBE = "\ufdd1probe\ufdd1"
 _OTHER_TEMPLATE = "To train with another template, set data.chat_template to chatml or a Jinja file."
@@ -119,6 +120,13 @@ class ChatTemplate:
         following = self._special_pattern.findall(after)
         if following and self._special_pattern.match(after.lstrip()):
             return str(following[0])
+        if (marker := re.match(r"\s*(<\|[^|>]+\|>|</s>|<end_of_turn>)", after)) and len(
+            self.codec.encode(marker[1])
+        ) > 1:
+            raise UserError(
+                f"The chat template ends an answer with {marker[1]}, which is no token of this model, so answers would "
+                f"show it. {_OTHER_TEMPLATE}"
+            )
         return next((token for token in following if token in self._owners_ends), None)
 
     @cached_property
@@ -169,16 +177,34 @@ class ChatTemplate:
             if context is not None and len(ids[answer.turn]) > context:
                 break
             fitting.append(answer)
-        rows = []
-        for answers in reversed(self._grouped(fitting)):
+        rows, joined = [], []
+        for answer in fitting:
+            if (apart := self._row_apart(answer, ids[answer.turn], conversation, context)) is None:
+                joined.append(answer)
+            else:
+                rows.append(apart)
+        for answers in reversed(self._grouped(joined)):
             whole = ids[answers[0].turn]
             trained = [0] * len(whole)
             for answer in answers:
-                # A token that straddles the prompt's end counts as the answer's.
+                # A token that still straddles the prompt's end counts as the answer's.
                 start = max(1, shared_length(self._encode(answer.prompt), whole))
                 trained[start : len(ids[answer.turn])] = [1] * (len(ids[answer.turn]) - start)
             rows.append(Row(whole, trained, conversation.with_answers([answer.turn for answer in answers])))
-        return rows
+        return sorted(rows, key=lambda row: row.conversation.answers[-1])
+
+    def _row_apart(
+        self, answer: Answer, ids: list[int], conversation: Conversation, context: int | None
+    ) -> Row | None:
+        """Where a token would straddle the prompt's end, the prompt keeps the ids that it has in use."""
+        prompt = self._encode(answer.prompt)
+        if ids[: len(prompt)] == prompt:
+            return None
+        written = self._encode(answer.text[len(answer.prompt) :])
+        apart = prompt + written
+        if self.codec.decode(apart) != self.codec.decode(ids) or len(apart) > (context or len(apart)):
+            return None
+        return Row(apart, [0] * len(prompt) + [1] * len(written), conversation.with_answers([answer.turn]))
 
     @staticmethod
     def _grouped(answers: list[Answer]) -> list[list[Answer]]:
@@ -207,10 +233,17 @@ class ChatTemplate:
             written = whole[len(prompt) :]
         else:  # The prompt has more than a finished turn keeps, such as an opened thought.
             probed = self._text(conversation, [*before, {"role": "assistant", "content": _PROBE}], False)
-            header = whole[: shared_length(probed.partition(_PROBE)[0], whole)]
+            before_answer = probed.partition(_PROBE)[0]
+            header = whole[: shared_length(before_answer, whole)]
+            if len(header) < len(before_answer) and _CLOSES_THOUGHT in whole[len(header) :]:
+                prompt = header  # It has a thought of its own, where the usual prompt has an empty one.
             # A space between the header and the answer is the model's to write, if the prompt stops before it.
-            owes_space = prompt.endswith(header.rstrip()[-_HEADER_TAIL:])
+            owes_space = prompt.endswith(header.rstrip()[-_HEADER_TAIL:]) and prompt != header
             written = whole[len(header.rstrip() if owes_space else header) :]
+        if prompt.rstrip().endswith(_OPENS_THOUGHT) and _CLOSES_THOUGHT not in written:
+            written = (
+                f"\n{_CLOSES_THOUGHT}\n\n{written}"  # Or else the answer would be taken for the thought.
+            )
         stops = [(written.find(end), end) for end in self._ends if end in written]
         at, end = min(stops) if stops else (len(written.rstrip()), self._eos)
         if not end:

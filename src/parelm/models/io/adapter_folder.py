@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.core.files import StoredFormat, StrPath, read_json
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.hf import HuggingFaceModel
@@ -152,6 +152,12 @@ def write_adapter_folder(bundle: Bundle, folder: Path) -> None:
         "target_modules": short if is_exact else list(adapter.factors),
         "fan_in_fan_out": any(is_conv1d(model.get_submodule(name)) for name in adapter.factors),
     }
+    config = Path(place.name) / "config.json"
+    if place.is_folder and not (config.is_file() and "model_type" in read_json(config)):
+        warn_once(
+            f"The adapter's base {place.name} is in parelm's own format, which peft cannot open. For peft, export that "
+            "base to hf, and load the adapter onto the export"
+        )
     folder.mkdir()
     write_adapter(adapter, folder, settings)
     bundle.tokenizer.save(folder)

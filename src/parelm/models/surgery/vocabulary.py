@@ -57,6 +57,8 @@ def grow_vocabulary(model: LanguageModel, tokens: int, rows: int = 0) -> None:
 
     def grown(matrix: Tensor) -> Tensor:
         result = torch.cat([matrix, matrix.new_zeros(rows - len(matrix), *matrix.shape[1:])])
+        if matrix.ndim == 1:  # An adapter stores no bias, so it must be what the base will give again.
+            return result
         # The noise tells the new tokens apart from the first step on.
         noise = torch.randn(tokens - known, *matrix.shape[1:], generator=torch.Generator().manual_seed(0))
         result[known:tokens] = (
