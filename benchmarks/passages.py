@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from llama_cpp import Llama
 
 from parelm.runtimes.llamacpp import LlamaRuntime
 
 PASSAGES, CHARACTERS = 24, 1200
-WINDOW = 256
 
 
 def passages(text_file: Path) -> Iterator[str]:
@@ -33,11 +33,19 @@ def bits_per_byte(model: Path, text_file: Path) -> float:
 
 
 def divergence(model: Path, original: Path, text_file: Path) -> float:
-    """KL(original ‖ model) in nats a token, over the start of each passage."""
-    ours, theirs = LlamaRuntime(model), LlamaRuntime(original)
+    """KL(original ‖ model) in nats a token, on the same passages."""
+    threads = {"n_threads": torch.get_num_threads(), "n_threads_batch": torch.get_num_threads()}
+    pair = [
+        Llama(str(path), n_ctx=1024, logits_all=True, verbose=False, **threads) for path in (model, original)
+    ]
+
+    def log_probs(llama: Llama, ids: list[int]) -> torch.Tensor:
+        llama.reset()
+        llama.eval([llama.token_eos(), *ids[:-1]])
+        return torch.from_numpy(llama.scores[: len(ids)]).log_softmax(-1)
+
     by_token = []
     for passage in passages(text_file):
-        ids = [theirs.codec.eos_id, *theirs.codec.encode(passage)][:WINDOW]
-        found, wanted = (runtime.window_logits(ids).log_softmax(-1) for runtime in (ours, theirs))
+        found, wanted = (log_probs(llama, llama.tokenize(passage.encode(), add_bos=False)) for llama in pair)
         by_token.append((wanted.exp() * (wanted - found)).sum(-1))
     return float(torch.cat(by_token).mean())

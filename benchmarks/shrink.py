@@ -1,10 +1,11 @@
-"""`shrink` on two pretrained models, against the best file of each size from llama.cpp's own quantizer."""
+"""`shrink` on three pretrained models, against the best file of each size from llama.cpp's own quantizer."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import parelm
 
-from passages import bits_per_byte
+from passages import bits_per_byte, divergence
 from targets import arguments, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
@@ -25,10 +26,24 @@ CASES = {
 }
 
 
+def pythia(data: Path, out: Path) -> list[bool]:
+    """At the size of llama.cpp's calibrated IQ4_XS file, against that file's KL divergence."""
+    model, size, peers_divergence = "EleutherAI/pythia-160m", 99_571_648, 0.2196
+    with timed():
+        rows_of(parelm.shrink(model, data=data / "wikitext-2-raw/valid.txt", size=size, out=out / "run"))
+    if not (original := out / "f16.gguf").exists():
+        parelm.export(model, original)
+    found = divergence(out / "run/model.gguf", original, data / TEXTS["WikiText"])
+    return [at_most(f"pythia: KL divergence of {found:.4f}, over llama.cpp's", found / peers_divergence, 0.6)]
+
+
 def main() -> None:
-    args = arguments(__doc__, "shrink", list(CASES))
+    args = arguments(__doc__, "shrink", [*CASES, "pythia"])
     verdicts = []
     for name in args.cases:
+        if name == "pythia":
+            verdicts += pythia(args.data, args.out / name)
+            continue
         model, megabytes, targets = CASES[name]
         text, out = args.data / "wikitext-2-raw/valid.txt", args.out / name
         with timed():

@@ -61,7 +61,7 @@ class Corpus:
 
 
 def is_chat_model(source: str, specializes: bool = False) -> bool:
-    """A hub model that `shrink` specializes can be given a template. One of ours may have learned messages as lines of text."""
+    """A hub model that `shrink` specializes can be given a template. One of ours may know messages as text."""
     is_from_hub = own_folder(source) is None or adapter_in(source) is not None
     return (specializes and is_from_hub) or has_template(load_tokenizer(source))
 
