@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import llama_cpp
+import torch
 
 import parelm
 
 from targets import arguments, at_least, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MINUTES, THREADS = 25, 2
+MINUTES, THREADS = 25, torch.get_num_threads()
 SAMPLING = {"temperature": 0, "max_tokens": 32}
 SERVER_SHARE = 5  # The server answers every fifth query.
 

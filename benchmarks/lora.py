@@ -23,8 +23,8 @@ from parelm.runtimes.pytorch import TorchRuntime
 from targets import arguments, at_least, at_most, finish
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-CONTEXT, RANK, BATCH, LR = 512, 16, 8, 3e-4
-TRAINED, HELD_OUT = 96, 32  # One epoch, so that both see the same conversations.
+CONTEXT, RANK, BATCH, LR = 512, 16, 8, 5e-4
+TRAINED, HELD_OUT = 64, 24  # One epoch, so that both see the same conversations.
 
 
 def conversations(data: Path) -> list[tuple[int, list[dict]]]:
@@ -85,22 +85,23 @@ def answer_loss(model: str | Path, valid: Path) -> float:
 
 
 def beside_trl(data: Path, out: Path, checkpointing: bool) -> list[bool]:
+    """Both with activation checkpointing, which is TRL's default, or both without, which here is parelm's."""
     chats, steps = conversations(data), TRAINED // BATCH
     train, valid = (
         written(out / "train.jsonl", chats[:TRAINED]),
         written(out / "valid.jsonl", chats[-HELD_OUT:]),
     )
     overrides = [f"steps={steps}", f"batch_size={BATCH}", f"optimizer.lr={LR}", f"methods.lora.rank={RANK}"]
-    if not (out / "ours.json").exists():
-        output, memory = measured(lora(SMALL, train, valid, out / "ours", *overrides))
-        seconds = json.loads(output)["stages"][0]["training"]["seconds"]
-        (out / "ours.json").write_text(json.dumps([seconds, memory, answer_loss(out / "ours", valid)]))
-    seconds, memory, loss = json.loads((out / "ours.json").read_text())
-    adapter = out / f"trl-{checkpointing}"
+    ours, adapter = out / f"ours-{checkpointing}", out / f"trl-{checkpointing}"
+    overrides.append(f"activation_checkpointing={checkpointing}")
+    output, memory = measured(lora(SMALL, train, valid, ours, *overrides))
+    seconds, loss = json.loads(output)["stages"][0]["training"]["seconds"], answer_loss(ours, valid)
     settings = {"model": SMALL, "train": str(train), "out": str(adapter), "steps": steps, "batch_size": BATCH}
     settings |= {"lr": LR, "rank": RANK, "context": CONTEXT, "checkpointing": checkpointing}
     output, their_memory = measured([Path(__file__).parent / "peers/trl_lora.py", json.dumps(settings)])
     their_seconds, their_loss = json.loads(output.splitlines()[-1])["seconds"], answer_loss(adapter, valid)
+    if checkpointing:
+        print(f"Untrained: loss {answer_loss(SMALL, valid):.4f}")
     print(f"parelm: loss {loss:.4f}, {TRAINED / seconds:.2f} examples/s, {memory:.2f} GB")
     print(f"TRL: loss {their_loss:.4f}, {TRAINED / their_seconds:.2f} examples/s, {their_memory:.2f} GB")
     return [
@@ -127,8 +128,8 @@ def large(data: Path, out: Path) -> list[bool]:
 
 def main() -> None:
     cases = {
-        "trl": functools.partial(beside_trl, checkpointing=True),  # TRL's default.
-        "trl-without-checkpointing": functools.partial(beside_trl, checkpointing=False),
+        "trl": functools.partial(beside_trl, checkpointing=True),
+        "trl-plain": functools.partial(beside_trl, checkpointing=False),
         "large": large,
     }
     args = arguments(__doc__, "lora", list(cases))

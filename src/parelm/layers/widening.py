@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -88,4 +88,4 @@ def _widening(plain_class: type[nn.Module]) -> type[nn.Module]:
 
 def widen_in_use(layer: nn.Module) -> None:
     """For a linear layer or an embedding. It keeps its parameters, its hooks and its class's name."""
-    layer.__class__ = _widening(type(layer))
+    layer.__class__ = _widening(cast(Any, type(layer)))

@@ -140,10 +140,9 @@ class Lora(Method):
 
     def before_step(self) -> None:
         if self._merges:
-            self._before = {
-                layer: Factors(*(part.detach().clone() for part in self._factors(layer)[:2]), self._scale)
-                for layer in self._layers
-            }
+            for layer in self._layers:
+                a, b, scale = self._factors(layer)
+                self._before[layer] = Factors(a.detach().clone(), b.detach().clone(), scale)
 
     @torch.no_grad()
     def after_step(self) -> None:

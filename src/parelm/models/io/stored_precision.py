@@ -34,7 +34,7 @@ def widen_all_but_matrices(network: Any) -> None:
 
 
 def _without_weights(network: Any) -> Any:
-    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(to_meta):
