@@ -226,10 +226,9 @@ def test_adapt_learns_answers(folder, tmp_path):
 def test_shrink_works_on_rendered_chats(source, specialize, folder, tmp_path):
     run = parelm.shrink(
         folder / source,
-        data=folder / "varied.jsonl",
+        data=chats.write(tmp_path.with_suffix(".jsonl"), chats.varied(12)),
         size="52kB",
         specialize=specialize,
-        minutes=0.4,
         out=tmp_path,
     )
     cut, file = run.report["stages"][0], run.report["exports"][0]

@@ -1,12 +1,13 @@
 """An adapter by itself, in peft's folder."""
 
+import json
 import shutil
 from pathlib import Path
 
 from parelm.core.errors import UserError
 from parelm.exporters.verify import Agreement, compare_runtime
 from parelm.exporters.verify_tokens import MismatchError
-from parelm.models.io.adapter_folder import ADAPTER_HEADER, lies_beside_weights
+from parelm.models.io.adapter_folder import ADAPTER_HEADER, base_of, lies_beside_weights
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import pretrained_file
 from parelm.models.io.loading import load_frozen
@@ -30,11 +31,13 @@ def write_and_compare_peft(bundle: Bundle, folder: Path, _: bool) -> Agreement:
     folder.mkdir()
     shutil.copyfile(weights_file(source), folder / weights_file(source).name)
     settings = read_settings(source)
-    if lies_beside_weights(source) and not settings.get("base_model_name_or_path"):
-        raise UserError(f"The adapter in {source} does not name its base. Set base_model_name_or_path there.")
-    for name in (ADAPTER_CONFIG, ADAPTER_HEADER):
-        if (path := pretrained_file(source, name)) is not None:
-            shutil.copyfile(path, folder / name)
+    if not lies_beside_weights(source):
+        with base_of(source) as base:
+            if Path(base).is_dir():  # A relative path would not lead there from the new folder.
+                settings["base_model_name_or_path"] = str(Path(base).resolve())
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    if (header := pretrained_file(source, ADAPTER_HEADER)) is not None:
+        shutil.copyfile(header, folder / ADAPTER_HEADER)
     bundle.tokenizer.save(folder)
     try:
         return compare_runtime(bundle, TorchRuntime(load_frozen(folder)), _TOLERANCE)

@@ -28,6 +28,7 @@ DIFFER_BY_RANK = ("method:hard_concrete", "method:range_qat", "method:distiller"
 NEED_WHOLE_MODELS = (
     *("cache_search", "calibrated_pruning", "distiller", "gptq", "gradual_gates", "hard_concrete", "hebbian"),
     *(
+        "lora",
         "range_qat",
         "structured",
         "weight_penalty",

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -175,7 +176,7 @@ def _message(written: Any) -> Message:
     name = value_of(written, _ROLE_KEYS)
     if name is None:
         raise BadRecord(f"has a message with no role: {str(written)[:40]}")
-    role = _ROLES.get(plain(str(name)))
+    role = _ROLES.get(plain(unicodedata.normalize("NFKC", str(name))).rstrip(".:"))
     if role is None:
         raise BadRecord(f"has the unknown role '{name}' (known are system, user, assistant and tool)")
     _refuse_media(written)

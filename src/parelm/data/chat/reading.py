@@ -15,6 +15,7 @@ from parelm.data.readers.rows import Row, holds_rows, read_rows
 
 _MOST_SKIPPED = 0.1  # More bad records than this share are no accidents, but a layout that is misread.
 _RECORDS_LOOKED_AT = 20
+_UNREAD_FIELDS = ("documents", "chat_template_kwargs")  # Other programs would render these.
 _LAYOUTS = (
     "A record needs `messages`, ShareGPT's `conversations`, `instruction` and `output`, or `prompt` and "
     "`completion`. Name any other two fields with data.source_field and data.target_field."
@@ -35,6 +36,8 @@ def read_conversations(
         except BadRecord as fault:
             skipped, first_fault = skipped + 1, first_fault or f"{place} {fault}"
             continue
+        if unread := [name for name in _UNREAD_FIELDS if value_of(record, (name,))]:
+            warn_once(f"{path}: the field '{unread[0]}' is not given to the chat template")
         if layouts is not None:
             layouts[str(layout_of(record))] += len(conversations)
         for conversation in conversations:

@@ -50,9 +50,11 @@ def write_split(
     if split.is_running_text:
         return write_store(folder, split, codec, writing)
     if split.options.layout == "chats":
-        if not (writing and writing.quiet):
+        is_held_out = split.spread is not None and not split.spread.rest
+        if not (is_held_out or (writing and writing.quiet)):  # Those are parts of files that are checked.
             _check_conversations(split)
-        return write_chats(folder, items_in(split), ChatTemplate(codec), context, str(split), writing, scored)
+        name = f"the part held out of {split}" if is_held_out else str(split)
+        return write_chats(folder, items_in(split), ChatTemplate(codec), context, name, writing, scored)
     if not isinstance(codec, Tokenizer):
         raise UserError(
             "A GGUF file is scored on running text or chats only. Give those, or the model's folder."
@@ -66,8 +68,6 @@ def write_split(
 
 def _check_conversations(split: Split) -> None:
     """Reads whole files, since bad records are accounted for at a file's end, which a part may never reach."""
-    if split.spread is not None and not split.spread.rest:  # It was held out of files that are checked.
-        return
     layouts = Counter[str]()
     for path in split.files:
         for _ in read_conversations(path, split.options, layouts):
