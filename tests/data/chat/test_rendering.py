@@ -175,6 +175,7 @@ def test_a_prompt_that_ends_in_a_space_keeps_the_ids_that_it_has_in_use():
         assert template.codec.decode(answer) == talk.messages[turn]["content"]
 
 
-def test_a_template_whose_end_marker_the_model_lacks_is_refused():
+def test_a_template_whose_end_marker_the_model_lacks_is_refused(tmp_path):
+    (tmp_path / "other.jinja").write_text(chats.PLAIN.replace("im_end", "eot_id"))
     with pytest.raises(UserError, match=r"ends an answer with <\|eot_id\|>"):
-        with_chat_template(chats.tokenizer(chats.PLAIN.replace("im_end", "eot_id")))
+        with_chat_template(chats.tokenizer(), str(tmp_path / "other.jinja"))

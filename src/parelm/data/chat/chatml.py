@@ -1,5 +1,6 @@
 """Gives a tokenizer the chat template that a run asks for, or ChatML if it has none."""
 
+import re
 from pathlib import Path
 
 from parelm.core.errors import UserError, warn_once
@@ -7,6 +8,8 @@ from parelm.data.chat.rendering import CHATML_TOKENS, ChatTemplate, chatml
 from parelm.data.readers.decoding import read_blocks
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.generation import GENERATION, listed
+
+_END_MARKER = re.compile(r"\s*(<\|[^|>]+\|>|</s>|<end_of_turn>)")
 
 
 def has_template(tokenizer: Tokenizer) -> bool:
@@ -20,6 +23,12 @@ def with_chat_template(tokenizer: Tokenizer, choice: str | None = None) -> Token
         if not path.is_file():
             raise UserError(f"data.chat_template: there is no file {choice}. Give a Jinja file, or chatml.")
         tokenizer = _with_settings(tokenizer, chat_template="".join(read_blocks(path)))
+        marker = _END_MARKER.match(ChatTemplate(tokenizer).after_answer)
+        if marker and len(tokenizer.encode(marker[1])) > 1:
+            raise UserError(
+                f"{choice} ends an answer with {marker[1]}, which is no token of this model, so answers would show it. "
+                "Use the model's own end token there, or set data.chat_template=chatml."
+            )
     elif choice is not None or not has_template(tokenizer):
         if choice is None:
             warn_once("The model has no chat template, so it gets ChatML, with <|im_start|> and <|im_end|>")

@@ -110,23 +110,21 @@ class ChatTemplate:
         return text
 
     @cached_property
-    def turn_end(self) -> str | None:
-        """The special token that the template writes after an answer, if any."""
+    def after_answer(self) -> str:
+        """What the template writes there."""
         messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
         text = self._text(Conversation("A question with its answer", messages), messages, False)
         if _PROBE not in text:
             raise UserError(f"The model's chat template leaves the assistant's text out. {_OTHER_TEMPLATE}")
-        after = text.rpartition(_PROBE)[2]
+        return text.rpartition(_PROBE)[2]
+
+    @cached_property
+    def turn_end(self) -> str | None:
+        """The special token that the template writes after an answer, if any."""
+        after = self.after_answer
         following = self._special_pattern.findall(after)
         if following and self._special_pattern.match(after.lstrip()):
             return str(following[0])
-        if (marker := re.match(r"\s*(<\|[^|>]+\|>|</s>|<end_of_turn>)", after)) and len(
-            self.codec.encode(marker[1])
-        ) > 1:
-            raise UserError(
-                f"The chat template ends an answer with {marker[1]}, which is no token of this model, so answers would "
-                f"show it. {_OTHER_TEMPLATE}"
-            )
         return next((token for token in following if token in self._owners_ends), None)
 
     @cached_property
