@@ -56,13 +56,17 @@ def questions_in(conversations: Sequence[Conversation], most: int | None = None)
     return [conversation.with_answers([turn]) for conversation, turn in chosen]
 
 
+def token_allowance(reference_tokens: float) -> float:
+    return 2 * reference_tokens + _SPARE_TOKENS
+
+
 def attempt(
     runtime: Runtime, template: ChatTemplate, question: Conversation, most_tokens: float = math.inf
 ) -> Attempt:
     ((ids, trained, _),) = template.rows(question)
     reference = list(itertools.compress(ids, trained))[:-1]
     prompt = template.prompt_ids(question._replace(messages=question.messages[:-1]))
-    limit = int(min(most_tokens, 2 * len(reference) + _SPARE_TOKENS))
+    limit = int(min(most_tokens, token_allowance(len(reference))))
     written = list(continue_ids(runtime, prompt, Sampling(max_tokens=limit, temperature=0), template.end_ids))
     decode = runtime.codec.decode
     return Attempt(decode(reference).strip(), decode(written).strip(), len(written) < limit)

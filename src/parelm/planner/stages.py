@@ -23,6 +23,7 @@ from parelm.planner.throughput import (
     working_parameters,
 )
 from parelm.recipes.budget import BudgetConfig
+from parelm.report.measuring import DECODING_BUDGET
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
 _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outputs are harder to overfit.
 _FEWEST_STEPS, _FEWEST_CHATS = 10, 4
 _VALIDATIONS = 4
+_MOST_ANSWER_TOKENS = 1000
 # Tokens a parameter. Fewer are too few steps to move a weight to another code.
 _WORTHWHILE_RECOVERY = 1 / 100
 # For each parameter: weights, gradients, AdamW's state, the master and best copies, and a teacher.
@@ -129,6 +131,9 @@ class TimeBudget:
             max(2 * original.context, _FEWEST_TASK_TOKENS * original.is_task_model, affordable),
         )
         self._left -= _SECONDS_OF_ANY_RUN + reporting(self.scored_tokens)
+        if original.reads_chats:  # The report has the original answer, and about as much again the others.
+            decoded = min(DECODING_BUDGET, _MOST_ANSWER_TOKENS * original.parameters)
+            self._left -= 3 * self._throughput.decoding * decoded
 
     def stages(self, file_format: FileFormat) -> list[Stage]:
         original, cut = self._original, self._sizing.cut

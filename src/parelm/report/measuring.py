@@ -24,7 +24,7 @@ from parelm.data.stores.examples import ExampleStore, Store, running_ids
 from parelm.data.stores.tokens import TokenStore, Writing, write_store
 from parelm.data.stores.writing import write_chats, write_items
 from parelm.data.tokenizers.base import Codec, Tokenizer
-from parelm.evaluation.chat_scores import attempt, questions_in
+from parelm.evaluation.chat_scores import attempt, questions_in, token_allowance
 from parelm.evaluation.inspection import inspect_adapter, inspect_tensors
 from parelm.evaluation.kl import Reference
 from parelm.evaluation.micronet_score import micronet_score
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 REPORT_FORMAT = StoredFormat("parelm-report", 1)
 AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a laptop.
 OTHER_TOKENS = 8192
-_DECODING_BUDGET = 5e10  # Parameters × tokens of a chat model's own answers, for each score.
+DECODING_BUDGET = 2.5e10  # Parameters × tokens of a chat model's own answers, for each score.
 _MOST_ANSWERS, _SHOWN_ANSWERS, _SHOWN_TOKENS = 100, 3, 64
 _ROUNDS, _TIMING_SECONDS = 7, 3.0
 
@@ -93,7 +93,7 @@ class Measurer:
     ) -> None:
         """With `frozen`, the stages are adapters, and share one copy of their base, in its stored precision."""
         self._frozen, self._base = frozen, list[Bundle]()
-        self._answers = 0  # To generate for each score on chats.
+        self._fewest_answers = _SHOWN_ANSWERS
         self._beams = beams
         self._electra: Electra | None = None  # The last that was measured, whose generator tests its exports.
         self._stores = stores
@@ -146,7 +146,7 @@ class Measurer:
     def _compared_answers(self, scorer: Scorer) -> list[dict[str, str]]:
         """The first and the last model's, to a few questions of the validation data."""
         rows = []
-        for question in questions_in(scorer.items, min(_SHOWN_ANSWERS, self._answers)):
+        for question in questions_in(scorer.items, self._fewest_answers):
             row = {"prompt": question.messages[-2]["content"]}
             for when, (_, runtime) in self._compared().items():
                 tried = attempt(
@@ -169,10 +169,10 @@ class Measurer:
         return bundle
 
     def _chat_scores(self, store: ExampleStore, runtime: Runtime, context: int, parameters: int) -> Row:
-        """The first model is usually the largest, and sets how many answers all must give."""
-        reference = store.columns[1].ids[:].sum() / store.count
-        affordable = int(_DECODING_BUDGET / parameters / reference)
-        self._answers = self._answers or max(1, min(_MOST_ANSWERS, affordable))
+        """A larger model gives fewer answers. Each may run to its limit, as an untrained model's do."""
+        longest = token_allowance(store.columns[1].ids[:].sum() / store.count)
+        answers = max(1, min(_MOST_ANSWERS, int(DECODING_BUDGET / parameters / longest)))
+        self._fewest_answers = min(self._fewest_answers, answers)
         limit, tokenizer = self._max_tokens, self._tokenizer
         if runtime.codec.vocab_size != tokenizer.vocab_size:  # It reads the same chats in its own tokens.
             folder, template = (
@@ -183,7 +183,7 @@ class Measurer:
                 folder / "chats", store.items(), template, runtime.max_context, "", Writing(quiet=True)
             )
             store, limit = own, limit and limit * len(own) // len(store)
-        return asdict(Scorer(store, tokenizer, context, limit, decoded_replies=self._answers)(runtime))
+        return asdict(Scorer(store, tokenizer, context, limit, decoded_replies=answers)(runtime))
 
     def _add_divergences(self, scorer: Scorer) -> None:
         """From the first model that has the run's vocabulary."""

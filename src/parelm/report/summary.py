@@ -52,6 +52,7 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     **_scores("seq2seq", "loss", "target loss", ".4f", "before_recovery", "valid"),
     **_scores("seq2seq dialogues", "bleu", "BLEU", ".1f"),
     **_scores("seq2seq", "chrf", "chrF", ".1f"),
+    **_scores("causal", "answers", "answers given", ","),
     **_scores("causal", "exact_match", "exact answers", ".1%"),
     **_scores("causal", "stopped", "answers that stop", ".1%"),
     "other text\nbits/byte": lambda row: f"{row['other']['bits_per_byte']:.4f}",
@@ -85,10 +86,8 @@ def findings_of(report: dict[str, Any]) -> list[str]:
     unit = next(unit for unit in ("examples", "replies", "tokens") if unit in first["valid"])
     counts = " and ".join(f"{first[split][unit]:,} {split}" for split in ("valid", "test") if split in first)
     lines = [f"Scored on {counts} {unit}."]
-    if generated := first["valid"].get("answers"):
-        lines[0] += (
-            f" They are those of the answers. Each model also gave {generated:,} of its own, greedily."
-        )
+    if "answers" in first["valid"]:
+        lines[0] += " They are those of the answers."
     if "other" in first:
         lines[0] += f" The other text is {first['other']['tokens']:,} tokens of {report['other_text']}."
     for row in rows:
