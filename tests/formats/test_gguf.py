@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parelm.formats.base import Quantized
 from parelm.formats.bit_packing import pack_bits, unpack_bits
+from parelm.formats.blocks import Groups
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 
 both = pytest.mark.parametrize("number_format", [Q4_0, Q8_0], ids=lambda number_format: number_format.name)
@@ -44,7 +45,7 @@ def test_quantizing_twice_changes_nothing_and_zero_stays_zero(number_format):
     assert not once[matrix == 0].any()
 
 
-@given(st.integers(1, 16), st.integers(0, 200))
+@given(st.integers(1, 31), st.integers(0, 200))
 def test_packing_equals_a_big_integer(bits, count):
     values = torch.randint(1 << bits, (count,), generator=torch.Generator().manual_seed(count))
     packed = pack_bits(values, bits)
@@ -77,14 +78,63 @@ def test_every_format_decodes_in_ggufs_library_to_our_values(number_format, sear
     decoded = gguf.dequantize(stored, gguf.GGMLQuantizationType[number_format.name.upper()])
     assert np.array_equal(decoded, quantized.values().numpy())
     assert stored.size == number_format.byte_cost(7, 512)
-    assert (quantized.values() - matrix).norm() < 1.5 * matrix.norm() / 2**number_format.bits
+    assert (quantized.values() - matrix).norm() < 1.7 * matrix.norm() / 2 ** (
+        number_format.bits / number_format.vector
+    )
     assert torch.equal(
         number_format.encode(quantized.values(), quantized.scales).values(), quantized.values()
     )
     assert not number_format.keeps_zeros or not quantized.values()[matrix == 0].any()
 
 
-@every
+SCALAR = [name for name, number_format in GGUF_FORMATS.items() if number_format.vector == 1]
+CODEBOOK = [name for name in GGUF_FORMATS if name not in SCALAR]
+
+
+@pytest.mark.parametrize("name", CODEBOOK)
+def test_a_vector_takes_the_entry_with_the_least_weighted_error(name):
+    number_format, matrix, costs = GGUF_FORMATS[name], torch.randn(70, 256), torch.rand(256) + 0.1
+    groups = number_format.as_groups(matrix, costs)
+    codes, grid = number_format.search(groups, number_format.trials(groups))
+    levels, width = number_format.level(codes.flatten(0, 1).T), number_format.codebook.shape[1]
+    steps = grid.step.T.repeat_interleave(number_format.group, 1)
+
+    def errors(tried):
+        return ((tried * steps - matrix).square() * costs).unflatten(-1, (-1, width)).sum(-1)
+
+    every_entry = number_format.codebook.repeat(1, 256 // width)[:, None] * levels.sign()
+    assert torch.allclose(errors(levels), errors(every_entry).amin(0), atol=1e-4)
+    flipped = (levels.sign() != matrix.sign()).view(70, -1, 8).sum(2)
+    assert flipped.max() == number_format.even_signs
+
+
+@pytest.mark.parametrize("name", ["q4_0", "iq4_nl", "q2_k"])
+def test_a_group_takes_the_trial_that_a_plain_loop_finds_best(name):
+    number_format = GGUF_FORMATS[name]
+    size = number_format.group
+    groups = Groups(
+        torch.randn(1, size, 70), torch.rand(1, size) + 0.1, torch.randn(1, size, size).triu(1) / 9
+    )
+    trials = number_format.trials(groups)
+    step, offset = trials.step[0], 0 if trials.offset is None else trials.offset[0]
+    errors, losses = torch.zeros(size, *step.shape), 0
+    for index, value in enumerate(groups.values[0]):
+        target = value + torch.tensordot(groups.feedback[0, :, index], errors, 1)
+        quantized = number_format.level(number_format.nearest((target - offset) / step)) * step + offset
+        errors[index], losses = value - quantized, losses + groups.costs[0, index] * (target - quantized) ** 2
+    assert torch.equal(number_format.search(groups, trials)[1].step, step.gather(0, losses.argmin(0)[None]))
+
+
+@pytest.mark.parametrize("name", ["q4_k", "iq3_xxs"])
+def test_the_number_of_threads_changes_no_scale(name, monkeypatch):
+    matrix, found = torch.randn(200, 256), []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        found.append(GGUF_FORMATS[name].search_scales(matrix, torch.ones(256)))
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("number_format", [GGUF_FORMATS[name] for name in SCALAR], ids=SCALAR)
 def test_encoding_takes_the_nearest_point_of_the_grid(number_format):
     matrix = torch.randn(2, 256)
     scales = number_format.quantize(matrix).scales

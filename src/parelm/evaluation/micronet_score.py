@@ -39,7 +39,7 @@ def micronet_score(model: nn.Module) -> MicroNetScore | None:
     for name, weight in weights_of(model).items():
         mask, quantized = record.masks.get(name), record.quantized.get(name)
         kept = weight.parameter.numel() if mask is None else int(mask.count_nonzero())
-        bits = 32 if quantized is None else quantized.format.bits
+        bits = 32 if quantized is None else quantized.format.bits / quantized.format.vector
         size += (kept * bits + (0 if mask is None else mask.numel())) / 32
         size += 0 if quantized is None else quantized.scales.nbytes / 4
         if weight.parameter.ndim > 1 and not weight.is_position_embedding:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix [outputs, inputs] as integer codes, and the scales that give them their values."""
+    """A matrix [outputs, inputs] as integer codes [outputs, inputs / vector], and the scales of their values."""
 
     format: "NumberFormat"
     codes: Tensor
@@ -24,7 +24,8 @@ class Quantized:
 
 class NumberFormat(ABC):
     name: str
-    bits: int
+    bits: int  # Of a code.
+    vector: int = 1  # The inputs that share a code.
     block: int = 1  # The input width must be a multiple of this.
     keeps_zeros = True  # Whether code 0 is exactly 0, as pruning needs.
     code_type: torch.dtype = torch.int8

@@ -1,35 +1,57 @@
-"""Integers of any width up to 16 bits, packed end to end."""
+"""Integers of any width up to 31 bits, packed end to end."""
 
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-_PACK_CHUNK = 1 << 20  # A multiple of 8, so that every chunk ends on a byte.
+_CHUNK = 1 << 18  # Values. A multiple of 8, so that every chunk ends on a byte.
+
+
+def _pieces(bits: int) -> tuple[int, int, list[tuple[int, int, int]]]:
+    """The values and bytes after which the pattern repeats, and each overlap of a value with a byte.
+
+    That is the value, the byte, and how far left the value is shifted in it.
+    """
+    values = 8 // math.gcd(bits, 8)
+    overlaps = [
+        (value, byte, value * bits - 8 * byte)
+        for value in range(values)
+        for byte in range(value * bits // 8, ((value + 1) * bits - 1) // 8 + 1)
+    ]
+    return values, values * bits // 8, overlaps
+
+
+def _in_rows(flat: Tensor, width: int) -> Tensor:
+    return (functional.pad(flat, (0, short)) if (short := -len(flat) % width) else flat).view(-1, width)
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
-    """Unsigned integers of `bits` bits each (at most 16), end to end, lowest bit first."""
-    flat = values.reshape(-1).cpu().numpy().astype("<u2")
-    parts = [np.zeros(0, np.uint8)]
-    for start in range(0, len(flat), _PACK_CHUNK):
-        pairs = flat[start : start + _PACK_CHUNK, None].view(np.uint8)
-        digits = np.unpackbits(pairs, bitorder="little").reshape(-1, 16)[:, :bits]
-        parts.append(np.packbits(digits, bitorder="little"))
-    return torch.from_numpy(np.concatenate(parts))
+    """Unsigned integers of `bits` bits each, end to end, lowest bit first."""
+    period, size, overlaps = _pieces(bits)
+    source = _in_rows(values.reshape(-1).cpu(), period).numpy()
+    packed = np.zeros((len(source), size), np.uint8)
+    for start in range(0, len(source), _CHUNK // period):
+        rows = slice(start, start + _CHUNK // period)
+        numbers = source[rows].astype(np.int32) & (1 << bits) - 1
+        for value, byte, shift in overlaps:
+            moved = numbers[:, value] << shift if shift >= 0 else numbers[:, value] >> -shift
+            packed[rows, byte] |= moved.astype(np.uint8)
+    return torch.from_numpy(packed.reshape(-1)[: math.ceil(values.numel() * bits / 8)])
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     if len(packed) != math.ceil(count * bits / 8):
         raise ValueError(f"{len(packed)} bytes cannot hold exactly {count} values of {bits} bits")
-    source = packed.numpy()
-    values = np.empty(count, np.int32)
-    for start in range(0, count, _PACK_CHUNK):
-        size = min(_PACK_CHUNK, count - start)
-        digits = np.zeros((size, 16), np.uint8)
-        digits[:, :bits] = np.unpackbits(
-            source[start * bits // 8 :], count=size * bits, bitorder="little"
-        ).reshape(size, bits)
-        values[start : start + size] = np.packbits(digits, bitorder="little").view("<u2")
-    return torch.from_numpy(values)
+    period, size, overlaps = _pieces(bits)
+    source = _in_rows(packed, size).numpy()
+    values = np.zeros((len(source), period), np.int32)
+    for start in range(0, len(source), _CHUNK // period):
+        rows = slice(start, start + _CHUNK // period)
+        octets = source[rows].astype(np.int32)
+        for value, byte, shift in overlaps:
+            values[rows, value] |= octets[:, byte] >> shift if shift >= 0 else octets[:, byte] << -shift
+        values[rows] &= (1 << bits) - 1
+    return torch.from_numpy(values.reshape(-1)[:count])

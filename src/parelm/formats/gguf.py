@@ -4,14 +4,22 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from pydantic import AfterValidator
 from torch import Tensor
 
 from parelm.formats.base import Quantized
-from parelm.formats.blocks import BlockFormat, Bytes, Grid, interleave, reciprocal, signed_peak
-
-Codes = NDArray[np.int16]
+from parelm.formats.blocks import (
+    BlockFormat,
+    Bytes,
+    Codes,
+    Grid,
+    SuperBlockFormat,
+    interleave,
+    look_up,
+    reciprocal,
+    signed_peak,
+)
+from parelm.formats.codebooks import Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs
 
 
 class SmallBlockFormat(BlockFormat):
@@ -22,11 +30,17 @@ class SmallBlockFormat(BlockFormat):
         self.keeps_zeros = not has_offset
         self.scale_bytes = 4 if has_offset else 2
 
-    def stored_scales(self, grid: Grid) -> Tensor:
-        return (grid.step if grid.offset is None else torch.stack([grid.step, grid.offset], -1)).half()
+    def stored_scales(self, grid: Grid, units: Tensor | None = None) -> Tensor:
+        return (grid.stacked(-1) if self.has_offset else grid.step).half().contiguous()
 
-    def grid(self, scales: Tensor) -> Grid:
-        return Grid(*scales.float().unbind(-1)) if self.has_offset else Grid(scales.float())
+    def storable(self, grid: Grid, units: Tensor) -> Grid:
+        return grid.map(lambda part: part.half().float())
+
+    def units(self, scales: Tensor) -> Tensor:
+        return scales.float() if self.has_offset else scales.float()[..., None]
+
+    def multipliers(self, scales: Tensor) -> Tensor:
+        return torch.ones(1, 1, 1, 1, device=scales.device).expand(*scales.shape[:2], 1 + self.has_offset, 1)
 
     def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
         fifth_bits = [interleave(codes >> 4, 1, 1)] if self.bits == 5 else []
@@ -59,56 +73,46 @@ class Q8Format(SmallBlockFormat):
         return [scales, (codes - 128).astype(np.int8).view(np.uint8)]
 
 
-def _look_up(values: Tensor, indices: Tensor) -> Tensor:
-    """As `Tensor.take`, which has no kernel on MPS."""
-    return values.to(indices.device).index_select(0, indices.flatten()).view(indices.shape)
-
-
-class NonLinearFormat(SmallBlockFormat):
+class NonLinearLevels(BlockFormat):
     """Sixteen levels that crowd toward the middle, where most weights are. None of them is 0."""
 
-    _LEVELS = torch.tensor([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]).float()
+    levels = torch.tensor([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]).float()
     # Levels are whole numbers, so the nearest one changes only at multiples of a half.
-    _CODE_BY_HALVES = (torch.arange(-254, 227)[:, None] / 2 + 0.25 - _LEVELS).abs().argmin(1).float() - 8
+    _CODE_BY_HALVES = (torch.arange(-254, 227)[:, None] / 2 + 0.25 - levels).abs().argmin(1).float() - 8
 
+    def nearest(self, scaled: Tensor) -> Tensor:
+        halves = scaled.mul_(2).add_(254).nan_to_num_().clamp_(0, len(self._CODE_BY_HALVES) - 1)
+        return look_up(self._CODE_BY_HALVES, halves)
+
+    def level(self, codes: Tensor) -> Tensor:
+        return look_up(self.levels, codes + 8)
+
+
+class Iq4Nl(NonLinearLevels, SmallBlockFormat):
     def __init__(self) -> None:
         super().__init__("iq4_nl", 4)
         self.keeps_zeros = False
 
-    def nearest(self, scaled: Tensor) -> Tensor:
-        halves = scaled.mul_(2).add_(254).nan_to_num_().clamp_(0, len(self._CODE_BY_HALVES) - 1)
-        return _look_up(self._CODE_BY_HALVES, halves.long())
 
-    def level(self, codes: Tensor) -> Tensor:
-        return _look_up(self._LEVELS, codes.long() + 8)
+class Iq4Xs(NonLinearLevels, SuperBlockFormat):
+    name, bits, keeps_zeros = "iq4_xs", 4, False
+    scale_bytes, multiplier_range = 8, (-32, 31)
 
-
-def _as_bytes(halves: Tensor) -> Tensor:
-    return halves.contiguous().view(torch.uint8)
-
-
-def _as_halves(stored: Tensor) -> Tensor:
-    return stored.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        multipliers = scales[..., :8].view(np.int8) + 32
+        packed = [interleave(multipliers >> 4, 2, 1), interleave(multipliers, 4, 1)]
+        return [scales[..., 8:], *packed, interleave(codes, 4, 16)]
 
 
-class SignedKFormat(BlockFormat):
-    """Q3_K and Q6_K. Stored scales are, for each block, 16 signed multipliers and then a float16."""
+class SignedKFormat(SuperBlockFormat):
+    """Q3_K and Q6_K."""
 
-    block, group = 256, 16
+    group = 16
 
     def __init__(self, bits: int) -> None:
         self.name, self.bits = f"q{bits}_k", bits
-        self._most_multiplier = 32 if bits == 3 else 128
+        self.multiplier_range = (-32, 31) if bits == 3 else (-128, 127)
         self.scale_bytes = 14 if bits == 3 else 18
-
-    def stored_scales(self, grid: Grid) -> Tensor:
-        steps, most = grid.step.unflatten(1, (-1, 16)), self._most_multiplier
-        unit = (signed_peak(steps) / -most).half()
-        multipliers = (steps * reciprocal(unit.float())).round().clamp(-most, most - 1).to(torch.int8)
-        return torch.cat([_as_bytes(multipliers), _as_bytes(unit)], -1)
-
-    def grid(self, scales: Tensor) -> Grid:
-        return Grid((scales[..., :16].view(torch.int8) * _as_halves(scales[..., 16:])).flatten(1))
 
     def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
         if self.bits == 6:
@@ -118,29 +122,21 @@ class SignedKFormat(BlockFormat):
         return [interleave(codes >> 2, 1, 32), interleave(codes, 2, 32), *packed, scales[..., 16:]]
 
 
-class OffsetKFormat(BlockFormat):
-    """Q4_K and Q5_K. Stored scales are, for each block, two float16s, 8 multipliers of steps and 8 of offsets."""
+class Q2K(SuperBlockFormat):
+    name, bits, has_offset, keeps_zeros = "q2_k", 2, True, False
+    group, scale_bytes, multiplier_range = 16, 20, (0, 15)
 
-    block, scale_bytes, has_offset, keeps_zeros = 256, 16, True, False
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        return [interleave(scales[..., 4:], 4, 16), interleave(codes, 2, 32), scales[..., :4]]
+
+
+class OffsetKFormat(SuperBlockFormat):
+    """Q4_K and Q5_K."""
+
+    scale_bytes, has_offset, keeps_zeros, multiplier_range = 16, True, False, (0, 63)
 
     def __init__(self, bits: int) -> None:
         self.name, self.bits = f"q{bits}_k", bits
-
-    def _storable_offset(self, offset: Tensor) -> Tensor:
-        return offset.clamp_max(0)
-
-    def stored_scales(self, grid: Grid) -> Tensor:
-        assert grid.offset is not None
-        wanted = torch.stack([grid.step.unflatten(1, (-1, 8)), -grid.offset.unflatten(1, (-1, 8))], 2)
-        units = (wanted.amax(-1) / 63).half()
-        multipliers = (wanted * reciprocal(units.float())[..., None]).round().clamp(0, 63).to(torch.uint8)
-        return torch.cat([_as_bytes(units), multipliers.flatten(2)], -1)
-
-    def grid(self, scales: Tensor) -> Grid:
-        step, depth = (scales[..., 4:].unflatten(-1, (2, 8)) * _as_halves(scales[..., :4])[..., None]).unbind(
-            2
-        )
-        return Grid(step.flatten(1), -depth.flatten(1))
 
     def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
         # Of each eight 6-bit multipliers the first four have a byte each, and lend its top bits to the last four.
@@ -161,11 +157,18 @@ GGUF_FORMATS: dict[str, BlockFormat] = {
         SmallBlockFormat("q5_0", 5),
         SmallBlockFormat("q4_1", 4, has_offset=True),
         SmallBlockFormat("q5_1", 5, has_offset=True),
-        NonLinearFormat(),
+        Iq4Nl(),
         SignedKFormat(3),
         SignedKFormat(6),
         OffsetKFormat(4),
         OffsetKFormat(5),
+        Iq4Xs(),
+        Q2K(),
+        Iq3S(),
+        Iq3Xxs(),
+        Iq2S(),
+        Iq2Xs(),
+        Iq2Xxs(),
     )
 }
 

@@ -58,7 +58,16 @@ def test_onnx_runtime_scores_and_generates_as_pytorch_does(shape, text, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("number_format", "bits"), [("q4_0", 4.5), ("q8_0", 8.5), ("q5_0", 8.5), ("iq4_nl", 8.5), ("q6_k", 10)]
+    ("number_format", "bits"),
+    [
+        ("q4_0", 4.5),
+        ("q8_0", 8.5),
+        ("q5_0", 8.5),
+        ("iq4_nl", 8.5),
+        ("q6_k", 10),
+        ("iq3_s", 9),
+        ("iq2_xs", 10),
+    ],
 )
 def test_integer_kernels_run_the_stored_codes_with_one_embedding_matrix(number_format, bits, text, tmp_path):
     bundle, file = tiny.bundle(width=256, ffn_width=256, layers=1), tmp_path / "a.onnx"

@@ -164,7 +164,8 @@ class LayerWriter:
                     torch.cat([part.codes for part in stored]),
                     torch.cat([part.scales for part in stored]),
                 )
-                parts.append(self._integers(Quantized(number_format, codes, scales)).times(x, *codes.shape))
+                joined = self._integers(Quantized(number_format, codes, scales))
+                parts.append(joined.times(x, len(codes), codes.shape[1] * number_format.vector))
         return parts
 
     def as_floats(self, parameter: Tensor) -> Value:

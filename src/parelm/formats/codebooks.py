@@ -1,0 +1,147 @@
+"""GGUF's IQ2 and IQ3 formats. Eight weights share a code: their signs, and one or two entries of a codebook."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parelm.formats.base import Quantized
+from parelm.formats.blocks import (
+    Bytes,
+    Codes,
+    Grid,
+    Groups,
+    SuperBlockFormat,
+    interleave,
+    kernels,
+    look_up,
+    over_rows,
+)
+
+_TRIED_STEPS = 1.1 ** torch.arange(-4.0, 2.0)  # Relative to one that covers the group.
+
+
+class CodebookFormat(SuperBlockFormat):
+    """From its lowest bit, a code holds the indices and then the signs. None of the values is 0."""
+
+    vector, code_type, keeps_zeros = 8, torch.int32, False
+    multiplier_range, multiplier_shift = (0, 15), 0.5
+    entries_in_code: int
+    index_bits: int
+    even_signs: bool  # If so the eighth sign is not stored, and makes the number of negative ones even.
+
+    def __init__(self) -> None:
+        self.bits = self.entries_in_code * self.index_bits + (7 if self.even_signs else 8)
+        self.scale_bytes = 2 + self.block // self.group // 2
+
+    @functools.cached_property
+    def codebook(self) -> Tensor:
+        """[entries, 8 or 4], of magnitudes."""
+        from gguf import quants
+
+        decoder = getattr(quants, self.name.upper())
+        decoder.init_grid()
+        return torch.tensor(decoder.grid[0, 0])
+
+    @functools.cached_property
+    def _signs(self) -> Tensor:
+        bits = torch.arange(128 if self.even_signs else 256)[:, None] >> torch.arange(8) & 1
+        if self.even_signs:
+            bits[:, 7] = bits.sum(1) % 2
+        return 1.0 - 2 * bits
+
+    def lowest_code(self, scales: Tensor) -> int:
+        return 0
+
+    def level(self, codes: Tensor) -> Tensor:
+        mask = (1 << self.index_bits) - 1
+        indices = torch.stack(
+            [codes >> self.index_bits * at & mask for at in range(self.entries_in_code)], -1
+        )
+        signs = look_up(self._signs, codes >> self.index_bits * self.entries_in_code)
+        return signs.mul_(look_up(self.codebook, indices).flatten(-2)).flatten(-2)
+
+    def _covering_step(self, values: Tensor, dim: int) -> Tensor:
+        typical = values.square().mean(dim).sqrt() / float(self.codebook.square().mean().sqrt())
+        return typical.maximum(values.abs().amax(dim) / float(self.codebook.max()))
+
+    def covering_grid(self, groups: Tensor) -> Grid:
+        return Grid(self._covering_step(groups, -1))
+
+    def trials(self, groups: Groups) -> Grid:
+        return Grid(self._covering_step(groups.values, 1)[:, None] * _TRIED_STEPS[:, None])
+
+    def encode(self, matrix: Tensor, scales: Tensor) -> Quantized:
+        groups = self.as_groups(matrix, torch.ones(matrix.shape[1]))
+        codes, _ = self.search(groups, Grid(self.grid(scales.cpu()).step.T[:, None]))
+        return Quantized(self, codes.flatten(0, 1).T.contiguous().to(matrix.device), scales)
+
+    def _search(self, groups: Groups, trials: Grid, choices: Tensor) -> Tensor:
+        codes = torch.empty(len(choices), self.group // self.vector, choices.shape[1], dtype=self.code_type)
+        given = trials.step.numpy(), self.codebook.numpy(), self.even_signs, self.index_bits
+        over_rows(kernels().search_codebook, *groups.arrays(), *given, codes.numpy(), choices.numpy())
+        return codes
+
+    def _fields(self, codes: Codes) -> tuple[Codes, Codes]:
+        """The indices and the signs of each block, in order."""
+        shifts = self.index_bits * np.arange(self.entries_in_code, dtype=np.int32)
+        indices = codes[..., None] >> shifts & (1 << self.index_bits) - 1
+        return indices.reshape(*codes.shape[:2], -1), codes >> self.index_bits * self.entries_in_code
+
+
+def _signs_and_multipliers(signs: Codes, scales: Bytes) -> Bytes:
+    """[rows, blocks, groups, 4 bytes]: a group's four sets of seven signs, under its multiplier."""
+    sets = signs.astype("<u4").reshape(*signs.shape[:2], -1, 4) << np.arange(0, 28, 7, dtype="<u4")
+    words = np.bitwise_or.reduce(sets, axis=-1) | scales[..., :-2].astype("<u4") << 28
+    return words[..., None].view(np.uint8)
+
+
+class Iq2Xxs(CodebookFormat):
+    name, group, multiplier_gain = "iq2_xxs", 32, 0.25
+    entries_in_code, index_bits, even_signs = 1, 8, True
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        indices, signs = self._fields(codes)
+        words = _signs_and_multipliers(signs, scales)
+        groups = np.concatenate([indices.astype(np.uint8).reshape(words.shape), words], -1)
+        return [scales[..., -2:], groups.reshape(*codes.shape[:2], -1)]
+
+
+class Iq2Xs(CodebookFormat):
+    name, group, multiplier_gain = "iq2_xs", 16, 0.25
+    entries_in_code, index_bits, even_signs = 1, 9, True
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        words = codes.astype("<u2", order="C").view(np.uint8)
+        return [scales[..., -2:], words, interleave(scales[..., :-2], 4, 1)]
+
+
+class Iq2S(CodebookFormat):
+    name, group, multiplier_gain = "iq2_s", 16, 0.25
+    entries_in_code, index_bits, even_signs = 1, 10, False
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        indices, signs = self._fields(codes)
+        fields = indices.astype(np.uint8), signs.astype(np.uint8), interleave(indices >> 8, 2, 1)
+        return [scales[..., -2:], *fields, interleave(scales[..., :-2], 4, 1)]
+
+
+class Iq3Xxs(CodebookFormat):
+    name, group, multiplier_gain = "iq3_xxs", 32, 0.5
+    entries_in_code, index_bits, even_signs = 2, 8, True
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        indices, signs = self._fields(codes)
+        words = _signs_and_multipliers(signs, scales).reshape(*codes.shape[:2], -1)
+        return [scales[..., -2:], indices.astype(np.uint8), words]
+
+
+class Iq3S(CodebookFormat):
+    name, group, multiplier_gain = "iq3_s", 32, 2.0
+    entries_in_code, index_bits, even_signs = 2, 9, False
+
+    def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
+        indices, signs = self._fields(codes)
+        fields = indices.astype(np.uint8), interleave(indices >> 8, 1, 1), signs.astype(np.uint8)
+        return [scales[..., -2:], *fields, interleave(scales[..., :-2], 4, 1)]
