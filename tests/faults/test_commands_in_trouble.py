@@ -142,10 +142,10 @@ def test_an_unknown_model_or_an_unreachable_hub_is_named(reachable, text, tmp_pa
         if reachable:
             server.shutdown()
     assert result.returncode == 2
+    assert b"nobody/nothing" in result.stderr
     assert (
-        b"no public model nobody/nothing" if reachable else b"Cannot load 'nobody/nothing'"
+        b"The hub has no public model" if reachable else b"Check the name and the network"
     ) in result.stderr
-    assert b"Check the name and the network" in result.stderr
     assert b"Traceback" not in result.stderr
 
 
