@@ -17,3 +17,9 @@ def reuse_memory() -> None:
         library.mallopt(_MMAP_MAX, 0)
         library.mallopt(_TRIM_THRESHOLD, -1)  # Never.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors.
+
+
+def release_memory() -> None:
+    """Hands back what is free, between steps whose tensors differ in size and so would not reuse it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parelm.core.lazy_tensor import row_chunks
 from parelm.core.sharding import local
 
 TENSOR_KEY = "__tensor__"
@@ -55,5 +56,11 @@ def join_tensors(skeleton: Any, tensors: dict[str, Tensor]) -> Any:
 
 def all_finite(tree: Any) -> bool:
     verdicts: list[bool] = []
-    map_tensors(lambda tensor: verdicts.append(bool(torch.isfinite(local(tensor)).all())), tree)
+
+    def check(tensor: Tensor) -> None:
+        verdicts.extend(
+            bool(chunk.isfinite().all()) for _, chunk in row_chunks(torch.atleast_1d(local(tensor)))
+        )
+
+    map_tensors(check, tree)
     return all(verdicts)

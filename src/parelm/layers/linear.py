@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parelm.core.lazy_tensor import is_lazy
 from parelm.layers.widening import HALF_TYPES, widened_linear
 
 _FEWEST_PRODUCTS = 1 << 23  # Below this, the convolution's set-up costs more than it saves.
@@ -27,6 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         or not (x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available())
         or (torch.is_grad_enabled() and not _HAS_AVX512)
         or torch.is_autocast_enabled("cpu")
+        or is_lazy(weight)
     ):
         return functional.linear(x, weight, bias)
     image = x.reshape(1, rows, 1, -1).permute(0, 3, 1, 2)

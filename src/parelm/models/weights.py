@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from parelm.core.lazy_tensor import row_chunks
 from parelm.core.sharding import whole
 from parelm.layers.lora import ADAPTER_PARAMETERS
 from parelm.models.base import LanguageModel
@@ -129,14 +130,19 @@ def _floats(model: HuggingFaceModel) -> list[Tensor]:
 
 def beyond_half(weight: Weight) -> bool:
     """Whether float16 would make some value infinite."""
-    matrix = weight.matrix
-    return matrix.numel() > 0 and max(map(abs, map(float, matrix.aminmax()))) > torch.finfo(torch.float16).max
+    chunks = (
+        chunk for _, chunk in row_chunks(torch.atleast_1d(whole(weight.parameter.detach()))) if chunk.numel()
+    )
+    return any(
+        abs(float(end)) > torch.finfo(torch.float16).max for chunk in chunks for end in chunk.aminmax()
+    )
 
 
 def weights_fingerprint(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for _, parameter in sorted(model.named_parameters()):
-        digest.update(parameter.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        for _, chunk in row_chunks(torch.atleast_1d(parameter.detach())):
+            digest.update(chunk.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -11,8 +11,11 @@ from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat, new_output
 from parelm.core.tensor_files import save_tensors
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.models.base import MODELS, LanguageModel
+from parelm.models.base import MODELS, LanguageModel, ModelConfig
+from parelm.models.families.registry import family_of
+from parelm.models.hf import HuggingFaceConfig
 from parelm.models.io.packing import Packed, pack, unpack
+from parelm.models.io.weight_store import without_weights
 from parelm.models.surgery.structure import describe_structure, rebuild_structure
 
 MODEL_FORMAT = StoredFormat("parelm-model", 1)
@@ -50,15 +53,26 @@ def write_folder(bundle: Bundle, folder: Path) -> None:
     MODEL_FORMAT.write(folder / "config.json", header)
 
 
-def read_folder(folder: Path) -> Bundle:
+def read_folder(folder: Path, lazily: bool = False) -> Bundle:
     header = MODEL_FORMAT.read(folder / "config.json")
     try:
-        with torch.random.fork_rng(devices=[]):  # The random start is overwritten, so it must leave no trace.
-            model = MODELS.parse_stored(header["model"]).build(header["vocab_size"])
+        config = MODELS.parse_stored(header["model"])
+        lazily = lazily and _is_known_decoder(config) and not header["structure"]
+        # The random start is overwritten, so it must leave no trace.
+        with without_weights() if lazily else torch.random.fork_rng(devices=[]):
+            model = config.build(header["vocab_size"])
             rebuild_structure(model, header["structure"])
-        unpack(Packed(load_file(folder / WEIGHTS_FILE), header["packed"]), model)
+        unpack(Packed(load_file(folder / WEIGHTS_FILE), header["packed"]), model, lazily)
         context = int(header["context"])
     except (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UserError(f"Cannot load the model in {folder}: {reason}. Restore it from a copy.") from None
     return Bundle(model.eval(), Tokenizer.load(folder), context)
+
+
+def _is_known_decoder(config: ModelConfig) -> bool:
+    return (
+        isinstance(config, HuggingFaceConfig)
+        and config.task() == "causal"
+        and family_of(config.config) is not None
+    )

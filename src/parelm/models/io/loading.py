@@ -23,11 +23,15 @@ from parelm.models.io.adapter_folder import (
 from parelm.models.io.folder import MODEL_FORMAT, WEIGHTS_FILE, Bundle, read_folder
 from parelm.models.io.hub import HUB_NAME, pretrained_settings, weight_files
 from parelm.models.io.peft_folder import ADAPTER_CONFIG, read_adapter, weights_file
-from parelm.models.io.pretrained import load_pretrained
+from parelm.models.io.pretrained import Holding, load_pretrained
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
+from parelm.models.io.weight_store import read_whole
 from parelm.models.record import record_of, tuning_of
 from parelm.models.surgery.adapters import apply_adapter, can_be_held, rows_needed
 from parelm.models.surgery.vocabulary import grow_vocabulary
+from parelm.models.weights import count_parameters
+
+LAZY_ABOVE = 1e9  # Bytes. A smaller model is held whole, as it then decodes several times faster.
 
 
 def load_bundle(source: StrPath, as_body: bool = False) -> Bundle:
@@ -44,7 +48,7 @@ def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
     `loaded_base` is what this gave for the adapter's base, and is changed.
     """
     if (adapter := adapter_in(source)) is None:
-        bundle = _load_plain(source, frozen=True)
+        bundle = _load_plain(source, holding="frozen")
         record = record_of(bundle.model)
         if isinstance(bundle.model, HuggingFaceModel) and not (record.masks or record.quantized):
             tuning_of(bundle.model).base = os.fspath(source)
@@ -61,9 +65,28 @@ def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
         return _with_adapter(bundle, adapter, base, merge=False)
 
 
-def _load_plain(source: StrPath, as_body: bool = False, frozen: bool = False) -> Bundle:
+def load_lazily(source: StrPath) -> Bundle:
+    """For a model that only runs on the CPU, or is quantized a block at a time. Its matrices stay in their files.
+
+    An adapter, and any model but a causal one of a known family, is loaded as `load_bundle` does.
+    """
+    return _load_plain(source, holding="lazy") if adapter_in(source) is None else load_bundle(source)
+
+
+def load_to_read(source: StrPath, room: float | None = None) -> Bundle:
+    """For a model that will not change: lazily if as float32 it takes more bytes than `room`."""
+    bundle = load_lazily(source)
+    fits = 4 * count_parameters(bundle.model) <= (LAZY_ABOVE if room is None else room)
+    if fits:
+        read_whole(bundle.model)
+    return bundle
+
+
+def _load_plain(source: StrPath, as_body: bool = False, holding: Holding = "float32") -> Bundle:
     folder = own_folder(source)
-    return load_pretrained(os.fspath(source), as_body, frozen) if folder is None else read_folder(folder)
+    if folder is None:
+        return load_pretrained(os.fspath(source), as_body, holding)
+    return read_folder(folder, lazily=holding == "lazy")
 
 
 def _with_adapter(bundle: Bundle, source: str, base: str, merge: bool) -> Bundle:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import safe_open
@@ -17,7 +17,8 @@ from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import from_pretrained, locate, pretrained_file, pretrained_settings, weight_files
 from parelm.models.io.origin import ORIGIN, origin_of
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
-from parelm.models.io.stored_precision import widen_all_but_matrices
+from parelm.models.io.stored_precision import widen_all_but_matrices, widen_buffers
+from parelm.models.io.weight_store import read_on_demand
 
 _LONGEST_DEFAULT_CONTEXT = 1024
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -35,15 +36,20 @@ _OLD_BUFFERS = (
 _UNQUANTIZED_REMEDY = "Give the unquantized model, which its card usually names as the base model."
 
 
-def load_pretrained(source: str, as_body: bool, frozen: bool = False) -> Bundle:
-    """The matrices of a model that stays `frozen` keep their stored precision."""
+# How the matrices of a causal model of a known family are held: as float32, in their stored precision, or not at all.
+Holding = Literal["float32", "frozen", "lazy"]
+
+
+def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") -> Bundle:
     settings = pretrained_settings(source)
     _refuse_quantized(source, settings)
     if locate(source).is_folder and not pretrained_file(source, "adapter_config.json"):
         _warn_of_bare_adapter(source)
     tokenizer, task = pretrained_tokenizer(source), task_of(settings)
     is_multimodal = task == "causal" and isinstance(settings.get("text_config"), dict)
-    half = _half_type(source, settings) if frozen else None
+    is_known = task == "causal" and family_of(settings.get("text_config") or settings) is not None
+    holding = holding if is_known else "float32"
+    half = None if holding == "float32" else _half_type(source)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A head that is missing starts the same each time.
         loader = _multimodal_class(settings) if is_multimodal else auto_class(task)
@@ -58,7 +64,10 @@ def load_pretrained(source: str, as_body: bool, frozen: bool = False) -> Bundle:
     for name, parameter in network.named_parameters():
         if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
             raise UserError(f"{name} in {source} has values that are not finite. Download or save it again.")
-    if half is not None:
+    if holding == "lazy":
+        read_on_demand(network)
+        widen_buffers(network)
+    elif half is not None:
         widen_all_but_matrices(network)
     place = locate(source)
     note_the_codes_home(network, str(Path(place.name).resolve()) if place.is_folder else source)
@@ -75,10 +84,8 @@ def _warn_of_bare_adapter(source: str) -> None:
         warn_once(f"{found[0]} is not applied, because there is no adapter_config.json beside it")
 
 
-def _half_type(source: str, settings: dict[str, Any]) -> torch.dtype | None:
-    """That of a causal model of a known family, if all its floats are stored in it."""
-    if task_of(settings) != "causal" or family_of(settings.get("text_config") or settings) is None:
-        return None
+def _half_type(source: str) -> torch.dtype | None:
+    """That of a model whose floats are all stored in it."""
     if pretrained_file(source, "model.safetensors") is None:  # This also downloads them.
         index = pretrained_file(source, "model.safetensors.index.json")
         for shard in set(read_json(index)["weight_map"].values()) if index else ():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
+from parelm.core.lazy_tensor import LazyTensor, in_memory, is_lazy
 from parelm.models.base import LanguageModel
 from parelm.models.families import native
 from parelm.models.families.base import Branch, Family
@@ -224,11 +225,19 @@ def _matrix(layer: nn.Module) -> Tensor:
 def _keep(
     layer: nn.Module, outputs: Tensor | slice = slice(None), inputs: Tensor | slice = slice(None)
 ) -> None:
-    matrix = _matrix(layer).detach()[outputs][:, inputs]
-    layer.weight = nn.Parameter((matrix.T if is_conv1d(layer) else matrix).contiguous())
+    source, transposed = _matrix(layer).detach(), is_conv1d(layer)
+
+    def kept(whole: Tensor) -> Tensor:
+        return (whole[outputs][:, inputs].T if transposed else whole[outputs][:, inputs]).contiguous()
+
+    if is_lazy(source):  # Planning cuts for the shapes alone.
+        like = kept(torch.empty(source.shape, device="meta"))
+        layer.weight = nn.Parameter(LazyTensor(like, lambda rows: kept(in_memory(source))[rows]))
+    else:
+        layer.weight = nn.Parameter(kept(source))
     if isinstance(layer.bias, Tensor):
         layer.bias = nn.Parameter(layer.bias.detach()[outputs].clone())
-    rows, columns = matrix.shape
+    rows, columns = _matrix(layer).shape
     _set_existing(layer, {"out_features": rows, "in_features": columns, "nf": rows, "nx": columns})
 
 

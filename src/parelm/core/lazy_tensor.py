@@ -1,0 +1,186 @@
+"""A tensor that holds no values, and reads the rows that an operation needs from wherever they are stored.
+
+Any code can read one as it would an ordinary tensor. Its views are lazy too, so a write to it is always refused,
+and never lost. A product reads it a tile at a time, in the backward pass as well.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+Rows = slice | Tensor  # A run of rows, or their indices.
+Reader = Callable[[Rows], Tensor]
+
+_TILE_ELEMENTS = 1 << 20
+
+
+class LazyTensor(Tensor):
+    read: Reader
+    held: Tensor | None = None  # Its values, while they are `loaded`.
+    transpose_of: "LazyTensor | None" = None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor, read: Reader) -> "LazyTensor":
+        """`like` gives the shape and the type, and may be on the meta device."""
+        with torch.inference_mode(False):
+            return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype)
+
+    def __init__(self, like: Tensor, read: Reader) -> None:
+        self.read = read
+
+    def whole(self) -> Tensor:
+        return self.read(slice(0, len(self))) if self.held is None else self.held
+
+    def read_from(self, read: Reader) -> None:
+        """Gives it other values. Its earlier views keep theirs."""
+        self.read = read
+        if self.held is not None:
+            self.load()
+
+    def load(self) -> None:
+        self.held, values = (
+            None,
+            torch.empty(self.shape, dtype=self.dtype) if self.held is None else self.held,
+        )
+        for rows, chunk in row_chunks(self, _TILE_ELEMENTS):
+            values[rows] = chunk
+        self.held = values
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.whole().numpy()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyTensor({list(self.shape)}, {self.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LazyTensor":
+        copied = LazyTensor(self, self.read).requires_grad_(self.requires_grad)
+        vars(copied).update(vars(self), held=None if self.held is None else self.held.clone())
+        return copied  # type: ignore[return-value]
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        arguments, keywords = tree_map_only(cls, _if_held, (arguments, keywords or {}))
+        if operator._can_decompose():
+            return operator.decompose(*arguments, **keywords)
+        first = arguments[0]
+        if operator._schema.is_mutable and any(map(is_lazy, tree_leaves((first, keywords.get("out"))))):
+            raise RuntimeError(f"{operator} cannot change a weight that is not loaded")
+        if is_lazy(first) and operator.is_view:
+            with torch.inference_mode(
+                False
+            ):  # Autograd ties a view to its base, which is no inference tensor.
+                return _view(operator, first, arguments[1:], keywords)
+        if (found := _by_rows(operator, arguments, keywords)) is not None:
+            return found
+        arguments, keywords = tree_map_only(cls, cls.whole, (arguments, keywords))
+        return operator(*arguments, **keywords)
+
+
+def is_lazy(tensor: Any) -> bool:
+    return isinstance(tensor, LazyTensor) and tensor.held is None
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """An ordinary tensor. That of a lazy one must not be written to."""
+    return tensor.whole() if isinstance(tensor, LazyTensor) else tensor
+
+
+def row_chunks(tensor: Tensor, elements: int = 16 * _TILE_ELEMENTS) -> Iterator[tuple[slice, Tensor]]:
+    step = max(1, elements // max(1, tensor.shape[1:].numel()))
+    for start in range(0, len(tensor), step):
+        rows = slice(start, min(start + step, len(tensor)))
+        yield rows, tensor.read(rows) if isinstance(tensor, LazyTensor) and is_lazy(tensor) else tensor[rows]
+
+
+@contextmanager
+def loaded(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """The lazy ones hold their values and may be changed. Afterwards they read what is stored again."""
+    lazy = [tensor for tensor in tensors if isinstance(tensor, LazyTensor) and is_lazy(tensor)]
+    try:
+        for tensor in lazy:
+            tensor.load()
+        yield
+    finally:
+        for tensor in lazy:
+            tensor.held = None
+
+
+def _if_held(tensor: LazyTensor) -> Tensor:
+    return tensor if tensor.held is None else tensor.held
+
+
+def _view(operator: Any, base: LazyTensor, arguments: Any, keywords: Any) -> Any:
+    shapes = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
+    like, read = operator(shapes, *arguments, **keywords), base.read
+    if operator in (aten.detach.default, aten.alias.default):
+        same = LazyTensor(like, read)
+        same.transpose_of = base.transpose_of
+        return same
+    if operator is aten.t.default and base.transpose_of is not None:
+        return LazyTensor(like, base.transpose_of.read)
+    if (
+        operator is aten.slice.Tensor
+        and arguments[:1] == (0,)
+        and like.stride() == base.stride()
+        and len(like)
+    ):
+        first = like.storage_offset() // base.stride(0)
+        return LazyTensor(like, lambda rows: read(_shifted(rows, first)))
+    if operator is aten.split.Tensor and arguments[1:] in ((), (0,)) and not keywords:
+        starts = range(0, len(base), arguments[0])
+        return [_view(aten.slice.Tensor, base, (0, start, start + arguments[0]), {}) for start in starts]
+    if operator is aten.select.int and arguments[0] == 0 and like.ndim:
+        index = arguments[1] % len(base)
+        return LazyTensor(like, lambda rows: read(slice(index, index + 1))[0][rows])
+
+    def derived(shaped: Tensor, part: int | None) -> Tensor:
+        def values() -> Tensor:
+            result = operator(read(slice(0, len(shapes))), *arguments, **keywords)
+            return result if part is None else result[part]
+
+        return LazyTensor(shaped, lambda rows: values()[rows]) if shaped.ndim else values().clone()
+
+    if not isinstance(like, Tensor):
+        return [derived(shaped, part) for part, shaped in enumerate(like)]
+    view = derived(like, None)
+    if isinstance(view, LazyTensor) and base.ndim == 2 and operator is aten.t.default:
+        view.transpose_of = LazyTensor(base, read)
+    return view
+
+
+def _shifted(rows: Rows, first: int) -> Rows:
+    return slice(rows.start + first, rows.stop + first) if isinstance(rows, slice) else rows + first
+
+
+def _by_rows(operator: Any, arguments: Any, keywords: Any) -> Tensor | None:
+    """The result, if it can be had without reading the whole tensor at once."""
+    if operator is aten.embedding.default and is_lazy(arguments[0]):
+        table, ids = arguments[:2]
+        return table.read(ids.flatten()).view(*ids.shape, -1)
+    if operator is aten.index.Tensor and is_lazy(arguments[0]) and len(arguments[1]) == 1:
+        (indices,) = arguments[1]
+        if indices.ndim == 1 and indices.dtype == torch.int64:
+            return arguments[0].read(indices % len(arguments[0]))
+    if operator is aten.mm.default and is_lazy(arguments[1]):
+        return _product(in_memory(arguments[0]), arguments[1])
+    if operator is aten.addmm.default and is_lazy(arguments[2]) and not keywords:
+        return _product(in_memory(arguments[1]), arguments[2]).add_(arguments[0])
+    return None
+
+
+def _product(x: Tensor, matrix: LazyTensor) -> Tensor:
+    result = x.new_zeros(len(x), matrix.shape[1])
+    if matrix.transpose_of is None:
+        for rows, tile in row_chunks(matrix, _TILE_ELEMENTS):
+            result.addmm_(x[:, rows], tile)
+    else:
+        for rows, tile in row_chunks(matrix.transpose_of, _TILE_ELEMENTS):
+            result[:, rows].addmm_(x, tile.T)
+    return result
