@@ -355,7 +355,7 @@ def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: s
         raise UserError(f"The {format} format holds float32 weights. Leave --weights out, or export to gguf.")
     if path.exists() and not (format in ("hf", "peft") and path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{path} already exists. Delete it, or export to another name.")
-    bundle = open_bundle(model)
+    bundle = open_bundle(model, to_read=format == "gguf" and weights not in _QUANTIZED_BITS)
     check_export(bundle, format)
     if weights in _QUANTIZED_BITS:
         bundle = _quantized(copy.deepcopy(bundle) if bundle is model else bundle, _QUANTIZED_BITS[weights])

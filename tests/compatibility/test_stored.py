@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import parelm
@@ -50,6 +51,16 @@ def test_an_unfinished_run_resumes_from_its_checkpoint_token_stores_and_teacher_
     assert "student: resuming from step" in caplog.text
     assert "Storing the teacher's" not in caplog.text
     assert report["stages"][-1]["valid"]["loss"] == pytest.approx(expected(stored)["resumed_loss"], rel=2e-3)
+
+
+def test_a_run_that_stopped_between_two_blocks_resumes(tmp_path, caplog):
+    run = shutil.copytree(RELEASES[3] / "quantizing", tmp_path / "run")
+    saved = load_file(run / "checkpoints/blocks-002/part-001.safetensors")
+    parelm.train(run / "recipe.yaml", data=RELEASES[0] / "story.txt", out=run)
+    finished = load_file(run / "model/model.safetensors")
+    assert "damaged" not in caplog.text
+    assert all(torch.equal(finished[name], tensor) for name, tensor in saved.items())
+    assert "blocks.1.ffn.down.weight:codes" in finished
 
 
 def resumed(stored):

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 import yaml
 
 import parelm
@@ -13,10 +14,11 @@ from parelm.exporters.onnx.writer import write_onnx
 from parelm.models.weights import count_parameters
 from parelm.planner.file_size import CHOICES
 from parelm.planner.shapes import pruning_plans
+from parelm.planner.shrinking import Request, plan
 from parelm.planner.sizing import choose_size
 from parelm.recipes.loading import load_recipe
 
-from support import tiny, training
+from support import families, tiny, training
 
 SHAPE = {"layers": 3, "width": 64, "ffn_width": 192}
 
@@ -135,6 +137,43 @@ def test_the_same_command_resumes_its_plan_and_another_is_refused(
     with pytest.raises(UserError, match="another model, budget"):
         shrink(original, short_text, tmp_path, "120kB", minutes=0.01)
     assert shrink(original, short_text, tmp_path, 130_000, minutes=0.01).report["budget"] == planned["budget"]
+
+
+@pytest.mark.parametrize("idle_channels", [False, True])
+def test_a_trial_chooses_between_two_bits_and_a_cut(idle_channels, text, tmp_path, caplog):
+    """Random weights all matter, so that a cut loses most. Channels that do nothing can go for nothing."""
+    shape = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 1024, "num_hidden_layers": 1}
+    bundle = parelm.load(families.checkpoint(tmp_path / "source", **shape)[0])
+    with torch.no_grad():
+        for name, parameter in bundle.model.named_parameters():
+            parameter *= 0.3 if parameter.ndim > 1 else 1
+            if idle_channels and "down_proj" in name:
+                parameter[:, 256:] *= 1e-3
+    caplog.set_level("INFO", "parelm")
+    size = int(count_parameters(bundle.model) * 3.1 / 8)
+    recipe = plan(
+        Request(
+            model=str(bundle.save(tmp_path / "model")),
+            data={"path": str(text)},
+            size=size,
+            specialize=False,
+            minutes=30,
+            format="gguf",
+            seed=0,
+            device="cpu",
+        )
+    )
+    assert caplog.text.count("gives a KL divergence") == 2
+    assert (recipe.stage_names[0] == "cut") == idle_channels
+
+
+def test_with_no_time_for_a_trial_two_bits_fit_the_size_without_a_cut(short_text, tmp_path):
+    shape = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "num_hidden_layers": 1}
+    source, network = families.checkpoint(tmp_path / "source", **shape)
+    size = int(count_parameters(network) * 2.8 / 8)
+    run = shrink(source, short_text, tmp_path / "run", size, minutes=0.001)
+    assert [stage["name"] for stage in run.report["stages"]] == ["round"]
+    assert 0.97 * size < (run.folder / "model.gguf").stat().st_size <= size
 
 
 @pytest.mark.parametrize("family", ["sru", "transformer_xl"])

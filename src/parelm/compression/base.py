@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, SerializeAsAny
@@ -35,6 +36,8 @@ class MethodSetting:
     validation_batches: Callable[[], Iterator[Batch]] | None = None
     # Random windows of training text that hold about so many tokens, the same on every call.
     calibration_batches: Callable[[int], Iterator[Batch]] | None = None
+    # A folder in which `gptq` saves its progress, if it is all of its stage.
+    checkpoints: Path | None = None
 
 
 class Method:

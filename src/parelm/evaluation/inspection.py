@@ -9,11 +9,13 @@ import numpy as np
 from parelm.core.errors import UserError
 from parelm.core.files import StrPath
 from parelm.models.base import LanguageModel
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_lazily
 from parelm.models.io.packing import pack_weight
 from parelm.models.io.peft_folder import read_tensors
 from parelm.models.record import record_of
 from parelm.models.weights import weights_of
-from parelm.runtimes.opening import ModelSource, exported_file, open_bundle
+from parelm.runtimes.opening import ModelSource, exported_file
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ def inspect_tensors(source: ModelSource) -> list[TensorFacts]:
         raise UserError(
             "An ONNX file keeps no tensor names. Inspect the model folder that it was exported from."
         )
-    return _model_tensors(open_bundle(source).model) if path is None else _gguf_tensors(path)
+    if path is not None:
+        return _gguf_tensors(path)
+    return _model_tensors((source if isinstance(source, Bundle) else load_lazily(source)).model)
 
 
 def inspect_adapter(folder: StrPath) -> list[TensorFacts]:

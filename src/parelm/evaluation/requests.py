@@ -42,7 +42,7 @@ class ScoringRequest(Config):
 
 def score_data(model: ModelSource, data: str, device: str, request: ScoringRequest) -> AnyScores:
     require_data(data)
-    runtime = open_runtime(model, device)
+    runtime = open_runtime(model, device, to_score=True)
     source = open_prepared(data) or find_scoring_split(data, request.options.for_task(runtime.task))
     is_settled = request.options.layout is not None or request.stride is not None or request.separate_windows
     if runtime.task == "causal" and not is_settled and not isinstance(source, Prepared):
@@ -73,7 +73,7 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
             )
         tokenizer = source.tokenizer if isinstance(source, Prepared) else runtime.codec
         tokenizer = runtime.codec if isinstance(runtime.codec, Tokenizer) else tokenizer
-        return Scorer(
+        scorer = Scorer(
             store,
             cast(Tokenizer, tokenizer),  # A GGUF file gets here with chats, which need only a codec.
             context,
@@ -81,7 +81,9 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
             request.batch_size,
             request.beams or BEAMS,
             decoded_replies=sys.maxsize,
-        )(runtime)
+        )
+        with runtime.ready_to_decode():
+            return scorer(runtime)
 
 
 def _held_out(prepared: Prepared, runtime: Runtime, scratch: Path, context: int) -> Store:

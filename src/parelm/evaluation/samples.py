@@ -15,7 +15,7 @@ from parelm.runtimes.pytorch import TorchRuntime
 
 _PROMPT_TOKENS = 12
 _SHOWN_TOKENS = 64
-_SAMPLING = Sampling(max_tokens=80, seed=0)
+_SAMPLE, SHORT_SAMPLE = 80, 24  # Tokens.
 
 
 class Sample(NamedTuple):
@@ -35,7 +35,8 @@ def sample_of(runtime: Runtime, scorer: Scorer, electra: Electra | None = None) 
     if runtime.task == "seq2seq":
         return Sample(f"{tokenizer.decode(ids.tolist()).strip()}\n", scorer.decoded(runtime, 1, BEAMS)[0][0])
     prompt = tokenizer.decode(ids[: min(_PROMPT_TOKENS, runtime.context)].tolist())
-    return Sample(prompt, "".join(generate_text(runtime, prompt, _SAMPLING)))
+    sampling = Sampling(max_tokens=SHORT_SAMPLE if runtime.decodes_slowly else _SAMPLE, seed=0)
+    return Sample(prompt, "".join(generate_text(runtime, prompt, sampling)))
 
 
 def _of_task(runtime: Runtime, item: Any) -> Sample:

@@ -4,6 +4,7 @@ import functools
 import logging
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -141,16 +142,31 @@ def _write_and_compare(
 
     # The least difference can tip an activation to its next code, so such a model never agrees closely.
     quantizes_activations = any(isinstance(module, ActivationQuantizer) for module in bundle.model.modules())
-    if not quantizes_activations:
-        # Quantization noise could hide a wrong layout, so that is checked first, on a float32 twin of the file.
+    half = half and _fits_half(bundle)
+    is_quantized = quantizes_activations or bool(record_of(bundle.model).quantized)
+
+    def check_layout() -> None:
+        """On a twin without quantization noise, which could hide a wrong layout. Float16 is mostly exact enough."""
         with tempfile.TemporaryDirectory(
             prefix=".twin-", dir=path.parent, ignore_cleanup_errors=True
         ) as scratch:
-            write(bundle, Path(scratch) / "twin", False, False)
-            compare(Path(scratch) / "twin", _LAYOUT_TOLERANCE)
-    half = half and _fits_half(bundle)
+            twin = Path(scratch) / "twin"
+            if is_quantized and half:
+                write(bundle, twin, True, False)
+                with suppress(MismatchError):
+                    compare(twin, _LAYOUT_TOLERANCE)
+                    return
+                twin.unlink()
+            write(bundle, twin, False, False)
+            compare(twin, _LAYOUT_TOLERANCE)
+
     write(bundle, path, half, True)
-    if quantizes_activations or record_of(bundle.model).quantized:
+    if not is_quantized:
+        with suppress(MismatchError):
+            return compare(path, _LAYOUT_TOLERANCE)
+    if not quantizes_activations:
+        check_layout()
+    if is_quantized:
         # A pretrained model's first token has huge activations that cancel later, and not exactly in 8 bits.
         return compare(path, _QUANTIZED_TOLERANCE, shortest=2)
     try:

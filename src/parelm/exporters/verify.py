@@ -16,6 +16,7 @@ from parelm.models.base import normalized
 from parelm.models.heads import IMPOSSIBLE, decisions
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
+from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.weights import weights_of
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.pytorch import TorchRuntime
@@ -47,8 +48,7 @@ def compare_logits(
     lengths = _lengths(bundle, len(ids), shortest, longest)
     ids *= math.ceil(lengths[-1] / len(ids))
     errors, divergences = [], []
-    for length in lengths:
-        expected = _last_logits(reference, ids[:length])
+    for length, expected in zip(lengths, _expected_logits(reference, ids, lengths), strict=True):
         actual = last_logits(ids[:length])[..., : expected.shape[-1]].float().log_softmax(-1)
         # The log-probabilities of a few classes may well be alike.
         least_spread = 1.0 if bundle.model.task == "replaced" or is_annotation(bundle.model.task) else 1e-6
@@ -65,6 +65,14 @@ def compare_logits(
             f"{tolerance:.2%} is allowed. Nothing was exported. Please report this with the model's config.json."
         )
     return Agreement(runtime, lengths, worst, max(0.0, float(torch.stack(divergences).mean())))
+
+
+def _expected_logits(reference: TorchRuntime, ids: list[int], lengths: list[int]) -> list[Tensor]:
+    """In one pass for a model that reads its weights anew in each, unless its RoPE depends on the length."""
+    rope = _config_of(reference.bundle).get("rope_parameters") or {}
+    if reads_on_demand(reference.model) and rope.get("rope_type") not in ("longrope", "dynamic"):
+        return list(reference.window_logits(ids[: lengths[-1]])[torch.tensor(lengths) - 1])
+    return [_last_logits(reference, ids[:length]) for length in lengths]
 
 
 def _lengths(bundle: Bundle, tokens: int, shortest: int, longest: int | None) -> list[int]:

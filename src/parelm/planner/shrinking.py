@@ -1,5 +1,6 @@
 """`shrink`: from a model, some text and a budget to a recipe, and then its run."""
 
+import itertools
 import logging
 import time
 from contextlib import suppress
@@ -16,6 +17,7 @@ from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
 from parelm.data.batch import is_annotation
 from parelm.data.chat.chatml import with_chat_template
+from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import evenly
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.labeled.encoding import AnnotationEncoder
@@ -25,13 +27,15 @@ from parelm.data.stores.writing import items_in, labels_in
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.registry import check_export, obstacle_to
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, weight_bytes
+from parelm.models.io.loading import load_lazily, weight_bytes
+from parelm.models.io.weight_store import read_whole
 from parelm.models.surgery.vocabulary import with_template_of
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.chats import measure_chats
 from parelm.planner.file_size import FileFormat
-from parelm.planner.sizing import choose_size
-from parelm.planner.stages import ModelProfile, TimeBudget, training_cost
+from parelm.planner.sizing import Sizing, choose_size, uncut
+from parelm.planner.stages import ModelProfile, TimeBudget, can_try_a_cut, training_cost
+from parelm.planner.trials import TRIAL_TOKENS, more_faithful
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import DataConfig, Recipe
 from parelm.runner.corpus import is_chat_model, splits_of
@@ -92,7 +96,7 @@ def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
 def plan(request: Request) -> Recipe:
     began, device = time.monotonic(), choose_device(request.device)
     require_data(request.data.path or "")
-    bundle = load_bundle(request.model)
+    bundle = load_lazily(request.model)
     task = bundle.model.task
     takes_chats = (lambda: is_chat_model(request.model, request.specialize)) if task == "causal" else None
     splits = splits_of(request.data, task if is_annotation(task) else None, takes_chats)
@@ -110,6 +114,8 @@ def plan(request: Request) -> Recipe:
         if weight.is_compressible:
             require_half_range(weight)
     budget, file_format = request.budget(), _file_format(bundle, request.format)
+    if file_format == "onnx":
+        read_whole(bundle.model)
     if is_annotation(task):
         (text_tokens, row_tokens, tokenizing_seconds), context = (
             _measure_examples(train, bundle),
@@ -132,6 +138,8 @@ def plan(request: Request) -> Recipe:
         cost,
         holds_chats and request.specialize,
     )
+    if sizing.cut and file_format == "gguf" and not request.specialize:
+        sizing = _cut_or_fewer_bits(bundle, original, sizing, budget, train)
     # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
     spent = time.monotonic() - began + tokenizing_seconds * (1 if sizing.trim is None else 2)
     time_budget = TimeBudget(original, sizing, budget, text_tokens, 60 * request.minutes - spent)
@@ -155,6 +163,28 @@ def plan(request: Request) -> Recipe:
         *(f"{version.tokenizer.vocab_size:,}" for version in (sizing.bundle, bundle)),
     )
     return parse(Recipe, values, "plan")
+
+
+def _cut_or_fewer_bits(
+    bundle: Bundle, original: ModelProfile, cut: Sizing, budget: BudgetConfig, train: Split
+) -> Sizing:
+    whole = uncut(bundle, "gguf")
+    if whole.least > budget.size:
+        return cut
+    if not can_try_a_cut(original, bundle.model, TRIAL_TOKENS, budget):
+        log.info("There is no time or memory to try a cut, let alone train one, so the model keeps its shape")
+        return whole
+    if train.options.layout == "chats":
+        template = ChatTemplate(bundle.tokenizer)
+        texts = [
+            text
+            for chat in itertools.islice(items_in(train), _SAMPLE_EXAMPLES)
+            for text in template.texts(chat)
+        ]
+    else:
+        texts = [piece.text for piece in train.first(_SAMPLE_CHARACTERS).pieces()]
+    ids = list(itertools.chain.from_iterable(bundle.tokenizer.encode_batch(texts)))
+    return more_faithful(bundle, [whole, cut], budget.size, ids)
 
 
 def _file_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:

@@ -14,7 +14,7 @@ from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.vocabulary import trim_to
-from parelm.planner.file_size import FileFormat, least_tensor_bytes, overhead_bytes
+from parelm.planner.file_size import CHOICES, SAFE_CHOICES, FileFormat, least_tensor_bytes, overhead_bytes
 from parelm.planner.shapes import PruningPlan, pruning_plans
 from parelm.planner.throughput import working_parameters
 from parelm.runner.corpus import trimmed_to_text
@@ -47,15 +47,16 @@ def choose_size(
     training_cost: float = 0.0,
     learns_answers: bool = False,
 ) -> Sizing:
-    """Quantization alone if that is enough; then trimming, if allowed; then a cut. It zeroes the model's weights."""
+    """Quantization alone if the safe formats are enough; then trimming, if allowed; then a cut.
+
+    For ONNX it zeroes the model's weights.
+    """
     cuts = pruning_plans(original.model)
+    # What cannot be cut has only the smallest formats left.
+    choices = SAFE_CHOICES[file_format] if cuts[-1] else CHOICES[file_format]
 
     def sized(bundle: Bundle, trim: Trim, cut: PruningPlan) -> Sizing:
-        shaped = Bundle(cut.shape_of(bundle.model), bundle.tokenizer, bundle.context)
-        overhead = overhead_bytes(shaped, file_format)
-        return Sizing(
-            shaped, trim, cut, overhead, overhead + least_tensor_bytes(shaped.model, file_format).total
-        )
+        return _sized(bundle, trim, cut, file_format, choices)
 
     bare = None if trim_to_text is None else _bare(original)
     smallest = sized(bare or original, None if bare is None else bare.tokenizer.vocab_size, cuts[-1])
@@ -77,11 +78,11 @@ def choose_size(
     if whole.least <= budget:
         return whole
 
-    all_layers = least_tensor_bytes(whole.bundle.model, file_format).layers
+    all_layers = least_tensor_bytes(whole.bundle.model, choices).layers
 
     def fits(cut: PruningPlan) -> bool:
         shaped = cut.shape_of(whole.bundle.model)
-        tensors = least_tensor_bytes(shaped, file_format)
+        tensors = least_tensor_bytes(shaped, choices)
         untrained = 1 - 1 / max(1.0, training_cost * working_parameters(shaped))
         extra = (_EXTRA_BITS[0] + untrained * (_EXTRA_BITS[1] - _EXTRA_BITS[0])) * (
             1 - tensors.layers / all_layers
@@ -97,6 +98,19 @@ def choose_size(
         index = bisect.bisect_left(cuts, True, index, len(cuts) - 1, key=lambda cut: parameters(cut) <= most)
     chosen = sized(whole.bundle, whole.trim, cuts[index])
     return chosen if chosen.least <= budget else smallest
+
+
+def uncut(original: Bundle, file_format: FileFormat) -> Sizing:
+    """With any format, down to two bits."""
+    return _sized(original, None, PruningPlan(), file_format, CHOICES[file_format])
+
+
+def _sized(
+    bundle: Bundle, trim: Trim, cut: PruningPlan, file_format: FileFormat, choices: list[str]
+) -> Sizing:
+    shaped = Bundle(cut.shape_of(bundle.model), bundle.tokenizer, bundle.context)
+    overhead = overhead_bytes(shaped, file_format)
+    return Sizing(shaped, trim, cut, overhead, overhead + least_tensor_bytes(shaped.model, choices).total)
 
 
 def _trimmed(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:

@@ -24,12 +24,14 @@ from parelm.planner.throughput import (
 )
 from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import DECODING_BUDGET
+from parelm.runner.memory import device_for_streaming
 
 log = logging.getLogger(__name__)
 
 Stage = dict[str, Any]
 
 _PLANNED_SHARE = 0.95  # Of the time. The rest covers errors in the estimates.
+_TRIALS_SHARE = 0.3
 _SECONDS_OF_ANY_RUN = 8.0
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on.
 _MOST_SCORED_TOKENS = 50_000
@@ -83,6 +85,7 @@ class ModelProfile:
             else context
         )
         cpu_throughput = Throughput.of(model, timed)
+        device = device_for_streaming(model, device)
         throughput = cpu_throughput if device.type == "cpu" else Throughput.of(model.to(device), timed)
         return cls(
             source,
@@ -102,6 +105,15 @@ def training_cost(original: ModelProfile, text_tokens: int, budget: BudgetConfig
     assert budget.minutes is not None
     useful = _MOST_EPOCHS[budget.specialize] * text_tokens
     return original.throughput.seconds(1, useful, original.training_passes) / (60 * budget.minutes)
+
+
+def can_try_a_cut(original: ModelProfile, model: LanguageModel, tokens: int, budget: BudgetConfig) -> bool:
+    """Whether two trials take little of the time, and the cut model could be trained afterwards."""
+    assert budget.minutes is not None
+    throughput, passes = original.cpu_throughput, 2 * QUANTIZING_PASSES + PRUNING_PASSES
+    seconds = 2 * throughput.quantizing(model) + throughput.seconds(original.parameters, tokens, passes)
+    fits = _TRAINING_BYTES * original.parameters < memory_bytes(original.device)
+    return fits and seconds < _TRIALS_SHARE * 60 * budget.minutes
 
 
 class TimeBudget:
@@ -126,9 +138,12 @@ class TimeBudget:
             )
 
         affordable = int(0.05 * self._seconds / (reporting(1) - reporting(0)))
+        windows = (
+            2 if 4 * affordable >= 2 * original.context else 1
+        )  # Two, unless those take a fifth of the time.
         self.scored_tokens = min(
             _MOST_SCORED_TOKENS,
-            max(2 * original.context, _FEWEST_TASK_TOKENS * original.is_task_model, affordable),
+            max(windows * original.context, _FEWEST_TASK_TOKENS * original.is_task_model, affordable),
         )
         self._left -= _SECONDS_OF_ANY_RUN + reporting(self.scored_tokens)
         if original.reads_chats:  # The report has the original answer, and about as much again the others.

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
+from parelm.evaluation.samples import SHORT_SAMPLE
 from parelm.models.base import LanguageModel
+from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
+from parelm.report.measuring import STREAMING_ROOM
 
 # Passes for each token that a step is given.
 QUANTIZING_PASSES = 4.0
@@ -19,9 +22,10 @@ PRUNING_PASSES = 2.6  # Through the original.
 TRAINING_PASSES = 3.8
 CHAT_TRAINING_PASSES = 6.0  # Attention also reads each chat's shared opening, and short rows suit it badly.
 
-_QUANTIZING_SECONDS = 0.5e-6  # A parameter.
-_FACTORING_PASSES = 21  # For each input of the widest layer, whatever the tokens.
-_FILE_SECONDS = 0.06e-6  # A parameter, to save a model and to load and inspect it.
+_QUANTIZING_SECONDS = 0.25e-6  # A parameter.
+_FACTORING_PASSES = 0.9  # For each input of the widest layer, whatever the tokens.
+_FILE_SECONDS = 0.04e-6  # A parameter, to save a model and to load and inspect it.
+_LARGE = 500_000_000  # Parameters.
 _DECODED_TOKENS = 300  # For a model's speed and sample in the report.
 
 
@@ -36,6 +40,7 @@ def working_parameters(model: LanguageModel) -> int:
 class Throughput:
     forward: float  # Seconds for a token through a parameter, in a batch.
     decoding: float  # The same for a token alone.
+    decoded_tokens: int = _DECODED_TOKENS
 
     @classmethod
     @torch.no_grad()
@@ -47,7 +52,14 @@ class Throughput:
             float(result.sum())  # Reading it waits for a GPU.
             return (time.perf_counter() - began) / tokens / working_parameters(model)
 
-        return cls(min(seconds(context) for _ in range(2)), min(seconds(1) for _ in range(3)))
+        # A large model that reads its weights on demand is not timed, and gives a short sample.
+        is_streamed = reads_on_demand(model) and 4 * count_parameters(model) > STREAMING_ROOM
+        decoding = min(seconds(1) for _ in range(3))
+        if working_parameters(model) > _LARGE:  # One short pass takes seconds, and is steady.
+            forward = seconds(min(context, 256))
+        else:
+            forward = min(seconds(context) for _ in range(2))
+        return cls(forward, decoding, SHORT_SAMPLE if is_streamed else _DECODED_TOKENS)
 
     def seconds(self, parameters: int, tokens: float, passes: float = 1.0) -> float:
         return self.forward * parameters * tokens * passes
@@ -63,5 +75,5 @@ class Throughput:
 
     def reporting(self, models: list[int], tokens: int) -> float:
         """For models with these counts of parameters, each scored on `tokens` in all."""
-        each = self.forward * tokens + self.decoding * _DECODED_TOKENS + _FILE_SECONDS
+        each = self.forward * tokens + self.decoding * self.decoded_tokens + _FILE_SECONDS
         return each * sum(models)

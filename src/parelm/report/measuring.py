@@ -13,6 +13,7 @@ import torch
 from pydantic import PositiveInt
 
 from parelm.compression.stack import sharing_weights
+from parelm.core.allocator import release_memory
 from parelm.core.config import Config, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
 from parelm.data.batch import is_annotation
@@ -35,7 +36,8 @@ from parelm.evaluation.task_scores import REPORTED_REPLIES, Scorer
 from parelm.inference.beam_search import BEAMS
 from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_frozen, weight_bytes
+from parelm.models.io.loading import load_bundle, load_frozen, load_to_read, weight_bytes
+from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.native.electra import Electra
 from parelm.models.record import sparsity, tuning_of
 from parelm.models.weights import count_parameters
@@ -52,6 +54,7 @@ AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a
 OTHER_TOKENS = 8192
 DECODING_BUDGET = 2.5e10  # Parameters × tokens of a chat model's own answers, for each score.
 _MOST_ANSWERS, _SHOWN_ANSWERS, _SHOWN_TOKENS = 100, 3, 64
+STREAMING_ROOM = 2e8  # Bytes, for the models that are held whole.
 _ROUNDS, _TIMING_SECONDS = 7, 3.0
 
 
@@ -90,8 +93,13 @@ class Measurer:
         scratch: Path,
         beams: int = BEAMS,
         frozen: bool = False,
+        streams: bool = False,
     ) -> None:
-        """With `frozen`, the stages are adapters, and share one copy of their base, in its stored precision."""
+        """With `frozen`, the stages are adapters, and share one copy of their base, in its stored precision.
+
+        After a run that `streams` its weights, models that are not small read theirs on demand, and are not timed.
+        """
+        self._room = STREAMING_ROOM if streams and device.type == "cpu" else None
         self._frozen, self._base = frozen, list[Bundle]()
         self._fewest_answers = _SHOWN_ANSWERS
         self._beams = beams
@@ -149,14 +157,19 @@ class Measurer:
         for question in questions_in(scorer.items, self._fewest_answers):
             row = {"prompt": question.messages[-2]["content"]}
             for when, (_, runtime) in self._compared().items():
-                tried = attempt(
-                    runtime, ChatTemplate(runtime.codec, self._tokenizer), question, _SHOWN_TOKENS
-                )
+                with runtime.ready_to_decode():
+                    tried = attempt(
+                        runtime, ChatTemplate(runtime.codec, self._tokenizer), question, _SHOWN_TOKENS
+                    )
                 row |= {"reference": tried.reference, when: tried.text + ("" if tried.stopped else " ...")}
             rows.append(row)
         return rows
 
     def _open(self, source: StrPath) -> Bundle:
+        if self._room is not None:
+            bundle = load_to_read(source, self._room)
+            self._room -= 0 if reads_on_demand(bundle.model) else 4 * count_parameters(bundle.model)
+            return bundle
         if not self._frozen:
             return load_bundle(source)
         shared = [
@@ -183,7 +196,8 @@ class Measurer:
                 folder / "chats", store.items(), template, runtime.max_context, "", Writing(quiet=True)
             )
             store, limit = own, limit and limit * len(own) // len(store)
-        return asdict(Scorer(store, tokenizer, context, limit, decoded_replies=answers)(runtime))
+        with runtime.ready_to_decode():
+            return asdict(Scorer(store, tokenizer, context, limit, decoded_replies=answers)(runtime))
 
     def _add_divergences(self, scorer: Scorer) -> None:
         """From the first model that has the run's vocabulary."""
@@ -225,6 +239,7 @@ class Measurer:
 
     def _scored(self, row: Row, runtime: Runtime, context: int) -> Row:
         log.info("Measuring %s", row["name"])
+        release_memory()
         for name, store in self._stores.items():
             limit = (
                 min(OTHER_TOKENS, self._max_tokens or OTHER_TOKENS) if name == "other" else self._max_tokens
@@ -270,7 +285,10 @@ class Measurer:
         return write_store(folder / "tokens", Split((folder / "text.jsonl",)), codec)
 
     def _add_speeds(self) -> None:
-        rows, runtimes = zip(*self._running, strict=True)
+        timed = [entry for entry in self._running if not entry[1].decodes_slowly]
+        if not timed:
+            return
+        rows, runtimes = zip(*timed, strict=True)
         for row, speed in zip(
             rows, measure_speeds(runtimes, _ROUNDS, enough_seconds=_TIMING_SECONDS), strict=True
         ):

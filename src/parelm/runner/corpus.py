@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from parelm.compression.pruning.inherited import is_pruned_elsewhere
+from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.tuning.lora import trains_only_adapters
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic
@@ -31,7 +32,14 @@ from parelm.data.tokenizers.training import train_tokenizer
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_frozen, load_task, load_tokenizer, own_folder
+from parelm.models.io.loading import (
+    load_bundle,
+    load_frozen,
+    load_lazily,
+    load_task,
+    load_tokenizer,
+    own_folder,
+)
 from parelm.models.surgery.vocabulary import trim_to, with_template_of
 from parelm.recipes.schema import DataConfig, Recipe, StageConfig
 
@@ -309,11 +317,26 @@ def keeps_base_frozen(recipe: Recipe, stage: StageConfig) -> bool:
     return trains_only_adapters(stage.methods) and stage.head is None and recipe.data.tokenizer.trim is None
 
 
-def load_outside_model(recipe: Recipe, source: str, tokenizer: Tokenizer, frozen: bool = False) -> Bundle:
+def only_quantizes(stage: StageConfig) -> bool:
+    """Whether the stage is one pass of GPTQ over a model that exists, which needs one block of it at a time."""
+    is_gptq = len(stage.methods) == 1 and isinstance(stage.methods[0], GptqConfig)
+    return is_gptq and stage.steps == 0 and stage.head is None and stage.init is None
+
+
+def streams_weights(recipe: Recipe) -> bool:
+    """Whether no stage of the run holds a whole model."""
+    return all(map(only_quantizes, recipe.stages))
+
+
+def load_outside_model(
+    recipe: Recipe, source: str, tokenizer: Tokenizer, frozen: bool = False, lazily: bool = False
+) -> Bundle:
     """A folder or hub model, with the run's chat template, and cut down to its tokenizer if the recipe trims that."""
     bundle = load_frozen(source) if frozen else None
+    if lazily:
+        bundle = load_lazily(source)
     # An adapter would fill the zeros of a pruned base, so there it is merged as it trains.
-    if bundle is None or (
+    elif bundle is None or (
         any(stage.keep_zeros for stage in recipe.stages) and is_pruned_elsewhere(bundle.model)
     ):
         bundle = load_bundle(

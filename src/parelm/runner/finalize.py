@@ -15,11 +15,13 @@ from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.tokens import Writing, write_store
 from parelm.exporters.registry import EXPORTERS, export_bundle
 from parelm.exporters.verify_tokens import MismatchError
-from parelm.models.io.loading import load_bundle, load_task
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_bundle, load_lazily, load_task, load_to_read
 from parelm.recipes.schema import Recipe
-from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
+from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, STREAMING_ROOM, Measurer, Subject
 from parelm.report.page import render_page
-from parelm.runner.corpus import Corpus, keeps_base_frozen
+from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
+from parelm.runner.memory import device_for_streaming
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 
 
@@ -32,6 +34,8 @@ def finish_run(
     exports = _export(recipe, folder)
     _check_budget(recipe, folder, exports)
     originals, stages = _subjects(recipe, folder)
+    if streams_weights(recipe) and device.type != "cpu":
+        device = device_for_streaming(load_lazily(folder.model).model, device)
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         stores, is_causal = dict(corpus.held_out), load_task(folder.model) == "causal"
         # Its score is in bits per byte, which only a causal model has.
@@ -43,7 +47,14 @@ def finish_run(
         # Timing needs the model as it will be used, merged and in float32.
         frozen = not recipe.report.speed and all(keeps_base_frozen(recipe, stage) for stage in recipe.stages)
         measurer = Measurer(
-            stores, corpus.tokenizer, max_tokens, device, Path(scratch), recipe.report.beams, frozen
+            stores,
+            corpus.tokenizer,
+            max_tokens,
+            device,
+            Path(scratch),
+            recipe.report.beams,
+            frozen,
+            streams_weights(recipe),
         )
         report = measurer.report(originals, stages, exports, recipe.report.speed)
     report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
@@ -55,13 +66,14 @@ def finish_run(
 
 
 def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
+    def opened(kind: str) -> Bundle:
+        if kind != "gguf":
+            return load_bundle(folder.model)
+        return load_to_read(folder.model, STREAMING_ROOM if streams_weights(recipe) else None)
+
     try:
         return [
-            asdict(
-                export_bundle(
-                    load_bundle(folder.model), kind, folder.path / EXPORTERS[kind].name_in_run, replace=True
-                )
-            )
+            asdict(export_bundle(opened(kind), kind, folder.path / EXPORTERS[kind].name_in_run, replace=True))
             for kind in dict.fromkeys(recipe.export)
         ]
     except MismatchError as error:

@@ -1,23 +1,31 @@
 """Whether a stage can fit its device, judged before anything of that size is allocated."""
 
 import logging
+import shutil
 from contextlib import suppress
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from parelm.compression.pruning.inherited import is_pruned_elsewhere
+from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.tuning.lora import trains_only_adapters
 from parelm.core.devices import memory_bytes
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
+from parelm.core.files import size_on_disk
 from parelm.core.units import format_bytes
 from parelm.data.chat.packing import CPU_PASS_TOKENS
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.base import LanguageModel, ModelConfig
-from parelm.models.blocks import every_block
-from parelm.models.weights import count_parameters
+from parelm.models.blocks import blocks_of, every_block
+from parelm.models.io.weight_store import read_whole, reads_on_demand
+from parelm.models.record import record_of
+from parelm.models.weights import count_parameters, weights_of
 from parelm.recipes.schema import Recipe, StageConfig
+from parelm.runner.run_folder import RunFolder
+from parelm.runtimes.llamacpp import llama_cpp_installed
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +36,9 @@ _STATES_IN_BLOCK = 8  # Tensors of the model's width that a block keeps for the 
 
 _USUAL_BLOCK_BYTES = 80  # For each token and unit of width: what a Llama's block keeps in float32.
 _MOST_CPU_ACTIVATIONS = 1.5e9
+
+_ON_GPU_BYTES = 10  # For each parameter: it and, in the report, its original; with room for activations.
+_HESSIAN_COPIES, _STREAMS = 3, 6
 
 
 class _Large(Exception):
@@ -103,3 +114,71 @@ def warn_if_too_large(
             format_bytes(available),
             remedy,
         )
+
+
+def device_for_streaming(model: LanguageModel, device: torch.device) -> torch.device:
+    """A model that reads its weights on demand runs on the CPU. It is loaded whole if a GPU has room for it."""
+    if device.type == "cpu" or not reads_on_demand(model):
+        return device
+    if (needed := _ON_GPU_BYTES * count_parameters(model)) < memory_bytes(device):
+        read_whole(model)
+        return device
+    warn_once(f"The whole model would take {format_bytes(needed)} on {device}, so it runs on the CPU")
+    return torch.device("cpu")
+
+
+def load_what_is_held(model: LanguageModel, stage: StageConfig) -> None:
+    """Keeping zeros, or formats that the stage's method does not set, writes to the weights at every step."""
+    if reads_on_demand(model):
+        record, (method,) = record_of(model), stage.methods
+        others = record.quantized and record.quantized.keys() - method.formats(model).keys()
+        if record.masks or others or (stage.keep_zeros and is_pruned_elsewhere(model)):
+            read_whole(model)
+
+
+def check_room_to_quantize(
+    recipe: Recipe, stage: StageConfig, model: LanguageModel, folder: RunFolder
+) -> None:
+    """The amounts are the least that the work can do with, so that a refusal is never a false alarm."""
+    (method,) = stage.methods
+    assert isinstance(method, GptqConfig)
+    needed, available = quantizing_bytes(model, method.tokens), memory_bytes(torch.device("cpu"))
+    if needed > available:
+        least = quantizing_bytes(model, 0)
+        remedy = (
+            "Lower gptq.tokens"
+            if least < available
+            else f"With fewer tokens it is still over {format_bytes(least)}"
+        )
+        raise UserError(
+            f"Quantizing needs at least {format_bytes(needed)} of memory, and this machine has "
+            f"{format_bytes(available)}. {remedy}."
+        )
+    weights = weights_of(model)
+    if method.size is None:
+        formats = method.formats(model)
+        packed = sum(formats[name].byte_cost(*weights[name].matrix.shape) for name in formats)
+    else:
+        packed = min(method.size, sum(max(costs.values()) for costs in method.candidates(model).values()))
+    # The stage's folder and the run's model, each export, and the float16 file against which an export is checked.
+    files = {"gguf", "onnx"}.intersection(recipe.export)
+    is_checked = "onnx" in files or ("gguf" in files and llama_cpp_installed())
+    needed = (2 + len(files)) * packed + (2 * count_parameters(model) if is_checked else 0)
+    saved = size_on_disk(folder.checkpoints) if folder.checkpoints.is_dir() else 0
+    if needed > (free := shutil.disk_usage(folder.path).free + saved):
+        raise UserError(
+            f"The run needs at least {format_bytes(needed)} of disk, and {folder.path} has {format_bytes(free)} free. "
+            "Make room, or give an --out on another disk."
+        )
+
+
+def quantizing_bytes(model: LanguageModel, tokens: int) -> int:
+    """A block, the Hessian of its widest layer with its factors, and the streams with that layer's inputs."""
+    weights = [weight for weight in weights_of(model).values() if weight.is_compressible]
+    widest = max((weight.inputs for weight in weights), default=0)
+    held = (
+        max(map(count_parameters, blocks_of(model)), default=0)
+        if reads_on_demand(model)
+        else count_parameters(model)
+    )
+    return 4 * (held + _HESSIAN_COPIES * widest**2 + tokens * (_STREAMS * model.width + widest))

@@ -30,9 +30,16 @@ from parelm.models.weights import count_parameters, weights_fingerprint
 from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.schema import Recipe
 from parelm.runner.builder import StageBuilder
-from parelm.runner.corpus import Corpus, keeps_base_frozen, load_outside_model
+from parelm.runner.corpus import (
+    Corpus,
+    keeps_base_frozen,
+    load_outside_model,
+    only_quantizes,
+    streams_weights,
+)
 from parelm.runner.dataloaders import StageData
-from parelm.runner.memory import build_if_it_fits, warn_if_too_large
+from parelm.runner.memory import build_if_it_fits, check_room_to_quantize, warn_if_too_large
+from parelm.runner.run_folder import RunFolder
 from parelm.training.activation_checkpointing import check_activation_checkpointing
 from parelm.training.distributed.strategies import check_parallel
 from parelm.training.loop import main_group
@@ -46,7 +53,9 @@ class Preflight:
     most_parameters: int
 
 
-def preflight(recipe: Recipe, corpus: Corpus, device: torch.device, processes: int = 1) -> Preflight:
+def preflight(
+    recipe: Recipe, corpus: Corpus, folder: RunFolder, device: torch.device, processes: int = 1
+) -> Preflight:
     # By name: the outside models, then each stage's model in the shape that training would leave.
     bundles = {source: _open_outside(recipe, corpus, source) for source in recipe.outside_models()}
     phases = {source: phase_reached(bundle.model) for source, bundle in bundles.items()}
@@ -72,6 +81,8 @@ def preflight(recipe: Recipe, corpus: Corpus, device: torch.device, processes: i
             _check_model_reads_data(builder, model)
             _check_schedule(builder, model)
             _check_training(builder, model)
+            if only_quantizes(stage) and not folder.stage(stage.name).is_dir():
+                check_room_to_quantize(recipe, stage, model, folder)
             warn_if_too_large(recipe, stage, model, _tokens_per_row(builder), device, processes)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
@@ -83,7 +94,7 @@ def preflight(recipe: Recipe, corpus: Corpus, device: torch.device, processes: i
 
 def _open_outside(recipe: Recipe, corpus: Corpus, source: str) -> Bundle:
     frozen = all(keeps_base_frozen(recipe, stage) for stage in recipe.stages)
-    bundle = load_outside_model(recipe, source, corpus.tokenizer, frozen)
+    bundle = load_outside_model(recipe, source, corpus.tokenizer, frozen, lazily=streams_weights(recipe))
     remedy = "Leave data.tokenizer.kind at auto, and use only models that share one tokenizer."
     require_same_ids(corpus.tokenizer, bundle.tokenizer, source, remedy)
     return bundle

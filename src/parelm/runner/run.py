@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from parelm.core.allocator import release_memory
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
@@ -110,7 +111,7 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
             return None
     places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers))
     _show_a_chat(recipe, Corpus.at(places))
-    checked = preflight(recipe, Corpus.at(places), choose_device(recipe.device), processes)
+    checked = preflight(recipe, Corpus.at(places), folder, choose_device(recipe.device), processes)
     if folder.begun:
         folder.check_inputs(checked.fingerprints, of="model")
     folder.begin(recipe, inputs, checked.fingerprints)
@@ -166,3 +167,4 @@ def _free_last_model(job: Job) -> None:
     """Hooks tie a model into cycles, so it could still be in memory when the next copy is loaded."""
     if job.is_large:
         gc.collect()
+        release_memory()

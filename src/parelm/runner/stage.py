@@ -3,9 +3,10 @@
 import functools
 import json
 import logging
+import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -20,15 +21,20 @@ from parelm.evaluation.task_scores import Scorer
 from parelm.models.base import LanguageModel
 from parelm.models.io.adapter_folder import adapter_in, write_adapter_folder
 from parelm.models.io.folder import Bundle, write_folder
-from parelm.models.io.loading import load_bundle, load_frozen
+from parelm.models.io.loading import load_bundle, load_frozen, load_lazily
 from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.runner.builder import StageBuilder
-from parelm.runner.corpus import Corpus, keeps_base_frozen, load_outside_model
+from parelm.runner.corpus import (
+    Corpus,
+    keeps_base_frozen,
+    load_outside_model,
+    only_quantizes,
+)
 from parelm.runner.held_out_tasks import Adaptation, score_held_out_tasks
-from parelm.runner.memory import checkpoints_activations
+from parelm.runner.memory import checkpoints_activations, device_for_streaming, load_what_is_held
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.training.activation_checkpointing import checkpointing_activations
@@ -60,11 +66,13 @@ class StageRunner:
     def run(self, index: int) -> None:
         recipe, tokenizer = self.recipe, self.corpus.tokenizer
         frozen = isinstance(recipe.start_of(index), str) and keeps_base_frozen(recipe, recipe.stages[index])
+        streams = only_quantizes(recipe.stages[index]) and self.group.size == 1
+        blocks = self.folder.checkpoints / f"blocks-{index + 1:03d}" if streams else None
         builder = StageBuilder(
             recipe,
             self.corpus,
             index,
-            open_model=functools.partial(self._open, frozen=frozen),
+            open_model=functools.partial(self._open, frozen=frozen, lazily=streams),
             new_model=lambda config, vocab_size: config.build(vocab_size),
             priming_group=self.group,
         )
@@ -83,19 +91,20 @@ class StageRunner:
 
         initial = builder.bundle()
         model = initial.model
-        parallel = share_stage(recipe.parallel, stage, model, self.group, self.device)
+        load_what_is_held(model, stage)
+        device = device_for_streaming(model, self.device)
+        parallel = share_stage(recipe.parallel, stage, model, self.group, device)
         stage_data = builder.data(model)
         stream = builder.stream(stage_data)
         clock = builder.clock(stage_data, stream)
-        stream.read_ahead(self.device, recipe.data.workers)
+        stream.read_ahead(device, recipe.data.workers)
         stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
-        methods = MethodStack(
-            model, stage.methods, stage_data.method_setting(clock, recipe.seed), stage.keep_zeros
-        )
+        setting = replace(stage_data.method_setting(clock, recipe.seed), checkpoints=blocks)
+        methods = MethodStack(model, stage.methods, setting, stage.keep_zeros)
         if recovers and at_once:
             facts["before_recovery"] = self._score(parallel, context)
         objective = self.group.rank_zero_first(lambda: self._objective(stage, model, clock))
-        precision = Precision(recipe.precision, self.device)
+        precision = Precision(recipe.precision, device)
         trainer = Trainer(
             stage,
             model,
@@ -117,12 +126,12 @@ class StageRunner:
         )
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         counted = f"{size:,}" if trained == size else f"{trained:,} trained of {size:,}"
-        log.info("%s: %s parameters, on %s in %s%s", stage.name, counted, self.device, precision.name, shared)
+        log.info("%s: %s parameters, on %s in %s%s", stage.name, counted, device, precision.name, shared)
 
         with closing(stream), ExitStack() as wrappers:
             if self._compiles(stage, model, clock, context):
                 wrappers.enter_context(compiling(model, self.device))
-            if checkpoints_activations(recipe, stage, model, self.corpus.train, self.device):
+            if checkpoints_activations(recipe, stage, model, self.corpus.train, device):
                 wrappers.enter_context(checkpointing_activations(model))
             outcome = fit(
                 stage.name,
@@ -149,6 +158,8 @@ class StageRunner:
         keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
         bundle = Bundle(parallel.finished(), tokenizer, initial.context if keeps_context else context)
         self.group.on_rank_zero(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
+        if blocks is not None:
+            shutil.rmtree(blocks, ignore_errors=True)  # Windows cannot delete files that are still mapped.
 
     def _compiles(self, stage: StageConfig, model: LanguageModel, clock: Clock, context: int) -> bool:
         """`auto` keeps to plain passes over windows of one shape, which are compiled once."""
@@ -171,13 +182,15 @@ class StageRunner:
             return None
         return Adaptation.of(self.folder.stage(start) if start in self.recipe.stage_names else start)
 
-    def _open(self, source: str, frozen: bool = False) -> Bundle:
+    def _open(self, source: str, frozen: bool = False, lazily: bool = False) -> Bundle:
         """Always from disk, so that a resumed run sees exactly what an unbroken one does."""
         if source in self.recipe.stage_names:
             # A stage's whole model is no base for an adapter, which would then break if the run were moved.
             folder = self.folder.stage(source)
+            if lazily:
+                return load_lazily(folder)
             return load_frozen(folder) if frozen and adapter_in(folder) else load_bundle(folder)
-        return load_outside_model(self.recipe, source, self.corpus.tokenizer, frozen)
+        return load_outside_model(self.recipe, source, self.corpus.tokenizer, frozen, lazily)
 
     def _objective(self, stage: StageConfig, model: LanguageModel, clock: Clock) -> Objective:
         corpus, context = self.corpus, self.recipe.context_of(stage)

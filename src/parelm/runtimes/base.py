@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +22,13 @@ class Runtime(ABC):
     max_context: int | None
     carries_state = False
     task: Task = "causal"
+    decodes_slowly = (
+        False  # If so, each token costs a pass over its files, which says nothing of the model's speed.
+    )
+
+    def ready_to_decode(self) -> AbstractContextManager[None]:
+        """Surrounds much decoding, for which it may take more memory."""
+        return nullcontext()
 
     @abstractmethod
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:

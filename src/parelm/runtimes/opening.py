@@ -6,7 +6,7 @@ from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.files import StrPath
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle
+from parelm.models.io.loading import load_bundle, load_to_read
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.llamacpp import LlamaRuntime
 from parelm.runtimes.onnx import OnnxRuntime
@@ -24,17 +24,20 @@ def exported_file(source: ModelSource) -> Path | None:
     return path
 
 
-def open_bundle(source: ModelSource) -> Bundle:
-    return source if isinstance(source, Bundle) else load_bundle(source)
+def open_bundle(source: ModelSource, to_read: bool = False) -> Bundle:
+    """A large model that is only `to_read` leaves its matrices in their files."""
+    if isinstance(source, Bundle):
+        return source
+    return load_to_read(source) if to_read else load_bundle(source)
 
 
-def open_runtime(source: ModelSource, device: str = "auto") -> Runtime:
+def open_runtime(source: ModelSource, device: str = "auto", to_score: bool = False) -> Runtime:
     """A bundle stays on the device where its owner put it."""
     if (path := exported_file(source)) is not None:
         return LlamaRuntime(path) if path.suffix.lower() == ".gguf" else OnnxRuntime(path)
     if not isinstance(source, Bundle):
         chosen = choose_device(device)
-        source = load_bundle(source)
+        source = open_bundle(source, to_read=to_score and chosen.type == "cpu")
         source.model.to(chosen)
     source.model.eval()
     return TorchRuntime(source)

@@ -1,15 +1,20 @@
 """A model in PyTorch, on whichever device it is."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from parelm.core.devices import memory_bytes
+from parelm.core.lazy_tensor import loaded
 from parelm.data.batch import Batch
 from parelm.models.heads import Logits
 from parelm.models.io.folder import Bundle
+from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.task_model import TaskModel
+from parelm.models.weights import count_parameters
 from parelm.runtimes.base import Runtime
 
 
@@ -24,6 +29,11 @@ class TorchRuntime(Runtime):
         self._device = bundle.model.device
         self._state: Any = None
         self.name = "PyTorch" if self._device.type == "cpu" else f"PyTorch on {self._device}"
+        self.decodes_slowly = reads_on_demand(self.model)
+
+    def ready_to_decode(self) -> AbstractContextManager[None]:
+        fits = 4 * count_parameters(self.model) < memory_bytes(torch.device("cpu")) / 2
+        return loaded(self.model.parameters() if fits else ())
 
     @torch.no_grad()
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:

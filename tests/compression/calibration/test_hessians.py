@@ -26,7 +26,7 @@ def test_each_expert_is_calibrated_on_the_tokens_routed_to_it(model):
     hessians = Hessians([weight for weight in weights_of(model).values() if weight.is_experts])
     with hessians.watching(model), inputs_of([mixture]) as inputs:
         model.read(tiny.batch(16, 24, model.vocab_size))
-    (_, of_inputs), (_, of_inner) = hessians.results()
+    (_, of_inputs, _), (_, of_inner, _) = hessians.results()
     for expert in range(4):
         rows, inner = [], []
         for x in inputs[0].flatten(0, 1):
@@ -80,6 +80,6 @@ def test_what_lies_between_blocks_reaches_the_next_blocks_hessian():
     with inputs_of([second.self_attn.q_proj]) as inputs:
         model.read(batch)
     setting = MethodSetting(Clock(0), None, lambda _: iter([batch]))
-    ((_, (hessian,)),) = CalibratedConfig().statistics(model, [weight], setting)
+    ((_, (hessian,), _),) = CalibratedConfig().statistics(model, [weight], setting)
     seen = inputs[0].flatten(0, 1)
     assert torch.allclose(hessian, seen.T @ seen / len(seen), atol=1e-4)

@@ -7,7 +7,7 @@ import parelm
 from parelm.compression.base import MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.error_feedback import feed_errors_forward, inverse_factor
-from parelm.compression.quantization.gptq import quantize_with_error_feedback
+from parelm.compression.quantization.rounding import Rounding, activation_order
 from parelm.core.clock import Clock
 from parelm.core.errors import RunError, UserError
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0
@@ -39,11 +39,32 @@ def test_each_input_is_settled_from_the_least_squares_optimum_given_those_before
 @pytest.mark.parametrize("number_format", GGUF_FORMATS.values(), ids=list(GGUF_FORMATS))
 def test_error_feedback_lowers_the_error_on_fresh_inputs_and_stays_on_the_grid(number_format):
     (seen, fresh), matrix = correlated_inputs().chunk(2), torch.randn(40, 256)
-    values, scales = quantize_with_error_feedback(matrix, seen.T @ seen / 1000, number_format, 0.01)
+    quantized = Rounding(seen.T @ seen / 1000, number_format, 0.01).quantize(matrix)
+    values, scales = quantized.values(), quantized.scales
     assert (fresh @ (values - matrix).T).norm() < 0.4 * (
         fresh @ (number_format.round(matrix) - matrix).T
     ).norm()
     assert torch.equal(number_format.encode(values, scales).values(), values)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "iq4_xs"])
+def test_rounding_equals_gptq_column_by_column_on_the_scales_that_it_chose(name):
+    number_format, inputs, matrix = GGUF_FORMATS[name], correlated_inputs(width=512), torch.randn(9, 512)
+    hessian = inputs.T @ inputs / 2000
+    quantized = Rounding(hessian, number_format, 0.1).quantize(matrix)
+    order, steps = (
+        activation_order(hessian.diagonal(), number_format),
+        number_format.grid(quantized.scales).step,
+    )
+    wanted = torch.empty_like(matrix)
+
+    def settle(index, columns):
+        step = steps[:, order[index] // 32]
+        wanted[:, order[index]] = number_format.level(number_format.nearest(columns[index] / step)) * step
+        return wanted[:, order[index]]
+
+    feed_errors_forward(matrix.T[order], inverse_factor(hessian[order][:, order], 0.1, "test"), settle)
+    assert (quantized.values() == wanted).all(1).sum() >= 8  # A near tie may send a row another way.
 
 
 @pytest.mark.parametrize("fault", ["dead channels", "one repeated line", "nothing but zeros"])
@@ -54,7 +75,7 @@ def test_poor_statistics_still_give_finite_weights_and_are_reported(fault, caplo
         if fault == "one repeated line"
         else inputs * (torch.arange(64) > (9 if fault == "dead channels" else 99))
     )
-    values, _ = quantize_with_error_feedback(matrix, inputs.T @ inputs, Q4_0, 0.0, name="blocks.3.up")
+    values = Rounding(inputs.T @ inputs, Q4_0, 0.0, "blocks.3.up").quantize(matrix).values()
     assert (values - matrix).norm() < 0.3 * matrix.norm()
     assert "blocks.3.up: its inputs are too alike, so damping was raised" in caplog.text
 
@@ -75,7 +96,7 @@ def test_each_block_is_calibrated_on_what_the_changed_blocks_before_it_give(fami
         if weight.parameter.ndim > 1 and not weight.in_vocabulary
     ]
     found = {}
-    for weight, (hessian,) in CalibratedConfig().statistics(
+    for weight, (hessian,), _ in CalibratedConfig().statistics(
         model, matrices, MethodSetting(Clock(0), None, lambda _: iter(batches))
     ):
         found[weight.name] = hessian
@@ -176,7 +197,7 @@ def test_a_format_that_cannot_hold_a_tensor_is_refused_before_any_work(stages, m
 
 @pytest.mark.llama
 def test_llama_cpp_runs_every_format(tmp_path):
-    bundle = tiny.bundle(width=256, ffn_width=256, heads=4)
+    bundle = tiny.bundle(width=256, ffn_width=256, heads=4, layers=3)
     matrices = [name for name, parameter in bundle.model.named_parameters() if parameter.ndim > 1]
     for parameter in bundle.model.blocks.parameters():
         parameter.data *= 0.3

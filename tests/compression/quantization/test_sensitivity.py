@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parelm
-from parelm.compression.calibration.regression import regress
+from parelm.compression.calibration.regression import add_gram, regress, ridge_regress
 from parelm.compression.quantization.allocation import Option, allocate
 from parelm.compression.quantization.sensitivity import estimate_sensitivities
 from parelm.core.errors import UserError
 from parelm.formats.gguf import Q4_0, Q8_0
 from parelm.models.record import record_of
+from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import weights_of
 
 from support import examples, tiny, training
@@ -32,6 +33,33 @@ def test_regression_finds_a_true_relation_among_inputs_of_any_size():
     found, moments = regress(zip(x.chunk(2), (x @ wanted.T).chunk(2), strict=True))
     assert torch.allclose(found * sizes, wanted * sizes, atol=0.02)
     assert torch.allclose(moments / sizes / sizes[:, None], (x / sizes).T @ (x / sizes) / 400, atol=1e-4)
+
+
+def test_a_gram_matrix_in_bands_is_the_whole_product():
+    x = torch.randn(50, 700)
+    assert torch.allclose(add_gram(add_gram(None, x[:20]), x[20:]), x.T @ x, atol=1e-4)
+
+
+def test_ridge_regression_is_least_squares_with_eight_more_tokens_for_each_input():
+    x, y = torch.randn(400, 40) * 10 ** torch.linspace(-1, 1, 40), torch.randn(400, 8)
+    prior = (8 * 40 * x.square().mean(0)).sqrt().diag()
+    wanted = torch.linalg.lstsq(torch.cat([x, prior]), torch.cat([y, torch.zeros(40, 8)])).solution.T
+    assert torch.allclose(ridge_regress(zip(x.chunk(3), y.chunk(3), strict=True))[0], wanted, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
+def test_sensitivities_block_by_block_are_those_of_one_backward_pass(family, monkeypatch):
+    model, batch = tiny.model(family), tiny.batch(rows=3, length=32)
+    weights = [weight for weight in weights_of(model).values() if weight.is_compressible]
+
+    def costs():
+        found = estimate_sensitivities(model, weights, [batch])
+        return {one.weight.name: one.costs([Q8_0], 0.05)[Q8_0] for one in found}
+
+    by_blocks = costs()
+    monkeypatch.setattr(Backbone, "if_known", lambda _: None)
+    assert len(by_blocks) == len(weights)
+    assert by_blocks == pytest.approx(costs(), rel=0.1)
 
 
 @pytest.mark.parametrize("tokens", [80, 400])
@@ -64,7 +92,7 @@ def test_the_estimated_sensitivity_of_each_matrix_is_near_the_real_one(family):
         for candidate in weights_of(model).values()
         if candidate.parameter.ndim > 1 and not candidate.is_position_embedding
     ]
-    found, ratios = estimate_sensitivities(model, weights, [batch]), []
+    found, ratios = {one.weight.name: one for one in estimate_sensitivities(model, weights, [batch])}, []
     for weight in weights:
         sensitivity = found[weight.name]
         energy = (

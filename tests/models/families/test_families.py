@@ -7,7 +7,10 @@ import torch
 import transformers
 
 import parelm
+from parelm.compression.base import MethodSetting
+from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
+from parelm.core.clock import Clock
 from parelm.core.errors import UserError
 from parelm.models.blocks import inputs_of, outputs_of
 from parelm.models.families.registry import families as registered
@@ -93,10 +96,9 @@ def test_a_refit_with_nothing_quantized_changes_nothing(model_type, tmp_path):
         for weight in weights_of(model).values()
         if weight.is_compressible and weight.parameter in in_blocks
     ]
-    reconstruction = ResidualReconstruction(backbone, [batch_for(model, 16)])
-    assert sorted(weight.name for weight, _ in reconstruction.statistics(backbone, weights)) == sorted(
-        weight.name for weight in weights
-    )
+    setting = MethodSetting(Clock(0), None, lambda _: iter([batch_for(model, 16)]))
+    found = CalibratedConfig().statistics(model, weights, setting, refit=True)
+    assert sorted(statistics.weight.name for statistics in found) == sorted(weight.name for weight in weights)
     assert torch.allclose(predictions(model), before, atol=1e-4)
 
 
@@ -188,7 +190,8 @@ def test_a_refit_mends_output_projections_that_were_spoiled(model_type, tmp_path
         parameter.data *= 1 + 0.5 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
     before = divergence(model, wanted)
     weights = [weight for weight in weights_of(model).values() if weight.parameter in spoiled]
-    list(ResidualReconstruction(Backbone(original), [batch_for(model, 32)]).statistics(backbone, weights))
+    reconstruction = ResidualReconstruction(Backbone(original), [batch_for(model, 32)])
+    reconstruction.refit(backbone, weights, range(len(backbone.blocks)))
     assert divergence(model, wanted) < before / 100
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel
-from parelm.models.blocks import hidden_of, outputs_of
+from parelm.models.blocks import hidden_of, outputs_of, wrapped_forward
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # What a block is given besides the hidden states.
 
@@ -60,6 +60,22 @@ def recorded_calls(model: LanguageModel, blocks: Sequence[nn.Module], batch: Bat
             "Quantize this one with the method qat."
         )
     return Recorded(first[0], calls, all(chained))
+
+
+def calls_of(model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch) -> list[Call]:
+    """For blocks that stand alone. Only the first one runs, to show the form of an output."""
+    outputs: list[Any] = []
+
+    def once(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            if not outputs:
+                outputs.append(forward(*arguments, **keywords))
+            return outputs[0]
+
+        return run
+
+    with wrapped_forward(blocks, once):
+        return recorded_calls(model, blocks, batch).calls
 
 
 def run_block(block: nn.Module, hidden: Tensor, call: Call) -> Tensor:

@@ -14,6 +14,7 @@ from parelm.layers.linear import linear
 log = logging.getLogger(__name__)
 
 SPAN = 128  # Inputs whose errors are passed on to the rest in one product.
+_PANEL = 256
 
 
 def typical_energy(hessian: Tensor) -> float:
@@ -22,17 +23,20 @@ def typical_energy(hessian: Tensor) -> float:
     return float(energy.clamp_max(10 * energy.median()).mean() or energy.mean()) or 1.0
 
 
-def inverse_factor(hessian: Tensor, damping: float, name: str) -> Tensor:
-    """U, upper triangular, with UᵀU the inverse of the damped Hessian. Damping rises until there is one."""
-    hessian = hessian.cpu().double()
-    typical = typical_energy(hessian)
-    tried = damping
+def upper_factor(hessian: Tensor, damping: float, name: str, order: Tensor | None = None) -> Tensor:
+    """V, upper triangular, with V·Vᵀ the damped Hessian of the inputs in `order`. Damping rises until there is one.
+
+    An error in input i costs Vᵢᵢ² times its square, once all later inputs have made up for it.
+    """
+    hessian = hessian.cpu()
+    typical, tried = typical_energy(hessian), damping
+    # Cholesky's factor of the matrix back to front is V back to front.
+    backward = (torch.arange(len(hessian)) if order is None else order.cpu()).flip(0)
     while True:
-        # Factoring the matrix back to front gives U by one triangular inverse.
-        damped = hessian.flip(0, 1)
-        damped.diagonal().add_(tried * typical)
-        lower, failed = torch.linalg.cholesky_ex(damped)
-        if not failed and lower.diagonal().min() ** 2 > 1e-7 * typical:
+        lower, failed = factor_in_place(
+            hessian[backward].gather(1, backward.expand(len(backward), -1)), tried * typical
+        )
+        if not failed and lower.diagonal().min() ** 2 > 1e-5 * typical:
             break
         tried = max(10 * tried, 1e-4)
     if tried != damping:
@@ -41,8 +45,33 @@ def inverse_factor(hessian: Tensor, damping: float, name: str) -> Tensor:
             name,
             tried,
         )
-    identity = torch.eye(len(lower), dtype=lower.dtype)
-    return torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True).float()
+    return lower.flip(0, 1)
+
+
+def factor_in_place(symmetric: Tensor, ridge: float | Tensor) -> tuple[Tensor, bool]:
+    """Cholesky's lower factor, with `ridge` added to the diagonal, and whether it failed.
+
+    By panels, so that most of the work is large products. Those run up to twice as fast as LAPACK's own routine.
+    """
+    symmetric.diagonal().add_(ridge)
+    for start in range(0, len(symmetric), _PANEL):
+        stop = start + _PANEL
+        panel = symmetric[start:, start:stop]
+        panel.addmm_(symmetric[start:, :start], symmetric[start:stop, :start].T, alpha=-1)
+        corner, status = torch.linalg.cholesky_ex(panel[:_PANEL])
+        if status:
+            return symmetric, True
+        panel[_PANEL:] = torch.linalg.solve_triangular(corner.T, panel[_PANEL:], upper=True, left=False)
+        panel[:_PANEL] = corner
+    return symmetric.tril_(), False
+
+
+def inverse_factor(hessian: Tensor, damping: float, name: str) -> Tensor:
+    """U, upper triangular, with UᵀU the inverse of the damped Hessian."""
+    factor = upper_factor(hessian.cpu().double(), damping, name)
+    return torch.linalg.solve_triangular(
+        factor, torch.eye(len(factor), dtype=factor.dtype), upper=True
+    ).float()
 
 
 def feed_errors_forward(columns: Tensor, factor: Tensor, settle: Callable[[int, Tensor], Tensor]) -> None:

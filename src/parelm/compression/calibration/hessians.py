@@ -2,22 +2,29 @@
 
 import functools
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from parelm.compression.calibration.regression import summed_products
+from parelm.compression.calibration.regression import add_gram
 from parelm.core.errors import RunError, UserError
 from parelm.layers.linear import linear
 from parelm.models.weights import Weight, dense_parts, is_experts
 
 log = logging.getLogger(__name__)
 
-# A weight, and a Hessian for each layer of `Weight.as_stack`.
-Statistics = tuple[Weight, Sequence[Tensor]]
+
+class Statistics(NamedTuple):
+    """For each layer of `Weight.as_stack`, a Hessian and the tokens that it is from."""
+
+    weight: Weight
+    hessians: Sequence[Tensor]
+    tokens: Sequence[float]
+
 
 # With fewer tokens for each input than this, error feedback fits the tokens and harms all others.
 _FEWEST_TOKENS_PER_INPUT = 0.25
@@ -25,7 +32,7 @@ _MOST_UNSEEN_INPUTS = 1 << 14  # More than any convolution has, so they are expe
 
 
 def require_finite(hessian: Tensor, weight: Weight) -> None:
-    if not hessian.isfinite().all():
+    if not hessian.diagonal().isfinite().all():  # No other entry can be larger.
         raise RunError(f"The inputs of {weight.name} are not finite. Check the model with `parelm eval`.")
 
 
@@ -69,12 +76,13 @@ class Hessians:
             return
         if self._last is None or self._last[0] is not inputs:  # Queries, keys and values read one tensor.
             rows = inputs.flatten(0, -2)
-            self._last = inputs, summed_products(rows, rows)
+            self._last = inputs, add_gram(None, rows)
         key = parameter, expert
-        self._sums[key] = self._sums.get(key, 0) + self._last[1]
+        self._sums[key] = self._sums[key].add_(self._last[1]) if key in self._sums else self._last[1].clone()
         self._counts[key] = self._counts.get(key, 0) + inputs.shape[:-1].numel()
 
     def results(self) -> Iterator[Statistics]:
+        self._last = None
         for parameter, weight in self._weights.items():
             if parameter.ndim > 2 and not weight.is_experts and weight.inputs > _MOST_UNSEEN_INPUTS:
                 raise UserError(
@@ -92,13 +100,14 @@ class Hessians:
                 )
             # Where nothing was seen, as of an untied embedding, all inputs count alike and no error is fed back.
             identity = torch.eye(0 if all(seen) else weight.inputs, device=parameter.device)
-            yield (
+            yield Statistics(
                 weight,
                 [self._mean(weight, expert) if seen[expert] else identity for expert in range(layers)],
+                [self._counts[parameter, expert] if seen[expert] else math.inf for expert in range(layers)],
             )
 
     def _mean(self, weight: Weight, expert: int) -> Tensor:
         key = weight.parameter, expert
-        hessian = self._sums.pop(key) / self._counts[key]
+        hessian = self._sums.pop(key).div_(self._counts[key])
         require_finite(hessian, weight)
         return hessian

@@ -1,14 +1,19 @@
 """Least squares that keeps only as much of its fit as holds on tokens that it has not seen."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from parelm.compression.calibration.error_feedback import factor_in_place, typical_energy
 from parelm.layers.linear import linear
 
 _HELD_OUT = 8  # One token in so many, from the end of each batch.
 _RIDGE = 1e-5
+_RIDGE_PER_INPUT = 8.0  # In tokens. What quantization has lost is mostly noise, which no fit should follow.
+_ALWAYS_FITTED = 2048  # Inputs.
+_NARROWEST_BAND = 192
 # What a direction must explain to count, relative to what it would explain of pure noise.
 _THRESHOLDS = (0.0, 0.01, 0.03, 0.1, 0.3, 0.6, 1.0, 1.5, 2.5, 5.0, 1e9)
 
@@ -17,6 +22,43 @@ def summed_products(left: Tensor, right: Tensor) -> Tensor:
     """leftᵀ·right, of [tokens, ...] each."""
     columns = right.T.contiguous()
     return linear(columns if left is right else left.T.contiguous(), columns)
+
+
+def add_gram(total: Tensor | None, x: Tensor) -> Tensor:
+    """Adds xᵀ·x in place. Only the bands from the diagonal on are multiplied, which saves up to half."""
+    width = x.shape[1]
+    total = x.new_zeros(width, width) if total is None else total
+    columns, band = x.T.contiguous(), max(_NARROWEST_BAND, width // 8)
+    for start in range(0, width, band):
+        stop = start + band
+        products = linear(columns[start:stop], columns[start:])
+        total[start:stop, start:] += products
+        total[stop:, start:stop] += products[:, band:].T
+    return total
+
+
+def ridge_regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """As `regress`, for a weak relation. It takes one Cholesky factor, and so suits wide layers."""
+    hessian: Any = None
+    cross: Any = None
+    tokens = 0
+    for x, y in batches:
+        hessian, tokens = add_gram(hessian, x), tokens + len(x)
+        cross = x.T @ y if cross is None else cross.addmm_(x.T, y)
+    hessian /= tokens
+    # With so few tokens, the fit would gain far less than its time could elsewhere.
+    is_too_wide = len(hessian) > max(tokens, _ALWAYS_FITTED)
+    if is_too_wide or not (hessian.diagonal().isfinite().all() and cross.isfinite().all()):
+        return torch.zeros_like(cross.T), hessian
+    energy, damped = hessian.diagonal().cpu(), hessian.to("cpu", copy=True)
+    lower, failed = factor_in_place(
+        damped,
+        (_RIDGE_PER_INPUT * len(energy) / tokens + _RIDGE) * (energy + _RIDGE * typical_energy(hessian)),
+    )
+    if failed:
+        return torch.zeros_like(cross.T), hessian
+    halfway = torch.linalg.solve_triangular(lower, cross.cpu().div_(tokens), upper=False)
+    return torch.linalg.solve_triangular(lower.T, halfway, upper=True).T.to(hessian.device), hessian
 
 
 def regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

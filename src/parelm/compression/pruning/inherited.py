@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from parelm.core.lazy_tensor import in_memory, row_chunks
 from parelm.core.sharding import whole
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
@@ -41,7 +42,13 @@ def inherited_masks(model: nn.Module) -> dict[str, Tensor]:
 def _looks_pruned(weight: Weight) -> bool:
     if not weight.is_compressible or weight.parameter.numel() < _RUN:
         return False
-    matrix = weight.matrix
+    chunks = row_chunks(whole(weight.parameter.detach()))
+    if (
+        sum(int(chunk.count_nonzero()) for _, chunk in chunks)
+        > (1 - _FEWEST_ZEROS) * weight.parameter.numel()
+    ):
+        return False  # As most are, which then need not be held whole.
+    matrix = in_memory(weight.matrix)
     if weight.is_embedding:  # Rows of zeros are padding, or tokens that are still to be learned.
         matrix = matrix[matrix.any(1)]
     values = matrix.flatten()

@@ -86,8 +86,7 @@ class StructuredConfig(CalibratedConfig):
                     weight for weight in weights_of(model).values() if weight.parameter in output_projections
                 ]
                 reconstruction = ResidualReconstruction(original, self.batches(model, setting))
-                for _ in reconstruction.statistics(backbone, weights, sources):
-                    pass
+                reconstruction.refit(backbone, weights, sources)
         return Method()
 
     def _remove_blocks(self, backbone: Backbone, influence: Tensor) -> list[int]:

@@ -1,25 +1,30 @@
 """GPTQ (Frantar et al., 2023): calibrated quantization to GGUF's formats, with error feedback."""
 
+import functools
 import logging
 from collections import Counter
-from collections.abc import Sequence
 
 import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
-from parelm.compression.base import METHODS, MethodSetting
+from parelm.compression.base import METHODS, Method, MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
-from parelm.compression.calibration.error_feedback import feed_errors_forward, inverse_factor
+from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
+from parelm.compression.calibration.hessians import Statistics
 from parelm.compression.quantization.allocation import Option, allocate
 from parelm.compression.quantization.fake_quantize import FakeQuantize
+from parelm.compression.quantization.rounding import Rounding
 from parelm.compression.quantization.sensitivity import estimate_sensitivities
 from parelm.compression.quantization.targets import GgufTargetsConfig, block_limit
 from parelm.core.config import ByteSize
 from parelm.core.errors import UserError
+from parelm.core.lazy_tensor import LazyTensor, row_chunks
 from parelm.core.patterns import settings_by_name
 from parelm.core.units import format_bytes
-from parelm.formats.blocks import BlockFormat, reciprocal
+from parelm.data.batch import Batch
+from parelm.formats.base import Quantized
+from parelm.formats.blocks import BlockFormat
 from parelm.formats.gguf import GGUF_FORMATS, FormatName
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
@@ -28,8 +33,9 @@ from parelm.models.weights import Weight, head_parameter, weights_of
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 8192  # Rows are independent, and an embedding matrix has very many.
-_SENSITIVITY_SHARE = 0.25  # Of the tokens.
+_SENSITIVITY_SHARE, _MOST_SENSITIVITY_TOKENS = 0.25, 8192
+# A run stores its choices, and resumes only with the same. So this list stays as it is when formats are added.
+_USUAL_CHOICES = ("q8_0", "q4_0", "q5_0", "q4_1", "q5_1", "iq4_nl", "q3_k", "q6_k", "q4_k", "q5_k")
 _EMBEDDING_DAMPING = 0.2
 _FIXED_FORMAT_KEYS = ("bits", "format", "embedding_bits", "embedding_format")
 
@@ -39,7 +45,7 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     kind: str = "gptq"
     # The bytes that its tensors may take together. Each then gets one of `choices`, by its sensitivity.
     size: ByteSize | None = None
-    choices: list[FormatName] = Field(default_factory=lambda: list(GGUF_FORMATS), min_length=1)
+    choices: list[FormatName] = Field(default_factory=lambda: list(_USUAL_CHOICES), min_length=1)
     # Whether layers that read one input share a format, so that a runtime can fuse them.
     together: bool = False
     refit: bool = True
@@ -85,51 +91,65 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         )
 
     @torch.no_grad()
-    def build(self, model: nn.Module, setting: MethodSetting) -> FakeQuantize:
+    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         """Quantizes at once. Any steps of the stage then train under fake quantization, with these scales."""
         formats, dampings = self.formats(model), dict[str, float]()
         weights = [weight for name, weight in weights_of(model).items() if name in formats]
+        checkpoints = None if setting.checkpoints is None else BlockCheckpoints(setting.checkpoints, model)
         _center_head(model, weights)
         if self.size is not None:
-            formats, dampings = self._measured(model, weights, setting, self.size)
+            batches = self.batches(
+                model, setting, min(_SENSITIVITY_SHARE, _MOST_SENSITIVITY_TOKENS / self.tokens)
+            )
+            choose = functools.partial(self._measured, model, weights, batches, self.size)
+            names, dampings = choose() if checkpoints is None else checkpoints.choices(choose)
+            formats = {name: GGUF_FORMATS[names[name]] for name in formats}
         masks, scales = record_of(model).masks, {}
-        statistics = self.statistics(model, weights, setting, self.refit)
-        for done, (weight, hessians) in enumerate(statistics, start=1):
-            damping = self.damping
+        for statistics in self.statistics(model, weights, setting, self.refit, checkpoints):
+            weight, damping = statistics.weight, self.damping
             if weight.is_embedding:
                 measured = dampings.get(weight.name, _EMBEDDING_DAMPING)
                 damping = measured if self.embedding_damping is None else self.embedding_damping
-            scales[weight.name] = _quantize(
-                weight, hessians, formats[weight.name], damping, masks.get(weight.name)
-            )
-            if done % 50 == 0:
-                log.info("Quantized %d of %d matrices", done, len(weights))
-        return FakeQuantize(model, dict(formats), scales)
+            quantized = _quantize(statistics, formats[weight.name], damping, masks.get(weight.name))
+            if checkpoints is None:
+                weight.parameter.copy_(weight.shaped(quantized.values()))
+                scales[weight.name] = quantized.scales
+            else:
+                checkpoints.put(weight, quantized)
+            del statistics, quantized  # Before the next Hessian is gathered.
+        # With checkpoints no step follows, so no master weights are needed.
+        return FakeQuantize(model, dict(formats), scales) if checkpoints is None else Method()
 
     def _measured(
-        self, model: nn.Module, weights: list[Weight], setting: MethodSetting, size: int
-    ) -> tuple[dict[str, BlockFormat], dict[str, float]]:
-        """Each tensor's format, and its damping if it is a tied embedding."""
-        batches = self.batches(model, setting, _SENSITIVITY_SHARE)
+        self, model: nn.Module, weights: list[Weight], batches: list[Batch], size: int
+    ) -> tuple[dict[str, str], dict[str, float]]:
+        """The name of each tensor's format, and the damping of embeddings."""
         assert isinstance(model, LanguageModel)
         log.info("Estimating the sensitivity of %d matrices", len(weights))
-        sensitivities, candidates = estimate_sensitivities(model, weights, batches), self.candidates(model)
+        candidates, losses, first_readers, dampings = self.candidates(model), {}, {}, {}
+        for sensitivity in estimate_sensitivities(model, weights, batches):
+            name = sensitivity.weight.name
+            losses[name], first_readers[name] = (
+                sensitivity.costs(candidates[name], self.damping),
+                sensitivity.first_reader,
+            )
+            if sensitivity.weight.is_embedding:
+                dampings[name] = self.damping + sensitivity.lookup_damping
         options: dict[str, dict[BlockFormat, Option]] = {}
         leaders = {}
         for name, costs in candidates.items():
-            first = sensitivities[name].first_reader if self.together else None
+            first = first_readers[name] if self.together else None
             leader = leaders[name] = first if first and candidates[first].keys() == costs.keys() else name
             group = options.setdefault(leader, dict.fromkeys(costs, Option(0, 0.0)))
-            for choice, cost in sensitivities[name].costs(costs, self.damping).items():
-                group[choice] = Option(group[choice].bytes + costs[choice], group[choice].cost + cost)
+            for choice, loss in losses[name].items():
+                group[choice] = Option(group[choice].bytes + costs[choice], group[choice].cost + loss)
         chosen, spent = allocate(options, size), Counter[str]()
-        formats = {name: chosen[leader] for name, leader in leaders.items()}
-        for name, choice in formats.items():
-            spent[choice.name] += candidates[name][choice]
+        for name, leader in leaders.items():
+            spent[chosen[leader].name] += candidates[name][chosen[leader]]
         log.info(
             "Formats: %s", ", ".join(f"{name} {format_bytes(amount)}" for name, amount in spent.most_common())
         )
-        return formats, {name: self.damping + found.lookup_damping for name, found in sensitivities.items()}
+        return {name: chosen[leader].name for name, leader in leaders.items()}, dampings
 
 
 def _center_head(model: nn.Module, weights: list[Weight]) -> None:
@@ -142,79 +162,31 @@ def _center_head(model: nn.Module, weights: list[Weight]) -> None:
         return
     parameter, masks = head_parameter(model), record_of(model).masks
     uses = sum(other is parameter for _, other in model.named_parameters(remove_duplicate=False))
-    for weight in weights:
-        if weight.parameter is parameter and uses == 1 and weight.name not in masks:
-            weight.parameter.sub_(head.weight.mean(0))
+    if uses > 1 or not any(weight.parameter is parameter and weight.name not in masks for weight in weights):
+        return
+    mean = torch.stack([chunk.sum(0) for _, chunk in row_chunks(head.weight)]).sum(0) / len(head.weight)
+    if isinstance(parameter, LazyTensor):
+        read = parameter.read
+        parameter.read_from(lambda rows: read(rows) - mean)
+    elif parameter is not None:
+        parameter.sub_(mean)
 
 
 def _quantize(
-    weight: Weight,
-    hessians: Sequence[Tensor],
-    number_format: BlockFormat,
-    damping: float,
-    mask: Tensor | None,
-) -> Tensor:
-    """In place. Returns the scales, with a row for each of `Weight.matrix`."""
-    scales = []
-    for index, (matrix, hessian) in enumerate(
-        zip(weight.as_stack(weight.parameter.data), hessians, strict=True)
-    ):
+    statistics: Statistics, number_format: BlockFormat, damping: float, mask: Tensor | None
+) -> Quantized:
+    """With a row for each of `Weight.matrix`."""
+    (weight, hessians, counts), layers = statistics, []
+    matrices = list(weight.parameter.detach()) if weight.is_experts else [weight.matrix]
+    for index, (matrix, hessian, tokens) in enumerate(zip(matrices, hessians, counts, strict=True)):
         kept = None if mask is None else weight.as_stack(mask)[index]
-        values, found = quantize_with_error_feedback(
-            matrix if kept is None else matrix * kept, hessian, number_format, damping, kept, weight.name
-        )
-        matrix.copy_(values)
-        scales.append(found)
-    return torch.stack(scales).flatten(1, 2) if weight.is_experts else scales[0]
-
-
-def quantize_with_error_feedback(
-    matrix: Tensor,
-    hessian: Tensor,
-    number_format: BlockFormat,
-    damping: float,
-    kept: Tensor | None = None,
-    name: str = "a matrix",
-) -> tuple[Tensor, Tensor]:
-    """The quantized values and their scales. Where `kept` is False the value stays 0."""
-    # Activation order: the columns with the largest Hessian diagonal go first, while many are left for their errors.
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    factor = inverse_factor(hessian[order][:, order], damping, name).to(matrix.device)
-    costs = factor.diagonal()[order.argsort()] ** -2  # Of each input's error, after error feedback.
-    scales = number_format.search_scales(matrix, costs / costs.mean() + 1e-3)
-    parts = [
-        _quantize_rows(
-            matrix[rows], scales[rows], None if kept is None else kept[rows], number_format, factor, order
-        )
-        for rows in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(matrix), _ROWS_AT_ONCE))
-    ]
-    return torch.cat(parts), scales
-
-
-def _quantize_rows(
-    matrix: Tensor,
-    scales: Tensor,
-    kept: Tensor | None,
-    number_format: BlockFormat,
-    factor: Tensor,
-    order: Tensor,
-) -> Tensor:
-    step, offset = number_format.grid(scales)
-    steps, inverses = step.T.contiguous(), reciprocal(step).T.contiguous()
-    offsets = torch.zeros_like(steps) if offset is None else offset.T.contiguous()
-    groups, columns = (order // number_format.group).tolist(), matrix.T[order].contiguous()
-    keeps = None if kept is None else kept.T[order]
-    quantized = torch.empty_like(columns)
-
-    def settle(index: int, columns: Tensor) -> Tensor:
-        group = groups[index]
-        levels = number_format.level(
-            number_format.nearest((columns[index] - offsets[group]) * inverses[group])
-        )
-        quantized[index] = (levels if keeps is None else levels * keeps[index]) * steps[group] + offsets[
-            group
-        ]
-        return quantized[index]
-
-    feed_errors_forward(columns, factor, settle)
-    return quantized[order.argsort()].T
+        # A Hessian's sampling noise is of this size, and error feedback would fit it at the cost of other text.
+        noise = (weight.inputs / tokens) ** 0.5
+        layers.append(Rounding(hessian, number_format, damping + noise, weight.name).quantize(matrix, kept))
+    if not weight.is_experts:
+        return layers[0]
+    codes, scales = (
+        torch.stack([layer.codes for layer in layers]),
+        torch.stack([layer.scales for layer in layers]),
+    )
+    return Quantized(number_format, codes.flatten(1, 2), scales.flatten(1, 2))

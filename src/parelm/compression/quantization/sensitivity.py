@@ -5,8 +5,7 @@ for a token drawn from the model's own prediction. The sum is taken as a product
 and one for the inputs (Martens and Grosse, 2015), so one backward pass measures every matrix.
 """
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,17 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parelm.compression.calibration.error_feedback import inverse_factor, typical_energy
+from parelm.compression.calibration.blockwise import Call, run_block
+from parelm.compression.calibration.error_feedback import typical_energy, upper_factor
 from parelm.compression.calibration.hessians import require_finite
-from parelm.compression.calibration.regression import summed_products
+from parelm.compression.calibration.regression import add_gram
 from parelm.compression.pruning.importance import drawn_from
+from parelm.core.allocator import release_memory
+from parelm.core.lazy_tensor import loaded
+from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch
 from parelm.formats.blocks import BlockFormat
 from parelm.layers.linear import linear
 from parelm.models.base import LanguageModel, capped, evaluation_mode, normalized
+from parelm.models.blocks import hidden_of, wrapped_forward
+from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import Weight, dense_parts, head_parameter
 
-_ROWS = 48  # Of each matrix, drawn by their share of the cost.
+# Each matrix is tried on so many rows, and runs of inputs, drawn by their share of the cost.
+_ROWS, _RUNS, _RUN = 64, 4, 256
+_FACTORED_INPUTS = 2048  # At once. Feedback between such parts is left out, which saves most of the time.
 _RUNTIME_BLOCKS = (32, 256)  # Integer kernels round their inputs too: to 8 bits, in their format's blocks.
 
 
@@ -43,8 +50,7 @@ class Sensitivity:
     def add(self, inputs: Tensor, input_gradient: Tensor, output_gradient: Tensor) -> None:
         inputs, squares = inputs.flatten(0, -2), output_gradient.flatten(0, -2).square()
         weighted = inputs * squares.sum(1, keepdim=True).sqrt()
-        products = summed_products(weighted, weighted)
-        self.hessian = products if self.hessian is None else self.hessian.add_(products)
+        self.hessian = add_gram(self.hessian, weighted)
         self.rows = self.rows + nn.functional.pad(
             squares.sum(0), (0, len(self.weight.matrix) - squares.shape[1])
         )
@@ -64,30 +70,45 @@ class Sensitivity:
         return 0.0 if self.hessian is None else self._lookup_energy / typical_energy(self.hessian)
 
     def costs(self, formats: Iterable[BlockFormat], damping: float) -> dict[BlockFormat, float]:
-        """After error feedback, which leaves each input's error the cost 1/U², not its energy."""
-        matrix = self.weight.matrix.reshape(-1, self.weight.inputs)
-        costs = torch.full_like(matrix[0], self._lookup_energy)
+        """After error feedback, which leaves each input's error the cost V², not its energy."""
+        matrix = (
+            self.weight.matrix.view(-1, self.weight.inputs) if self.weight.is_experts else self.weight.matrix
+        )
+        costs = torch.full((self.weight.inputs,), self._lookup_energy, device=matrix.device)
         if self.hessian is not None:
             require_finite(self.hessian, self.weight)
             # Few tokens make inputs look more alike than they are, and error feedback better than it is.
             doubt = len(costs) / (len(costs) + self.tokens) / 2
-            energy = self.hessian.diagonal()
-            order = energy.argsort(descending=True, stable=True)
-            hessian = self.hessian.lerp(energy.diag(), doubt)[order][:, order]
-            factor = inverse_factor(hessian, damping + self.lookup_damping, self.weight.name)
-            costs[order] = factor.diagonal().to(costs.device) ** -2
-        shares = torch.as_tensor(self.looked_up if self.hessian is None else self.rows).cpu().double()
-        shares = shares.expand(len(matrix)) + 1e-30
-        marks = (torch.arange(_ROWS) + 0.5) / _ROWS * shares.sum()
-        sample = matrix[torch.searchsorted(shares.cumsum(0), marks).to(matrix.device)]
+            for start in range(0, len(costs), _FACTORED_INPUTS):
+                part = slice(start, start + _FACTORED_INPUTS)
+                energy, hessian = self.hessian.diagonal()[part], self.hessian[part, part] * (1 - doubt)
+                hessian.diagonal().copy_(energy)
+                order = energy.argsort(descending=True, stable=True)
+                factor = upper_factor(hessian, damping + self.lookup_damping, self.weight.name, order)
+                costs[start + order] = factor.diagonal().to(costs.device) ** 2
+        shares = torch.as_tensor(self.looked_up if self.hessian is None else self.rows).expand(len(matrix))
+        sample, counted = matrix[_drawn(shares, _ROWS).to(matrix.device)], costs
+        if len(costs) % _RUN == 0 and len(costs) > _RUNS * _RUN:
+            totals = costs.view(-1, _RUN).sum(1).clamp_min(1e-30)
+            runs = _drawn(totals, _RUNS).to(matrix.device)
+            sample, costs = sample.view(_ROWS, -1, _RUN)[:, runs].flatten(1), costs.view(-1, _RUN)[runs]
+            counted, costs = (costs / totals[runs, None] * (totals.sum() / _RUNS)).flatten(), costs.flatten()
         importance = costs / costs.mean().clamp_min(1e-30) + 1e-6
 
         def cost(number_format: BlockFormat) -> float:
             rounded = number_format.encode(sample, number_format.search_scales(sample, importance)).values()
-            total = (rounded - sample).square().mean(0) @ costs + self.input_quantization[number_format.block]
+            total = (rounded - sample).square().mean(0) @ counted + self.input_quantization[
+                number_format.block
+            ]
             return float(total) / 2 / max(1, self.tokens)
 
         return {number_format: cost(number_format) for number_format in formats}
+
+
+def _drawn(shares: Tensor, count: int) -> Tensor:
+    """Indices in proportion to `shares`, at even steps, so that nothing is random."""
+    running = (shares.cpu().double() + 1e-30).cumsum(0)
+    return torch.searchsorted(running, (torch.arange(count) + 0.5) / count * running[-1])
 
 
 def _own_view(_: nn.Module, arguments: tuple[Any, ...]) -> Tensor:
@@ -96,57 +117,134 @@ def _own_view(_: nn.Module, arguments: tuple[Any, ...]) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
+class _Watcher:
+    """Records what the linear layers read and give, and turns gradients on those into sensitivities."""
+
+    def __init__(self, model: LanguageModel, weights: Sequence[Weight]) -> None:
+        self.found: dict[Tensor, Sensitivity] = {weight.parameter: Sensitivity(weight) for weight in weights}
+        self.seen: list[tuple[Sensitivity, Tensor, Tensor]] = []
+        self._layers = {
+            layer: parameter
+            for layer in model.modules()
+            if dense_parts(layer) is not None and (parameter := layer.get_parameter("weight")) in self.found
+            if not self.found[parameter].weight.is_embedding
+        }
+
+    def watching(self) -> ExitStack:
+        hooks = ExitStack()
+        for layer in self._layers:
+            hooks.enter_context(layer.register_forward_pre_hook(_own_view))
+            hooks.enter_context(layer.register_forward_hook(self._record))
+        return hooks
+
+    def _record(self, layer: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
+        if not (output.requires_grad and torch.is_grad_enabled()):
+            return
+        sensitivity = self.found[self._layers[layer]]
+        if self.seen and self.seen[-1][1].data_ptr() == arguments[0].data_ptr():
+            last = self.seen[-1][0]
+            if last is not sensitivity:
+                sensitivity.first_reader = last.first_reader or last.weight.name
+        self.seen.append((sensitivity, arguments[0], output))
+
+    def backward(self, output: Tensor, gradient: Tensor | None, source: Tensor | None = None) -> Any:
+        """Through what has run since the last call. Returns the gradient on `source`."""
+        read_by_layers = set(self._layers.values())
+        others = [parameter for parameter in self.found if parameter not in read_by_layers]
+        watched = [tensor for _, *tensors in self.seen for tensor in tensors]
+        wanted = [*watched, *others, *([] if source is None else [source])]
+        gradients = iter(torch.autograd.grad(output, wanted, gradient, allow_unused=True) if wanted else ())
+        for sensitivity, inputs, _ in self.seen:
+            on_inputs, on_outputs = next(gradients), next(gradients)
+            if on_outputs is not None:
+                sensitivity.add(inputs.detach(), on_inputs, on_outputs)
+        for parameter in others:
+            if (on_parameter := next(gradients)) is not None:
+                sensitivity = self.found[parameter]
+                norms = torch.linalg.vector_norm(sensitivity.weight.as_stack(on_parameter), dim=2)
+                sensitivity.looked_up += norms.square().flatten()
+        self.seen.clear()
+        return next(gradients, None)
+
+    def finished(self, parameters: Iterable[Tensor], tokens: int) -> Iterator[Sensitivity]:
+        for parameter in list(parameters):
+            if (sensitivity := self.found.pop(parameter, None)) is not None:
+                sensitivity.tokens = tokens
+                yield sensitivity
+
+
+class _Pass:
+    """One row's way through blocks that keep no graph, and are run again one by one for the backward pass."""
+
+    def __init__(self) -> None:
+        self.entering: list[Tensor] = []
+        self.calls: list[Call] = []
+        self.leaving: Tensor | None = None
+        self.gradient: Tensor | None = None
+
+    def wrap(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(hidden: Tensor, *arguments: Any, **keywords: Any) -> Any:
+            # The first keeps its graph, back to the embeddings. An estimate needs no more than 16 bits of the rest.
+            self.entering.append(hidden.detach().bfloat16() if self.entering else hidden)
+            self.calls.append((arguments, keywords))
+            with torch.no_grad():
+                output = forward(hidden, *arguments, **keywords)
+            self.leaving = hidden_of(output).requires_grad_()
+            return output
+
+        return run
+
+
 def estimate_sensitivities(
     model: LanguageModel, weights: Sequence[Weight], batches: Sequence[Batch]
-) -> dict[str, Sensitivity]:
-    found: dict[Tensor, Sensitivity] = {weight.parameter: Sensitivity(weight) for weight in weights}
-    generator, head = torch.Generator().manual_seed(0), head_parameter(model)
-    linears = {
-        layer: layer.get_parameter("weight") for layer in model.modules() if dense_parts(layer) is not None
-    }
-    layers = {
-        layer: found[parameter]
-        for layer, parameter in linears.items()
-        if parameter in found and not found[parameter].weight.is_embedding
-    }
-    read_by_layers = {sensitivity.weight.name for sensitivity in layers.values()}
-    others = [weight.parameter for weight in weights if weight.name not in read_by_layers]
-    seen: list[tuple[Sensitivity, Tensor, Tensor]] = []
+) -> Iterator[Sensitivity]:
+    """Of a known family a block at a time, from the last, so that only one block's Hessians are held."""
+    watcher, generator = _Watcher(model, weights), torch.Generator().manual_seed(0)
+    backbone = Backbone.if_known(model)
+    blocks = [] if backbone is None else backbone.blocks
+    passes, tokens = [], 0
+    with evaluation_mode(model), watcher.watching():
+        with ProgressBar("sensitivity", "row", 0, len(rows := _scored_rows(batches))) as progress:
+            for row in rows:
+                passes.append(one := _Pass())
+                with torch.enable_grad(), wrapped_forward(blocks, one.wrap):
+                    log_probs = _predictions(model, row, watcher)
+                    loss = log_probs.gather(1, drawn_from(log_probs, generator)).sum()
+                one.gradient, one.leaving = watcher.backward(loss, None, one.leaving), None
+                tokens += len(log_probs)
+                del log_probs, loss
+                release_memory()
+                progress.advance_to(len(passes))
+        with ProgressBar("sensitivity", "block", 0, len(blocks)) as progress:
+            for done, block in enumerate(reversed(blocks), start=1):
+                release_memory()
+                with loaded(block.parameters()):
+                    for one in passes:
+                        entering = one.entering[-1] if done == len(blocks) else one.entering.pop()
+                        hidden = entering.detach().float().requires_grad_()
+                        with torch.enable_grad():
+                            output = run_block(block, hidden, one.calls.pop())
+                        one.gradient = watcher.backward(output, one.gradient, hidden)
+                    yield from watcher.finished(block.parameters(), tokens)
+                progress.advance_to(done)
+        for one in passes:
+            if one.entering and one.entering[0].requires_grad:
+                watcher.backward(one.entering.pop(), one.gradient)
+    yield from watcher.finished(watcher.found, tokens)
 
-    def record(sensitivity: Sensitivity, _: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
-        if output.requires_grad:
-            if seen and seen[-1][1].data_ptr() == arguments[0].data_ptr() and seen[-1][0] is not sensitivity:
-                sensitivity.first_reader = seen[-1][0].first_reader or seen[-1][0].weight.name
-            seen.append((sensitivity, arguments[0], output))
 
-    with ExitStack() as hooks, evaluation_mode(model), torch.enable_grad():
-        for layer, sensitivity in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(_own_view))
-            hooks.enter_context(layer.register_forward_hook(functools.partial(record, sensitivity)))
-        for row in (row for batch in batches for row in batch.rows() if row.scored_tokens):
-            seen.clear()
-            output = model.read(row)
-            hidden = output.hidden[row.targets != IGNORED]
-            if (
-                plain := model.linear_head()
-            ) is not None:  # Detached, to keep a tied embedding's two uses apart.
-                hidden = hidden.view_as(hidden)
-                logits = linear(hidden, plain.weight.detach(), plain.bias)
-                if head is not None and head in found:
-                    seen.append((found[head], hidden, logits))
-            log_probs = (
-                model.predictions(output, row)
-                if plain is None
-                else normalized(capped(logits, model.logit_cap))
-            )
-            loss = log_probs.gather(1, drawn_from(log_probs, generator)).sum()
-            watched = [tensor for _, *tensors in seen for tensor in tensors]
-            gradients = iter(torch.autograd.grad(loss, [*watched, *others], materialize_grads=True))
-            for sensitivity, inputs, _ in seen:
-                sensitivity.add(inputs.detach(), next(gradients), next(gradients))
-            for parameter, gradient in zip(others, gradients, strict=True):
-                sensitivity = found[parameter]
-                sensitivity.looked_up += sensitivity.weight.as_stack(gradient).square().sum(2).flatten()
-            for sensitivity in found.values():
-                sensitivity.tokens += len(hidden)
-    return {sensitivity.weight.name: sensitivity for sensitivity in found.values()}
+def _scored_rows(batches: Sequence[Batch]) -> list[Batch]:
+    return [row for batch in batches for row in batch.rows() if row.scored_tokens]
+
+
+def _predictions(model: LanguageModel, row: Batch, watcher: _Watcher) -> Tensor:
+    output = model.read(row)
+    if (plain := model.linear_head()) is None:
+        return model.predictions(output, row)
+    hidden = output.hidden[row.targets != IGNORED]
+    logits = linear(
+        hidden, plain.weight.detach(), plain.bias
+    )  # Detached, to keep a tied embedding's two uses apart.
+    if (head := head_parameter(model)) in watcher.found:
+        watcher.seen.append((watcher.found[head], hidden, logits))
+    return normalized(capped(logits, model.logit_cap))

@@ -1,21 +1,28 @@
-"""Writes GGUF. A quantized tensor is written from its stored codes, and is never quantized a second time."""
+"""Writes GGUF, a tensor at a time. A quantized one is written from its stored codes, and never quantized again."""
 
+import functools
+import math
+import tempfile
 from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
 from parelm.core.errors import UserError, warn_once
+from parelm.core.lazy_tensor import row_chunks
 from parelm.exporters.gguf.architecture import Decoder
 from parelm.exporters.gguf.metadata import architecture_metadata, general_metadata
 from parelm.exporters.gguf.rope import rope_of
 from parelm.exporters.gguf.tensors import Placement, placements
 from parelm.exporters.gguf.vocabulary import add_vocabulary, vocabulary_of
 from parelm.exporters.layout import exported
-from parelm.formats.base import Quantized
+from parelm.formats.base import NumberFormat, Quantized
 from parelm.formats.blocks import BlockFormat
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import Weight
@@ -69,34 +76,75 @@ def remarks_on_gguf(bundle: Bundle) -> list[str]:
     return remarks
 
 
+class _Entry(NamedTuple):
+    """A tensor of the file, whose data is made only when its turn comes."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    data: Callable[[], Tensor]
+
+    @property
+    def bytes(self) -> int:
+        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
+        return int(math.prod(self.shape) // block * size)
+
+
 def write_gguf(bundle: Bundle, path: Path, half: bool = True, packed: bool = True) -> None:
     """With `packed`, quantized matrices are written as their codes. With `half`, the others are float16."""
     decoder = Decoder.of(exported(bundle))
-    name, rope = decoder.architecture.name, rope_of(decoder)
-    writer = gguf.GGUFWriter(path, name)
+    formats = {name: codes.format for name, codes in decoder.layout.quantized.items() if packed}
+    entries = _entries(decoder, bundle.model.vocab_size, half, formats)
+    with closing(gguf.GGUFWriter(path, decoder.architecture.name)) as writer:
+        _write_header(writer, bundle, decoder, entries)
+        for entry in entries:
+            writer.write_tensor_data(entry.data().contiguous().numpy())
+
+
+def gguf_size(bundle: Bundle, formats: Mapping[str, NumberFormat]) -> int:
+    """The bytes of the file, if the model's matrices were in these formats. It reads none of them."""
+    decoder, names = Decoder.of(exported(bundle)), bundle.model.huggingface_layout().names
+    entries = _entries(
+        decoder, bundle.model.vocab_size, True, {names[name]: formats[name] for name in formats}
+    )
+    with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
+        with closing(gguf.GGUFWriter(Path(scratch) / "header", decoder.architecture.name)) as writer:
+            _write_header(writer, bundle, decoder, entries)
+        sizes = [(Path(scratch) / "header").stat().st_size, *(entry.bytes for entry in entries)]
+    return sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes)
+
+
+def _entries(
+    decoder: Decoder, vocab_size: int, half: bool, formats: Mapping[str, NumberFormat]
+) -> list[_Entry]:
+    constants = [_floats(*item) for item in (rope_of(decoder).tensors | _sinks(decoder)).items()]
+    return constants + [
+        _entry(decoder, placement, half, formats.get(placement.source))
+        for placement in placements(decoder, vocab_size)
+    ]
+
+
+def _write_header(writer: gguf.GGUFWriter, bundle: Bundle, decoder: Decoder, entries: list[_Entry]) -> None:
     _add_metadata(writer, "general", general_metadata(decoder.config))
-    _add_metadata(writer, name, architecture_metadata(decoder) | rope.metadata)
+    _add_metadata(
+        writer, decoder.architecture.name, architecture_metadata(decoder) | rope_of(decoder).metadata
+    )
     writer.add_uint32(
         CONTEXT_KEY, min(bundle.context, decoder.context) if decoder.loses_window else bundle.context
     )
     add_vocabulary(writer, bundle.tokenizer)
-    for tensor_name, values in (rope.tensors | _sinks(decoder)).items():
-        writer.add_tensor(tensor_name, values.numpy())
     weights_by_type: Counter[str] = Counter()
-    for placement in placements(decoder, bundle.model.vocab_size):
-        data, tensor_type = _tensor_data(decoder, placement, half, packed)
-        writer.add_tensor(placement.stored.name, data, raw_dtype=gguf.GGMLQuantizationType[tensor_type])
-        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor_type]]
-        weights_by_type[tensor_type] += data.nbytes // size * block
+    for entry in entries:
+        # With any type of array but bytes, the library takes the shape to count weights.
+        tensor_type = gguf.GGMLQuantizationType[entry.type]
+        writer.add_tensor_info(entry.name, entry.shape, np.dtype(np.float32), entry.bytes, tensor_type)
+        weights_by_type[entry.type] += math.prod(entry.shape)
     commonest = weights_by_type.most_common(1)[0][0]
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(commonest, f"MOSTLY_{commonest}")])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
 
 
 def _add_metadata(writer: gguf.GGUFWriter, prefix: str, metadata: dict[str, Any]) -> None:
@@ -118,7 +166,11 @@ def _sinks(decoder: Decoder) -> dict[str, Tensor]:
     return {f"blk.{layer}.attn_sinks.weight": unused for layer in decoder.layers}
 
 
-def _tensor_data(decoder: Decoder, placement: Placement, half: bool, packed: bool) -> tuple[Any, str]:
+def _floats(name: str, values: Tensor) -> _Entry:
+    return _Entry(name, tuple(values.shape), "F32", lambda: values)
+
+
+def _entry(decoder: Decoder, placement: Placement, half: bool, number_format: NumberFormat | None) -> _Entry:
     layout, stored = decoder.layout, placement.stored
     weight = layout.weights.get(placement.source)
     if weight is None or weight.parameter.ndim == 1 or stored.float32:
@@ -128,34 +180,49 @@ def _tensor_data(decoder: Decoder, placement: Placement, half: bool, packed: boo
         values = values.cpu()[placement.rows] + placement.offset
         shapes = {"flat": (-1,), "column": (-1, 1), "by_group": (decoder.config.get("mamba_n_groups", 1), -1)}
         values = values.reshape(shapes.get(stored.shape, values.shape))
-        return (-values.exp() if stored.negative_exp else values).contiguous().numpy(), "F32"
-    quantized = layout.quantized.get(placement.source) if packed else None
-    if quantized is not None and isinstance(quantized.format, BlockFormat):
-        if (data := _packed(weight, quantized, quantized.format, placement)) is not None:
-            return data, quantized.format.name.upper()
+        return _floats(stored.name, -values.exp() if stored.negative_exp else values)
+    layers, rows, columns = weight.as_stack(weight.parameter).shape
+    shape = *([layers] if weight.is_experts else []), len(torch.arange(rows)[placement.rows]), columns
+    if isinstance(number_format, BlockFormat):
+        if _keeps_blocks(weight, placement, number_format.block):
+            codes = functools.partial(_packed, weight, decoder, placement, number_format)
+            return _Entry(stored.name, shape, number_format.name.upper(), codes)
         warn_once(
-            f"{weight.name} is written as floats: llama.cpp orders its columns across {quantized.format.name}'s blocks"
+            f"{weight.name} is written as floats: llama.cpp orders its columns across {number_format.name}'s blocks"
         )
-    values = _selected(
-        weight, weight.as_stack(weight.parameter.detach().cpu()), placement.rows, placement.columns
+    floats = functools.partial(_unpacked, weight, placement, torch.float16 if half else torch.float32)
+    return _Entry(stored.name, shape, "F16" if half else "F32", floats)
+
+
+def _keeps_blocks(weight: Weight, placement: Placement, block: int) -> bool:
+    if weight.inputs % block or placement.columns is None:
+        return weight.inputs % block == 0
+    runs = placement.columns.view(-1, block)
+    return torch.equal(runs, runs[:, :1] // block * block + torch.arange(block))
+
+
+def _packed(weight: Weight, decoder: Decoder, placement: Placement, number_format: BlockFormat) -> Tensor:
+    quantized, block = decoder.layout.quantized[placement.source], number_format.block
+    data = torch.cat(
+        [
+            torch.from_numpy(
+                number_format.gguf_bytes(Quantized(number_format, codes, quantized.scales[rows]))
+            )
+            for rows, codes in row_chunks(quantized.codes)
+        ]
     )
-    return (values.half().numpy(), "F16") if half else (values.numpy(), "F32")
-
-
-def _packed(weight: Weight, quantized: Quantized, number_format: BlockFormat, placement: Placement) -> Any:
-    """None if the placement would break the format's blocks up."""
-    block, blocks = number_format.block, None
-    if weight.inputs % block:
-        return None
-    if placement.columns is not None:
-        blocks = placement.columns[::block] // block
-        if not torch.equal(placement.columns.view(-1, block), blocks[:, None] * block + torch.arange(block)):
-            return None
-    data = torch.from_numpy(number_format.gguf_bytes(quantized))
     stack = data.view(*weight.as_stack(weight.parameter).shape[:2], weight.inputs // block, -1)
-    return _selected(weight, stack, placement.rows, blocks).flatten(-2).numpy()
+    return _selected(
+        stack, placement.rows, None if placement.columns is None else placement.columns[::block] // block
+    )
 
 
-def _selected(weight: Weight, stack: Tensor, rows: Tensor | slice, columns: Tensor | None) -> Tensor:
-    stack = stack[:, rows] if columns is None else stack[:, rows][:, :, columns]
-    return (stack if weight.is_experts else stack[0]).contiguous()
+def _unpacked(weight: Weight, placement: Placement, dtype: torch.dtype) -> Tensor:
+    values = torch.empty(weight.parameter.shape, dtype=dtype)
+    for rows, chunk in row_chunks(weight.parameter.detach()):
+        values[rows] = chunk
+    return _selected(weight.as_stack(values), placement.rows, placement.columns)
+
+
+def _selected(stack: Tensor, rows: Tensor | slice, columns: Tensor | None) -> Tensor:
+    return stack[:, rows] if columns is None else stack[:, rows][:, :, columns]

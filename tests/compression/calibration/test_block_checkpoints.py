@@ -1,0 +1,153 @@
+"""A stage that only quantizes holds one block at a time, and resumes at the block where it stopped."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import parelm
+from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
+from parelm.compression.quantization import gptq
+from parelm.core.errors import UserError
+from parelm.core.lazy_tensor import is_lazy
+from parelm.models.io.loading import load_bundle
+from parelm.models.record import record_of
+
+from support import examples, families, tiny, training
+
+
+def recipe(source, **settings):
+    method = {"kind": "gptq", "size": "1MB", "choices": ["q4_0"], "tokens": 64} | settings
+    return tiny.recipe(model=str(source), steps=0, methods=[method])
+
+
+def stored(folder):
+    return (folder / "model/model.safetensors").read_bytes()
+
+
+def interrupted(before_part, *arguments, **keywords):
+    real, saves = BlockCheckpoints.save, iter(range(99))
+
+    def save(self, streams):
+        if next(saves) == before_part:
+            raise KeyboardInterrupt
+        real(self, streams)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BlockCheckpoints, "save", save)
+        with pytest.raises(KeyboardInterrupt):
+            parelm.train(*arguments, **keywords)
+
+
+@pytest.fixture
+def quantized(monkeypatch):
+    """The weights, as they are quantized."""
+    real, seen = gptq._quantize, []
+
+    def quantize(statistics, *others):
+        seen.append(statistics.weight)
+        return real(statistics, *others)
+
+    monkeypatch.setattr(gptq, "_quantize", quantize)
+    return seen
+
+
+@pytest.mark.parametrize("model_type", families.DECODERS)
+def test_any_family_resumes_to_the_same_bytes(model_type, short_text, tmp_path, quantized):
+    source, _ = families.checkpoint(tmp_path / "source", model_type)
+    parelm.train(recipe(source), data=short_text, out=tmp_path / "unbroken")
+    names = [weight.name for weight in quantized]
+    interrupted(3, recipe(source), data=short_text, out=tmp_path / "broken")
+    quantized.clear()
+    parelm.train(recipe(source), data=short_text, out=tmp_path / "broken")
+    assert [weight.name for weight in quantized] == [name for name in names if ".2." in name or ".3." in name]
+    assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken")
+    assert not list(tmp_path.glob("broken/checkpoints/*"))
+
+
+@pytest.mark.parametrize("refit", [True, False])
+@pytest.mark.parametrize("family", ["own", "llama"])
+def test_it_may_stop_before_every_part(family, refit, short_text, tmp_path):
+    plan = recipe(tiny.bundle(family).save(tmp_path / "source"), refit=refit)
+    parelm.train(plan, data=short_text, out=tmp_path / "unbroken")
+    for finished in (0, 1, 1):
+        interrupted(finished, plan, data=short_text, out=tmp_path / "broken")
+    parelm.train(plan, data=short_text, out=tmp_path / "broken")
+    assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("name", ["part-001.safetensors", "streams-001.safetensors", "manifest.json"])
+def test_a_damaged_part_is_reported_and_done_again(name, short_text, tmp_path, caplog):
+    plan = recipe(tiny.bundle("llama").save(tmp_path / "source"))
+    parelm.train(plan, data=short_text, out=tmp_path / "unbroken")
+    interrupted(2, plan, data=short_text, out=tmp_path / "broken")
+    path = tmp_path / "broken/checkpoints/blocks-001" / name
+    path.write_bytes(path.read_bytes()[:-9] + bytes(range(9)))
+    parelm.train(plan, data=short_text, out=tmp_path / "broken")
+    assert "is damaged, so its stage starts again" in caplog.text
+    assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken")
+
+
+def test_only_the_block_at_hand_is_in_memory(short_text, tmp_path, monkeypatch):
+    real, held = BlockCheckpoints.put, []
+
+    def put(self, weight, quantized):
+        matrices = [other for other in self._weights.values() if other.parameter.ndim > 1]
+        held.append({other.name.split(".")[2] for other in matrices if not is_lazy(other.parameter)})
+        real(self, weight, quantized)
+
+    monkeypatch.setattr(BlockCheckpoints, "put", put)
+    parelm.train(recipe(families.checkpoint(tmp_path / "source")[0]), data=short_text, out=tmp_path / "run")
+    assert held == [set()] * 2 + [{str(block)} for block in range(families.LAYERS) for _ in range(7)]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3_moe"])
+def test_the_result_is_as_near_the_original_as_with_the_whole_model(model_type, text, tmp_path, monkeypatch):
+    plan = recipe(families.checkpoint(tmp_path / "source", model_type)[0], tokens=512)
+    lazily = parelm.train(plan, data=text, out=tmp_path / "lazily")
+    monkeypatch.setattr("parelm.runner.corpus.load_lazily", load_bundle)
+    whole = parelm.train(plan, data=text, out=tmp_path / "whole")
+    found, wanted = (run.report["stages"][0]["divergence"]["nats"] for run in (lazily, whole))
+    assert found == pytest.approx(wanted, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "earlier", [examples.PRUNE_FIRST, {"kind": "qat", "targets": "lm_head"}], ids=["zeros", "format"]
+)
+def test_what_an_earlier_method_left_is_kept(earlier, short_text, tmp_path):
+    bundle = tiny.bundle("llama")
+    training.compress(bundle.model, earlier, steps=0)
+    plan = recipe(bundle.save(tmp_path / "source"), embeddings=False)
+    model = parelm.load(parelm.train(plan, data=short_text, out=tmp_path / "run")).model
+    assert torch.equal(model.lm_head.weight, bundle.model.lm_head.weight)
+    assert not any(
+        model.get_parameter(name)[~mask].any() for name, mask in record_of(bundle.model).masks.items()
+    )
+    assert len(record_of(model).quantized) == 14 + len(record_of(bundle.model).quantized)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_the_run_exports_to_every_format(model_type, short_text, tmp_path):
+    plan = recipe(families.checkpoint(tmp_path / "source", model_type)[0]) | {
+        "export": ["gguf", "onnx", "hf"]
+    }
+    exports = parelm.train(plan, data=short_text, out=tmp_path / "run").report["exports"]
+    assert [export["run"] for export in exports[1:]] == [True, True]
+
+
+def test_a_size_far_above_the_models_asks_for_no_more_disk(short_text, tmp_path):
+    plan = recipe(tiny.bundle().save(tmp_path / "source"), size=10**16)
+    assert parelm.train(plan, data=short_text, out=tmp_path / "run").report["stages"][0]["bytes"] < 10**5
+
+
+def test_too_little_memory_or_disk_is_said_before_any_work(short_text, tmp_path, monkeypatch, quantized):
+    source, _ = families.checkpoint(tmp_path / "source")
+    with pytest.raises(
+        UserError, match=r"at least [\d.,]+ [GT]B of memory, and this machine has .* gptq\.tokens"
+    ):
+        parelm.train(recipe(source, tokens=10**10), data=short_text, out=tmp_path / "run")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
+    with pytest.raises(UserError, match=r"at least [\d.]+ [kM]B of disk, and .* has 50(\.0)? kB free"):
+        parelm.train(recipe(source), data=short_text, out=tmp_path / "run")
+    assert not quantized
