@@ -12,11 +12,11 @@ from parelm.runtimes.llamacpp import LlamaRuntime
 PASSAGES, CHARACTERS = 24, 1200
 
 
-def passages(text_file: Path) -> Iterator[str]:
+def passages(text_file: Path, count: int = PASSAGES) -> Iterator[str]:
     """They are spread evenly and cut at spaces."""
     text = text_file.read_text(encoding="utf-8-sig")
-    for index in range(PASSAGES):
-        start = index * (len(text) - CHARACTERS) // (PASSAGES - 1)
+    for index in range(count):
+        start = index * (len(text) - CHARACTERS) // (count - 1)
         passage = text[start : start + CHARACTERS]
         yield passage[passage.index(" ") : passage.rindex(" ")]
 
@@ -32,11 +32,12 @@ def bits_per_byte(model: Path, text_file: Path) -> float:
     return nats / math.log(2) / size
 
 
-def divergence(model: Path, original: Path, text_file: Path) -> float:
+def divergences(models: list[Path], original: Path, text_file: Path, count: int = PASSAGES) -> list[float]:
     """KL(original ‖ model) in nats a token, on the same passages."""
     threads = {"n_threads": torch.get_num_threads(), "n_threads_batch": torch.get_num_threads()}
-    pair = [
-        Llama(str(path), n_ctx=1024, logits_all=True, verbose=False, **threads) for path in (model, original)
+    llamas = [
+        Llama(str(path), n_ctx=1024, logits_all=True, verbose=False, **threads)
+        for path in (original, *models)
     ]
 
     def log_probs(llama: Llama, ids: list[int]) -> torch.Tensor:
@@ -45,7 +46,9 @@ def divergence(model: Path, original: Path, text_file: Path) -> float:
         return torch.from_numpy(llama.scores[: len(ids)]).log_softmax(-1)
 
     by_token = []
-    for passage in passages(text_file):
-        found, wanted = (log_probs(llama, llama.tokenize(passage.encode(), add_bos=False)) for llama in pair)
-        by_token.append((wanted.exp() * (wanted - found)).sum(-1))
-    return float(torch.cat(by_token).mean())
+    for passage in passages(text_file, count):
+        wanted, *others = (
+            log_probs(llama, llama.tokenize(passage.encode(), add_bos=False)) for llama in llamas
+        )
+        by_token.append(torch.stack([(wanted.exp() * (wanted - found)).sum(-1) for found in others]))
+    return torch.cat(by_token, 1).mean(1).tolist()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import parelm
 
-from passages import bits_per_byte, divergence
+from passages import bits_per_byte, divergences
 from targets import arguments, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
@@ -33,7 +33,7 @@ def pythia(data: Path, out: Path) -> list[bool]:
         rows_of(parelm.shrink(model, data=data / "wikitext-2-raw/valid.txt", size=size, out=out / "run"))
     if not (original := out / "f16.gguf").exists():
         parelm.export(model, original)
-    found = divergence(out / "run/model.gguf", original, data / TEXTS["WikiText"])
+    (found,) = divergences([out / "run/model.gguf"], original, data / TEXTS["WikiText"])
     return [at_most(f"pythia: KL divergence of {found:.4f}, over llama.cpp's", found / peers_divergence, 0.6)]
 
 
