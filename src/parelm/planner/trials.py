@@ -20,12 +20,14 @@ from parelm.planner.sizing import Sizing
 
 log = logging.getLogger(__name__)
 
-TRIAL_TOKENS = 3072
+TRIAL_TOKENS, _FEWEST_TOKENS = 3072, 96
 _WINDOW, _SCORED_SHARE = 256, 1 / 3
 
 
 def more_faithful(original: Bundle, sizings: list[Sizing], budget: int, ids: list[int]) -> Sizing:
     """Each is made from a copy of the original, and scored on other windows. Neither is trained."""
+    if len(ids) < _FEWEST_TOKENS:  # Too few to tell, and to train a cut on.
+        return sizings[0]
     length = min(_WINDOW, original.context, len(ids) // 3)
     windows = torch.tensor(ids[: min(len(ids), TRIAL_TOKENS) // length * length]).view(-1, length)
     if original.tokenizer.bos_id is not None:
