@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from parelm.inference.answer import answer
 
 import parelm
-from parelm.inference.answer import answer
 from parelm.inference.generate import Sampling
 from parelm.models.base import MODELS
 from parelm.runtimes.opening import open_runtime

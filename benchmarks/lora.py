@@ -17,8 +17,8 @@ import parelm
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import write_split
-from parelm.evaluation.task_scores import Scorer
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.scorer import Scorer
 
 from targets import arguments, at_least, at_most, finish
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 import transformers
+from parelm.inference.predict import annotate_examples
 from seqeval.metrics import f1_score
 
 import parelm
 from parelm.data.labeled.annotation import Example
-from parelm.inference.predict import annotate_examples
 from parelm.runtimes.opening import open_runtime
 
 from targets import arguments, at_least, at_most, finish, rows_of, timed

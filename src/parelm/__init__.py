@@ -29,21 +29,28 @@ if TYPE_CHECKING:
     from parelm.data.batch import Batch
     from parelm.data.readers.options import ReaderConfig
     from parelm.data.stores.prepared import Prepared
-    from parelm.evaluation.annotation_scores import ClassScores, SpanScores, TreeScores
+    from parelm.evaluation.annotation_scores import (
+        ClassScores,
+        LabelSetScores,
+        NumberScores,
+        SpanScores,
+        TreeScores,
+    )
     from parelm.evaluation.chat_scores import ChatScores
     from parelm.evaluation.dialogue_scores import DialogueScores, ReplyScores
     from parelm.evaluation.perplexity import Scores
+    from parelm.evaluation.retrieval_scores import RetrievalScores
     from parelm.evaluation.task_scores import DetectionScores, MaskedScores, TargetScores
     from parelm.exporters.registry import Export
-    from parelm.inference.predict import Prediction
     from parelm.models.base import LanguageModel, LinearHead, ModelConfig, Output
     from parelm.models.io.folder import Bundle
     from parelm.models.io.weights_file import load_weights, save_weights
     from parelm.objectives.base import Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
     from parelm.runner.run import Run
+    from parelm.tasks.base import Prediction
     from parelm.training.callbacks import Progress
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "Attachment",
@@ -54,6 +61,7 @@ __all__ = [
     "DetectionScores",
     "DialogueScores",
     "Export",
+    "LabelSetScores",
     "LanguageModel",
     "LinearHead",
     "MaskedScores",
@@ -61,6 +69,7 @@ __all__ = [
     "MethodConfig",
     "MethodSetting",
     "ModelConfig",
+    "NumberScores",
     "Objective",
     "ObjectiveConfig",
     "ObjectiveSetting",
@@ -72,6 +81,7 @@ __all__ = [
     "ReaderConfig",
     "ReplyScores",
     "Result",
+    "RetrievalScores",
     "Run",
     "RunError",
     "Scores",
@@ -107,6 +117,7 @@ _HOMES = (
     "models.io.weights_file",
     "data.readers.options",
     "evaluation.task_scores",
+    "evaluation.chat_scores",
     "training.callbacks",
     "api",
 )

@@ -17,25 +17,21 @@ from parelm.core.config import ByteSize, Config, parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, suggest, warning_afresh
 from parelm.core.files import StrPath
-from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.labeled.dialogues import Episode
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import require_data
-from parelm.data.sources.splits import find_scoring_split
 from parelm.data.stores.prepared import Prepared
 from parelm.evaluation.dialogue_scores import ReplyScores
-from parelm.evaluation.requests import ScoringRequest, score_data
 from parelm.evaluation.task_scores import AnyScores
 from parelm.exporters.registry import Export, check_export, export_bundle
-from parelm.inference.answer import answer
 from parelm.inference.chat import ANSWER_TOKENS, Chat
 from parelm.inference.generate import Sampling
-from parelm.inference.predict import Prediction, predict_items
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_bundle
 from parelm.models.record import record_of
 from parelm.planner.adapting import adaptation_recipe
-from parelm.planner.shrinking import Request, shrink_model
+from parelm.planner.request import Request
+from parelm.planner.shrinking import shrink_model
 from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe
 from parelm.recipes.overrides import parse_assignments
 from parelm.recipes.schema import Recipe
@@ -45,6 +41,9 @@ from parelm.runner.prepare import prepare_shards
 from parelm.runner.run import Run, run_recipe
 from parelm.runtimes.opening import ModelSource, open_bundle, open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.base import Prediction
+from parelm.tasks.registry import task_named
+from parelm.tasks.requests import ScoringRequest, score_data
 from parelm.training.callbacks import Callback
 
 _QUANTIZED_BITS = {"q8_0": 8, "q4_0": 4}
@@ -69,6 +68,7 @@ def train(
     processes: int | None = None,
     callbacks: Sequence[Callback] = (),
     label_field: str | None = None,
+    pair_field: str | None = None,
 ) -> Run:
     """Run a recipe: a built-in name, a YAML file or a dict. The same call again resumes it.
 
@@ -78,6 +78,7 @@ def train(
     flags = {
         "data.text_field": text_field,
         "data.label_field": label_field,
+        "data.pair_field": pair_field,
         "seed": seed,
         "device": device,
         "fit_steps": steps,
@@ -178,6 +179,8 @@ def shrink(
     device: str = "auto",
     label_field: str | None = None,
     layout: str | None = None,
+    pair_field: str | None = None,
+    prefer: str = "quality",
 ) -> Run:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"` or `"30%"`.
 
@@ -189,8 +192,10 @@ def shrink(
             **_text_paths(data, valid, test),
             "text_field": text_field,
             "label_field": label_field,
+            "pair_field": pair_field,
             "layout": layout,
         },
+        "prefer": prefer,
         "size": size,
         "specialize": specialize,
         "minutes": minutes,
@@ -235,6 +240,7 @@ def evaluate(
     label_field: str | None = None,
     episodes: StrPath | None = None,
     retrieval: bool = False,
+    pair_field: str | None = None,
 ) -> AnyScores | ReplyScores:
     """Score a model, or an exported file, on the first `max_tokens` tokens of some data.
 
@@ -247,7 +253,13 @@ def evaluate(
         raise UserError("Scoring needs max_tokens of at least 2 and a batch size of at least 1.")
     fields = {"text_field": text_field, "source_field": source_field, "target_field": target_field}
     request = {
-        "options": {"layout": layout, "reader": reader, "label_field": label_field, **fields},
+        "options": {
+            "layout": layout,
+            "reader": reader,
+            "label_field": label_field,
+            "pair_field": pair_field,
+            **fields,
+        },
         "context": context,
         "stride": stride,
         "max_tokens": max_tokens,
@@ -268,26 +280,24 @@ def predict(
     episodes: StrPath | None = None,
     retrieval: bool = False,
     device: str = "auto",
+    pair_field: str | None = None,
+    prompt_name: str | None = None,
 ) -> Iterator[Prediction]:
-    """Classify, tag, parse or reply, yielding a prediction for each row, sentence or dialogue in turn.
+    """Classify, tag, parse, embed, rerank or reply, yielding a prediction for each row, sentence or dialogue in turn.
 
     `episodes` is a MetaLWOz test specification: the model adapts afresh to each episode's support before it
-    replies. With `retrieval`, any model picks one of the support's turns instead.
+    replies. With `retrieval`, any model picks one of the support's turns instead. `prompt_name` chooses among
+    an embedder's prompts.
     """
     require_data(os.fspath(data))
     if episodes is not None or retrieval:
         return predict_replies(*_episodes(model, data, episodes, retrieval, device))
     runtime = open_runtime(model, device)
-    if not is_annotation(runtime.task):
-        raise UserError(
-            f"This is {MODEL_NOUNS[runtime.task]}, which has no labels to predict. Use `parelm generate`, or "
-            "give it a head, as in: parelm train classify --model MODEL"
-        )
     if runtime.task == "dialogues":
         assert isinstance(runtime, TorchRuntime)
         return predict_replies(runtime.bundle, find_episodes(os.fspath(data), None), Adaptation())
-    options = ReadOptions(text_field=text_field, label_field=label_field).for_task(runtime.task)
-    return predict_items(runtime, find_scoring_split(os.fspath(data), options))
+    options = ReadOptions(text_field=text_field, label_field=label_field, pair_field=pair_field)
+    return task_named(runtime.task).predict(runtime, os.fspath(data), options, prompt_name)
 
 
 def _episodes(
@@ -311,7 +321,8 @@ def stream(model: ModelSource, prompt: str = "", *, device: str = "auto", **samp
     encoder-decoder, beams and length_penalty.
     """
     settings = parse(Sampling, sampling, "sampling options")
-    return answer(open_runtime(model, device), prompt, settings)
+    runtime = open_runtime(model, device)
+    return task_named(runtime.task).answer(runtime, prompt, settings)
 
 
 def generate(model: ModelSource, prompt: str = "", *, device: str = "auto", **sampling: Any) -> str:

@@ -7,12 +7,12 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from parelm.inference.answer import answer
 
 import parelm
 from parelm.core.errors import UserError
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.gguf import special_tokens
-from parelm.inference.answer import answer
 from parelm.inference.generate import Sampling
 from parelm.runtimes.opening import open_runtime
 

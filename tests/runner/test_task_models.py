@@ -7,6 +7,7 @@ import json
 import conllu
 import onnx
 import pytest
+from parelm.evaluation.quality import QUALITY
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 from typer.testing import CliRunner
@@ -15,7 +16,6 @@ from udtools import Validator, udeval
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
-from parelm.evaluation.quality import QUALITY
 from parelm.models.record import record_of
 
 from support import labelled, tiny

@@ -7,9 +7,10 @@ import torch
 
 from parelm.data.collate import Collator
 from parelm.data.labeled.annotation import InputsConfig, with_scheme
+from parelm.data.labeled.matching import label_names
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import Split
-from parelm.data.stores.writing import items_in, labels_in, write_split
+from parelm.data.stores.writing import items_in, write_split
 from parelm.models.io.folder import Bundle
 from parelm.models.task_model import with_head
 from parelm.recipes.schema import StageConfig
@@ -106,7 +107,7 @@ def recipe(layout, *later_stages, **first_stage):
 def untrained(layout, folder, family=None, head=None, inputs=None, **settings):
     """A scrambled model, and a batch of rows of unequal length."""
     split = Split((write(layout, folder, 12),), ReadOptions(layout=layout))
-    labels = labels_in(items_in(split))
+    labels = label_names(list(items_in(split)), layout)
     tokenizer = with_scheme(tiny.tokenizer(), layout, InputsConfig(**inputs or {}), labels)
     network = tiny.model(
         family or ("own" if layout == "dialogues" else "encoder"), tokenizer.vocab_size, **settings

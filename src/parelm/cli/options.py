@@ -36,3 +36,4 @@ Trusting = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Run the Python code that comes with a Hugging Face model."),
 ]
+PairField = Annotated[str | None, typer.Option(help="The one that holds a pair's second text, or a passage.")]

@@ -1,6 +1,7 @@
 """Prints a run's report."""
 
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from parelm.cli.output import print_table
@@ -20,3 +21,5 @@ def print_report(report: dict[str, Any], folder: str) -> None:
         print(f"\nSample: {report['sample']['prompt']}{report['sample']['continuation']}")
     print()
     print(f"The model, report.html and report.json are in {folder}")
+    if report.get("dist"):
+        print(f"The folder to ship is {Path(folder) / report['dist']}")

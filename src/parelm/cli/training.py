@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import parelm
-from parelm.cli.options import Device, Json, LabelField, TextField
+from parelm.cli.options import Device, Json, LabelField, PairField, TextField
 from parelm.cli.output import print_json, print_table
 from parelm.cli.run_table import print_report
 from parelm.core.allocator import reuse_memory
@@ -60,6 +60,7 @@ def train(
     test: Test = None,
     text_field: TextField = None,
     label_field: LabelField = None,
+    pair_field: PairField = None,
     model: Annotated[str | None, typer.Option(help="Start from this folder or Hugging Face model.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the weights, the data order and dropout.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
@@ -83,6 +84,7 @@ def train(
         test=test,
         text_field=text_field,
         label_field=label_field,
+        pair_field=pair_field,
         model=model,
         seed=seed,
         device=device,
@@ -109,6 +111,9 @@ def shrink(
         bool,
         typer.Option("--specialize", help="Also learn from the text, and give up what it does not need."),
     ] = False,
+    prefer: Annotated[
+        str, typer.Option(help="quality, or for an encoder speed: the same room, spent on a faster shape.")
+    ] = "quality",
     minutes: Annotated[float, typer.Option(help="The most time to take.")] = 25.0,
     file_format: Annotated[
         str | None, typer.Option("--format", help="gguf or onnx. By default gguf, if it can hold the model.")
@@ -117,6 +122,7 @@ def shrink(
     test: Test = None,
     text_field: TextField = None,
     label_field: LabelField = None,
+    pair_field: PairField = None,
     layout: Annotated[str | None, typer.Option(help="text or chats, where the data could be either.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds the choice and order of the text.")] = 0,
     device: Device = "auto",
@@ -137,6 +143,8 @@ def shrink(
         layout=layout,
         text_field=text_field,
         label_field=label_field,
+        pair_field=pair_field,
+        prefer=prefer,
         seed=seed,
         device=device,
     )

@@ -14,6 +14,7 @@ from parelm.cli.options import (
     Json,
     LabelField,
     Model,
+    PairField,
     RepetitionPenalty,
     Seed,
     Temperature,
@@ -56,12 +57,13 @@ def evaluate(
     layout: Annotated[str | None, typer.Option(help="text, lines, pairs, halves or chats.")] = None,
     reader: Annotated[str | None, typer.Option(help="Your own reader, as module:Class.")] = None,
     label_field: LabelField = None,
+    pair_field: PairField = None,
     episodes: Episodes = None,
     retrieval: Retrieval = False,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Score a model: by its kind, perplexity, exact match, BLEU, accuracy, F1 or LAS."""
+    """Score a model: by its kind, perplexity, exact match, BLEU, accuracy, F1, LAS, recall or MRR."""
     scores = parelm.evaluate(
         model,
         data,
@@ -77,6 +79,7 @@ def evaluate(
         target_field=target_field,
         reader=reader,
         label_field=label_field,
+        pair_field=pair_field,
         episodes=episodes,
         retrieval=retrieval,
         device=device,
@@ -121,13 +124,22 @@ def predict(
     ],
     text_field: TextField = None,
     label_field: LabelField = None,
+    pair_field: PairField = None,
+    prompt_name: Annotated[
+        str | None, typer.Option(help="One of an embedder's prompts, such as query.")
+    ] = None,
     episodes: Episodes = None,
     retrieval: Retrieval = False,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Classify, tag, parse or reply, and print the result in the input's own format."""
-    fields = {"text_field": text_field, "label_field": label_field}
+    """Classify, tag, parse, embed, rerank or reply, and print the result in the input's own format."""
+    fields = {
+        "text_field": text_field,
+        "label_field": label_field,
+        "pair_field": pair_field,
+        "prompt_name": prompt_name,
+    }
     found = parelm.predict(model, data, episodes=episodes, retrieval=retrieval, device=device, **fields)
     if as_json:
         print_json({"predictions": [example for item in found for example in item.examples]})

@@ -12,15 +12,20 @@ from torch import Tensor
 IGNORED = -100  # A target that adds nothing to any loss or count.
 
 # What a task model predicts, which is also how its data is laid out.
-Annotation = Literal["classes", "tags", "roles", "trees", "dialogues"]
+RowLayout = Literal["classes", "label_sets", "numbers", "embeddings", "rankings"]  # A text or two to a row.
+Annotation = Literal[RowLayout, "tags", "roles", "trees", "dialogues"]
 # What a model predicts: the next token, masked tokens, which tokens were replaced, a source's target, or that.
-Task = Literal["causal", "masked", "replaced", "seq2seq", Annotation]
-MODEL_NOUNS: dict[Task, str] = {
+TaskName = Literal["causal", "masked", "replaced", "seq2seq", Annotation]
+MODEL_NOUNS: dict[TaskName, str] = {
     "causal": "a causal model",
     "masked": "a masked language model",
     "replaced": "an ELECTRA model",
     "seq2seq": "an encoder-decoder",
     "classes": "a classifier",
+    "label_sets": "a multi-label classifier",
+    "numbers": "a regression model",
+    "embeddings": "an embedder",
+    "rankings": "a reranker",
     "tags": "a tagger",
     "roles": "a role tagger",
     "trees": "a parser",
@@ -32,11 +37,19 @@ def is_annotation(task: str | None) -> TypeGuard[Annotation]:
     return task in get_args(Annotation)
 
 
-def decodes(task: Task) -> bool:
+def reads_rows(task: str | None) -> bool:
+    return task in get_args(RowLayout)
+
+
+def retrieves(task: str | None) -> bool:
+    return task in ("embeddings", "rankings")
+
+
+def decodes(task: TaskName) -> bool:
     return task in ("causal", "seq2seq", "dialogues")
 
 
-def reads_masks(task: Task) -> bool:
+def reads_masks(task: TaskName) -> bool:
     return task in ("masked", "replaced")
 
 
@@ -49,17 +62,19 @@ class Batch:
     starts: Tensor | None = None  # [rows]: where in the corpus each row's inputs begin.
     continues: bool = False  # Whether each row goes on from the same row of the batch before.
     present: Tensor | None = None  # [rows, length]: False at padding. None if there is none.
-    source: Tensor | None = None  # [rows, source length], for an encoder-decoder.
+    source: Tensor | None = None  # [rows, source length], of an encoder-decoder, or an embedder's passages.
     source_present: Tensor | None = None
     noise: Tensor | None = None  # [rows, length], uniform: draws that do not depend on how rows are split.
     task_name: str | None = None  # In meta-learning: whose rows these are.
-    segments: Tensor | None = None  # [rows, length]: marks of a predicate, a speaker or a part of speech.
-    words: Tensor | None = None  # [rows, words]: where each begins. Of a dialogue, where its reply ends.
+    segments: Tensor | None = None  # [rows, length]: token types, or marks of a predicate, speaker or tag.
+    # [rows, words]: where each begins. Of a dialogue, where its reply ends; of an embedder, where pooling begins.
+    words: Tensor | None = None
     heads: Tensor | None = None  # [rows, words], counted from 1, with 0 for the root.
     tags: Tensor | None = None  # [rows, words]: parts of speech, or IGNORED.
     distractors: Tensor | None = None  # [rows, count, 2, length]: ids and segments, with a wrong reply.
     distractor_ends: Tensor | None = None  # [rows, count]
     packable: bool = False  # Whether its rows are whole chats, which a model may read as one packed sequence.
+    values: Tensor | None = None  # [rows, outputs]: targets that are numbers, such as a pair's relevance.
 
     @property
     def scored_tokens(self) -> Tensor:
@@ -112,11 +127,16 @@ def padded(rows: Sequence[ArrayLike], filler: int) -> tuple[Tensor, Tensor | Non
     return torch.from_numpy(ids), None if present.all() else torch.from_numpy(present)
 
 
-def asking_everywhere(task: Task, ids: Tensor, present: Tensor | None = None) -> Batch:
+def asking_everywhere(task: TaskName, ids: Tensor, present: Tensor | None = None) -> Batch:
     """To try or time a bidirectional model: each token is a word, and every third has a mark."""
     targets = (~real_tokens(ids, present)).long() * IGNORED
     if not is_annotation(task):
         return Batch(ids, targets, present=present)
-    positions, count = torch.arange(ids.shape[1]).expand_as(ids), 1 if task == "classes" else None
+    positions, count = torch.arange(ids.shape[1]).expand_as(ids), 1 if reads_rows(task) else None
     marks = (positions % 3 == 0).long()
     return Batch(ids, targets[:, :count], present=present, segments=marks, words=positions[:, :count])
+
+
+def probe_rows(ids: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """To compare bidirectional models: the ids and their first half, so that padding is compared too."""
+    return padded([ids, ids[: (len(ids) + 1) // 2]], 0)

@@ -15,7 +15,7 @@ from parelm.data.batch import (
     MODEL_NOUNS,
     Annotation,
     Batch,
-    Task,
+    TaskName,
     is_annotation,
     padded,
     reads_masks,
@@ -28,7 +28,7 @@ from parelm.data.stores.id_files import Ids
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.tokenizers.base import Tokenizer
 
-_CONTENTS: dict[Task, tuple[str, ...]] = {
+_CONTENTS: dict[TaskName, tuple[str, ...]] = {
     "causal": ("text", "sequences", "chats"),
     "masked": ("text", "sequences", "masked"),
     "replaced": ("text", "sequences", "masked"),
@@ -50,7 +50,7 @@ def evenly(numbers: Sequence[int], most: int | None) -> list[int]:
 class Collator:
     def __init__(
         self,
-        task: Task,
+        task: TaskName,
         store: Store,
         tokenizer: Tokenizer,
         masking: MaskingConfig | None = None,

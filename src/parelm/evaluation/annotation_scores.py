@@ -1,13 +1,14 @@
-"""Accuracy, span F1, UAS and LAS. A label that the model lacks counts as a mistake, and is left out of the loss."""
+"""Accuracy, F1, correlations, UAS and LAS. A label that the model lacks is a mistake, and is left out of the loss."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from parelm.data.batch import Annotation
-from parelm.data.labeled.annotation import Example
-from parelm.data.labeled.bio import PREDICATE, spans_of
+import numpy as np
+
+from parelm.data.labeled.annotation import NO_LABEL, Example
+from parelm.data.labeled.bio import as_spans, spans_of
 from parelm.inference.annotate import Annotated
 from parelm.models.heads import IMPOSSIBLE
 
@@ -17,6 +18,26 @@ class ClassScores:
     loss: float
     accuracy: float
     macro_f1: float  # The mean over the classes that occur or are predicted.
+    examples: int
+
+
+@dataclass(frozen=True)
+class LabelSetScores:
+    loss: float  # Binary cross-entropy, a label.
+    f1: float  # Over all labels together.
+    macro_f1: float
+    accuracy: float  # The share of examples whose whole set is right.
+    examples: int
+
+
+@dataclass(frozen=True)
+class NumberScores:
+    """Each is a mean over the model's outputs."""
+
+    loss: float  # The mean squared error.
+    mean_error: float  # Absolute.
+    pearson: float
+    spearman: float
     examples: int
 
 
@@ -46,50 +67,102 @@ class TreeScores:
     examples: int
 
 
-def _mean(values: Iterable[float]) -> float:
+def mean_or_zero(values: Iterable[float]) -> float:
     return fmean(listed) if (listed := list(values)) else 0.0
 
 
-def score_annotations(
-    layout: Annotation, gold: Sequence[Example], found: Sequence[Annotated]
-) -> ClassScores | SpanScores | TreeScores:
+def pearson(left: np.ndarray, right: np.ndarray) -> float:
+    """0 if either never varies."""
+    return float(np.corrcoef(left, right)[0, 1]) if np.ptp(left) and np.ptp(right) else 0.0
+
+
+def spearman(left: np.ndarray, right: np.ndarray) -> float:
+    def ranks(values: np.ndarray) -> np.ndarray:
+        ordered = np.sort(values)
+        return ordered.searchsorted(values) + ordered.searchsorted(values, "right")
+
+    return pearson(ranks(left), ranks(right))
+
+
+def _loss(found: Sequence[Annotated]) -> float:
     losses = [loss for judgement in found for loss in judgement.losses]
-    loss = fmean(losses) if losses else -IMPOSSIBLE  # The model has none of the labels.
-    pairs = [(wanted, judgement.found) for wanted, judgement in zip(gold, found, strict=True)]
+    return fmean(losses) if losses else -IMPOSSIBLE  # The model has none of the labels.
 
-    def agreements(field: str) -> list[bool]:
-        return [
-            a == b
-            for pair in pairs
-            for a, b in zip(*(getattr(example, field) for example in pair), strict=True)
-        ]
 
-    if layout == "classes":
-        right = Counter(wanted.labels[0] for wanted, given in pairs if wanted.labels[0] == given.labels[0])
-        both = Counter(example.labels[0] for pair in pairs for example in pair)
-        return ClassScores(
-            loss,
-            _mean(agreements("labels")),
-            _mean(2 * right[label] / both[label] for label in both),
-            len(gold),
-        )
-    if layout == "trees":
-        attached = agreements("heads")
-        labelled = [head and label for head, label in zip(attached, agreements("labels"), strict=True)]
-        tags = (tag for example in gold for tag in example.tags)
-        unpunctuated = _mean(is_right for is_right, tag in zip(labelled, tags, strict=True) if tag != "PUNCT")
-        tagged = _mean(agreements("tags")) if found[0].is_tagged else None
-        return TreeScores(
-            loss, _mean(labelled), _mean(attached), unpunctuated, tagged, len(attached), len(gold)
-        )
+def _agreements(gold: Sequence[Example], found: Sequence[Annotated], field: str) -> list[bool]:
+    return [
+        ours == theirs
+        for wanted, given in zip(gold, found, strict=True)
+        for ours, theirs in zip(getattr(wanted, field), getattr(given.found, field), strict=True)
+    ]
+
+
+def _label_counts(gold: Sequence[Example], found: Sequence[Annotated]) -> tuple[Counter[str], Counter[str]]:
+    """For each label: how often it was rightly given, and how often it was wanted or given."""
+    sets = [
+        (set(wanted.labels) - {NO_LABEL}, set(given.found.labels) - {NO_LABEL})
+        for wanted, given in zip(gold, found, strict=True)
+    ]
+    right = Counter(label for wanted, given in sets for label in sorted(wanted & given))
+    return right, Counter(label for pair in sets for labels in pair for label in sorted(labels))
+
+
+def score_classes(gold: Sequence[Example], found: Sequence[Annotated]) -> ClassScores:
+    right, both = _label_counts(gold, found)
+    macro_f1 = mean_or_zero(2 * right[label] / both[label] for label in both)
+    return ClassScores(_loss(found), right.total() / len(gold), macro_f1, len(gold))
+
+
+def score_label_sets(gold: Sequence[Example], found: Sequence[Annotated]) -> LabelSetScores:
+    right, both = _label_counts(gold, found)
+    return LabelSetScores(
+        loss=_loss(found),
+        f1=2 * right.total() / both.total() if both else 1.0,
+        macro_f1=fmean(2 * right[label] / both[label] for label in both) if both else 1.0,
+        accuracy=fmean(set(a.labels) == set(b.found.labels) for a, b in zip(gold, found, strict=True)),
+        examples=len(gold),
+    )
+
+
+def score_numbers(gold: Sequence[Example], found: Sequence[Annotated]) -> NumberScores:
+    wanted = np.array([example.labels for example in gold], float)
+    given = np.array([annotated.found.labels for annotated in found], float)
+    return NumberScores(
+        loss=float(np.square(wanted - given).mean()),
+        mean_error=float(np.abs(wanted - given).mean()),
+        pearson=fmean(map(pearson, wanted.T, given.T)),
+        spearman=fmean(map(spearman, wanted.T, given.T)),
+        examples=len(gold),
+    )
+
+
+def score_trees(gold: Sequence[Example], found: Sequence[Annotated]) -> TreeScores:
+    attached, related = (_agreements(gold, found, field) for field in ("heads", "labels"))
+    labelled = [head and label for head, label in zip(attached, related, strict=True)]
+    tags = (tag for example in gold for tag in example.tags)
+    unpunctuated = mean_or_zero(
+        is_right for is_right, tag in zip(labelled, tags, strict=True) if tag != "PUNCT"
+    )
+    tagged = mean_or_zero(_agreements(gold, found, "tags")) if found[0].is_tagged else None
+    shares = mean_or_zero(labelled), mean_or_zero(attached), unpunctuated, tagged
+    return TreeScores(_loss(found), *shares, len(attached), len(gold))
+
+
+def score_spans(
+    gold: Sequence[Example], found: Sequence[Annotated], left_out: str | None = None
+) -> SpanScores:
+    """`left_out` is a kind of span that does not count."""
+    tags = [
+        [as_spans(example.labels) for example in side] for side in (gold, [given.found for given in found])
+    ]
     wanted_spans, given_spans = (
         {
             (number, *span)
-            for number, example in enumerate(side)
-            for span in spans_of(example.labels)
-            if layout == "tags" or span[0] != PREDICATE
+            for number, labels in enumerate(side)
+            for span in spans_of(labels)
+            if span[0] != left_out
         }
-        for side in zip(*pairs, strict=True)
+        for side in tags
     )
     hits, wanted_count, given_count = len(wanted_spans & given_spans), len(wanted_spans), len(given_spans)
     shares = (
@@ -97,4 +170,5 @@ def score_annotations(
         hits / max(1, given_count),
         hits / max(1, wanted_count),
     )
-    return SpanScores(loss, *shares, _mean(agreements("labels")), wanted_count, len(gold))
+    accuracy = mean_or_zero(a == b for pair in zip(*tags, strict=True) for a, b in zip(*pair, strict=True))
+    return SpanScores(_loss(found), *shares, accuracy, wanted_count, len(gold))

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from parelm.core.tensor_files import save_tensors
+from parelm.data.batch import probe_rows
 from parelm.data.tokenizers.base import SOURCE_RULES, Tokenizer
 from parelm.data.tokenizers.generation import GENERATION, listed
 from parelm.data.tokenizers.probes import PROBE_TEXT, shortest_difference, varied_texts
 from parelm.exporters.layout import exported
-from parelm.exporters.verify import TARGET_TOKENS, Agreement, compare_logits, probe_rows
+from parelm.exporters.verify import Agreement, compare_logits
 from parelm.exporters.verify_tokens import compare_tokens
 from parelm.models.hf import auto_class, quiet_transformers
 from parelm.models.io.folder import WEIGHTS_FILE, Bundle
 from parelm.models.io.origin import ORIGIN, Origin
+from parelm.tasks.language.seq2seq import PROBED_TARGET_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +108,7 @@ def compare_huggingface(bundle: Bundle, folder: Path) -> Agreement:
             return network(input_ids=torch.tensor([ids])).logits[0, -1]
         rows, present = probe_rows(ids)
         if bundle.model.task == "seq2seq":
-            targets = torch.tensor([ids[:TARGET_TOKENS]] * len(rows))
+            targets = torch.tensor([ids[:PROBED_TARGET_TOKENS]] * len(rows))
             return network(input_ids=rows, attention_mask=present, decoder_input_ids=targets).logits[:, -1]
         logits = network(input_ids=rows, attention_mask=present).logits
         return logits.flatten(0, 1) if present is None else logits[present]

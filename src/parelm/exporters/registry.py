@@ -15,6 +15,7 @@ from parelm.core.files import atomic, new_output, size_on_disk
 from parelm.data.batch import is_annotation
 from parelm.exporters.gguf.writer import check_gguf, lost_window, remarks_on_gguf, write_gguf
 from parelm.exporters.hf import compare_huggingface, write_huggingface
+from parelm.exporters.hub_encoder import check_hub_encoder, has_hub_layout, write_and_compare_hub_encoder
 from parelm.exporters.layout import exported
 from parelm.exporters.npz import check_npz, write_and_compare_npz
 from parelm.exporters.peft import check_peft, write_and_compare_peft
@@ -93,7 +94,13 @@ def export_bundle(
     return Export(str(path), export_format, size_on_disk(path), agreement)
 
 
+def _check_hf(bundle: Bundle) -> None:
+    (check_hub_encoder if has_hub_layout(bundle) else exported)(bundle)
+
+
 def _export_hf(bundle: Bundle, folder: Path, _: bool) -> Agreement:
+    if has_hub_layout(bundle):
+        return write_and_compare_hub_encoder(bundle, folder)
     write_huggingface(bundle, folder)
     return compare_huggingface(bundle, folder)
 
@@ -184,7 +191,7 @@ def _write_and_compare(
 EXPORTERS = {
     "gguf": Exporter("model.gguf", check_gguf, _export_gguf),
     "onnx": Exporter("model.onnx", lambda bundle: onnx_writer().check_onnx(bundle), _export_onnx),
-    "hf": Exporter("hf", exported, _export_hf),
+    "hf": Exporter("hf", _check_hf, _export_hf),
     "peft": Exporter("peft", check_peft, write_and_compare_peft),
     "npz": Exporter("model.npz", check_npz, lambda bundle, path, _: write_and_compare_npz(bundle, path)),
 }

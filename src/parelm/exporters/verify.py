@@ -9,19 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation, padded
 from parelm.data.tokenizers.probes import PROBE_TEXT
 from parelm.exporters.verify_tokens import MismatchError, compare_tokens
-from parelm.models.base import normalized
-from parelm.models.heads import IMPOSSIBLE, decisions
+from parelm.models.heads import IMPOSSIBLE
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.weights import weights_of
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.registry import task_named
 
-TARGET_TOKENS = 12
 _LENGTHS = (1, 2, 5, 17, 40, 96)
 _LONGEST_WINDOW = 1024
 _LEAST_ROOM = 256  # In llama.cpp.
@@ -50,8 +48,7 @@ def compare_logits(
     errors, divergences = [], []
     for length, expected in zip(lengths, _expected_logits(reference, ids, lengths), strict=True):
         actual = last_logits(ids[:length])[..., : expected.shape[-1]].float().log_softmax(-1)
-        # The log-probabilities of a few classes may well be alike.
-        least_spread = 1.0 if bundle.model.task == "replaced" or is_annotation(bundle.model.task) else 1e-6
+        least_spread = task_named(bundle.model.task).least_spread
         # Both rule some choices out, such as a word as its own head, and those must not count in the spread.
         possible = (expected > IMPOSSIBLE / 2) | (actual > IMPOSSIBLE / 2)
         errors.append((actual - expected)[possible].std() / expected[possible].std().clamp_min(least_spread))
@@ -72,7 +69,7 @@ def _expected_logits(reference: TorchRuntime, ids: list[int], lengths: list[int]
     rope = _config_of(reference.bundle).get("rope_parameters") or {}
     if reads_on_demand(reference.model) and rope.get("rope_type") not in ("longrope", "dynamic"):
         return list(reference.window_logits(ids[: lengths[-1]])[torch.tensor(lengths) - 1])
-    return [_last_logits(reference, ids[:length]) for length in lengths]
+    return [task_named(reference.task).probe(reference, ids[:length]) for length in lengths]
 
 
 def _lengths(bundle: Bundle, tokens: int, shortest: int, longest: int | None) -> list[int]:
@@ -98,33 +95,10 @@ def compare_runtime(
         # llama.cpp takes the long factors by the room that it has, and transformers by the tokens that it has read.
         shortest = rope["original_max_position_embeddings"] + 2
     return compare_logits(
-        bundle, functools.partial(_last_logits, runtime), runtime.name, tolerance, shortest, longest
+        bundle,
+        functools.partial(task_named(runtime.task).probe, runtime),
+        runtime.name,
+        tolerance,
+        shortest,
+        longest,
     )
-
-
-def probe_rows(ids: Sequence[int]) -> tuple[Tensor, Tensor | None]:
-    """For a bidirectional model: the ids and their first half, so that padding is compared too."""
-    return padded([ids, ids[: (len(ids) + 1) // 2]], 0)
-
-
-def _last_logits(runtime: Runtime, ids: Sequence[int]) -> Tensor:
-    """The last token goes in alone, so that the cache is compared too. An encoder is compared at every position."""
-    if runtime.task == "causal":
-        runtime.reset(len(ids))
-        if len(ids) > 1:
-            runtime.feed(ids[:-1])
-        return runtime.feed(ids[-1:])
-    rows, present = probe_rows(ids)
-    if is_annotation(runtime.task):
-        return _task_log_probs(runtime, asking_everywhere(runtime.task, rows, present))
-    if runtime.task != "seq2seq":
-        return runtime.predictions(asking_everywhere(runtime.task, rows, present))
-    runtime.begin_targets(rows, present)
-    return [runtime.extend_targets(torch.tensor([token, token])) for token in ids[:TARGET_TOKENS]][-1]
-
-
-def _task_log_probs(runtime: Runtime, batch: Batch) -> Tensor:
-    """Parts of speech follow a parser's other choices, each set with half of the probability."""
-    found = runtime.logits(batch)
-    tags = [normalized(found["tag_logits"][batch.targets != IGNORED])] if "tag_logits" in found else []
-    return torch.cat([decisions(found, batch), *tags], 1).log_softmax(1)

@@ -1,18 +1,22 @@
-"""From a task model's logits to labels and trees."""
+"""Runs a task model over examples of any length, and parts its head's outputs by example."""
 
-import math
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+from parelm.core.errors import UserError
+from parelm.data.batch import IGNORED, Batch, reads_rows
+from parelm.data.labeled.annotation import Example
+from parelm.data.labeled.batches import word_batch
+from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.inference.structured_decoding import Scores
+from parelm.runtimes.base import BATCH_TOKENS, Runtime
 
-from parelm.data.batch import Batch
-from parelm.data.labeled.annotation import UPOS, Example, Scheme
-from parelm.inference.structured_decoding import Scores, best_tags, best_tree
-from parelm.models.base import normalized
-from parelm.runtimes.base import Runtime
+log = logging.getLogger(__name__)
 
-_ROOT = "root"
+Outputs = dict[str, Scores]  # Of one example, by the head's names: [words, ...], or [texts, ...] for a row.
+
+_SHORTEST_SHARE = 0.8  # Of the longest example in a batch, so that little is padding.
 
 
 class Annotated(NamedTuple):
@@ -20,54 +24,43 @@ class Annotated(NamedTuple):
     losses: list[float]  # Of the labels that it came with, where the model has those.
     confidence: float  # The probability of all that was found.
     is_tagged: bool = False  # Whether the parts of speech are the model's too.
+    probabilities: Sequence[float] = ()  # Of each class.
 
 
-def annotate(runtime: Runtime, scheme: Scheme, batch: Batch, examples: Sequence[Example]) -> list[Annotated]:
-    log_probs = {name: normalized(logits).numpy() for name, logits in runtime.logits(batch).items()}
-    numbers = {label: number for number, label in enumerate(scheme.labels)}
-    decode = _tree if scheme.layout == "trees" else _labels
-    return [
-        decode(
-            {name: values[row, : len(example.words)] for name, values in log_probs.items()},
-            example,
-            scheme,
-            numbers,
-        )
-        for row, example in enumerate(examples)
-    ]
-
-
-def _losses(log_probs: Scores, example: Example, numbers: dict[str, int]) -> list[float]:
-    return [
-        -float(log_probs[at, numbers[label]]) for at, label in enumerate(example.labels) if label in numbers
-    ]
-
-
-def _labels(found: dict[str, Scores], example: Example, scheme: Scheme, numbers: dict[str, int]) -> Annotated:
-    log_probs = found["logits"]
-    best = [int(log_probs.argmax())] if scheme.layout == "classes" else best_tags(log_probs, scheme.labels)
-    labelled = example._replace(labels=[scheme.labels[index] for index in best])
-    return Annotated(
-        labelled, _losses(log_probs, example, numbers), math.exp(-sum(_losses(log_probs, labelled, numbers)))
+def batch_outputs(runtime: Runtime, batch: Batch) -> list[Outputs]:
+    found = {name: logits.float().numpy() for name, logits in runtime.logits(batch).items()}
+    counts = (
+        [None] * len(batch.inputs) if reads_rows(runtime.task) else (batch.targets != IGNORED).sum(1).tolist()
     )
+    return [{name: logits[row, :count] for name, logits in found.items()} for row, count in enumerate(counts)]
 
 
-def _tree(found: dict[str, Scores], example: Example, scheme: Scheme, numbers: dict[str, int]) -> Annotated:
-    """The root's one word is labelled `root`, and no other is."""
-    count, root = len(example.words), numbers[_ROOT]
-    words, arcs = np.arange(count), found["arc_logits"][:, : count + 1]
-    heads = best_tree(arcs)
-    relations = found["logits"][words, heads].copy()
-    relations[:, root] = np.where(np.equal(heads, 0), np.inf, -np.inf)
-    tree = example._replace(heads=heads, labels=[scheme.labels[index] for index in relations.argmax(1)])
-    if "tag_logits" in found:
-        tree = tree._replace(tags=[UPOS[index] for index in found["tag_logits"].argmax(1)])
-
-    def losses(given: Example) -> list[float]:
-        if not given.heads:
-            return []
-        return _losses(
-            found["logits"][words, given.heads] + arcs[words, given.heads][:, None], given, numbers
+def outputs_for(runtime: Runtime, examples: Sequence[Example], context: int | None = None) -> list[Outputs]:
+    """`context` is that of a store, which has already said what it cuts."""
+    tokenizer = runtime.tokenizer
+    bare = [example._replace(labels=()) for example in examples]
+    encoded = AnnotationEncoder(tokenizer, context or runtime.context).examples(bare)
+    lengths = [max(len(row.columns["x"]), len(row.columns.get("y", ()))) for row in encoded]
+    for example, length in zip(examples, lengths, strict=True):
+        if runtime.max_context is not None and length > runtime.max_context:
+            raise UserError(
+                f"{example.place}: the sentence has {len(example.words)} words, and the model has "
+                f"{runtime.max_context} positions. Split it."
+            )
+    cut = [example.place for example, row in zip(examples, encoded, strict=True) if row.shortened]
+    if cut and context is None:
+        log.warning(
+            "%s and %d more are over %d tokens, and were not read whole",
+            cut[0],
+            len(cut) - 1,
+            runtime.context,
         )
-
-    return Annotated(tree, losses(example), math.exp(-sum(losses(tree))), "tag_logits" in found)
+    waiting, found = sorted(range(len(examples)), key=lengths.__getitem__, reverse=True), dict[int, Outputs]()
+    while waiting:
+        longest = lengths[waiting[0]]
+        fitting = waiting[: max(1, BATCH_TOKENS // longest)]
+        numbers = [number for number in fitting if lengths[number] >= _SHORTEST_SHARE * longest]
+        batch = word_batch([encoded[number].columns for number in numbers], tokenizer.pad_id)
+        found |= zip(numbers, batch_outputs(runtime, batch), strict=True)
+        waiting = waiting[len(numbers) :]
+    return [found[number] for number in range(len(examples))]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from parelm.core.errors import UserError
 from parelm.core.registry import PartConfig, Registry
 from parelm.core.trees import map_tensors
-from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.layers.cache import Recall
 from parelm.layers.linear import linear
 
@@ -70,7 +70,7 @@ class ModelConfig(PartConfig):
     def build(self, vocab_size: int) -> "LanguageModel":
         raise NotImplementedError
 
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         """What the model predicts, which decides its batches and its scores."""
         return "causal"
 

@@ -7,12 +7,13 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import Config, ProperFraction, expand_bare_kind
-from parelm.data.batch import IGNORED, Annotation, Batch
+from parelm.core.config import Config, OneOrMany, ProperFraction, expand_bare_kind
+from parelm.data.batch import IGNORED, Annotation, Batch, TaskName
 from parelm.data.labeled.annotation import UPOS
 from parelm.layers.bottleneck import BottleneckConfig
 from parelm.layers.linear import Linear
 from parelm.models.base import normalized
+from parelm.models.pooling import Pooling
 
 IMPOSSIBLE = -1e4  # A logit that float16 can still hold.
 
@@ -32,10 +33,46 @@ class HeadConfig(Config):
         return Labeller(width, labels)
 
 
-class ClassifierConfig(HeadConfig):
+class PooledConfig(HeadConfig):
+    """Reads one vector for a whole text, or pair of texts."""
+
+    pooling: Literal["mean", "first"] = "mean"
+
+
+class ClassifierConfig(PooledConfig):
     task: ClassVar[Annotation] = "classes"
     kind: Literal["classifier"] = "classifier"
-    pooling: Literal["mean", "first"] = "mean"
+
+
+class MultiLabelConfig(PooledConfig):
+    task: ClassVar[Annotation] = "label_sets"
+    kind: Literal["multi_label"] = "multi_label"
+
+
+class RegressorConfig(PooledConfig):
+    task: ClassVar[Annotation] = "numbers"
+    kind: Literal["regressor"] = "regressor"
+
+
+class RerankerConfig(PooledConfig):
+    task: ClassVar[Annotation] = "rankings"
+    kind: Literal["reranker"] = "reranker"
+
+    def build(self, width: int, labels: int) -> Head:
+        return Labeller(width, 1)
+
+
+class EmbedderConfig(HeadConfig):
+    """The vectors of several poolings are joined end to end."""
+
+    task: ClassVar[Annotation] = "embeddings"
+    kind: Literal["embedder"] = "embedder"
+    dropout: ProperFraction = 0.0
+    bottleneck: None = None
+    pooling: Annotated[list[Pooling], OneOrMany, Field(min_length=1)] = ["mean"]  # noqa: RUF012
+
+    def build(self, width: int, labels: int) -> Head:
+        return Vectors()
 
 
 class TaggerConfig(HeadConfig):
@@ -78,7 +115,15 @@ class DialogueConfig(HeadConfig):
 
 AnyHead = Annotated[
     Annotated[
-        ClassifierConfig | TaggerConfig | RoleTaggerConfig | ParserConfig | DialogueConfig,
+        ClassifierConfig
+        | MultiLabelConfig
+        | RegressorConfig
+        | EmbedderConfig
+        | RerankerConfig
+        | TaggerConfig
+        | RoleTaggerConfig
+        | ParserConfig
+        | DialogueConfig,
         Field(discriminator="kind"),
     ],
     BeforeValidator(expand_bare_kind),
@@ -92,6 +137,11 @@ class Labeller(Head):
 
     def forward(self, states: Tensor, batch: Batch) -> Logits:
         return {"logits": self.labels(states)}
+
+
+class Vectors(Head):
+    def forward(self, states: Tensor, batch: Batch) -> Logits:
+        return {"logits": states}
 
 
 class RoleLabeller(Head):
@@ -144,8 +194,21 @@ class Biaffine(Head):
         return found if self.tags is None else found | {"tag_logits": self.tags(states)}
 
 
-def decisions(found: Logits, batch: Batch) -> Tensor:
-    """[words, choices] log-probabilities. A parser's choice is a head and a label together."""
+def yes_or_no(logits: Tensor) -> Tensor:
+    """[all logits, 2]: the log-probabilities that a sigmoid gives."""
+    return normalized(functional.pad(logits.reshape(-1, 1), (1, 0)))
+
+
+def decisions(found: Logits, batch: Batch, task: TaskName) -> Tensor:
+    """[words, choices] log-probabilities. A parser's choice is a head and a label together.
+
+    A number is a choice of two, and a vector's coordinates are choices. So a change in either can be measured too.
+    """
+    if task in ("label_sets", "numbers", "rankings"):
+        return yes_or_no(found["logits"])
+    if task == "embeddings":
+        vectors = functional.normalize(found["logits"].flatten(0, 1), dim=-1)
+        return normalized(vectors * vectors.shape[1] ** 0.5)
     scored = batch.targets != IGNORED
     labels = normalized(found["logits"][scored])
     return (

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from parelm.core.errors import UserError, suggest
 from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
-from parelm.data.batch import Batch, Task
+from parelm.data.batch import Batch, TaskName
 from parelm.data.chat.packing import Packing
 from parelm.layers.lora import with_trained_rows
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
@@ -36,7 +36,7 @@ _AUTO_CLASSES = {
 }
 
 
-def task_of(settings: dict[str, Any]) -> Task:
+def task_of(settings: dict[str, Any]) -> TaskName:
     """From a config.json. BERT's family is bidirectional, unless it says that it is a decoder."""
     family, names = settings.get("model_type"), " ".join(settings.get("architectures") or ())
     if family in _T5_FAMILIES:
@@ -47,7 +47,7 @@ def task_of(settings: dict[str, Any]) -> Task:
     return "masked" if family in masked else "causal"
 
 
-def auto_class(task: Task) -> Any:
+def auto_class(task: TaskName) -> Any:
     return getattr(quiet_transformers(), _AUTO_CLASSES[task])
 
 
@@ -94,7 +94,7 @@ class HuggingFaceConfig(ModelConfig):
     kind: str = "huggingface"
     config: dict[str, Any]
 
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return task_of(self.config)
 
     def _check_keys(self, transformers: Any) -> None:
@@ -220,6 +220,15 @@ class HuggingFaceModel(LanguageModel):
         if self.task != "causal":
             return Output(self._network.base_model(inputs_embeds=x, attention_mask=present).last_hidden_state)
         return self._continued(state, remember, inputs_embeds=x)
+
+    def read_tokens(self, ids: Tensor, present: Tensor | None, token_types: Tensor | None = None) -> Tensor:
+        """An encoder's last states."""
+        types = {} if token_types is None else {"token_type_ids": token_types}
+        return self._network.base_model(input_ids=ids, attention_mask=present, **types).last_hidden_state
+
+    def use_plain_attention(self) -> None:
+        """Products and a softmax, which a trace can follow."""
+        self._network.base_model.set_attn_implementation("eager")
 
     def _continued(self, state: Any, remember: bool, **inputs: Any) -> Output:
         result = self._network.base_model(**inputs, cache=state, use_cache=remember)

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.errors import UserError
-from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, Task, decodes, real_tokens
+from parelm.core.errors import UserError, warn_once
+from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, TaskName, decodes, real_tokens
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.layers.bottleneck import Bottleneck
@@ -23,7 +23,9 @@ from parelm.models.base import (
     ModelConfig,
     Output,
 )
-from parelm.models.heads import AnyHead, ClassifierConfig, Head, Logits, decisions
+from parelm.models.heads import AnyHead, EmbedderConfig, Head, Logits, PooledConfig, decisions, yes_or_no
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.pooling import PoolerLayer, build_pooler, pool
 from parelm.models.record import record_of
 
 _LABEL_WEIGHT = "head.labels.weight"
@@ -38,26 +40,30 @@ class TaskModelConfig(ModelConfig):
     head: AnyHead
     labels: list[str] = Field(default_factory=list)
     segments: NonNegativeInt = 0
+    # Those of a fine-tuned checkpoint: its layers before the head, and whether it tells a pair's texts by type.
+    pooler: list[PoolerLayer] = Field(default_factory=list)
+    token_types: bool = False
 
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return self.head.task
 
     def build(self, vocab_size: int) -> "TaskModel":
         return self.on(self.body.build(vocab_size))
 
     def on(self, body: LanguageModel) -> "TaskModel":
-        return (DialogueModel if self.task() == "dialogues" else TaskModel)(self, body)
+        return {"dialogues": DialogueModel, "embeddings": Embedder}.get(self.task(), TaskModel)(self, body)
 
 
 @dataclass(frozen=True)
 class Coded(Output):
     divergences: dict[str, Tensor] = field(default_factory=dict)  # A bottleneck's.
+    tokens: Tensor | None = None  # The body's states, [rows, length, width].
 
 
 class TaskModel(LanguageModel):
     """Its hidden states are those of words, or of whole texts for a classifier."""
 
-    _body_tasks: ClassVar[tuple[Task, ...]] = ("masked", "replaced")
+    _body_tasks: ClassVar[tuple[TaskName, ...]] = ("masked", "replaced")
     _usual_body = "an encoder, such as bilstm or a BERT"
     _mark_scale = 1.0  # Relative to an embedding.
 
@@ -76,10 +82,10 @@ class TaskModel(LanguageModel):
             nn.init.normal_(self.marks.weight, std=float(table.weight.detach().std()) * self._mark_scale)
             self.marks.weight.data[0] = 0
         self.body = body
-        self.width = body.width if narrowing is None else narrowing.width
-        self.bottleneck = (
-            None if narrowing is None else Bottleneck(narrowing, body.width, table.embedding_dim)
-        )
+        poolings = len(config.head.pooling) if isinstance(config.head, EmbedderConfig) else 1
+        self.pooler, pooled = build_pooler(config.pooler, poolings * body.width)
+        self.width = pooled if narrowing is None else narrowing.width
+        self.bottleneck = None if narrowing is None else Bottleneck(narrowing, pooled, table.embedding_dim)
         self.head: Head = config.head.build(self.width, len(config.labels))
         self.max_context, self.skips_parameters = body.max_context, body.skips_parameters
         self.logit_cap = body.logit_cap
@@ -107,16 +113,19 @@ class TaskModel(LanguageModel):
         segments: Tensor | None = None,
     ) -> Output:
         """The body's states, one for each token."""
+        if isinstance(self.body, HuggingFaceModel) and self.body.is_headless and self.marks is None:
+            return Output(self.body.read_tokens(ids, present, segments if self._config.token_types else None))
         x = self.body.input_table()(ids)
         if self.marks is not None and segments is not None:
             x = x + self.marks(segments)
         return self.body.read_embedded(x, present, state, remember)
 
     def read(self, batch: Batch, state: Any = None) -> Coded:
-        states = self(batch.inputs, present=batch.present, segments=batch.segments).hidden
-        states = functional.dropout(self._of_words(states, batch), self._config.head.dropout, self.training)
+        tokens = self(batch.inputs, present=batch.present, segments=batch.segments).hidden
+        states = self.pooler(self._of_words(tokens, batch))
+        states = functional.dropout(states, self._config.head.dropout, self.training)
         if self.bottleneck is None:
-            return Coded(states)
+            return Coded(states, tokens=tokens)
         reads_types = self.bottleneck.type_coder is not None
         embedded = self._of_words(self.body.input_table()(batch.inputs), batch) if reads_types else None
         codes, divergences = self.bottleneck(states, embedded, batch.targets != IGNORED, batch.task_name)
@@ -124,7 +133,7 @@ class TaskModel(LanguageModel):
 
     def _of_words(self, states: Tensor, batch: Batch) -> Tensor:
         head = self._config.head
-        if not isinstance(head, ClassifierConfig):
+        if not isinstance(head, PooledConfig):
             assert batch.words is not None
             return states.take_along_dim(batch.words[..., None], 1)
         if head.pooling == "first":
@@ -132,11 +141,21 @@ class TaskModel(LanguageModel):
         real = real_tokens(batch.inputs, batch.present)
         return (states * real[..., None]).sum(1, keepdim=True) / real.sum(1)[:, None, None]
 
+    def sequences(self, batch: Batch) -> Batch:
+        """With a row for each sequence that the body reads."""
+        return batch
+
     def logits(self, batch: Batch) -> Logits:
         return self.head(self.read(batch).hidden, batch)
 
     def predictions(self, output: Output, batch: Batch) -> Tensor:
-        return decisions(self.head(output.hidden, batch), batch)
+        found = self.head(output.hidden, batch)
+        if self.task in (
+            "numbers",
+            "rankings",
+        ):  # Only its gradient is of use, and a sigmoid would flatten that.
+            return yes_or_no(found["logits"] - found["logits"].detach())
+        return decisions(found, batch, self.task)
 
     def input_table(self) -> nn.Embedding:
         return self.body.input_table()
@@ -144,7 +163,8 @@ class TaskModel(LanguageModel):
     def position_tables(self) -> list[nn.Parameter]:
         own = [] if self.marks is None else list(self.marks.parameters())
         own += [] if self.bottleneck is None else [self.bottleneck.priors]
-        return [*self.body.position_tables(), *own, *self.head.labels.parameters()]
+        own += self.head.labels.parameters() if hasattr(self.head, "labels") else ()
+        return [*self.body.position_tables(), *own]
 
     def check_pad_id(self, pad_id: int) -> None:
         self.body.check_pad_id(pad_id)
@@ -156,10 +176,9 @@ class TaskModel(LanguageModel):
 
     def relabel(self, labels: list[str]) -> None:
         """A label that it knows keeps its weights."""
-        old, known = self.head.labels, self._config.labels
-        if labels == known:
+        if labels == (known := self._config.labels):
             return
-        record = record_of(self)
+        old, record = self.head.labels, record_of(self)
         if _LABEL_WEIGHT in record.masks | record.quantized or not isinstance(old, Linear):
             raise UserError(
                 "The data has new labels, and the model's layer for them is compressed. Use its original."
@@ -170,6 +189,42 @@ class TaskModel(LanguageModel):
             for index, label in enumerate(labels):
                 rows[index] = before[known.index(label)] if label in known else rows[index]
         self.head.labels, self.config = new, self._config.model_copy(update={"labels": labels})
+
+
+class Embedder(TaskModel):
+    """Its hidden states are a text's vector, or a query's and then its passage's."""
+
+    def sequences(self, batch: Batch) -> Batch:
+        if batch.source is None:
+            return batch
+        assert batch.words is not None
+        length = max(batch.inputs.shape[1], batch.source.shape[1])
+
+        def in_turn(queries: Tensor, passages: Tensor) -> Tensor:
+            both = [functional.pad(side, (0, length - side.shape[1])) for side in (queries, passages)]
+            return torch.stack(both, 1).flatten(0, 1)
+
+        present = real_tokens(batch.inputs, batch.present), real_tokens(batch.source, batch.source_present)
+        return Batch(
+            in_turn(batch.inputs, batch.source),
+            batch.targets.repeat_interleave(2, 0),
+            present=in_turn(*present),
+            words=batch.words.reshape(-1, 1),
+        )
+
+    def read(self, batch: Batch, state: Any = None) -> Coded:
+        texts = self.sequences(batch)
+        tokens = self(texts.inputs, present=texts.present).hidden
+        vectors = self.vectors(tokens, real_tokens(texts.inputs, texts.present), texts.words)
+        return Coded(vectors.view(len(batch.inputs), -1, self.width), tokens=tokens)
+
+    def vectors(self, tokens: Tensor, mask: Tensor, skipped: Tensor | None) -> Tensor:
+        """[rows, 1, width]. `skipped` [rows, 1] counts the tokens of a prompt that pooling leaves out."""
+        head = self._config.head
+        assert isinstance(head, EmbedderConfig)
+        mask = mask.long() if skipped is None else mask * (mask.cumsum(1) > skipped)
+        pooled = torch.cat([pool(tokens, mask, pooling) for pooling in head.pooling], 2)
+        return self.pooler(functional.dropout(pooled, head.dropout, self.training))
 
 
 class DialogueModel(TaskModel):
@@ -208,15 +263,35 @@ def body_of(model: LanguageModel) -> LanguageModel:
     return model.body if isinstance(model, TaskModel) else model
 
 
+def has_token_types(body: LanguageModel) -> bool:
+    return isinstance(body, HuggingFaceModel) and body.config.config.get("type_vocab_size", 0) > 1
+
+
+def _keeps_head(model: TaskModel, head: AnyHead | None, tokenizer: Tokenizer) -> bool:
+    """A recipe's bare kind stands for whichever head of that kind a checkpoint has."""
+    own = model.config.head
+    return head in (None, own) or (head == type(own)() and scheme_of(tokenizer).from_checkpoint)
+
+
 def with_head(model: LanguageModel, head: AnyHead | None, tokenizer: Tokenizer) -> LanguageModel:
     """The model as a stage trains it. A task model keeps its head, unless `head` describes another."""
-    if isinstance(model, TaskModel) and head in (None, model.config.head):
+    if isinstance(model, TaskModel) and _keeps_head(model, head, tokenizer):
         model.relabel(scheme_of(tokenizer).labels)
         return model
     if head is None:
         return model
     scheme, body = scheme_of(tokenizer), body_of(model)
-    config = TaskModelConfig(body=body.config, head=head, labels=scheme.labels, segments=scheme.segments)
+    if isinstance(model, TaskModel):
+        warn_once(
+            f"The stage's head is not the model's own {model.config.head.kind}, so a new one replaces that"
+        )
+    config = TaskModelConfig(
+        body=body.config,
+        head=head,
+        labels=scheme.labels,
+        segments=scheme.segments,
+        token_types=scheme.token_types and has_token_types(body),
+    )
     headed, old = config.on(body), record_of(model)
     names, prefix = dict(headed.named_parameters()), "body." * (body is model)
     for part, entries in vars(old).items():

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from parelm.core.config import ProperFraction
-from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.models.base import LanguageModel, normalized
 from parelm.models.task_model import TaskModel
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
@@ -15,7 +15,7 @@ from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, Objec
 
 @OBJECTIVES.register
 class ClassifyConfig(ObjectiveConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("classes",)
+    tasks: ClassVar[tuple[TaskName, ...]] = ("classes",)
     kind: str = "classify"
     label_smoothing: ProperFraction = 0.0
 
@@ -25,7 +25,7 @@ class ClassifyConfig(ObjectiveConfig):
 
 @OBJECTIVES.register
 class TagConfig(ClassifyConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("tags", "roles")
+    tasks: ClassVar[tuple[TaskName, ...]] = ("tags", "roles")
     kind: str = "tag"
     # With `sentences`, each counts alike, whatever its length.
     average: Literal["words", "sentences"] = "words"
@@ -36,7 +36,7 @@ class TagConfig(ClassifyConfig):
 
 @OBJECTIVES.register
 class ParseConfig(ObjectiveConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("trees",)
+    tasks: ClassVar[tuple[TaskName, ...]] = ("trees",)
     kind: str = "parse"
     tag_weight: NonNegativeFloat = 1.0  # Of the loss on parts of speech, for a head that predicts them.
 
@@ -52,7 +52,7 @@ def losses_and_hits(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> 
     return losses * scored, (log_probs.argmax(-1) == targets).to(losses.dtype)
 
 
-class _OnCodes(Objective):
+class OnCodes(Objective):
     """The head reads a bottleneck's samples, not their mean, so that its noise reaches the task."""
 
     untaught = ("kl", "type_kl")
@@ -74,7 +74,7 @@ class _OnCodes(Objective):
         return Result(terms, output)
 
 
-class Labelling(_OnCodes):
+class Labelling(OnCodes):
     def __init__(self, smoothing: float = 0.0, by_sentence: bool = False) -> None:
         self._smoothing, self._by_sentence = smoothing, by_sentence
 
@@ -86,7 +86,7 @@ class Labelling(_OnCodes):
         return {"label_loss": loss, "accuracy": Term(hits.sum(), weight=0)}
 
 
-class Parsing(_OnCodes):
+class Parsing(OnCodes):
     """The scores that it logs take each word's best head, which need not make a tree."""
 
     def __init__(self, tag_weight: float = 1.0) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parelm.core.clock import Clock
 from parelm.core.registry import PartConfig, Registry
-from parelm.data.batch import Batch, Task
+from parelm.data.batch import Batch, TaskName
 from parelm.data.stores.examples import Store
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import LanguageModel, Output
@@ -45,7 +45,7 @@ class ObjectiveSetting:
     context: int
     load_model: Callable[[str], Bundle]  # Opens one of the config's `models()`.
     work_folder: Path  # For files worth keeping between resumes and stages.
-    task: Task = "causal"  # The model's.
+    task: TaskName = "causal"  # The model's.
 
 
 class Objective(ABC):
@@ -72,13 +72,17 @@ class Objective(ABC):
 
 
 class ObjectiveConfig(PartConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ()  # Of the models that it can train. With none, any.
+    tasks: ClassVar[tuple[TaskName, ...]] = ()  # Of the models that it can train. With none, any.
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         raise NotImplementedError
 
     def works_in_episodes(self) -> bool:
         """Whether it can work under meta-learning, whose batches come from each task's own store."""
+        return True
+
+    def needs_labels(self) -> bool:
+        """Whether a task's examples must have them."""
         return True
 
     def rehearse(self, tokenizer: Tokenizer, train: Store) -> None:
@@ -92,12 +96,16 @@ class ObjectiveConfig(PartConfig):
         return []
 
 
-PLAIN_OBJECTIVES: dict[Task, str] = {
+PLAIN_OBJECTIVES: dict[TaskName, str] = {
     "causal": "causal",
     "masked": "masked",
     "replaced": "electra",
     "seq2seq": "seq2seq",
     "classes": "classify",
+    "label_sets": "multi_label",
+    "numbers": "regress",
+    "embeddings": "embed",
+    "rankings": "rerank",
     "tags": "tag",
     "roles": "tag",
     "trees": "parse",

@@ -10,7 +10,7 @@ from torch import Tensor
 from parelm.core.config import ProperFraction
 from parelm.core.derivatives import needs_second_order
 from parelm.core.errors import UserError
-from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.models.base import LanguageModel, Output
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient, scored_rows
@@ -32,19 +32,19 @@ class LabelsConfig(ObjectiveConfig):
 
 @OBJECTIVES.register
 class CausalConfig(LabelsConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("causal",)
+    tasks: ClassVar[tuple[TaskName, ...]] = ("causal",)
     kind: str = "causal"
 
 
 @OBJECTIVES.register
 class MaskedConfig(LabelsConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("masked",)
+    tasks: ClassVar[tuple[TaskName, ...]] = ("masked",)
     kind: str = "masked"
 
 
 @OBJECTIVES.register
 class Seq2SeqConfig(LabelsConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("seq2seq",)
+    tasks: ClassVar[tuple[TaskName, ...]] = ("seq2seq",)
     kind: str = "seq2seq"
 
 

@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.models.base import LanguageModel
 from parelm.models.task_model import DialogueModel, chooses_rightly
 from parelm.objectives.annotations import losses_and_hits
@@ -16,7 +16,7 @@ from parelm.objectives.cross_entropy import label_loss
 
 @OBJECTIVES.register
 class ReplyConfig(ObjectiveConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("dialogues",)
+    tasks: ClassVar[tuple[TaskName, ...]] = ("dialogues",)
     kind: str = "reply"
     language_weight: PositiveFloat = 2.0
     choice_weight: NonNegativeFloat = 1.0

@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.models.base import LanguageModel
 from parelm.models.native.electra import Electra
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
@@ -17,7 +17,7 @@ DISCRIMINATOR_WEIGHT = 50.0
 
 @OBJECTIVES.register
 class ReplacedTokensConfig(ObjectiveConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("replaced",)
+    tasks: ClassVar[tuple[TaskName, ...]] = ("replaced",)
     kind: str = "electra"
     discriminator_weight: PositiveFloat = DISCRIMINATOR_WEIGHT
 

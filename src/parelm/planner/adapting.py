@@ -57,7 +57,7 @@ def adaptation_recipe(
     detects = bundle.model.task == "causal" and not RunFolder(out).began_as_text
     splits = splits_of(draft.data, bundle.model.task, (lambda: is_chat_model(model)) if detects else None)
     train = splits["train"].as_trained(bundle.tokenizer)
-    data = data | train.options.model_dump(include={"text_field", "label_field"})
+    data = data | train.options.model_dump(include={"text_field", "label_field", "pair_field"})
     if is_annotation(bundle.model.task):
         examples = sum(1 for _ in items_in(train.whole()))
         stage |= _task_settings(bundle.model, Adaptation.of(model), examples)
@@ -79,6 +79,7 @@ def _task_settings(model: LanguageModel, recorded: Adaptation | None, examples: 
     if recorded is not None:
         optimizer = {"kind": recorded.inner.kind, "lr": recorded.inner.lr, "momentum": 0, "weight_decay": 0}
     # Labels that are new start from nothing.
-    optimizer["groups"] = [{"match": "head.labels", "kind": "adamw", "lr": _RATES["labels"]}]
+    if model.task != "embeddings":
+        optimizer["groups"] = [{"match": "head.labels", "kind": "adamw", "lr": _RATES["labels"]}]
     steps = max(_STEPS, _TASK_EPOCHS * examples // _TASK_ROWS)
     return {"optimizer": optimizer, "steps": steps, "batch_size": min(_TASK_ROWS, examples)}

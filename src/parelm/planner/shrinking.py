@@ -3,72 +3,53 @@
 import itertools
 import logging
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveFloat
-
 from parelm.compression.quantization.targets import require_half_range
-from parelm.core.config import Config, parse
+from parelm.core.config import parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
-from parelm.data.batch import is_annotation
+from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.chat.chatml import with_chat_template
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import evenly
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.labeled.matching import label_names
 from parelm.data.sources.finding import require_data
 from parelm.data.sources.splits import Split
-from parelm.data.stores.writing import items_in, labels_in
+from parelm.data.stores.writing import items_in
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.registry import check_export, obstacle_to
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_lazily, weight_bytes
+from parelm.models.io.loading import load_lazily
 from parelm.models.io.weight_store import read_whole
 from parelm.models.surgery.vocabulary import with_template_of
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.chats import measure_chats
+from parelm.planner.encoders import plan_encoder, takes_encoder
 from parelm.planner.file_size import FileFormat
+from parelm.planner.request import Request
 from parelm.planner.sizing import Sizing, choose_size, uncut
 from parelm.planner.stages import ModelProfile, TimeBudget, can_try_a_cut, training_cost
 from parelm.planner.trials import TRIAL_TOKENS, more_faithful
 from parelm.recipes.budget import BudgetConfig
-from parelm.recipes.schema import DataConfig, Recipe
+from parelm.recipes.schema import Recipe
 from parelm.runner.corpus import is_chat_model, splits_of
 from parelm.runner.run import Run, run_recipe
 from parelm.runner.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_FIELDS = ("text_field", "label_field", "pair_field")
 _CONTEXT = 512
 _SAMPLE_CHARACTERS = 200_000
 _SAMPLE_EXAMPLES = 2000
 _FEWEST_WINDOWS = 8
 _SHORTEST_CONTEXT = 8
-
-
-class Request(Config):
-    model: str
-    data: DataConfig
-    size: int | str
-    specialize: bool
-    minutes: PositiveFloat
-    format: FileFormat | None
-    seed: NonNegativeInt
-    device: str
-
-    def budget(self) -> BudgetConfig:
-        size = self.size
-        if isinstance(size, str) and size.strip().endswith("%"):
-            with suppress(ValueError, OverflowError):
-                size = int(float(size.strip()[:-1]) / 100 * weight_bytes(self.model))
-        return parse(
-            BudgetConfig, {"size": size, "minutes": self.minutes, "specialize": self.specialize}, "budget"
-        )
 
 
 def shrink_model(request: Request, out: Path) -> Run:
@@ -88,8 +69,8 @@ def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
     )
     if asked != (stored.stages[0].model, stored.budget, stored.seed, stored.export):
         raise UserError(f"{out} holds a run with another model, budget, format or seed. Give a new --out.")
-    text = request.data.model_dump(include={"path", "valid", "test", "text_field", "label_field"})
-    text |= {key: text[key] or getattr(stored.data, key) for key in ("text_field", "label_field")}
+    text = request.data.model_dump(include={"path", "valid", "test", *_FIELDS})
+    text |= {key: text[key] or getattr(stored.data, key) for key in _FIELDS}
     return stored.model_copy(update={"device": request.device, "data": stored.data.model_copy(update=text)})
 
 
@@ -98,6 +79,13 @@ def plan(request: Request) -> Recipe:
     require_data(request.data.path or "")
     bundle = load_lazily(request.model)
     task = bundle.model.task
+    if takes_encoder(bundle):
+        return plan_encoder(request, bundle, device, began)
+    if request.prefer == "speed":
+        raise UserError(
+            f"--prefer speed is for a Hugging Face encoder with a head, and this is {MODEL_NOUNS[task]}"
+            f"{' with another body' * is_annotation(task)}. Leave it out, and give a smaller --size for a faster model."
+        )
     takes_chats = (lambda: is_chat_model(request.model, request.specialize)) if task == "causal" else None
     splits = splits_of(request.data, task if is_annotation(task) else None, takes_chats)
     train = splits["train"].as_trained(bundle.tokenizer)
@@ -147,7 +135,7 @@ def plan(request: Request) -> Recipe:
         "seed": request.seed,
         "device": request.device,
         "data": request.data.model_dump()
-        | train.options.model_dump(include={"text_field", "label_field"})
+        | train.options.model_dump(include=set(_FIELDS))
         | ({"layout": "chats"} if holds_chats else {})
         | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim}},
         "stages": time_budget.stages(file_format),
@@ -214,7 +202,9 @@ def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:
 def _measure_examples(data: Split, bundle: Bundle) -> tuple[int, int, float]:
     """The tokens of all and of a typical one, and the seconds that tokenizing takes, from a sample."""
     examples = list(items_in(data))
-    if unknown := set(labels_in(items_in(data.whole()))) - set(scheme_of(bundle.tokenizer).labels):
+    if unknown := set(label_names(list(items_in(data.whole())), bundle.model.task)) - set(
+        scheme_of(bundle.tokenizer).labels
+    ):
         raise UserError(
             f"{data} has the label '{min(unknown)}', which the model lacks. Give its own data, or adapt it first."
         )

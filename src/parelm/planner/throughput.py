@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
-from parelm.evaluation.samples import SHORT_SAMPLE
 from parelm.models.base import LanguageModel
 from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
 from parelm.report.measuring import STREAMING_ROOM
+from parelm.tasks.language.causal import SHORT_SAMPLE
 
 # Passes for each token that a step is given.
 QUANTIZING_PASSES = 4.0

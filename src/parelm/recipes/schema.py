@@ -18,7 +18,7 @@ from pydantic import (
 from parelm.core.clock import Clock
 from parelm.core.config import Config, OneOrMany, ProperFraction
 from parelm.core.errors import UserError
-from parelm.data.batch import Task
+from parelm.data.batch import TaskName, is_annotation
 from parelm.data.labeled.annotation import InputsConfig
 from parelm.data.readers.options import ReadOptions
 from parelm.data.tokenizers.pairs import PairsConfig
@@ -56,10 +56,13 @@ def _check_name(name: str) -> str:
     return name
 
 
-def _saved_task(source: str) -> Task | None:
-    """Of a folder of ours. Any other model takes seconds to ask."""
+def _saved_task(source: str, is_needed: bool) -> TaskName | None:
+    """Of a folder of ours, or of a fine-tuned checkpoint. That takes seconds to ask, so only if it `is_needed`."""
     with suppress(UserError):
-        return None if own_folder(source) is None else load_task(source)
+        if own_folder(source) is not None:
+            return load_task(source)
+        if is_needed and is_annotation(task := load_task(source)):
+            return task
     return None
 
 
@@ -187,13 +190,15 @@ class Recipe(Config):
     @model_validator(mode="after")
     def _choose_objectives(self) -> Self:
         """A stage that names none gets the plain one for its model, where the recipe shows what that is."""
-        tasks: dict[str, Task] = {}
+        tasks: dict[str, TaskName] = {}
         for index, stage in enumerate(self.stages):
             start = self.start_of(index)
             if not isinstance(start, str):
-                task: Task | None = start.task()
+                task: TaskName | None = start.task()
             else:
-                task = tasks.get(start) if start in self.stage_names else _saved_task(start)
+                is_stated = "objective" in stage.model_fields_set and len(stage.objective.tasks) == 1
+                is_needed = stage.head is None and not is_stated
+                task = tasks.get(start) if start in self.stage_names else _saved_task(start, is_needed)
             task = task if stage.head is None else stage.head.task
             if "objective" in stage.model_fields_set:
                 task = task or next(iter(stage.objective.tasks), None)

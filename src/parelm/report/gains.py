@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from parelm.evaluation.quality import QUALITY
 from parelm.evaluation.speed import TokensPerSecond
+from parelm.tasks.registry import task_named
 
 _SAME_SIZE = 0.05
 
@@ -22,7 +22,7 @@ def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, An
             old, new = TokensPerSecond(**before["speed"][work]), TokensPerSecond(**after["speed"][work])
             gain |= {f"{work}_ratio": new.median / old.median, work: new.against(old)}
     split = "test" if "test" in after else "valid"
-    measure = QUALITY[after["task"]]
+    measure = task_named(after["task"]).quality
     if split in after and before[split][measure.key] > 0:
         gain[f"{measure.key}_change"] = after[split][measure.key] / before[split][measure.key] - 1
     if "other" in after and before["other"]["bits_per_byte"] > 0:

@@ -19,7 +19,7 @@ from parelm.core.files import StoredFormat, StrPath
 from parelm.data.batch import is_annotation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
-from parelm.data.labeled.annotation import scheme_of
+from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import ExampleStore, Store, running_ids
 from parelm.data.stores.tokens import TokenStore, Writing, write_store
@@ -27,16 +27,13 @@ from parelm.data.stores.writing import write_chats, write_items
 from parelm.data.tokenizers.base import Codec, Tokenizer
 from parelm.evaluation.chat_scores import attempt, questions_in, token_allowance
 from parelm.evaluation.inspection import inspect_adapter, inspect_tensors
-from parelm.evaluation.kl import Reference
 from parelm.evaluation.micronet_score import micronet_score
 from parelm.evaluation.perplexity import score
-from parelm.evaluation.samples import sample_of
 from parelm.evaluation.speed import measure_speeds
-from parelm.evaluation.task_scores import REPORTED_REPLIES, Scorer
 from parelm.inference.beam_search import BEAMS
 from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_frozen, load_to_read, weight_bytes
+from parelm.models.io.loading import load_for_run, load_frozen, load_to_read, weight_bytes
 from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.native.electra import Electra
 from parelm.models.record import sparsity, tuning_of
@@ -46,6 +43,9 @@ from parelm.report.summary import Row
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.opening import open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.kl import Reference
+from parelm.tasks.registry import task_named
+from parelm.tasks.scorer import REPORTED_REPLIES, Scorer
 
 log = logging.getLogger(__name__)
 
@@ -166,12 +166,14 @@ class Measurer:
         return rows
 
     def _open(self, source: StrPath) -> Bundle:
+        if comes_from_checkpoint(self._tokenizer):
+            return load_for_run(source, self._tokenizer)
         if self._room is not None:
-            bundle = load_to_read(source, self._room)
+            bundle = load_to_read(source, self._room, fine_tuned=False)
             self._room -= 0 if reads_on_demand(bundle.model) else 4 * count_parameters(bundle.model)
             return bundle
         if not self._frozen:
-            return load_bundle(source)
+            return load_for_run(source, self._tokenizer)
         shared = [
             replace(base, model=sharing_weights(base.model)) for base in self._base if adapter_in(source)
         ]
@@ -208,11 +210,11 @@ class Measurer:
         if others:
             reference = Reference(runtime, scorer)
             for row, runtime in others:
-                row["divergence"] = {"from": first["name"], **asdict(reference.divergence_of(runtime))}
+                row |= reference.distance_of(runtime, first["name"])
 
     def _sample(self, row: Row, runtime: Runtime, scorer: Scorer) -> dict[str, str]:
         electra = None if isinstance(runtime, TorchRuntime) else self._electra
-        return {"model": row["name"], **sample_of(runtime, scorer, electra)._asdict()}
+        return {"model": row["name"], **task_named(runtime.task).sample(runtime, scorer, electra)._asdict()}
 
     def _model_row(self, subject: Subject) -> Row:
         bundle = self._open(subject.source)

@@ -11,9 +11,9 @@ from typing import Any
 
 from parelm.core.units import format_bytes
 from parelm.data.batch import decodes
-from parelm.evaluation.quality import QUALITY
 from parelm.report.charts import COLORS, Axis, Chart, Point
 from parelm.report.summary import Row, describe, findings_of, rows_of, table_of
+from parelm.tasks.registry import task_named
 
 _MOST_CURVE_POINTS = 300
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -62,7 +62,7 @@ def _results(report: dict[str, Any]) -> str:
 def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
     split = "test" if "test" in rows[0] else "valid"
     task = rows[-1]["task"]
-    key, title, better = QUALITY[task]
+    key, title, better, _ = task_named(task).quality
     scored = [row for row in rows if row["task"] == task and split in row and math.isfinite(row[split][key])]
 
     def chart(across: Axis, measure: Callable[[Row], float], shown: list[Row]) -> str:

@@ -1,60 +1,26 @@
 """A report's table and sentences, for the terminal and the page alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from parelm.core.units import format_bytes, format_throughput
-from parelm.evaluation.quality import QUALITY, SCORED_AS_A_SHARE
+from parelm.tasks.registry import task_named, tasks
 
 Row = dict[str, Any]
 
 
-def _perplexity(scores: dict[str, Any]) -> str:
-    """Shown only for running text, which has bits per byte too."""
-    perplexity = f"{scores['perplexity']:.2f}"
-    return perplexity if "bits_per_byte" in scores else ""
-
-
-def _scores(tasks: str, key: str, title: str, style: str, *splits: str) -> dict[str, Callable[[Row], str]]:
-    def column(split: str) -> Callable[[Row], str]:
-        return lambda row: format(row[split][key], style) if row["task"] in tasks.split() else ""
-
-    return {f"{split.replace('_', ' ')}\n{title}": column(split) for split in splits or ("valid", "test")}
-
-
 _ON_THE_CPU = {"PyTorch", "llama.cpp", "ONNX Runtime", ""}
-_COLUMNS: dict[str, Callable[[Row], str]] = {
+_FIRST_COLUMNS: dict[str, Callable[[Row], str]] = {
     "model": lambda row: row["name"],
     "parameters": lambda row: f"{row['parameters']:,}",
     "sparsity": lambda row: f"{row['sparsity']:.0%}",
     "on disk": lambda row: format_bytes(row["bytes"]),
     "32-bit\nwords": lambda row: f"{row['micronet']['size']:,.0f}",
     "operations\na token": lambda row: f"{row['micronet']['operations']:,.0f}",
-    "before recovery\nbits/byte": lambda row: f"{row['before_recovery']['bits_per_byte']:.4f}",
-    "valid\nbits/byte": lambda row: f"{row['valid']['bits_per_byte']:.4f}",
-    "valid\nperplexity": lambda row: _perplexity(row["valid"]),
-    "test\nbits/byte": lambda row: f"{row['test']['bits_per_byte']:.4f}",
-    "test\nperplexity": lambda row: _perplexity(row["test"]),
-    **_scores("masked", "loss", "masked loss", ".4f", "before_recovery", "valid", "test"),
-    **_scores("classes", "accuracy", "accuracy", ".1%", "before_recovery"),
-    **_scores("masked classes", "accuracy", "accuracy", ".1%"),
-    **_scores("classes", "macro_f1", "macro F1", ".1%"),
-    **_scores("tags roles", "f1", "F1", ".1%", "before_recovery", "valid", "test"),
-    **_scores("tags roles", "precision", "span precision", ".1%"),
-    **_scores("tags roles", "recall", "span recall", ".1%"),
-    **_scores("trees", "las", "LAS", ".1%", "before_recovery", "valid", "test"),
-    **_scores("trees", "uas", "UAS", ".1%"),
-    **_scores("dialogues", "perplexity", "reply perplexity", ".2f", "before_recovery", "valid", "test"),
-    **_scores("dialogues", "choice_accuracy", "right choices", ".1%"),
-    **_scores("replaced", "auc", "AUC", ".3f", "before_recovery", "valid", "test"),
-    **_scores("replaced", "recall", "recall", ".1%"),
-    **_scores("replaced", "generator_loss", "generator loss", ".4f"),
-    **_scores("seq2seq", "loss", "target loss", ".4f", "before_recovery", "valid"),
-    **_scores("seq2seq dialogues", "bleu", "BLEU", ".1f"),
-    **_scores("seq2seq", "chrf", "chrF", ".1f"),
-    **_scores("causal", "answers", "answers given", ","),
-    **_scores("causal", "exact_match", "exact answers", ".1%"),
-    **_scores("causal", "stopped", "answers that stop", ".1%"),
+}
+_LAST_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "cosine to\noriginal": lambda row: f"{row['closeness']['cosine']:.4f}",
+    "mean score\ndifference": lambda row: f"{row['closeness']['mean_difference']:.3g}",
     "other text\nbits/byte": lambda row: f"{row['other']['bits_per_byte']:.4f}",
     "runtime": lambda row: row["speed"]["runtime"],
     "prompt\ntokens/s": lambda row: format_throughput(row["speed"]["prompt"]),
@@ -68,10 +34,29 @@ def rows_of(report: dict[str, Any]) -> list[Row]:
 
 def table_of(report: dict[str, Any]) -> dict[str, list[str]]:
     """By column, without those that apply to no row."""
-    cells = {header: [_cell(column, row) for row in rows_of(report)] for header, column in _COLUMNS.items()}
+    rows = rows_of(report)
+    first, last = (
+        {header: [_cell(column, row) for row in rows] for header, column in columns.items()}
+        for columns in (_FIRST_COLUMNS, _LAST_COLUMNS)
+    )
+    cells = first | _score_columns(rows, report.get("model_labeled", {})) | last
     if set(cells["runtime"]) <= _ON_THE_CPU:  # Then the names of the rows say as much.
         del cells["runtime"]
     return {header: column for header, column in cells.items() if any(column)}
+
+
+def _score_columns(rows: list[Row], model_labeled: Collection[str]) -> dict[str, list[str]]:
+    cells: dict[str, list[str]] = {}
+    for number, row in enumerate(rows):
+        for key, title, style, splits, agreement_title in task_named(row.get("task", "causal")).columns:
+            for split in splits:
+                shows_agreement = split.replace("before_recovery", "valid") in model_labeled
+                header = f"{split.replace('_', ' ')}\n{(shows_agreement and agreement_title) or title}"
+                value = row.get(split, {}).get(key)
+                cells.setdefault(header, [""] * len(rows))[number] = (
+                    "" if value is None else format(value, style)
+                )
+    return cells
 
 
 def _cell(column: Callable[[Row], str], row: Row) -> str:
@@ -88,6 +73,9 @@ def findings_of(report: dict[str, Any]) -> list[str]:
     lines = [f"Scored on {counts} {unit}."]
     if "answers" in first["valid"]:
         lines[0] += " They are those of the answers."
+    if model_labeled := report.get("model_labeled"):
+        splits, model = " and ".join(model_labeled), next(iter(model_labeled.values()))
+        lines[0] += f" The {splits} labels are those of {model}, so those scores are agreement with it."
     if "other" in first:
         lines[0] += f" The other text is {first['other']['tokens']:,} tokens of {report['other_text']}."
     for row in rows:
@@ -116,8 +104,8 @@ def _adaptation(task: str, scores: dict[str, Row]) -> str:
             "choice_accuracy": ("right choices", ".1%"),
             "bleu": ("BLEU", ".1f"),
         }
-    elif task in SCORED_AS_A_SHARE:
-        shown = {QUALITY[task].key: (QUALITY[task].name, ".1%")}
+    elif (quality := task_named(task).quality).is_share:
+        shown = {quality.key: (quality.name, ".1%")}
     parts = [
         f"{name} {scores['before'][key]:{style}}, and {scores['after'][key]:{style}} once adapted"
         for key, (name, style) in shown.items()
@@ -131,7 +119,7 @@ def _adaptation(task: str, scores: dict[str, Row]) -> str:
 
 def describe(gain: dict[str, Any]) -> str:
     parts = [gain["size"], *(f"{work} {gain[work]}" for work in ("prompt", "decode") if work in gain)]
-    names = {f"{key}_change": name for key, name, _ in QUALITY.values()}
+    names = {f"{task.quality.key}_change": task.quality.name for task in tasks().values()}
     parts += [f"{name} {gain[key]:+.1%}" for key, name in names.items() if key in gain]
     if "other_text_change" in gain:
         parts.append(f"on other text {gain['other_text_change']:+.1%}")

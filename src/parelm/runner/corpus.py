@@ -13,19 +13,35 @@ from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.tuning.lora import trains_only_adapters
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic
-from parelm.data.batch import MODEL_NOUNS, Annotation, Task, is_annotation, reads_masks
+from parelm.data.batch import (
+    MODEL_NOUNS,
+    Annotation,
+    TaskName,
+    is_annotation,
+    reads_masks,
+    reads_rows,
+    retrieves,
+)
 from parelm.data.chat.chatml import has_template, with_chat_template
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
-from parelm.data.labeled.annotation import InputsConfig, has_scheme, scheme_of, with_scheme
+from parelm.data.labeled.annotation import (
+    InputsConfig,
+    Scheme,
+    comes_from_checkpoint,
+    has_scheme,
+    scheme_of,
+    with_scheme,
+)
 from parelm.data.labeled.classes import fields_in
+from parelm.data.labeled.matching import label_names, matched
 from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split, find_splits
 from parelm.data.sources.tasks import Pooled, find_tasks, support_and_query
 from parelm.data.stores.examples import Store, open_store
 from parelm.data.stores.prepared import open_prepared
 from parelm.data.stores.tokens import Writing
-from parelm.data.stores.writing import items_in, labels_in, write_split
+from parelm.data.stores.writing import items_in, write_split
 from parelm.data.tokenizers.base import MASK, Tokenizer
 from parelm.data.tokenizers.pairs import PairsConfig, with_pairs
 from parelm.data.tokenizers.training import train_tokenizer
@@ -33,7 +49,7 @@ from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import (
-    load_bundle,
+    load_for_run,
     load_frozen,
     load_lazily,
     load_task,
@@ -42,6 +58,7 @@ from parelm.models.io.loading import (
 )
 from parelm.models.surgery.vocabulary import trim_to, with_template_of
 from parelm.recipes.schema import DataConfig, Recipe, StageConfig
+from parelm.runner.labeling import write_held_out
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +92,7 @@ def is_chat_model(source: str, specializes: bool = False) -> bool:
 
 
 def splits_of(
-    data: DataConfig, task: Task | None = None, takes_chats: Callable[[], bool] | None = None
+    data: DataConfig, task: TaskName | None = None, takes_chats: Callable[[], bool] | None = None
 ) -> dict[str, Split]:
     """With `takes_chats`, data of no stated layout is looked at, and may turn out to be conversations."""
     if data.path is None:
@@ -92,7 +109,7 @@ def splits_of(
     )
 
 
-def _splits_by_task(data: DataConfig, task: Task | None) -> dict[str, Split]:
+def _splits_by_task(data: DataConfig, task: TaskName | None) -> dict[str, Split]:
     """The usual splits, each pooled over the tasks, and then the tasks' own."""
     if data.path is None or open_prepared(data.path) is not None or data.valid or data.test:
         raise UserError(
@@ -148,9 +165,9 @@ def _names_to_hold_out(names: list[str], wanted: int | list[str] | None) -> list
     return list(dict.fromkeys(wanted or ()))
 
 
-def _tasks_of(recipe: Recipe) -> set[Task]:
+def _tasks_of(recipe: Recipe, fine_tuned: bool) -> set[TaskName]:
     """Objectives come first, as they need nothing loaded. What does not fit them is refused later."""
-    tasks: set[Task] = set()
+    tasks: set[TaskName] = set()
     for stage in recipe.stages:
         if stage.head is not None:
             tasks.add(stage.head.task)
@@ -159,7 +176,7 @@ def _tasks_of(recipe: Recipe) -> set[Task]:
             tasks.update(stage.objective.tasks)
         elif isinstance(stage.model, str) and stage.model not in recipe.stage_names:
             with suppress(UserError):  # A run that has finished no longer needs that model.
-                tasks.add(load_task(stage.model))
+                tasks.add(load_task(stage.model, fine_tuned))
         if stage.model is not None and not isinstance(stage.model, str):
             tasks.add(stage.model.task())
     return tasks
@@ -170,7 +187,7 @@ class Sources:
 
     def __init__(self, recipe: Recipe, began_as_text: bool = False) -> None:
         """A run that `began_as_text` goes on so, even if its data would now be read as conversations."""
-        self._recipe, self._tasks, data = recipe, _tasks_of(recipe), recipe.data
+        self._recipe, self._tasks, data = recipe, _tasks_of(recipe, not began_as_text), recipe.data
         self.prepared = None if data.path is None else open_prepared(data.path)
         task = next((task for task in sorted(self._tasks) if task == "seq2seq" or is_annotation(task)), None)
         if is_annotation(task) and len(self._tasks) > 1:
@@ -227,7 +244,9 @@ class Sources:
                 made.save(draft)
         tokenizer = Tokenizer.load(places["tokenizer"])
         for name, split in self.splits.items():
-            if not places[name].is_dir():
+            if not places[name].is_dir() and name in ("valid", "test") and split.options.labeled_by:
+                write_held_out(places[name], split, tokenizer, self._recipe, writing)
+            elif not places[name].is_dir():
                 own = replace(writing, quiet=name.startswith("tasks/"))  # Those are parts of `train`.
                 write_split(places[name], split, tokenizer, self._recipe.data.context, own, name != "train")
         sizes = ", ".join(
@@ -271,11 +290,16 @@ class Sources:
         learned = (
             split for name, split in self.splits.items() if name == "train" or name.startswith("supports/")
         )
-        labels = labels_in(item for split in learned for item in items_in(split))
-        others = (tokenizer, *map(load_tokenizer, self._recipe.outside_models()))
+        others = (tokenizer, *(load_tokenizer(source, layout) for source in self._recipe.outside_models()))
         inherited = next((scheme_of(other) for other in others if has_scheme(other, layout)), None)
+        scheme, labels = inherited or Scheme(layout=layout), set[str]()
+        for split in () if retrieves(layout) else learned:
+            items = matched(list(items_in(split)), scheme)
+            labels.update(label_names(items, layout))
+            if layout == "numbers" and items and not scheme.labels:
+                labels.update(f"value_{number:03d}" for number in range(len(items[0].labels)))
         train = self.splits["train"]
-        fields = fields_in(train.files[0], train.options) if layout == "classes" else None
+        fields = fields_in(train.files[0], train.options) if reads_rows(layout) else None
         return with_scheme(tokenizer, layout, self._recipe.data.inputs, labels, inherited, fields)
 
     def _with_mask(self, tokenizer: Tokenizer, masks: list[str]) -> Tokenizer:
@@ -332,15 +356,16 @@ def load_outside_model(
     recipe: Recipe, source: str, tokenizer: Tokenizer, frozen: bool = False, lazily: bool = False
 ) -> Bundle:
     """A folder or hub model, with the run's chat template, and cut down to its tokenizer if the recipe trims that."""
-    bundle = load_frozen(source) if frozen else None
-    if lazily:
-        bundle = load_lazily(source)
+    is_plain = not comes_from_checkpoint(tokenizer)
+    bundle = load_frozen(source) if frozen and is_plain else None
+    if lazily and is_plain:
+        bundle = load_lazily(source, fine_tuned=False)
     # An adapter would fill the zeros of a pruned base, so there it is merged as it trains.
     elif bundle is None or (
         any(stage.keep_zeros for stage in recipe.stages) and is_pruned_elsewhere(bundle.model)
     ):
-        bundle = load_bundle(
-            source, as_body=any(stage.head and stage.model == source for stage in recipe.stages)
+        bundle = load_for_run(
+            source, tokenizer, as_body=any(stage.head and stage.model == source for stage in recipe.stages)
         )
     bundle = with_template_of(bundle, tokenizer)
     return bundle if recipe.data.tokenizer.trim is None else trim_to(bundle, tokenizer)

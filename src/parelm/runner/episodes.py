@@ -17,11 +17,11 @@ from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in, write_items
 from parelm.data.streams import Examples
 from parelm.evaluation.dialogue_scores import ReplyScores, score_replies
-from parelm.inference.predict import Prediction
 from parelm.inference.reply import Retriever, reply_to
 from parelm.models.io.folder import Bundle
 from parelm.objectives.dialogue import Replying
 from parelm.runner.held_out_tasks import Adaptation
+from parelm.tasks.base import Prediction
 from parelm.training.meta.update import InnerLoop, Weights
 from parelm.training.precision import Precision
 

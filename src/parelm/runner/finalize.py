@@ -10,9 +10,12 @@ import torch
 
 from parelm.core.errors import RunError
 from parelm.core.files import atomic, read_json, write_text
+from parelm.data.labeled.annotation import comes_from_checkpoint
 from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split, find_scoring_split
+from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing, write_store
+from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.registry import EXPORTERS, export_bundle
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.folder import Bundle
@@ -21,6 +24,7 @@ from parelm.recipes.schema import Recipe
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, STREAMING_ROOM, Measurer, Subject
 from parelm.report.page import render_page
 from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
+from parelm.runner.dist import DIST, write_dist
 from parelm.runner.memory import device_for_streaming
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 
@@ -33,7 +37,7 @@ def finish_run(
             shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
     exports = _export(recipe, folder)
     _check_budget(recipe, folder, exports)
-    originals, stages = _subjects(recipe, folder)
+    originals, stages = _subjects(recipe, folder, corpus.tokenizer)
     if streams_weights(recipe) and device.type != "cpu":
         device = device_for_streaming(load_lazily(folder.model).model, device)
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
@@ -58,6 +62,13 @@ def finish_run(
         )
         report = measurer.report(originals, stages, exports, recipe.report.speed)
     report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
+    labeled = [
+        name for name, store in stores.items() if isinstance(store, ExampleStore) and store.is_model_labeled
+    ]
+    if labeled:
+        report["model_labeled"] = dict.fromkeys(labeled, recipe.data.labeled_by)
+    if write_dist(folder.model, folder.path, report):
+        report["dist"] = DIST
     write_text(
         folder.path / "report.html",
         render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl"),
@@ -91,7 +102,7 @@ def _check_budget(recipe: Recipe, folder: RunFolder, exports: list[dict[str, Any
             )
 
 
-def _subjects(recipe: Recipe, folder: RunFolder) -> tuple[list[Subject], list[Subject]]:
+def _subjects(recipe: Recipe, folder: RunFolder, tokenizer: Tokenizer) -> tuple[list[Subject], list[Subject]]:
     originals: dict[str, Subject] = {}
     stages = []
     for index, stage in enumerate(recipe.stages):
@@ -100,7 +111,10 @@ def _subjects(recipe: Recipe, folder: RunFolder) -> tuple[list[Subject], list[Su
         ]
         if stage.head is not None:  # A body has no head to be scored with.
             sources = [
-                name for name in sources if name in recipe.stage_names or load_task(name) == stage.head.task
+                name
+                for name in sources
+                if name in recipe.stage_names
+                or load_task(name, comes_from_checkpoint(tokenizer)) == stage.head.task
             ]
         path, context = folder.stage(stage.name), recipe.context_of(stage)
         for source in sources:

@@ -11,7 +11,6 @@ from parelm.core.config import Config, parse
 from parelm.core.files import StrPath, read_json
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.evaluation.dialogue_scores import score_replies
-from parelm.evaluation.task_scores import REPORTED_REPLIES, Scorer
 from parelm.inference.reply import Retriever
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import own_folder
@@ -20,6 +19,8 @@ from parelm.optim.inner import InnerOptimizerConfig
 from parelm.runner.dataloaders import StageData
 from parelm.runner.run_folder import FACTS_FILE
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.headed.dialogue import turns_to_decode
+from parelm.tasks.scorer import REPORTED_REPLIES, Scorer
 from parelm.training.config import TrainingConfig
 from parelm.training.meta.update import InnerLoop
 
@@ -75,7 +76,7 @@ def _baselines(bundle: Bundle, support: Store, scorer: Scorer, seed: int) -> dic
     assert isinstance(support, ExampleStore)
     retriever, turns, chance = (
         Retriever(bundle, support.items()),
-        scorer.turns_to_decode(),
+        turns_to_decode(scorer),
         random.Random(seed),
     )
     replies = {

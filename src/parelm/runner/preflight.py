@@ -108,6 +108,17 @@ def _check_objective(builder: StageBuilder, model: LanguageModel, teachers: dict
             f"The model is {MODEL_NOUNS[model.task]}, which the objective '{objective.kind}' cannot train. "
             f"Set objective={PLAIN_OBJECTIVES[model.task]}, or {other}."
         )
+    train = builder.corpus.train
+    if (
+        isinstance(train, ExampleStore)
+        and not train.has_labels
+        and objective.needs_labels()
+        and builder.stage.steps != 0
+    ):
+        raise UserError(
+            f"The training data has no labels, and the objective '{objective.kind}' needs them. Give labeled data, or "
+            "distill with a weight of 1."
+        )
     for name, teacher in teachers.items():
         teacher.check_context(builder.context, f"for {name}, the context")
     objective.check_models(model, teachers)

@@ -17,7 +17,6 @@ from parelm.core.clock import Clock
 from parelm.core.files import atomic
 from parelm.core.group import Group
 from parelm.data.stores.tokens import TokenStore
-from parelm.evaluation.task_scores import Scorer
 from parelm.models.base import LanguageModel
 from parelm.models.io.adapter_folder import adapter_in, write_adapter_folder
 from parelm.models.io.folder import Bundle, write_folder
@@ -37,6 +36,7 @@ from parelm.runner.held_out_tasks import Adaptation, score_held_out_tasks
 from parelm.runner.memory import checkpoints_activations, device_for_streaming, load_what_is_held
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.scorer import Scorer
 from parelm.training.activation_checkpointing import checkpointing_activations
 from parelm.training.callbacks import Callback, callback_at
 from parelm.training.checkpoints import Checkpoints

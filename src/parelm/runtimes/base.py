@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parelm.data.batch import Batch, Task
-from parelm.data.tokenizers.base import Codec
+from parelm.data.batch import Batch, TaskName
+from parelm.data.tokenizers.base import Codec, Tokenizer
 from parelm.models.heads import Logits
 
 BATCH_TOKENS = 4096  # Scored or labeled at once.
@@ -21,10 +21,16 @@ class Runtime(ABC):
     context: int  # The one that it was trained with.
     max_context: int | None
     carries_state = False
-    task: Task = "causal"
+    task: TaskName = "causal"
     decodes_slowly = (
         False  # If so, each token costs a pass over its files, which says nothing of the model's speed.
     )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The codec of any runtime but llama.cpp, which runs causal models alone."""
+        assert isinstance(self.codec, Tokenizer)
+        return self.codec
 
     def ready_to_decode(self) -> AbstractContextManager[None]:
         """Surrounds much decoding, for which it may take more memory."""
@@ -55,7 +61,7 @@ class Runtime(ABC):
         raise NotImplementedError
 
     def logits(self, batch: Batch) -> Logits:
-        """Of a classifier, tagger or parser: what its head gives."""
+        """Of a task model: what its head gives."""
         raise NotImplementedError
 
     def begin_targets(self, source: Tensor, present: Tensor | None) -> None:

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat
-from parelm.data.batch import IGNORED, Batch, is_annotation, real_tokens
+from parelm.data.batch import IGNORED, Batch, is_annotation, reads_rows, real_tokens
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.heads import Logits, decisions
 from parelm.models.native.electra import two_classes
 from parelm.runtimes.base import Runtime
 
-ONNX_FORMAT = StoredFormat("parelm-onnx", 3)
+ONNX_FORMAT = StoredFormat("parelm-onnx", 4)
+PROMPT_LENGTH = "prompt_length"  # An optional input of an embedder whose pooling leaves its prompt out.
 _SCORED_AT_ONCE = 256
 
 State = dict[str, np.ndarray]
@@ -93,7 +94,7 @@ class OnnxRuntime(Runtime):
 
     def predictions(self, batch: Batch) -> Tensor:
         if is_annotation(self.task):
-            return decisions(self.logits(batch), batch)
+            return decisions(self.logits(batch), batch, self.task)
         scored = batch.targets != IGNORED
         if batch.source is not None:
             self.begin_targets(batch.source, batch.source_present)
@@ -108,10 +109,13 @@ class OnnxRuntime(Runtime):
         return two_classes(logits) if self.task == "replaced" else logits.log_softmax(-1)
 
     def logits(self, batch: Batch) -> Logits:
+        if self.task == "embeddings":
+            return {"logits": self._vectors(batch)}
         given: dict[str, Any] = {
             "input_ids": batch.inputs,
             "attention_mask": real_tokens(batch.inputs, batch.present),
             "segment_ids": batch.segments,
+            "token_type_ids": batch.segments,
             "word_starts": batch.words,
             "word_mask": batch.targets != IGNORED,
         }
@@ -119,7 +123,30 @@ class OnnxRuntime(Runtime):
             None, {name: given[name].long().contiguous().numpy() for name in self._inputs}
         )
         found = dict(zip(self._all_outputs, map(torch.from_numpy, results), strict=True))
-        return {"logits": found["logits"][:, None]} if self.task == "classes" else found
+        if reads_rows(self.task):
+            return {"logits": found["logits"][:, None]}
+        if "word_starts" in self._inputs:
+            return found
+        assert batch.words is not None
+        return {"logits": found["logits"].take_along_dim(batch.words[..., None], 1)}
+
+    def _vectors(self, batch: Batch) -> Tensor:
+        """[rows, texts, width]: a row's text, and then its passage if it has one."""
+        assert batch.words is not None
+        sides, found = [(batch.inputs, batch.present), (batch.source, batch.source_present)], []
+        takes_prompts = bool(self._session.get_overridable_initializers())
+        for (ids, present), skipped in zip(sides, batch.words.split(1, 1), strict=False):
+            assert ids is not None
+            given = {
+                "input_ids": ids,
+                "attention_mask": real_tokens(ids, present),
+                "token_type_ids": torch.zeros_like(ids),
+                PROMPT_LENGTH: skipped,
+            }
+            names = [*self._inputs, PROMPT_LENGTH] if takes_prompts else self._inputs
+            inputs = {name: given[name].long().contiguous().numpy() for name in names}
+            found.append(torch.from_numpy(self._session.run(["sentence_embedding"], inputs)[0]))
+        return torch.stack(found, 1)
 
     def begin_targets(self, source: Tensor, present: Tensor | None) -> None:
         self._source = {

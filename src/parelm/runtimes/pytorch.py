@@ -9,8 +9,8 @@ from torch import Tensor
 
 from parelm.core.devices import memory_bytes
 from parelm.core.lazy_tensor import loaded
-from parelm.data.batch import Batch
-from parelm.models.heads import Logits
+from parelm.data.batch import Batch, reads_rows
+from parelm.models.heads import Logits, decisions
 from parelm.models.io.folder import Bundle
 from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.task_model import TaskModel
@@ -57,6 +57,8 @@ class TorchRuntime(Runtime):
 
     @torch.no_grad()
     def predictions(self, batch: Batch) -> Tensor:
+        if reads_rows(self.task):
+            return decisions(self.logits(batch), batch, self.task)
         batch = batch.to(self._device)
         return self.model.predictions(self.model.read(batch), batch).cpu()
 

@@ -10,12 +10,12 @@ from parelm.core.trees import snapshot
 from parelm.data.stores.examples import Store
 from parelm.evaluation.dialogue_scores import DialogueScores
 from parelm.evaluation.perplexity import token_limit
-from parelm.evaluation.quality import QUALITY, SCORED_AS_A_SHARE
-from parelm.evaluation.samples import sample_of
-from parelm.evaluation.task_scores import AnyScores, DetectionScores, Scorer
+from parelm.evaluation.task_scores import AnyScores, DetectionScores
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import count_parameters
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.registry import task_named
+from parelm.tasks.scorer import Scorer
 from parelm.training.config import ValidationConfig
 from parelm.training.loop import Trainer
 
@@ -39,8 +39,8 @@ class Validator:
         context = config.context or bundle.context
         self._scorer = Scorer(store, bundle.tokenizer, context, max_tokens, config.batch_size)
         self._unshared_limit = token_limit(config.max_tokens, parameters, _AUTO_BUDGET)
-        task = bundle.model.task
-        self._headline = QUALITY[task] if task in SCORED_AS_A_SHARE else None
+        self._task = task_named(bundle.model.task)
+        self._headline = self._task.quality if self._task.quality.is_share else None
         self._sample = ""
         self._last_step = 0
         self._since_best = 0
@@ -85,7 +85,7 @@ class Validator:
 
     def _score(self, group: Group) -> AnyScores:
         if self._runtime.task == "replaced":
-            self._sample = sample_of(self._runtime, self._scorer).continuation
+            self._sample = self._task.sample(self._runtime, self._scorer).continuation
         return replace(self._scorer, group=group)(self._runtime)
 
     def describe(self, scores: AnyScores) -> str:

@@ -91,6 +91,8 @@ class StructuredConfig(CalibratedConfig):
 
     def _remove_blocks(self, backbone: Backbone, influence: Tensor) -> list[int]:
         """Returns the indices of those that stay."""
+        if backbone.family.first_block_stays:
+            influence[0] = torch.inf
         staying = _best(influence, len(influence) - pruned_count(self.layers, len(influence))).tolist()
         backbone.keep_blocks(staying)
         return staying

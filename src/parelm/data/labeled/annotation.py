@@ -24,10 +24,16 @@ _RELATIONS = (
     "vocative xcomp"
 )
 SPEAKERS = ("system", "user")
+NO_LABEL = ""  # Stands for the empty set, among a multi-label classifier's labels.
+RELEVANT = 0.5  # The least relevance, from 0 to 1, of a passage that answers its query.
+_PASSAGE_PROMPTS = ("document", "passage", "corpus")
 
 
 class Example(NamedTuple):
-    """A sentence with a label for each word, or one text with one. Labels that are yet to be predicted are empty."""
+    """A sentence with a label for each word, or one text or two with theirs. Numbers are written as labels too.
+
+    Labels that are yet to be predicted are empty.
+    """
 
     place: str
     words: Sequence[str]
@@ -35,6 +41,8 @@ class Example(NamedTuple):
     predicate: Sequence[int] = ()  # 1 at its words.
     heads: Sequence[int] = ()  # Counted from 1, with 0 for the root.
     tags: Sequence[str] = ()  # Parts of speech.
+    text: str = ""  # The running text that a sentence's words were found in.
+    prompt: str | None = None  # What an embedder reads before one text, if not its default.
 
 
 class Dialogue(NamedTuple):
@@ -64,6 +72,20 @@ class Scheme(Config):
     speaker: Literal["user", "system", "both"] = "both"
     candidates: int = 2
     fields: dict[str, str] = Field(default_factory=dict)  # A classifier's `text_field` and `label_field`.
+    # The rest is what a fine-tuned checkpoint says of itself. It tokenizes whole texts, as transformers does.
+    from_checkpoint: bool = False
+    token_types: bool = False
+    prompts: dict[str, str] = Field(default_factory=dict)
+    default_prompt: str | None = None  # A key of `prompts`.
+    pools_prompt: bool = True
+    similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"
+    activation: Literal["sigmoid", "linear"] = "sigmoid"  # Of a reranker's score.
+
+    def prompt_for(self, role: Literal["query", "passage"] | None = None) -> str:
+        names = {"query": ("query",), "passage": _PASSAGE_PROMPTS, None: ()}[role]
+        return next(
+            filter(None, (self.prompts.get(name or "") for name in (*names, self.default_prompt))), ""
+        )
 
     @property
     def segments(self) -> int:
@@ -88,6 +110,17 @@ def has_scheme(tokenizer: Tokenizer, layout: Annotation) -> bool:
     return bool(tokenizer.settings.get(_SETTING, {}).get("layout") == layout)
 
 
+def comes_from_checkpoint(tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.settings.get(_SETTING, {}).get("from_checkpoint"))
+
+
+def under_scheme(tokenizer: Tokenizer, scheme: Scheme | None) -> Tokenizer:
+    settings = {key: value for key, value in tokenizer.settings.items() if key != _SETTING}
+    return Tokenizer(
+        tokenizer.backend, settings | ({} if scheme is None else {_SETTING: scheme.model_dump()})
+    )
+
+
 def with_scheme(
     tokenizer: Tokenizer,
     layout: Annotation,
@@ -107,14 +140,15 @@ def with_scheme(
     if chosen.get("words", scheme.words) != scheme.words and inherited is not None:
         raise UserError(f"The model was trained to read {scheme.words}. Drop data.inputs.words.")
     known = scheme.labels
-    if layout == "classes" and known and len(labels) > 1 and set(labels).isdisjoint(known):
+    if layout in ("classes", "label_sets") and known and len(labels) > 1 and set(labels).isdisjoint(known):
         log.warning("The model knows none of these classes, so they replace its %d", len(known))
         known = []
     found = {*labels, *(_RELATIONS.split() if layout == "trees" else ())}
-    if layout in ("tags", "roles"):
+    if layout in ("tags", "roles") and not scheme.from_checkpoint:
         found.add("O")
     listed = [] if layout == "dialogues" else [*known, *sorted(found - set(known))]
-    if len(listed) == 1:
+    if len(listed) == 1 and layout in ("classes", "tags", "roles"):
         raise UserError(f"Every label in the training data is '{listed[0]}'. Give examples of another.")
-    settings = scheme.model_dump() | chosen | {"labels": listed, "fields": fields or {}}
-    return Tokenizer(tokenizer.backend, tokenizer.settings | {_SETTING: settings})
+    return under_scheme(
+        tokenizer, scheme.model_copy(update=chosen | {"labels": listed, "fields": fields or {}})
+    )

@@ -25,11 +25,19 @@ def word_batch(rows: Rows, pad_id: int) -> Batch:
         return padded([row[name] for row in rows], filler)[0] if name in rows[0] else None
 
     inputs, present = padded([row["x"] for row in rows], pad_id)
-    tags = column("tags", IGNORED)
+    tags, values = column("tags", IGNORED), column("values", 0)
+    passages, passages_present = (
+        padded([row["y"] for row in rows], pad_id) if "y" in rows[0] else (None, None)
+    )
     return Batch(
         inputs,
         padded([row["labels"] for row in rows], IGNORED)[0],
         present=present,
+        source=passages,
+        source_present=passages_present,
+        values=None
+        if values is None
+        else torch.from_numpy(values.numpy().astype(np.uint32).view(np.float32)),
         segments=column("segments", 0),
         words=column("words", 0),
         heads=column("heads", 0),
@@ -58,7 +66,7 @@ class AnnotatedBatches:
     def __init__(self, store: ExampleStore, tokenizer: Tokenizer) -> None:
         self._store, self._tokenizer, self._scheme = store, tokenizer, scheme_of(tokenizer)
         numbers = {label: number for number, label in enumerate(self._scheme.labels)}
-        self._model_labels = np.array([numbers.get(label, 0) for label in store.labels])
+        self._model_labels = np.array([numbers.get(label, 0) for label in store.labels] or [0])
 
     def __call__(self, numbers: Sequence[int], generators: Sequence[np.random.Generator]) -> Batch:
         """`generators` has one for each row."""

@@ -21,6 +21,11 @@ def as_bio(tags: Sequence[str]) -> list[str]:
     return found
 
 
+def as_spans(labels: Sequence[str]) -> list[str]:
+    """As `as_bio`, where a label such as NOUN, which marks no span, is a span of its one word."""
+    return as_bio([label if is_tag(label) else f"S-{label}" for label in labels])
+
+
 def spans_of(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     """Of valid BIO: each span's kind, first word and last word."""
     spans: list[tuple[str, int, int]] = []

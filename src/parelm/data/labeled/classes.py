@@ -1,78 +1,116 @@
-"""Texts with a label each, in a table or JSON lines, and those rows written back with other labels."""
+"""A text or two to a row of a table or JSON lines, with their labels, and those rows written back with others."""
 
 import csv
 import functools
 import io
+import itertools
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.labeled.annotation import Example
+from parelm.data.batch import retrieves
+from parelm.data.labeled.annotation import NO_LABEL, Example
 from parelm.data.labeled.sentences import Item
 from parelm.data.readers.decoding import content_suffix, read_lines
-from parelm.data.readers.fields import IDS, LABELS, SHORT_TEXTS, checked_text, choose_field, plain
+from parelm.data.readers.fields import (
+    IDS,
+    LABEL_SETS,
+    LABELS,
+    NEGATIVES,
+    NUMBERS,
+    PAIRS,
+    PASSAGES,
+    QUERIES,
+    RELEVANCES,
+    SHORT_TEXTS,
+    checked_text,
+    choose_field,
+    plain,
+)
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import Row, holds_rows, named_by_header, read_rows
+from parelm.data.readers.squad import is_squad, read_squad
 from parelm.data.readers.tables import TABLE_SUFFIXES, open_table
 
+_USUAL_LABELS = {
+    "label_sets": LABEL_SETS,
+    "numbers": NUMBERS,
+    "embeddings": RELEVANCES,
+    "rankings": RELEVANCES,
+}
+_NEW_COLUMNS = {"classes": "label", "label_sets": "labels"}
 
-def read_class_items(path: Path, options: ReadOptions, labelled: bool) -> Iterator[Item]:
-    """Unless `labelled`, the rows need no label, and a plain file may have a text on each line."""
-    names, table = _names(options), None
+
+class Fields(NamedTuple):
+    text: str
+    pair: str | None
+    label: str | None  # None if the rows have none.
+    negatives: tuple[str, ...] = ()  # Passages that do not answer the query.
+
+
+def read_class_items(path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
+    """Unless `labelled`, the rows need no label, and a plain file may have a text on each line.
+
+    If that is None, labels are read where the first row has them.
+    """
+    names, table, layout = _names(options), None, options.layout or "classes"
     if options.reader is not None:
         rows = _from_reader(path, options)
     elif content_suffix(path) in TABLE_SUFFIXES:
         rows = named_by_header(table := open_table(path, names), names)
     elif holds_rows(path):
-        rows = read_rows(path)
+        rows = _rows(path, names)
     elif labelled:
-        raise UserError(
-            f"{path} is plain text. Give a CSV, TSV or JSONL file with a text and a label in each row."
-        )
+        wanted = "a query and a passage" if retrieves(layout) else "a text and a label"
+        raise UserError(f"{path} is plain text. Give a CSV, TSV or JSONL file with {wanted} in each row.")
     else:
-        yield from _from_lines(path)
+        yield from _from_lines(path, layout)
         return
     delimiter = None if table is None else table.delimiter
     for number, (place, content) in enumerate(rows):
         if not isinstance(content, dict):
             raise UserError(f'{place} is no object. Give each as {{"text": ..., "label": ...}}.')
-        text_field, label_field = _fields_of(Row(place, content), options, labelled)
-        if not (text := checked_text(content[text_field], place, "--text-field").strip()) and labelled:
-            raise UserError(f"{place} has no text. Complete the row, or remove it.")
-        example = Example(place, [text], [_label(content[label_field], place)] if labelled else ())
-        if number == 0:  # Each later row must have the same fields.
-            options = options.model_copy(update={"text_field": text_field, "label_field": label_field})
-            columns = list(map(str.rstrip, content))
-            if label_field not in content:
-                columns.append(label_field)
+        if number == 0:
+            fields = _fields_of(Row(place, content), options, labelled)
+            answer = _answer_field(fields, options)
+            columns = [*map(str.rstrip, content), *([] if answer in content else [answer])]
             header = "" if delimiter is None else _table_row(columns, delimiter)
+        own = _same_fields(fields, Row(place, content), labelled is not False)
         yield Item(
             place,
-            [example] if text else [],
-            functools.partial(_written, content, label_field, delimiter),
+            _examples(Row(place, content), own, layout, labelled),
+            functools.partial(_written, content, _answer_field(own, options), layout, delimiter),
             header,
         )
 
 
+def _rows(path: Path, names: Sequence[str]) -> Iterator[Row]:
+    return read_squad(path) if is_squad(path) else read_rows(path, names)
+
+
 def _names(options: ReadOptions) -> list[str]:
-    texts = [options.text_field] if options.text_field else SHORT_TEXTS
-    return [*texts, *([options.label_field] if options.label_field else LABELS)]
+    texts = [
+        *SHORT_TEXTS,
+        *itertools.chain(*PAIRS),
+        *((*QUERIES, *PASSAGES) if retrieves(options.layout) else ()),
+    ]
+    texts = [options.text_field] if options.text_field else list(dict.fromkeys(texts))
+    labels = [options.label_field] if options.label_field else _USUAL_LABELS.get(options.layout or "", LABELS)
+    return [*texts, *([options.pair_field] if options.pair_field else ()), *labels]
 
 
 def fields_in(path: Path, options: ReadOptions) -> dict[str, str]:
-    """Those that a labelled file is read by."""
-    row = (
-        next(read_rows(path, _names(options)), None) if options.reader is None and holds_rows(path) else None
-    )
-    return (
-        {}
-        if row is None
-        else dict(zip(("text_field", "label_field"), _fields_of(row, options, True), strict=True))
-    )
+    """Those that a file is read by in training."""
+    row = next(_rows(path, _names(options)), None) if options.reader is None and holds_rows(path) else None
+    if row is None or not isinstance(row.content, dict):
+        return {}
+    text, pair, label, _ = _fields_of(row, options, options.wants_labels)
+    named = {"text_field": text, "pair_field": pair, "label_field": label}
+    return {key: name for key, name in named.items() if name is not None}
 
 
 def as_trained(
@@ -81,7 +119,7 @@ def as_trained(
     """Unless others are named, the fields that a model was trained on, where the file has them or will."""
     if not trained or options.reader is not None or not holds_rows(path):
         return options
-    row = next(read_rows(path, [*_names(options), *trained.values()]), None)
+    row = next(_rows(path, [*_names(options), *trained.values()]), None)
     present = set(map(plain, row.content)) if row is not None and isinstance(row.content, dict) else set()
     found = {
         key: name
@@ -95,25 +133,51 @@ def _from_reader(path: Path, options: ReadOptions) -> Iterator[Row]:
     assert options.reader is not None
     for number, found in enumerate(options.reader.read(path), start=1):
         parts = [found] if isinstance(found, str) else found
-        yield Row(f"{path}, record {number}", dict(zip(("text", "label"), parts, strict=False)))
+        names = ("query", "passage") if retrieves(options.layout) else ("text", "label")
+        yield Row(f"{path}, record {number}", dict(zip(names, parts, strict=False)))
 
 
-def _from_lines(path: Path) -> Iterator[Item]:
+def _from_lines(path: Path, layout: str) -> Iterator[Item]:
+    def written(found: Sequence[Example]) -> str:
+        return f"{found[0].words[0]}\t{_cell(value_of(found[0], layout))}\n"
+
     for number, line in enumerate(read_lines(path), start=1):
         example = Example(f"{path}, line {number}", [line.strip()])
-        if not line.strip():
-            yield Item(example.place, [], lambda _: "\n")
-        else:
-            yield Item(example.place, [example], lambda found: f"{found[0].words[0]}\t{found[0].labels[0]}\n")
+        yield (
+            Item(example.place, [example], written)
+            if line.strip()
+            else Item(example.place, [], lambda _: "\n")
+        )
 
 
-def _fields_of(row: Row, options: ReadOptions, labelled: bool) -> tuple[str, str]:
-    """Of two fields, one that is known makes the other known."""
-    fields = list(row.content)
-    text = choose_field(fields, options.text_field, SHORT_TEXTS, row.place)
-    is_new = not labelled and plain(options.label_field or "") not in ("", *map(plain, fields))
-    label = options.label_field if is_new else choose_field(fields, options.label_field, LABELS, row.place)
-    others = [field for field in fields if field not in (text, label)]
+def _pair_in(row: Row, layout: str | None) -> tuple[str | None, str | None]:
+    usual = [*itertools.product(QUERIES, PASSAGES), *PAIRS] if retrieves(layout) else PAIRS
+    present = {plain(field): field for field in reversed(row.content)}
+    found = (pair for pair in usual if present.keys() >= set(pair))
+    return next(((present[first], present[second]) for first, second in found), (None, None))
+
+
+def _fields_of(row: Row, options: ReadOptions, labelled: bool | None) -> Fields:
+    """Of two fields, one that is known makes the other known. A text field that is named alone is read alone."""
+    fields, layout = list(row.content), options.layout
+    first, pair = _pair_in(row, layout) if options.text_field is None else (None, None)
+    pair = choose_field(fields, options.pair_field, (), row.place) or pair
+    others = [field for field in fields if field != pair]
+    usual = [*QUERIES, *SHORT_TEXTS, *PASSAGES] if retrieves(layout) else SHORT_TEXTS
+    text = first or choose_field(others, options.text_field, usual, row.place)
+    if labelled is False and plain(options.label_field or "") not in ("", *map(plain, fields)):
+        label = None
+    else:
+        label = choose_field(fields, options.label_field, _USUAL_LABELS.get(layout or "", LABELS), row.place)
+    if retrieves(layout):
+        if text is None or (labelled and pair is None):
+            raise UserError(
+                f"{row.place}: cannot tell which of the fields {fields[:12]} hold the query and the passage. Give "
+                "the file a header, or name them with --text-field and --pair-field."
+            )
+        negatives = (field for field in fields if re.sub(r"_?\d+$", "", plain(field)) in NEGATIVES)
+        return Fields(text, pair, label, tuple(negatives)) if pair else Fields(text, None, None)
+    others = [field for field in others if field not in (text, label)]
     if len(others) == 1 and labelled and (text is None) != (label is None) and plain(others[0]) not in IDS:
         text, label = text or others[0], label or others[0]
         warn_once(f"{row.place}: taking the field '{text}' for the text, and '{label}' for the label")
@@ -122,7 +186,83 @@ def _fields_of(row: Row, options: ReadOptions, labelled: bool) -> tuple[str, str
             f"{row.place}: cannot tell which of the fields {fields[:12]} hold the text and the label. Give the "
             "file a header, or name them with --text-field and --label-field."
         )
-    return text, label or "label"
+    return Fields(text, pair, label)
+
+
+def _same_fields(first: Fields, row: Row, needs_label: bool) -> Fields:
+    """Each later row must have the fields of the first."""
+    names = list(row.content)
+
+    def found(name: str | None) -> Any:
+        return choose_field(names, name, (), row.place)
+
+    label = found(first.label) if needs_label else choose_field(names, None, [plain(first.label or "-")], "")
+    negatives = tuple(name for name in first.negatives if name in row.content)
+    return Fields(found(first.text), found(first.pair), first.label and (label or first.label), negatives)
+
+
+def _answer_field(fields: Fields, options: ReadOptions) -> str:
+    """Where a prediction goes. A model's score is no relevance, so it does not take the place of one."""
+    if retrieves(options.layout):
+        return options.label_field or ("score" if fields.pair else "embedding")
+    return fields.label or options.label_field or _NEW_COLUMNS.get(options.layout or "classes", "score")
+
+
+def _examples(row: Row, fields: Fields, layout: str, labelled: bool | None) -> list[Example]:
+    place, content = row
+    text = checked_text(content[fields.text], place, "--text-field").strip()
+    labels: Sequence[str] = ()
+    if fields.label is not None and labelled is not False:
+        labels = _labels(content[fields.label], place, layout)
+    elif retrieves(layout) and fields.pair is not None and labelled is not False:
+        labels = ["1"]
+    found = [Example(place, [text], labels)]
+    if fields.pair is not None:
+        sides = [(fields.pair, labels), *((name, labels and ["0"]) for name in fields.negatives)]
+        found = [
+            Example(place, [text, checked_text(second, place, "--pair-field").strip()], own)
+            for name, own in sides
+            for second in (
+                content[name] if isinstance(content[name], list) and retrieves(layout) else [content[name]]
+            )
+        ]
+    if labels and not (found and all(all(example.words) for example in found)):
+        raise UserError(f"{place} has no text. Complete the row, or remove it.")
+    return found if any(word for example in found for word in example.words) else []
+
+
+def _labels(value: Any, place: str, layout: str) -> list[str]:
+    if layout == "classes":
+        return [_label(value, place)]
+    listed = _as_list(value, splits=layout == "label_sets")
+    if layout == "label_sets":
+        return [_label(label, place) for label in listed] or [NO_LABEL]
+    try:
+        numbers = [
+            float({"true": 1, "false": 0}.get(str(number).strip().lower(), number)) for number in listed
+        ]
+    except (TypeError, ValueError):
+        numbers = []
+    if not (numbers and all(map(math.isfinite, numbers))) or (retrieves(layout) and len(numbers) > 1):
+        raise UserError(
+            f"{place} has the label {json.dumps(value, default=str)[:40]}. Give it a number, with a point before "
+            "any decimals, or name another field with --label-field."
+        )
+    return list(map(repr, numbers))
+
+
+def _as_list(value: Any, splits: bool) -> list[Any]:
+    """A table's cell holds a list as JSON, as Python prints it, or with commas, semicolons or bars between."""
+    if not isinstance(value, str):
+        return value if isinstance(value, list) else [value]
+    text = value.strip()
+    if bracketed := text.startswith("[") and text.endswith("]"):
+        try:
+            return json.loads(text)
+        except ValueError:
+            text = text[1:-1]
+    parts = re.split(r"[,;|]", text) if splits or bracketed else [text]
+    return [part.strip().strip("'") for part in parts if part.strip()]
 
 
 def _label(value: Any, place: str) -> str:
@@ -135,21 +275,36 @@ def _label(value: Any, place: str) -> str:
     return value.strip() if isinstance(value, str) else json.dumps(value)
 
 
+def value_of(example: Example, layout: str) -> Any:
+    """Its labels as JSON would hold them: a name, a list of names, a number or a list of numbers."""
+    if layout == "classes":
+        return example.labels[0]
+    if layout == "label_sets":
+        return [label for label in example.labels if label != NO_LABEL]
+    numbers = list(map(float, example.labels))
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+
+
 def _table_row(cells: Iterable[Any], delimiter: str) -> str:
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerow(cells)
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerow(map(_cell, cells))
     return text.getvalue()
 
 
 def _written(
-    content: dict[str, Any], label_field: str, delimiter: str | None, found: Sequence[Example]
+    content: dict[str, Any], field: str, layout: str, delimiter: str | None, found: Sequence[Example]
 ) -> str:
-    """A row with no text gets no label. One that was a number stays so."""
-    label: Any = found[0].labels[0] if found else ""
-    is_number = isinstance(content.get(label_field), int | float) and re.fullmatch(
-        r"-?\d+(\.\d+)?|true|false", label
-    )
-    row = content | {label_field: json.loads(label) if is_number else label}
+    """A row with no text gets no label, and one with several passages a list. A class that was a number stays so."""
+    values = [value_of(example, layout) for example in found] or [""]
+    value = values[0] if len(values) == 1 else values
+    was_number = layout == "classes" and isinstance(content.get(field), int | float)
+    if was_number and re.fullmatch(r"-?\d+(\.\d+)?|true|false", values[0]):
+        value = json.loads(values[0])
+    row = content | {field: value}
     return (
         json.dumps(row, ensure_ascii=False, default=str) + "\n"
         if delimiter is None

@@ -1,12 +1,18 @@
 """From labelled examples and dialogues to rows of ids."""
 
+import bisect
 import itertools
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+import tokenizers
+
 from parelm.core.errors import UserError
+from parelm.data.batch import reads_rows
 from parelm.data.labeled.annotation import UPOS, Dialogue, Example, scheme_of
+from parelm.data.labeled.running_text import word_starts
 from parelm.data.tokenizers.base import Tokenizer
 
 _REPLY_SHARE = 3  # A reply may fill one part in so many of the context, and its history the rest.
@@ -37,6 +43,11 @@ class AnnotationEncoder:
         self._unknown = tokenizer.pad_id if tokenizer.unknown_id is None else tokenizer.unknown_id
         bare = tokenizer.family in _TOKENS_WITHOUT_LEADING_SPACE or tokenizer.adds_leading_space
         self._space = "" if bare else " "
+        # A classifier that was trained here reads a single text as a tagger reads a word, with a space before it.
+        is_framed = bool(self._before) and tokenizer.frame == (self._before, self._after)
+        self.reads_as_transformers = self.scheme.from_checkpoint or (
+            reads_rows(self.scheme.layout) and is_framed and (self.scheme.layout != "classes" or bare)
+        )
 
     def _pieces(self, groups: Sequence[Sequence[str]]) -> list[list[list[int]]]:
         texts = [self._space + text for group in groups for text in group]
@@ -44,6 +55,12 @@ class AnnotationEncoder:
         return [list(itertools.islice(rows, len(group))) for group in groups]
 
     def examples(self, examples: Sequence[Example]) -> list[Encoded]:
+        if self.scheme.layout == "embeddings":
+            return list(map(self._embedded, examples))
+        if reads_rows(self.scheme.layout):
+            return self._rows(examples)
+        if self.scheme.from_checkpoint:
+            return self._sentences(examples)
         for example in examples:
             if self.scheme.words != "forms" and "_" in example.tags:
                 raise UserError(
@@ -52,6 +69,78 @@ class AnnotationEncoder:
                 )
         read = [example.tags if self.scheme.words == "tags" else example.words for example in examples]
         return list(map(self._example, examples, self._pieces(read)))
+
+    def _texts(self, texts: Sequence[Sequence[str]]) -> list[Encoded]:
+        """Of a text or a pair each."""
+        if self.reads_as_transformers:
+            inputs = [parts[0] if len(parts) == 1 else tuple(parts) for parts in texts]
+            return list(map(self._whole, self._tokenizer.cutting_at(self._context).encode_batch(inputs)))
+        encoded = []
+        for pieces in self._pieces(texts):
+            if len(pieces) == 2:
+                pieces[1].insert(0, self._tokenizer.eos_id)
+            columns, shortened = self._example(Example("", ()), pieces)
+            encoded.append(Encoded({"x": columns["x"], "words": columns["words"][:1]}, shortened))
+        return encoded
+
+    def _whole(self, encoding: tokenizers.Encoding) -> Encoded:
+        types = {"segments": encoding.type_ids} if self.scheme.token_types else {}
+        return Encoded({"x": encoding.ids, "words": [0], **types}, bool(encoding.overflowing))
+
+    def _targets(self, example: Example) -> Columns:
+        """Numbers are stored as the bits of float32. A set of labels is a 0 or a 1 for each of the model's."""
+        if self.scheme.layout == "classes":
+            return {"labels": [self._numbers[label] for label in example.labels] or [0]}
+        if self.scheme.layout == "label_sets":
+            values = [float(label in example.labels) for label in self.scheme.labels]
+        else:
+            values = list(map(float, example.labels)) or [0.0] * max(1, len(self.scheme.labels))
+        return {"labels": [0], "values": np.array(values, np.float32).view(np.uint32).tolist()}
+
+    def _rows(self, examples: Sequence[Example]) -> list[Encoded]:
+        prompt = self.scheme.prompt_for()
+        texts = self._texts([[prompt + example.words[0], *example.words[1:]] for example in examples])
+        return [
+            Encoded(columns | self._targets(example), shortened)
+            for example, (columns, shortened) in zip(examples, texts, strict=True)
+        ]
+
+    def _embedded(self, example: Example) -> Encoded:
+        """A query is `x` and its passage `y`. `words` counts the tokens of each that pooling leaves out."""
+        if len(example.words) == 2:
+            prompts = [self.scheme.prompt_for("query"), self.scheme.prompt_for("passage")]
+        else:
+            prompts = [self.scheme.prompt_for() if example.prompt is None else example.prompt]
+        found = self._texts([[prompt + text] for prompt, text in zip(prompts, example.words, strict=True)])
+        skipped = [
+            len(self._texts([[prompt]])[0].columns["x"]) - len(self._after)
+            if prompt and not self.scheme.pools_prompt
+            else 0
+            for prompt in prompts
+        ]
+        ids = {name: text.columns["x"] for name, text in zip("xy", found, strict=False)}
+        return Encoded(
+            ids | {"words": skipped} | self._targets(example), any(text.shortened for text in found)
+        )
+
+    def _sentences(self, examples: Sequence[Example]) -> list[Encoded]:
+        """Each as one text. The words that lie past the context are in neither `words` nor `labels`."""
+        texts = list(map(word_starts, examples))
+        encodings = self._tokenizer.cutting_at(self._context).encode_batch([text for text, _ in texts])
+        found = []
+        for example, (_, starts), encoding in zip(examples, texts, encodings, strict=True):
+            tokens = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [0]
+            offsets, (columns, shortened) = encoding.offsets, self._whole(encoding)
+            ends = [offsets[at][1] for at in tokens]
+            places = [bisect.bisect_right(ends, start) for start in starts]
+            words = [
+                tokens[min(place, len(tokens) - 1)]
+                for place in places
+                if place < len(tokens) or not shortened
+            ]
+            labels = [self._numbers[label] for label in example.labels[: len(words)]] or [0] * len(words)
+            found.append(Encoded(columns | {"words": words, "labels": labels}, shortened))
+        return found
 
     def _example(self, example: Example, pieces: list[list[int]]) -> Encoded:
         """Where they do not fit, the longest words lose their last pieces. No word is ever dropped."""

@@ -25,10 +25,15 @@ class Item(NamedTuple):
     header: str = ""  # Of its table.
 
 
-def read_sentence_items(path: Path, layout: Annotation, labelled: bool) -> Iterator[Item]:
-    """Unless `labelled`, the file need not have the columns that are to be predicted."""
+def read_sentence_items(path: Path, layout: Annotation, labelled: bool | None) -> Iterator[Item]:
+    """Unless `labelled`, the file need not have the columns that are to be predicted. With None it may have tags."""
     sentences = read_sentences(path)
     opening = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
+    if labelled is None:
+        first = next((sentence for sentence in opening if sentence.words), None)
+        labelled = first is not None and any(
+            all(map(is_tag, first.column(at))) for at in range(1, first.width)
+        )
     read, unused = _reader_of([sentence for sentence in opening if sentence.words], layout, labelled), []
     for sentence in itertools.chain(opening, sentences):
         item = read(sentence, labelled) if sentence.words else _as_it_is(sentence)

@@ -10,6 +10,24 @@ from parelm.core.errors import UserError, suggest
 TEXTS = ("text", "content", "body", "document", "sentence")
 SHORT_TEXTS = (*TEXTS, "utterance", "query", "question", "review", "message")
 LABELS = ("label", "category", "class", "intent", "target", "sentiment", "topic", "label_text")
+LABEL_SETS = ("labels", "tags", "categories", "classes", "topics", *LABELS)
+NUMBERS = ("label", "score", "value", "rating", "target", "similarity", "labels")
+RELEVANCES = ("label", "relevance", "score", "similarity")
+# The two texts of a pair.
+PAIRS = (
+    ("text", "text_pair"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("query", "passage"),
+    *(
+        (f"{name}{first}", f"{name}{second}")
+        for name in ("text", "sentence", "question")
+        for first, second in ("12", ("_1", "_2"), ("_a", "_b"))
+    ),
+)
+QUERIES = ("query", "question", "anchor")
+PASSAGES = ("passage", "positive", "pos", "positives", "document", "context", "paragraph", "text", "answer")
+NEGATIVES = ("negative", "neg", "negatives")
 SOURCES = ("x", "source", "src", "input", "input_ids")
 TARGETS = ("y", "target", "tgt", "output", "labels")
 CHATS = ("messages", "conversations")

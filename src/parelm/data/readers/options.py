@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny
 from parelm.core.config import Config
 from parelm.core.errors import UserError
 from parelm.core.registry import PartConfig, Registry
-from parelm.data.batch import Annotation, Task, is_annotation
+from parelm.data.batch import Annotation, TaskName, is_annotation, reads_rows
 
 # Running text; a sequence to a line; a source and a target to a record; or each line cut in two to make those.
 # Then conversations. The others are the data of task models.
@@ -37,18 +37,37 @@ class ReadOptions(Config):
     source_field: FieldName | None = None
     target_field: FieldName | None = None
     label_field: str | None = None
+    pair_field: str | None = None  # The second text of a pair, such as a query's passage.
+    # A model. With one, a task's files need no labels, and it labels the held-out examples that have none.
+    labeled_by: str | None = None
+    ignore_labels: bool = False  # Whether it labels them whatever they have.
     reader: AnyReader | None = None
 
     @property
     def is_paired(self) -> bool:
         return self.layout in ("pairs", "halves")
 
-    def for_task(self, task: Task | None) -> "ReadOptions":
+    @property
+    def wants_labels(self) -> bool | None:
+        """None if they are read where a file has them."""
+        return False if self.ignore_labels else True if self.labeled_by is None else None
+
+    def for_task(self, task: TaskName | None) -> "ReadOptions":
         """Only the keys of this class, with the layout filled in."""
         if is_annotation(task) and self.layout not in (None, task):
             raise UserError(f"This model reads {task}, and the layout is given as {self.layout}. Drop that.")
-        if self.label_field is not None and task != "classes":
-            raise UserError("A label field is for a classifier. Leave it out.")
+        if self.label_field is not None and not reads_rows(task):
+            raise UserError(
+                "A label field is for a classifier, or another model that labels rows. Leave it out."
+            )
+        if self.pair_field is not None and not reads_rows(task):
+            raise UserError("A pair field is for a classifier, an embedder or a reranker. Leave it out.")
+        if self.labeled_by is not None and not (reads_rows(task) or task == "tags"):
+            raise UserError(
+                "data.labeled_by is for a classifier, a tagger, an embedder or a reranker. Drop it."
+            )
+        if self.ignore_labels and self.labeled_by is None:
+            raise UserError("data.ignore_labels needs a model to label the examples. Give data.labeled_by.")
         usual = task if is_annotation(task) else "pairs" if task == "seq2seq" else "text"
         return ReadOptions(
             **{key: getattr(self, key) for key in ReadOptions.model_fields} | {"layout": self.layout or usual}

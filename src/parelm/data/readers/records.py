@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.batch import is_annotation
+from parelm.data.batch import is_annotation, reads_rows
 from parelm.data.chat.reading import read_conversations
 from parelm.data.labeled.classes import read_class_items
 from parelm.data.labeled.dialogues import read_dialogues
+from parelm.data.labeled.running_text import is_running_text, read_running_text
 from parelm.data.labeled.sentences import Item, read_sentence_items
 from parelm.data.readers.decoding import as_lines, content_suffix
 from parelm.data.readers.documents import read_documents
@@ -60,21 +61,25 @@ def holds_ids(path: Path, options: ReadOptions) -> bool:
     return field is not None and _is_ids(content[field])
 
 
-def read_items(path: Path, options: ReadOptions, labelled: bool) -> Iterator[Item]:
+def read_items(path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
     assert is_annotation(options.layout)
-    if options.layout == "classes":
+    if reads_rows(options.layout):
         return read_class_items(path, options, labelled)
+    if options.layout == "tags" and not labelled and is_running_text(path, options):
+        return read_running_text(path, options)
     return read_sentence_items(path, options.layout, labelled)
 
 
 def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
     if is_annotation(options.layout):
-        if options.reader is not None and options.layout != "classes":
+        if options.reader is not None and not (reads_rows(options.layout) or options.labeled_by):
             raise UserError(f"A reader of your own gives texts or pairs, and not {options.layout}. Drop it.")
         if options.layout == "dialogues":
             return (Record(dialogue.place, [dialogue]) for dialogue in read_dialogues(path))
         return (
-            Record(item.place, item.examples) for item in read_items(path, options, True) if item.examples
+            Record(item.place, item.examples)
+            for item in read_items(path, options, options.wants_labels)
+            if item.examples
         )
     if options.layout == "chats":
         return (Record(chat.place, [chat]) for chat in read_conversations(path, options))

@@ -5,8 +5,11 @@ import itertools
 import logging
 import re
 from pathlib import Path
+from typing import get_args
 
 from parelm.core.errors import UserError
+from parelm.data.batch import RowLayout
+from parelm.data.labeled.running_text import SENTENCE_SUFFIXES
 from parelm.data.readers.decoding import content_name, content_suffix
 from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.data.readers.options import ReadOptions
@@ -17,11 +20,11 @@ log = logging.getLogger(__name__)
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".xml", ".raw", ".tokens")
 _DATA_SUFFIXES = (*_TEXT_SUFFIXES, *ROW_SUFFIXES)
-_SENTENCE_SUFFIXES = (".conllu", ".conllup", ".conll", ".bio", ".iob", ".iob2")
 # For each layout, the kinds of file that a folder is searched for, until one is found.
 _PREFERRED: dict[str | None, list[tuple[str, ...]]] = {
-    "classes": [ROW_SUFFIXES, (".json",), (".txt",)],
-    **{layout: [_SENTENCE_SUFFIXES, (".txt", ".tsv")] for layout in ("tags", "roles", "trees")},
+    **{layout: [ROW_SUFFIXES, (".json",), (".txt",)] for layout in get_args(RowLayout)},
+    **{layout: [SENTENCE_SUFFIXES, (".txt", ".tsv")] for layout in ("roles", "trees")},
+    "tags": [SENTENCE_SUFFIXES, (".txt", ".tsv"), ROW_SUFFIXES],
     "chats": [ROW_SUFFIXES, (".json",)],
     "dialogues": [(".jsonl", ".ndjson", ".parquet"), (".json",), (".txt",)],
 }

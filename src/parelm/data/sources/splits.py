@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
-from parelm.data.batch import is_annotation
+from parelm.data.batch import is_annotation, reads_rows, retrieves
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.labeled.annotation import Dialogue, Example, scheme_of
 from parelm.data.labeled.classes import as_trained
@@ -69,7 +69,7 @@ class Split:
 
     def as_trained(self, tokenizer: Codec, labelled: bool = True) -> "Split":
         """With the fields that a classifier was trained on."""
-        if self.options.layout != "classes" or not isinstance(tokenizer, Tokenizer):
+        if not reads_rows(self.options.layout) or not isinstance(tokenizer, Tokenizer):
             return self
         return replace(
             self, options=as_trained(self.options, self.files[0], scheme_of(tokenizer).fields, labelled)
@@ -211,6 +211,8 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
         log.warning("Nothing is held out, so the validation scores are those of the training data")
         return split, split
     boundary = int(length * (1 - share))
-    if split.options.layout in ("classes", "chats"):
+    layout, may_be_plain = split.options.layout, split.options.labeled_by is not None
+    # A query's passages lie together, and must stay so.
+    if (reads_rows(layout) or layout == "chats" or may_be_plain) and not retrieves(layout):
         return split.parted(length - boundary)[::-1]
     return replace(split, stop=boundary), replace(split, start=boundary)

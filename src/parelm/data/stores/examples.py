@@ -15,11 +15,11 @@ from parelm.data.labeled.annotation import Dialogue, Example
 from parelm.data.stores.id_files import Ids, open_ids
 from parelm.data.stores.tokens import TokenStore
 
-EXAMPLES_FORMAT = StoredFormat("parelm-examples", 3)
+EXAMPLES_FORMAT = StoredFormat("parelm-examples", 4)
 OFFSET_TYPE = np.dtype("<u8")
 AS_WRITTEN = "references.jsonl"
 
-_PAIRED = ("pairs", "dialogues")
+_PAIRED = ("pairs", "dialogues", "embeddings")
 
 Content = Literal["sequences", "masked", "pairs", "chats", Annotation]
 
@@ -54,12 +54,16 @@ class ExampleStore:
         self.count: int = header["examples"]
         self.longest: int = header["longest"]
         self.labels: list[str] = header.get("labels", [])  # What a task's column of labels numbers.
+        self.has_labels: bool = header.get("has_labels", True)
+        self.is_model_labeled: bool = header.get("model_labeled", False)
         self.named = {
             name: Column(folder, name, header["dtype"], shards, self.count)
             for name, shards in header["shards"].items()
         }
         self.columns = list(self.named.values())
-        self._read_columns = [self.named[name] for name in ("xy" if self.content in _PAIRED else "x")]
+        self._read_columns = [
+            self.named[name] for name in ("xy" if self.content in _PAIRED else "x") if name in self.named
+        ]
 
     def row(self, number: int) -> dict[str, NDArray[np.integer]]:
         return {name: column[number] for name, column in self.named.items()}

@@ -21,8 +21,9 @@ from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.encoding import Cuts
 from parelm.data.chat.reading import read_conversations
 from parelm.data.chat.rendering import ChatTemplate
-from parelm.data.labeled.annotation import Dialogue
+from parelm.data.labeled.annotation import scheme_of
 from parelm.data.labeled.encoding import AnnotationEncoder, Columns
+from parelm.data.labeled.matching import has_labels, label_names, matched
 from parelm.data.readers.records import Record
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import AS_WRITTEN, EXAMPLES_FORMAT, OFFSET_TYPE, ExampleStore, Store
@@ -60,7 +61,9 @@ def write_split(
             "A GGUF file is scored on running text or chats only. Give those, or the model's folder."
         )
     if is_annotation(split.options.layout):
-        return write_items(folder, [*items_in(split)], codec, context, str(split), writing)
+        return write_items(
+            folder, matched([*items_in(split)], scheme_of(codec)), codec, context, str(split), writing
+        )
     keeps_text = scored and split.options.is_paired and not split.holds_ids
     encoder = _Encoder(split, codec, context)
     return _write_examples(folder, str(split), split.records(), encoder, writing or Writing(), keeps_text)
@@ -105,12 +108,6 @@ def items_in(split: Split) -> Iterator[Any]:
     return (item for record in split.records() for item in record.source)
 
 
-def labels_in(items: Iterable[Any]) -> list[str]:
-    return sorted(
-        {label for item in items for label in ([item.domain] if isinstance(item, Dialogue) else item.labels)}
-    )
-
-
 def write_items(
     folder: Path,
     items: list[Any],
@@ -118,10 +115,11 @@ def write_items(
     context: int,
     name: str,
     writing: Writing | None = None,
+    model_labeled: bool = False,
 ) -> ExampleStore:
     """All of them, because a score on some of a task's examples takes those from all over."""
     whole = replace(writing or Writing(), enough_tokens=None)
-    encoder = _TaskEncoder(tokenizer, context, labels_in(items))
+    encoder = _TaskEncoder(tokenizer, context, items, model_labeled)
     return _write_examples(folder, name, iter(items), encoder, whole, keeps_text=True)
 
 
@@ -141,10 +139,17 @@ def _named(examples: Iterable[Example]) -> list[Columns]:
 
 class _TaskEncoder:
     dtype = np.dtype("<u4")
-    on_cutting = "%s: %d examples were too long, and lost some tokens. Raise data.context"
 
-    def __init__(self, tokenizer: Tokenizer, context: int, labels: list[str]) -> None:
-        self._encoder, self._labels = AnnotationEncoder(tokenizer, context, labels), labels
+    def __init__(self, tokenizer: Tokenizer, context: int, items: list[Any], model_labeled: bool) -> None:
+        scheme = scheme_of(tokenizer)
+        self._labels = label_names(items, scheme.layout)
+        self._encoder = AnnotationEncoder(tokenizer, context, self._labels)
+        self._origin = {"has_labels": has_labels(items), "model_labeled": model_labeled}
+        self.on_cutting = (
+            f"%s: %d examples are over {context} tokens, and are cut as the model's own tokenizer cuts them"
+            if scheme.from_checkpoint
+            else "%s: %d examples were too long, and lost some tokens. Raise data.context"
+        )
 
     def __call__(self, items: list[Any]) -> _Encoded:
         talks = self._encoder.scheme.layout == "dialogues"
@@ -155,7 +160,7 @@ class _TaskEncoder:
         )
 
     def header(self, names: Iterable[str]) -> dict[str, Any]:
-        return {"content": self._encoder.scheme.layout, "labels": self._labels}
+        return {"content": self._encoder.scheme.layout, "labels": self._labels, **self._origin}
 
 
 class _ChatEncoder:

@@ -116,6 +116,7 @@ class Tokenizer(Codec):
         backend.no_padding()
         self.backend = backend
         self.settings = settings
+        self._cutting: tokenizers.Tokenizer | None = None
         eos_id = backend.token_to_id(settings.get("eos_token", ""))
         if eos_id is None:
             raise UserError("The tokenizer has no end-of-text token. Set eos_token in tokenizer_config.json.")
@@ -245,6 +246,13 @@ class Tokenizer(Codec):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [self._respelled(found.ids) for found in encodings]
+
+    def cutting_at(self, length: int) -> tokenizers.Tokenizer:
+        """The pipeline, set to cut a text or a pair to so many tokens as transformers does."""
+        if self._cutting is None or (self._cutting.truncation or {})["max_length"] != length:
+            self._cutting = tokenizers.Tokenizer.from_str(self.backend.to_str())
+            self._cutting.enable_truncation(length, direction=self.settings.get("truncation_side", "right"))
+        return self._cutting
 
     def _respelled(self, ids: list[int]) -> list[int]:
         if not (respellings := self.settings.get(RESPELLINGS)):

@@ -100,5 +100,8 @@ class Graph:
         self._nodes.append(made)
         return results
 
+    def append(self, node: onnx.NodeProto) -> None:
+        self._nodes.append(node)
+
     def proto(self, name: str) -> onnx.GraphProto:
         return helper.make_graph(self._nodes, name, self._inputs, self._outputs, self._initializers)

@@ -9,7 +9,7 @@ from parelm.exporters.onnx.graph import FLOAT, INT32, INT64, Value
 from parelm.exporters.onnx.layers import LayerWriter, output_width
 from parelm.exporters.onnx.native import StackWriter
 from parelm.layers.lstm import Lstm
-from parelm.models.heads import IMPOSSIBLE, Biaffine, ClassifierConfig, RoleLabeller
+from parelm.models.heads import IMPOSSIBLE, Biaffine, PooledConfig, RoleLabeller
 from parelm.models.native.bilstm import BiLstm
 from parelm.models.native.transformer import Transformer
 from parelm.models.task_model import TaskModel
@@ -61,8 +61,8 @@ def task_outputs(writer: LayerWriter, model: TaskModel) -> Outputs:
     if model.marks is not None:
         segments = graph.input("segment_ids", ["rows", "length"], INT64)
         added = writer.lookup(model.marks.weight, segments)
-    states, labels = encoded(writer, model.body, ids, mask, added), len(config.labels)
-    if isinstance(config.head, ClassifierConfig):
+    states, labels = encoded(writer, model.body, ids, mask, added), len(config.labels) or 1
+    if isinstance(config.head, PooledConfig):
         pooled = states.sliced(1, 0, 1) if config.head.pooling == "first" else _mean(states, mask)
         return {
             "logits": (

@@ -35,11 +35,11 @@ class Integers(NamedTuple):
         sizes = {"K": columns, "N": rows, "bits": self.bits, "block_size": self.group}
         return x("com.microsoft.MatMulNBits", codes, self.steps, accuracy_level=_INT8_ACTIVATIONS, **sizes)
 
-    def times_by_row(self, codes: Value, peak: Value, rows: int, columns: int) -> Value:
+    def times_by_row(self, codes: Value, peak: Value, rows: int, columns: int, seven_bits: bool) -> Value:
         """For many tokens at once, where the kernel above is no faster than floats.
 
-        As it loads, the runtime turns the blocks into bytes with one scale a row. Four bits become seven, the most
-        that AVX2 multiplies without overflow.
+        As it loads, the runtime turns the blocks into bytes with one scale a row. Signed bytes have the fastest
+        kernels, and `seven_bits` are the most of those that AVX2 multiplies without overflow.
         """
         levels = self.codes("Cast", to=FLOAT)("Unsqueeze", [2])
         if self.bits == 4:
@@ -47,11 +47,11 @@ class Integers(NamedTuple):
             levels = (levels - high * 16.0)("Concat", high, axis=2)
         groups = (levels - float(1 << (self.bits - 1)))("Reshape", [rows, -1, self.group])
         matrix = (groups * self.steps("Unsqueeze", [2]))("Reshape", [rows, columns])("Transpose")
-        scales = matrix("Abs")("ReduceMax", [0], keepdims=0) * (1 / 63 if self.bits == 4 else 1 / 127) + 1e-20
+        scales = matrix("Abs")("ReduceMax", [0], keepdims=0) * (1 / 63 if seven_bits else 1 / 127) + 1e-20
         whole = matrix("Div", scales)("Round")
         stored, zero = (
             (whole("Cast", to=INT8), None)
-            if self.bits == 4
+            if seven_bits
             else ((whole + 128.0)("Cast", to=UINT8), _MIDDLE_CODE)
         )
         return codes("com.microsoft.MatMulIntegerToFloat", stored, 1 / 127, scales, _MIDDLE_CODE, zero) * peak
@@ -75,7 +75,9 @@ def _epsilon(rms_norm: Any) -> float:
 class LayerWriter:
     """Hidden states are [rows, length, width]."""
 
-    def __init__(self, model: LanguageModel, half: bool, packed: bool, by_row: bool = False) -> None:
+    def __init__(
+        self, model: LanguageModel, half: bool, packed: bool, by_row: bool = False, seven_bits: bool = False
+    ) -> None:
         self.graph = Graph()
         self.unwritten_quantizers: dict[nn.Module, str] = {
             module: name
@@ -83,7 +85,7 @@ class LayerWriter:
             if isinstance(module, ActivationQuantizer) and module.calibrated
         }
         self._half = half
-        self._by_row = by_row
+        self._by_row, self._seven_bits = by_row, seven_bits
         self._quantized_inputs: dict[str, tuple[Value, Value]] = {}
         self._vocab_size = model.vocab_size
         self._weights: dict[Tensor, Weight] = {
@@ -134,7 +136,9 @@ class LayerWriter:
         if isinstance(matrix, Value):
             result = x @ matrix("Transpose")
         elif self._by_row:
-            result = matrix.times_by_row(*self._in_8_bits(x), rows, columns)
+            result = matrix.times_by_row(
+                *self._in_8_bits(x), rows, columns, matrix.bits == 4 or self._seven_bits
+            )
         else:
             result = matrix.times(x, rows, columns)
         return result if bias is None else result + bias[:rows]

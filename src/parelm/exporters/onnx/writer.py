@@ -8,12 +8,14 @@ import onnx
 from onnx import helper
 
 from parelm.core.errors import UserError
-from parelm.data.batch import is_annotation
+from parelm.data.batch import is_annotation, reads_rows
+from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
 from parelm.exporters.onnx.decoders import check_transformer
 from parelm.exporters.onnx.encoders import check_bidirectional
 from parelm.exporters.onnx.layers import LayerWriter, has_integer_kernel
 from parelm.exporters.onnx.stateful import ENCODERS
 from parelm.exporters.onnx.tasks import write_graph
+from parelm.exporters.onnx.tracing import OPSET, traced_graph
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.io.origin import ORIGIN
@@ -24,22 +26,41 @@ from parelm.models.native.encoder_decoder import EncoderDecoder
 from parelm.models.native.transformer import Transformer
 from parelm.models.record import record_of
 from parelm.models.surgery.structure import describe_structure
-from parelm.models.task_model import body_of
+from parelm.models.task_model import TaskModel, body_of
 from parelm.models.weights import count_parameters, weights_of
 from parelm.runtimes.onnx import ONNX_FORMAT
 
 log = logging.getLogger(__name__)
 
 _OPSETS = {"": 23, "com.microsoft": 1}
-_IR_VERSION = 11
+_IR_VERSION, _TRACED_IR_VERSION = 11, 9
 _MOST_PARAMETERS = 500_000_000  # As float32 they must fit in protobuf's 2 GB.
+
+
+def is_traced(bundle: Bundle) -> bool:
+    """Whether its graph is the hub's. Taggers that got their head here read words, and keep a graph of their own."""
+    model = bundle.model
+    if not (isinstance(model, TaskModel) and isinstance(body := model.body, HuggingFaceModel)):
+        return False
+    if body.family is None or body.family.sequence_head is None or model.bottleneck is not None:
+        return False
+    if comes_from_checkpoint(bundle.tokenizer):
+        return True
+    is_reshaped = any(edit["edit"] != "narrowed" for edit in describe_structure(model))
+    return reads_rows(model.task) and not is_reshaped
 
 
 def check_onnx(bundle: Bundle) -> None:
     model, body = bundle.model, body_of(bundle.model)
     if model.task == "dialogues":
         raise UserError("ONNX export does not take a dialogue model.")
-    if isinstance(body, HuggingFaceModel):
+    if is_traced(bundle):
+        if edits := [edit for edit in describe_structure(model) if edit["edit"] != "narrowed"]:
+            what = edits[0]["edit"].replace("_", " ")
+            raise UserError(f"{edits[0]['module']} is {what}, which the hub's ONNX graph has no place for.")
+    elif model.task == "embeddings":
+        raise UserError("ONNX export takes an embedder only if its body is a Hugging Face encoder.")
+    elif isinstance(body, HuggingFaceModel):
         (check_transformer if body.task == "causal" else check_bidirectional)(body)
     elif type(body) not in (Transformer, Electra, EncoderDecoder, BiLstm, *ENCODERS):
         raise UserError(f"ONNX export does not know a '{body.config.kind}' model.")
@@ -62,17 +83,28 @@ def write_onnx(
         log.warning(
             "ONNX Runtime has no kernel for some of these formats, so those tensors are written as floats"
         )
-    writer = LayerWriter(model, half, packed, by_row=is_annotation(model.task) and not exact)
-    write_graph(writer, model)
+    writer = LayerWriter(
+        model, half, packed, by_row=is_annotation(model.task) and not exact, seven_bits=is_traced(bundle)
+    )
+    versions = _OPSETS
+    if is_traced(bundle):
+        assert isinstance(model, TaskModel)
+        graph, versions = traced_graph(writer, model, scheme_of(bundle.tokenizer)), _OPSETS | {"": OPSET}
+    else:
+        write_graph(writer, model)
+        graph = writer.graph.proto("model")
     if writer.unwritten_quantizers:
         name = next(iter(writer.unwritten_quantizers.values()))
         raise UserError(
             f"ONNX export has no place for {name}. Quantize only the outputs of linear layers and norms."
         )
 
-    opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
+    opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
     file = helper.make_model(
-        writer.graph.proto("model"), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="parelm"
+        graph,
+        opset_imports=opsets,
+        ir_version=_TRACED_IR_VERSION if is_traced(bundle) else _IR_VERSION,
+        producer_name="parelm",
     )
     settings = {
         "task": model.task,

@@ -34,6 +34,7 @@ class Attention(Branch):
     # The config's `head_dim` is free, so that it can state fewer heads than the width would give.
     free_head_size: bool = False
     reads_head_count: bool = False  # From the config, on every call.
+    shared_bias: bool = False  # All blocks add one position bias to each head, so no block can lose a head.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,19 @@ USUAL_LOGITS = Logits(multiplier="logit_scale", divisor="logits_scaling", cap="f
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaskHead:
+    """The layers that transformers' class for a task puts after an encoder's last block, in order."""
+
+    pooling: Literal["first"] | None = None
+    pooling_key: str | None = None
+    dense: str | None = None
+    activation: str | None = None
+    activation_key: str | None = None
+    norm: str | None = None
+    output: str = "classifier"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     title: str  # As the manual lists it.
     model_types: tuple[str, ...]
@@ -90,5 +104,8 @@ class Family:
         True  # Whether some of its models have just attention and one FFN, and so can be cut.
     )
     blocks_share_state: bool = False  # Then a block cannot be refitted or removed by itself.
+    first_block_stays: bool = False  # It has other layers than the rest, so none can take its place.
+    sequence_head: TaskHead | None = None  # Of `...ForSequenceClassification`.
+    token_head: TaskHead | None = None  # Of `...ForTokenClassification`.
     gguf: Gguf | None = None
     onnx: Literal["llama", "gpt2", "bert", "roberta"] | None = None  # The graph that computes it.

@@ -18,7 +18,7 @@ from parelm.models.io.packing import Packed, pack, unpack
 from parelm.models.io.weight_store import without_weights
 from parelm.models.surgery.structure import describe_structure, rebuild_structure
 
-MODEL_FORMAT = StoredFormat("parelm-model", 1)
+MODEL_FORMAT = StoredFormat("parelm-model", 2)
 WEIGHTS_FILE = "model.safetensors"
 
 

@@ -1,5 +1,6 @@
 """Finds a Hugging Face model by name or folder, and explains why one cannot be had."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,6 +82,16 @@ def pretrained_file(source: str, name: str) -> Path | None:
             place.name, name, revision=place.revision, _raise_exceptions_for_missing_entries=False
         )
     return None if found is None else Path(found)
+
+
+def json_file(source: str, name: str, kind: type = dict) -> Any:
+    """The contents of one of a model's files: an object, or a list. Empty if it has no such file."""
+    if (path := pretrained_file(source, name)) is None:
+        return kind()
+    if kind is dict:
+        return read_json(path)
+    with explaining_failures(source):
+        return kind(json.loads(path.read_bytes()))
 
 
 def weight_files(source: str) -> list[Path]:

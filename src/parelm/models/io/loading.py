@@ -1,11 +1,13 @@
 """Opens whatever a user calls a model: a model folder, a run folder, a Hugging Face model or an adapter."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import StrPath, read_json
-from parelm.data.batch import Task
+from parelm.data.batch import TaskName
+from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import MODELS
 from parelm.models.hf import (
@@ -19,6 +21,12 @@ from parelm.models.io.adapter_folder import (
     header_of,
     lies_beside_weights,
     own_tokenizer,
+)
+from parelm.models.io.fine_tuned.checkpoint import (
+    Checkpoint,
+    checkpoint_of,
+    checkpoint_tokenizer,
+    load_checkpoint,
 )
 from parelm.models.io.folder import MODEL_FORMAT, WEIGHTS_FILE, Bundle, read_folder
 from parelm.models.io.hub import HUB_NAME, pretrained_settings, weight_files
@@ -34,12 +42,22 @@ from parelm.models.weights import count_parameters
 LAZY_ABOVE = 1e9  # Bytes. A smaller model is held whole, as it then decodes several times faster.
 
 
-def load_bundle(source: StrPath, as_body: bool = False) -> Bundle:
-    """The body of a task model needs no head of its own. An adapter is merged into its base."""
+def load_bundle(source: StrPath, as_body: bool = False, fine_tuned: bool = True) -> Bundle:
+    """The body of a task model needs no head of its own. An adapter is merged into its base.
+
+    A checkpoint with the head of some task is loaded with that, unless it is `as_body` or not `fine_tuned`.
+    """
     if (adapter := adapter_in(source)) is None:
-        return _load_plain(source, as_body)
+        return _load_plain(source, as_body, fine_tuned=fine_tuned and not as_body)
     with base_of(adapter) as base:
         return _with_adapter(_load_plain(base, as_body), adapter, base, merge=True)
+
+
+def load_for_run(source: StrPath, tokenizer: Tokenizer, as_body: bool = False) -> Bundle:
+    """A run whose `tokenizer` is for another task than a checkpoint's gets its language model, or its body."""
+    if comes_from_checkpoint(tokenizer) and load_task(source) == scheme_of(tokenizer).layout:
+        return load_bundle(source)
+    return load_bundle(source, as_body, fine_tuned=False)
 
 
 def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
@@ -65,25 +83,31 @@ def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
         return _with_adapter(bundle, adapter, base, merge=False)
 
 
-def load_lazily(source: StrPath) -> Bundle:
+def load_lazily(source: StrPath, fine_tuned: bool = True) -> Bundle:
     """For a model that only runs on the CPU, or is quantized a block at a time. Its matrices stay in their files.
 
     An adapter, and any model but a causal one of a known family, is loaded as `load_bundle` does.
     """
-    return _load_plain(source, holding="lazy") if adapter_in(source) is None else load_bundle(source)
+    if adapter_in(source) is not None:
+        return load_bundle(source)
+    return _load_plain(source, holding="lazy", fine_tuned=fine_tuned)
 
 
-def load_to_read(source: StrPath, room: float | None = None) -> Bundle:
+def load_to_read(source: StrPath, room: float | None = None, fine_tuned: bool = True) -> Bundle:
     """For a model that will not change: lazily if as float32 it takes more bytes than `room`."""
-    bundle = load_lazily(source)
+    bundle = load_lazily(source, fine_tuned)
     fits = 4 * count_parameters(bundle.model) <= (LAZY_ABOVE if room is None else room)
     if fits:
         read_whole(bundle.model)
     return bundle
 
 
-def _load_plain(source: StrPath, as_body: bool = False, holding: Holding = "float32") -> Bundle:
+def _load_plain(
+    source: StrPath, as_body: bool = False, holding: Holding = "float32", fine_tuned: bool = False
+) -> Bundle:
     folder = own_folder(source)
+    if folder is None and fine_tuned and (checkpoint := checkpoint_of(os.fspath(source))) is not None:
+        return load_checkpoint(os.fspath(source), checkpoint)
     if folder is None:
         return load_pretrained(os.fspath(source), as_body, holding)
     return read_folder(folder, lazily=holding == "lazy")
@@ -129,22 +153,36 @@ def _with_adapter(bundle: Bundle, source: str, base: str, merge: bool) -> Bundle
     return Bundle(model, tokenizer, context if isinstance(context, int) else bundle.context)
 
 
-def load_tokenizer(source: StrPath) -> Tokenizer:
+def load_tokenizer(source: StrPath, task: TaskName | None = None) -> Tokenizer:
+    """That of a checkpoint which is fine-tuned for `task` comes with its scheme."""
     if (adapter := adapter_in(source)) is not None:
         with base_of(adapter) as base:
             return own_tokenizer(adapter, base) or load_tokenizer(base)
     folder = own_folder(source)
-    return pretrained_tokenizer(os.fspath(source)) if folder is None else Tokenizer.load(folder)
+    if folder is not None:
+        return Tokenizer.load(folder)
+    checkpoint = None if task is None else _supported_checkpoint(source)
+    if checkpoint is not None and checkpoint.task == task:
+        return checkpoint_tokenizer(os.fspath(source), checkpoint)
+    return pretrained_tokenizer(os.fspath(source))
 
 
-def load_task(source: StrPath) -> Task:
+def _supported_checkpoint(source: StrPath) -> Checkpoint | None:
+    """Any other may still be a recipe's language model or body. Opening it by itself says what is wrong."""
+    with suppress(UserError):
+        return checkpoint_of(os.fspath(source))
+    return None
+
+
+def load_task(source: StrPath, fine_tuned: bool = True) -> TaskName:
     """Without loading any weights."""
     if (adapter := adapter_in(source)) is not None:
         with base_of(adapter) as base:
-            return load_task(base)
+            return load_task(base, fine_tuned=False)
     folder = own_folder(source)
     if folder is None:
-        return task_of(pretrained_settings(os.fspath(source)))
+        checkpoint = _supported_checkpoint(source) if fine_tuned else None
+        return task_of(pretrained_settings(os.fspath(source))) if checkpoint is None else checkpoint.task
     try:
         return MODELS.parse_stored(MODEL_FORMAT.read(folder / "config.json")["model"]).task()
     except (KeyError, ValueError):

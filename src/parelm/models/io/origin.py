@@ -19,11 +19,14 @@ class Origin(Config):
     license_link: str | None = None
     base_models: list[str]  # Hub names, the nearest first.
 
-    def model_card(self) -> str:
+    def header(self) -> dict[str, Any]:
         header = self.model_dump(exclude={"name", "base_models"}, exclude_none=True)
         if self.base_models:
             header["base_model"] = self.base_models[0]
-        header["library_name"] = "transformers"
+        return header
+
+    def model_card(self) -> str:
+        header = self.header() | {"library_name": "transformers"}
         return f"---\n{yaml.safe_dump(header)}---\n\nMade from {self.name} with parelm.\n"
 
 

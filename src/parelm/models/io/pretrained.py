@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import read_json
-from parelm.data.batch import Task
+from parelm.data.batch import TaskName
 from parelm.models.families.registry import family_of
 from parelm.models.hf import HuggingFaceModel, auto_class, note_the_codes_home, quiet_transformers, task_of
 from parelm.models.io.folder import Bundle
@@ -42,7 +42,7 @@ Holding = Literal["float32", "frozen", "lazy"]
 
 def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") -> Bundle:
     settings = pretrained_settings(source)
-    _refuse_quantized(source, settings)
+    refuse_quantized(source, settings)
     if locate(source).is_folder and not pretrained_file(source, "adapter_config.json"):
         _warn_of_bare_adapter(source)
     tokenizer, task = pretrained_tokenizer(source), task_of(settings)
@@ -56,14 +56,12 @@ def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") ->
         network, loading = from_pretrained(
             loader, source, dtype=half or torch.float32, output_loading_info=True
         )
-    _check_stored_tensors(source, network, loading["unexpected_keys"])
+    check_stored_tensors(source, network, loading["unexpected_keys"])
     missing = loading["missing_keys"]
     if is_multimodal:
         network, missing = _text_model(source, network, missing)
     _check_missing(source, network, missing, task, as_body)
-    for name, parameter in network.named_parameters():
-        if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
-            raise UserError(f"{name} in {source} has values that are not finite. Download or save it again.")
+    check_finite(source, network)
     if holding == "lazy":
         read_on_demand(network)
         widen_buffers(network)
@@ -71,12 +69,23 @@ def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") ->
         widen_all_but_matrices(network)
     place = locate(source)
     note_the_codes_home(network, str(Path(place.name).resolve()) if place.is_folder else source)
-    if not (place.is_folder and ORIGIN in settings):  # An export of ours knows better than its folder's name.
-        setattr(network.config, ORIGIN, origin_of(source).model_dump())
+    note_origin(source, network)
     model = HuggingFaceModel(network, tokenizer.vocab_size)
     model.check_against_network(source)
     context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
     return Bundle(model.eval(), tokenizer, context)
+
+
+def check_finite(source: str, network: torch.nn.Module) -> None:
+    for name, parameter in network.named_parameters():
+        if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
+            raise UserError(f"{name} in {source} has values that are not finite. Download or save it again.")
+
+
+def note_origin(source: str, network: Any) -> None:
+    """An export of ours knows better than its folder's name."""
+    if not (locate(source).is_folder and hasattr(network.config, ORIGIN)):
+        setattr(network.config, ORIGIN, origin_of(source).model_dump())
 
 
 def _warn_of_bare_adapter(source: str) -> None:
@@ -98,7 +107,7 @@ def _half_type(source: str) -> torch.dtype | None:
     return {"BF16": torch.bfloat16, "F16": torch.float16}.get(types.pop()) if len(types) == 1 else None
 
 
-def _refuse_quantized(source: str, settings: dict[str, Any]) -> None:
+def refuse_quantized(source: str, settings: dict[str, Any]) -> None:
     """transformers would read such weights without their scales, or into layers that cannot be trained."""
     for config in (settings, settings.get("text_config") or {}):
         for key in _QUANTIZATION_KEYS:
@@ -124,8 +133,13 @@ def _stored_types(source: str) -> dict[str, str]:
     return types
 
 
-def _check_stored_tensors(source: str, network: Any, unexpected: Collection[str]) -> None:
-    """An unused tensor inside the model means that its config is wrong. One beside it is some other head."""
+def check_stored_tensors(
+    source: str, network: Any, unexpected: Collection[str], idle: str | None = None
+) -> None:
+    """An unused tensor inside the model means that its config is wrong. One beside it is some other head.
+
+    Those with `idle` in their names were never used, and are not worth a word.
+    """
     types = _stored_types(source)
     for name, stored_type in types.items():
         if name.endswith(("weight", "_proj")) and stored_type not in _FLOAT_TYPES:
@@ -138,6 +152,7 @@ def _check_stored_tensors(source: str, network: Any, unexpected: Collection[str]
     ignored = {name for name in types if any(re.search(pattern, name) for pattern in patterns)}
     ignored -= {name for name in ignored if _is_used(network, name)}
     unused = sorted(name for name in {*unexpected, *ignored} if not name.endswith(_OLD_BUFFERS))
+    unused = [name for name in unused if idle is None or idle not in name]
     if inside := [name for name in unused if name in unexpected and _is_inside(network, name)]:
         raise UserError(
             f"{source} holds {_listed(inside)}, which its config.json has no place for, so the model would not be "
@@ -145,7 +160,8 @@ def _check_stored_tensors(source: str, network: Any, unexpected: Collection[str]
         )
     if unused:
         warn_once(
-            f"{source} holds {_listed(unused)}, which its language model does not use. They are left out"
+            f"{source} holds {_listed(unused)}, which its {'model' if idle else 'language model'} does not use. "
+            "They are left out"
         )
 
 
@@ -170,7 +186,9 @@ def _listed(names: list[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more tensors"
 
 
-def _check_missing(source: str, network: Any, missing: Collection[str], task: Task, as_body: bool) -> None:
+def _check_missing(
+    source: str, network: Any, missing: Collection[str], task: TaskName, as_body: bool
+) -> None:
     if not missing:
         return
     if task != "masked" or any(name.startswith(f"{network.base_model_prefix}.") for name in missing):

@@ -6,11 +6,10 @@ from typing import Any
 import tokenizers
 
 from parelm.core.errors import UserError, warn_once
-from parelm.core.files import read_json
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.generation import GENERATION, listed, translated
 from parelm.models.hf import quiet_transformers, task_of
-from parelm.models.io.hub import from_pretrained, pretrained_file, pretrained_settings
+from parelm.models.io.hub import from_pretrained, json_file, pretrained_settings
 from parelm.models.io.tokenizer_rules import with_the_right_rules
 
 _KEPT_SETTINGS = (
@@ -35,7 +34,7 @@ def pretrained_tokenizer(source: str) -> Tokenizer:
     )
     if backend is None or backend.get_vocab_size(with_added_tokens=False) < 3:
         raise unusable
-    written, task = _json_file(source, "tokenizer_config.json"), task_of(config)
+    written, task = json_file(source, "tokenizer_config.json"), task_of(config)
     settings = _special_tokens(loaded) | {key: written[key] for key in _KEPT_SETTINGS if key in written}
     if templates := _chat_templates(loaded, written, source):
         settings["chat_template"] = templates
@@ -83,11 +82,6 @@ def _within_embedding(tokenizer: Tokenizer, rows: int | None, source: str) -> To
     return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), settings)
 
 
-def _json_file(source: str, name: str) -> dict[str, Any]:
-    path = pretrained_file(source, name)
-    return {} if path is None else read_json(path)
-
-
 def _special_tokens(loaded: Any) -> dict[str, Any]:
     named: dict[str, Any] = {key: str(token) for key, token in loaded.special_tokens_map.items() if token}
     if "eos_token" not in named and "sep_token" in named:  # As in BERT.
@@ -103,7 +97,7 @@ def _chat_templates(loaded: Any, written: dict[str, Any], source: str) -> str | 
     """In the form of tokenizer_config.json: one template, or a list of named ones."""
     # transformers lets any template file hide all those of tokenizer_config.json.
     templates = _by_name(written.get("chat_template")) | _by_name(loaded.chat_template)
-    for name, template in _by_name(_json_file(source, "chat_template.json").get("chat_template")).items():
+    for name, template in _by_name(json_file(source, "chat_template.json").get("chat_template")).items():
         if templates.setdefault(name, template) != template:
             templates["processor" if name == "default" else f"processor_{name}"] = template
     if templates.keys() == {"default"}:
@@ -129,9 +123,9 @@ def _generation(
             )
         return backend.id_to_token(index) if index >= 0 else None
 
-    written = _json_file(source, "generation_config.json")
+    written = json_file(source, "generation_config.json")
     if not written:
-        old = _json_file(source, "config.json")
+        old = json_file(source, "config.json")
         written = {key: old[key] for key in _OLD_GENERATION_KEYS if key in old}
     generation = translated(
         {key: value for key, value in written.items() if key not in _BOOKKEEPING}, token_of

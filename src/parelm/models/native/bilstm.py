@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.core.config import ProperFraction
-from parelm.data.batch import Task
+from parelm.data.batch import TaskName
 from parelm.layers.linear import Linear
 from parelm.layers.lstm import Lstm, reversal
 from parelm.models.base import MODELS, LanguageModel, LinearHead, ModelConfig, Output
@@ -34,7 +34,7 @@ class BiLstmConfig(ModelConfig):
     def width(self) -> int:
         return self.units * (1 if self.alternating else 2)
 
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return "masked"
 
     def build(self, vocab_size: int) -> "BiLstm":

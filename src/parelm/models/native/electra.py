@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.layers.linear import Linear
 from parelm.models.base import MODELS, Output, chunk_rows
 from parelm.models.native.transformer import EncoderConfig, Transformer
@@ -22,7 +22,7 @@ class ElectraConfig(TransformerShape):
     generator: EncoderConfig = EncoderConfig(layers=2, width=64, heads=2)
     share_embeddings: bool = True
 
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return "replaced"
 
     def for_context(self, context: int) -> Self:

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
-from parelm.data.batch import Task
+from parelm.data.batch import TaskName
 from parelm.layers.attention.multi_head import Surroundings
 from parelm.models.base import MODELS, Output
 from parelm.models.native.transformer import EncoderConfig, Transformer
@@ -25,7 +25,7 @@ class EncoderDecoderConfig(TransformerShape):
             raise ValueError("a list in positions.k serves both stacks, so they need equally many layers")
         return self
 
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return "seq2seq"
 
     def build(self, vocab_size: int) -> "EncoderDecoder":

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
-from parelm.data.batch import Task
+from parelm.data.batch import TaskName
 from parelm.layers.attention.multi_head import Surroundings
 from parelm.layers.attention.positions import Relative, rotary_angles, sinusoids
 from parelm.layers.linear import Linear
@@ -46,7 +46,7 @@ class EncoderConfig(TransformerConfig):
 
     kind: str = "encoder"
 
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return "masked"
 
 

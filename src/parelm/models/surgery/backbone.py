@@ -120,6 +120,10 @@ class Backbone:
         keys = (sum(len(_matrix(layer)) for layer in self.qkv(block)) - queries) // 2
         return BlockShape(queries // self.head_size, keys // self.head_size, channels)
 
+    @property
+    def can_remove_heads(self) -> bool:
+        return not (self.family.attention.norms_span_heads or self.family.attention.shared_bias)
+
     def features(self, heads: Tensor) -> Tensor:
         return _rows_of(heads, self.head_size)
 
@@ -141,6 +145,11 @@ class Backbone:
             raise UserError(
                 f"{self.family.title} normalizes queries and keys across all heads, so removing one would change "
                 "the rest. Remove layers or FFN channels."
+            )
+        if attention.shared_bias:
+            raise UserError(
+                f"{self.family.title} gives each head one position bias in all blocks, so a block cannot lose a "
+                "head. Remove layers or FFN channels."
             )
         queries, keys = self.features(heads), self.features(kv_heads)
         if attention.fused_by_head:

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from parelm.core.clock import Clock
-from parelm.core.config import Fraction
+from parelm.core.config import ByteSize, Fraction
 from parelm.core.derivatives import checkpointed, needs_second_order
 from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
-from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, is_annotation
+from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, TaskName, is_annotation, reads_rows
 from parelm.data.chat.packing import in_rows
 from parelm.models.base import LanguageModel, Output, chunk_rows
 from parelm.models.blocks import blocks_of, outputs_of
@@ -29,6 +29,7 @@ from parelm.objectives.base import (
 )
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient, scored_rows
 from parelm.objectives.cross_entropy import label_loss
+from parelm.objectives.distillation.encoders import TaughtEncoder, Teaching
 from parelm.objectives.distillation.hidden_states import hidden_state_loss
 from parelm.objectives.distillation.task import TaughtTask
 from parelm.objectives.electra import ReplacedTokens
@@ -44,6 +45,9 @@ class AnnealedConfig(ObjectiveConfig):
 
     weight: Fraction = 0.5
     final_weight: Fraction | None = None
+
+    def needs_labels(self) -> bool:
+        return self.weight < 1 or self.final_weight not in (None, 1)
 
     def weight_at(self, clock: Clock) -> float:
         final = self.weight if self.final_weight is None else self.final_weight
@@ -74,6 +78,11 @@ class DistillConfig(AnnealedConfig):
             and model.config.labels != teacher.config.labels
         ):
             raise UserError(f"{self.teacher} has other labels than this run. Train it on this data first.")
+        if model.task == "embeddings" and model.width != teacher.width:
+            raise UserError(
+                f"{self.teacher} gives vectors of {teacher.width} numbers, and the student of {model.width}. "
+                "Choose a student of the teacher's width."
+            )
         model, teacher = body_of(model), body_of(teacher)
         if self.hidden_weight and (
             model.width != teacher.width or not (blocks_of(model) and blocks_of(teacher))
@@ -83,10 +92,20 @@ class DistillConfig(AnnealedConfig):
                 f"{model.width} and {teacher.width} wide. Set hidden_weight to 0."
             )
 
+    def teaching(self, clock: Clock) -> Teaching:
+        return Teaching(partial(self.weight_at, clock), self.temperature, self.hidden_weight)
+
+    def matches_outputs(self, task: TaskName) -> bool:
+        """The outputs of these tasks are no one distribution, and so have no divergence."""
+        return reads_rows(task) and task != "classes"
+
     def build(self, setting: ObjectiveSetting) -> Objective:
         teacher = setting.load_model(self.teacher).model.to(setting.device)
         if is_annotation(setting.task):
             task = OBJECTIVES.parse(PLAIN_OBJECTIVES[setting.task]).build(setting)
+            if self.matches_outputs(setting.task):
+                assert isinstance(teacher, TaskModel)
+                return TaughtEncoder(task, teacher, setting, self.teaching(setting.clock))
             divergence, weight = (
                 partial(_plain_divergence, config=self),
                 partial(self.weight_at, setting.clock),
@@ -94,6 +113,35 @@ class DistillConfig(AnnealedConfig):
             return TaughtTask(task, teacher, divergence, weight, self.hidden_weight)
         taught = Distill(self, teacher, setting.clock)
         return ReplacedTokens(taught) if setting.task == "replaced" else taught
+
+
+@OBJECTIVES.register
+class DistillEncoderConfig(DistillConfig):
+    """For an encoder that was cut from its teacher, or quantized. It trains without dropout."""
+
+    tasks: ClassVar[tuple[TaskName, ...]] = (
+        "classes",
+        "label_sets",
+        "numbers",
+        "embeddings",
+        "rankings",
+        "tags",
+    )
+    kind: str = "distill_encoder"
+    weight: Fraction = 1.0
+    temperature: PositiveFloat = 2.0
+    divergence: Literal["forward_kl"] = "forward_kl"
+    hidden_weight: NonNegativeFloat = 1.0
+    cache: ByteSize | None = None  # Of the teacher's outputs, kept in memory for later epochs.
+
+    def teaching(self, clock: Clock) -> Teaching:
+        return super().teaching(clock)._replace(cache_bytes=self.cache or 0, dropout=False)
+
+    def matches_outputs(self, task: TaskName) -> bool:
+        return True
+
+    def works_in_episodes(self) -> bool:
+        return False
 
 
 def divergence_with_gradient(

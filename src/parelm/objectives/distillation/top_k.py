@@ -10,7 +10,7 @@ from torch import Tensor
 from parelm.core.clock import Clock
 from parelm.core.config import Fraction
 from parelm.core.errors import UserError
-from parelm.data.batch import IGNORED, Batch, Task
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.data.stores.examples import Store
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.tokenizers.base import Tokenizer
@@ -28,7 +28,9 @@ _WORTH_STORING = 0.1  # Epochs.
 
 @OBJECTIVES.register
 class TopKConfig(AnnealedConfig):
-    tasks: ClassVar[tuple[Task, ...]] = ("causal",)  # Masks and draws are new each time, so cannot be stored.
+    tasks: ClassVar[tuple[TaskName, ...]] = (
+        "causal",
+    )  # Masks and draws are new each time, so cannot be stored.
     kind: str = "distill_top_k"
     teacher: str | None = None
     cache: str | None = None  # A folder that outlives the run. Once it is made, no teacher need be named.

@@ -1,6 +1,6 @@
 """BERT: a norm follows each sum."""
 
-from parelm.models.families.base import Attention, Family, FeedForward
+from parelm.models.families.base import Attention, Family, FeedForward, TaskHead
 
 FAMILY = Family(
     title="BERT",
@@ -22,5 +22,7 @@ FAMILY = Family(
         output="output.dense",
         norm_of_sum="output.LayerNorm",
     ),
+    sequence_head=TaskHead(pooling="first", dense="bert.pooler.dense", activation="tanh"),
+    token_head=TaskHead(),
     onnx="bert",
 )

@@ -1,6 +1,6 @@
 """DistilBERT: BERT's blocks under other names."""
 
-from parelm.models.families.base import Attention, Family, FeedForward
+from parelm.models.families.base import Attention, Family, FeedForward, TaskHead
 
 FAMILY = Family(
     title="DistilBERT",
@@ -23,5 +23,7 @@ FAMILY = Family(
         norm_of_sum="output_layer_norm",
         width_key="hidden_dim",
     ),
+    sequence_head=TaskHead(pooling="first", dense="pre_classifier", activation="relu"),
+    token_head=TaskHead(),
     onnx="bert",
 )

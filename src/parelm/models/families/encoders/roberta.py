@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from parelm.models.families.base import TaskHead
 from parelm.models.families.encoders import bert
 
 FAMILY = replace(
@@ -12,5 +13,8 @@ FAMILY = replace(
     blocks="roberta.encoder.layer",
     before_head=("lm_head.dense", "lm_head.layer_norm"),
     head="lm_head.decoder",
+    sequence_head=TaskHead(
+        pooling="first", dense="classifier.dense", activation="tanh", output="classifier.out_proj"
+    ),
     onnx="roberta",
 )

@@ -24,10 +24,11 @@ from parelm.data.stores.tokens import TokenStore, Writing
 from parelm.data.stores.writing import write_chats, write_split
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.evaluation.perplexity import check_windows, score
-from parelm.evaluation.task_scores import AnyScores, Scorer
+from parelm.evaluation.task_scores import AnyScores
 from parelm.inference.beam_search import BEAMS
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.opening import ModelSource, open_runtime
+from parelm.tasks.scorer import Scorer
 
 
 class ScoringRequest(Config):
@@ -62,7 +63,7 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
             store = write_split(
                 Path(scratch) / "tokens", source.as_trained(runtime.codec), runtime.codec, context, writing
             )
-        if isinstance(store, ExampleStore) and runtime.task == "classes":
+        if isinstance(store, ExampleStore) and runtime.task in ("classes", "label_sets"):
             _require_known_class(store, runtime, data)
         if runtime.task == "causal" and isinstance(store, TokenStore):
             windows = request.stride, request.max_tokens, request.separate_windows
@@ -102,7 +103,7 @@ def _held_out(prepared: Prepared, runtime: Runtime, scratch: Path, context: int)
 
 def _require_known_class(store: ExampleStore, runtime: Runtime, data: str) -> None:
     assert isinstance(runtime.codec, Tokenizer)
-    if set(known := scheme_of(runtime.codec).labels).isdisjoint(store.labels):
+    if store.labels and set(known := scheme_of(runtime.codec).labels).isdisjoint(store.labels):
         raise UserError(
             f"{data} has labels such as '{store.labels[0]}', and none of the model's, such as '{known[0]}'. "
             "Name the right field with --label-field."

@@ -1,13 +1,17 @@
 """How far one model's predictions are from another's, on the same tokens."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
 from parelm.data.stores.examples import running_ids
-from parelm.evaluation.task_scores import Scorer, electra_of, replaced_by
 from parelm.runtimes.base import Runtime
+from parelm.tasks.headed.base import RowTask
+from parelm.tasks.language.replaced import electra_of, replaced_by
+from parelm.tasks.registry import task_named
+from parelm.tasks.scorer import Scorer
 
 _TOKENS = 512
 _LONGEST_WINDOW = 256
@@ -36,6 +40,18 @@ class Reference:
         if self._batch is not None and runtime.task == "replaced":
             self._batch = replaced_by(electra_of(runtime), self._batch)
         self._log_probs = self._predictions(runtime)
+        self._task = task_named(runtime.task)
+        self._outputs = None
+        if self._batch is not None and isinstance(self._task, RowTask):
+            self._outputs = runtime.logits(self._batch)["logits"]
+
+    def distance_of(self, runtime: Runtime, name: str) -> dict[str, Any]:
+        """For a report's row: its `closeness` to the model called `name`, or else its `divergence`."""
+        if self._batch is not None and self._outputs is not None and isinstance(self._task, RowTask):
+            closeness = self._task.closeness(self._outputs, runtime.logits(self._batch)["logits"])
+            if closeness is not None:
+                return {"closeness": {"from": name, **closeness}}
+        return {"divergence": {"from": name, **asdict(self.divergence_of(runtime))}}
 
     def _predictions(self, runtime: Runtime) -> torch.Tensor:
         if self._batch is not None:

@@ -1,0 +1,51 @@
+"""Keeps some parameters as they are for a stage, which also spares their gradients and optimizer state."""
+
+from typing import ClassVar
+
+from torch import nn
+
+from parelm.compression.base import METHODS, Method, MethodConfig, MethodSetting
+from parelm.core.config import Patterns
+from parelm.core.errors import UserError
+from parelm.core.patterns import select
+from parelm.models.weights import weights_of
+
+
+@METHODS.register
+class FreezeConfig(MethodConfig):
+    """By default the embedding matrix."""
+
+    acts_at_once: ClassVar[bool] = True
+    kind: str = "freeze"
+    targets: Patterns | None = None
+
+    def _parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        weights = weights_of(model)
+        if self.targets is None:
+            names = [
+                name for name, weight in weights.items() if weight.is_embedding and weight.is_compressible
+            ]
+        else:
+            names = select(weights, self.targets, f"{self.kind}.targets")
+        if len(names) in (0, len(weights)):
+            raise UserError(
+                f"{self.kind} matches {'all' if names else 'none'} of the parameters. Check its targets."
+            )
+        return [weights[name].parameter for name in names]
+
+    def rehearse(self, model: nn.Module) -> None:
+        self._parameters(model)
+
+    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
+        return Freeze([parameter for parameter in self._parameters(model) if parameter.requires_grad])
+
+
+class Freeze(Method):
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self._parameters = parameters
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+
+    def finalize(self) -> None:
+        for parameter in self._parameters:
+            parameter.requires_grad_(True)

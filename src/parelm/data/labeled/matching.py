@@ -1,0 +1,87 @@
+"""Puts a whole split's examples into the terms of a model, before they are stored."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from parelm.core.errors import UserError, warn_once
+from parelm.data.batch import retrieves
+from parelm.data.labeled.annotation import NO_LABEL, Dialogue, Example, Scheme
+from parelm.data.labeled.queries import with_candidates, with_short_texts
+
+
+def has_labels(items: Sequence[Any]) -> bool:
+    return all(isinstance(item, Dialogue) or item.labels for item in items)
+
+
+def label_names(items: Sequence[Any], layout: str) -> list[str]:
+    """Of the classes or tags, or the dialogues' domains. Numbers have none."""
+    if layout == "numbers" or retrieves(layout):
+        return []
+    found = {
+        label for item in items for label in ([item.domain] if isinstance(item, Dialogue) else item.labels)
+    }
+    return sorted(found - {NO_LABEL})
+
+
+def matched(items: list[Any], scheme: Scheme) -> list[Any]:
+    """With the model's names for the labels, relevance from 0 to 1, and what retrieval needs besides."""
+    if not items or scheme.layout == "dialogues":
+        return items
+    if not has_labels(items) and any(item.labels for item in items):
+        place = next(item.place for item in items if not item.labels)
+        warn_once(f"{place} has no label, so the labels of the files beside it are not used either")
+        items = [item._replace(labels=()) for item in items]
+    if retrieves(scheme.layout):
+        return _for_retrieval(items, scheme.layout)
+    if scheme.layout == "numbers":
+        _check_counts(items, len(scheme.labels) or len(items[0].labels))
+    if scheme.layout == "label_sets":
+        items = _from_indicators(items, scheme.labels)
+    if scheme.from_checkpoint and scheme.layout in ("classes", "label_sets"):
+        names = _names_for(label_names(items, scheme.layout), scheme.labels)
+        return [item._replace(labels=[names.get(label, label) for label in item.labels]) for item in items]
+    return items
+
+
+def _for_retrieval(items: list[Example], layout: str) -> list[Example]:
+    if has_labels(items):
+        highest = max(1.0, *(float(item.labels[0]) for item in items))
+        items = [item._replace(labels=[repr(max(0.0, float(item.labels[0])) / highest)]) for item in items]
+    elif layout == "embeddings":
+        return with_short_texts(items)
+    return with_candidates(items) if layout == "rankings" else items
+
+
+def _check_counts(items: list[Example], outputs: int) -> None:
+    for item in items:
+        if item.labels and len(item.labels) != outputs:
+            raise UserError(
+                f"{item.place} has {len(item.labels)} number(s) for {outputs} output(s). Give one for each."
+            )
+
+
+def _from_indicators(items: list[Example], known: Sequence[str]) -> list[Example]:
+    """Rows may hold a 0 or a 1 for every label, in place of the labels that apply."""
+    count = len(items[0].labels)
+    if count < 2 or not all(len(item.labels) == count and set(item.labels) <= {"0", "1"} for item in items):
+        return items
+    if known and len(known) != count:
+        raise UserError(f"{items[0].place} has {count} 0s and 1s for {len(known)} labels. Give one for each.")
+    names = known or list(map(str, range(count)))
+    chosen = ([name for name, mark in zip(names, item.labels, strict=True) if mark == "1"] for item in items)
+    return [item._replace(labels=labels or [NO_LABEL]) for item, labels in zip(items, chosen, strict=True)]
+
+
+def _names_for(given: Sequence[str], known: Sequence[str]) -> dict[str, str]:
+    """Data sets number their classes, or write them in another case, where a checkpoint has names."""
+    if not set(given).isdisjoint(known):
+        return {}
+    by_case = {name.casefold(): name for name in known}
+    if len(by_case) == len(known) and all(label.casefold() in by_case for label in given):
+        return {label: by_case[label.casefold()] for label in given}
+    by_number = {str(number): name for number, name in enumerate(known)}
+    if given and by_number.keys() >= set(given):
+        shown = ", ".join(f"{label} is {by_number[label]}" for label in given[:4])
+        warn_once(f"The data numbers its labels, and they are read in the model's order: {shown}")
+        return by_number
+    return {}

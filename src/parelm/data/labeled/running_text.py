@@ -1,0 +1,73 @@
+"""Running text for a tagger: a text to a line or a row, split into words as BERT splits it."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tokenizers import Regex, pre_tokenizers
+
+from parelm.data.labeled.annotation import Example
+from parelm.data.labeled.bio import is_tag
+from parelm.data.labeled.classes import read_class_items
+from parelm.data.labeled.sentences import Item
+from parelm.data.readers.decoding import content_suffix, read_lines
+from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.rows import holds_rows
+
+SENTENCE_SUFFIXES = (".conllu", ".conllup", ".conll", ".bio", ".iob", ".iob2")
+_SAMPLE_LINES = 200
+
+
+def is_running_text(path: Path, options: ReadOptions) -> bool:
+    """As against a word to a line, whose lines have equally many columns and mostly end in a tag."""
+    if (suffix := content_suffix(path)) in SENTENCE_SUFFIXES:
+        return False
+    if (
+        options.reader is not None
+        or options.text_field is not None
+        or (holds_rows(path) and suffix != ".tsv")
+    ):
+        return True
+    lines = [line.strip() for line in itertools.islice(read_lines(path), _SAMPLE_LINES)]
+    filled = [line for line in lines if line and not line.startswith("#")]
+    widths = [len(line.split()) for line in filled]
+    columned = sum(
+        "\t" in line or is_tag(line.split()[-1]) or (len(line.split()) == 1 and line.isascii())
+        for line in filled
+    )
+    if 2 * columned >= len(filled):
+        return False
+    is_parted = "" in lines[lines.index(filled[0]) : -1] and len(filled) > 2 * lines.count("")
+    return len(set(widths)) > 1 or not is_parted
+
+
+@functools.cache
+def _splitter() -> pre_tokenizers.PreTokenizer:
+    characters = pre_tokenizers.Split(Regex(r"\p{Han}"), "isolated")
+    return pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), characters])
+
+
+def sentence_in(text: str, place: str) -> Example:
+    return Example(place, [word for word, _ in _splitter().pre_tokenize_str(text)], text=text)
+
+
+def word_starts(example: Example) -> tuple[str, list[int]]:
+    """A sentence's text, and the character at which each word begins."""
+    text, starts, end = example.text or " ".join(example.words), [], 0
+    for word in example.words:
+        starts.append(text.index(word, end))
+        end = starts[-1] + len(word)
+    return text, starts
+
+
+def read_running_text(path: Path, options: ReadOptions) -> Iterator[Item]:
+    """Predictions are written with a word to a line."""
+
+    def written(found: Sequence[Example]) -> str:
+        lines = (zip(example.words, example.labels, strict=True) for example in found)
+        return "".join("".join(f"{word}\t{tag}\n" for word, tag in pairs) + "\n" for pairs in lines)
+
+    for item in read_class_items(path, options.model_copy(update={"layout": "classes"}), labelled=False):
+        sentences = [sentence_in(text, item.place) for example in item.examples for text in example.words]
+        yield Item(item.place, [sentence for sentence in sentences if sentence.words], written)

@@ -1,0 +1,98 @@
+"""From an encoder's token states to one vector for a text, and the layers between those and a head."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from parelm.core.config import Config
+from parelm.layers.linear import Linear
+
+Pooling = Literal["mean", "first", "last", "max", "mean_sqrt_length", "weighted_mean"]
+
+COSINE_SCALE = 20.0  # Makes logits of cosines, as in sentence-transformers.
+
+# By transformers' names for them.
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "linear": nn.Identity,
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "sigmoid": nn.Sigmoid,
+}
+
+
+def pool(states: Tensor, mask: Tensor, pooling: Pooling) -> Tensor:
+    """[rows, length, width] to [rows, 1, width]. `mask` [rows, length] is 1 at the tokens that count."""
+    weights = mask.to(states.dtype)[:, None]
+    if pooling == "max":
+        return states.masked_fill(weights.transpose(1, 2) == 0, -torch.inf).amax(1, keepdim=True)
+    if pooling == "first":
+        weights = weights * (weights.cumsum(2) == 1)
+    elif pooling == "last":
+        weights = weights * (weights.cumsum(2) == weights.sum(2, keepdim=True))
+    elif pooling == "weighted_mean":
+        weights = weights * torch.ones_like(weights).cumsum(2)
+    total = weights.sum(2, keepdim=True).clamp_min(1)
+    return weights @ states / (total.sqrt() if pooling == "mean_sqrt_length" else total)
+
+
+def similarities(queries: Tensor, passages: Tensor, kind: str) -> Tensor:
+    """[queries, width] and [passages, width] to [queries, passages], by a `Scheme.similarity`."""
+    if kind in ("euclidean", "manhattan"):
+        return -torch.cdist(queries, passages, 2 if kind == "euclidean" else 1)
+    if kind == "cosine":
+        queries, passages = functional.normalize(queries, dim=-1), functional.normalize(passages, dim=-1)
+    return queries @ passages.T
+
+
+class DenseConfig(Config):
+    kind: Literal["dense"] = "dense"
+    width: PositiveInt
+    bias: bool = True
+    activation: Literal["linear", "tanh", "relu", "gelu", "silu", "sigmoid"] = "linear"
+
+
+class LayerNormConfig(Config):
+    kind: Literal["layer_norm"] = "layer_norm"
+    eps: float = 1e-5
+    bias: bool = True
+
+
+class NormalizeConfig(Config):
+    kind: Literal["normalize"] = "normalize"
+
+
+PoolerLayer = Annotated[DenseConfig | LayerNormConfig | NormalizeConfig, Field(discriminator="kind")]
+
+
+class Dense(nn.Module):
+    def __init__(self, config: DenseConfig, width: int) -> None:
+        super().__init__()
+        self.linear = Linear(width, config.width, config.bias)
+        self.activation = ACTIVATIONS[config.activation]()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.linear(x))
+
+
+class Normalize(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.normalize(x, dim=-1)
+
+
+def build_pooler(layers: list[PoolerLayer], width: int) -> tuple[nn.Sequential, int]:
+    """With a module for each of `layers`, and the width of what it gives."""
+    pooler = nn.Sequential()
+    for layer in layers:
+        if isinstance(layer, DenseConfig):
+            pooler.append(Dense(layer, width))
+            width = layer.width
+        elif isinstance(layer, LayerNormConfig):
+            pooler.append(nn.LayerNorm(width, layer.eps, bias=layer.bias))
+        else:
+            pooler.append(Normalize())
+    return pooler, width

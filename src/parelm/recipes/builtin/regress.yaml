@@ -1,0 +1,11 @@
+# Fine-tune a small encoder, or the one that --model names, on texts, or pairs of texts, with a number each.
+data: {context: 256}
+stages:
+  - name: regress
+    model: sentence-transformers/all-MiniLM-L6-v2
+    head: regressor
+    epochs: 4
+    batch_size: 32
+    optimizer: {groups: [{match: head, lr: 2e-3}]}
+    validation: {every: 25%, max_tokens: 30000}
+report: {max_tokens: 200000}

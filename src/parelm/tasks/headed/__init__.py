@@ -1,0 +1,1 @@
+"""The tasks of task models: a body and a head."""

@@ -1,0 +1,42 @@
+"""One class for a text, or for a pair of texts."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parelm.data.labeled.annotation import Example, Scheme
+from parelm.evaluation.annotation_scores import ClassScores, score_classes
+from parelm.inference.annotate import Annotated, Outputs
+from parelm.tasks.base import WITH_RECOVERY, Column, Quality
+from parelm.tasks.headed.base import RowTask, label_losses, log_probs_of
+
+
+class Classification(RowTask):
+    name = "classes"
+    pipeline_tag = "text-classification"
+    quality = Quality("accuracy", "accuracy", "higher", is_share=True)
+    columns = (
+        Column("accuracy", "accuracy", ".1%", WITH_RECOVERY, "same label"),
+        Column("macro_f1", "macro F1", ".1%"),
+    )
+
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+        log_probs = log_probs_of(outputs["logits"])
+        return Annotated(
+            example._replace(labels=[scheme.labels[log_probs.argmax()]]),
+            label_losses(log_probs, example.labels, scheme),
+            math.exp(log_probs.max()),
+            probabilities=np.exp(log_probs[0]).tolist(),
+        )
+
+    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> ClassScores:
+        return score_classes(gold, found)
+
+    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
+        found = annotated.found
+        return self.texts_of(found) | {"label": found.labels[0], "probability": annotated.confidence}
+
+
+TASKS = [Classification()]

@@ -1,0 +1,45 @@
+"""Any number of labels for a text, each with a probability of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parelm.data.labeled.annotation import NO_LABEL, Example, Scheme
+from parelm.data.labeled.classes import value_of
+from parelm.evaluation.annotation_scores import LabelSetScores, score_label_sets
+from parelm.inference.annotate import Annotated, Outputs
+from parelm.tasks.base import WITH_RECOVERY, Column, Quality
+from parelm.tasks.headed.base import RowTask
+
+
+class MultiLabel(RowTask):
+    name = "label_sets"
+    pipeline_tag = "text-classification"
+    quality = Quality("f1", "F1", "higher", is_share=True)
+    columns = (
+        Column("f1", "F1", ".1%", WITH_RECOVERY, "F1 against original"),
+        Column("accuracy", "right sets", ".1%", agreement_title="same labels"),
+    )
+
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+        (logits,) = outputs["logits"]
+        chosen = [label for label, logit in zip(scheme.labels, logits, strict=True) if logit > 0]
+        signs = np.where(np.isin(scheme.labels, list(example.labels)), 1, -1)
+        return Annotated(
+            example._replace(labels=chosen or [NO_LABEL]),
+            np.logaddexp(0, -signs * logits).tolist() if example.labels else [],
+            float(np.exp(-np.logaddexp(0, -np.abs(logits)).sum())),
+            probabilities=np.exp(-np.logaddexp(0, -logits)).tolist(),
+        )
+
+    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> LabelSetScores:
+        return score_label_sets(gold, found)
+
+    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
+        probabilities = dict(zip(scheme.labels, annotated.probabilities, strict=True))
+        labels = value_of(annotated.found, self.name)
+        return self.texts_of(annotated.found) | {"labels": labels, "probabilities": probabilities}
+
+
+TASKS = [MultiLabel()]

@@ -1,0 +1,39 @@
+"""A number, or several, for a text or a pair of texts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from parelm.data.labeled.annotation import Example, Scheme
+from parelm.data.labeled.classes import value_of
+from parelm.evaluation.annotation_scores import NumberScores, score_numbers
+from parelm.inference.annotate import Annotated, Outputs
+from parelm.tasks.base import WITH_RECOVERY, Column, Quality
+from parelm.tasks.headed.base import RowTask, as_labels
+
+
+class Regression(RowTask):
+    name = "numbers"
+    pipeline_tag = "text-classification"
+    quality = Quality("mean_error", "mean error", "lower")
+    columns = (
+        Column("mean_error", "mean error", ".4g", WITH_RECOVERY, "mean difference"),
+        Column("pearson", "Pearson", ".3f"),
+        Column("spearman", "Spearman", ".3f"),
+    )
+
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+        return Annotated(example._replace(labels=as_labels(outputs["logits"][0])), [], 1.0)
+
+    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> NumberScores:
+        return score_numbers(gold, found)
+
+    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
+        return self.texts_of(annotated.found) | {"score": value_of(annotated.found, self.name)}
+
+    def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float]:
+        return {"mean_difference": float((ours - theirs).abs().mean())}
+
+
+TASKS = [Regression()]

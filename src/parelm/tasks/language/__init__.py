@@ -1,0 +1,1 @@
+"""The tasks of language models, whose targets are tokens."""
