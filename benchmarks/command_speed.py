@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from parelm.inference.answer import answer
 
 import parelm
 from parelm.inference.generate import Sampling
 from parelm.models.base import MODELS
 from parelm.runtimes.opening import open_runtime
+from parelm.tasks.registry import task_named
 
 from timing import Finished, Row, Setting, against, command, in_turns, ratios, whole_process
 
@@ -74,7 +74,9 @@ def generate(setting: Setting) -> list[Row]:
         runtime = open_runtime(path)
 
         def pieces(seed: int, runtime=runtime) -> list[str]:
-            return list(answer(runtime, PROMPT, Sampling(max_tokens=TOKENS, seed=seed)))
+            return list(
+                task_named(runtime.task).answer(runtime, PROMPT, Sampling(max_tokens=TOKENS, seed=seed))
+            )
 
         # One that does not end early.
         seed = next(seed for seed in range(100) if len(pieces(seed)) == TOKENS)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 import transformers
-from parelm.inference.predict import annotate_examples
 from seqeval.metrics import f1_score
 
 import parelm
 from parelm.data.labeled.annotation import Example
 from parelm.runtimes.opening import open_runtime
+from parelm.tasks.registry import task_named
 
 from targets import arguments, at_least, at_most, finish, rows_of, timed
 
@@ -35,7 +35,7 @@ def speed_ratios(original: parelm.Run, file: Path, queries: list[str]) -> list[f
             answer(query)
         return (time.perf_counter() - began) / len(queries)
 
-    answers = in_pytorch, lambda query: annotate_examples(runtime, [Example("", [query])])
+    answers = in_pytorch, lambda query: task_named("classes").annotate(runtime, [Example("", [query])])
     _, *rounds = ([seconds(answer) for answer in answers] for _ in range(1 + ROUNDS))
     before, after = (1000 * statistics.median(timings) for timings in zip(*rounds, strict=True))
     ratios = [slow / fast for slow, fast in rounds]

@@ -7,7 +7,8 @@ from parelm.models.families.registry import families
 def removable(family: Family) -> str:
     if not family.can_be_plain:
         return "No"
-    units = "Blocks, channels" if family.attention.norms_span_heads else "Blocks, heads, channels"
+    heads_stay = family.attention.norms_span_heads or family.attention.shared_bias
+    units = "Blocks, channels" if heads_stay else "Blocks, heads, channels"
     return (
         f"{units}, if it has only attention and no experts" if family.experts or family.recurrence else units
     )
@@ -19,7 +20,7 @@ def row(family: Family) -> str:
         family.title,
         ", ".join(f"`{name}`" for name in family.model_types),
         ", ".join(f"`{architecture.name}`" for architecture in architectures) or "No",
-        "Yes" if family.onnx else "No",
+        "Yes" if family.onnx else "With a head" if family.sequence_head else "No",
         "No" if family.blocks_share_state else "Yes",
         removable(family),
     )

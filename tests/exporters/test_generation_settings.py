@@ -7,7 +7,6 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from parelm.inference.answer import answer
 
 import parelm
 from parelm.core.errors import UserError
@@ -15,6 +14,7 @@ from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.gguf import special_tokens
 from parelm.inference.generate import Sampling
 from parelm.runtimes.opening import open_runtime
+from parelm.tasks.registry import task_named
 
 from support import foreign_tokenizers as foreign
 from support import tiny
@@ -43,7 +43,9 @@ def scripted(model, tokens, prompt="a", **options):
     """What `generate` gives if the model predicts these tokens, and all that it was fed."""
     runtime, script, fed = open_runtime(model, "cpu"), iter(tokens), []
     runtime.feed = lambda ids: fed.extend(ids) or 99 * torch.eye(runtime.codec.vocab_size)[next(script)]
-    return "".join(answer(runtime, prompt, Sampling(max_tokens=len(tokens), **options))), fed
+    return "".join(
+        task_named(runtime.task).answer(runtime, prompt, Sampling(max_tokens=len(tokens), **options))
+    ), fed
 
 
 @pytest.mark.parametrize("form", FORMS)

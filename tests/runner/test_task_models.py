@@ -7,7 +7,6 @@ import json
 import conllu
 import onnx
 import pytest
-from parelm.evaluation.quality import QUALITY
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 from typer.testing import CliRunner
@@ -17,6 +16,7 @@ import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
 from parelm.models.record import record_of
+from parelm.tasks.registry import task_named
 
 from support import labelled, tiny
 
@@ -49,14 +49,14 @@ def test_each_task_is_learned_and_predicted_in_its_own_format_by_the_folder_and_
 ):
     run, path = runs(layout), labelled.write(layout, tmp_path, 20, seed=1)
     for model in (run.folder, run.folder / "model.onnx"):
-        assert getattr(parelm.evaluate(model, path), QUALITY[layout].key) == 1
+        assert getattr(parelm.evaluate(model, path), task_named(layout).quality.key) == 1
         result = CliRunner().invoke(app, ["predict", str(model), "--data", str(path)])
         assert result.stdout == path.read_text("utf-8")
     shown = json.loads(
         CliRunner().invoke(app, ["predict", str(run.folder), "--data", str(path), "--json"]).stdout
     )
     assert [0.5 < prediction["probability"] <= 1 for prediction in shown["predictions"]] == [True] * 20
-    assert QUALITY[layout].name in (run.folder / "report.html").read_text("utf-8")
+    assert task_named(layout).quality.name in (run.folder / "report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_a_hub_encoder_is_cut_taught_pruned_and_quantized(layout, family, tmp_pa
     base, _, small = run.report["stages"]
     assert small["parameters"] < 0.9 * base["parameters"]
     assert small["sparsity"] > 0
-    assert run.report["exports"][0]["valid"][QUALITY[layout].key] >= 0.8
+    assert run.report["exports"][0]["valid"][task_named(layout).quality.key] >= 0.8
 
 
 def test_a_compressed_encoder_takes_a_head_and_stays_compressed(text, tmp_path):
@@ -343,10 +343,11 @@ def test_several_tables_make_one_and_a_row_without_text_stays(runs, tmp_path):
         predicted(runs("classes"), tmp_path)
 
 
-def test_running_text_and_shards_of_it_are_refused_by_a_tagger(runs, text, tmp_path):
+def test_a_tagger_tags_running_text_and_does_not_learn_from_it(runs, text, tmp_path):
     (tmp_path / "a.txt").write_text("The cat sees\nZoë carries bread\n", "utf-8")
-    with pytest.raises(UserError, match="looks like running text"):
-        predicted(runs("tags"), tmp_path / "a.txt")
+    tagged = [line.split("\t") for line in predicted(runs("tags"), tmp_path / "a.txt").split("\n")]
+    assert [cells[0] for cells in tagged] == ["The", "cat", "sees", "", "Zoë", "carries", "bread", "", ""]
+    assert tagged[0] == ["The", "B-who"]
     shards = parelm.prepare(tiny.recipe(), data=text, out=tmp_path / "shards")
     with pytest.raises(UserError, match="not prepared for a tagger"):
         parelm.train(labelled.recipe("tags"), data=shards, out=tmp_path / "run")

@@ -94,6 +94,18 @@ _STAGES = {
         "methods": [PRUNE, "qat"],
     },
     "objective:classify": {"head": labelled.HEADS["classes"], "accumulation": 2},
+    "objective:multi_label": {"head": labelled.VALUE_HEADS["label_sets"]},
+    "objective:regress": {"head": labelled.VALUE_HEADS["numbers"]},
+    "objective:embed": {"head": labelled.VALUE_HEADS["embeddings"]},
+    "objective:rerank": {"head": labelled.VALUE_HEADS["rankings"]},
+    "objective:distill_encoder": {
+        "head": labelled.HEADS["tags"],
+        "objective": {"kind": "distill_encoder", "teacher": "base", "weight": 0.5},
+    },
+    "method:surgeon": {
+        "head": labelled.HEADS["classes"],
+        "methods": [{"kind": "surgeon", "keep": 0.7, "tokens": 256}],
+    },
     "objective:tag": {
         "head": labelled.HEADS["tags"],
         "objective": {"kind": "tag", "average": "sentences", "label_smoothing": 0.1},

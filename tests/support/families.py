@@ -66,6 +66,8 @@ PARTICULAR = {
     # Its delta rule normalizes with 1e-6 in transformers, and with this in llama.cpp.
     "qwen3_5_text": {"rms_norm_eps": 1e-6},
     "qwen3_5_moe_text": {"rms_norm_eps": 1e-6},
+    "electra": {"embedding_size": 32},
+    "modernbert": {"local_attention": WINDOW, "cls_token_id": 0, "sep_token_id": 0},
     "mistral": {"sliding_window": WINDOW},
     "lfm2": {"layer_types": ["conv", _FULL, "conv", _FULL]},
     "granitemoehybrid": {"layer_types": [_LINEAR, _FULL, _LINEAR, _LINEAR]},

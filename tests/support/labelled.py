@@ -25,8 +25,16 @@ HEADS = {
     "trees": PARSER,
     "dialogues": {"kind": "dialogue"},
 }
-LAYOUTS = {head["kind"]: layout for layout, head in HEADS.items()}
+# Those whose targets are numbers.
+VALUE_HEADS = {
+    "label_sets": {"kind": "multi_label"},
+    "numbers": {"kind": "regressor"},
+    "embeddings": {"kind": "embedder"},
+    "rankings": {"kind": "reranker"},
+}
+LAYOUTS = {head["kind"]: layout for layout, head in (HEADS | VALUE_HEADS).items()}
 SUFFIXES = {"classes": ".csv", "tags": ".conll", "roles": ".bio", "trees": ".conllu", "dialogues": ".jsonl"}
+SUFFIXES |= dict.fromkeys(VALUE_HEADS, ".jsonl")
 BOTTLENECK = {"width": 32, "samples": 2, "positions": 4, "beta": 0.01, "gamma": 0.01}
 _SUBJECTS = ["The cat", "A miller", "Zoë", "The old river"]
 _VERBS = ["sees", "carries", "forgets"]
@@ -60,10 +68,24 @@ def _sentence(layout, subject, verb, thing, number):
     return f"# sent_id = {number}\n# text = {' '.join(words)}\n{''.join(rows)}\n"
 
 
+def _row(layout, subject, verb, thing):
+    sentence = " ".join([*subject, verb, *thing])
+    if layout == "label_sets":
+        return {
+            "text": sentence,
+            "labels": [verb] * (verb != "sees") + ["food"] * (thing[-1] in ("apples", "bread")),
+        }
+    if layout == "numbers":
+        return {"text": sentence, "score": _VERBS.index(verb) - 0.5}
+    return {"query": f"{thing[-1]} {verb} {subject[-1]}?", "passage": sentence}
+
+
 def text(layout, count=60, seed=0, domain="town"):
     found = clauses(count, seed)
     if layout == "classes":
         return "text,label\n" + "".join(f"{' '.join([*a, verb, *b])},{verb}\n" for a, verb, b in found)
+    if layout in VALUE_HEADS:
+        return "".join(json.dumps(_row(layout, *clause)) + "\n" for clause in found)
     if layout == "dialogues":
         turns = (
             [
@@ -99,7 +121,9 @@ def body(layout):
 
 
 def recipe(layout, *later_stages, **first_stage):
-    found = tiny.recipe(*later_stages, **{"model": body(layout), "head": HEADS[layout]} | first_stage)
+    found = tiny.recipe(
+        *later_stages, **{"model": body(layout), "head": (HEADS | VALUE_HEADS)[layout]} | first_stage
+    )
     found["data"] = {"tokenizer": {"kind": "auto", "vocab_size": 320}, "context": 64}
     return found
 
@@ -112,7 +136,7 @@ def untrained(layout, folder, family=None, head=None, inputs=None, **settings):
     network = tiny.model(
         family or ("own" if layout == "dialogues" else "encoder"), tokenizer.vocab_size, **settings
     )
-    config = StageConfig(name="any", steps=0, head=HEADS[layout] | (head or {})).head
+    config = StageConfig(name="any", steps=0, head=(HEADS | VALUE_HEADS)[layout] | (head or {})).head
     torch.manual_seed(0)
     model = tiny.scramble(with_head(network, config, tokenizer))
     store = write_split(folder / "store", split, tokenizer, 100)

@@ -118,7 +118,7 @@ def kill_units(backbone, dead_block, heads):
 def test_removing_dead_heads_channels_and_blocks_changes_nothing(model_type, tmp_path):
     bundle, _ = loaded(tmp_path, model_type, **PLAIN[model_type])
     model, backbone = bundle.model, Backbone(bundle.model)
-    heads = 0 if backbone.family.attention.norms_span_heads else 0.5
+    heads = 0.5 if backbone.can_remove_heads else 0
     layers = 0 if backbone.family.attention.norm_of_sum else 0.25  # There even an empty block normalizes.
     kill_units(backbone, 1 if layers else None, heads)
     before, shape = predictions(model), backbone.shape(backbone.blocks[0])

@@ -25,12 +25,14 @@ from support import examples, labelled, ranks, shards, tiny
 PARTS = examples.every_part()
 # Each rank draws its own gates and codes, and tracks its activations' ranges on its own rows.
 DIFFER_BY_RANK = ("method:hard_concrete", "method:range_qat", "method:distiller", "with:bottleneck")
+DIFFER_BY_RANK += ("objective:embed",)  # Its negatives are the passages of its own rows.
 NEED_WHOLE_MODELS = (
     *("cache_search", "calibrated_pruning", "distiller", "gptq", "gradual_gates", "hard_concrete", "hebbian"),
     *(
         "lora",
         "range_qat",
         "structured",
+        "surgeon",
         "weight_penalty",
         "distill_top_k",
         "micronet",

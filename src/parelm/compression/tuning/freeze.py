@@ -33,6 +33,9 @@ class FreezeConfig(MethodConfig):
             )
         return [weights[name].parameter for name in names]
 
+    def works_sharded(self) -> bool:
+        return True
+
     def rehearse(self, model: nn.Module) -> None:
         self._parameters(model)
 

@@ -16,7 +16,7 @@ from parelm.tasks.headed.base import RowTask, as_labels
 class Regression(RowTask):
     name = "numbers"
     pipeline_tag = "text-classification"
-    quality = Quality("mean_error", "mean error", "lower")
+    quality = Quality("pearson", "Pearson", "higher")
     columns = (
         Column("mean_error", "mean error", ".4g", WITH_RECOVERY, "mean difference"),
         Column("pearson", "Pearson", ".3f"),
