@@ -16,6 +16,7 @@ from parelm.planner.file_size import CHOICES
 from parelm.planner.shapes import pruning_plans
 from parelm.planner.shrinking import Request, plan
 from parelm.planner.sizing import choose_size
+from parelm.planner.throughput import Throughput
 from parelm.recipes.loading import load_recipe
 
 from support import families, tiny, training
@@ -191,6 +192,21 @@ def test_an_embedding_matrix_that_no_format_fits_is_still_trimmed(short_text, tm
     assert run.report["exports"][0]["bytes"] <= 75_000
     assert parelm.load(run).tokenizer.vocab_size < parelm.load(folder).tokenizer.vocab_size
     assert "No time is left to train" in caplog.text
+
+
+def test_more_minutes_buy_more_tokens_and_the_model_writes_what_the_text_lacks(text, tmp_path, monkeypatch):
+    source = tiny.bundle(**SHAPE).save(tmp_path / "model")
+    monkeypatch.setattr(Throughput, "of", lambda *_: Throughput(forward=3e-8, decoding=3e-8))
+
+    def planned(minutes):
+        settings = {"size": "1MB", "specialize": False, "format": None, "seed": 0, "device": "cpu"}
+        recipe = plan(Request(model=str(source), data={"path": str(text)}, minutes=minutes, **settings))
+        return recipe.stages[0].methods[0]
+
+    short, long, longest = map(planned, (0.1, 5, 500))
+    assert (short.tokens, short.written_tokens) == (2048, 0)
+    assert 2048 < long.tokens + long.written_tokens < longest.tokens + longest.written_tokens <= 100 * 192
+    assert longest.written_tokens > longest.tokens == long.tokens
 
 
 def test_a_short_text_does_not_shorten_the_context(tmp_path):

@@ -6,11 +6,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import parelm
+from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.core.clock import Clock
+from parelm.core.lazy_tensor import is_lazy
 from parelm.data.streams import ShuffledWindows
 from parelm.training.compiling import repays_compiling
 
-from support import examples, tiny
+from support import examples, families, tiny
 
 CUDA = torch.device("cuda")
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -82,3 +84,25 @@ def test_every_part_trains_on_a_gpu_and_scores_alike_on_the_cpu(part, short_text
     assert again["stages"][-1]["valid"]["loss"] == pytest.approx(
         on_gpu["stages"][-1]["valid"]["loss"], rel=0.01
     )
+
+
+@gpu
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_moe"])
+def test_quantizing_holds_one_block_on_a_gpu_and_does_as_well_as_the_cpu(family, text, tmp_path, monkeypatch):
+    real, held = BlockCheckpoints.put, []
+
+    def put(self, weight, quantized):
+        matrices = [other for other in self._weights.values() if other.parameter.ndim > 1]
+        assert weight.parameter.is_cuda
+        held.append({other.name.split(".")[2] for other in matrices if not is_lazy(other.parameter)})
+        real(self, weight, quantized)
+
+    source, _ = families.checkpoint(tmp_path / "source", family)
+    method = {"kind": "gptq", "size": "1MB", "choices": ["q4_0"], "tokens": 1024, "written_tokens": 256}
+    plan = tiny.recipe(model=str(source), steps=0, methods=[method])
+    on_cpu = parelm.train(plan, {"device": "cpu"}, data=text, out=tmp_path / "cpu").report
+    monkeypatch.setattr(BlockCheckpoints, "put", put)
+    on_gpu = parelm.train(plan, {"device": "cuda"}, data=text, out=tmp_path / "gpu").report
+    assert max(map(len, held)) == 1
+    ours, theirs = (report["stages"][0]["divergence"]["nats"] for report in (on_gpu, on_cpu))
+    assert ours == pytest.approx(theirs, rel=0.4)

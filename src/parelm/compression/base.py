@@ -38,6 +38,8 @@ class MethodSetting:
     calibration_batches: Callable[[int], Iterator[Batch]] | None = None
     # A folder in which `gptq` saves its progress, if it is all of its stage.
     checkpoints: Path | None = None
+    # Rows of about so many ids, which a causal model writes itself.
+    written_rows: Callable[[int], Tensor] | None = None
 
 
 class Method:

@@ -1,9 +1,11 @@
 """A tensor that holds no values, and reads the rows that an operation needs from wherever they are stored.
 
 Any code can read one as it would an ordinary tensor. Its views are lazy too, so a write to it is always refused,
-and never lost. A product reads it a tile at a time, in the backward pass as well.
+and never lost. A product reads it a tile at a time, in the backward pass as well. Moved to a device it stays lazy,
+and what is read is then sent there.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten = torch.ops.aten
 
 Rows = slice | Tensor  # A run of rows, or their indices.
-Reader = Callable[[Rows], Tensor]
+Reader = Callable[[Rows], Tensor]  # On the CPU.
 
 _TILE_ELEMENTS = 1 << 20
 
@@ -27,16 +29,21 @@ class LazyTensor(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, like: Tensor, read: Reader) -> "LazyTensor":
+    def __new__(cls, like: Tensor, read: Reader, device: torch.device | None = None) -> "LazyTensor":
         """`like` gives the shape and the type, and may be on the meta device."""
         with torch.inference_mode(False):
-            return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype)
+            return Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), dtype=like.dtype, device=device or torch.device("cpu")
+            )
 
-    def __init__(self, like: Tensor, read: Reader) -> None:
+    def __init__(self, like: Tensor, read: Reader, device: torch.device | None = None) -> None:
         self.read = read
 
+    def fetch(self, rows: Rows) -> Tensor:
+        return self.read(rows if isinstance(rows, slice) else rows.cpu()).to(self.device)
+
     def whole(self) -> Tensor:
-        return self.read(slice(0, len(self))) if self.held is None else self.held
+        return self.fetch(slice(0, len(self))) if self.held is None else self.held
 
     def read_from(self, read: Reader) -> None:
         """Gives it other values. Its earlier views keep theirs."""
@@ -45,22 +52,21 @@ class LazyTensor(Tensor):
             self.load()
 
     def load(self) -> None:
-        self.held, values = (
-            None,
-            torch.empty(self.shape, dtype=self.dtype) if self.held is None else self.held,
-        )
+        values, self.held = self.held, None
+        if values is None:
+            values = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         for rows, chunk in row_chunks(self, _TILE_ELEMENTS):
             values[rows] = chunk
         self.held = values
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.whole().numpy()
+        return self.whole().cpu().numpy()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({list(self.shape)}, {self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LazyTensor":
-        copied = LazyTensor(self, self.read).requires_grad_(self.requires_grad)
+        copied = LazyTensor(self, self.read, self.device).requires_grad_(self.requires_grad)
         vars(copied).update(vars(self), held=None if self.held is None else self.held.clone())
         return copied  # type: ignore[return-value]
 
@@ -73,10 +79,11 @@ class LazyTensor(Tensor):
         if operator._schema.is_mutable and any(map(is_lazy, tree_leaves((first, keywords.get("out"))))):
             raise RuntimeError(f"{operator} cannot change a weight that is not loaded")
         if is_lazy(first) and operator.is_view:
-            with torch.inference_mode(
-                False
-            ):  # Autograd ties a view to its base, which is no inference tensor.
+            # Autograd ties a view to its base, which is no inference tensor.
+            with torch.inference_mode(False):
                 return _view(operator, first, arguments[1:], keywords)
+        if is_lazy(first) and operator is aten._to_copy.default and _only_moves(first, keywords):
+            return LazyTensor(first, first.read, _indexed(keywords["device"]))
         if (found := _by_rows(operator, arguments, keywords)) is not None:
             return found
         arguments, keywords = tree_map_only(cls, cls.whole, (arguments, keywords))
@@ -96,7 +103,7 @@ def row_chunks(tensor: Tensor, elements: int = 16 * _TILE_ELEMENTS) -> Iterator[
     step = max(1, elements // max(1, tensor.shape[1:].numel()))
     for start in range(0, len(tensor), step):
         rows = slice(start, min(start + step, len(tensor)))
-        yield rows, tensor.read(rows) if isinstance(tensor, LazyTensor) and is_lazy(tensor) else tensor[rows]
+        yield rows, tensor.fetch(rows) if isinstance(tensor, LazyTensor) and is_lazy(tensor) else tensor[rows]
 
 
 @contextmanager
@@ -116,15 +123,26 @@ def _if_held(tensor: LazyTensor) -> Tensor:
     return tensor if tensor.held is None else tensor.held
 
 
+def _indexed(device: torch.device) -> torch.device:
+    """As a real tensor's would be: cuda:0 for cuda."""
+    return torch.empty(0, device=device).device
+
+
+def _only_moves(tensor: Tensor, keywords: dict[str, Any]) -> bool:
+    device = keywords.get("device") or tensor.device
+    return device.type not in (tensor.device.type, "meta") and keywords.get("dtype") in (None, tensor.dtype)
+
+
 def _view(operator: Any, base: LazyTensor, arguments: Any, keywords: Any) -> Any:
     shapes = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
     like, read = operator(shapes, *arguments, **keywords), base.read
+    lazy = functools.partial(LazyTensor, device=base.device)
     if operator in (aten.detach.default, aten.alias.default):
-        same = LazyTensor(like, read)
+        same = lazy(like, read)
         same.transpose_of = base.transpose_of
         return same
     if operator is aten.t.default and base.transpose_of is not None:
-        return LazyTensor(like, base.transpose_of.read)
+        return lazy(like, base.transpose_of.read)
     if (
         operator is aten.slice.Tensor
         and arguments[:1] == (0,)
@@ -132,26 +150,28 @@ def _view(operator: Any, base: LazyTensor, arguments: Any, keywords: Any) -> Any
         and len(like)
     ):
         first = like.storage_offset() // base.stride(0)
-        return LazyTensor(like, lambda rows: read(_shifted(rows, first)))
+        return lazy(like, lambda rows: read(_shifted(rows, first)))
     if operator is aten.split.Tensor and arguments[1:] in ((), (0,)) and not keywords:
         starts = range(0, len(base), arguments[0])
         return [_view(aten.slice.Tensor, base, (0, start, start + arguments[0]), {}) for start in starts]
     if operator is aten.select.int and arguments[0] == 0 and like.ndim:
         index = arguments[1] % len(base)
-        return LazyTensor(like, lambda rows: read(slice(index, index + 1))[0][rows])
+        return lazy(like, lambda rows: read(slice(index, index + 1))[0][rows])
 
     def derived(shaped: Tensor, part: int | None) -> Tensor:
         def values() -> Tensor:
             result = operator(read(slice(0, len(shapes))), *arguments, **keywords)
             return result if part is None else result[part]
 
-        return LazyTensor(shaped, lambda rows: values()[rows]) if shaped.ndim else values().clone()
+        return (
+            lazy(shaped, lambda rows: values()[rows]) if shaped.ndim else values().to(base.device, copy=True)
+        )
 
     if not isinstance(like, Tensor):
         return [derived(shaped, part) for part, shaped in enumerate(like)]
     view = derived(like, None)
     if isinstance(view, LazyTensor) and base.ndim == 2 and operator is aten.t.default:
-        view.transpose_of = LazyTensor(base, read)
+        view.transpose_of = lazy(base, read)
     return view
 
 
@@ -163,11 +183,11 @@ def _by_rows(operator: Any, arguments: Any, keywords: Any) -> Tensor | None:
     """The result, if it can be had without reading the whole tensor at once."""
     if operator is aten.embedding.default and is_lazy(arguments[0]):
         table, ids = arguments[:2]
-        return table.read(ids.flatten()).view(*ids.shape, -1)
+        return table.fetch(ids.flatten()).view(*ids.shape, -1)
     if operator is aten.index.Tensor and is_lazy(arguments[0]) and len(arguments[1]) == 1:
         (indices,) = arguments[1]
         if indices.ndim == 1 and indices.dtype == torch.int64:
-            return arguments[0].read(indices % len(arguments[0]))
+            return arguments[0].fetch(indices % len(arguments[0]))
     if operator is aten.mm.default and is_lazy(arguments[1]):
         return _product(in_memory(arguments[0]), arguments[1])
     if operator is aten.addmm.default and is_lazy(arguments[2]) and not keywords:

@@ -1,5 +1,7 @@
 """Shares the time out among the steps that a shape needs, as a recipe's stages."""
 
+import bisect
+import functools
 import logging
 import math
 from dataclasses import dataclass
@@ -7,6 +9,8 @@ from typing import Any
 
 import torch
 
+from parelm.compression.calibration.base import widest_input
+from parelm.compression.calibration.spool import spooled_bytes
 from parelm.core.devices import memory_bytes
 from parelm.core.units import format_bytes
 from parelm.models.base import LanguageModel
@@ -16,24 +20,26 @@ from parelm.planner.file_size import CHOICES, FileFormat
 from parelm.planner.sizing import Sizing
 from parelm.planner.throughput import (
     CHAT_TRAINING_PASSES,
+    FILE_PASSES,
     PRUNING_PASSES,
-    QUANTIZING_PASSES,
     TRAINING_PASSES,
     Throughput,
     working_parameters,
 )
 from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import DECODING_BUDGET
-from parelm.runner.memory import device_for_streaming
 
 log = logging.getLogger(__name__)
 
 Stage = dict[str, Any]
 
 _PLANNED_SHARE = 0.95  # Of the time. The rest covers errors in the estimates.
-_TRIALS_SHARE = 0.3
+_TRIALS_SHARE, _NOTABLY_EARLY = 0.3, 0.25
 _SECONDS_OF_ANY_RUN = 8.0
-_FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on.
+# To calibrate on, in batches of the fewest.
+_FEWEST_TOKENS, _MOST_PRUNING_TOKENS = 2048, 32_768
+_MOST_TOKENS_PER_INPUT = 100  # Of the widest layer. Its Hessian is then as good as exact.
+_WRITTEN_SHARE = 1 / 3  # Or more, where the user's text is used up.
 _MOST_SCORED_TOKENS = 50_000
 _FEWEST_TASK_TOKENS = 8000  # To score. An example gives one verdict, where a window gives hundreds.
 _TIMED_TOKENS = 256
@@ -85,7 +91,6 @@ class ModelProfile:
             else context
         )
         cpu_throughput = Throughput.of(model, timed)
-        device = device_for_streaming(model, device)
         throughput = cpu_throughput if device.type == "cpu" else Throughput.of(model.to(device), timed)
         return cls(
             source,
@@ -110,8 +115,9 @@ def training_cost(original: ModelProfile, text_tokens: int, budget: BudgetConfig
 def can_try_a_cut(original: ModelProfile, model: LanguageModel, tokens: int, budget: BudgetConfig) -> bool:
     """Whether two trials take little of the time, and the cut model could be trained afterwards."""
     assert budget.minutes is not None
-    throughput, passes = original.cpu_throughput, 2 * QUANTIZING_PASSES + PRUNING_PASSES
-    seconds = 2 * throughput.quantizing(model) + throughput.seconds(original.parameters, tokens, passes)
+    throughput = original.cpu_throughput
+    trial = throughput.quantizing(model, budget.size) + throughput.calibrating(model, tokens)
+    seconds = 2 * trial + throughput.seconds(original.parameters, tokens, PRUNING_PASSES)
     fits = _TRAINING_BYTES * original.parameters < memory_bytes(original.device)
     return fits and seconds < _TRIALS_SHARE * 60 * budget.minutes
 
@@ -134,13 +140,12 @@ class TimeBudget:
 
         def reporting(tokens: int) -> float:
             return self._throughput.reporting(reported, 3 * tokens) + original.cpu_throughput.reporting(
-                [self._parameters], 3 * tokens
+                [self._parameters], round(3 * FILE_PASSES * tokens)
             )
 
         affordable = int(0.05 * self._seconds / (reporting(1) - reporting(0)))
-        windows = (
-            2 if 4 * affordable >= 2 * original.context else 1
-        )  # Two, unless those take a fifth of the time.
+        # Two, unless those take a fifth of the time.
+        windows = 2 if 4 * affordable >= 2 * original.context else 1
         self.scored_tokens = min(
             _MOST_SCORED_TOKENS,
             max(windows * original.context, _FEWEST_TASK_TOKENS * original.is_task_model, affordable),
@@ -152,18 +157,21 @@ class TimeBudget:
 
     def stages(self, file_format: FileFormat) -> list[Stage]:
         original, cut = self._original, self._sizing.cut
-        self._left -= original.cpu_throughput.quantizing(self._sizing.bundle.model)
-        tokens = self._calibration(self._parameters, 0.02 if self._trains_first else 1.0, QUANTIZING_PASSES)
         size = self._budget.size - self._sizing.overhead
-        gptq = {"kind": "gptq", "size": size, "choices": CHOICES[file_format], "tokens": tokens}
-        gptq["together"] = file_format == "onnx"
+        self._left -= original.cpu_throughput.quantizing(self._sizing.bundle.model, size)
+        gptq = {
+            "kind": "gptq",
+            "size": size,
+            "choices": CHOICES[file_format],
+            "together": file_format == "onnx",
+        }
+        gptq |= self._calibration(0.02 if self._trains_first else 1.0)
         stages: list[Stage] = [{"name": "round", "methods": [gptq], "steps": 0, "batch_size": 1}]
         if self._trains_first:
             first: Stage = {"name": "cut" if cut else "tune"}
             if cut:
                 share = 0.06 if original.reads_chats and self._learns_afresh else 0.12
-                tokens = self._calibration(original.parameters, share, PRUNING_PASSES)
-                first["methods"] = [cut.method() | {"tokens": tokens}]
+                first["methods"] = [cut.method() | {"tokens": self._pruning_tokens(share)}]
             removed = 1 - self._parameters / original.parameters
             lr = _TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * removed * bool(cut)
             teacher = None if self._learns_afresh else original.source
@@ -177,19 +185,55 @@ class TimeBudget:
         if self._recovery_is_worthwhile():
             teacher = stages[0]["name"] if self._learns_afresh else original.source
             stages.append({"name": "recover", **self._training(teacher, _TUNING_LR)})
+        elif not self._trains_first and self._left > _NOTABLY_EARLY * self._seconds:
+            log.info(
+                "More tokens would not help, so the run will end about %.0f minutes early", self._left / 60
+            )
         stages[0]["model"] = original.source
-        if (
-            original.reads_chats
-        ):  # A teacher has something to say at every token, and the data only at answers.
+        # A teacher has something to say at every token, and the data only at answers.
+        if original.reads_chats:
             return [stage | {"train_on": "answers" if self._learns_afresh else "all"} for stage in stages]
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
         return [stage | {"fresh_starts": 0.0 if original.is_task_model else 0.5} for stage in stages]
 
-    def _calibration(self, parameters: int, share: float, passes: float) -> int:
-        """The tokens that a share of the time left pays for."""
-        affordable = self._throughput.tokens(parameters, share * self._left, passes)
-        tokens = _FEWEST_TOKENS * max(1, min(_MOST_TOKENS, self._text_tokens, affordable) // _FEWEST_TOKENS)
-        self._left -= self._throughput.seconds(parameters, tokens, passes)
+    def _calibration(self, share: float) -> Stage:
+        """As many tokens as a share of the time left pays for, and as help."""
+        model = self._sizing.bundle.model
+        # A model that was trained on the text is to be right on that alone.
+        writes = model.task == "causal" and not self._trains_first
+        own = _FEWEST_TOKENS * max(1, self._text_tokens // _FEWEST_TOKENS)
+        most = min(_MOST_TOKENS_PER_INPUT * widest_input(model), self._most_in_memory())
+
+        def parted(tokens: int) -> tuple[int, int]:
+            if not writes:
+                return min(tokens, own), 0
+            written = _FEWEST_TOKENS * round(_WRITTEN_SHARE * tokens / _FEWEST_TOKENS)
+            return tokens, max(written, tokens - own)
+
+        options = [
+            parted(tokens) for tokens in range(_FEWEST_TOKENS, max(most, _FEWEST_TOKENS) + 1, _FEWEST_TOKENS)
+        ]
+        seconds = functools.partial(self._throughput.calibrating, model)
+        affordable = bisect.bisect_right(options, share * self._left, key=lambda option: seconds(*option))
+        tokens, written = options[max(0, affordable - 1)]
+        self._left -= seconds(tokens, written)
+        return {"tokens": tokens - written} | ({"written_tokens": written} if written else {})
+
+    def _most_in_memory(self) -> int:
+        """The tokens whose hidden states there is room for. On a CPU they go to a file, which is read fast only
+        while the system can cache it.
+        """
+        model, device = self._sizing.bundle.model, self._original.device
+        room = memory_bytes(device) / 3
+        return int(room / spooled_bytes(1, model.width, widest_input(model)))
+
+    def _pruning_tokens(self, share: float) -> int:
+        parameters = self._original.parameters
+        affordable = self._throughput.tokens(parameters, share * self._left, PRUNING_PASSES)
+        tokens = _FEWEST_TOKENS * max(
+            1, min(_MOST_PRUNING_TOKENS, self._text_tokens, affordable) // _FEWEST_TOKENS
+        )
+        self._left -= self._throughput.seconds(parameters, tokens, PRUNING_PASSES)
         return tokens
 
     def _affordable_tokens(self, teacher_parameters: int) -> int:

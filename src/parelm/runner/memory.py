@@ -8,10 +8,12 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from parelm.compression.calibration.base import widest_input
+from parelm.compression.calibration.spool import SPOOLED_ABOVE, spooled_bytes
 from parelm.compression.pruning.inherited import is_pruned_elsewhere
 from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.tuning.lora import trains_only_adapters
-from parelm.core.devices import memory_bytes
+from parelm.core.devices import choose_device, memory_bytes
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import size_on_disk
 from parelm.core.units import format_bytes
@@ -38,7 +40,7 @@ _USUAL_BLOCK_BYTES = 80  # For each token and unit of width: what a Llama's bloc
 _MOST_CPU_ACTIVATIONS = 1.5e9
 
 _ON_GPU_BYTES = 10  # For each parameter: it and, in the report, its original; with room for activations.
-_HESSIAN_COPIES, _STREAMS = 3, 6
+_HESSIAN_COPIES = 3
 
 
 class _Large(Exception):
@@ -142,16 +144,13 @@ def check_room_to_quantize(
     """The amounts are the least that the work can do with, so that a refusal is never a false alarm."""
     (method,) = stage.methods
     assert isinstance(method, GptqConfig)
-    needed, available = quantizing_bytes(model, method.tokens), memory_bytes(torch.device("cpu"))
-    if needed > available:
-        least = quantizing_bytes(model, 0)
-        remedy = (
-            "Lower gptq.tokens"
-            if least < available
-            else f"With fewer tokens it is still over {format_bytes(least)}"
-        )
+    streams = spooled_bytes(method.tokens + method.written_tokens, model.width, widest_input(model))
+    least, device = quantizing_bytes(model), choose_device(recipe.device)
+    is_spooled = device.type == "cpu" and streams > SPOOLED_ABOVE
+    if (needed := least + (0 if is_spooled else streams)) > (available := memory_bytes(device)):
+        remedy = "Lower gptq.tokens" if least < available else "Use a device with more, or a narrower model"
         raise UserError(
-            f"Quantizing needs at least {format_bytes(needed)} of memory, and this machine has "
+            f"Quantizing needs at least {format_bytes(needed)} of memory, and {device} has "
             f"{format_bytes(available)}. {remedy}."
         )
     weights = weights_of(model)
@@ -164,21 +163,19 @@ def check_room_to_quantize(
     files = {"gguf", "onnx"}.intersection(recipe.export)
     is_checked = "onnx" in files or ("gguf" in files and llama_cpp_installed())
     needed = (2 + len(files)) * packed + (2 * count_parameters(model) if is_checked else 0)
+    remedy = "Make room"
+    if is_spooled and packed + streams > needed:
+        needed, remedy = packed + streams, "Lower gptq.tokens"
     saved = size_on_disk(folder.checkpoints) if folder.checkpoints.is_dir() else 0
     if needed > (free := shutil.disk_usage(folder.path).free + saved):
         raise UserError(
             f"The run needs at least {format_bytes(needed)} of disk, and {folder.path} has {format_bytes(free)} free. "
-            "Make room, or give an --out on another disk."
+            f"{remedy}, or give an --out on another disk."
         )
 
 
-def quantizing_bytes(model: LanguageModel, tokens: int) -> int:
-    """A block, the Hessian of its widest layer with its factors, and the streams with that layer's inputs."""
-    weights = [weight for weight in weights_of(model).values() if weight.is_compressible]
-    widest = max((weight.inputs for weight in weights), default=0)
-    held = (
-        max(map(count_parameters, blocks_of(model)), default=0)
-        if reads_on_demand(model)
-        else count_parameters(model)
-    )
-    return 4 * (held + _HESSIAN_COPIES * widest**2 + tokens * (_STREAMS * model.width + widest))
+def quantizing_bytes(model: LanguageModel) -> int:
+    """A block, and the Hessian of its widest layer with its factors."""
+    is_lazy = reads_on_demand(model)
+    held = max(map(count_parameters, blocks_of(model)), default=0) if is_lazy else count_parameters(model)
+    return 4 * (held + _HESSIAN_COPIES * widest_input(model) ** 2)

@@ -7,11 +7,13 @@ import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from parelm.compression.base import Phase
+from parelm.compression.base import MethodSetting, Phase
+from parelm.compression.calibration.written_text import write_rows
 from parelm.compression.stack import MethodStack
 from parelm.core.clock import Clock
 from parelm.core.files import atomic
@@ -33,8 +35,9 @@ from parelm.runner.corpus import (
     load_outside_model,
     only_quantizes,
 )
+from parelm.runner.dataloaders import StageData
 from parelm.runner.held_out_tasks import Adaptation, score_held_out_tasks
-from parelm.runner.memory import checkpoints_activations, device_for_streaming, load_what_is_held
+from parelm.runner.memory import checkpoints_activations, load_what_is_held
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.training.activation_checkpointing import checkpointing_activations
@@ -92,19 +95,18 @@ class StageRunner:
         initial = builder.bundle()
         model = initial.model
         load_what_is_held(model, stage)
-        device = device_for_streaming(model, self.device)
-        parallel = share_stage(recipe.parallel, stage, model, self.group, device)
+        parallel = share_stage(recipe.parallel, stage, model, self.group, self.device)
         stage_data = builder.data(model)
         stream = builder.stream(stage_data)
         clock = builder.clock(stage_data, stream)
-        stream.read_ahead(device, recipe.data.workers)
+        stream.read_ahead(self.device, recipe.data.workers)
         stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
-        setting = replace(stage_data.method_setting(clock, recipe.seed), checkpoints=blocks)
+        setting = self._method_setting(stage_data, initial, clock, blocks)
         methods = MethodStack(model, stage.methods, setting, stage.keep_zeros)
         if recovers and at_once:
             facts["before_recovery"] = self._score(parallel, context)
         objective = self.group.rank_zero_first(lambda: self._objective(stage, model, clock))
-        precision = Precision(recipe.precision, device)
+        precision = Precision(recipe.precision, self.device)
         trainer = Trainer(
             stage,
             model,
@@ -126,12 +128,12 @@ class StageRunner:
         )
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         counted = f"{size:,}" if trained == size else f"{trained:,} trained of {size:,}"
-        log.info("%s: %s parameters, on %s in %s%s", stage.name, counted, device, precision.name, shared)
+        log.info("%s: %s parameters, on %s in %s%s", stage.name, counted, self.device, precision.name, shared)
 
         with closing(stream), ExitStack() as wrappers:
             if self._compiles(stage, model, clock, context):
                 wrappers.enter_context(compiling(model, self.device))
-            if checkpoints_activations(recipe, stage, model, self.corpus.train, device):
+            if checkpoints_activations(recipe, stage, model, self.corpus.train, self.device):
                 wrappers.enter_context(checkpointing_activations(model))
             outcome = fit(
                 stage.name,
@@ -160,6 +162,13 @@ class StageRunner:
         self.group.on_rank_zero(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
         if blocks is not None:
             shutil.rmtree(blocks, ignore_errors=True)  # Windows cannot delete files that are still mapped.
+
+    def _method_setting(
+        self, data: StageData, bundle: Bundle, clock: Clock, checkpoints: Path | None = None
+    ) -> MethodSetting:
+        written_rows = functools.partial(write_rows, bundle, seed=self.recipe.seed)
+        setting = data.method_setting(clock, self.recipe.seed)
+        return replace(setting, checkpoints=checkpoints, written_rows=written_rows)
 
     def _compiles(self, stage: StageConfig, model: LanguageModel, clock: Clock, context: int) -> bool:
         """`auto` keeps to plain passes over windows of one shape, which are compiled once."""
@@ -209,10 +218,11 @@ class StageRunner:
 
     def _compressed_at_once(self, builder: StageBuilder) -> Parallel:
         """With the goal of each schedule reached in one step, and no training."""
-        model = builder.bundle().model
+        bundle = builder.bundle()
+        model = bundle.model
         if self.recipe.parallel.kind != "fsdp" or self.group.size == 1:  # Else it may not fit the device.
             model.to(self.device)
-        setting = builder.data(model).method_setting(Clock(total=0), self.recipe.seed)
+        setting = self._method_setting(builder.data(model), bundle, Clock(total=0))
         MethodStack(model, builder.stage.methods, setting, builder.stage.keep_zeros).finalize()
         return Parallel(model, self.group)
 

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 import parelm
+from parelm.compression.calibration import base
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.compression.quantization import gptq
 from parelm.core.errors import UserError
 from parelm.core.lazy_tensor import is_lazy
 from parelm.models.io.loading import load_bundle
 from parelm.models.record import record_of
+from parelm.runner import memory
 
 from support import examples, families, tiny, training
 
@@ -143,11 +145,34 @@ def test_a_size_far_above_the_models_asks_for_no_more_disk(short_text, tmp_path)
 
 def test_too_little_memory_or_disk_is_said_before_any_work(short_text, tmp_path, monkeypatch, quantized):
     source, _ = families.checkpoint(tmp_path / "source")
-    with pytest.raises(
-        UserError, match=r"at least [\d.,]+ [GT]B of memory, and this machine has .* gptq\.tokens"
-    ):
-        parelm.train(recipe(source, tokens=10**10), data=short_text, out=tmp_path / "run")
+    with pytest.raises(UserError, match=r"at least [\d.,]+ GB of disk, and .* Lower gptq\.tokens"):
+        parelm.train(recipe(source, tokens=10**12), data=short_text, out=tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "memory_bytes", lambda _: 10_000)
+        with pytest.raises(UserError, match=r"at least [\d.]+ [kM]B of memory, and cpu has 10(\.0)? kB"):
+            parelm.train(recipe(source), data=short_text, out=tmp_path / "run")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
     with pytest.raises(UserError, match=r"at least [\d.]+ [kM]B of disk, and .* has 50(\.0)? kB free"):
         parelm.train(recipe(source), data=short_text, out=tmp_path / "run")
     assert not quantized
+
+
+@pytest.mark.parametrize(("family", "refit"), [("llama", True), ("gemma2", True), ("llama", False)])
+def test_streams_on_the_disk_give_the_same_bytes_and_resume(family, refit, short_text, tmp_path, monkeypatch):
+    plan = recipe(families.checkpoint(tmp_path / "source", family)[0], refit=refit)
+    parelm.train(plan, data=short_text, out=tmp_path / "held")
+    monkeypatch.setattr(base, "SPOOLED_ABOVE", 0)
+    interrupted(2, plan, data=short_text, out=tmp_path / "spooled")
+    parelm.train(plan, data=short_text, out=tmp_path / "spooled")
+    assert stored(tmp_path / "spooled") == stored(tmp_path / "held")
+
+
+def test_text_is_written_once_by_the_original_and_changes_the_result(short_text, tmp_path, monkeypatch):
+    source, _ = families.checkpoint(tmp_path / "source")
+    plan = recipe(source, written_tokens=100)
+    parelm.train(recipe(source), data=short_text, out=tmp_path / "plain")
+    parelm.train(plan, data=short_text, out=tmp_path / "whole")
+    interrupted(2, plan, data=short_text, out=tmp_path / "broken")
+    monkeypatch.setattr("parelm.runner.stage.write_rows", lambda *_, **__: pytest.fail("It wrote again"))
+    parelm.train(plan, data=short_text, out=tmp_path / "broken")
+    assert stored(tmp_path / "broken") == stored(tmp_path / "whole") != stored(tmp_path / "plain")

@@ -80,6 +80,6 @@ def test_what_lies_between_blocks_reaches_the_next_blocks_hessian():
     with inputs_of([second.self_attn.q_proj]) as inputs:
         model.read(batch)
     setting = MethodSetting(Clock(0), None, lambda _: iter([batch]))
-    ((_, (hessian,), _),) = CalibratedConfig().statistics(model, [weight], setting)
+    ((_, (hessian,), *_),) = CalibratedConfig().statistics(model, [weight], setting)
     seen = inputs[0].flatten(0, 1)
     assert torch.allclose(hessian, seen.T @ seen / len(seen), atol=1e-4)

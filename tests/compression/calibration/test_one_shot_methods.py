@@ -67,6 +67,28 @@ def test_rounding_equals_gptq_column_by_column_on_the_scales_that_it_chose(name)
     assert (quantized.values() == wanted).all(1).sum() >= 8  # A near tie may send a row another way.
 
 
+@pytest.mark.parametrize("name", ["q4_0", "iq2_xs"])
+def test_rows_that_make_up_for_each_other_lower_the_error_of_what_reads_them(name):
+    (seen, fresh), matrix = correlated_inputs().chunk(2), torch.randn(256, 256)
+    reader, rounding = correlated_inputs(300), Rounding(seen.T @ seen / 1000, GGUF_FORMATS[name], 0.01)
+    errors = [
+        (fresh @ (quantized.values() - matrix).T @ reader.T).norm()
+        for quantized in (
+            rounding.quantize_both_ways(matrix, reader.T @ reader, 0.3),
+            rounding.quantize(matrix),
+        )
+    ]
+    assert errors[0] < 0.7 * errors[1]
+
+
+def test_independent_rows_are_rounded_as_they_would_be_alone_and_keep_their_zeros():
+    inputs, matrix, kept = correlated_inputs(), torch.randn(100, 256), torch.rand(100, 256) < 0.7
+    rounding = Rounding(inputs.T @ inputs / 2000, Q4_0, 0.01)
+    found = rounding.quantize_both_ways(matrix, torch.rand(100).diag(), 0.1, kept).values()
+    assert (found == rounding.quantize(matrix, kept).values()).all(1).sum() >= 95
+    assert not found[~kept].any()
+
+
 @pytest.mark.parametrize("fault", ["dead channels", "one repeated line", "nothing but zeros"])
 def test_poor_statistics_still_give_finite_weights_and_are_reported(fault, caplog):
     inputs, matrix = correlated_inputs(width=64), torch.randn(8, 64)
@@ -96,7 +118,7 @@ def test_each_block_is_calibrated_on_what_the_changed_blocks_before_it_give(fami
         if weight.parameter.ndim > 1 and not weight.in_vocabulary
     ]
     found = {}
-    for weight, (hessian,), _ in CalibratedConfig().statistics(
+    for weight, (hessian,), *_ in CalibratedConfig().statistics(
         model, matrices, MethodSetting(Clock(0), None, lambda _: iter(batches))
     ):
         found[weight.name] = hessian

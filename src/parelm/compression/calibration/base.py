@@ -13,6 +13,7 @@ from parelm.compression.calibration.block_checkpoints import BlockCheckpoints, S
 from parelm.compression.calibration.blockwise import input_of, recorded_calls, run_block_over
 from parelm.compression.calibration.hessians import Hessians, Statistics
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
+from parelm.compression.calibration.spool import SPOOLED_ABOVE, Spool, spooled_bytes
 from parelm.core.allocator import release_memory
 from parelm.core.errors import UserError
 from parelm.core.lazy_tensor import loaded
@@ -21,10 +22,14 @@ from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel, evaluation_mode
 from parelm.models.blocks import blocks_of
 from parelm.models.surgery.backbone import Backbone
-from parelm.models.weights import Weight, head_parameter
+from parelm.models.weights import Weight, head_parameter, weights_of
 
 # For the head's statistics, each token of which costs a pass through the whole model.
-_FEWEST_HEAD_TOKENS, _HEAD_SHARE = 2048, 0.25
+_FEWEST_HEAD_TOKENS, _MOST_HEAD_TOKENS = 2048, 8192
+
+
+def head_tokens(tokens: int) -> int:
+    return max(_FEWEST_HEAD_TOKENS, min(_MOST_HEAD_TOKENS, tokens // 4))
 
 
 class CalibratedConfig(MethodConfig):
@@ -44,23 +49,28 @@ class CalibratedConfig(MethodConfig):
         setting: MethodSetting,
         refit: bool = False,
         checkpoints: BlockCheckpoints | None = None,
+        written: Sequence[Batch] = (),
     ) -> Iterator[Statistics]:
         """Each weight with the Hessians of its layers. Change it before you ask for the next.
 
         With `refit`, a Transformer's weights first make up for the changes to those before them. Those that
-        `checkpoints` holds are restored, and left out.
+        `checkpoints` holds are restored, and left out. `written` are more batches, of the model's own text.
         """
-        inputs = self.batches(model, setting)
+        inputs = interleaved(self.batches(model, setting), written)
         assert isinstance(model, LanguageModel)
         blocks = blocks_of(model)
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
         with evaluation_mode(model):
             backbone = Backbone.if_known(model) if refit else None
-            walk = _PlainWalk(model, inputs) if backbone is None else ResidualReconstruction(backbone, inputs)
-            done, streams = (0, []) if checkpoints is None else checkpoints.restore()
-            if (
-                not done
-            ):  # First, so that the blocks are calibrated on the embeddings that they will really get.
+            spool = _spool(model, inputs, setting)
+            walk = (
+                _PlainWalk(model, inputs, spool)
+                if backbone is None
+                else ResidualReconstruction(backbone, inputs, spool)
+            )
+            done, streams = (0, []) if checkpoints is None else checkpoints.restore(spool)
+            # First, so that the blocks are calibrated on the embeddings that they will really get.
+            if not done:
                 outside = [weight for weight in weights if weight.parameter not in in_blocks]
                 yield from _outside_blocks(model, inputs, outside)
                 if checkpoints is not None:
@@ -80,41 +90,59 @@ class CalibratedConfig(MethodConfig):
                     progress.advance_to(index + 1)
 
 
+def interleaved(first: Sequence[Batch], second: Sequence[Batch]) -> list[Batch]:
+    """Any beginning of the result has both in about their proportion."""
+    placed = [
+        ((index + 0.5) / len(part), batch) for part in (first, second) for index, batch in enumerate(part)
+    ]
+    return [batch for _, batch in sorted(placed, key=lambda entry: entry[0])]
+
+
+def _spool(model: LanguageModel, inputs: list[Batch], setting: MethodSetting) -> Spool:
+    size = spooled_bytes(sum(batch.inputs.numel() for batch in inputs), model.width, widest_input(model))
+    return Spool(setting.checkpoints if model.device.type == "cpu" and size > SPOOLED_ABOVE else None)
+
+
+def widest_input(model: nn.Module) -> int:
+    return max((weight.inputs for weight in weights_of(model).values() if weight.is_compressible), default=0)
+
+
 def _outside_blocks(
     model: LanguageModel, inputs: list[Batch], weights: Sequence[Weight]
 ) -> Iterator[Statistics]:
     hessians, head = Hessians(weights), head_parameter(model)
-    enough = max(_FEWEST_HEAD_TOKENS / inputs[0].inputs.numel(), _HEAD_SHARE * len(inputs))
+    left = head_tokens(sum(batch.inputs.numel() for batch in inputs))
     with hessians.watching(model):
-        for batch in inputs[: math.ceil(enough)] if weights else ():
+        for batch in inputs if weights else ():
             hidden = model.read(batch).hidden
             if head is not None:
                 hessians.add(head, hidden)
+            if (left := left - batch.inputs.numel()) <= 0:
+                break
     return hessians.results()
 
 
 class _PlainWalk:
     """Each block is calibrated on what the changed blocks before it give."""
 
-    def __init__(self, model: LanguageModel, inputs: list[Batch]) -> None:
-        self._model, self._blocks, self._inputs = model, blocks_of(model), inputs
+    def __init__(self, model: LanguageModel, inputs: list[Batch], spool: Spool) -> None:
+        self._model, self._blocks, self._inputs, self._spool = model, blocks_of(model), inputs, spool
 
     def start(self, streams: Streams) -> None:
         recorded = [recorded_calls(self._model, self._blocks, batch) for batch in self._inputs]
         self._calls, self._chained = [one.calls for one in recorded], all(one.chained for one in recorded)
-        self.streams = streams or [[one.hidden for one in recorded]]
+        self.streams = streams or [self._spool.keep(one.hidden for one in recorded)]
 
     def through(self, index: int, weights: Sequence[Weight]) -> Iterator[Statistics]:
         block, calls = self._blocks[index], [own[index] for own in self._calls]
         owned, (hiddens,) = set(block.parameters()), self.streams
         hessians = Hessians([weight for weight in weights if weight.parameter in owned])
-        if (
-            not self._chained
-        ):  # Something lies between the blocks, so only the whole model knows what this one reads.
-            hiddens = [input_of(block, self._model.read, batch) for batch in self._inputs]
+        # With something between the blocks, only the whole model knows what this one reads.
+        if not self._chained:
+            hiddens = self._spool.keep(input_of(block, self._model.read, batch) for batch in self._inputs)
         with hessians.watching(block):
-            run_block_over(block, hiddens, calls)
+            for _ in run_block_over(block, hiddens, calls):
+                pass
         yield from hessians.results()
-        self.streams = [
-            run_block_over(block, hiddens, calls)
-        ]  # Again, so that the next block sees the changed one.
+        # Again, so that the next block sees the changed one.
+        self.streams = [self._spool.keep(run_block_over(block, hiddens, calls))]

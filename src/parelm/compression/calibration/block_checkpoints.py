@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from parelm.compression.calibration.spool import Spool
 from parelm.core.errors import UserError
 from parelm.core.files import NewerFormatError, StoredFormat, atomic, checksum, remove
 from parelm.core.lazy_tensor import LazyTensor
@@ -48,14 +49,14 @@ class BlockCheckpoints:
         log.warning("%s is damaged, so its stage starts again", self._folder)
         return None
 
-    def choices(self, choose: Callable[[], Any]) -> Any:
-        """JSON values that the parts depend on. They are chosen once."""
-        if self._manifest["choices"] is None:
-            self._manifest["choices"] = choose()
+    def once(self, key: str, compute: Callable[[], Any]) -> Any:
+        """JSON values that the parts depend on, and that a resumed run need not compute again."""
+        if self._manifest.get(key) is None:
+            self._manifest[key] = compute()
             BLOCKS_FORMAT.write(self._folder / "manifest.json", self._manifest)
-        return self._manifest["choices"]
+        return self._manifest[key]
 
-    def restore(self) -> tuple[int, Streams]:
+    def restore(self, spool: Spool) -> tuple[int, Streams]:
         """Gives the model the finished parts. Returns their number, and the streams after the last."""
         for part in self._manifest["parts"]:
             self._read(part)
@@ -66,7 +67,7 @@ class BlockCheckpoints:
             next(iter(self._weights.values())).parameter.device,
         )
         return len(self._manifest["parts"]), [
-            [tensors[f"{stream}/{batch}"].to(device, copy=True) for batch in range(batches)]
+            spool.keep(tensors[f"{stream}/{batch}"].to(device, copy=True) for batch in range(batches))
             for stream, batches in enumerate(entry["batches"])
         ]
 

@@ -1,6 +1,6 @@
 """Runs one block of a model at a time, on hidden states that were kept from the block before."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -83,5 +83,5 @@ def run_block(block: nn.Module, hidden: Tensor, call: Call) -> Tensor:
     return hidden_of(block(hidden, *arguments, **keywords))
 
 
-def run_block_over(block: nn.Module, hiddens: Sequence[Tensor], calls: Sequence[Call]) -> list[Tensor]:
-    return [run_block(block, hidden, call) for hidden, call in zip(hiddens, calls, strict=True)]
+def run_block_over(block: nn.Module, hiddens: Sequence[Tensor], calls: Sequence[Call]) -> Iterator[Tensor]:
+    return (run_block(block, hidden, call) for hidden, call in zip(hiddens, calls, strict=True))

@@ -23,15 +23,21 @@ def typical_energy(hessian: Tensor) -> float:
     return float(energy.clamp_max(10 * energy.median()).mean() or energy.mean()) or 1.0
 
 
-def upper_factor(hessian: Tensor, damping: float, name: str, order: Tensor | None = None) -> Tensor:
-    """V, upper triangular, with V·Vᵀ the damped Hessian of the inputs in `order`. Damping rises until there is one.
+def for_factoring(hessian: Tensor) -> Tensor:
+    """Of the devices, only CUDA is known to factor faster than the CPU."""
+    return hessian if hessian.is_cuda else hessian.cpu()
 
-    An error in input i costs Vᵢᵢ² times its square, once all later inputs have made up for it.
+
+def upper_factor(hessian: Tensor, damping: float, name: str, order: Tensor | None = None) -> Tensor:
+    """V, upper triangular and on the CPU, with V·Vᵀ the damped Hessian of the inputs in `order`.
+
+    An error in input i costs Vᵢᵢ² times its square, once all later inputs have made up for it. Damping rises until
+    there is a factor.
     """
-    hessian = hessian.cpu()
+    hessian = for_factoring(hessian)
     typical, tried = typical_energy(hessian), damping
     # Cholesky's factor of the matrix back to front is V back to front.
-    backward = (torch.arange(len(hessian)) if order is None else order.cpu()).flip(0)
+    backward = (torch.arange(len(hessian)) if order is None else order).flip(0).to(hessian.device)
     while True:
         lower, failed = factor_in_place(
             hessian[backward].gather(1, backward.expand(len(backward), -1)), tried * typical
@@ -45,7 +51,7 @@ def upper_factor(hessian: Tensor, damping: float, name: str, order: Tensor | Non
             name,
             tried,
         )
-    return lower.flip(0, 1)
+    return lower.flip(0, 1).cpu()
 
 
 def factor_in_place(symmetric: Tensor, ridge: float | Tensor) -> tuple[Tensor, bool]:

@@ -24,6 +24,7 @@ class Statistics(NamedTuple):
     weight: Weight
     hessians: Sequence[Tensor]
     tokens: Sequence[float]
+    output_hessian: Tensor | None = None  # How errors in its outputs add up or cancel, if that is known.
 
 
 # With fewer tokens for each input than this, error feedback fits the tokens and harms all others.

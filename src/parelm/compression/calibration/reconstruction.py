@@ -12,14 +12,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from parelm.compression.calibration.attention_probe import probed_statistics
 from parelm.compression.calibration.block_checkpoints import Streams
 from parelm.compression.calibration.blockwise import Call, calls_of, input_of, run_block, run_block_over
 from parelm.compression.calibration.hessians import Hessians, Statistics, require_finite
 from parelm.compression.calibration.regression import regress, ridge_regress
+from parelm.compression.calibration.spool import Spool
 from parelm.data.batch import Batch
 from parelm.layers.linear import linear
 from parelm.models.blocks import inputs_of, outputs_of
-from parelm.models.families.base import Branch
+from parelm.models.families.base import Attention, Branch
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import Weight
 
@@ -36,8 +38,9 @@ class ResidualReconstruction:
     """Make it before the model's embedding changes. `original` may be the very model that is changed."""
 
     @torch.no_grad()
-    def __init__(self, original: Backbone, inputs: Sequence[Batch]) -> None:
+    def __init__(self, original: Backbone, inputs: Sequence[Batch], spool: Spool | None = None) -> None:
         self._original, self._inputs, self._regress = original, inputs, ridge_regress
+        self._spool = spool or Spool()
         self._stream = self._embedded(original)
         # A Transformer's positions and masks depend on a batch's shape and padding alone.
         kinds = [(batch.inputs.shape, id(batch.present)) for batch in inputs]
@@ -48,11 +51,9 @@ class ResidualReconstruction:
         self._calls = list(zip(*(calls[kind] for kind in kinds), strict=True))
 
     def _embedded(self, backbone: Backbone) -> list[Tensor]:
-        return [input_of(backbone.blocks[0], backbone.model.read, batch) for batch in self._inputs]
-
-    def _advance(self, indices: Sequence[int]) -> None:
-        for index in indices:
-            self._stream = run_block_over(self._original.blocks[index], self._stream, self._calls[index])
+        return self._spool.keep(
+            input_of(backbone.blocks[0], backbone.model.read, batch) for batch in self._inputs
+        )
 
     @property
     def streams(self) -> Streams:
@@ -73,7 +74,10 @@ class ResidualReconstruction:
         """`sources` gives each block's index in the original. A block also stands for those removed after it."""
         self._regress = regress  # What a cut has lost, the rest may well explain.
         self._ours = self._embedded(pruned)
-        self._advance(range(sources[0]))
+        for index in range(sources[0]):
+            self._stream = list(
+                run_block_over(self._original.blocks[index], self._stream, self._calls[index])
+            )
         spans = itertools.pairwise([*sources, len(self._calls)])
         for block, span in zip(pruned.blocks, spans, strict=True):
             for _ in self._block_statistics(pruned, block, weights, range(*span)):
@@ -84,42 +88,75 @@ class ResidualReconstruction:
     ) -> Iterator[Statistics]:
         """Moves both streams past the block."""
         original, calls, scale = self._original.blocks[span[0]], self._calls[span[0]], backbone.branch_scale
-        branches, before, entering = backbone.branches(block), self._stream, self._ours
+        branches = backbone.branches(block)
         by_parameter: dict[Tensor, Weight] = {weight.parameter: weight for weight in weights}
         owned = set(block.parameters()) - {layer.weight for layer in backbone.output_projections(block)}
+        # A cut's block is not the original, and is only refitted.
+        probed = self._probed(block, branches[0], by_parameter, calls) if block is original else []
+        owned -= {statistics.weight.parameter for statistics in probed}
         hessians = Hessians([weight for weight in weights if weight.parameter in owned])
+        with hessians.watching(original):
+            self._stream, *goals = self._spool.keep_each(
+                self._through_original(span, batch) for batch in range(len(self._inputs))
+            )
         last_norm = _norm_of_sum(self._original.blocks[span[-1]], branches[-1])
-        with inputs_of(last_norm) as last_sums:
-            with (
-                hessians.watching(original),
-                outputs_of(self._original.output_projections(original)) as outputs,
-            ):
-                self._advance(span[:1])
-            self._advance(span[1:])
+        # The block must end as the last of those that it stands for.
         for norm, last in zip(_norm_of_sum(block, branches[-1]), last_norm, strict=True):
-            norm.load_state_dict(
-                last.state_dict()
-            )  # The block must end as the last of those that it stands for.
+            norm.load_state_dict(last.state_dict())
+        while probed:
+            yield probed.pop(0)
         yield from hessians.results()
 
         for index, branch in enumerate(branches):
-            layer, originals = block.get_submodule(branch.output), outputs[index :: len(branches)]
+            layer, wanted = block.get_submodule(branch.output), goals.pop(0) if goals else self._stream
             if (weight := by_parameter.get(layer.get_parameter("weight"))) is None:
                 continue
-            if branch.norm_after is not None or (index > 0 and backbone.family.ffn.output_gate is not None):
-                pairs = zip(_given_to(layer, block, entering, calls), originals, strict=True)
-                yield self._refitted(weight, (_Fit(x, layer(x), y) for x, y in pairs), 1.0)
+            given = zip(_given_to(layer, block, self._ours, calls), self._ours, wanted, strict=True)
+            if self._is_fitted_alone(index, branch):
+                yield self._refitted(weight, (_Fit(x, layer(x), goal) for x, _, goal in given), 1.0)
             elif index == 0:
-                parts = zip(
-                    _given_to(layer, block, entering, calls), entering, before, originals, strict=True
-                )
-                fits = (_Fit(x, ours + scale * layer(x), theirs + scale * y) for x, ours, theirs, y in parts)
+                fits = (_Fit(x, ours + scale * layer(x), goal) for x, ours, goal in given)
                 yield self._refitted(weight, fits, scale)
             else:
-                del originals, outputs[:], before[:]  # The FFN's inputs need the room.
-                yield from self._refitted_last(block, branch, weight, calls, last_sums or self._stream, scale)
+                yield from self._refitted_last(block, branch, weight, calls, wanted, scale)
                 return
-        self._ours = run_block_over(block, entering, calls)
+        self._ours = self._spool.keep(run_block_over(block, self._ours, calls))
+
+    def _is_fitted_alone(self, index: int, branch: Branch) -> bool:
+        return branch.norm_after is not None or (
+            index > 0 and self._original.family.ffn.output_gate is not None
+        )
+
+    def _through_original(self, span: range, batch: int) -> list[Tensor]:
+        """The stream after those blocks, and then what each branch is fitted to, unless that is the same stream."""
+        backbone, entering = self._original, self._stream[batch]
+        first = backbone.blocks[span[0]]
+        branches, hidden = backbone.branches(first), entering
+        with (
+            inputs_of(_norm_of_sum(backbone.blocks[span[-1]], branches[-1])) as last_sums,
+            outputs_of(backbone.output_projections(first)) as outputs,
+        ):
+            for index in span:
+                hidden = run_block(backbone.blocks[index], hidden, self._calls[index][batch])
+        goals = []
+        for index, (branch, output) in enumerate(zip(branches, outputs, strict=True)):
+            if self._is_fitted_alone(index, branch):
+                goals.append(output)
+            elif index == 0:
+                goals.append(entering + backbone.branch_scale * output)
+            else:
+                goals += last_sums
+        return [hidden, *goals]
+
+    def _probed(
+        self, block: nn.Module, branch: Branch, weights: dict[Tensor, Weight], calls: Sequence[Call]
+    ) -> list[Statistics]:
+        layers = map(block.get_submodule, branch.inputs if isinstance(branch, Attention) else ())
+        readers = {
+            layer: weights[own] for layer in layers if (own := layer.get_parameter("weight")) in weights
+        }
+        writer = block.get_submodule(branch.output)
+        return probed_statistics(block, readers, writer, self._stream, calls) if readers else []
 
     def _refitted_last(
         self,
@@ -132,14 +169,19 @@ class ResidualReconstruction:
     ) -> Iterator[Statistics]:
         """The block runs whole, so that parallel branches and experts count too."""
         norms = _norm_of_sum(block, branch)
-        with inputs_of([block.get_submodule(branch.output)]) as features, inputs_of(norms) as sums:
-            leaving = run_block_over(block, self._ours, calls)
+
+        def inputs_and_stream(hidden: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+            with inputs_of([block.get_submodule(branch.output)]) as features, inputs_of(norms) as sums:
+                leaving = run_block(block, hidden, call)
+            return features[0], sums[0] if norms else leaving
+
+        columns = self._spool.keep_each(map(inputs_and_stream, self._ours, calls))
         self._ours.clear()
-        fits, unchanged = list(map(_Fit, features, sums or leaving, wanted)), weight.matrix.clone()
+        fits, unchanged = list(map(_Fit, *columns, wanted)), weight.matrix.clone()
         yield self._refitted(weight, fits, scale)
         change = scale * (weight.matrix - unchanged)
         stream = [fit.found.add_(linear(fit.features, change)) for fit in fits]
-        self._ours = list(map(norms[0], stream)) if norms else stream
+        self._ours = self._spool.keep(map(norms[0], stream)) if norms else stream
 
     def _refitted(self, weight: Weight, fits: Iterable[_Fit], scale: float) -> Statistics:
         def weighted(fit: _Fit) -> tuple[Tensor, Tensor]:

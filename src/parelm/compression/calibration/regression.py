@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parelm.compression.calibration.error_feedback import factor_in_place, typical_energy
+from parelm.compression.calibration.error_feedback import factor_in_place, for_factoring, typical_energy
 from parelm.layers.linear import linear
 
 _HELD_OUT = 8  # One token in so many, from the end of each batch.
@@ -50,14 +50,15 @@ def ridge_regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Ten
     is_too_wide = len(hessian) > max(tokens, _ALWAYS_FITTED)
     if is_too_wide or not (hessian.diagonal().isfinite().all() and cross.isfinite().all()):
         return torch.zeros_like(cross.T), hessian
-    energy, damped = hessian.diagonal().cpu(), hessian.to("cpu", copy=True)
+    damped = for_factoring(hessian).clone()
+    energy = damped.diagonal().clone()
     lower, failed = factor_in_place(
         damped,
         (_RIDGE_PER_INPUT * len(energy) / tokens + _RIDGE) * (energy + _RIDGE * typical_energy(hessian)),
     )
     if failed:
         return torch.zeros_like(cross.T), hessian
-    halfway = torch.linalg.solve_triangular(lower, cross.cpu().div_(tokens), upper=False)
+    halfway = torch.linalg.solve_triangular(lower, cross.to(lower.device).div_(tokens), upper=False)
     return torch.linalg.solve_triangular(lower.T, halfway, upper=True).T.to(hessian.device), hessian
 
 

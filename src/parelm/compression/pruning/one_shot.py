@@ -52,7 +52,7 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
         """Prunes at once. The masks are then held like any others."""
         masks = record_of(model).masks
         prune = self._sparsegpt if self.algorithm == "sparsegpt" else self._wanda
-        for weight, hessians, _ in self.statistics(model, self.chosen_weights(model), setting):
+        for weight, hessians, *_ in self.statistics(model, self.chosen_weights(model), setting):
             mask = torch.ones_like(weight.parameter, dtype=torch.bool)
             mask &= masks.get(weight.name, mask).to(mask.device)
             layers = zip(weight.as_stack(weight.parameter.data), weight.as_stack(mask), hessians, strict=True)

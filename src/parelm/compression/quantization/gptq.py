@@ -2,16 +2,18 @@
 
 import functools
 import logging
+import math
 from collections import Counter
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.compression.calibration.hessians import Statistics
+from parelm.compression.calibration.written_text import as_batches
 from parelm.compression.quantization.allocation import Option, allocate
 from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.compression.quantization.rounding import Rounding
@@ -33,11 +35,15 @@ from parelm.models.weights import Weight, head_parameter, weights_of
 
 log = logging.getLogger(__name__)
 
-_SENSITIVITY_SHARE, _MOST_SENSITIVITY_TOKENS = 0.25, 8192
+_MOST_SENSITIVITY_TOKENS = 8192
 # A run stores its choices, and resumes only with the same. So this list stays as it is when formats are added.
 _USUAL_CHOICES = ("q8_0", "q4_0", "q5_0", "q4_1", "q5_1", "iq4_nl", "q3_k", "q6_k", "q4_k", "q5_k")
 _EMBEDDING_DAMPING = 0.2
 _FIXED_FORMAT_KEYS = ("bits", "format", "embedding_bits", "embedding_format")
+
+
+def sensitivity_tokens(tokens: int) -> int:
+    return min(math.ceil(tokens / 4), _MOST_SENSITIVITY_TOKENS)
 
 
 @METHODS.register
@@ -48,6 +54,8 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     choices: list[FormatName] = Field(default_factory=lambda: list(_USUAL_CHOICES), min_length=1)
     # Whether layers that read one input share a format, so that a runtime can fuse them.
     together: bool = False
+    # Of text that a causal model writes itself, beside `tokens`. It keeps the model faithful on other text.
+    written_tokens: NonNegativeInt = 0
     refit: bool = True
     damping: NonNegativeFloat = 0.05
     # A tied embedding is also looked up by row, where error feedback only adds to the error.
@@ -97,15 +105,13 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         weights = [weight for name, weight in weights_of(model).items() if name in formats]
         checkpoints = None if setting.checkpoints is None else BlockCheckpoints(setting.checkpoints, model)
         _center_head(model, weights)
+        written = self._written(model, setting, checkpoints)
         if self.size is not None:
-            batches = self.batches(
-                model, setting, min(_SENSITIVITY_SHARE, _MOST_SENSITIVITY_TOKENS / self.tokens)
-            )
-            choose = functools.partial(self._measured, model, weights, batches, self.size)
-            names, dampings = choose() if checkpoints is None else checkpoints.choices(choose)
+            choose = functools.partial(self._measured, model, weights, setting, written, self.size)
+            names, dampings = choose() if checkpoints is None else checkpoints.once("choices", choose)
             formats = {name: GGUF_FORMATS[names[name]] for name in formats}
         masks, scales = record_of(model).masks, {}
-        for statistics in self.statistics(model, weights, setting, self.refit, checkpoints):
+        for statistics in self.statistics(model, weights, setting, self.refit, checkpoints, written):
             weight, damping = statistics.weight, self.damping
             if weight.is_embedding:
                 measured = dampings.get(weight.name, _EMBEDDING_DAMPING)
@@ -120,10 +126,32 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         # With checkpoints no step follows, so no master weights are needed.
         return FakeQuantize(model, dict(formats), scales) if checkpoints is None else Method()
 
+    def rehearse(self, model: nn.Module) -> None:
+        super().rehearse(model)
+        if self.written_tokens and getattr(model, "task", None) != "causal":
+            raise UserError("Only a causal model can write text to calibrate on. Drop gptq.written_tokens.")
+
+    def _written(
+        self, model: nn.Module, setting: MethodSetting, checkpoints: BlockCheckpoints | None
+    ) -> list[Batch]:
+        if not self.written_tokens:
+            return []
+        if not isinstance(model, LanguageModel) or (written_rows := setting.written_rows) is None:
+            raise UserError("gptq.written_tokens needs the model's tokenizer, so it works only in a recipe.")
+
+        def write() -> list[list[int]]:
+            return written_rows(self.written_tokens).tolist()
+
+        rows = write() if checkpoints is None else checkpoints.once("written", write)
+        return as_batches(torch.tensor(rows, device=model.device))
+
     def _measured(
-        self, model: nn.Module, weights: list[Weight], batches: list[Batch], size: int
+        self, model: nn.Module, weights: list[Weight], setting: MethodSetting, written: list[Batch], size: int
     ) -> tuple[dict[str, str], dict[str, float]]:
         """The name of each tensor's format, and the damping of embeddings."""
+        share = sensitivity_tokens(total := self.tokens + self.written_tokens) / total
+        rows = [row for batch in written for row in batch.rows()]
+        batches = [*self.batches(model, setting, share), *rows[: round(share * len(rows))]]
         assert isinstance(model, LanguageModel)
         log.info("Estimating the sensitivity of %d matrices", len(weights))
         candidates, losses, first_readers, dampings = self.candidates(model), {}, {}, {}
@@ -166,7 +194,7 @@ def _center_head(model: nn.Module, weights: list[Weight]) -> None:
         return
     mean = torch.stack([chunk.sum(0) for _, chunk in row_chunks(head.weight)]).sum(0) / len(head.weight)
     if isinstance(parameter, LazyTensor):
-        read = parameter.read
+        read, mean = parameter.read, mean.cpu()
         parameter.read_from(lambda rows: read(rows) - mean)
     elif parameter is not None:
         parameter.sub_(mean)
@@ -176,13 +204,19 @@ def _quantize(
     statistics: Statistics, number_format: BlockFormat, damping: float, mask: Tensor | None
 ) -> Quantized:
     """With a row for each of `Weight.matrix`."""
-    (weight, hessians, counts), layers = statistics, []
+    (weight, hessians, counts, output_hessian), layers = statistics, []
     matrices = list(weight.parameter.detach()) if weight.is_experts else [weight.matrix]
     for index, (matrix, hessian, tokens) in enumerate(zip(matrices, hessians, counts, strict=True)):
         kept = None if mask is None else weight.as_stack(mask)[index]
         # A Hessian's sampling noise is of this size, and error feedback would fit it at the cost of other text.
         noise = (weight.inputs / tokens) ** 0.5
-        layers.append(Rounding(hessian, number_format, damping + noise, weight.name).quantize(matrix, kept))
+        rounding = Rounding(hessian, number_format, damping + noise, weight.name)
+        if output_hessian is None:
+            layers.append(rounding.quantize(matrix, kept))
+        else:
+            layers.append(
+                rounding.quantize_both_ways(matrix, output_hessian, (len(matrix) / tokens) ** 0.5, kept)
+            )
     if not weight.is_experts:
         return layers[0]
     codes, scales = (

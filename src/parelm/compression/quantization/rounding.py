@@ -13,6 +13,7 @@ from parelm.formats.base import Quantized
 from parelm.formats.blocks import BlockFormat, Grid, Groups
 
 _SPAN = 256  # Inputs that get the errors of all before them in one product.
+_BANDS, _FEWEST_BAND_ROWS = 8, 32
 _VALUES_AT_ONCE = 1 << 23  # Rows are independent, and an embedding matrix has very many.
 
 
@@ -35,6 +36,7 @@ class Rounding:
         self, hessian: Tensor, number_format: BlockFormat, damping: float, name: str = "a matrix"
     ) -> None:
         self._format, size, vector = number_format, number_format.group, number_format.vector
+        self._name = name
         self._order = activation_order(hessian.diagonal(), number_format)
         self._factor = upper_factor(hessian.float(), damping, name, self._order)
         within = _diagonal_blocks(self._factor, size)
@@ -56,6 +58,27 @@ class Rounding:
         ]
         codes, scales = map(torch.cat, zip(*parts, strict=True))
         return Quantized(self._format, codes, scales)
+
+    def quantize_both_ways(
+        self, matrix: Tensor, output_hessian: Tensor, damping: float, kept: Tensor | None = None
+    ) -> Quantized:
+        """Rows also make up for each other's errors. They take turns in bands, the costliest first."""
+        scale = output_hessian.diagonal().cpu().sqrt()
+        scale = scale.clamp_min(1e-4 * float(scale.mean()) or 1.0)
+        order = scale.argsort(descending=True, stable=True)
+        # Damped as correlations, since rows differ in cost by orders of magnitude.
+        correlations = output_hessian.cpu() / scale / scale[:, None]
+        factor = upper_factor(correlations, damping, self._name, order) * scale[order, None]
+        errors, parts = in_memory(matrix).cpu()[order], []
+        band = max(_FEWEST_BAND_ROWS, -(-len(order) // _BANDS))
+        for start in range(0, len(order), band):
+            here = slice(start, start + band)
+            carried = factor[:start, here].T @ errors[:start]
+            wanted = errors[here] + torch.linalg.solve_triangular(factor[here, here].T, carried, upper=False)
+            parts.append(self.quantize(wanted, None if kept is None else kept.cpu()[order[here]]))
+            errors[here] -= parts[-1].values()
+        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        return Quantized(self._format, codes, scales).take_rows(order.argsort())
 
     def _quantize_rows(self, matrix: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor]:
         number_format, order, factor, size = self._format, self._order, self._factor, self._format.group

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+import parelm
+from parelm.compression.calibration import written_text
+from parelm.compression.calibration.written_text import as_batches, openings_of, write_rows
+from parelm.core.errors import UserError
+from parelm.data.batch import IGNORED
+
+from support import chats, tiny
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "sru"])
+@torch.no_grad()
+def test_tokens_are_as_surprising_as_the_model_expects_its_own_to_be(family, monkeypatch):
+    """Greedy text would be less so, and text drawn from a wrong cache more."""
+    monkeypatch.setattr(written_text, "_MOST_ROWS", 100)
+    bundle = tiny.bundle(family)
+    rows = write_rows(bundle, 4000, seed=0, length=16)
+    log_probs = bundle.model.eval().log_probs(bundle.model(rows[:, :-1]).hidden)
+    excess = log_probs.gather(2, rows[:, 1:, None])[..., 0] - (log_probs.exp() * log_probs).sum(2)
+    assert rows.shape == (250, 16)
+    assert abs(excess.mean()) < 4 * excess.std() / excess.numel() ** 0.5
+    assert torch.equal(rows, write_rows(bundle, 4000, seed=0, length=16))
+    assert not torch.equal(rows, write_rows(bundle, 4000, seed=1, length=16))
+
+
+def test_a_chat_model_mostly_writes_from_where_a_user_would():
+    tokenizer = chats.tokenizer(chats.PLAIN)
+    asking, _, plain = openings_of(tokenizer)
+    assert asking == tokenizer.encode("<|im_start|>user\n")
+    assert plain == [tokenizer.start_id]
+
+
+def test_each_id_but_the_first_is_a_target():
+    (batch,) = as_batches(torch.arange(6).view(2, 3))
+    assert batch.targets.tolist() == [[1, 2, IGNORED], [4, 5, IGNORED]]
+
+
+def test_a_model_that_cannot_write_is_refused_before_any_work(text, tmp_path):
+    source = tiny.bundle("bert").save(tmp_path / "model")
+    plan = tiny.recipe(model=str(source), objective="masked", methods=[{"kind": "gptq", "written_tokens": 9}])
+    with pytest.raises(UserError, match="Only a causal model can write"):
+        parelm.train(plan, data=text, out=tmp_path / "run")
