@@ -29,6 +29,7 @@ def pytest_collection_modifyitems(config, items):
         "hub": False,
         "launch": False,
         "llama": llama_cpp_installed(),
+        "node": False,
         "triton": find_spec("triton") is not None,
     }
     for item in items:

@@ -166,7 +166,6 @@ def test_fastembed_runs_the_embedder_and_the_reranker(shrunk, tmp_path):
 
 
 @pytest.mark.node
-@pytest.mark.launch
 @pytest.mark.parametrize("task", ["classes", "tags", "embeddings", "rankings"])
 def test_transformers_js_runs_the_folder(task, shrunk, tmp_path):
     """Without the long text, which transformers.js cuts in its own way for any model."""

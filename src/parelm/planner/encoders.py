@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from parelm.compression.base import Phase
+from parelm.compression.calibration.base import widest_input
 from parelm.compression.pruning.surgeon import block_parameters, least_parameters
 from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.quantization.targets import require_half_range
@@ -55,7 +56,7 @@ _MOST_HELD_OUT = 0.1
 _PLANNED_SHARE = 0.95
 # The shares of the time for the steps beside training, and their passes through the model for each token.
 _SCORING_SHARE, _CUTTING_SHARE, _ROUNDING_SHARE = 0.08, 0.2, 0.06
-_CUTTING_PASSES, _ROUNDING_PASSES, _TRAINING_PASSES = 5.0, 4.0, 3.8
+_CUTTING_PASSES, _ROUNDING_PASSES, _TRAINING_PASSES = 5.0, 6.0, 3.8
 _RANKING_PASSES = 1.5  # For each input of the widest layer, whatever the tokens.
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on, and to score.
 _SECONDS_OF_ANY_RUN, _FILE_SECONDS = (
@@ -271,7 +272,9 @@ class _Schedule:
 
     def stages(self) -> list[Stage]:
         keep, source = self._shape.keep, self._original.source
-        self._left -= keep * self._original.cpu_throughput.quantizing(self._model)
+        self._left -= keep * self._original.cpu_throughput.quantizing(
+            self._model, count_parameters(self._model)
+        )
         tokens = self._tokens(_ROUNDING_SHARE if keep < 1 else 0.25, keep * _ROUNDING_PASSES)
         gptq = {"kind": "gptq", **self._shape.formats, "tokens": tokens}
         rounding: Stage = {
@@ -287,7 +290,7 @@ class _Schedule:
                 [] if recovery.get("steps") == 0 else [{"name": "recover", "methods": ["freeze"], **recovery}]
             )
             return [rounding | {"model": source}, *later]
-        widest = max(weight.inputs for weight in weights_of(self._model).values() if weight.is_compressible)
+        widest = widest_input(self._model)
         self._left -= (
             widest * _RANKING_PASSES * self._original.cpu_throughput.seconds(self._original.parameters, 1)
         )

@@ -99,7 +99,7 @@ class Measurer:
 
         After a run that `streams` its weights, models that are not small read theirs on demand, and are not timed.
         """
-        self._room = STREAMING_ROOM if streams and device.type == "cpu" else None
+        self._room = STREAMING_ROOM if streams else None
         self._frozen, self._base = frozen, list[Bundle]()
         self._fewest_answers = _SHOWN_ANSWERS
         self._beams = beams

@@ -19,13 +19,12 @@ from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.registry import EXPORTERS, export_bundle
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_lazily, load_task, load_to_read
+from parelm.models.io.loading import load_bundle, load_task, load_to_read
 from parelm.recipes.schema import Recipe
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, STREAMING_ROOM, Measurer, Subject
 from parelm.report.page import render_page
 from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
 from parelm.runner.dist import DIST, write_dist
-from parelm.runner.memory import device_for_streaming
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 
 
@@ -38,8 +37,6 @@ def finish_run(
     exports = _export(recipe, folder)
     _check_budget(recipe, folder, exports)
     originals, stages = _subjects(recipe, folder, corpus.tokenizer)
-    if streams_weights(recipe) and device.type != "cpu":
-        device = device_for_streaming(load_lazily(folder.model).model, device)
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         stores, is_causal = dict(corpus.held_out), load_task(folder.model) == "causal"
         # Its score is in bits per byte, which only a causal model has.

@@ -191,14 +191,13 @@ RECIPES = {
 @pytest.mark.parametrize("task", encoders.TASKS)
 def test_training_goes_on_from_the_checkpoints_own_head(task, tmp_path):
     source, data = encoders.checkpoint(tmp_path / "model", task), labelled.write(task, tmp_path / "data", 64)
-    settings = BRIEF | {"optimizer.lr": 1e-3, "batch_size": 8, "schedule.warmup": 0}
-    run = parelm.train(
-        RECIPES[task], settings, model=source, data=data, valid=None, out=tmp_path / "run", steps=25
-    )
+    settings = BRIEF | {"data.context": 20, "optimizer.lr": 1e-3, "batch_size": 8, "schedule.warmup": 0}
+    run = parelm.train(RECIPES[task], settings, model=source, data=data, out=tmp_path / "run", steps=25)
     before, after = parelm.load(source).model, parelm.load(run).model
     assert (after.config.head, after.config.pooler) == (before.config.head, before.config.pooler)
     assert after.config.labels[: len(before.config.labels)] == before.config.labels
     assert [row["task"] for row in run.report["originals"]] == [task]
+    assert parelm.load(run).context == encoders.LONGEST
     assert parelm.evaluate(run, data).loss < 0.9 * parelm.evaluate(source, data).loss
 
 
