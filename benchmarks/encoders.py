@@ -252,10 +252,9 @@ def verdicts(case, options):
     times = milliseconds(peers | {"ours": ours}, timed_texts(case, data))
     peer = min(peers, key=lambda peer: statistics.median(times[peer]))
     ratios = [theirs / own for theirs, own in zip(times[peer], times["ours"], strict=True)]
-    print(
-        f"{case}: {statistics.median(times['ours']):.1f} ms a text; {peer} takes {statistics.median(times[peer]):.1f} ms "
-        f"and {(folder / f'{peer}.onnx').stat().st_size / 1e6:.1f} MB; the ratio is {min(ratios):.2f} to {max(ratios):.2f}"
-    )
+    own, theirs = statistics.median(times["ours"]), statistics.median(times[peer])
+    print(f"{case}: {own:.1f} ms a text, {min(ratios):.2f} to {max(ratios):.2f} times as fast as {peer}")
+    print(f"{peer} takes {theirs:.1f} ms and {(folder / f'{peer}.onnx').stat().st_size / 1e6:.1f} MB")
     return (
         quality,
         at_most(f"{case}: MB", (dist / "onnx/model.onnx").stat().st_size / 1e6, size),

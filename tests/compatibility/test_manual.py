@@ -20,7 +20,7 @@ from parelm.models.weights import count_parameters
 from parelm.recipes.builtins import builtin_names
 from parelm.recipes.loading import load_recipe
 
-from support import chats, labelled, tiny
+from support import chats, encoders, labelled, tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,6 +64,10 @@ def write_the_readers_files():
     }
     for name, (family, settings) in hub.items():
         tiny.bundle(family, **settings).save(name)
+    encoders.checkpoint(
+        Path("distilbert/distilbert-base-uncased-finetuned-sst-2-english"), "classes", "distilbert"
+    )
+    encoders.write_lines(Path("reviews.txt"), encoders.sentences())
 
 
 def shortened(arguments):

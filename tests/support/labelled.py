@@ -131,7 +131,7 @@ def recipe(layout, *later_stages, **first_stage):
 def untrained(layout, folder, family=None, head=None, inputs=None, **settings):
     """A scrambled model, and a batch of rows of unequal length."""
     split = Split((write(layout, folder, 12),), ReadOptions(layout=layout))
-    labels = label_names(list(items_in(split)), layout)
+    labels = ["value"] if layout == "numbers" else label_names(list(items_in(split)), layout)
     tokenizer = with_scheme(tiny.tokenizer(), layout, InputsConfig(**inputs or {}), labels)
     network = tiny.model(
         family or ("own" if layout == "dialogues" else "encoder"), tokenizer.vocab_size, **settings

@@ -67,10 +67,10 @@ _TIMED_TOKENS = 1500  # By the report.
 _STEP_TOKENS, _FEWEST_ROWS, _FEWEST_STEPS, _MOST_STEPS = 384, 4, 10, 4000
 _MOST_EPOCHS = 20
 _TEACHER_WEIGHT = 0.8  # Beside labels.
-_HIDDEN_WEIGHT = 3.0
+_HIDDEN_WEIGHT = 15.0  # Hidden states teach at every token, so their gradient is far steadier than a label's.
 _CACHE_SHARE = 0.2  # Of the memory.
-# AdamW's learning rate, relative to the typical weight.
-_REBUILDING_LR, _TUNING_LR = 5e-3, 5e-4
+# AdamW's learning rate, relative to the typical weight. More undoes what the cut has fitted.
+_REBUILDING_LR, _TUNING_LR = 1e-3, 4e-4
 
 
 def takes_encoder(bundle: Bundle) -> bool:

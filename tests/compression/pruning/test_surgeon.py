@@ -52,7 +52,7 @@ def test_a_channel_that_others_can_stand_in_for_goes_although_it_is_large(task, 
     backbone, original = Backbone(model), copy.deepcopy(model)
     for block in (backbone.blocks[1], Backbone(original).blocks[1]):
         up = block.intermediate.dense
-        up.weight.data[64:], up.bias.data[64:] = up.weight[:64], up.bias[:64]
+        up.weight.data[8:], up.bias.data[8:] = up.weight[:8].repeat(15, 1), up.bias[:8].repeat(15)
     cut(model, keep=1 - (32 * 128 - 1) / block_parameters(backbone), refit=False)
     assert [backbone.shape(block).ffn_width for block in backbone.blocks] == [128, 96, 128]
     assert (outputs(model) - outputs(original)).std() < 0.05 * outputs(original).std(0).mean()

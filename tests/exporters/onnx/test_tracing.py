@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import parelm
+from parelm.models.surgery.backbone import Backbone
 
 from support import encoders
 
@@ -75,3 +76,11 @@ def test_an_embedders_file_pools_without_its_prompt_as_the_model_does(tmp_path):
     )
     np.testing.assert_allclose(ours, wanted, atol=1e-4)
     assert "prompt_length" not in [port.name for port in onnxruntime.InferenceSession(file).get_inputs()]
+
+
+@pytest.mark.parametrize("family", ["distilbert", "modernbert"])
+def test_blocks_of_unlike_shapes_are_traced(family, tmp_path):
+    bundle = parelm.load(encoders.checkpoint(tmp_path / "model", "tags", family))
+    backbone, head = Backbone(bundle.model), torch.tensor([1])
+    backbone.prune_block(backbone.blocks[1], head, head, torch.arange(32))
+    assert parelm.export(bundle, tmp_path / "a.onnx", format="onnx").agreement.logit_error < 0.005

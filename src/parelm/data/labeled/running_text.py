@@ -12,6 +12,7 @@ from parelm.data.labeled.bio import is_tag
 from parelm.data.labeled.classes import read_class_items
 from parelm.data.labeled.sentences import Item
 from parelm.data.readers.decoding import content_suffix, read_lines
+from parelm.data.readers.fields import SHORT_TEXTS, plain
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import holds_rows
 
@@ -31,10 +32,17 @@ def is_running_text(path: Path, options: ReadOptions) -> bool:
         return True
     lines = [line.strip() for line in itertools.islice(read_lines(path), _SAMPLE_LINES)]
     filled = [line for line in lines if line and not line.startswith("#")]
+    if not filled:
+        return False
+    if suffix == ".tsv" and any(plain(name) in SHORT_TEXTS for name in filled[0].split("\t")):
+        return not any(is_tag(line.split()[-1]) for line in filled)
+    # Chinese has no spaces, so a line of it shows by its parts that it is more than a word.
     widths = [len(line.split()) for line in filled]
     columned = sum(
-        "\t" in line or is_tag(line.split()[-1]) or (len(line.split()) == 1 and line.isascii())
-        for line in filled
+        "\t" in line
+        or is_tag(line.split()[-1])
+        or (width == 1 and (line.isascii() or len(_words_in(line)) < 4))
+        for line, width in zip(filled, widths, strict=True)
     )
     if 2 * columned >= len(filled):
         return False
@@ -48,8 +56,12 @@ def _splitter() -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), characters])
 
 
+def _words_in(text: str) -> list[str]:
+    return [word for word, _ in _splitter().pre_tokenize_str(text)]
+
+
 def sentence_in(text: str, place: str) -> Example:
-    return Example(place, [word for word, _ in _splitter().pre_tokenize_str(text)], text=text)
+    return Example(place, _words_in(text), text=text)
 
 
 def word_starts(example: Example) -> tuple[str, list[int]]:

@@ -32,14 +32,14 @@ _MASKED = -10_000.0  # With which BERT masks, and the optimizer knows it.
 
 
 class _HubInterface(nn.Module):
-    def __init__(self, model: TaskModel, inputs: list[str]) -> None:
+    def __init__(self, model: TaskModel, inputs: list[str], heads: list[int]) -> None:
         super().__init__()
-        self.model, self._inputs = model, inputs
+        self.model, self._inputs, self._heads = model, inputs, heads
 
     def forward(self, *arguments: Tensor) -> tuple[Tensor, ...]:
         given, model = dict(zip(self._inputs, arguments, strict=True)), self.model
         mask, head = given["attention_mask"], model.config.head
-        with _plain_attention(Backbone(model), mask):
+        with _plain_attention(Backbone(model), self._heads, mask):
             tokens = model(given["input_ids"], present=mask, segments=given.get("token_type_ids")).hidden
         if isinstance(model, Embedder):
             return tokens, model.vectors(tokens, mask, given.get(PROMPT_LENGTH))[:, 0]
@@ -50,13 +50,13 @@ class _HubInterface(nn.Module):
 
 
 @contextmanager
-def _plain_attention(backbone: Backbone, mask: Tensor) -> Iterator[None]:
+def _plain_attention(backbone: Backbone, head_counts: list[int], mask: Tensor) -> Iterator[None]:
     """BERT's attention in the one form that the optimizer recognizes. Any other is traced as it is."""
     attention, size = backbone.family.attention, backbone.head_size
     bias = (1.0 - mask[:, None, None].float()) * _MASKED
 
     def forward_of(block: nn.Module) -> Callable[..., Any]:
-        heads, output = backbone.shape(block).heads, block.get_submodule(attention.output)
+        heads, output = head_counts[backbone.blocks.index(block)], block.get_submodule(attention.output)
 
         def forward(x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
             q, k, v = (layer(x).view(x.shape[0], x.shape[1], heads, size) for layer in backbone.qkv(block))
@@ -98,6 +98,8 @@ def _traced(model: TaskModel, scheme: Scheme) -> onnx.ModelProto:
     if isinstance(model, Embedder) and not scheme.pools_prompt:
         inputs, examples = [*inputs, PROMPT_LENGTH], [*examples, mask[:, :1]]
         axes[PROMPT_LENGTH] = {0: "prompts"}
+    backbone = Backbone(model)
+    heads = [backbone.shape(block).heads for block in backbone.blocks]
     twin = sharing_weights(model) if model.device.type == "cpu" else copy.deepcopy(model).cpu()
     for module in twin.modules():
         if isinstance(
@@ -111,7 +113,7 @@ def _traced(model: TaskModel, scheme: Scheme) -> onnx.ModelProto:
         warnings.simplefilter("ignore")
         # The newer exporter takes five times as long. As inputs, equal weights keep a name each.
         torch.onnx.export(
-            _HubInterface(twin, inputs).eval(),
+            _HubInterface(twin, inputs, heads).eval(),
             tuple(examples),
             file,  # type: ignore[arg-type]
             input_names=inputs,
