@@ -26,6 +26,7 @@ def pytest_collection_modifyitems(config, items):
         return
     available = {
         "data": "PARELM_DATA" in os.environ,
+        "harness": False,
         "hub": False,
         "launch": False,
         "llama": llama_cpp_installed(),

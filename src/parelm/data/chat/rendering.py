@@ -138,10 +138,14 @@ class ChatTemplate:
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """All its messages, and the opening of the next answer."""
+        return self._encode(self.prompt_text(conversation))
+
+    def prompt_text(self, conversation: Conversation) -> str:
+        """The same as text, in which any special token that a message spells is marked."""
         escaped = self._escaped(conversation)
         prompt = self._text(escaped, escaped.messages, True)
         self._check_nothing_is_dropped(escaped, prompt)
-        return self._encode(prompt)
+        return prompt
 
     def texts(self, conversation: Conversation) -> list[str]:
         """What a tokenizer has to spell."""
