@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         adapt,
         attach,
         chat,
+        compare,
         evaluate,
         export,
         generate,
@@ -46,8 +47,10 @@ if TYPE_CHECKING:
     from parelm.models.io.folder import Bundle
     from parelm.models.io.weights_file import load_weights, save_weights
     from parelm.objectives.base import Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
+    from parelm.planner.running import Plan
     from parelm.runner.run import Run
     from parelm.tasks.base import Prediction
+    from parelm.tasks.comparison import Comparison
     from parelm.training.callbacks import Progress
 
 __version__ = "0.6.0"
@@ -58,6 +61,7 @@ __all__ = [
     "Bundle",
     "ChatScores",
     "ClassScores",
+    "Comparison",
     "DetectionScores",
     "DialogueScores",
     "Export",
@@ -75,6 +79,7 @@ __all__ = [
     "ObjectiveSetting",
     "Output",
     "Phase",
+    "Plan",
     "Prediction",
     "Prepared",
     "Progress",
@@ -93,6 +98,7 @@ __all__ = [
     "adapt",
     "attach",
     "chat",
+    "compare",
     "evaluate",
     "export",
     "generate",

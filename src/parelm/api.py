@@ -3,11 +3,12 @@
 import copy
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast, overload
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
 from parelm.compression.attachment import Attachment
@@ -16,7 +17,7 @@ from parelm.core.clock import Clock
 from parelm.core.config import ByteSize, Config, parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, suggest, warning_afresh
-from parelm.core.files import StrPath
+from parelm.core.files import StrPath, write_text
 from parelm.data.labeled.dialogues import Episode
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import require_data
@@ -31,20 +32,27 @@ from parelm.models.io.loading import load_bundle
 from parelm.models.record import record_of
 from parelm.planner.adapting import adaptation_recipe
 from parelm.planner.request import Request
-from parelm.planner.shrinking import shrink_model
+from parelm.planner.running import Plan, plan_only, shrink_model
 from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe
 from parelm.recipes.overrides import parse_assignments
 from parelm.recipes.schema import Recipe
+from parelm.report.comparison import comparison_page
 from parelm.runner.episodes import find_episodes, predict_replies, score_episodes
 from parelm.runner.held_out_tasks import Adaptation
+from parelm.runner.in_memory import Saved, is_path, name_of, saving
 from parelm.runner.prepare import prepare_shards
 from parelm.runner.run import Run, run_recipe
-from parelm.runtimes.opening import ModelSource, open_bundle, open_runtime
+from parelm.runtimes.opening import open_bundle, open_runtime, stored_bytes
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.base import Prediction
+from parelm.tasks.comparison import Comparison, Entry, compare_models
 from parelm.tasks.registry import task_named
 from parelm.tasks.requests import ScoringRequest, score_data
 from parelm.training.callbacks import Callback
+
+# A name, a path or a bundle; or a transformers, peft or sentence-transformers model, perhaps paired with its tokenizer.
+Model = StrPath | Bundle | nn.Module | tuple[nn.Module, Any]
+Data = StrPath | Iterable[Any]  # A path, or strings or records, or a mapping of splits to those.
 
 _QUANTIZED_BITS = {"q8_0": 8, "q4_0": 4}
 _WEIGHT_TYPES = ("f16", "f32", *_QUANTIZED_BITS)
@@ -56,11 +64,11 @@ def train(
     overrides: Mapping[str, Any] | Sequence[str] = (),
     *,
     out: StrPath,
-    data: StrPath | None = None,
-    valid: StrPath | None = None,
-    test: StrPath | None = None,
+    data: Data | None = None,
+    valid: Data | None = None,
+    test: Data | None = None,
     text_field: str | None = None,
-    model: StrPath | None = None,
+    model: Model | None = None,
     seed: int | None = None,
     device: str | None = None,
     steps: int | None = None,
@@ -69,6 +77,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     label_field: str | None = None,
     pair_field: str | None = None,
+    tokenizer: Any = None,
 ) -> Run:
     """Run a recipe: a built-in name, a YAML file or a dict. The same call again resumes it.
 
@@ -85,36 +94,39 @@ def train(
         "checkpoint.every": save_every,
         "parallel.processes": processes,
     }
-    loaded = _recipe(recipe, overrides, model, _text_paths(data, valid, test), flags)
-    return run_recipe(loaded, Path(out).expanduser(), callbacks)
+    with saving(folder := Path(out).expanduser()) as saved:
+        loaded = _recipe(
+            recipe, overrides, saved.model(model, tokenizer), _text_paths(saved, data, valid, test), flags
+        )
+    return run_recipe(loaded, folder, callbacks)
 
 
 @warning_afresh
 def adapt(
-    model: StrPath,
+    model: Model,
     overrides: Mapping[str, Any] | Sequence[str] = (),
     *,
-    data: StrPath,
+    data: Data,
     out: StrPath,
-    valid: StrPath | None = None,
-    test: StrPath | None = None,
+    valid: Data | None = None,
+    test: Data | None = None,
     text_field: str | None = None,
     seed: int | None = None,
     device: str | None = None,
     label_field: str | None = None,
+    tokenizer: Any = None,
 ) -> Run:
     """Fit a copy of a saved model to a few examples. A compressed model keeps its zeros and number formats.
 
     `overrides` change the recipe that it runs, as for `train`. The same call again resumes it.
     """
-    folder, text = (
-        Path(out).expanduser(),
-        {**_text_paths(data, valid, test), "text_field": text_field, "label_field": label_field},
-    )
+    with saving(folder := Path(out).expanduser()) as saved:
+        source = lasting_name(os.fspath(saved.model(model, tokenizer)))
+        text = {**_text_paths(saved, data, valid, test), "text_field": text_field, "label_field": label_field}
     load = functools.partial(
         _recipe, overrides=overrides, model=None, paths={}, flags={"seed": seed, "device": device}
     )
-    return run_recipe(adaptation_recipe(lasting_name(os.fspath(model)), text, folder, load), folder)
+    return run_recipe(adaptation_recipe(source, text, folder, load), folder)
 
 
 @warning_afresh
@@ -122,10 +134,10 @@ def prepare(
     recipe: RecipeSource = "lm",
     overrides: Mapping[str, Any] | Sequence[str] = (),
     *,
-    data: StrPath,
+    data: Data,
     out: StrPath,
-    valid: StrPath | None = None,
-    test: StrPath | None = None,
+    valid: Data | None = None,
+    test: Data | None = None,
     text_field: str | None = None,
     model: StrPath | None = None,
     workers: int | None = None,
@@ -134,14 +146,10 @@ def prepare(
 ) -> Prepared:
     """Tokenize data as `recipe` would, into a folder of shards that `train` and `evaluate` take as data."""
     options = parse(_Preparing, {"workers": workers, "shard_size": shard_size}, "options")
-    loaded = _recipe(
-        recipe,
-        overrides,
-        model,
-        _text_paths(data, valid, test),
-        {"data.text_field": text_field, "data.label_field": label_field},
-    )
-    return prepare_shards(loaded, Path(out).expanduser(), options.workers, options.shard_size)
+    fields = {"data.text_field": text_field, "data.label_field": label_field}
+    with saving() as saved:
+        loaded = _recipe(recipe, overrides, model, _text_paths(saved, data, valid, test), fields)
+        return prepare_shards(loaded, Path(out).expanduser(), options.workers, options.shard_size)
 
 
 class _Preparing(Config):
@@ -162,18 +170,22 @@ def _recipe(
     return load_recipe(source, pairs, None if model is None else os.fspath(model))
 
 
-@warning_afresh
+@overload
+def shrink(model: Model, *, dry_run: Literal[True], **options: Any) -> Plan: ...
+@overload
+def shrink(model: Model, *, dry_run: Literal[False] = False, **options: Any) -> Run: ...
+@warning_afresh  # type: ignore[misc]  # The overloads only tell the two results apart.
 def shrink(
-    model: StrPath,
+    model: Model,
     *,
-    data: StrPath,
-    size: int | str,
-    out: StrPath,
+    data: Data | None = None,
+    size: int | str | None = None,
+    out: StrPath | None = None,
     specialize: bool = False,
     minutes: float = 25.0,
     format: str | None = None,
-    valid: StrPath | None = None,
-    test: StrPath | None = None,
+    valid: Data | None = None,
+    test: Data | None = None,
     text_field: str | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -181,49 +193,66 @@ def shrink(
     layout: str | None = None,
     pair_field: str | None = None,
     prefer: str = "quality",
-) -> Run:
-    """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"` or `"30%"`.
+    max_loss: float | str | None = None,
+    keep: bool = False,
+    tokenizer: Any = None,
+    dry_run: bool = False,
+) -> Run | Plan:
+    """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"`, `"30%"` or `"q4_k_m"`.
 
     The same call again resumes it. The other arguments are `parelm shrink`'s flags.
     """
-    request = {
-        "model": lasting_name(os.fspath(model)),
-        "data": {
-            **_text_paths(data, valid, test),
+    folder = Path("runs", name_of(model)) if out is None else Path(out).expanduser()
+    with saving(None if dry_run else folder) as saved:
+        fields = {
             "text_field": text_field,
             "label_field": label_field,
             "pair_field": pair_field,
             "layout": layout,
-        },
-        "prefer": prefer,
-        "size": size,
-        "specialize": specialize,
-        "minutes": minutes,
-        "format": format,
-        "seed": seed,
-        "device": device,
-    }
-    return shrink_model(parse(Request, request, "options"), Path(out).expanduser())
+        }
+        options = {
+            "model": lasting_name(os.fspath(saved.model(model, tokenizer))),
+            "data": _text_paths(saved, data, valid, test) | fields,
+            "prefer": prefer,
+            "size": size,
+            "max_loss": max_loss,
+            "specialize": specialize,
+            "minutes": minutes,
+            "format": format,
+            "seed": seed,
+            "device": device,
+            "keep": keep,
+        }
+        request = parse(Request, options, "options")
+        return plan_only(request) if dry_run else shrink_model(request, folder)
 
 
-def _text_paths(data: StrPath | None, valid: StrPath | None, test: StrPath | None) -> dict[str, str]:
-    paths = {"path": data, "valid": valid, "test": test}
+def _text_paths(saved: Saved, data: Data | None, valid: Data | None, test: Data | None) -> dict[str, str]:
+    paths = {"path": saved.data(data), "valid": saved.data(valid, "valid"), "test": saved.data(test, "test")}
     return {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path is not None}
 
 
+def _opened(model: Model, tokenizer: Any = None) -> StrPath | Bundle:
+    """A model of another library's becomes a bundle with weights of its own, on the CPU."""
+    if tokenizer is None and (is_path(model) or isinstance(model, Bundle)):
+        return cast(StrPath | Bundle, model)
+    with saving() as saved:
+        return load_bundle(saved.model(model, tokenizer))
+
+
 @warning_afresh
-def load(model: StrPath, *, device: str = "cpu") -> Bundle:
-    """Open a model folder, a run folder, or a Hugging Face name or folder."""
+def load(model: Model, *, device: str = "cpu", tokenizer: Any = None) -> Bundle:
+    """Open a model folder, a run folder, or a Hugging Face name, folder or model."""
     chosen = choose_device(device)
-    bundle = load_bundle(model)
+    bundle = open_bundle(_opened(model, tokenizer))
     bundle.model.to(chosen)
     return bundle
 
 
 @warning_afresh
 def evaluate(
-    model: ModelSource,
-    data: StrPath,
+    model: Model,
+    data: Data,
     *,
     context: int | None = None,
     stride: int | None = None,
@@ -241,6 +270,7 @@ def evaluate(
     episodes: StrPath | None = None,
     retrieval: bool = False,
     pair_field: str | None = None,
+    tokenizer: Any = None,
 ) -> AnyScores | ReplyScores:
     """Score a model, or an exported file, on the first `max_tokens` tokens of some data.
 
@@ -248,7 +278,7 @@ def evaluate(
     `data` has them. `episodes` and `retrieval` are as for `predict`.
     """
     if episodes is not None or retrieval:
-        return score_episodes(*_episodes(model, data, episodes, retrieval, device))
+        return score_episodes(*_episodes(_opened(model, tokenizer), data, episodes, retrieval, device))
     if (max_tokens is not None and max_tokens < 2) or (batch_size is not None and batch_size < 1):
         raise UserError("Scoring needs max_tokens of at least 2 and a batch size of at least 1.")
     fields = {"text_field": text_field, "source_field": source_field, "target_field": target_field}
@@ -267,13 +297,66 @@ def evaluate(
         "batch_size": batch_size,
         "beams": beams,
     }
-    return score_data(model, os.fspath(data), device, parse(ScoringRequest, request, "options"))
+    scoring = parse(ScoringRequest, request, "options")
+    with saving() as saved:
+        return score_data(_opened(model, tokenizer), os.fspath(saved.data(data)), device, scoring)
+
+
+@warning_afresh
+def compare(
+    original: Model,
+    *models: Model,
+    data: Data,
+    out: StrPath | None = None,
+    max_tokens: int = 4096,
+    speed: bool = True,
+    text_field: str | None = None,
+    label_field: str | None = None,
+    pair_field: str | None = None,
+    layout: str | None = None,
+    device: str = "auto",
+) -> Comparison:
+    """Set models and exported files against their original, on about `max_tokens` tokens from all over the data.
+
+    With `out`, it writes an HTML page there.
+    """
+    fields = {
+        "text_field": text_field,
+        "label_field": label_field,
+        "pair_field": pair_field,
+        "layout": layout,
+    }
+    options = parse(_Comparing, {"max_tokens": max_tokens, "reading": fields}, "options")
+    page = None if out is None else Path(out).expanduser()
+    if not models:
+        raise UserError("There is nothing to compare the original with. Name at least two models.")
+    if page is not None and (page.suffix.lower() not in (".html", ".htm") or page.is_dir()):
+        raise UserError(f"The comparison is one page. Write it to {page.stem or 'comparison'}.html.")
+    with saving() as saved:
+        require_data(path := os.fspath(saved.data(data)))
+        entries: list[Entry] = []
+        for number, model in enumerate((original, *models), start=1):
+            source = saved.model(model, name=f"model-{number}")
+            name = os.fspath(source) if is_path(model) else f"{name_of(model)} ({number})"
+            runtime = open_runtime(
+                source, device, to_score=True, like=entries[0].runtime if entries else None
+            )
+            entries.append(Entry(name, stored_bytes(source), runtime))
+        comparison = compare_models(entries, path, options.reading, options.max_tokens, speed)
+    if page is not None:
+        write_text(page, comparison_page(comparison))
+    return comparison
+
+
+class _Comparing(Config):
+    max_tokens: PositiveInt
+    reading: ReadOptions
 
 
 @warning_afresh
 def predict(
-    model: ModelSource,
-    data: StrPath,
+    model: Model,
+    data: Data,
     *,
     text_field: str | None = None,
     label_field: str | None = None,
@@ -282,6 +365,7 @@ def predict(
     device: str = "auto",
     pair_field: str | None = None,
     prompt_name: str | None = None,
+    tokenizer: Any = None,
 ) -> Iterator[Prediction]:
     """Classify, tag, parse, embed, rerank or reply, yielding a prediction for each row, sentence or dialogue in turn.
 
@@ -289,23 +373,34 @@ def predict(
     replies. With `retrieval`, any model picks one of the support's turns instead. `prompt_name` chooses among
     an embedder's prompts.
     """
-    require_data(os.fspath(data))
+    source = _opened(model, tokenizer)
     if episodes is not None or retrieval:
-        return predict_replies(*_episodes(model, data, episodes, retrieval, device))
-    runtime = open_runtime(model, device)
-    if runtime.task == "dialogues":
-        assert isinstance(runtime, TorchRuntime)
-        return predict_replies(runtime.bundle, find_episodes(os.fspath(data), None), Adaptation())
-    options = ReadOptions(text_field=text_field, label_field=label_field, pair_field=pair_field)
-    return task_named(runtime.task).predict(runtime, os.fspath(data), options, prompt_name)
+        return predict_replies(*_episodes(source, data, episodes, retrieval, device))
+    with ExitStack() as files:
+        require_data(path := os.fspath(files.enter_context(saving()).data(data)))
+        runtime = open_runtime(source, device)
+        if runtime.task == "dialogues":
+            assert isinstance(runtime, TorchRuntime)
+            return predict_replies(runtime.bundle, find_episodes(path, None), Adaptation())
+        options = ReadOptions(text_field=text_field, label_field=label_field, pair_field=pair_field)
+        return _closing(
+            task_named(runtime.task).predict(runtime, path, options, prompt_name), files.pop_all()
+        )
+
+
+def _closing(predictions: Iterator[Prediction], files: ExitStack) -> Iterator[Prediction]:
+    with files:
+        yield from predictions
 
 
 def _episodes(
-    model: ModelSource, data: StrPath, specification: StrPath | None, retrieval: bool, device: str
+    model: StrPath | Bundle, data: Data, specification: StrPath | None, retrieval: bool, device: str
 ) -> tuple[Bundle, list[Episode], Adaptation | None]:
     if specification is None:
         raise UserError("Retrieval answers from each episode's support. Give --episodes.")
-    episodes = find_episodes(os.fspath(data), Path(specification).expanduser())
+    with saving() as saved:
+        require_data(path := os.fspath(saved.data(data)))
+        episodes = find_episodes(path, Path(specification).expanduser())
     bundle, recorded = (
         (model, None) if isinstance(model, Bundle) else (load(model, device=device), Adaptation.of(model))
     )
@@ -314,30 +409,33 @@ def _episodes(
 
 
 @warning_afresh
-def stream(model: ModelSource, prompt: str = "", *, device: str = "auto", **sampling: Any) -> Iterator[str]:
+def stream(
+    model: Model, prompt: str = "", *, device: str = "auto", tokenizer: Any = None, **sampling: Any
+) -> Iterator[str]:
     """Continue `prompt`, yielding text as it is made. Other kinds of model translate it or fill its masks.
 
     `sampling` takes max_tokens, temperature, top_k, top_p, repetition_penalty, seed and echo; and for an
     encoder-decoder, beams and length_penalty.
     """
     settings = parse(Sampling, sampling, "sampling options")
-    runtime = open_runtime(model, device)
+    runtime = open_runtime(_opened(model, tokenizer), device)
     return task_named(runtime.task).answer(runtime, prompt, settings)
 
 
-def generate(model: ModelSource, prompt: str = "", *, device: str = "auto", **sampling: Any) -> str:
+def generate(model: Model, prompt: str = "", *, device: str = "auto", **sampling: Any) -> str:
     """As `stream`, but returns the whole continuation."""
     return "".join(stream(model, prompt, device=device, **sampling))
 
 
 @warning_afresh
 def chat(
-    model: ModelSource,
+    model: Model,
     prompt: str | Sequence[Mapping[str, Any]],
     *,
     system: str | None = None,
     tools: Sequence[Mapping[str, Any]] = (),
     device: str = "auto",
+    tokenizer: Any = None,
     **sampling: Any,
 ) -> str:
     """The answer to one message, or to the messages of a chat so far, through the model's own template.
@@ -345,14 +443,16 @@ def chat(
     `sampling` takes max_tokens, temperature, top_k, top_p, repetition_penalty and seed.
     """
     settings = parse(Sampling, {"max_tokens": ANSWER_TOKENS} | sampling, "sampling options")
-    session = Chat(open_runtime(model, device), settings, system, tools)
+    session = Chat(open_runtime(_opened(model, tokenizer), device), settings, system, tools)
     text = "".join(session.answer(prompt))
     session.warn_if_cut()
     return text
 
 
 @warning_afresh
-def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: str = "f16") -> Export:
+def export(
+    model: Model, out: StrPath, *, format: str = "gguf", weights: str = "f16", tokenizer: Any = None
+) -> Export:
     """Write a GGUF, ONNX or npz file or a Hugging Face or peft folder, reload it in its runtime, and compare.
 
     `weights` is a file's type for the matrices that are not quantized already: f16, f32, q8_0 or q4_0.
@@ -366,7 +466,9 @@ def export(model: ModelSource, out: StrPath, *, format: str = "gguf", weights: s
         raise UserError(f"The {format} format holds float32 weights. Leave --weights out, or export to gguf.")
     if path.exists() and not (format in ("hf", "peft") and path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{path} already exists. Delete it, or export to another name.")
-    bundle = open_bundle(model, to_read=format == "gguf" and weights not in _QUANTIZED_BITS)
+    bundle = open_bundle(
+        _opened(model, tokenizer), to_read=format == "gguf" and weights not in _QUANTIZED_BITS
+    )
     check_export(bundle, format)
     if weights in _QUANTIZED_BITS:
         bundle = _quantized(copy.deepcopy(bundle) if bundle is model else bundle, _QUANTIZED_BITS[weights])

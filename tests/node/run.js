@@ -14,6 +14,10 @@ async function run() {
     return (await model(tokenizer(inputs.map((pair) => pair[0]), pairs))).logits.tolist();
   }
   const pipe = await pipeline(task, folder, options);
+  if (task === "text-generation") {
+    const ids = await pipe.model.generate({ ...pipe.tokenizer(inputs), max_new_tokens: 8, do_sample: false });
+    return ids.tolist()[0].map(Number);
+  }
   if (task === "feature-extraction") return (await pipe(inputs, { pooling: "mean", normalize: true })).tolist();
   return pipe(inputs, { ignore_labels: [] });
 }

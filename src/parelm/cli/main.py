@@ -84,6 +84,10 @@ COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "chat": (chatting.chat, "runs/helper --system 'Answer briefly.'"),
     "predict": (using.predict, "runs/intents --data new.csv"),
     "export": (using.export, "runs/mine --format onnx --out mine.onnx"),
+    "compare": (
+        measuring.compare,
+        "HuggingFaceTB/SmolLM2-135M runs/small/model.gguf theirs.gguf --data test.txt",
+    ),
     "inspect": (measuring.inspect, "runs/mine"),
     "bench": (measuring.bench, "runs/mine mine.onnx"),
     "prepare": (training.prepare, "--data corpus/ --out shards/"),

@@ -1,13 +1,63 @@
-"""The commands that measure a model's cost: inspect and bench."""
+"""The commands that measure models: compare, inspect and bench."""
 
+import textwrap
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from parelm.cli.options import Device, Json, Model
+import parelm
+from parelm.cli.options import Device, Json, LabelField, Model, PairField, TextField
 from parelm.cli.output import print_json, print_table
 from parelm.core.units import format_bytes, format_throughput
+
+
+def compare(
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="ORIGINAL MODEL...", help="Folders, hub names, or GGUF or ONNX files of any tool's."
+        ),
+    ],
+    data: Annotated[str, typer.Option(help="Text, conversations or a task's examples.")],
+    out: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="About so many are scored, from all over the data.")] = 4096,
+    speed: Annotated[bool, typer.Option(help="Time the models, in turns.")] = True,
+    text_field: TextField = None,
+    label_field: LabelField = None,
+    pair_field: PairField = None,
+    layout: Annotated[str | None, typer.Option(help="text or chats, where the data could be either.")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Set models against their original: size, speed, score, KL divergence and answers."""
+    from parelm.report.comparison import comparison_notes, comparison_table
+
+    comparison = parelm.compare(
+        *models,
+        data=data,
+        out=out,
+        max_tokens=max_tokens,
+        speed=speed,
+        text_field=text_field,
+        label_field=label_field,
+        pair_field=pair_field,
+        layout=layout,
+        device=device,
+    )
+    if as_json:
+        print_json(vars(comparison))
+        return
+    columns = comparison_table(comparison)
+    print_table(list(columns), zip(*columns.values(), strict=True), left=2)
+    print("", *comparison_notes(comparison), sep="\n")
+    for row in comparison.answers:
+        print()
+        texts = (textwrap.shorten(text, 160, placeholder=" ...") for text in (row["prompt"], *row["answers"]))
+        for name, text in zip(("Prompt", *models), texts, strict=True):
+            print(f"{name}: {text}")
+    print("\nFor all this as a page, add --out comparison.html" if out is None else f"\nThe page is {out}")
 
 
 def inspect(model: Model, as_json: Json = False) -> None:

@@ -1,14 +1,43 @@
-"""Prints a run's report."""
+"""Prints a run's plan and its report."""
 
+import json
+import re
+import shlex
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parelm.cli.output import print_table
+from parelm.core.units import format_bytes
+from parelm.report.headlines import headlines
 from parelm.report.summary import findings_of, table_of
+
+if TYPE_CHECKING:
+    from parelm.planner.running import Plan
+
+
+def print_plan(plan: "Plan") -> None:
+    print_table(["stage", "methods", "training"], map(_stage_row, plan.recipe["stages"]), left=3)
+    if own_text := (plan.recipe["budget"]["estimate"] or {}).get("own_text_tokens"):
+        print(f"\nThe model first writes {own_text:,} tokens, as its data.", end="")
+    memory = "" if plan.memory is None else f" and {format_bytes(plan.memory)} of memory"
+    file = f"{plan.recipe['export'][0].upper()} file of {format_bytes(plan.size)}"
+    print(f"\nExpect one {file}, in about {plan.minutes:g} minutes{memory}.")
+
+
+def _stage_row(stage: dict[str, Any]) -> tuple[str, str, str]:
+    def method(settings: dict[str, Any]) -> str:
+        tokens = settings.get("tokens", 0) + settings.get("written_tokens", 0)
+        return settings["kind"] + (f" on {tokens:,} tokens" if tokens else "")
+
+    length = f"{stage['minutes']:g} minutes" if stage["minutes"] else f"{stage['steps']:,} steps"
+    training = "" if stage["steps"] == 0 else f"{stage['objective']['kind']}, {length}"
+    return stage["name"], ", ".join(map(method, stage["methods"])), training
 
 
 def print_report(report: dict[str, Any], folder: str) -> None:
+    if lines := headlines(report):
+        print(*lines, "", sep="\n")
     columns = table_of(report)
     print_table(list(columns), zip(*columns.values(), strict=True))
     print("", *findings_of(report), sep="\n")
@@ -22,4 +51,21 @@ def print_report(report: dict[str, Any], folder: str) -> None:
     print()
     print(f"The model, report.html and report.json are in {folder}")
     if report.get("dist"):
-        print(f"The folder to ship is {Path(folder) / report['dist']}")
+        _print_shipping(Path(folder), Path(folder) / report["dist"])
+
+
+def _print_shipping(run: Path, dist: Path) -> None:
+    name = re.sub(r"[^a-z0-9]+", "-", run.resolve().name.lower()).strip("-") or "model"
+
+    def quoted(*parts: str) -> str:
+        return shlex.quote(str(dist.joinpath(*parts)))
+
+    print(f"The folder to ship is {dist}")
+    if (dist / "Modelfile").is_file():
+        print(f"  In Ollama: ollama create {name} -f {quoted('Modelfile')} && ollama run {name}")
+        print(f"  In llama.cpp: llama-server -m {quoted('model.gguf')}")
+    elif (dist / "generation_config.json").is_file():
+        print(f"  In transformers.js: await pipeline('text-generation', {json.dumps(str(dist.absolute()))})")
+    else:
+        print(f"  To run it: parelm predict {quoted('onnx', 'model.onnx')} --data TEXTS")
+    print(f"  To publish it: hf upload {name} {quoted()} .")

@@ -1,15 +1,16 @@
 """The commands that train: demo, train, shrink, adapt, prepare and recipes."""
 
+import functools
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 import parelm
 from parelm.cli.options import Device, Json, LabelField, PairField, TextField
 from parelm.cli.output import print_json, print_table
-from parelm.cli.run_table import print_report
+from parelm.cli.run_table import print_plan, print_report
 from parelm.core.allocator import reuse_memory
 from parelm.recipes.builtins import builtin_names, builtin_summary, builtin_text
 
@@ -98,21 +99,36 @@ def train(
 def shrink(
     model: TrainedModel,
     data: Annotated[
-        str,
+        str | None,
         typer.Option(
-            help="Text or conversations like those it will read: a file, a folder or a quoted glob."
+            help="Text or conversations like those it will read: a file, a folder or a quoted glob.",
+            show_default="a causal model writes its own",
         ),
-    ],
+    ] = None,
     size: Annotated[
-        str, typer.Option(help="The most that the file may take: 80MB, or 30% of the model's files.")
-    ],
-    out: Out,
+        str | None,
+        typer.Option(
+            help="The most that the file may take: 80MB, 30% of the model's files, or a name such as q4_k_m.",
+            show_default="about 4.5 bits a weight",
+        ),
+    ] = None,
+    max_loss: Annotated[
+        str | None,
+        typer.Option(
+            help="Find the smallest file whose perplexity rises, or whose score falls, by at most this: 2%."
+        ),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Keep the checkpoints and caches of the finished run.")
+    ] = False,
     specialize: Annotated[
         bool,
         typer.Option("--specialize", help="Also learn from the text, and give up what it does not need."),
     ] = False,
     prefer: Annotated[
-        str, typer.Option(help="quality, or for an encoder speed: the same room, spent on a faster shape.")
+        str, typer.Option(help="quality, or speed: the same room, spent on the fastest shapes and formats.")
     ] = "quality",
     minutes: Annotated[float, typer.Option(help="The most time to take.")] = 25.0,
     file_format: Annotated[
@@ -130,8 +146,11 @@ def shrink(
 ) -> None:
     """Make the best model that fits a size. The same command again resumes it."""
     reuse_memory()
-    run = parelm.shrink(
+    shrinking = functools.partial(
+        parelm.shrink,
         model,
+        max_loss=max_loss,
+        keep=keep,
         data=data,
         size=size,
         out=out,
@@ -148,7 +167,12 @@ def shrink(
         seed=seed,
         device=device,
     )
-    _show(run, as_json)
+    if not dry_run:
+        _show(cast("parelm.Run", shrinking()), as_json)
+    elif as_json:
+        print_json(vars(shrinking(dry_run=True)))
+    else:
+        print_plan(shrinking(dry_run=True))
 
 
 def adapt(

@@ -34,10 +34,14 @@ def write_huggingface(bundle: Bundle, folder: Path) -> None:
     tensors = {name: weight.parameter.detach().cpu().contiguous() for name, weight in layout.weights.items()}
     tensors |= {name: buffer.cpu().contiguous() for name, buffer in layout.buffers.items()}
     save_tensors(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    write_settings(bundle, layout.config | {"dtype": "float32"}, folder)
+
+
+def write_settings(bundle: Bundle, config: dict[str, Any], folder: Path) -> None:
+    """All but the weights."""
     _as_in_the_source(bundle.tokenizer).save(folder)
-    config: dict[str, Any] = layout.config | {"dtype": "float32"}
     if bundle.model.task == "causal":
-        config |= _token_ids(bundle.tokenizer, config)
+        config = config | _token_ids(bundle.tokenizer, config)
     generation = _generation(bundle, config)
     for name, content in (("config.json", config), ("generation_config.json", generation)):
         (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")

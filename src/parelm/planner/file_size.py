@@ -1,5 +1,7 @@
 """How large a model's exported file would be, found from its shapes, or for ONNX by writing one."""
 
+import logging
+import platform
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +12,9 @@ import torch
 from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import UserError
+from parelm.data.batch import is_annotation
 from parelm.exporters.gguf.writer import gguf_size, repeated_weights
-from parelm.exporters.registry import onnx_writer
+from parelm.exporters.registry import check_export, obstacle_to, onnx_writer
 from parelm.formats.blocks import BlockFormat
 from parelm.formats.gguf import GGUF_FORMATS, Q8_0
 from parelm.models.base import LanguageModel
@@ -19,13 +22,19 @@ from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
 from parelm.models.weights import weights_of
 
+log = logging.getLogger(__name__)
+
 FileFormat = Literal["gguf", "onnx"]
 
 # ONNX Runtime has kernels for 4 and 8 bits, so any format between would take the room of the larger.
 CHOICES: dict[FileFormat, list[str]] = {"gguf": list(GGUF_FORMATS), "onnx": ["q4_0", "q8_0"]}
 # Below these formats' 3.4 bits, a cut may lose less.
 SAFE_CHOICES = CHOICES | {
-    "gguf": [name for name in CHOICES["gguf"] if GGUF_FORMATS[name].byte_cost(1, 256) >= 110]
+    "gguf": [
+        name
+        for name in CHOICES["gguf"]
+        if GGUF_FORMATS[name].byte_cost(1, 256) >= GGUF_FORMATS["q3_k"].byte_cost(1, 256)
+    ]
 }
 # The most that a tensor can add in another format: its alignment, or the nodes that it no longer shares.
 _SLACK: dict[FileFormat, int] = {"gguf": 32, "onnx": 160}
@@ -41,6 +50,29 @@ class TensorBytes:
     @property
     def total(self) -> int:
         return self.embeddings + self.layers
+
+
+def choose_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
+    if asked is not None or is_annotation(bundle.model.task):
+        check_export(bundle, asked or "onnx")
+        return asked or "onnx"
+    if (no_gguf := obstacle_to(bundle, "gguf")) is None:
+        return "gguf"
+    if (no_onnx := obstacle_to(bundle, "onnx")) is None:
+        log.info("The file will be ONNX. %s", no_gguf)
+        return "onnx"
+    raise UserError(
+        f"{no_gguf} {no_onnx} It can still be quantized and scored, into a model folder: "
+        "parelm train lm --model MODEL --data DATA --out OUT steps=0 'methods=[{kind: gptq, size: SIZE}]'"
+    )
+
+
+def fast_choices() -> list[str]:
+    """The formats that llama.cpp repacks on this processor, and q8_0, which needs no unpacking."""
+    fast = ["q4_0", "iq4_nl", "q4_k", "q8_0"]
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return [*fast, "q5_k", "q6_k"]
+    return [*fast, "q2_k"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else fast
 
 
 def _smallest_formats(model: LanguageModel, choices: list[str]) -> dict[str, BlockFormat]:

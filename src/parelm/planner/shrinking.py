@@ -1,18 +1,21 @@
-"""`shrink`: from a model, some text and a budget to a recipe, and then its run."""
+"""`shrink`'s plan: from a model, some text and a budget to a recipe."""
 
 import itertools
 import logging
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from parelm.compression.quantization.targets import require_half_range
 from parelm.core.config import parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
-from parelm.data.batch import MODEL_NOUNS, is_annotation
+from parelm.data.batch import MODEL_NOUNS, TaskName, is_annotation
 from parelm.data.chat.chatml import with_chat_template
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import evenly
@@ -20,10 +23,10 @@ from parelm.data.labeled.annotation import scheme_of
 from parelm.data.labeled.encoding import AnnotationEncoder
 from parelm.data.labeled.matching import label_names
 from parelm.data.sources.finding import require_data
+from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.exporters.registry import check_export, obstacle_to
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_lazily
 from parelm.models.io.weight_store import read_whole
@@ -31,7 +34,7 @@ from parelm.models.surgery.vocabulary import with_template_of
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.chats import measure_chats
 from parelm.planner.encoders import plan_encoder, takes_encoder
-from parelm.planner.file_size import FileFormat
+from parelm.planner.file_size import CHOICES, FileFormat, choose_format, fast_choices, least_tensor_bytes
 from parelm.planner.request import Request
 from parelm.planner.sizing import Sizing, choose_size, uncut
 from parelm.planner.stages import ModelProfile, TimeBudget, can_try_a_cut, training_cost
@@ -39,12 +42,10 @@ from parelm.planner.trials import TRIAL_TOKENS, more_faithful
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import Recipe
 from parelm.runner.corpus import is_chat_model, splits_of
-from parelm.runner.run import Run, run_recipe
-from parelm.runner.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_FIELDS = ("text_field", "label_field", "pair_field")
+FIELDS = ("text_field", "label_field", "pair_field")
 _CONTEXT = 512
 _SAMPLE_CHARACTERS = 200_000
 _SAMPLE_EXAMPLES = 2000
@@ -52,40 +53,39 @@ _FEWEST_WINDOWS = 8
 _SHORTEST_CONTEXT = 8
 
 
-def shrink_model(request: Request, out: Path) -> Run:
-    folder = RunFolder(out)
-    folder.check_usable()
-    stored = folder.stored_recipe()
-    return run_recipe(plan(request) if stored is None else _resumed(stored, request, out), out)
-
-
-def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
-    """A plan depends on timings, so a run keeps the one that it began with."""
-    asked = (
-        request.model,
-        request.budget(),
-        request.seed,
-        [request.format] if request.format else stored.export,
-    )
-    if asked != (stored.stages[0].model, stored.budget, stored.seed, stored.export):
-        raise UserError(f"{out} holds a run with another model, budget, format or seed. Give a new --out.")
-    text = request.data.model_dump(include={"path", "valid", "test", *_FIELDS})
-    text |= {key: text[key] or getattr(stored.data, key) for key in _FIELDS}
-    return stored.model_copy(update={"device": request.device, "data": stored.data.model_copy(update=text)})
-
-
-def plan(request: Request) -> Recipe:
-    began, device = time.monotonic(), choose_device(request.device)
-    require_data(request.data.path or "")
+def plan(request: Request, began: float | None = None) -> Recipe:
+    """Its size is an amount by now. With no data, the recipe has none either, and says how much is to be written."""
+    began, device = time.monotonic() if began is None else began, choose_device(request.device)
+    if request.data.path is not None:
+        require_data(request.data.path)
     bundle = load_lazily(request.model)
-    task = bundle.model.task
+    if request.data.path is None:
+        require_writer(request, bundle.model.task)
+        with tempfile.TemporaryDirectory(
+            prefix="parelm-"
+        ) as scratch:  # Any text shows the shapes and the pace.
+            data = request.data.model_copy(
+                update={"path": str(write_python_reference(Path(scratch))), "layout": "text"}
+            )
+            return _plan(request.model_copy(update={"data": data}), bundle, device, began, writes_text=True)
     if takes_encoder(bundle):
         return plan_encoder(request, bundle, device, began)
-    if request.prefer == "speed":
-        raise UserError(
-            f"--prefer speed is for a Hugging Face encoder with a head, and this is {MODEL_NOUNS[task]}"
-            f"{' with another body' * is_annotation(task)}. Leave it out, and give a smaller --size for a faster model."
-        )
+    return _plan(request, bundle, device, began)
+
+
+def require_writer(request: Request, task: TaskName) -> None:
+    if task != "causal":
+        raise UserError(f"This is {MODEL_NOUNS[task]}, which cannot write its own text. Give --data.")
+    if request.specialize:
+        raise UserError("--specialize learns from your text. Give --data.")
+    if given := [key for key in ("layout", *FIELDS) if getattr(request.data, key) is not None]:
+        raise UserError(f"--{given[0].replace('_', '-')} describes data, and there is none. Give --data.")
+
+
+def _plan(
+    request: Request, bundle: Bundle, device: torch.device, began: float, writes_text: bool = False
+) -> Recipe:
+    task = bundle.model.task
     takes_chats = (lambda: is_chat_model(request.model, request.specialize)) if task == "causal" else None
     splits = splits_of(request.data, task if is_annotation(task) else None, takes_chats)
     train = splits["train"].as_trained(bundle.tokenizer)
@@ -101,7 +101,7 @@ def plan(request: Request) -> Recipe:
     for weight in weights_of(bundle.model).values():  # Now, for sizing zeroes them.
         if weight.is_compressible:
             require_half_range(weight)
-    budget, file_format = request.budget(), _file_format(bundle, request.format)
+    budget, file_format = request.budget(), choose_format(bundle, request.format)
     if file_format == "onnx":
         read_whole(bundle.model)
     if is_annotation(task):
@@ -131,16 +131,20 @@ def plan(request: Request) -> Recipe:
     # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
     spent = time.monotonic() - began + tokenizing_seconds * (1 if sizing.trim is None else 2)
     time_budget = TimeBudget(original, sizing, budget, text_tokens, 60 * request.minutes - spent)
+    own_text = time_budget.write_own_text() if writes_text else 0
+    stages = time_budget.stages(file_format, _choices(sizing, budget, file_format))
+    estimate = time_budget.estimate(spent, own_text)
     values: dict[str, Any] = {
         "seed": request.seed,
         "device": request.device,
         "data": request.data.model_dump()
-        | train.options.model_dump(include=set(_FIELDS))
+        | train.options.model_dump(include=set(FIELDS))
         | ({"layout": "chats"} if holds_chats else {})
+        | ({"path": None, "hold_out": round(time_budget.scored_tokens / own_text, 3)} if own_text else {})
         | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim}},
-        "stages": time_budget.stages(file_format),
+        "stages": stages,
         "export": [file_format],
-        "budget": budget,
+        "budget": budget.model_copy(update={"estimate": estimate}),
         "report": {"max_tokens": time_budget.scored_tokens},
     }
     log.info(
@@ -151,6 +155,23 @@ def plan(request: Request) -> Recipe:
         *(f"{version.tokenizer.vocab_size:,}" for version in (sizing.bundle, bundle)),
     )
     return parse(Recipe, values, "plan")
+
+
+def _choices(sizing: Sizing, budget: BudgetConfig, file_format: FileFormat) -> list[str]:
+    if budget.prefer == "quality":
+        return CHOICES[file_format]
+    if file_format == "onnx":
+        log.warning(
+            "Both of ONNX Runtime's formats run on one kernel, so here --prefer speed changes nothing"
+        )
+        return CHOICES[file_format]
+    needed = sizing.overhead + least_tensor_bytes(sizing.bundle.model, fast_choices()).total
+    if needed > budget.size:
+        raise UserError(
+            f"In llama.cpp's fastest formats this model takes {format_bytes(needed)} ({needed} bytes). "
+            "Raise --size, or leave --prefer speed out."
+        )
+    return fast_choices()
 
 
 def _cut_or_fewer_bits(
@@ -173,21 +194,6 @@ def _cut_or_fewer_bits(
         texts = [piece.text for piece in train.first(_SAMPLE_CHARACTERS).pieces()]
     ids = list(itertools.chain.from_iterable(bundle.tokenizer.encode_batch(texts)))
     return more_faithful(bundle, [whole, cut], budget.size, ids)
-
-
-def _file_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
-    if asked is not None or is_annotation(bundle.model.task):
-        check_export(bundle, asked or "onnx")
-        return asked or "onnx"
-    if (no_gguf := obstacle_to(bundle, "gguf")) is None:
-        return "gguf"
-    if (no_onnx := obstacle_to(bundle, "onnx")) is None:
-        log.info("The file will be ONNX. %s", no_gguf)
-        return "onnx"
-    raise UserError(
-        f"{no_gguf} {no_onnx} It can still be quantized and scored, into a model folder: "
-        "parelm train lm --model MODEL --data DATA --out OUT steps=0 'methods=[{kind: gptq, size: SIZE}]'"
-    )
 
 
 def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:

@@ -16,7 +16,7 @@ from parelm.core.units import format_bytes
 from parelm.models.base import LanguageModel
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
-from parelm.planner.file_size import CHOICES, FileFormat
+from parelm.planner.file_size import FileFormat, least_tensor_bytes
 from parelm.planner.sizing import Sizing
 from parelm.planner.throughput import (
     CHAT_TRAINING_PASSES,
@@ -26,21 +26,27 @@ from parelm.planner.throughput import (
     Throughput,
     working_parameters,
 )
-from parelm.recipes.budget import BudgetConfig
+from parelm.recipes.budget import BudgetConfig, Estimate
 from parelm.report.measuring import DECODING_BUDGET
+from parelm.runner.memory import quantizing_bytes
 
 log = logging.getLogger(__name__)
 
 Stage = dict[str, Any]
 
-_PLANNED_SHARE = 0.95  # Of the time. The rest covers errors in the estimates.
+_PLANNED_SHARE = 0.96  # Of the time. The rest covers errors in the estimates.
 _TRIALS_SHARE, _NOTABLY_EARLY = 0.3, 0.25
 _SECONDS_OF_ANY_RUN = 8.0
 # To calibrate on, in batches of the fewest.
 _FEWEST_TOKENS, _MOST_PRUNING_TOKENS = 2048, 32_768
+_TOKENS_STEP = 512
 _MOST_TOKENS_PER_INPUT = 100  # Of the widest layer. Its Hessian is then as good as exact.
-_WRITTEN_SHARE = 1 / 3  # Or more, where the user's text is used up.
+_WRITTEN_SHARE = 0.3  # At the least.
+_WRITING_SHARE, _SLOW_WRITING_PASSES = 0.25, 1.8  # For a cut model with no data to learn from.
+_MOST_TOKENS_PER_PARAMETER = 1
 _MOST_SCORED_TOKENS = 50_000
+_TOKENS_FOR_LOSS = 90  # Divided by a limit on the loss, so many make its standard error 15% of that limit.
+_PROGRAM_BYTES, _LOGIT_COPIES, _SPARE_FACTOR = 600_000_000, 4, 2
 _FEWEST_TASK_TOKENS = 8000  # To score. An example gives one verdict, where a window gives hundreds.
 _TIMED_TOKENS = 256
 _STEP_TOKENS = 1024
@@ -134,6 +140,7 @@ class TimeBudget:
         # A task model has learned from this data already, so it is the best teacher of its cut.
         self._learns_afresh = budget.specialize and not original.is_task_model
         self._trains_first = bool(sizing.cut) or self._learns_afresh
+        self._trains = self._trains_first
         self._seconds = self._left = _PLANNED_SHARE * seconds
         # The original and each stage are scored on up to three texts, and so is the file, on the CPU.
         reported = [original.parameters, *[self._parameters] * (1 + self._trains_first)]
@@ -146,23 +153,56 @@ class TimeBudget:
         affordable = int(0.05 * self._seconds / (reporting(1) - reporting(0)))
         # Two, unless those take a fifth of the time.
         windows = 2 if 4 * affordable >= 2 * original.context else 1
+        for_loss = 0 if budget.max_loss is None else round(_TOKENS_FOR_LOSS / budget.max_loss)
         self.scored_tokens = min(
             _MOST_SCORED_TOKENS,
-            max(windows * original.context, _FEWEST_TASK_TOKENS * original.is_task_model, affordable),
+            max(
+                windows * original.context, _FEWEST_TASK_TOKENS * original.is_task_model, affordable, for_loss
+            ),
         )
         self._left -= _SECONDS_OF_ANY_RUN + reporting(self.scored_tokens)
+        self._left -= original.cpu_throughput.timing_as_file(original.parameters)
         if original.reads_chats:  # The report has the original answer, and about as much again the others.
             decoded = min(DECODING_BUDGET, _MOST_ANSWER_TOKENS * original.parameters)
             self._left -= 3 * self._throughput.decoding * decoded
 
-    def stages(self, file_format: FileFormat) -> list[Stage]:
+    def write_own_text(self) -> int:
+        """The tokens that a model with no data is to write: to be scored on, and to calibrate or train on."""
+        original = self._original
+        affordable = self._throughput.tokens(
+            original.parameters, _WRITING_SHARE * self._left, _SLOW_WRITING_PASSES
+        )
+        useful = _MOST_TOKENS_PER_PARAMETER * self._parameters
+        self._text_tokens = max(_FEWEST_TOKENS, min(affordable, useful) if self._trains_first else 0)
+        tokens = self._text_tokens + self.scored_tokens
+        self._left -= self._throughput.seconds(original.parameters, tokens, _SLOW_WRITING_PASSES)
+        return tokens
+
+    def estimate(self, spent: float, own_text_tokens: int) -> Estimate:
+        """Once the stages are planned. `spent` is the seconds before them."""
+        model = self._sizing.bundle.model
+        largest = self._sizing.overhead + least_tensor_bytes(model, ["q8_0"]).total
+        held = (
+            _TRAINING_BYTES * count_parameters(model)
+            if self._trains
+            else _SPARE_FACTOR * quantizing_bytes(model)
+        )
+        logits = _LOGIT_COPIES * 4 * self._original.context * model.vocab_size
+        return Estimate(
+            size=min(self._budget.size, largest),
+            minutes=round((spent + self._seconds - self._left) / 60, 1),
+            memory=_PROGRAM_BYTES + held + logits,
+            own_text_tokens=own_text_tokens,
+        )
+
+    def stages(self, file_format: FileFormat, choices: list[str]) -> list[Stage]:
         original, cut = self._original, self._sizing.cut
         size = self._budget.size - self._sizing.overhead
         self._left -= original.cpu_throughput.quantizing(self._sizing.bundle.model, size)
         gptq = {
             "kind": "gptq",
             "size": size,
-            "choices": CHOICES[file_format],
+            "choices": choices,
             "together": file_format == "onnx",
         }
         gptq |= self._calibration(0.02 if self._trains_first else 1.0)
@@ -189,7 +229,7 @@ class TimeBudget:
             log.info(
                 "More tokens would not help, so the run will end about %.0f minutes early", self._left / 60
             )
-        stages[0]["model"] = original.source
+        stages[0]["model"], self._trains = original.source, len(stages) > 1
         # A teacher has something to say at every token, and the data only at answers.
         if original.reads_chats:
             return [stage | {"train_on": "answers" if self._learns_afresh else "all"} for stage in stages]
@@ -205,14 +245,12 @@ class TimeBudget:
         most = min(_MOST_TOKENS_PER_INPUT * widest_input(model), self._most_in_memory())
 
         def parted(tokens: int) -> tuple[int, int]:
-            if not writes:
-                return min(tokens, own), 0
-            written = _FEWEST_TOKENS * round(_WRITTEN_SHARE * tokens / _FEWEST_TOKENS)
-            return tokens, max(written, tokens - own)
+            """The user's text comes in whole batches, and written text makes up the rest."""
+            batches = max(1, int((1 - _WRITTEN_SHARE * writes) * tokens / _FEWEST_TOKENS))
+            given = min(own, batches * _FEWEST_TOKENS)
+            return (tokens, tokens - given) if writes else (given, 0)
 
-        options = [
-            parted(tokens) for tokens in range(_FEWEST_TOKENS, max(most, _FEWEST_TOKENS) + 1, _FEWEST_TOKENS)
-        ]
+        options = list(map(parted, range(_FEWEST_TOKENS, max(most, _FEWEST_TOKENS) + 1, _TOKENS_STEP)))
         seconds = functools.partial(self._throughput.calibrating, model)
         affordable = bisect.bisect_right(options, share * self._left, key=lambda option: seconds(*option))
         tokens, written = options[max(0, affordable - 1)]

@@ -22,7 +22,7 @@ from parelm.report.measuring import STREAMING_ROOM
 from parelm.tasks.language.causal import SHORT_SAMPLE
 
 # Passes for each token that a step is given.
-_BLOCK_PASSES, _SENSITIVITY_PASSES, _WRITING_PASSES = 5.0, 4.5, 1.3
+_BLOCK_PASSES, _SENSITIVITY_PASSES, _WRITING_PASSES = 4.4, 4.8, 1.3
 FILE_PASSES = 3.0  # A runtime's integer kernels are made for one token, and read a prompt more slowly.
 PRUNING_PASSES = 2.6  # Through the original.
 TRAINING_PASSES = 3.8
@@ -34,6 +34,7 @@ _FACTORING_PASSES = 0.9  # For each input of the widest layer, whatever the toke
 _CODEBOOK_PASSES, _CODEBOOK_BITS = 12_000, (4.2, 3.4)
 _EXPORT_SECONDS = 0.08e-6  # A parameter, to write the file and its twin and to compare them.
 _FILE_SECONDS = 0.04e-6  # A parameter, to save a model and to load and inspect it.
+_TIMED_TOKENS = 1500
 _LARGE = 500_000_000  # Parameters.
 _DECODED_TOKENS = 300  # For a model's speed and sample in the report.
 
@@ -77,7 +78,7 @@ class Throughput:
     def tokens(self, parameters: int, seconds: float, passes: float = 1.0) -> int:
         return int(seconds / self.seconds(parameters, 1, passes))
 
-    def quantizing(self, model: LanguageModel, size: int) -> float:
+    def quantizing(self, model: LanguageModel, size: float = math.inf) -> float:
         """What quantizing to that many bytes takes besides its passes over the text. That part runs on the CPU."""
         parameters, (most, least) = count_parameters(model), _CODEBOOK_BITS
         in_codebooks = min(1.0, max(0.0, (most - 8 * size / parameters) / (most - least)))
@@ -104,3 +105,8 @@ class Throughput:
         """For models with these counts of parameters, each scored on `tokens` in all."""
         each = self.forward * tokens + self.decoding * self.decoded_tokens + _FILE_SECONDS
         return each * sum(models)
+
+    def timing_as_file(self, parameters: int) -> float:
+        """The report writes the original for the file's runtime, and times both there."""
+        tokens = _TIMED_TOKENS / (8 if parameters > _LARGE else 1)
+        return _FILE_SECONDS * parameters + self.seconds(parameters, tokens, 2 * FILE_PASSES)

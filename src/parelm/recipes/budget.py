@@ -2,11 +2,20 @@
 
 from typing import Literal
 
-from pydantic import PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat
 
 from parelm.core.config import ByteSize, Config
 
 Preference = Literal["quality", "speed"]
+
+
+class Estimate(Config):
+    """What the planner expected."""
+
+    size: int
+    minutes: float
+    memory: int
+    own_text_tokens: NonNegativeInt = 0  # What the model writes as the run's data, if it was given none.
 
 
 class BudgetConfig(Config):
@@ -14,3 +23,8 @@ class BudgetConfig(Config):
     minutes: PositiveFloat | None = None
     specialize: bool = False
     prefer: Preference = "quality"
+    max_loss: PositiveFloat | None = (
+        None  # A share. `shrink` fails if the file loses more on the validation data.
+    )
+    asked: str | None = None  # What stood for the size, if no amount was given.
+    estimate: Estimate | None = None

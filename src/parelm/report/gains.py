@@ -1,5 +1,6 @@
 """Says what a step bought, in bytes and in seconds, and what it cost."""
 
+import math
 from typing import Any
 
 from parelm.evaluation.speed import TokensPerSecond
@@ -17,9 +18,16 @@ def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, An
         gain["size"] = f"{ratio:.1f}x smaller" if ratio > 1 else f"{1 / ratio:.1f}x larger"
     if before["task"] != after["task"]:
         return gain
-    if "speed" in before and "speed" in after:
+    # Only within one runtime.
+    baseline = (
+        after["original_speed"]
+        if after.get("original_speed", {}).get("of") == before["name"]
+        else before.get("speed")
+    )
+    if baseline is not None and "speed" in after and baseline["runtime"] == after["speed"]["runtime"]:
+        gain["runtime"] = baseline["runtime"]
         for work in ("prompt", "decode") if after["speed"]["decode"] else ("prompt",):
-            old, new = TokensPerSecond(**before["speed"][work]), TokensPerSecond(**after["speed"][work])
+            old, new = TokensPerSecond(**baseline[work]), TokensPerSecond(**after["speed"][work])
             gain |= {f"{work}_ratio": new.median / old.median, work: new.against(old)}
     split = "test" if "test" in after else "valid"
     measure = task_named(after["task"]).quality
@@ -28,3 +36,22 @@ def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, An
     if "other" in after and before["other"]["bits_per_byte"] > 0:
         gain["other_text_change"] = after["other"]["bits_per_byte"] / before["other"]["bits_per_byte"] - 1
     return gain
+
+
+def loss_between(before: dict[str, Any], after: dict[str, Any], split: str = "valid") -> tuple[float, float]:
+    """The share by which perplexity rose, or a task's score fell, and its standard error.
+
+    Both models met the same data, so the error comes only from where they differ.
+    """
+    old, new, divergence = before[split], after[split], after.get("divergence", {})
+    quality = task_named(after["task"]).quality
+    if after["task"] == "causal":  # By the byte, since the vocabularies may differ.
+        nats = (new[quality.key] / old[quality.key] - 1) * old["loss"]
+        # The logarithm of a likelihood ratio has twice the KL divergence as its variance.
+        return math.expm1(min(nats, 700)), math.sqrt(
+            2 * max(nats, divergence.get("nats", 0), 0) / new["tokens"]
+        )
+    change, scale = new[quality.key] - old[quality.key], abs(old[quality.key]) or 1.0
+    differing = max(abs(change), 1 - divergence.get("same_top_token", 1))
+    error = math.sqrt(differing / (new.get("examples") or new["tokens"]))
+    return (change if quality.better == "lower" else -change) / scale, error / scale

@@ -4,7 +4,8 @@ import itertools
 import json
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from parelm.core.files import StoredFormat, StrPath
 from parelm.data.batch import is_annotation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
-from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
+from parelm.data.labeled.annotation import comes_from_checkpoint
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import ExampleStore, Store, running_ids
 from parelm.data.stores.tokens import TokenStore, Writing, write_store
@@ -56,6 +57,11 @@ DECODING_BUDGET = 2.5e10  # Parameters × tokens of a chat model's own answers, 
 _MOST_ANSWERS, _SHOWN_ANSWERS, _SHOWN_TOKENS = 100, 3, 64
 STREAMING_ROOM = 2e8  # Bytes, for the models that are held whole.
 _ROUNDS, _TIMING_SECONDS = 7, 3.0
+_SLOW_PARAMETERS, _SHORT_TIMING = 500_000_000, {"prompt_tokens": 32, "decode_tokens": 8}
+
+
+# Writes a model in an export format, as floats, for as long as its block lasts. It gives None if it cannot.
+Unquantized = Callable[[Bundle, str], AbstractContextManager[Path | None]]
 
 
 class ReportConfig(Config):
@@ -74,11 +80,6 @@ class Subject:
     context: int
     parent: str | None = None  # The subject that it is compared with.
     facts: dict[str, Any] = field(default_factory=dict)  # What training recorded.
-
-
-def _labels_of(runtime: Runtime) -> list[str]:
-    codec = runtime.codec
-    return scheme_of(codec).labels if is_annotation(runtime.task) and isinstance(codec, Tokenizer) else []
 
 
 class Measurer:
@@ -112,14 +113,19 @@ class Measurer:
         self._running: list[tuple[Row, Runtime]] = []
 
     def report(
-        self, originals: Sequence[Subject], stages: Sequence[Subject], exports: Sequence[Row], timed: bool
+        self,
+        originals: Sequence[Subject],
+        stages: Sequence[Subject],
+        exports: Sequence[Row],
+        timed: bool,
+        as_file: Unquantized,
     ) -> dict[str, Any]:
         original_rows, stage_rows = (
             [self._model_row(entry) for entry in group] for group in (originals, stages)
         )
         export_rows = [self._export_row(export, stage_rows[-1], stages[-1].context) for export in exports]
         if timed:
-            self._add_speeds()
+            self._add_speeds(stage_rows[-1], as_file)
         by_name = {row["name"]: row for row in (*original_rows, *stage_rows)}
         for row in (*stage_rows, *export_rows):
             row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
@@ -206,11 +212,11 @@ class Measurer:
         (first, runtime), *others = (
             entry for entry in self._running if entry[1].codec.vocab_size == self._tokenizer.vocab_size
         )
-        others = [entry for entry in others if _labels_of(entry[1]) == _labels_of(runtime)]
         if others:
             reference = Reference(runtime, scorer)
             for row, runtime in others:
-                row |= reference.distance_of(runtime, first["name"])
+                if reference.has_choices_of(runtime):
+                    row |= reference.distance_of(runtime, first["name"])
 
     def _sample(self, row: Row, runtime: Runtime, scorer: Scorer) -> dict[str, str]:
         electra = None if isinstance(runtime, TorchRuntime) else self._electra
@@ -286,12 +292,19 @@ class Measurer:
                 )
         return write_store(folder / "tokens", Split((folder / "text.jsonl",)), codec)
 
-    def _add_speeds(self) -> None:
-        timed = [entry for entry in self._running if not entry[1].decodes_slowly]
-        if not timed:
-            return
-        rows, runtimes = zip(*timed, strict=True)
-        for row, speed in zip(
-            rows, measure_speeds(runtimes, _ROUNDS, enough_seconds=_TIMING_SECONDS), strict=True
-        ):
-            row["speed"] = asdict(speed)
+    def _add_speeds(self, last: Row, as_file: Unquantized) -> None:
+        """A file is set against the first model in its own runtime, whose speed would otherwise count as a gain."""
+        first, original = next(entry for entry in self._running if entry[0]["task"] == last["task"])
+        timed = [(row, "speed", runtime) for row, runtime in self._running if not runtime.decodes_slowly]
+        with ExitStack() as files:
+            for row in [row for row, _ in self._running if "format" in row and first is not last]:
+                assert isinstance(original, TorchRuntime)
+                if (path := files.enter_context(as_file(original.bundle, row["format"]))) is not None:
+                    timed.append((row, "original_speed", open_runtime(path)))
+            lengths = _SHORT_TIMING if first["parameters"] > _SLOW_PARAMETERS else {}
+            runtimes = [runtime for *_, runtime in timed]
+            speeds = (
+                measure_speeds(runtimes, _ROUNDS, enough_seconds=_TIMING_SECONDS, **lengths) if timed else []
+            )
+            for (row, key, _), speed in zip(timed, speeds, strict=True):
+                row[key] = asdict(speed) | ({"of": first["name"]} if key == "original_speed" else {})

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from parelm.models.io.origin import Origin
+from parelm.report.headlines import headlines
 from parelm.report.summary import findings_of, table_of
 from parelm.tasks.registry import task_named
 
@@ -27,6 +28,7 @@ def model_card(origin: Origin | None, report: dict[str, Any]) -> str:
     text = "\n\n".join(
         [
             f"This is {task.noun}, made{made_from} with parelm. The table has each step from the original to the file.",
+            *headlines(report),
             "\n".join(f"| {' | '.join(row)} |" for row in rows),
             "\n".join(f"- {line}" for line in findings_of(report)),
         ]

@@ -12,7 +12,8 @@ from typing import Any
 from parelm.core.units import format_bytes
 from parelm.data.batch import decodes
 from parelm.report.charts import COLORS, Axis, Chart, Point
-from parelm.report.summary import Row, describe, findings_of, rows_of, table_of
+from parelm.report.headlines import headlines
+from parelm.report.summary import Row, findings_of, rows_of, table_of
 from parelm.tasks.registry import task_named
 
 _MOST_CURVE_POINTS = 300
@@ -30,7 +31,12 @@ def render_page(title: str, report: dict[str, Any], metrics: Path) -> str:
         "Answers" if "answers" in report else "Samples": _answers(report) or _samples(report),
         f"Tensors of {report['stages'][-1]['name']}": _tensors(report["tensors"]),
     }
-    lead = f'<p class="lead">{escape(describe(report["overall"]))}</p>' if report["overall"] else ""
+    return html_page(title, headlines(report), sections)
+
+
+def html_page(title: str, lines: Sequence[str], sections: dict[str, str]) -> str:
+    """The sections are HTML already, and empty ones are left out."""
+    lead = "".join(f'<p class="lead">{escape(line)}</p>' for line in lines)
     style = (files("parelm.report") / "page.css").read_text(encoding="utf-8")
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -41,7 +47,7 @@ def render_page(title: str, report: dict[str, Any], metrics: Path) -> str:
     )
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def html_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """The cells are HTML already."""
     head = "".join(f"<th>{escape(header)}</th>" for header in headers)
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
@@ -56,7 +62,7 @@ def _results(report: dict[str, Any]) -> str:
     columns = table_of(report)
     cells = (list(map(escape, row)) for row in zip(*columns.values(), strict=True))
     findings = "".join(f"<li>{escape(line)}</li>" for line in findings_of(report))
-    return f"{_table(list(columns), cells)}<ul>{findings}</ul>"
+    return f"{html_table(list(columns), cells)}<ul>{findings}</ul>"
 
 
 def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
@@ -128,7 +134,7 @@ def _divergences(rows: list[Row]) -> str:
         for name, divergence in found
     ]
     note = f"From {escape(found[0][1]['from'])}, over {found[0][1]['tokens']:,} validation tokens."
-    return f'<p class="note">{note}</p>' + _table(
+    return f'<p class="note">{note}</p>' + html_table(
         ["model", "KL divergence, nats a token", "same likeliest token"], cells
     )
 
@@ -138,7 +144,7 @@ def _answers(report: dict[str, Any]) -> str:
     if not answers:
         return ""
     keys = [key for key in ("prompt", "reference", "before", "after") if key in answers[0]]
-    return _table(
+    return html_table(
         keys, ([f'<pre class="answer">{escape(answer[key])}</pre>' for key in keys] for answer in answers)
     )
 
@@ -165,4 +171,4 @@ def _tensors(tensors: list[dict[str, Any]]) -> str:
         for tensor in tensors
         if len(tensor["shape"]) > 1 or tensor["sparsity"]
     ]
-    return _table(["matrix", "shape", "format", "bits a weight", "pruned", "size"], cells)
+    return html_table(["matrix", "shape", "format", "bits a weight", "pruned", "size"], cells)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from parelm.core.units import format_bytes, format_throughput
+from parelm.report.gains import loss_between
 from parelm.tasks.registry import task_named, tasks
 
 Row = dict[str, Any]
@@ -32,11 +33,15 @@ def rows_of(report: dict[str, Any]) -> list[Row]:
     return [*report.get("originals", []), *report["stages"], *report["exports"]]
 
 
+def last_scored(report: dict[str, Any]) -> Row:
+    return next(row for row in reversed(rows_of(report)) if "valid" in row)
+
+
 def table_of(report: dict[str, Any]) -> dict[str, list[str]]:
     """By column, without those that apply to no row."""
     rows = rows_of(report)
     first, last = (
-        {header: [_cell(column, row) for row in rows] for header, column in columns.items()}
+        {header: [cell(column, row) for row in rows] for header, column in columns.items()}
         for columns in (_FIRST_COLUMNS, _LAST_COLUMNS)
     )
     cells = first | _score_columns(rows, report.get("model_labeled", {})) | last
@@ -59,7 +64,7 @@ def _score_columns(rows: list[Row], model_labeled: Collection[str]) -> dict[str,
     return cells
 
 
-def _cell(column: Callable[[Row], str], row: Row) -> str:
+def cell(column: Callable[[Row], str], row: Row) -> str:
     try:
         return column(row)
     except KeyError:
@@ -91,6 +96,11 @@ def findings_of(report: dict[str, Any]) -> list[str]:
             for row in report["exports"]
             if row["format"] not in ("hf", "peft")
         ]
+    if budget and budget.get("max_loss") is not None:
+        loss, _ = loss_between(rows[0], last_scored(report))
+        lines.append(
+            f"The loss on the validation data is {loss:.2%}, of the {100 * budget['max_loss']:g}% allowed."
+        )
     if report["overall"] and report["overall"] not in [row.get("gain") for row in rows]:
         lines.append(f"In all, {describe(report['overall'])}")
     return lines
@@ -119,6 +129,8 @@ def _adaptation(task: str, scores: dict[str, Row]) -> str:
 
 def describe(gain: dict[str, Any]) -> str:
     parts = [gain["size"], *(f"{work} {gain[work]}" for work in ("prompt", "decode") if work in gain)]
+    if "runtime" in gain:
+        parts[-1] += f" in {gain['runtime']}"
     names = {f"{task.quality.key}_change": task.quality.name for task in tasks().values()}
     parts += [f"{name} {gain[key]:+.1%}" for key, name in names.items() if key in gain]
     if "other_text_change" in gain:

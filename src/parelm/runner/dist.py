@@ -6,12 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from parelm.core.files import atomic
+from parelm.core.files import StrPath, atomic, remove
 from parelm.data.batch import is_annotation
 from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.exporters.gguf.modelfile import modelfile
+from parelm.exporters.hf import write_settings
 from parelm.exporters.hub_encoder import write_description
-from parelm.exporters.registry import onnx_writer
-from parelm.models.io.loading import load_bundle
+from parelm.exporters.layout import exported
+from parelm.exporters.registry import obstacle_to, onnx_writer
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_bundle, load_lazily
 from parelm.models.io.origin import ORIGIN, Origin
 from parelm.models.task_model import body_of
 from parelm.report.model_card import model_card
@@ -21,7 +25,9 @@ DIST = "dist"
 
 def _for_onnx(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bool:
     """Only an encoder whose graph and tokenizer other programs can run as they ran the original's."""
-    if not is_annotation(report["stages"][-1]["task"]):
+    if (task := report["stages"][-1]["task"]) == "causal":
+        return _for_causal_onnx(model, file, report, dist)
+    if not is_annotation(task):
         return False
     bundle = load_bundle(model)
     if not (
@@ -29,21 +35,64 @@ def _for_onnx(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bo
         and AnnotationEncoder(bundle.tokenizer, bundle.context).reads_as_transformers
     ):
         return False
-    origin = body_of(bundle.model).config.model_dump()["config"].get(ORIGIN)
     with atomic(dist) as draft:
         (draft / "onnx").mkdir(parents=True)
-        _link(file, draft / "onnx/model.onnx")
+        link(file, draft / "onnx/model.onnx")
         write_description(bundle, draft)
-        (draft / "README.md").write_text(model_card(origin and Origin(**origin), report), encoding="utf-8")
+        _write_card(bundle, report, draft)
+    return True
+
+
+def _for_causal_onnx(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bool:
+    """Only a model that transformers has a config for."""
+    from parelm.exporters.onnx.hub_decoder import hub_graph
+
+    bundle = load_lazily(model)
+    if obstacle_to(bundle, "hf") is not None or (graph := hub_graph(file, "model.onnx_data")) is None:
+        return False
+    with atomic(dist) as draft:
+        (draft / "onnx").mkdir(parents=True)
+        (draft / "onnx/model.onnx").write_bytes(graph.SerializeToString())
+        link(file, draft / "onnx/model.onnx_data")
+        for_javascript = {"dtype": "fp32", "use_external_data_format": True}  # That dtype names model.onnx.
+        write_settings(bundle, exported(bundle).config | {"transformers.js_config": for_javascript}, draft)
+        _write_card(bundle, report, draft)
+    return True
+
+
+def _write_card(bundle: Bundle, report: dict[str, Any], folder: Path) -> None:
+    origin = body_of(bundle.model).config.model_dump().get("config", {}).get(ORIGIN)
+    (folder / "README.md").write_text(model_card(origin and Origin(**origin), report), encoding="utf-8")
+
+
+def _for_gguf(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bool:
+    bundle = load_lazily(model)
+    with atomic(dist) as draft:
+        draft.mkdir()
+        link(file, draft / file.name)
+        (draft / "Modelfile").write_text(
+            modelfile(bundle.tokenizer, file.name, bundle.context), "utf-8", newline=""
+        )
+        _write_card(bundle, report, draft)
     return True
 
 
 # By export format. Each writes the folder from the model's folder, its exported file and the report, if it can.
-_WRITERS: dict[str, Callable[[Path, Path, dict[str, Any], Path], bool]] = {"onnx": _for_onnx}
+_WRITERS: dict[str, Callable[[Path, Path, dict[str, Any], Path], bool]] = {
+    "gguf": _for_gguf,
+    "onnx": _for_onnx,
+}
 
 
 def write_dist(model: Path, run: Path, report: dict[str, Any]) -> bool:
     """For the first of the run's exports that has such a layout. Returns whether one has."""
+    for stale in (
+        "model.gguf",
+        "Modelfile",
+        "onnx/model.onnx",
+        "onnx/model.onnx_data",
+    ):  # Of other exports, under a card that is not theirs.
+        remove(run / DIST / stale)
     return any(
         _WRITERS[export["format"]](model, run / export["path"], report, run / DIST)
         for export in report["exports"]
@@ -51,7 +100,7 @@ def write_dist(model: Path, run: Path, report: dict[str, Any]) -> bool:
     )
 
 
-def _link(file: Path, name: Path) -> None:
+def link(file: StrPath, name: StrPath) -> None:
     """A hard link takes no room, and unlike a symbolic one it survives when the folder is copied or uploaded."""
     try:
         os.link(file, name)

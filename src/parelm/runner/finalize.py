@@ -1,8 +1,12 @@
 """What follows a run's last stage: its model folder, its exports and its report."""
 
+import copy
+import functools
 import shutil
 import tempfile
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,8 @@ from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing, write_store
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.exporters.registry import EXPORTERS, export_bundle
+from parelm.exporters.gguf.writer import write_gguf
+from parelm.exporters.registry import EXPORTERS, export_bundle, obstacle_to, onnx_writer
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_bundle, load_task, load_to_read
@@ -24,7 +29,7 @@ from parelm.recipes.schema import Recipe
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, STREAMING_ROOM, Measurer, Subject
 from parelm.report.page import render_page
 from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
-from parelm.runner.dist import DIST, write_dist
+from parelm.runner.dist import DIST, link, write_dist
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 
 
@@ -33,7 +38,7 @@ def finish_run(
 ) -> None:
     if not folder.model.is_dir():
         with atomic(folder.model) as draft:
-            shutil.copytree(folder.stage(recipe.stages[-1].name), draft)
+            shutil.copytree(folder.stage(recipe.stages[-1].name), draft, copy_function=link)
     exports = _export(recipe, folder)
     _check_budget(recipe, folder, exports)
     originals, stages = _subjects(recipe, folder, corpus.tokenizer)
@@ -57,7 +62,9 @@ def finish_run(
             frozen,
             streams_weights(recipe),
         )
-        report = measurer.report(originals, stages, exports, recipe.report.speed)
+        report = measurer.report(
+            originals, stages, exports, recipe.report.speed, functools.partial(_unquantized, folder)
+        )
     report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
     labeled = [
         name for name, store in stores.items() if isinstance(store, ExampleStore) and store.is_model_labeled
@@ -71,6 +78,32 @@ def finish_run(
         render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl"),
     )
     REPORT_FORMAT.write(folder.report, report)  # Last, because it marks the run as finished.
+    if not recipe.checkpoint.outlast_the_run:
+        for leftover in (folder.checkpoints, *folder.data.glob("teacher-*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def _unquantized(folder: RunFolder, bundle: Bundle, export_format: str) -> Iterator[Path | None]:
+    """On the run's disk, as the system's temporary folder may be small."""
+    if obstacle_to(bundle, export_format) is not None:
+        yield None
+        return
+    path = folder.path / f".original.{export_format}"
+    try:
+        if export_format == "gguf":
+            write_gguf(bundle, path)
+        else:  # ONNX Runtime computes in float32.
+            on_cpu = (
+                bundle
+                if bundle.model.device.type == "cpu"
+                else replace(bundle, model=copy.deepcopy(bundle.model).cpu())
+            )
+            onnx_writer().write_onnx(on_cpu, path, half=False)
+        yield path
+    finally:
+        with suppress(OSError):  # Windows cannot delete a file that is still mapped.
+            path.unlink()
 
 
 def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:

@@ -22,9 +22,8 @@ class Runtime(ABC):
     max_context: int | None
     carries_state = False
     task: TaskName = "causal"
-    decodes_slowly = (
-        False  # If so, each token costs a pass over its files, which says nothing of the model's speed.
-    )
+    # If so, each token costs a pass over its files, which says nothing of the model's speed.
+    decodes_slowly = False
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -41,7 +40,7 @@ class Runtime(ABC):
         """[rows, length] twice, to the nats of each target and the state after the inputs."""
 
     def window_logits(self, ids: Sequence[int]) -> Tensor:
-        """[length, vocabulary], after each of up to 256 tokens that are read from a fresh start.
+        """[length, vocabulary], after each of some tokens that are read from a fresh start.
 
         Models that carry state keep to this form, a token at a time, so that all runtimes see the same memory.
         """

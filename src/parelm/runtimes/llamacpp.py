@@ -163,7 +163,8 @@ class LlamaRuntime(Runtime):
 
     def window_logits(self, ids: Sequence[int]) -> Tensor:
         self.reset(len(ids))
-        return self._decode(ids, every_position=True).clone()
+        starts = range(0, len(ids), _BATCH)
+        return torch.cat([self._decode(ids[at : at + _BATCH], every_position=True).clone() for at in starts])
 
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         losses = torch.empty(inputs.shape)

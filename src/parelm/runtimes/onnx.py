@@ -25,26 +25,26 @@ _SCORED_AT_ONCE = 256
 State = dict[str, np.ndarray]
 
 
+def open_session(path: Path) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    # Idle threads stay awake from one token to the next, but not into another runtime's turn.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "5000")
+    try:
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # It raises a class of its own for each status code.
+        raise UserError(f"ONNX Runtime cannot load {path}: {error}. Export it again.") from None
+
+
 class OnnxRuntime(Runtime):
     name = "ONNX Runtime"
 
-    def __init__(self, path: Path) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 3
-        # Idle threads stay awake from one token to the next, but not into another runtime's turn.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "5000")
-        try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # It raises a class of its own for each status code.
-            raise UserError(f"ONNX Runtime cannot load {path}: {error}. Export it again.") from None
+    def __init__(self, path: Path, session: Any = None) -> None:
+        self._session = session or open_session(path)
         metadata = self._session.get_modelmeta().custom_metadata_map
-        if "parelm" not in metadata:
-            raise UserError(
-                f"{path} was not written by parelm, so it holds no tokenizer. Use `parelm export`."
-            )
         header = ONNX_FORMAT.check(json.loads(metadata["parelm"]), path)
         self.codec = Tokenizer(
             tokenizers.Tokenizer.from_str(metadata["tokenizer"]), header["tokenizer_config"]

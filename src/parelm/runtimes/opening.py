@@ -1,15 +1,17 @@
 """Chooses the runtime for what a user calls a model."""
 
+import re
 from pathlib import Path
 
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.files import StrPath
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_to_read
+from parelm.models.io.loading import load_bundle, load_to_read, weight_bytes
 from parelm.runtimes.base import Runtime
+from parelm.runtimes.hub_onnx import HubOnnxRuntime
 from parelm.runtimes.llamacpp import LlamaRuntime
-from parelm.runtimes.onnx import OnnxRuntime
+from parelm.runtimes.onnx import OnnxRuntime, open_session
 from parelm.runtimes.pytorch import TorchRuntime
 
 ModelSource = StrPath | Bundle
@@ -24,6 +26,18 @@ def exported_file(source: ModelSource) -> Path | None:
     return path
 
 
+def stored_bytes(source: StrPath) -> int:
+    """An ONNX file's weights may lie beside it, in files that are named after it."""
+    if (path := exported_file(source)) is None:
+        return weight_bytes(source)
+    beside = [
+        file
+        for file in path.parent.iterdir()
+        if re.fullmatch(rf"{re.escape(path.name)}[._]data\w*", file.name)
+    ]
+    return sum(file.stat().st_size for file in (path, *beside))
+
+
 def open_bundle(source: ModelSource, to_read: bool = False) -> Bundle:
     """A large model that is only `to_read` leaves its matrices in their files."""
     if isinstance(source, Bundle):
@@ -31,10 +45,16 @@ def open_bundle(source: ModelSource, to_read: bool = False) -> Bundle:
     return load_to_read(source) if to_read else load_bundle(source)
 
 
-def open_runtime(source: ModelSource, device: str = "auto", to_score: bool = False) -> Runtime:
-    """A bundle stays on the device where its owner put it."""
+def open_runtime(
+    source: ModelSource, device: str = "auto", to_score: bool = False, like: Runtime | None = None
+) -> Runtime:
+    """A bundle stays on the device where its owner put it. Another tool's ONNX file may need one that it is `like`."""
     if (path := exported_file(source)) is not None:
-        return LlamaRuntime(path) if path.suffix.lower() == ".gguf" else OnnxRuntime(path)
+        if path.suffix.lower() == ".gguf":
+            return LlamaRuntime(path)
+        session = open_session(path)
+        is_ours = "parelm" in session.get_modelmeta().custom_metadata_map
+        return OnnxRuntime(path, session) if is_ours else HubOnnxRuntime(session, path, like)
     if not isinstance(source, Bundle):
         chosen = choose_device(device)
         source = open_bundle(source, to_read=to_score and chosen.type == "cpu")

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from parelm.data.batch import is_annotation
+from parelm.data.labeled.annotation import scheme_of
 from parelm.data.stores.examples import running_ids
 from parelm.runtimes.base import Runtime
 from parelm.tasks.headed.base import RowTask
@@ -15,6 +17,7 @@ from parelm.tasks.scorer import Scorer
 
 _TOKENS = 512
 _LONGEST_WINDOW = 256
+_FEWEST_PASSAGES = 5
 
 
 @dataclass(frozen=True)
@@ -22,28 +25,63 @@ class Divergence:
     nats: float  # KL(reference ‖ model), a token.
     same_top_token: float
     tokens: int
+    standard_error: float
+    percentile_99: float
+
+
+class Divergences:
+    """Gathers the divergence of each prediction, a passage at a time."""
+
+    def __init__(self) -> None:
+        self._nats: list[torch.Tensor] = []
+        self._same = 0
+
+    def add(self, wanted: torch.Tensor, found: torch.Tensor) -> None:
+        """Log-probabilities, [predictions, choices] each. A file may have padding after the last choice."""
+        if (choices := min(wanted.shape[1], found.shape[1])) < max(wanted.shape[1], found.shape[1]):
+            wanted, found = wanted[:, :choices].log_softmax(1), found[:, :choices].log_softmax(1)
+        self._nats.append(torch.where(wanted.isinf(), 0, wanted.exp() * (wanted - found)).sum(1).double())
+        self._same += int((wanted.argmax(1) == found.argmax(1)).sum())
+
+    def summary(self) -> Divergence:
+        """A passage's tokens are alike, so the error is that of a sample of passages, where there are some."""
+        nats = torch.cat(self._nats)
+        parts = self._nats if len(self._nats) >= _FEWEST_PASSAGES else nats.split(1)
+        excess = torch.stack([(part - nats.mean()).sum() for part in parts])
+        error = float((excess.square().sum() * len(parts) / max(1, len(parts) - 1)).sqrt()) / len(nats)
+        return Divergence(
+            float(nats.mean().clamp_min(0)),
+            self._same / len(nats),
+            len(nats),
+            error,
+            float(nats.quantile(0.99)),
+        )
 
 
 class Reference:
     """Holds one model's predictions for the start of some data."""
 
-    def __init__(self, runtime: Runtime, scorer: Scorer) -> None:
+    def __init__(self, runtime: Runtime, scorer: Scorer, tokens: int = _TOKENS) -> None:
         store, length = scorer.store, min(scorer.context, _LONGEST_WINDOW)
-        ids = running_ids(store)[:_TOKENS].tolist()
+        ids = running_ids(store)[:tokens].tolist()
         self._windows = [ids[start : start + length] for start in range(0, len(ids), length)]
         if (bos_id := runtime.codec.bos_id) is not None:
             self._windows = [
                 [bos_id, *itertools.dropwhile(lambda token: token == bos_id, window[1:])]
                 for window in self._windows
             ]
-        self._batch = None if runtime.task == "causal" else scorer.opening(runtime, _TOKENS)
+        self._batch = None if runtime.task == "causal" else scorer.opening(runtime, tokens)
         if self._batch is not None and runtime.task == "replaced":
             self._batch = replaced_by(electra_of(runtime), self._batch)
         self._log_probs = self._predictions(runtime)
+        self._labels = _labels_of(runtime)
         self._task = task_named(runtime.task)
         self._outputs = None
         if self._batch is not None and isinstance(self._task, RowTask):
             self._outputs = runtime.logits(self._batch)["logits"]
+
+    def has_choices_of(self, runtime: Runtime) -> bool:
+        return _labels_of(runtime) == self._labels
 
     def distance_of(self, runtime: Runtime, name: str) -> dict[str, Any]:
         """For a report's row: its `closeness` to the model called `name`, or else its `divergence`."""
@@ -59,6 +97,10 @@ class Reference:
         return torch.cat([runtime.window_logits(window).log_softmax(-1) for window in self._windows])
 
     def divergence_of(self, runtime: Runtime) -> Divergence:
-        theirs, ours = self._predictions(runtime), self._log_probs
-        nats = (ours.exp() * (ours - theirs)).sum(-1).mean().clamp_min(0)
-        return Divergence(float(nats), float((theirs.argmax(1) == ours.argmax(1)).float().mean()), len(ours))
+        divergences = Divergences()
+        divergences.add(self._log_probs, self._predictions(runtime))
+        return divergences.summary()
+
+
+def _labels_of(runtime: Runtime) -> list[str]:
+    return scheme_of(runtime.tokenizer).labels if is_annotation(runtime.task) else []

@@ -42,6 +42,12 @@ class CheckpointConfig(Config):
     minutes: PositiveFloat | None = 5.0
     per_epoch: PositiveInt | None = None
     keep: PositiveInt = 2
+    # Whether they and any teacher's cache stay once the run has finished. By default, if `every` or `per_epoch` is set.
+    keep_finished: bool | None = None
+
+    @property
+    def outlast_the_run(self) -> bool:
+        return bool(self.every or self.per_epoch) if self.keep_finished is None else self.keep_finished
 
 
 class Saved(NamedTuple):

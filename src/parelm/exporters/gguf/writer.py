@@ -103,10 +103,17 @@ def write_gguf(bundle: Bundle, path: Path, half: bool = True, packed: bool = Tru
 
 def gguf_size(bundle: Bundle, formats: Mapping[str, NumberFormat]) -> int:
     """The bytes of the file, if the model's matrices were in these formats. It reads none of them."""
+    return size_with(bundle, planned_tensors(bundle, formats))
+
+
+def planned_tensors(bundle: Bundle, formats: Mapping[str, NumberFormat] | None = None) -> list[_Entry]:
     decoder, names = Decoder.of(exported(bundle)), bundle.model.huggingface_layout().names
-    entries = _entries(
-        decoder, bundle.model.vocab_size, True, {names[name]: formats[name] for name in formats}
-    )
+    renamed = {names[name]: number_format for name, number_format in (formats or {}).items()}
+    return _entries(decoder, bundle.model.vocab_size, True, renamed)
+
+
+def size_with(bundle: Bundle, entries: list[_Entry]) -> int:
+    decoder = Decoder.of(exported(bundle))
     with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
         with closing(gguf.GGUFWriter(Path(scratch) / "header", decoder.architecture.name)) as writer:
             _write_header(writer, bundle, decoder, entries)

@@ -1,0 +1,173 @@
+"""What `shrink` may be asked for in place of a size and data, and what it leaves."""
+
+import json
+import math
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+from typer.testing import CliRunner
+
+import parelm
+from parelm.cli.main import app
+from parelm.core.errors import UserError
+from parelm.planner.file_size import fast_choices
+from parelm.planner.loss_search import smallest_size
+from parelm.planner.named_sizes import Sizes
+from parelm.report.gains import loss_between
+from parelm.report.headlines import headlines
+
+from support import chats, families, tiny
+
+QUICK = {"minutes": 0.01, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def original(text, tmp_path_factory):
+    recipe = tiny.recipe(model=tiny.MODEL | {"width": 64, "ffn_width": 128}, steps=60)
+    return parelm.train(recipe, data=text, out=tmp_path_factory.mktemp("original"))
+
+
+def printed(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--minutes", "0.01"], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.llama
+def test_a_model_alone_is_enough_and_leaves_a_folder_to_ship(tmp_path, monkeypatch):
+    source = chats.checkpoint(tmp_path / "Tiny-Chat", max_position_embeddings=256)
+    monkeypatch.chdir(tmp_path)
+    lines, run = printed("shrink", source).splitlines(), tmp_path / "runs/Tiny-Chat"
+    assert [line.partition(":")[0] for line in lines[:3]] == ["Size", "Speed", "Quality"]
+    assert "in llama.cpp too" in lines[1]
+    assert "ollama create tiny-chat -f runs/Tiny-Chat/dist/Modelfile" in lines[-3]
+    assert (run / "dist/model.gguf").samefile(run / "model.gguf")
+    assert (run / "model/model.safetensors").samefile(run / "stages/round/model.safetensors")
+    assert lines[0] in (run / "dist/README.md").read_text("utf-8")
+    assert str(tmp_path) not in (run / "dist/README.md").read_text("utf-8")
+    assert "<|im_start|>user" in (run / "written.jsonl").read_text("utf-8")
+    matrices = [tensor for tensor in gguf.GGUFReader(run / "model.gguf").tensors if len(tensor.shape) > 1]
+    assert 4.5 <= 8 * sum(one.n_bytes for one in matrices) / sum(one.n_elements for one in matrices) <= 4.6
+    (run / "report.json").unlink()
+    assert printed("shrink", source).splitlines()[0] == lines[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("in_node", [False, pytest.param(True, marks=pytest.mark.node)])
+def test_a_causal_onnx_folder_runs_under_the_hubs_names(family, in_node, text, tmp_path):
+    source, _ = families.checkpoint(tmp_path / "source", family)
+    recipe = tiny.recipe(model=str(source), steps=0, methods=[{"kind": "gptq", "tokens": 64}]) | {
+        "export": ["onnx"]
+    }
+    run = parelm.train(recipe, data=text, out=tmp_path / "run").folder
+    assert (run / "dist/onnx/model.onnx_data").samefile(run / "model.onnx")
+    wanted = parelm.generate(run / "model.onnx", "The cat", temperature=0, max_tokens=8)
+    if in_node:
+        command = [
+            "node",
+            Path(__file__).parents[1] / "node/run.js",
+            run / "dist",
+            "text-generation",
+            '"The cat"',
+        ]
+        ids = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        assert tiny.tokenizer().decode(ids) == f"The cat{wanted}"
+    else:
+        assert parelm.generate(run / "dist/onnx/model.onnx", "The cat", temperature=0, max_tokens=8) == wanted
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(original, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "first writes" in printed("shrink", original.folder, "--dry-run")
+    plan = json.loads(
+        printed("shrink", original.folder, "--size", "Q4_K_M", "--prefer", "speed", "--dry-run", "--json")
+    )
+    assert plan["recipe"]["stages"][0]["methods"][0]["choices"] == fast_choices()
+    assert (
+        plan["size"]
+        == plan["recipe"]["budget"]["size"]
+        > parelm.shrink(original, size="q4_0", dry_run=True).size
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_finished_run_drops_its_checkpoints_unless_it_is_to_keep_them(original, text, tmp_path):
+    assert not (original.folder / "checkpoints").exists()
+    run = parelm.train(tiny.recipe(steps=2), {"checkpoint.keep_finished": True}, data=text, out=tmp_path)
+    assert list((run.folder / "checkpoints").iterdir())
+
+
+def test_the_file_keeps_to_the_loss_and_the_run_resumes(original, text, tmp_path):
+    run = parelm.shrink(original, data=text, max_loss="3%", out=tmp_path, **QUICK)
+    before, after = (parelm.evaluate(model, text, max_tokens=3000).perplexity for model in (original, run))
+    assert after / before < 1.03
+    assert run.report["exports"][0]["bytes"] < parelm.shrink(original, size="q8_0", dry_run=True).size
+    assert not (tmp_path / "trials").exists()
+    assert parelm.shrink(original, data=text, max_loss=0.03, out=tmp_path, **QUICK).report == run.report
+    with pytest.raises(UserError, match="another model, budget"):
+        parelm.shrink(original, data=text, max_loss="2%", out=tmp_path, **QUICK)
+
+
+SIZES = Sizes(least=300, overhead=50, weights=1000)
+
+
+@pytest.mark.parametrize("limit", [0.003, 0.02, 0.1, 0.5])
+@pytest.mark.parametrize("slope", [1.0, 1.4])
+def test_the_search_ends_near_the_smallest_size_that_keeps_to_the_limit(limit, slope):
+    def loss(size):
+        return 0.06 * math.exp(-slope * (SIZES.bits(size) - 4.5))
+
+    tried = []
+    found = smallest_size(lambda size: tried.append(size) or loss(size), SIZES, limit, None, False)
+    assert found in tried
+    assert loss(found) <= limit < loss(found * 0.93)
+    assert len(tried) <= 4
+
+
+def test_the_search_says_which_cannot_hold_and_what_can():
+    with pytest.raises(
+        UserError, match=r"cannot both hold. A file of 600 B loses up to 9.00%, and .* takes [789]\d\d B"
+    ):
+        smallest_size(lambda size: 0.09 if size < 700 else 0.018, SIZES, 0.02, 600, False)
+    with pytest.raises(UserError, match=r"Even at 1.11 kB the loss is up to 5.00%"):
+        smallest_size(lambda _: 0.05, SIZES, 0.02, None, False)
+    assert (
+        smallest_size(lambda size: 0.001 if size > 150 else math.inf, Sizes(612, 50, 1000), 0.02, None, True)
+        < 300
+    )
+
+
+def row(name, size, bits_per_byte):
+    scores = {"loss": bits_per_byte * 2, "bits_per_byte": bits_per_byte, "tokens": 800}
+    return {"name": name, "task": "causal", "bytes": size, "valid": scores}
+
+
+@pytest.mark.parametrize(("bits_per_byte", "lines"), [(1.02, 3), (1.2, 4)])
+def test_a_large_loss_is_warned_of_with_what_to_try(bits_per_byte, lines):
+    before, after = row("a", 400, 1.0), row("b", 100, bits_per_byte)
+    assert loss_between(before, after)[0] == pytest.approx(math.exp(2 * bits_per_byte - 2) - 1)
+    gain = {"from": "a", "to": "b", "size": "4.0x smaller"}
+    found = headlines(
+        {"overall": gain, "stages": [before, after], "exports": [], "budget": {"specialize": False}}
+    )
+    assert len(found) == lines
+    assert ("--specialize" in found[-1]) == (lines == 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": "q4_k_x"}, "none of llama.cpp's sizes"),
+        ({"max_loss": "2"}, "Write one such as 2%"),
+        ({"max_loss": "-1%"}, "greater than 0"),
+        ({"specialize": True}, "Give --data"),
+        ({"text_field": "body"}, "Give --data"),
+        ({"max_loss": "2%", "dry_run": True}, "no dry run"),
+    ],
+)
+def test_what_cannot_be_meant_is_refused_before_anything_is_written(options, message, original, tmp_path):
+    with pytest.raises(UserError, match=message):
+        parelm.shrink(original, out=tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
