@@ -229,7 +229,7 @@ def gpu(setting: Setting) -> list[Row]:
     if not torch.cuda.is_available():
         print("Skipping the GPU's rows, as there is none.")
         return []
-    device, ids = choose_device("cuda"), shards_of(setting).stores["train"].ids
+    device, ids = choose_device("cuda"), torch.randint(4096, (1 << 20,)).numpy()  # Speed needs no real text.
     models = [built(WIDE | {"layers": 12}).to(device) for _ in range(3)]
     steppers = [
         stepper(model, ids, 1024, precision, batch_size=32)

@@ -1,0 +1,48 @@
+"""The tests that `test_second_device.py` runs, in a process with the plugin `support.second_device`."""
+
+import pytest
+
+import parelm
+from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
+from parelm.core.lazy_tensor import is_lazy
+
+from support import examples, families, tiny
+from support.second_device import DEVICE, NAME
+
+
+def test_a_tensor_that_is_left_on_the_cpu_fails():
+    model = tiny.model().to(DEVICE)
+    with pytest.raises(RuntimeError, match="on both devices"):
+        model(tiny.batch().inputs)
+
+
+@pytest.mark.parametrize("part", examples.every_part())
+def test_every_part_trains_and_is_measured(part, short_text, tmp_path):
+    stage = examples.every_part()[part]
+    recipe = examples.two_stages(stage, steps=7) | {"device": NAME}
+    run = parelm.train(recipe, data=examples.data_for(stage, short_text, tmp_path), out=tmp_path / "run")
+    assert run.report["stages"][-1]["training"]["steps"] == 7
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "qwen3_moe"])
+def test_quantizing_holds_one_block_there_and_does_as_well_as_on_the_cpu(
+    family, short_text, tmp_path, monkeypatch
+):
+    real, held = BlockCheckpoints.put, []
+
+    def put(self, weight, quantized):
+        matrices = [other for other in self._weights.values() if other.parameter.ndim > 1]
+        assert weight.parameter.device == DEVICE
+        held.append({other.name.split(".")[2] for other in matrices if not is_lazy(other.parameter)})
+        real(self, weight, quantized)
+
+    source, _ = families.checkpoint(tmp_path / "source", family)
+    method = {"kind": "gptq", "size": "1MB", "choices": ["q4_0"], "tokens": 256, "written_tokens": 16}
+    plan = tiny.recipe(model=str(source), steps=0, methods=[method])
+    on_cpu = parelm.train(plan, data=short_text, out=tmp_path / "cpu").report
+    monkeypatch.setattr(BlockCheckpoints, "put", put)
+    monkeypatch.setattr("parelm.report.measuring.STREAMING_ROOM", 0)
+    on_device = parelm.train(plan, {"device": NAME}, data=short_text, out=tmp_path / "device").report
+    assert max(map(len, held)) == 1
+    ours, theirs = (report["stages"][0]["divergence"]["nats"] for report in (on_device, on_cpu))
+    assert ours == pytest.approx(theirs, rel=0.3)
