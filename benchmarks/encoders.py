@@ -141,7 +141,9 @@ def write_peers(name, loader, folder):
             dynamic_axes={key: {0: "rows", 1: "length"} for key in inputs},
             dynamo=False,
         )
-    fused = optimize_by_fusion(onnx.load(folder / "float.onnx"), "bert").model
+    shape = network.config.num_attention_heads, network.config.hidden_size
+    fused = optimize_by_fusion(onnx.load(folder / "float.onnx"), "bert", *shape).model
+    fused.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     options = {"per_channel": True, "weight_type": QuantType.QInt8, "extra_options": {"DefaultTensorType": 1}}
     quantize_dynamic(folder / "float.onnx", folder / "int8.onnx", **options)
     quantize_dynamic(fused, folder / "fused-int8.onnx", **options)

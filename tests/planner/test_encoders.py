@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import subprocess
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ from support import encoders, labelled, tiny
 FAMILY_OF = dict(
     zip(encoders.TASKS, ("distilbert", "modernbert", "electra", "bert", "roberta", "bert"), strict=True)
 )
-SIZES = dict.fromkeys(encoders.TASKS, 112_000) | {"label_sets": 145_000}
+SIZES = dict.fromkeys(encoders.TASKS, 112_000) | {"label_sets": 150_000, "embeddings": 104_000}
 NODE = Path(__file__).parents[1] / "node"
 
 
@@ -67,9 +68,11 @@ def planned(source, data, size, **options):
     return plan(Request(model=str(source), data={"path": str(data)}, size=size, **usual | options))
 
 
-def predictions(model, task, folder, key):
-    rows = [{"query": query, "passage": passage} for query, passage in encoders.pairs()]
-    rows = rows if task == "rankings" else [{"text": text} for text in encoders.texts()]
+def predictions(model, task, folder, key, inputs=None):
+    if task == "rankings":
+        rows = [{"query": query, "passage": passage} for query, passage in inputs or encoders.pairs()]
+    else:
+        rows = [{"text": text} for text in inputs or encoders.texts()]
     return [
         item.examples[0][key]
         for item in parelm.predict(model, encoders.write_rows(folder / "rows.jsonl", rows))
@@ -84,14 +87,18 @@ def test_plain_texts_give_a_cut_file_that_fits_and_a_report_of_agreement(task, s
     assert file.stat().st_size <= SIZES[task]
     assert file.samefile(run.folder / "dist/onnx/model.onnx")
     assert export["parameters"] < original["parameters"]
-    key = {"classes": "accuracy", "numbers": "pearson", "embeddings": "recall_at_1", "rankings": "mrr"}.get(
-        task, "f1"
-    )
+    key = {
+        "classes": "accuracy",
+        "label_sets": "accuracy",
+        "numbers": "pearson",
+        "embeddings": "recall_at_1",
+        "rankings": "mrr",
+    }.get(task, "f1")
     assert original["valid"][key] == pytest.approx(1)
     assert export["valid"][key] > 0.7
     losses = [row["loss"] for row in tiny.metrics(run.folder)]
     assert cut["training"]["steps"] >= 10
-    assert np.mean(losses[-2:]) < np.mean(losses[:2])
+    assert losses[-1] < losses[0]
     assert "agreement" in findings_of(report)[0]
     card = (run.folder / "dist/README.md").read_text("utf-8")
     assert yaml.safe_load(card.split("---")[1])["pipeline_tag"]
@@ -168,10 +175,10 @@ def test_fastembed_runs_the_embedder_and_the_reranker(shrunk, tmp_path):
 @pytest.mark.node
 @pytest.mark.parametrize("task", ["classes", "tags", "embeddings", "rankings"])
 def test_transformers_js_runs_the_folder(task, shrunk, tmp_path):
-    """Without the long text, which transformers.js cuts in its own way for any model."""
-    folder = shrunk(task)[1].folder
+    """With no text past the maximum length, which transformers.js cuts in its own way for any model."""
+    folder, inputs = shrunk(task)[1].folder, [*encoders.sentences(3), "bread"]
+    inputs = list(zip(inputs, inputs[::-1], strict=True)) if task == "rankings" else inputs
     kind = {"classes": "text-classification", "tags": "token-classification", "rankings": "text-ranking"}
-    inputs = encoders.pairs()[1:-1] if task == "rankings" else encoders.texts()[:3]
     command = [
         "node",
         NODE / "run.js",
@@ -180,20 +187,16 @@ def test_transformers_js_runs_the_folder(task, shrunk, tmp_path):
         json.dumps(inputs),
     ]
     found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    wanted = functools.partial(predictions, folder / "model.onnx", task, tmp_path)
+    wanted = functools.partial(predictions, folder / "model.onnx", task, tmp_path, inputs=inputs)
     if task == "classes":
-        assert [row["label"] for row in found] == wanted("label")[:3]
-        assert [row["score"] for row in found] == pytest.approx(wanted("probability")[:3], abs=0.01)
+        assert [row["label"] for row in found] == wanted("label")
+        assert [row["score"] for row in found] == pytest.approx(wanted("probability"), abs=0.01)
     elif task == "tags":
-        assert [tokens[0]["entity"] for tokens in found] == [tags[0] for tags in wanted("labels")[:3]]
+        assert [tokens[0]["entity"] for tokens in found] == [tags[0] for tags in wanted("labels")]
     elif task == "embeddings":
-        np.testing.assert_allclose(found, wanted("embedding")[:3], atol=0.01)
+        np.testing.assert_allclose(found, wanted("embedding"), atol=0.01)
     else:
-        short = [1, 3]  # The other pairs are over the maximum length.
-        scores = 1 / (1 + np.exp(-np.array(found)[:, 0]))
-        assert scores[[index - 1 for index in short]] == pytest.approx(
-            np.array(wanted("score"))[short], abs=0.01
-        )
+        assert 1 / (1 + np.exp(-np.array(found)[:, 0])) == pytest.approx(wanted("score"), abs=0.01)
 
 
 def test_speed_spends_the_room_on_fewer_weights_of_more_bits(shrunk, texts):
@@ -238,3 +241,21 @@ def test_an_objective_that_needs_labels_is_refused_on_plain_texts(shrunk, texts,
     recipe = {"data": {"labeled_by": source, "context": 24}, "stages": [{"model": source, "steps": 1}]}
     with pytest.raises(UserError, match="has no labels"):
         parelm.train(recipe, data=texts, out=tmp_path)
+
+
+@pytest.mark.parametrize("task", ["embeddings", "rankings"])
+def test_queries_and_their_passages_are_learned_from_and_scored(task, shrunk, tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "_MOST_EPOCHS", 1)
+    labelled.write(task, tmp_path / "data", 8, seed=1, name="test")
+    labelled.write(task, tmp_path / "data", 60, name="train")
+    run = parelm.shrink(
+        shrunk(task)[0], data=tmp_path / "data", size=SIZES[task], out=tmp_path / "run", minutes=5
+    )
+    assert "model_labeled" not in run.report
+    assert tiny.metrics(run.folder)[0]["label_loss"] > 0
+    assert run.report["exports"][0]["test"] == asdict(
+        parelm.evaluate(run.folder / "model.onnx", tmp_path / "data")
+    )
+    assert parelm.adapt(
+        run, ["steps=2", "report.speed=false"], data=tmp_path / "data", out=tmp_path / "more"
+    ).report

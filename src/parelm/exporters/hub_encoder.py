@@ -97,8 +97,7 @@ def _write_tokenizer(bundle: Bundle, token_types: bool, folder: Path) -> None:
     settings = {key: value for key, value in tokenizer.settings.items() if key != SOURCE_RULES}
     settings.setdefault("pad_token", tokenizer.tokens[tokenizer.pad_id])
     settings |= {
-        "tokenizer_class": _tokenizer_class(tokenizer, token_types),
-        "do_lower_case": tokenizer.lowercases,
+        **_tokenizer_class(tokenizer, token_types),
         "model_max_length": bundle.context,
         "model_input_names": ["input_ids", *(["token_type_ids"] if token_types else []), "attention_mask"],
         "padding_side": "right",
@@ -109,24 +108,20 @@ def _write_tokenizer(bundle: Bundle, token_types: bool, folder: Path) -> None:
     )
 
 
-def _tokenizer_class(tokenizer: Tokenizer, token_types: bool) -> str:
-    """transformers.js gives token types only by BERT's class. In Python that class brings its own rules."""
-    return "BertTokenizer" if token_types and _has_berts_rules(tokenizer) else "PreTrainedTokenizerFast"
-
-
-def _has_berts_rules(tokenizer: Tokenizer) -> bool:
-    usual = {
-        "type": "BertNormalizer",
-        "clean_text": True,
-        "handle_chinese_chars": True,
-        "strip_accents": None,
+def _tokenizer_class(tokenizer: Tokenizer, token_types: bool) -> dict[str, Any]:
+    """transformers.js gives token types only by BERT's class. In Python that class builds its own normalizer."""
+    steps = [*tokenizer.steps("normalizer"), *tokenizer.steps("pre_tokenizer")]
+    is_berts = [step["type"] for step in steps] == ["BertNormalizer", "BertPreTokenizer"]
+    if not (
+        token_types and is_berts and tokenizer.family == "wordpiece" and "cls_token" in tokenizer.settings
+    ):
+        return {"tokenizer_class": "PreTrainedTokenizerFast"}
+    return {
+        "tokenizer_class": "BertTokenizer",
+        "do_lower_case": steps[0]["lowercase"],
+        "strip_accents": steps[0]["strip_accents"],
+        "tokenize_chinese_chars": steps[0]["handle_chinese_chars"],
     }
-    return (
-        tokenizer.family == "wordpiece"
-        and tokenizer.steps("normalizer") == [usual | {"lowercase": tokenizer.lowercases}]
-        and tokenizer.steps("pre_tokenizer") == [{"type": "BertPreTokenizer"}]
-        and "cls_token" in tokenizer.settings
-    )
 
 
 def _module(index: int, kind: str, path: str) -> dict[str, Any]:

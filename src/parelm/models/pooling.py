@@ -27,7 +27,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 def pool(states: Tensor, mask: Tensor, pooling: Pooling) -> Tensor:
     """[rows, length, width] to [rows, 1, width]. `mask` [rows, length] is 1 at the tokens that count."""
-    weights = mask.to(states.dtype)[:, None]
+    weights = mask.long()[:, None]
     if pooling == "max":
         return states.masked_fill(weights.transpose(1, 2) == 0, -torch.inf).amax(1, keepdim=True)
     if pooling == "first":
@@ -36,8 +36,8 @@ def pool(states: Tensor, mask: Tensor, pooling: Pooling) -> Tensor:
         weights = weights * (weights.cumsum(2) == weights.sum(2, keepdim=True))
     elif pooling == "weighted_mean":
         weights = weights * torch.ones_like(weights).cumsum(2)
-    total = weights.sum(2, keepdim=True).clamp_min(1)
-    return weights @ states / (total.sqrt() if pooling == "mean_sqrt_length" else total)
+    total = weights.sum(2, keepdim=True).to(states.dtype).clamp_min(1)
+    return weights.to(states.dtype) @ states / (total.sqrt() if pooling == "mean_sqrt_length" else total)
 
 
 def similarities(queries: Tensor, passages: Tensor, kind: str) -> Tensor:

@@ -139,7 +139,7 @@ def _read_texts(request: Request, bundle: Bundle) -> _Texts:
     fields = _as_trained(data, bundle).model_dump(include={"text_field", "label_field", "pair_field"})
     data = data.model_copy(update=fields)
     splits = splits_of(data, task)
-    wholes = dict.fromkeys(split.files for split in splits.values())
+    wholes = dict.fromkeys(split.files for split in (splits["train"], *splits.values()))
     found = [matched(list(items_in(Split(files, splits["train"].options))), scheme) for files in wholes]
     for files, examples in zip(wholes, found, strict=True):
         if unknown := sorted(set(label_names(examples, task)) - set(scheme.labels)):
@@ -184,6 +184,11 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
     Both formats run on one kernel, so speed comes from spending the room on fewer weights of eight bits.
     """
     shape = _shape_for(bundle, budget, trims=False)
+    can_trim = bundle.tokenizer.definition["model"]["type"] in ("WordPiece", "BPE")
+    if budget.specialize and not can_trim:
+        raise UserError(
+            "This model's tokenizer cannot lose tokens, so --specialize can do nothing. Leave it out."
+        )
     if budget.specialize and (isinstance(shape, int) or shape.keep < 1):
         twin = Bundle(sharing_weights(bundle.model), bundle.tokenizer, bundle.context)
         shape = _shape_for(
@@ -193,7 +198,7 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
         return shape
     hint = (
         ""
-        if budget.specialize
+        if budget.specialize or not can_trim
         else " --specialize can go lower, by dropping the tokens that the texts do not use."
     )
     if phase_reached(bundle.model) > Phase.RESTRUCTURE:

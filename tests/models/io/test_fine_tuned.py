@@ -120,12 +120,11 @@ def test_an_embedder_gives_the_vectors_of_sentence_transformers(family, settings
     for name in (None, "query") if "prompts" in settings else (None,):
         ours = column(of_texts(bundle, tmp_path, prompt_name=name), "embedding")
         np.testing.assert_allclose(ours, theirs.encode(encoders.texts(), prompt_name=name), atol=1e-4)
-    if "default_prompt_name" not in settings:
-        queries, passages = map(list, zip(*encoders.pairs(), strict=True))
-        wanted = theirs.similarity_pairwise(theirs.encode_query(queries), theirs.encode_document(passages))
-        assert column(of_pairs(bundle, tmp_path, ("query", "passage")), "score") == pytest.approx(
-            wanted, abs=1e-3
-        )
+    queries, passages = map(list, zip(*encoders.pairs(), strict=True))
+    wanted = theirs.similarity_pairwise(theirs.encode_query(queries), theirs.encode_document(passages))
+    assert column(of_pairs(bundle, tmp_path, ("query", "passage")), "score") == pytest.approx(
+        wanted, abs=1e-3
+    )
     assert of_texts(bundle.save(tmp_path / "saved"), tmp_path) == of_texts(bundle, tmp_path)
 
 

@@ -82,24 +82,8 @@ class Scheme(Config):
     activation: Literal["sigmoid", "linear"] = "sigmoid"  # Of a reranker's score.
 
     def prompt_for(self, role: Literal["query", "passage"] | None = None) -> str:
-        names = {"query": ("query",), "passage": _PASSAGE_PROMPTS, None: ()}[role]
-        return next(
-            filter(None, (self.prompts.get(name or "") for name in (*names, self.default_prompt))), ""
-        )
-
-    @property
-    def segments(self) -> int:
-        """The kinds of mark that a token may bear: a predicate's, a speaker's, or a part of speech."""
-        marks = {
-            "roles": 2,
-            "dialogues": 1 + len(SPEAKERS),
-            "trees": (1 + len(UPOS)) * (self.words == "both"),
-        }
-        return marks.get(self.layout, 0)
-
-    def replies_in(self, dialogue: Dialogue) -> list[int]:
-        turns = range(1, len(dialogue.turns[: self.turns]))
-        return [turn for turn in turns if self.speaker in ("both", SPEAKERS[dialogue.speakers[turn]])]
+        names = {"query": ("query",), "passage": _PASSAGE_PROMPTS, None: (self.default_prompt or "",)}[role]
+        return next(filter(None, map(self.prompts.get, names)), "")
 
 
 def scheme_of(tokenizer: Tokenizer) -> Scheme:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from parelm.data.batch import IGNORED, Batch, padded
+from parelm.data.batch import IGNORED, Batch, padded, real_tokens
 from parelm.data.labeled.annotation import UPOS, scheme_of
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.tokenizers.base import Tokenizer
@@ -29,6 +29,8 @@ def word_batch(rows: Rows, pad_id: int) -> Batch:
     passages, passages_present = (
         padded([row["y"] for row in rows], pad_id) if "y" in rows[0] else (None, None)
     )
+    if passages is not None:  # Calibration takes batches of one shape and no padding for alike.
+        present = real_tokens(inputs, present)
     return Batch(
         inputs,
         padded([row["labels"] for row in rows], IGNORED)[0],
