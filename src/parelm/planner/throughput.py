@@ -77,7 +77,7 @@ class Throughput:
     def tokens(self, parameters: int, seconds: float, passes: float = 1.0) -> int:
         return int(seconds / self.seconds(parameters, 1, passes))
 
-    def quantizing(self, model: LanguageModel, size: int) -> float:
+    def quantizing(self, model: LanguageModel, size: float = math.inf) -> float:
         """What quantizing to that many bytes takes besides its passes over the text. That part runs on the CPU."""
         parameters, (most, least) = count_parameters(model), _CODEBOOK_BITS
         in_codebooks = min(1.0, max(0.0, (most - 8 * size / parameters) / (most - least)))
