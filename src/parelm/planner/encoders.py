@@ -29,6 +29,7 @@ from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
 from parelm.exporters.registry import check_export
 from parelm.formats.gguf import Q4_0, Q8_0
+from parelm.models.blocks import blocks_of
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.backbone import Backbone
@@ -38,7 +39,7 @@ from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import overhead_bytes
 from parelm.planner.request import Request
 from parelm.planner.stages import ModelProfile
-from parelm.recipes.budget import BudgetConfig
+from parelm.recipes.budget import BudgetConfig, Estimate
 from parelm.recipes.schema import DataConfig, Recipe
 from parelm.runner.corpus import splits_of, trimmed_to_text
 from parelm.tasks.registry import task_named
@@ -53,21 +54,22 @@ _ROOM_FOR_EIGHT_BITS = (
 )
 _SAMPLE_EXAMPLES = 2000
 _MOST_HELD_OUT = 0.1
-_PLANNED_SHARE = 0.95
+_PLANNED_SHARE = 0.93  # Of the time. The rest covers errors in the estimates.
 # The shares of the time for the steps beside training, and their passes through the model for each token.
-_SCORING_SHARE, _CUTTING_SHARE, _ROUNDING_SHARE = 0.08, 0.2, 0.06
-_CUTTING_PASSES, _ROUNDING_PASSES, _TRAINING_PASSES = 5.0, 6.0, 3.8
-_RANKING_PASSES = 1.5  # For each input of the widest layer, whatever the tokens.
+_SCORING_SHARE, _CUTTING_SHARE, _ROUNDING_SHARE = 0.08, 0.24, 0.06
+_CUTTING_PASSES, _ROUNDING_PASSES, _TRAINING_PASSES = 6.5, 6.0, 3.8
+_RANKING_PASSES = 2.5  # For each input of the widest layer, whatever the tokens.
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on, and to score.
 _SECONDS_OF_ANY_RUN, _FILE_SECONDS = (
     10.0,
-    0.35e-6,
+    0.6e-6,
 )  # The second for each parameter, which is loaded and traced.
 _TIMED_TOKENS = 1500  # By the report.
 _STEP_TOKENS, _FEWEST_ROWS, _FEWEST_STEPS, _MOST_STEPS = 384, 4, 10, 4000
 _MOST_EPOCHS = 20
 _TEACHER_WEIGHT = 0.8  # Beside labels.
 _HIDDEN_WEIGHT = 15.0  # Hidden states teach at every token, so their gradient is far steadier than a label's.
+_BYTES_FOR_A_PARAMETER = 20  # The original, the student and its optimizer, or the report's models.
 _CACHE_SHARE = 0.2  # Of the memory.
 # AdamW's learning rate, relative to the typical weight. More undoes what the cut has fitted.
 _REBUILDING_LR, _TUNING_LR = 1e-3, 4e-4
@@ -96,6 +98,7 @@ class _Texts:
 @dataclass(frozen=True)
 class _Shape:
     keep: float  # The share of the blocks' matrices.
+    size: int  # The most that its file takes.
     trims: bool
     formats: dict[str, Any]  # The keys of `gptq` that choose them.
 
@@ -109,6 +112,12 @@ def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: 
     original = ModelProfile.measured(request.model, bundle.model, texts.row_tokens, device)
     shape = _choose_shape(bundle, budget, texts.train)
     schedule = _Schedule(original, bundle, shape, texts, 60 * request.minutes - (time.monotonic() - began))
+    stages = schedule.stages()
+    estimate = Estimate(
+        size=shape.size,
+        minutes=round(request.minutes - schedule.unused_seconds / 60, 1),
+        memory=_BYTES_FOR_A_PARAMETER * count_parameters(bundle.model) + schedule.cached_bytes,
+    )
     data = {
         "context": bundle.context,
         "hold_out": min(_MOST_HELD_OUT, float(f"{schedule.scored_tokens / texts.tokens:.2g}")),
@@ -118,9 +127,9 @@ def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: 
         "seed": request.seed,
         "device": request.device,
         "data": texts.data.model_dump() | data,
-        "stages": schedule.stages(),
+        "stages": stages,
         "export": ["onnx"],
-        "budget": budget,
+        "budget": budget.model_copy(update={"estimate": estimate}),
         "report": {"max_tokens": schedule.scored_tokens},
     }
     log.info(
@@ -241,7 +250,7 @@ def _shape_for(bundle: Bundle, budget: BudgetConfig, trims: bool) -> _Shape | in
     keep = min(1.0, max(kept, least + 0.5) / whole)
     if keep * whole * _EIGHT_BITS <= room + 1 and can_cut:  # Then there is no sensitivity to estimate.
         formats = {"bits": 8, "per_tensor": formats["per_tensor"]}
-    return _Shape(keep, trims, formats)
+    return _Shape(keep, min(budget.size, fixed + math.ceil(keep * whole * _EIGHT_BITS)), trims, formats)
 
 
 def _can_cut(model: torch.nn.Module) -> bool:
@@ -260,13 +269,17 @@ class _Schedule:
     ) -> None:
         self._original, self._shape, self._texts = original, shape, texts
         self._seconds = self._left = _PLANNED_SHARE * seconds
-        self._model = bundle.model
+        self._model, self.cached_bytes = bundle.model, 0
         self._pass = original.throughput.seconds(original.parameters, 1)  # Of a token through the original.
         self._left -= _SECONDS_OF_ANY_RUN + _FILE_SECONDS * count_parameters(bundle.model)
         self._left -= _TIMED_TOKENS * self._pass * (1 + 3 * shape.keep)
         # The original labels and is scored, and so are two stages and the file. Validation adds three passes.
         passes = texts.scored_splits * (2 + 2.5 * shape.keep) + 3 * shape.keep
         self.scored_tokens = self._tokens(_SCORING_SHARE, passes)
+
+    @property
+    def unused_seconds(self) -> float:
+        return self._left + self._seconds * (1 / _PLANNED_SHARE - 1)
 
     def _tokens(self, share: float, passes: float) -> int:
         """Those that a share of the time pays for."""
@@ -324,17 +337,22 @@ class _Schedule:
         length: Stage = {"minutes": max(0.01, round(self._left / 60 * min(1.0, useful / affordable), 2))}
         if useful < affordable / 2:
             length = {"steps": max(_FEWEST_STEPS, useful // (rows * texts.row_tokens))}
+        self._left *= 1 - min(1.0, useful / affordable)
+        cache = (
+            int(_CACHE_SHARE * memory_bytes(torch.device("cpu"))) if affordable > texts.tokens / 2 else None
+        )
+        self.cached_bytes = min(
+            cache or 0, 2 * texts.tokens * len(blocks_of(self._model)) * self._model.width
+        )
         objective = {
             "kind": "distill_encoder",
             "teacher": original.source,
             "weight": _TEACHER_WEIGHT if texts.has_labels else 1.0,
             "hidden_weight": _HIDDEN_WEIGHT,
-            "cache": int(_CACHE_SHARE * memory_bytes(torch.device("cpu")))
-            if affordable > texts.tokens / 2
-            else None,
+            "cache": cache,
         }
         # A few hundred verdicts are too noisy to choose among steps, so they only show the way.
-        validation = {"every": "50%", "max_tokens": self.scored_tokens, "keep_best": False}
+        validation = {"every": "60%", "max_tokens": self.scored_tokens, "keep_best": False}
         return {
             "objective": objective,
             **length,
