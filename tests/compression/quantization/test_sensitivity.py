@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from parelm.compression.calibration.regression import add_gram, regress, ridge_r
 from parelm.compression.quantization.allocation import Option, allocate
 from parelm.compression.quantization.sensitivity import estimate_sensitivities
 from parelm.core.errors import UserError
-from parelm.formats.gguf import Q4_0, Q8_0
+from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 from parelm.models.record import record_of
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import weights_of
@@ -172,3 +173,19 @@ def test_allocation_fits_and_is_near_the_best_of_all_combinations(tensors, spare
     found = total(options[name][bits] for name, bits in allocate(options, budget).items())
     assert found.bytes <= budget
     assert found.cost <= 1.5 * min(allocation.cost for allocation in every if allocation.bytes <= budget)
+
+
+@torch.no_grad()
+def test_inputs_whose_sum_would_overflow_float16_rule_out_the_formats_with_an_offset():
+    model = tiny.model("qwen2").eval()
+    ffn, formats = model.model.layers[0].mlp, [GGUF_FORMATS[name] for name in ("q4_0", "q4_1", "q5_1")]
+    ffn.up_proj.weight[0] *= 1e5
+    ffn.down_proj.weight[:, 0] *= 1e-5
+    weights = [weight for weight in weights_of(model).values() if weight.is_compressible]
+    ruled_out = {
+        (sensitivity.weight.name, number_format.name)
+        for sensitivity in estimate_sensitivities(model, weights, [tiny.batch()])
+        for number_format, cost in sensitivity.costs(formats, 0.05).items()
+        if cost == math.inf
+    }
+    assert ruled_out == {("model.layers.0.mlp.down_proj.weight", name) for name in ("q4_1", "q5_1")}

@@ -5,6 +5,7 @@ for a token drawn from the model's own prediction. The sum is taken as a product
 and one for the inputs (Martens and Grosse, 2015), so one backward pass measures every matrix.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ from parelm.models.weights import Weight, dense_parts, head_parameter
 # Each matrix is tried on so many rows, and runs of inputs, drawn by their share of the cost.
 _ROWS, _RUNS, _RUN = 64, 4, 256
 _FACTORED_INPUTS = 2048  # At once. Feedback between such parts is left out, which saves most of the time.
+# For q4_1 and q5_1, llama.cpp holds the sum of each 32 inputs in float16. Other text may give larger ones.
+_LARGEST_INPUT_SUM = torch.finfo(torch.float16).max / 8
 _RUNTIME_BLOCKS = (32, 256)  # Integer kernels round their inputs too: to 8 bits, in their format's blocks.
 
 
@@ -44,6 +47,7 @@ class Sensitivity:
     hessian: Any = None  # Of ‖g‖²·x·xᵀ, if it is a linear layer's.
     looked_up: Any = 0.0  # Of the squared gradient on each row, where it is an embedding's or an expert's.
     input_quantization: dict[int, Any] = field(default_factory=lambda: dict.fromkeys(_RUNTIME_BLOCKS, 0.0))
+    largest_input_sum: float = 0.0
     tokens: int = 0
     first_reader: str | None = None  # The matrix that read the same input before this one, if any did.
 
@@ -54,6 +58,10 @@ class Sensitivity:
         self.rows = self.rows + nn.functional.pad(
             squares.sum(0), (0, len(self.weight.matrix) - squares.shape[1])
         )
+        if inputs.shape[1] % 32 == 0:
+            self.largest_input_sum = max(
+                self.largest_input_sum, float(inputs.reshape(-1, 32).sum(1).abs().max())
+            )
         for block in self.input_quantization:
             if inputs.shape[1] % block == 0:
                 sizes = inputs.abs().view(-1, block)
@@ -96,6 +104,12 @@ class Sensitivity:
         importance = costs / costs.mean().clamp_min(1e-30) + 1e-6
 
         def cost(number_format: BlockFormat) -> float:
+            if (
+                number_format.has_offset
+                and number_format.block == 32
+                and self.largest_input_sum > _LARGEST_INPUT_SUM
+            ):
+                return math.inf
             rounded = number_format.encode(sample, number_format.search_scales(sample, importance)).values()
             total = (rounded - sample).square().mean(0) @ counted + self.input_quantization[
                 number_format.block
