@@ -67,8 +67,10 @@ _SECONDS_OF_ANY_RUN, _FILE_SECONDS = (
 _TIMED_TOKENS = 1500  # By the report.
 _STEP_TOKENS, _FEWEST_ROWS, _FEWEST_STEPS, _MOST_STEPS = 384, 4, 10, 4000
 _MOST_EPOCHS = 20
+_SHARE_OF_EPOCHS_UNCUT = 0.25  # Calibrated quantization leaves little to recover.
 _TEACHER_WEIGHT = 0.8  # Beside labels.
 _HIDDEN_WEIGHT = 15.0  # Hidden states teach at every token, so their gradient is far steadier than a label's.
+_PROGRAM_BYTES = 600_000_000
 _BYTES_FOR_A_PARAMETER = 20  # The original, the student and its optimizer, or the report's models.
 _CACHE_SHARE = 0.2  # Of the memory.
 # AdamW's learning rate, relative to the typical weight. More undoes what the cut has fitted.
@@ -116,7 +118,9 @@ def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: 
     estimate = Estimate(
         size=shape.size,
         minutes=round(request.minutes - schedule.unused_seconds / 60, 1),
-        memory=_BYTES_FOR_A_PARAMETER * count_parameters(bundle.model) + schedule.cached_bytes,
+        memory=_PROGRAM_BYTES
+        + _BYTES_FOR_A_PARAMETER * count_parameters(bundle.model)
+        + schedule.cached_bytes,
     )
     data = {
         "context": bundle.context,
@@ -326,7 +330,7 @@ class _Schedule:
                 "Even the shortest plan takes about %.1f minutes more than were given", -self._left / 60
             )
         affordable = self._left / self._pass / (1 + _TRAINING_PASSES * self._shape.keep)
-        useful = _MOST_EPOCHS * texts.tokens
+        useful = int(_MOST_EPOCHS * texts.tokens * (1 if self._shape.keep < 1 else _SHARE_OF_EPOCHS_UNCUT))
         rows = max(
             _FEWEST_ROWS, round(max(_STEP_TOKENS, min(affordable, useful) / _MOST_STEPS) / texts.row_tokens)
         )
