@@ -54,15 +54,19 @@ def test_a_model_alone_is_enough_and_leaves_a_folder_to_ship(tmp_path, monkeypat
     assert printed("shrink", source).splitlines()[0] == lines[0]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(("family", "weights"), [("llama", "model.onnx"), ("gpt2", "model.onnx_data")])
 @pytest.mark.parametrize("in_node", [False, pytest.param(True, marks=pytest.mark.node)])
-def test_a_causal_onnx_folder_runs_under_the_hubs_names(family, in_node, text, tmp_path):
+def test_a_causal_onnx_folder_runs_under_the_hubs_names(
+    family, weights, in_node, text, tmp_path, monkeypatch
+):
+    if weights == "model.onnx_data":
+        monkeypatch.setattr("parelm.exporters.onnx.writer._MOST_IN_GRAPH", 0)
     source, _ = families.checkpoint(tmp_path / "source", family)
     recipe = tiny.recipe(model=str(source), steps=0, methods=[{"kind": "gptq", "tokens": 64}]) | {
         "export": ["onnx"]
     }
     run = parelm.train(recipe, data=text, out=tmp_path / "run").folder
-    assert (run / "dist/onnx/model.onnx_data").samefile(run / "model.onnx")
+    assert (run / "dist/onnx/model.onnx_data").samefile(run / weights)
     wanted = parelm.generate(run / "model.onnx", "The cat", temperature=0, max_tokens=8)
     if in_node:
         command = [
@@ -76,6 +80,20 @@ def test_a_causal_onnx_folder_runs_under_the_hubs_names(family, in_node, text, t
         assert tiny.tokenizer().decode(ids) == f"The cat{wanted}"
     else:
         assert parelm.generate(run / "dist/onnx/model.onnx", "The cat", temperature=0, max_tokens=8) == wanted
+
+
+def test_a_large_models_weights_lie_beside_its_graph_and_count_toward_its_size(text, tmp_path, monkeypatch):
+    monkeypatch.setattr("parelm.exporters.onnx.writer._MOST_IN_GRAPH", 0)
+    monkeypatch.setattr("parelm.report.measuring.STREAMING_ROOM", 0)
+    source, _ = families.checkpoint(tmp_path / "source")
+    run = parelm.shrink(source, data=text, format="onnx", size="220kB", out=tmp_path / "run", **QUICK)
+    files = {file.name: file.stat().st_size for file in run.folder.glob("*onnx*")}
+    assert files.keys() == {"model.onnx", "model.onnx_data"}
+    assert sum(files.values()) == run.report["exports"][0]["bytes"] <= 220_000
+    assert run.report["overall"]["runtime"] == "ONNX Runtime"
+    (tmp_path / "other.onnx_data").touch()
+    with pytest.raises(UserError, match=r"other\.onnx_data already exists"):
+        parelm.export(source, tmp_path / "other.onnx", format="onnx")
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(original, tmp_path, monkeypatch):

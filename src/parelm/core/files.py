@@ -79,6 +79,12 @@ def atomic(target: Path) -> Iterator[Path]:
         remove(draft)
 
 
+def published_name(path: Path) -> Path:
+    """The target of a draft of `atomic`'s. Any other path is its own."""
+    is_draft = path.name.startswith(".") and path.suffix == ".partial"
+    return path.with_name(path.stem[1:]) if is_draft else path
+
+
 def _publish(draft: Path, target: Path) -> None:
     if draft.is_dir() and target.is_dir():
         try:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Literal
 
 from parelm.core.errors import UserError, suggest
-from parelm.core.files import atomic, new_output, size_on_disk
+from parelm.core.files import atomic, new_output, remove, size_on_disk
 from parelm.data.batch import is_annotation
 from parelm.exporters.gguf.writer import check_gguf, lost_window, remarks_on_gguf, write_gguf
 from parelm.exporters.hf import compare_huggingface, write_huggingface
@@ -27,7 +27,7 @@ from parelm.models.record import record_of
 from parelm.models.weights import beyond_half, weights_of
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.llamacpp import INSTALL_HINT, LlamaRuntime, llama_cpp_installed
-from parelm.runtimes.onnx import OnnxRuntime
+from parelm.runtimes.onnx import OnnxRuntime, data_file, onnx_bytes
 
 log = logging.getLogger(__name__)
 
@@ -87,11 +87,19 @@ def export_bundle(
     """With `replace`, an earlier export at `path` gives way. The caller then holds a lock on its folder."""
     check_export(bundle, export_format)
     bundle.model.eval()
+    is_onnx, data = export_format == "onnx", data_file(path.resolve())
+    if is_onnx and not replace and data.exists():
+        raise UserError(f"{data} already exists. Delete it, or export to another name.")
     with (atomic if replace else new_output)(path) as draft:
-        agreement = EXPORTERS[export_format].write_and_compare(bundle, draft, half)
+        try:
+            agreement = EXPORTERS[export_format].write_and_compare(bundle, draft, half)
+        except BaseException:
+            if is_onnx:
+                remove(data)
+            raise
     if agreement is None:
         log.warning("%s is written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT)
-    return Export(str(path), export_format, size_on_disk(path), agreement)
+    return Export(str(path), export_format, onnx_bytes(path) if is_onnx else size_on_disk(path), agreement)
 
 
 def _check_hf(bundle: Bundle) -> None:

@@ -21,6 +21,7 @@ from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
 from parelm.models.weights import weights_of
+from parelm.runtimes.onnx import onnx_bytes
 
 log = logging.getLogger(__name__)
 
@@ -118,4 +119,4 @@ def _onnx_size(bundle: Bundle, formats: dict[str, BlockFormat]) -> int:
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         path = Path(scratch) / "model"
         onnx_writer().write_onnx(Bundle(model, bundle.tokenizer, bundle.context), path)
-        return path.stat().st_size
+        return onnx_bytes(path)

@@ -19,6 +19,7 @@ from parelm.models.io.loading import load_bundle, load_lazily
 from parelm.models.io.origin import ORIGIN, Origin
 from parelm.models.task_model import body_of
 from parelm.report.model_card import model_card
+from parelm.runtimes.onnx import data_file
 
 DIST = "dist"
 
@@ -53,7 +54,7 @@ def _for_causal_onnx(model: Path, file: Path, report: dict[str, Any], dist: Path
     with atomic(dist) as draft:
         (draft / "onnx").mkdir(parents=True)
         (draft / "onnx/model.onnx").write_bytes(graph.SerializeToString())
-        link(file, draft / "onnx/model.onnx_data")
+        link(data_file(file) if data_file(file).is_file() else file, draft / "onnx/model.onnx_data")
         for_javascript = {"dtype": "fp32", "use_external_data_format": True}  # That dtype names model.onnx.
         write_settings(bundle, exported(bundle).config | {"transformers.js_config": for_javascript}, draft)
         _write_card(bundle, report, draft)

@@ -31,6 +31,7 @@ from parelm.report.page import render_page
 from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
 from parelm.runner.dist import DIST, link, write_dist
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
+from parelm.runtimes.onnx import data_file
 
 
 def finish_run(
@@ -104,6 +105,7 @@ def _unquantized(folder: RunFolder, bundle: Bundle, export_format: str) -> Itera
     finally:
         with suppress(OSError):  # Windows cannot delete a file that is still mapped.
             path.unlink()
+            data_file(path).unlink()
 
 
 def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat
+from parelm.core.files import StoredFormat, published_name
 from parelm.data.batch import IGNORED, Batch, is_annotation, reads_rows, real_tokens
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.heads import Logits, decisions
@@ -23,6 +23,15 @@ PROMPT_LENGTH = "prompt_length"  # An optional input of an embedder whose poolin
 _SCORED_AT_ONCE = 256
 
 State = dict[str, np.ndarray]
+
+
+def data_file(path: Path) -> Path:
+    """Where a large model's weights lie, beside its graph."""
+    return path.with_name(f"{published_name(path).name}_data")
+
+
+def onnx_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, data_file(path)) if file.is_file())
 
 
 def open_session(path: Path) -> Any:

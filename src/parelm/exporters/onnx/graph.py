@@ -3,15 +3,17 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, external_data_helper, helper, numpy_helper
 from torch import Tensor
 
 FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 INT8, UINT8 = TensorProto.INT8, TensorProto.UINT8
+SMALLEST_EXTERNAL = 1024  # Bytes. Shapes and axes must be in the graph.
+_ALIGNMENT = 32  # The runtime maps each tensor where it lies.
 END = 1 << 62  # As the end of a slice.
 
 
@@ -48,10 +50,29 @@ class Value:
         return self("Shape", start=axis, end=axis + 1)
 
 
+@dataclass(frozen=True)
+class ExternalData:
+    """A file of weights beside a graph, which as one protobuf could hold only 2 GB."""
+
+    file: BinaryIO
+    name: str
+
+    def take(self, tensor: TensorProto) -> TensorProto:
+        """Writes its values, and gives a tensor that points to them."""
+        if (length := len(values := tensor.raw_data)) < SMALLEST_EXTERNAL:
+            return tensor
+        self.file.write(bytes(-self.file.tell() % _ALIGNMENT))
+        external_data_helper.set_external_data(tensor, self.name, self.file.tell(), length)
+        self.file.write(values)
+        tensor.ClearField("raw_data")
+        return TensorProto.FromString(tensor.SerializeToString())  # The first keeps the memory that it had.
+
+
 class Graph:
     """Inputs of an operator may be values, tensors, floats (float32), integers (int64), lists of them, or None."""
 
-    def __init__(self, numbers: Iterator[int] | None = None) -> None:
+    def __init__(self, numbers: Iterator[int] | None = None, external: ExternalData | None = None) -> None:
+        self.external = external
         self._numbers = numbers or itertools.count()
         self._nodes: list[onnx.NodeProto] = []
         self._initializers: list[TensorProto] = []
@@ -60,7 +81,7 @@ class Graph:
         self._outputs: list[onnx.ValueInfoProto] = []
 
     def subgraph(self) -> "Graph":
-        return Graph(self._numbers)
+        return Graph(self._numbers, self.external)
 
     def _fresh(self) -> Value:
         return Value(self, f"v{next(self._numbers)}")
@@ -80,7 +101,8 @@ class Graph:
             return content
         if isinstance(content, Tensor):
             value = self._fresh()
-            self._initializers.append(numpy_helper.from_array(content.detach().cpu().numpy(), value.name))
+            tensor = numpy_helper.from_array(content.detach().cpu().numpy(), value.name)
+            self._initializers.append(tensor if self.external is None else self.external.take(tensor))
             return value
         if repr(content) not in self._literals:
             value = self._literals[repr(content)] = self._fresh()

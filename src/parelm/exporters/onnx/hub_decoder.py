@@ -8,15 +8,14 @@ import numpy as np
 import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
-from parelm.exporters.onnx.graph import END, INT64
+from parelm.exporters.onnx.graph import END, INT64, SMALLEST_EXTERNAL
 
 _CACHE = re.compile(r"past\.(\d+\.(?:key|value))")
-_SMALLEST_EXTERNAL = 1024  # Bytes. Shapes and axes must be in the graph.
 
 
 def hub_graph(file: Path, data_name: str) -> onnx.ModelProto | None:
-    """It reads its weights from `file`, which is to lie beside it as `data_name`. None for any other cache."""
-    model = onnx.load(file)
+    """It reads its weights from `file`, or that one's data file, under the name `data_name`. None for another cache."""
+    model = onnx.load(file, load_external_data=False)
     graph, states = model.graph, [port.name for port in model.graph.input if port.name.startswith("past.")]
     if not all(map(_CACHE.fullmatch, states)):
         return None
@@ -28,7 +27,9 @@ def hub_graph(file: Path, data_name: str) -> onnx.ModelProto | None:
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as stored:
         offset = 0
         for tensor in graph.initializer:  # Protobuf stores them in order, each one's bytes as they are.
-            if (length := len(tensor.raw_data)) >= _SMALLEST_EXTERNAL:
+            for entry in tensor.external_data:
+                entry.value = data_name if entry.key == "location" else entry.value
+            if (length := len(tensor.raw_data)) >= SMALLEST_EXTERNAL:
                 offset = stored.find(tensor.raw_data, offset)
                 external_data_helper.set_external_data(tensor, data_name, offset, length)
                 tensor.ClearField("raw_data")

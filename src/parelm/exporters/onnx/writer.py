@@ -2,16 +2,19 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from parelm.core.errors import UserError
+from parelm.core.files import remove
 from parelm.data.batch import is_annotation, reads_rows
 from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
 from parelm.exporters.onnx.decoders import check_transformer
 from parelm.exporters.onnx.encoders import check_bidirectional
+from parelm.exporters.onnx.graph import ExternalData
 from parelm.exporters.onnx.layers import LayerWriter, has_integer_kernel
 from parelm.exporters.onnx.stateful import ENCODERS
 from parelm.exporters.onnx.tasks import write_graph
@@ -28,13 +31,13 @@ from parelm.models.record import record_of
 from parelm.models.surgery.structure import describe_structure
 from parelm.models.task_model import TaskModel, body_of
 from parelm.models.weights import count_parameters, weights_of
-from parelm.runtimes.onnx import ONNX_FORMAT
+from parelm.runtimes.onnx import ONNX_FORMAT, data_file
 
 log = logging.getLogger(__name__)
 
 _OPSETS = {"": 23, "com.microsoft": 1}
 _IR_VERSION, _TRACED_IR_VERSION = 11, 9
-_MOST_PARAMETERS = 500_000_000  # As float32 they must fit in protobuf's 2 GB.
+_MOST_IN_GRAPH = 500_000_000  # Parameters. As float32 they must fit in protobuf's 2 GB.
 
 
 def is_traced(bundle: Bundle) -> bool:
@@ -64,8 +67,8 @@ def check_onnx(bundle: Bundle) -> None:
         (check_transformer if body.task == "causal" else check_bidirectional)(body)
     elif type(body) not in (Transformer, Electra, EncoderDecoder, BiLstm, *ENCODERS):
         raise UserError(f"ONNX export does not know a '{body.config.kind}' model.")
-    if count_parameters(model) > _MOST_PARAMETERS:
-        raise UserError("One ONNX file holds at most 500 million parameters.")
+    if is_traced(bundle) and count_parameters(model) > _MOST_IN_GRAPH:
+        raise UserError("A Hugging Face encoder's ONNX file holds at most 500 million parameters.")
     describe_structure(model)  # It refuses gates that are not finalized.
     for weight in weights_of(model).values():
         check_record(weight, record_of(model))
@@ -91,7 +94,13 @@ def write_onnx(
         assert isinstance(model, TaskModel)
         graph, versions = traced_graph(writer, model, scheme_of(bundle.tokenizer)), _OPSETS | {"": OPSET}
     else:
-        write_graph(writer, model)
+        with ExitStack() as opened:
+            if count_parameters(model) > _MOST_IN_GRAPH:
+                remove(
+                    data := data_file(path)
+                )  # An earlier one may have a second name, under which it is to stay.
+                writer.graph.external = ExternalData(opened.enter_context(data.open("wb")), data.name)
+            write_graph(writer, model)
         graph = writer.graph.proto("model")
     if writer.unwritten_quantizers:
         name = next(iter(writer.unwritten_quantizers.values()))
