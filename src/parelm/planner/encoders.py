@@ -18,7 +18,7 @@ from parelm.core.config import parse
 from parelm.core.devices import memory_bytes
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
-from parelm.data.batch import reads_rows
+from parelm.data.batch import reads_rows, retrieves
 from parelm.data.collate import evenly
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.labeled.encoding import AnnotationEncoder
@@ -64,6 +64,7 @@ _SECONDS_OF_ANY_RUN, _FILE_SECONDS = (
     10.0,
     0.6e-6,
 )  # The second for each parameter, which is loaded and traced.
+_FEWEST_SCORED = 30  # Examples.
 _TIMED_TOKENS = 1500  # By the report.
 _STEP_TOKENS, _FEWEST_ROWS, _FEWEST_STEPS, _MOST_STEPS = 384, 4, 10, 4000
 _MOST_EPOCHS = 20
@@ -122,9 +123,13 @@ def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: 
         + _BYTES_FOR_A_PARAMETER * count_parameters(bundle.model)
         + schedule.cached_bytes,
     )
+    # A query needs other passages to be told from, also where there is time to score only a few.
+    least_held_out = _MOST_HELD_OUT / 2 if retrieves(bundle.model.task) else 0.0
     data = {
         "context": bundle.context,
-        "hold_out": min(_MOST_HELD_OUT, float(f"{schedule.scored_tokens / texts.tokens:.2g}")),
+        "hold_out": min(
+            _MOST_HELD_OUT, max(least_held_out, float(f"{schedule.scored_tokens / texts.tokens:.2g}"))
+        ),
         "tokenizer": {"kind": "model", "trim": "used" if shape.trims else None},
     }
     values: dict[str, Any] = {
@@ -279,16 +284,16 @@ class _Schedule:
         self._left -= _TIMED_TOKENS * self._pass * (1 + 3 * shape.keep)
         # The original labels and is scored, and so are two stages and the file. Validation adds three passes.
         passes = texts.scored_splits * (2 + 2.5 * shape.keep) + 3 * shape.keep
-        self.scored_tokens = self._tokens(_SCORING_SHARE, passes)
+        self.scored_tokens = self._tokens(_SCORING_SHARE, passes, _FEWEST_SCORED * texts.row_tokens)
 
     @property
     def unused_seconds(self) -> float:
         return self._left + self._seconds * (1 / _PLANNED_SHARE - 1)
 
-    def _tokens(self, share: float, passes: float) -> int:
+    def _tokens(self, share: float, passes: float, fewest: int = 0) -> int:
         """Those that a share of the time pays for."""
         affordable = int(share * self._seconds / (passes * self._pass))
-        tokens = max(_FEWEST_TOKENS, min(_MOST_TOKENS, self._texts.tokens, affordable) // 256 * 256)
+        tokens = max(_FEWEST_TOKENS, fewest, min(_MOST_TOKENS, self._texts.tokens, affordable) // 256 * 256)
         self._left -= min(tokens, self._texts.tokens) * passes * self._pass
         return tokens
 

@@ -85,6 +85,20 @@ class Scheme(Config):
         names = {"query": ("query",), "passage": _PASSAGE_PROMPTS, None: (self.default_prompt or "",)}[role]
         return next(filter(None, map(self.prompts.get, names)), "")
 
+    @property
+    def segments(self) -> int:
+        """The kinds of mark that a token may bear: a predicate's, a speaker's, or a part of speech."""
+        marks = {
+            "roles": 2,
+            "dialogues": 1 + len(SPEAKERS),
+            "trees": (1 + len(UPOS)) * (self.words == "both"),
+        }
+        return marks.get(self.layout, 0)
+
+    def replies_in(self, dialogue: Dialogue) -> list[int]:
+        turns = range(1, len(dialogue.turns[: self.turns]))
+        return [turn for turn in turns if self.speaker in ("both", SPEAKERS[dialogue.speakers[turn]])]
+
 
 def scheme_of(tokenizer: Tokenizer) -> Scheme:
     return Scheme.model_validate(tokenizer.settings[_SETTING])
