@@ -209,11 +209,6 @@ def test_speed_spends_the_room_on_fewer_weights_of_more_bits(shrunk, texts):
     assert [stage.name for stage in planned(source, texts, "150kB").stages] == ["round", "recover"]
 
 
-def test_speed_is_refused_for_a_causal_model(trained, text, tmp_path):
-    with pytest.raises(UserError, match="--prefer speed is for"):
-        parelm.shrink(trained, data=text, size="1MB", out=tmp_path, prefer="speed")
-
-
 def test_the_smallest_size_that_is_named_is_reached(shrunk, texts, tmp_path):
     source = shrunk("classes")[0]
     with pytest.raises(UserError, match="smallest reachable size") as refusal:

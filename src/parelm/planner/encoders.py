@@ -20,7 +20,7 @@ from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
 from parelm.data.batch import reads_rows, retrieves
 from parelm.data.collate import evenly
-from parelm.data.labeled.annotation import scheme_of
+from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
 from parelm.data.labeled.encoding import AnnotationEncoder
 from parelm.data.labeled.matching import has_labels, label_names, matched
 from parelm.data.readers.options import ReadOptions
@@ -132,6 +132,8 @@ def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: 
         ),
         "tokenizer": {"kind": "model", "trim": "used" if shape.trims else None},
     }
+    if texts.has_labels and not comes_from_checkpoint(bundle.tokenizer):
+        del data["hold_out"]  # The usual share is the one that its own training held out.
     values: dict[str, Any] = {
         "seed": request.seed,
         "device": request.device,

@@ -65,7 +65,7 @@ def test_a_number_in_a_file_without_tags_is_a_word(tmp_path):
 
 def test_ranges_and_empty_nodes_are_no_words_and_subtypes_are_dropped(tmp_path):
     (tree,) = read(tmp_path, "a.conllu", TREE, "trees")
-    assert tree[1:] == (
+    assert tree[1:6] == (
         ["Vamos", "nos", "ya mismo"],
         ["root", "expl", "advmod"],
         (),

@@ -211,8 +211,8 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
         log.warning("Nothing is held out, so the validation scores are those of the training data")
         return split, split
     boundary = int(length * (1 - share))
-    layout, may_be_plain = split.options.layout, split.options.labeled_by is not None
+    layout = split.options.layout
     # A query's passages lie together, and must stay so.
-    if (reads_rows(layout) or layout == "chats" or may_be_plain) and not retrieves(layout):
+    if (reads_rows(layout) or layout == "chats") and not retrieves(layout):
         return split.parted(length - boundary)[::-1]
     return replace(split, stop=boundary), replace(split, start=boundary)
