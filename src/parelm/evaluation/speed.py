@@ -15,6 +15,7 @@ PROMPT_TOKENS = 256
 DECODE_TOKENS = 64
 _DECODE_AFTER = 32
 _FEWEST_ROUNDS = 3
+_LEAST_CHANGE = 1.05
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class TokensPerSecond:
         return cls(statistics.median(rates), min(rates), max(rates))
 
     def against(self, before: "TokensPerSecond") -> str:
-        """A change counts only if the two spreads do not overlap."""
+        """A change counts only if the two spreads do not overlap, and it shows in one decimal."""
+        if max(self.median / before.median, before.median / self.median) < _LEAST_CHANGE:
+            return "no clear change"
         if self.low > before.high:
             return f"{self.median / before.median:.1f}x faster"
         if self.high < before.low:

@@ -133,7 +133,9 @@ class Measurer:
         self._running = [entry for entry in self._running if entry[0]["task"] == stage_rows[-1]["task"]]
         (first, _), (last, _) = self._running[0], self._running[-1]
         scorer = Scorer(self._stores["valid"], self._tokenizer, min(stage.context for stage in stages))
+        release_memory()
         self._add_divergences(scorer)
+        release_memory()
         answers = self._compared_answers(scorer) if content_of(scorer.store) == "chats" else []
         samples = [
             {"model": row["name"], "prompt": f"{answers[0]['prompt']}\n", "continuation": answers[0][when]}
@@ -296,10 +298,12 @@ class Measurer:
         """A file is set against the first model in its own runtime, whose speed would otherwise count as a gain."""
         first, original = next(entry for entry in self._running if entry[0]["task"] == last["task"])
         timed = [(row, "speed", runtime) for row, runtime in self._running if not runtime.decodes_slowly]
+        release_memory()
         with ExitStack() as files:
             for row in [row for row, _ in self._running if "format" in row and first is not last]:
                 assert isinstance(original, TorchRuntime)
                 if (path := files.enter_context(as_file(original.bundle, row["format"]))) is not None:
+                    release_memory()
                     timed.append((row, "original_speed", open_runtime(path)))
             lengths = _SHORT_TIMING if first["parameters"] > _SLOW_PARAMETERS else {}
             runtimes = [runtime for *_, runtime in timed]

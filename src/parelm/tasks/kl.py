@@ -1,6 +1,7 @@
 """How far one model's predictions are from another's, on the same tokens."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from parelm.tasks.scorer import Scorer
 _TOKENS = 512
 _LONGEST_WINDOW = 256
 _FEWEST_PASSAGES = 5
+_ROWS_AT_ONCE = 32  # Each is as long as the vocabulary.
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,11 @@ class Divergences:
         """Log-probabilities, [predictions, choices] each. A file may have padding after the last choice."""
         if (choices := min(wanted.shape[1], found.shape[1])) < max(wanted.shape[1], found.shape[1]):
             wanted, found = wanted[:, :choices].log_softmax(1), found[:, :choices].log_softmax(1)
-        self._nats.append(torch.where(wanted.isinf(), 0, wanted.exp() * (wanted - found)).sum(1).double())
+        nats = [
+            torch.where(ours.isinf(), 0, ours.exp() * (ours - theirs)).sum(1)
+            for ours, theirs in zip(wanted.split(_ROWS_AT_ONCE), found.split(_ROWS_AT_ONCE), strict=True)
+        ]
+        self._nats.append(torch.cat(nats).double())
         self._same += int((wanted.argmax(1) == found.argmax(1)).sum())
 
     def summary(self) -> Divergence:
@@ -73,7 +79,7 @@ class Reference:
         self._batch = None if runtime.task == "causal" else scorer.opening(runtime, tokens)
         if self._batch is not None and runtime.task == "replaced":
             self._batch = replaced_by(electra_of(runtime), self._batch)
-        self._log_probs = self._predictions(runtime)
+        self._log_probs = list(self._predictions(runtime))
         self._labels = _labels_of(runtime)
         self._task = task_named(runtime.task)
         self._outputs = None
@@ -91,14 +97,15 @@ class Reference:
                 return {"closeness": {"from": name, **closeness}}
         return {"divergence": {"from": name, **asdict(self.divergence_of(runtime))}}
 
-    def _predictions(self, runtime: Runtime) -> torch.Tensor:
+    def _predictions(self, runtime: Runtime) -> Iterator[torch.Tensor]:
         if self._batch is not None:
-            return runtime.predictions(self._batch)
-        return torch.cat([runtime.window_logits(window).log_softmax(-1) for window in self._windows])
+            return iter([runtime.predictions(self._batch)])
+        return (runtime.window_logits(window).log_softmax(-1) for window in self._windows)
 
     def divergence_of(self, runtime: Runtime) -> Divergence:
         divergences = Divergences()
-        divergences.add(self._log_probs, self._predictions(runtime))
+        for wanted, found in zip(self._log_probs, self._predictions(runtime), strict=True):
+            divergences.add(wanted, found)
         return divergences.summary()
 
 
