@@ -27,6 +27,7 @@ from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.inference.opening import opening_id
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_lazily
 from parelm.models.io.weight_store import read_whole
@@ -42,6 +43,7 @@ from parelm.planner.trials import TRIAL_TOKENS, more_faithful
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import Recipe
 from parelm.runner.corpus import is_chat_model, splits_of
+from parelm.runtimes.pytorch import TorchRuntime
 
 log = logging.getLogger(__name__)
 
@@ -117,6 +119,11 @@ def _plan(
             _CONTEXT, bundle.context, max(_SHORTEST_CONTEXT, text_tokens // _FEWEST_WINDOWS)
         )
     original = ModelProfile.measured(request.model, bundle.model, row_tokens, device, holds_chats)
+    if task == "causal" and not holds_chats:
+        bundle.model.eval()
+        original = replace(
+            original, reads_fresh_starts=opening_id(TorchRuntime(bundle)) == bundle.tokenizer.start_id
+        )
     cost = training_cost(original, text_tokens, budget)
     sizing = choose_size(
         bundle,

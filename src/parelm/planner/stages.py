@@ -77,6 +77,7 @@ class ModelProfile:
     cpu_throughput: Throughput
     is_task_model: bool
     reads_chats: bool = False
+    reads_fresh_starts: bool = False  # Whether it reads a text well after the token that opens one.
 
     @property
     def training_passes(self) -> float:
@@ -234,7 +235,7 @@ class TimeBudget:
         if original.reads_chats:
             return [stage | {"train_on": "answers" if self._learns_afresh else "all"} for stage in stages]
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
-        return [stage | {"fresh_starts": 0.0 if original.is_task_model else 0.5} for stage in stages]
+        return [stage | {"fresh_starts": 0.5 if original.reads_fresh_starts else 0.0} for stage in stages]
 
     def _calibration(self, share: float) -> Stage:
         """As many tokens as a share of the time left pays for, and as help."""

@@ -26,6 +26,7 @@ from parelm.data.stores.writing import items_in, write_split
 from parelm.evaluation.chat_scores import attempt, questions_in
 from parelm.evaluation.speed import measure_speeds
 from parelm.inference.generate import Sampling, generate_text
+from parelm.inference.opening import opening_id
 from parelm.runtimes.base import Runtime
 from parelm.tasks.kl import Divergences, Reference
 from parelm.tasks.registry import task_named
@@ -131,7 +132,8 @@ def _of_causal(
         answers = [_answers(runtimes, fitting[index][0]) for index in evenly(range(len(fitting)), _SHOWN)]
     elif split.is_running_text:
         texts = list(_passages(split, count))
-        encoded = [_fitting(runtimes, text, room) for text in texts]
+        first_ids = list(map(opening_id, runtimes))
+        encoded = [_fitting(runtimes, first_ids, text, room) for text in texts]
         answers = [_continuations(runtimes, texts[index]) for index in evenly(range(len(texts)), _SHOWN)]
     else:
         raise UserError(f"{split} holds neither running text nor conversations. Give one of those.")
@@ -197,11 +199,12 @@ def _passages(split: Split, count: int) -> Iterator[str]:
     return (text for index, text in enumerate(filter(str.strip, all_passages())) if index in chosen)
 
 
-def _fitting(runtimes: Sequence[Runtime], text: str, room: int) -> list[_Encoded]:
+def _fitting(runtimes: Sequence[Runtime], first_ids: list[int], text: str, room: int) -> list[_Encoded]:
     """The beginning of the text that every model has room for, after the token that opens a document."""
     while True:
         each = [
-            [runtime.codec.start_id, *runtime.codec.encode_plain(text, opens=True)] for runtime in runtimes
+            [first, *runtime.codec.encode_plain(text, opens=True)]
+            for runtime, first in zip(runtimes, first_ids, strict=True)
         ]
         if (longest := max(map(len, each))) <= room or len(text) == 1:
             return [_Encoded(ids, [True] * (len(ids) - 1), len(text.encode())) for ids in each]

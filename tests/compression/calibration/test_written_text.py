@@ -6,6 +6,7 @@ from parelm.compression.calibration import written_text
 from parelm.compression.calibration.written_text import as_batches, openings_of, write_rows
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED
+from parelm.runtimes.pytorch import TorchRuntime
 
 from support import chats, tiny
 
@@ -27,9 +28,20 @@ def test_tokens_are_as_surprising_as_the_model_expects_its_own_to_be(family, mon
 
 def test_a_chat_model_mostly_writes_from_where_a_user_would():
     tokenizer = chats.tokenizer(chats.PLAIN)
-    asking, _, plain = openings_of(tokenizer)
+    asking, _, plain = openings_of(tokenizer, tokenizer.start_id)
     assert asking == tokenizer.encode("<|im_start|>user\n")
     assert plain == [tokenizer.start_id]
+
+
+def test_a_model_that_an_end_token_upsets_begins_after_a_line_break(monkeypatch):
+    bundle, losses = tiny.bundle(), TorchRuntime.losses
+    assert write_rows(bundle, 4, seed=0, length=4)[0, 0] == bundle.tokenizer.eos_id
+
+    def upset(runtime, inputs, targets):
+        return losses(runtime, inputs, targets)[0] + 5 * (inputs[:, :1] == bundle.tokenizer.eos_id), None
+
+    monkeypatch.setattr(TorchRuntime, "losses", upset)
+    assert bundle.tokenizer.decode(write_rows(bundle, 4, seed=0, length=4)[0, :1].tolist()) == "\n"
 
 
 def test_each_id_but_the_first_is_a_target():

@@ -12,18 +12,20 @@ from parelm.data.batch import IGNORED, Batch
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.tokenizers.base import Codec
+from parelm.inference.opening import opening_id
 from parelm.models.base import LanguageModel, evaluation_mode
 from parelm.models.blocks import blocks_of
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import count_parameters
+from parelm.runtimes.pytorch import TorchRuntime
 
 ROW_TOKENS, _BATCH_TOKENS = 128, 2048
 _LEAST_CACHE_BYTES, _MOST_ROWS = 1e9, 256
 
 
-def openings_of(codec: Codec) -> list[list[int]]:
+def openings_of(codec: Codec, first_id: int) -> list[list[int]]:
     """How its texts begin. A chat model writes the user's turn as well as the answer (Xu et al., 2024)."""
-    plain = [codec.start_id]
+    plain = [first_id]
     if not codec.chat_settings.get("chat_template"):
         return [plain]
     template = ChatTemplate(codec)
@@ -51,7 +53,8 @@ def write_rows(bundle: Bundle, tokens: int, seed: int, length: int = ROW_TOKENS)
 
     A row goes on past an end token, as the model's training text did.
     """
-    model, openings = bundle.model, openings_of(bundle.tokenizer)
+    with evaluation_mode(model := bundle.model):
+        openings = openings_of(bundle.tokenizer, opening_id(TorchRuntime(bundle)))
     length = min(length + max(map(len, openings)) - 1, bundle.context)
     ids = torch.full((math.ceil(tokens / length), length), -1)
     for index, row in enumerate(ids):

@@ -1,0 +1,49 @@
+"""Draws the README's plot from the table in docs/results.md: python scripts/kl_plot.py > docs/kl.svg"""
+
+import itertools
+from html import escape
+from pathlib import Path
+
+from parelm.report.charts import COLORS, HEIGHT, WIDTH, Axis, Chart
+
+RESULTS = Path(__file__).parents[1] / "docs/results.md"
+STYLE = "text{font:12px sans-serif}.rule{stroke:#ddd}.title{font-size:14px;font-weight:bold}"
+TITLE_HEIGHT, COLUMNS = 24, 2
+
+
+def rows() -> list[list[str]]:
+    section = RESULTS.read_text("utf-8").partition("### KL divergence and memory")[2].splitlines()
+    table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), section))
+    found = [[cell.strip(" *`") for cell in line.split("|")[1:-1]] for line in table][2:]
+    for before, row in itertools.pairwise(found):
+        row[0] = row[0] or before[0]
+    return found
+
+
+def panel(model: str, files: list[list[str]]) -> str:
+    points = [(float(size.replace(",", "")), float(divergence)) for _, _, size, divergence, *_ in files]
+    chart = Chart(Axis("MB"), Axis("KL divergence on WikiText"), [*points, (points[0][0], 0)])
+    for (_, name, *_, minutes), point in zip(files, points, strict=True):
+        is_ours = name.startswith("shrink")
+        label = ("parelm" if is_ours else name) + (f", {minutes} min" if minutes else "")
+        chart.dot(point, COLORS[0 if is_ours else 1], label)
+    drawing = chart.svg().replace("<svg ", f'<svg y="{TITLE_HEIGHT}" width="{WIDTH}" height="{HEIGHT}" ')
+    return f'<text class="title" x="{WIDTH // 2}" y="22" text-anchor="middle">{escape(model)}</text>{drawing}'
+
+
+def plot() -> str:
+    panels = [panel(model, list(files)) for model, files in itertools.groupby(rows(), lambda row: row[0])]
+    height = HEIGHT + TITLE_HEIGHT
+    placed = "".join(
+        f'<g transform="translate({index % COLUMNS * WIDTH} {index // COLUMNS * height})">{one}</g>'
+        for index, one in enumerate(panels)
+    )
+    size = f"{COLUMNS * WIDTH} {-(-len(panels) // COLUMNS) * height}"
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}" color="#222"><style>{STYLE}</style>'
+        f'<rect width="100%" height="100%" fill="#fff"/>{placed}</svg>'
+    )
+
+
+if __name__ == "__main__":
+    print(plot())
