@@ -22,7 +22,8 @@ def rows() -> list[list[str]]:
 
 def panel(model: str, files: list[list[str]]) -> str:
     points = [(float(size.replace(",", "")), float(divergence)) for _, _, size, divergence, *_ in files]
-    chart = Chart(Axis("MB"), Axis("KL divergence on WikiText"), [*points, (points[0][0], 0)])
+    margins = [(share * points[0][0], 0) for share in (0.95, 1.05)]  # Like sizes are to look alike.
+    chart = Chart(Axis("MB"), Axis("KL divergence on WikiText"), [*points, *margins])
     for (_, name, *_, minutes), point in zip(files, points, strict=True):
         is_ours = name.startswith("shrink")
         label = ("parelm" if is_ours else name) + (f", {minutes} min" if minutes else "")

@@ -108,6 +108,11 @@ def test_links_lead_to_a_page_and_a_heading(page):
             ]
 
 
+def test_the_readmes_plot_is_the_results_table():
+    plot = runpy.run_path(str(ROOT / "scripts/kl_plot.py"))["plot"]()
+    assert (ROOT / "docs/kl.svg").read_text("utf-8") == plot + "\n"
+
+
 def test_the_key_reference_is_the_schemas():
     assert (ROOT / "docs/keys.md").read_text("utf-8") == runpy.run_path(
         str(ROOT / "scripts/key_reference.py")
