@@ -30,7 +30,7 @@ class Request(Config):
     data: DataConfig
     size: int | str | None
     specialize: bool
-    prefer: Preference
+    prefer: Preference = "quality"
     minutes: PositiveFloat
     format: FileFormat | None
     seed: NonNegativeInt
