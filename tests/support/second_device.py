@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from parelm.core import devices
+from parelm.core.lazy_tensor import LazyTensor
 
 aten = torch.ops.aten
 NAME = "simulated"
@@ -119,7 +120,7 @@ class _WholeOperators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         keywords = keywords or {}
-        if set(types) - {torch.Tensor}:  # A lazy tensor goes first.
+        if LazyTensor in types:  # It goes first.
             return NotImplemented
         if operator.is_view or not any(map(_is_here, tree_leaves((arguments, keywords)))):
             return operator(*arguments, **keywords)

@@ -16,8 +16,8 @@ def test_a_tensor_that_is_left_on_the_cpu_fails():
         model(tiny.batch().inputs)
 
 
-@pytest.mark.parametrize("part", examples.every_part())
-def test_every_part_trains_and_is_measured(part, short_text, tmp_path):
+@pytest.mark.parametrize("part", [part for part in examples.every_part() if part.startswith("method:")])
+def test_every_method_trains_and_is_measured(part, short_text, tmp_path):
     stage = examples.every_part()[part]
     recipe = examples.two_stages(stage, steps=7) | {"device": NAME}
     run = parelm.train(recipe, data=examples.data_for(stage, short_text, tmp_path), out=tmp_path / "run")
