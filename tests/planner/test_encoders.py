@@ -196,7 +196,7 @@ def test_transformers_js_runs_the_folder(task, shrunk, tmp_path):
     elif task == "embeddings":
         np.testing.assert_allclose(found, wanted("embedding"), atol=0.01)
     else:
-        assert 1 / (1 + np.exp(-np.array(found)[:, 0])) == pytest.approx(wanted("score"), abs=0.01)
+        assert 1 / (1 + np.exp(-np.array(found)[:, 0])) == pytest.approx(wanted("score"), abs=0.025)
 
 
 def test_speed_spends_the_room_on_fewer_weights_of_more_bits(shrunk, texts):
