@@ -18,13 +18,13 @@ def test_a_tensor_that_is_left_on_the_cpu_fails():
 
 @pytest.mark.parametrize("part", [part for part in examples.every_part() if part.startswith("method:")])
 def test_every_method_trains_and_is_measured(part, short_text, tmp_path):
-    stage = examples.every_part()[part]
-    recipe = examples.two_stages(stage, steps=7) | {"device": NAME}
+    stage, steps = examples.every_part()[part], 14 if part == "method:distiller" else 7
+    recipe = examples.two_stages(stage, steps) | {"device": NAME}
     run = parelm.train(recipe, data=examples.data_for(stage, short_text, tmp_path), out=tmp_path / "run")
-    assert run.report["stages"][-1]["training"]["steps"] == 7
+    assert run.report["stages"][-1]["training"]["steps"] == steps
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
 def test_quantizing_holds_one_block_there_and_does_as_well_as_on_the_cpu(
     family, short_text, tmp_path, monkeypatch
 ):

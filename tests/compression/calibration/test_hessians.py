@@ -26,7 +26,7 @@ def test_each_expert_is_calibrated_on_the_tokens_routed_to_it(model):
     hessians = Hessians([weight for weight in weights_of(model).values() if weight.is_experts])
     with hessians.watching(model), inputs_of([mixture]) as inputs:
         model.read(tiny.batch(16, 24, model.vocab_size))
-    (_, of_inputs, _), (_, of_inner, _) = hessians.results()
+    (_, of_inputs, *_), (_, of_inner, *_) = hessians.results()
     for expert in range(4):
         rows, inner = [], []
         for x in inputs[0].flatten(0, 1):
