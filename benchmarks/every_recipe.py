@@ -20,11 +20,12 @@ DATA = {
     "meta-parser": "ud/meta-train",
     "dialogue": "sgd/domains",
 }
+WITHOUT_DATA = ("multi-label", "regress", "embed", "rerank")  # None of the data sets has their fields.
 BRIEF = ("report.max_tokens=2000", "validation.max_tokens=500", "report.speed=false")
 
 
 def main() -> None:
-    names = [name for name in builtin_names() if not name.endswith("-full")]
+    names = [name for name in builtin_names() if not name.endswith("-full") and name not in WITHOUT_DATA]
     args, verdicts = arguments(__doc__, "every-recipe", names), []
     for name in args.cases:
         data, out = args.data / DATA.get(name, "wikitext-2"), args.out / name

@@ -25,7 +25,9 @@ def as_json(*arguments):
 
 def test_the_demo_ends_with_a_table_and_a_sample(tmp_path):
     printed = run("demo", "--steps", 3, "--out", tmp_path).stdout
-    names = [line.split()[0] for line in printed.splitlines()[3:9]]
+    lines = printed.splitlines()
+    assert lines[0].startswith("Size: ")
+    names = [line.split()[0] for line in lines[7:13]]
     assert names == ["teacher", "student", "prune", "quantize", "model.onnx", "model.gguf"]
     assert "Sample:" in printed
     assert (
@@ -40,6 +42,10 @@ TASKS = {
     "srl": "roles",
     "meta-parser": "trees",
     "dialogue": "dialogues",
+    "multi-label": "label_sets",
+    "regress": "numbers",
+    "embed": "embeddings",
+    "rerank": "rankings",
 }
 
 
@@ -53,7 +59,7 @@ def test_every_recipe_prints_and_the_printed_file_runs(name, tmp_path):
         data = labelled.write_tasks(TASKS[name], tmp_path / "tasks")
         model = (
             ["--model", tiny.bundle("bert").save(tmp_path / "bert")]
-            if name in ("classify", "tag", "srl")
+            if name not in ("meta-parser", "dialogue")
             else []
         )
     if name in ("chat", "lora"):

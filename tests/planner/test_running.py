@@ -111,10 +111,12 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(original, tmp_path, monkey
     assert not list(tmp_path.iterdir())
 
 
-def test_a_finished_run_drops_its_checkpoints_unless_it_is_to_keep_them(original, text, tmp_path):
-    assert not (original.folder / "checkpoints").exists()
-    run = parelm.train(tiny.recipe(steps=2), {"checkpoint.keep_finished": True}, data=text, out=tmp_path)
-    assert list((run.folder / "checkpoints").iterdir())
+@pytest.mark.parametrize(
+    ("settings", "keeps"), [({}, False), ({"keep_finished": True}, True), ({"every": 1}, True)]
+)
+def test_a_finished_run_drops_its_checkpoints_unless_it_is_to_keep_them(settings, keeps, text, tmp_path):
+    parelm.train(tiny.recipe(steps=2) | {"checkpoint": settings}, data=text, out=tmp_path)
+    assert (tmp_path / "checkpoints").exists() == keeps
 
 
 def test_the_file_keeps_to_the_loss_and_the_run_resumes(original, text, tmp_path):

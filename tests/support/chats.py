@@ -31,6 +31,7 @@ QUICK = {
     "batch_size": 4,
     "precision": "fp32",
     "device": "cpu",
+    "checkpoint.keep_finished": True,
     "report.speed": False,
     "report.max_tokens": 64,
     "logging.tensorboard": False,

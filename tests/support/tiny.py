@@ -142,6 +142,7 @@ def recipe(*later_stages, **first_stage):
     first = {"name": "base", "model": MODEL, "steps": 6, "batch_size": 4} | first_stage
     return {
         "device": "cpu",
+        "checkpoint": {"keep_finished": True},
         "precision": "fp32",
         "data": {"tokenizer": {"kind": "auto", "vocab_size": 320}, "context": 16},
         "stages": [{key: value for key, value in first.items() if value is not None}, *later_stages],

@@ -10,7 +10,6 @@ import typer
 import parelm
 from parelm.cli.options import Device, Json, LabelField, PairField, TextField
 from parelm.cli.output import print_json, print_table
-from parelm.cli.run_table import print_plan, print_report
 from parelm.core.allocator import reuse_memory
 from parelm.recipes.builtins import builtin_names, builtin_summary, builtin_text
 
@@ -27,6 +26,8 @@ Test = Annotated[str | None, typer.Option(help="The test text, scored once at th
 
 
 def _show(run: "parelm.Run", as_json: bool) -> None:
+    from parelm.cli.run_table import print_report
+
     if not run.in_first_process:
         return
     if as_json:
@@ -172,6 +173,8 @@ def shrink(
     elif as_json:
         print_json(vars(shrinking(dry_run=True)))
     else:
+        from parelm.cli.run_table import print_plan
+
         print_plan(shrinking(dry_run=True))
 
 
