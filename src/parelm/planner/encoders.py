@@ -38,7 +38,7 @@ from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import overhead_bytes
 from parelm.planner.request import Request
-from parelm.planner.stages import ModelProfile
+from parelm.planner.stages import PROGRAM_BYTES, ModelProfile
 from parelm.recipes.budget import BudgetConfig, Estimate
 from parelm.recipes.schema import DataConfig, Recipe
 from parelm.runner.corpus import splits_of, trimmed_to_text
@@ -71,7 +71,6 @@ _MOST_EPOCHS = 20
 _SHARE_OF_EPOCHS_UNCUT = 0.25  # Calibrated quantization leaves little to recover.
 _TEACHER_WEIGHT = 0.8  # Beside labels.
 _HIDDEN_WEIGHT = 15.0  # Hidden states teach at every token, so their gradient is far steadier than a label's.
-_PROGRAM_BYTES = 600_000_000
 _BYTES_FOR_A_PARAMETER = 20  # The original, the student and its optimizer, or the report's models.
 _CACHE_SHARE = 0.2  # Of the memory.
 # AdamW's learning rate, relative to the typical weight. More undoes what the cut has fitted.
@@ -119,7 +118,7 @@ def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: 
     estimate = Estimate(
         size=shape.size,
         minutes=round(request.minutes - schedule.unused_seconds / 60, 1),
-        memory=_PROGRAM_BYTES
+        memory=PROGRAM_BYTES
         + _BYTES_FOR_A_PARAMETER * count_parameters(bundle.model)
         + schedule.cached_bytes,
     )

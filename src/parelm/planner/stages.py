@@ -46,7 +46,8 @@ _WRITING_SHARE, _SLOW_WRITING_PASSES = 0.25, 1.8  # For a cut model with no data
 _MOST_TOKENS_PER_PARAMETER = 1
 _MOST_SCORED_TOKENS = 50_000
 _TOKENS_FOR_LOSS = 90  # Divided by a limit on the loss, so many make its standard error 15% of that limit.
-_PROGRAM_BYTES, _LOGIT_COPIES, _SPARE_FACTOR = 600_000_000, 4, 2
+PROGRAM_BYTES = 600_000_000
+_LOGIT_COPIES, _SPARE_FACTOR = 4, 2
 _FEWEST_TASK_TOKENS = 8000  # To score. An example gives one verdict, where a window gives hundreds.
 _TIMED_TOKENS = 256
 _STEP_TOKENS = 1024
@@ -192,7 +193,7 @@ class TimeBudget:
         return Estimate(
             size=min(self._budget.size, largest),
             minutes=round((spent + self._seconds - self._left) / 60, 1),
-            memory=_PROGRAM_BYTES + held + logits,
+            memory=PROGRAM_BYTES + held + logits,
             own_text_tokens=own_text_tokens,
         )
 

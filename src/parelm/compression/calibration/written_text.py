@@ -1,6 +1,5 @@
 """Text that a causal model writes itself. It is as broad as what the model learned from, which no one corpus is."""
 
-import itertools
 import math
 
 import torch
@@ -10,7 +9,7 @@ from parelm.core.errors import RunError, UserError
 from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch
 from parelm.data.chat.conversations import Conversation
-from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.chat.rendering import ChatTemplate, shared_length
 from parelm.data.tokenizers.base import Codec
 from parelm.inference.opening import opening_id
 from parelm.models.base import LanguageModel, evaluation_mode
@@ -36,8 +35,7 @@ def openings_of(codec: Codec, first_id: int) -> list[list[int]]:
         ]
     except UserError:  # Its template needs more than a question.
         return [plain]
-    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*prompts, strict=False))
-    asking = [token for token, _ in shared] or plain
+    asking = prompts[0][: shared_length(*prompts)] or plain
     return [asking, asking, plain]
 
 
