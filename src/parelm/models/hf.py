@@ -290,9 +290,12 @@ class HuggingFaceModel(LanguageModel):
     def change_config(self, changes: dict[str, Any]) -> None:
         """After the layers have been changed to match."""
         self._network.config.update(changes)
+        self.config = HuggingFaceConfig(config=self.config.config | self.under_own_names(changes))
+
+    def under_own_names(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """From transformers' common names to those of this family's config.json."""
         names = self._network.config.attribute_map
-        renamed = {names.get(key, key): value for key, value in changes.items()}
-        self.config = HuggingFaceConfig(config=self.config.config | renamed)
+        return {names.get(key, key): value for key, value in settings.items()}
 
     def position_tables(self) -> list[nn.Parameter]:
         by_token = {self._network.get_input_embeddings().weight}

@@ -41,7 +41,8 @@ from parelm.planner.request import Request
 from parelm.planner.stages import PROGRAM_BYTES, ModelProfile
 from parelm.recipes.budget import BudgetConfig, Estimate
 from parelm.recipes.schema import DataConfig, Recipe
-from parelm.runner.corpus import splits_of, trimmed_to_text
+from parelm.runner.corpus import splits_of
+from parelm.runner.vocabulary import fitted_to_text
 from parelm.tasks.registry import task_named
 
 log = logging.getLogger(__name__)
@@ -210,9 +211,7 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
         )
     if budget.specialize and (isinstance(shape, int) or shape.keep < 1):
         twin = Bundle(sharing_weights(bundle.model), bundle.tokenizer, bundle.context)
-        shape = _shape_for(
-            trim_to(twin, trimmed_to_text(bundle.tokenizer, train, "used")), budget, trims=True
-        )
+        shape = _shape_for(trim_to(twin, fitted_to_text(bundle.tokenizer, train, "used")), budget, trims=True)
     if isinstance(shape, _Shape):
         return shape
     hint = (

@@ -135,8 +135,12 @@ def _plan(
     )
     if sizing.cut and file_format == "gguf" and not request.specialize:
         sizing = _cut_or_fewer_bits(bundle, original, sizing, budget, train)
-    # The run reads the text once for its tokens, and once before that if it trims the vocabulary.
-    spent = time.monotonic() - began + tokenizing_seconds * (1 if sizing.trim is None else 2)
+    # The run reads the text once for its tokens, and before that to trim the vocabulary and to add to it.
+    spent = (
+        time.monotonic()
+        - began
+        + tokenizing_seconds * (1 + (sizing.trim is not None) + (sizing.learn is not None))
+    )
     time_budget = TimeBudget(original, sizing, budget, text_tokens, 60 * request.minutes - spent)
     own_text = time_budget.write_own_text() if writes_text else 0
     stages = time_budget.stages(file_format, _choices(sizing, budget, file_format))
@@ -148,7 +152,7 @@ def _plan(
         | train.options.model_dump(include=set(FIELDS))
         | ({"layout": "chats"} if holds_chats else {})
         | ({"path": None, "hold_out": round(time_budget.scored_tokens / own_text, 3)} if own_text else {})
-        | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim}},
+        | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim, "learn": sizing.learn}},
         "stages": stages,
         "export": [file_format],
         "budget": budget.model_copy(update={"estimate": estimate}),

@@ -1,9 +1,9 @@
 """Chooses the vocabulary and shape that a budget of bytes allows."""
 
 import bisect
+import math
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 from parelm.compression.base import Phase
 from parelm.compression.stack import phase_reached, sharing_weights
@@ -11,17 +11,18 @@ from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
 from parelm.data.sources.splits import Split
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.learning import can_learn_tokens
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.vocabulary import trim_to
 from parelm.planner.file_size import CHOICES, SAFE_CHOICES, FileFormat, least_tensor_bytes, overhead_bytes
 from parelm.planner.shapes import PruningPlan, pruning_plans
 from parelm.planner.throughput import working_parameters
-from parelm.runner.corpus import trimmed_to_text
-
-Trim = int | Literal["used"] | None
+from parelm.runner.vocabulary import Trim, fitted_to_text
 
 _EMBEDDING_SHARE = 1 / 3  # The most of the budget that a trimmed vocabulary may take.
+_NARROW_EMBEDDING_SHARE = 1 / 5  # A narrow model has two rows for each token, with more bits in them.
+_LEARNED_SHARE = 0.2  # Of the trimmed vocabulary, at most.
 # A deep cut must be trained anew, and a smaller model trains further in the time. So it is cut deeper still, and
 # gets more bits: at most these shares more, with time enough and with none.
 _EXTRA_BITS = 0.3, 1.2
@@ -37,6 +38,7 @@ class Sizing:
     cut: PruningPlan
     overhead: int  # The bytes of the file that are no quantized matrix's.
     least: int  # The file's size with each matrix in its smallest format.
+    learn: int | None = None  # The most new tokens.
 
 
 def choose_size(
@@ -51,7 +53,9 @@ def choose_size(
 
     For ONNX it zeroes the model's weights.
     """
-    cuts = pruning_plans(original.model)
+    # A narrower model cannot be taught its original's hidden states, so it must be one that learns from the text.
+    specializes = trim_to_text is not None and original.model.task == "causal"
+    cuts = pruning_plans(original.model, may_narrow=specializes)
     # What cannot be cut has only the smallest formats left.
     choices = SAFE_CHOICES[file_format] if cuts[-1] else CHOICES[file_format]
 
@@ -71,12 +75,21 @@ def choose_size(
     whole = sized(original, None, PruningPlan())
     if whole.least > budget and bare is not None and trim_to_text is not None:
         fewest, all_tokens = bare.tokenizer.vocab_size, original.tokenizer.vocab_size
-        token_bytes = (sized(original, None, cuts[-1]).least - smallest.least) / (all_tokens - fewest)
-        room = min((budget - smallest.least) / 2, _EMBEDDING_SHARE * budget)
+        token_bytes = (whole.least - sized(bare, None, PruningPlan()).least) / (all_tokens - fewest)
+        share = _NARROW_EMBEDDING_SHARE if cuts[-1].width else _EMBEDDING_SHARE
+        room = min((budget - smallest.least) / 2, share * budget)
         tokenizer, trim = _vocabulary(original.tokenizer, trim_to_text, fewest + int(room / token_bytes))
         whole = sized(_trimmed(original, tokenizer), trim, PruningPlan())
     if whole.least <= budget:
         return whole
+    learn = None
+    if specializes and whole.trim is not None and can_learn_tokens(original.tokenizer):
+        assert trim_to_text is not None
+        learn = math.ceil(_LEARNED_SHARE * whole.bundle.tokenizer.vocab_size)
+        tokenizer = fitted_to_text(whole.bundle.tokenizer, trim_to_text, None, learn)
+        taught = sized(_trimmed(original, tokenizer, has_learned=True), whole.trim, PruningPlan())
+        fits_at_all = sized(taught.bundle, None, cuts[-1]).least <= budget
+        whole, learn = (taught, learn) if fits_at_all else (whole, None)
 
     all_layers = least_tensor_bytes(whole.bundle.model, choices).layers
 
@@ -97,7 +110,7 @@ def choose_size(
         most = max(_TRAINING_SHARE / training_cost, _LEAST_FOR_ANSWERS * parameters(cuts[index]))
         index = bisect.bisect_left(cuts, True, index, len(cuts) - 1, key=lambda cut: parameters(cut) <= most)
     chosen = sized(whole.bundle, whole.trim, cuts[index])
-    return chosen if chosen.least <= budget else smallest
+    return replace(chosen, learn=learn) if chosen.least <= budget else smallest
 
 
 def uncut(original: Bundle, file_format: FileFormat) -> Sizing:
@@ -113,8 +126,8 @@ def _sized(
     return Sizing(shaped, trim, cut, overhead, overhead + least_tensor_bytes(shaped.model, choices).total)
 
 
-def _trimmed(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
-    return trim_to(Bundle(sharing_weights(bundle.model), bundle.tokenizer, bundle.context), tokenizer)
+def _trimmed(bundle: Bundle, tokenizer: Tokenizer, has_learned: bool = False) -> Bundle:
+    return trim_to(replace(bundle, model=sharing_weights(bundle.model)), tokenizer, has_learned)
 
 
 def _bare(bundle: Bundle) -> Bundle | None:
@@ -127,5 +140,5 @@ def _bare(bundle: Bundle) -> Bundle | None:
 
 
 def _vocabulary(tokenizer: Tokenizer, text: Split, most: int) -> tuple[Tokenizer, Trim]:
-    used = trimmed_to_text(tokenizer, text, "used")
-    return (used, "used") if used.vocab_size <= most else (trimmed_to_text(tokenizer, text, most), most)
+    used = fitted_to_text(tokenizer, text, "used")
+    return (used, "used") if used.vocab_size <= most else (fitted_to_text(tokenizer, text, most), most)

@@ -46,9 +46,7 @@ def more_faithful(original: Bundle, sizings: list[Sizing], budget: int, ids: lis
             GptqConfig(size=budget - sizing.overhead, choices=CHOICES["gguf"], tokens=seen.numel())
         ]
         if sizing.cut:
-            methods.insert(
-                0, StructuredConfig(layers=sizing.cut.layers, ffn=sizing.cut.ffn, tokens=seen.numel())
-            )
+            methods.insert(0, StructuredConfig(**sizing.cut.method(), tokens=seen.numel()))
         MethodStack(model, methods, MethodSetting(Clock(total=0), None, batches)).finalize()
         losses.append(_divergence(model, original.model, scored))
         log.info(

@@ -164,6 +164,18 @@ class Recipe(Config):
         return self
 
     @model_validator(mode="after")
+    def _check_learned_tokens(self) -> Self:
+        teachers = {name for stage in self.stages for name in stage.objective.models()} - set(
+            self.stage_names
+        )
+        if self.data.tokenizer.learn is not None and teachers:
+            raise ValueError(
+                f"{min(teachers)} has never read the tokens of data.tokenizer.learn, and so cannot teach. "
+                "Fine-tune it in an earlier stage, and name that stage as the teacher"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_meta_learning(self) -> Self:
         stages = [stage for stage in self.stages if stage.meta is not None]
         if self.data.held_out_tasks is not None and not stages:

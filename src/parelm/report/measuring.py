@@ -191,13 +191,19 @@ class Measurer:
             self._base.append(bundle)
         return bundle
 
+    def _has_our_ids(self, runtime: Runtime) -> bool:
+        """An original may have as many tokens as a run that trimmed some and learned others."""
+        if isinstance(runtime.codec, Tokenizer):
+            return runtime.codec.fingerprint == self._tokenizer.fingerprint
+        return runtime.codec.vocab_size == self._tokenizer.vocab_size
+
     def _chat_scores(self, store: ExampleStore, runtime: Runtime, context: int, parameters: int) -> Row:
         """A larger model gives fewer answers. Each may run to its limit, as an untrained model's do."""
         longest = token_allowance(store.columns[1].ids[:].sum() / store.count)
         answers = max(1, min(_MOST_ANSWERS, int(DECODING_BUDGET / parameters / longest)))
         self._fewest_answers = min(self._fewest_answers, answers)
         limit, tokenizer = self._max_tokens, self._tokenizer
-        if runtime.codec.vocab_size != tokenizer.vocab_size:  # It reads the same chats in its own tokens.
+        if not self._has_our_ids(runtime):  # It reads the same chats in its own tokens.
             folder, template = (
                 Path(tempfile.mkdtemp(dir=self._scratch)),
                 ChatTemplate(runtime.codec, tokenizer),
@@ -211,9 +217,7 @@ class Measurer:
 
     def _add_divergences(self, scorer: Scorer) -> None:
         """From the first model that has the run's vocabulary."""
-        (first, runtime), *others = (
-            entry for entry in self._running if entry[1].codec.vocab_size == self._tokenizer.vocab_size
-        )
+        (first, runtime), *others = (entry for entry in self._running if self._has_our_ids(entry[1]))
         if others:
             reference = Reference(runtime, scorer)
             for row, runtime in others:
@@ -256,7 +260,7 @@ class Measurer:
             )
             if isinstance(store, ExampleStore) and store.content == "chats":
                 row[name] = self._chat_scores(store, runtime, context, row["parameters"])
-            elif runtime.codec.vocab_size == self._tokenizer.vocab_size:
+            elif self._has_our_ids(runtime):
                 scorer = Scorer(
                     store,
                     self._tokenizer,

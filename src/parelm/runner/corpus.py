@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from parelm.compression.pruning.inherited import is_pruned_elsewhere
 from parelm.compression.quantization.gptq import GptqConfig
@@ -23,7 +22,6 @@ from parelm.data.batch import (
     retrieves,
 )
 from parelm.data.chat.chatml import has_template, with_chat_template
-from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
 from parelm.data.labeled.annotation import (
     InputsConfig,
@@ -45,7 +43,6 @@ from parelm.data.stores.writing import items_in, write_split
 from parelm.data.tokenizers.base import MASK, Tokenizer
 from parelm.data.tokenizers.pairs import PairsConfig, with_pairs
 from parelm.data.tokenizers.training import train_tokenizer
-from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import (
@@ -59,10 +56,9 @@ from parelm.models.io.loading import (
 from parelm.models.surgery.vocabulary import trim_to, with_template_of
 from parelm.recipes.schema import DataConfig, Recipe, StageConfig
 from parelm.runner.labeling import write_held_out
+from parelm.runner.vocabulary import BPE_SAMPLE_CHARACTERS, fitted_to_text
 
 log = logging.getLogger(__name__)
-
-_BPE_SAMPLE_CHARACTERS = 200_000_000  # The trainer holds every distinct word, and more text adds little.
 
 
 @dataclass(frozen=True)
@@ -273,7 +269,7 @@ class Sources:
             raise UserError("data.pairs is for an encoder-decoder's sources and targets. Drop it.")
         tokenizer = self._pretrained_tokenizer(train)
         if tokenizer is None:
-            most = _BPE_SAMPLE_CHARACTERS if data.tokenizer.kind in ("auto", "bpe") else None
+            most = BPE_SAMPLE_CHARACTERS if data.tokenizer.kind in ("auto", "bpe") else None
             tokenizer = train_tokenizer(
                 data.tokenizer, train.texts(most, data.inputs.words == "tags"), [*masks, *data.pairs.tokens]
             )
@@ -319,9 +315,9 @@ class Sources:
                 "data.tokenizer.kind is 'model', but no model is named. Give data.tokenizer.source."
             )
         if config.kind not in ("auto", "model") or source is None:
-            if config.trim is not None:
+            if config.changes_vocabulary:
                 raise UserError(
-                    "data.tokenizer.trim cuts a model's tokenizer. For a new one, set vocab_size."
+                    "data.tokenizer.trim and learn change a model's tokenizer. For a new one, set vocab_size."
                 )
             return None
         if config.kind == "model" and config.vocab_size is not None:
@@ -333,12 +329,16 @@ class Sources:
         tokenizer = load_tokenizer(source).with_tokens(config.extra_tokens or ())
         if train.options.layout == "chats":
             tokenizer = with_chat_template(tokenizer, self._recipe.data.chat_template)
-        return tokenizer if config.trim is None else trimmed_to_text(tokenizer, train, config.trim)
+        return fitted_to_text(tokenizer, train, config.trim, config.learn)
 
 
 def keeps_base_frozen(recipe: Recipe, stage: StageConfig) -> bool:
     """Whether the stage changes nothing of its model but adapters."""
-    return trains_only_adapters(stage.methods) and stage.head is None and recipe.data.tokenizer.trim is None
+    return (
+        trains_only_adapters(stage.methods)
+        and stage.head is None
+        and not recipe.data.tokenizer.changes_vocabulary
+    )
 
 
 def only_quantizes(stage: StageConfig) -> bool:
@@ -368,14 +368,5 @@ def load_outside_model(
             source, tokenizer, as_body=any(stage.head and stage.model == source for stage in recipe.stages)
         )
     bundle = with_template_of(bundle, tokenizer)
-    return bundle if recipe.data.tokenizer.trim is None else trim_to(bundle, tokenizer)
-
-
-def trimmed_to_text(tokenizer: Tokenizer, train: Split, trim: int | Literal["used"]) -> Tokenizer:
-    most = None if trim == "used" else trim
-    if train.options.layout == "chats":
-        template = ChatTemplate(tokenizer)
-        texts = (text for conversation in items_in(train) for text in template.texts(conversation))
-        return trim_tokenizer(tokenizer, texts, most, first=template.fixed_texts())
-    reads_tags = has_scheme(tokenizer, "trees") and scheme_of(tokenizer).words == "tags"
-    return trim_tokenizer(tokenizer, train.texts(_BPE_SAMPLE_CHARACTERS, reads_tags), most)
+    config = recipe.data.tokenizer
+    return trim_to(bundle, tokenizer, config.learn is not None) if config.changes_vocabulary else bundle

@@ -1,7 +1,8 @@
-"""Structured pruning that really removes a Transformer's blocks, heads and FFN channels."""
+"""Structured pruning that really removes a Transformer's blocks, heads, FFN channels and width."""
 
 import itertools
 import logging
+import math
 from typing import ClassVar, NamedTuple, Self
 
 import torch
@@ -13,16 +14,19 @@ from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.compression.pruning.importance import block_influence, unit_importance
 from parelm.compression.pruning.masks import drop_lowest, drop_lowest_overall, pruned_count
+from parelm.compression.pruning.width import cut_width
 from parelm.compression.stack import sharing_weights
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError
 from parelm.models.base import evaluation_mode
 from parelm.models.surgery.backbone import Backbone
+from parelm.models.surgery.width import become, build_narrower, can_rotate
 from parelm.models.weights import count_parameters, weights_of
 
 log = logging.getLogger(__name__)
 
 _RANKING_SHARE = 0.25  # Of the tokens. Ranking needs fewer than refitting, and a backward pass for each.
+_WIDTH_SHARE = 0.5  # Its fits have only as many inputs as the new width.
 
 
 class Kept(NamedTuple):
@@ -35,21 +39,24 @@ class Kept(NamedTuple):
 
 @METHODS.register
 class StructuredConfig(CalibratedConfig):
-    """`layers`, `heads` and `ffn` are the shares to remove."""
+    """`layers`, `heads`, `ffn` and `width` are the shares to remove."""
 
     phase: ClassVar[Phase] = Phase.RESTRUCTURE
     kind: str = "structured"
     layers: ProperFraction = 0.0
     heads: ProperFraction = 0.0
     ffn: ProperFraction = 0.0
+    width: ProperFraction = 0.0  # Of the residual stream. Heads go with it, as far as they must.
     uniform: bool = True  # Every block keeps one shape, as llama.cpp and transformers need.
-    multiple: PositiveInt = 32  # Of the FFN's width.
+    multiple: PositiveInt = 32  # Of the FFN's width, and the stream's.
     refit: bool = True  # Whether what is left makes up for what is removed, by least squares.
 
     @model_validator(mode="after")
     def _check_something_goes(self) -> Self:
-        if not (self.layers or self.heads or self.ffn):
-            raise ValueError("give the share of layers, heads or ffn channels to remove")
+        if not (self.layers or self.heads or self.ffn or self.width):
+            raise ValueError("give the share of layers, heads, ffn channels or width to remove")
+        if self.width and not self.uniform:
+            raise ValueError("a cut of the width gives every block one shape. Drop uniform: false")
         return self
 
     def rehearse(self, model: nn.Module) -> None:
@@ -59,6 +66,9 @@ class StructuredConfig(CalibratedConfig):
         # Otherwise the real cut may leave the blocks unlike.
         if self.uniform or not (self.heads or self.ffn):
             backbone.declare_shape()
+        if self.kept_width(backbone) < backbone.body.width:
+            rotates = self.refit and can_rotate(backbone)
+            become(model, build_narrower(backbone, self.kept_width(backbone), rotates))
         if count_parameters(model) == size:
             raise UserError(
                 f"{self.kind} would remove nothing, because its shares round down to 0. Raise them."
@@ -70,9 +80,8 @@ class StructuredConfig(CalibratedConfig):
         with evaluation_mode(model):
             original = Backbone(sharing_weights(model))
             # Units are ranked in the whole model, which is what the refitted one will stand in for.
-            heads, channels = (
-                unit_importance(backbone, ranking) if self.heads or self.ffn else _in_order(backbone)
-            )
+            ranks_units = self.heads or self.ffn or self.width
+            heads, channels = unit_importance(backbone, ranking) if ranks_units else _in_order(backbone)
             influence = block_influence(backbone, ranking) if self.layers else torch.zeros(len(heads))
             sources = self._remove_blocks(backbone, influence)
             heads, channels = ([scores[index] for index in sources] for scores in (heads, channels))
@@ -87,7 +96,16 @@ class StructuredConfig(CalibratedConfig):
                 ]
                 reconstruction = ResidualReconstruction(original, self.batches(model, setting))
                 reconstruction.refit(backbone, weights, sources)
+            if (width := self.kept_width(backbone)) < backbone.body.width:
+                cut_width(backbone, width, self.batches(model, setting, _WIDTH_SHARE), self.refit)
         return Method()
+
+    def kept_width(self, backbone: Backbone) -> int:
+        whole = backbone.body.width
+        if not self.width:
+            return whole
+        step = math.lcm(self.multiple, 1 if backbone.has_free_head_size else backbone.head_size)
+        return min(whole, max(1, (whole - pruned_count(self.width, whole)) // step) * step)
 
     def _remove_blocks(self, backbone: Backbone, influence: Tensor) -> list[int]:
         """Returns the indices of those that stay."""
@@ -112,16 +130,27 @@ class StructuredConfig(CalibratedConfig):
                 width = min(width, max(1, channel_counts[index] // self.multiple) * self.multiple)
             if head_counts[index] < 1 or channel_counts[index] < width:
                 at_minimum.append(index)
-            divides = backbone.body.width if self.uniform and self.heads else None
-            heads, kv_heads = choose_heads(
-                head_scores[index], shape.kv_heads, max(1, head_counts[index]), divides
-            )
+            heads, kv_heads = self._heads(backbone, head_scores[index], shape.kv_heads, head_counts[index])
             kept.append(Kept(heads, kv_heads, _best(channel_scores[index], width)))
         if at_minimum and not quiet:
             log.warning(
                 "Blocks %s are held at their minimum of one head or %d channels", at_minimum, self.multiple
             )
         return kept
+
+    def _heads(self, backbone: Backbone, scores: Tensor, kv_heads: int, most: int) -> tuple[Tensor, Tensor]:
+        width = self.kept_width(backbone)
+        divides = width if self.uniform and (self.heads or self.width) else None
+        if width == backbone.body.width or backbone.has_free_head_size:
+            return choose_heads(scores, kv_heads, max(1, most), divides)
+        needed = width // backbone.head_size
+        heads = choose_heads(scores, kv_heads, max(1, min(most, needed)), divides)
+        if len(heads[0]) != needed:
+            raise UserError(
+                f"A {backbone.family.title} model of width {width} must have {needed} heads, and this cut leaves "
+                f"{len(heads[0])}. Drop {self.kind}.heads, or choose another width."
+            )
+        return heads
 
     def _counts(self, scores: list[Tensor], share: float) -> list[int]:
         """How many of each block's units stay."""

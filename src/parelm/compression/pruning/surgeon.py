@@ -24,7 +24,7 @@ from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch, real_tokens
 from parelm.models.base import evaluation_mode
 from parelm.models.blocks import inputs_of, outputs_of
-from parelm.models.surgery.backbone import Backbone
+from parelm.models.surgery.backbone import Backbone, indices_of
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import weights_of
 
@@ -258,7 +258,7 @@ class _Curvature:
             going, staying = (
                 (whitened.square().sum((1, 2)) * selectivity[left]).argsort().tensor_split([count])
             )
-            out, kept = _inputs_of(going, size), _inputs_of(staying, size)
+            out, kept = indices_of(going, size), indices_of(staying, size)
             factor = torch.linalg.cholesky(inverse[out][:, out])
             links, lost = (
                 torch.linalg.solve_triangular(factor, rows, upper=False)
@@ -283,7 +283,7 @@ class _Curvature:
     @torch.no_grad()
     def make_up_for_all_but(self, units: Tensor) -> None:
         """The layer gets new parameters, because the original shares the old ones."""
-        layer, kept = self._branch.layer, _inputs_of(units, self._branch.unit)
+        layer, kept = self._branch.layer, indices_of(units, self._branch.unit)
         (mean, covariance), old = self._moments(), layer.weight.cpu()
         new = torch.zeros_like(old)
         new[:, kept] = torch.cholesky_solve(
@@ -292,10 +292,6 @@ class _Curvature:
         if layer.bias is not None:
             layer.bias = nn.Parameter(layer.bias + ((old - new) @ mean).to(layer.bias))
         layer.weight = nn.Parameter(new.to(layer.weight))
-
-
-def _inputs_of(units: Tensor, size: int) -> Tensor:
-    return (units[:, None] * size + torch.arange(size)).flatten()
 
 
 def _diagonal_blocks(matrix: Tensor, size: int) -> Tensor:

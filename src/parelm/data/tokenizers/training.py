@@ -37,8 +37,13 @@ class TokenizerConfig(KindConfig):
     source: str | None = None  # The model whose tokenizer to take, or another tool's file.
     vocabulary: str | None = None  # fastBPE's second file.
     trim: PositiveInt | Literal["used"] | None = None  # Cut a model's tokenizer down to this many tokens.
+    learn: PositiveInt | None = None  # Then give it up to so many new tokens, learned from the text.
     extra_tokens: Patterns | None = None
     lowercase: bool = False
+
+    @property
+    def changes_vocabulary(self) -> bool:
+        return self.trim is not None or self.learn is not None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

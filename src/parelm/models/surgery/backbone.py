@@ -124,8 +124,17 @@ class Backbone:
     def can_remove_heads(self) -> bool:
         return not (self.family.attention.norms_span_heads or self.family.attention.shared_bias)
 
+    @property
+    def has_free_head_size(self) -> bool:
+        """Whether the config can state heads that do not add up to the width."""
+        if not isinstance(self.body, HuggingFaceModel):
+            return True
+        # transformers checks LongRoPE's factors against the width over the heads.
+        is_long = (self.body.config.config.get("rope_parameters") or {}).get("rope_type") == "longrope"
+        return self.family.attention.free_head_size and not is_long
+
     def features(self, heads: Tensor) -> Tensor:
-        return _rows_of(heads, self.head_size)
+        return indices_of(heads, self.head_size)
 
     def prune_block(self, block: nn.Module, heads: Tensor, kv_heads: Tensor, channels: Tensor) -> None:
         """Keep those with these indices. Each kept key head must keep equally many of its query heads."""
@@ -153,7 +162,7 @@ class Backbone:
             )
         queries, keys = self.features(heads), self.features(kv_heads)
         if attention.fused_by_head:
-            rows = [_rows_of(heads, 3 * size)]
+            rows = [indices_of(heads, 3 * size)]
         elif len(attention.inputs) == 1:
             first_key, first_value = before.heads * size, (before.heads + before.kv_heads) * size
             rows = [torch.cat([queries, first_key + keys, first_value + keys])]
@@ -210,15 +219,14 @@ class Backbone:
         width_key = self.family.ffn.width_key
         if shape.heads == model.setting("num_attention_heads"):
             return {width_key: shape.ffn_width}
-        # transformers insists that the heads divide the width, and checks LongRoPE's factors against the quotient.
-        is_long = (model.config.config.get("rope_parameters") or {}).get("rope_type") == "longrope"
-        if not self.family.attention.free_head_size or model.width % shape.heads or is_long:
+        if not self.has_free_head_size or model.width % shape.heads:  # transformers insists on that.
             return None
         heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads}
         return {width_key: shape.ffn_width, "head_dim": self.head_size, **heads}
 
 
-def _rows_of(units: Tensor, size: int) -> Tensor:
+def indices_of(units: Tensor, size: int) -> Tensor:
+    """The rows or columns of units that have `size` each."""
     return (units[:, None] * size + torch.arange(size, device=units.device)).flatten()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from parelm.core.errors import UserError
 from parelm.data.chat.rendering import CHATML_TOKENS
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.learning import can_learn_tokens
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
@@ -93,10 +94,36 @@ def with_template_of(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
     return Bundle(bundle.model, grown, bundle.context)
 
 
-def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
-    """Changes the bundle's model. One whose tokenizer is not `tokenizer`'s parent is returned as it is."""
-    model, old_ids = bundle.model, bundle.tokenizer.backend.get_vocab()
-    if tokenizer.vocab_size >= bundle.tokenizer.vocab_size or not old_ids.keys() >= set(tokenizer.tokens):
+def _pieces_of(tokenizer: Tokenizer, parent: Tokenizer, has_learned: bool) -> list[list[int]] | None:
+    """The parent's ids for each token, or None if that is no parent."""
+    old_ids = parent.backend.get_vocab()
+    new = set(tokenizer.tokens) - old_ids.keys()
+    if new and not (has_learned and can_learn_tokens(parent) and new <= set(map("".join, tokenizer.merges))):
+        return None
+    if tokenizer.fingerprint == parent.fingerprint or not (
+        has_learned or tokenizer.vocab_size < parent.vocab_size
+    ):
+        return None
+    return [
+        [piece.id for piece in parent.backend.model.tokenize(token)] if token in new else [old_ids[token]]
+        for token in tokenizer.tokens
+    ]
+
+
+def _mean_rows(matrix: Tensor, pieces: list[list[int]]) -> Tensor:
+    rows = matrix[torch.tensor([ids[0] for ids in pieces])]
+    if joined := [index for index, ids in enumerate(pieces) if len(ids) > 1]:
+        rows[joined] = torch.stack([matrix[torch.tensor(pieces[index])].mean(0) for index in joined])
+    return rows
+
+
+def trim_to(bundle: Bundle, tokenizer: Tokenizer, has_learned: bool = False) -> Bundle:
+    """Changes the bundle's model. One whose tokenizer is not `tokenizer`'s parent is returned as it is.
+
+    A token that it `has_learned` starts as the mean of its old pieces.
+    """
+    model, pieces = bundle.model, _pieces_of(tokenizer, bundle.tokenizer, has_learned)
+    if pieces is None:
         return bundle
     embeddings = token_matrices(model)
     record = record_of(model)
@@ -104,12 +131,11 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
     is_causal = isinstance(model, Transformer | HuggingFaceModel) and model.task == "causal"
     if not (is_causal or isinstance(model, TaskModel)) or compressed:
         raise UserError(
-            "Only a causal Transformer or a task model can have its vocabulary trimmed, and only before its "
-            "embedding is compressed. Drop data.tokenizer.trim."
+            "Only a causal Transformer or a task model can have its vocabulary changed, and only before its "
+            "embedding is compressed. Drop data.tokenizer.trim and learn."
         )
-    rows = torch.tensor([old_ids[token] for token in tokenizer.tokens])
-    new_ids = {old: new for new, old in enumerate(rows.tolist())}
-    _change_rows(model, lambda matrix: matrix[rows])
+    new_ids = {ids[0]: new for new, ids in enumerate(pieces) if len(ids) == 1}
+    _change_rows(model, lambda matrix: _mean_rows(matrix, pieces))
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight in {
             weight.parameter for weight in token_matrices(model)
@@ -117,10 +143,10 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
             module.padding_idx = None if module.padding_idx is None else new_ids.get(module.padding_idx)
     tuning_of(model).new_tokens = [new_ids[token] for token in tuning_of(model).new_tokens]
     body = body_of(model)
-    model.vocab_size = body.vocab_size = len(rows)
+    model.vocab_size = body.vocab_size = len(pieces)
     if isinstance(body, HuggingFaceModel):
         changes: dict[str, Any] = dict.fromkeys(
-            body.family.vocabulary_keys if body.family else ["vocab_size"], len(rows)
+            body.family.vocabulary_keys if body.family else ["vocab_size"], len(pieces)
         )
         for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
             old = body.config.config.get(key)

@@ -1,0 +1,39 @@
+"""Fits a pretrained tokenizer to a run's training text."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from parelm.core.errors import UserError
+from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.labeled.annotation import has_scheme, scheme_of
+from parelm.data.sources.splits import Split
+from parelm.data.stores.writing import items_in
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.learning import learn_tokens
+from parelm.data.tokenizers.trimming import trim_tokenizer
+
+BPE_SAMPLE_CHARACTERS = 200_000_000  # The trainer holds every distinct word, and more text adds little.
+
+Trim = int | Literal["used"] | None
+
+
+def fitted_to_text(tokenizer: Tokenizer, train: Split, trim: Trim, learn: int | None = None) -> Tokenizer:
+    """Trimmed, and then with up to `learn` new tokens."""
+    if trim is not None:
+        fixed = ChatTemplate(tokenizer).fixed_texts() if train.options.layout == "chats" else []
+        tokenizer = trim_tokenizer(
+            tokenizer, _texts(tokenizer, train), None if trim == "used" else trim, fixed
+        )
+    if learn is None:
+        return tokenizer
+    if train.options.layout not in (None, "text", "lines", "chats"):
+        raise UserError("data.tokenizer.learn is for a causal model's text or conversations. Drop it.")
+    return learn_tokens(tokenizer, _texts(tokenizer, train), learn)
+
+
+def _texts(tokenizer: Tokenizer, train: Split) -> Iterator[str]:
+    if train.options.layout == "chats":
+        template = ChatTemplate(tokenizer)
+        return (text for conversation in items_in(train) for text in template.texts(conversation))
+    reads_tags = has_scheme(tokenizer, "trees") and scheme_of(tokenizer).words == "tags"
+    return train.texts(BPE_SAMPLE_CHARACTERS, reads_tags)
