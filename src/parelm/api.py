@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal, cast, overload
+from typing import Annotated, Any, Literal, cast, overload
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
 from parelm.compression.attachment import Attachment
@@ -33,6 +33,7 @@ from parelm.models.record import record_of
 from parelm.planner.adapting import adaptation_recipe
 from parelm.planner.request import Request
 from parelm.planner.running import Plan, plan_only, shrink_model
+from parelm.recipes.builtins import builtin_names
 from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe
 from parelm.recipes.overrides import parse_assignments
 from parelm.recipes.schema import Recipe
@@ -42,6 +43,7 @@ from parelm.runner.held_out_tasks import Adaptation
 from parelm.runner.in_memory import Saved, is_path, name_of, saving
 from parelm.runner.prepare import prepare_shards
 from parelm.runner.run import Run, run_recipe
+from parelm.runtimes.caching import CachingConfig, with_cache
 from parelm.runtimes.opening import open_bundle, open_runtime, stored_bytes
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.base import Prediction
@@ -53,7 +55,9 @@ from parelm.training.callbacks import Callback
 # A name, a path or a bundle; or a transformers, peft or sentence-transformers model, perhaps paired with its tokenizer.
 Model = StrPath | Bundle | nn.Module | tuple[nn.Module, Any]
 Data = StrPath | Iterable[Any]  # A path, or strings or records, or a mapping of splits to those.
+Cache = int | Mapping[str, Any]  # A neural cache's size, or that with its `theta` and `share`.
 
+_SHORT_RUN_STEPS = 100  # In so few, a built-in recipe's scoring would take longer than its training.
 _QUANTIZED_BITS = {"q8_0": 8, "q4_0": 4}
 _WEIGHT_TYPES = ("f16", "f32", *_QUANTIZED_BITS)
 
@@ -78,6 +82,7 @@ def train(
     label_field: str | None = None,
     pair_field: str | None = None,
     tokenizer: Any = None,
+    encoding: str | None = None,
 ) -> Run:
     """Run a recipe: a built-in name, a YAML file or a dict. The same call again resumes it.
 
@@ -88,6 +93,7 @@ def train(
         "data.text_field": text_field,
         "data.label_field": label_field,
         "data.pair_field": pair_field,
+        "data.encoding": encoding,
         "seed": seed,
         "device": device,
         "fit_steps": steps,
@@ -115,6 +121,7 @@ def adapt(
     device: str | None = None,
     label_field: str | None = None,
     tokenizer: Any = None,
+    encoding: str | None = None,
 ) -> Run:
     """Fit a copy of a saved model to a few examples. A compressed model keeps its zeros and number formats.
 
@@ -122,7 +129,8 @@ def adapt(
     """
     with saving(folder := Path(out).expanduser()) as saved:
         source = lasting_name(os.fspath(saved.model(model, tokenizer)))
-        text = {**_text_paths(saved, data, valid, test), "text_field": text_field, "label_field": label_field}
+        fields = {"text_field": text_field, "label_field": label_field, "encoding": encoding}
+        text = {**_text_paths(saved, data, valid, test), **fields}
     load = functools.partial(
         _recipe, overrides=overrides, model=None, paths={}, flags={"seed": seed, "device": device}
     )
@@ -143,17 +151,18 @@ def prepare(
     workers: int | None = None,
     shard_size: int | str = "100MB",
     label_field: str | None = None,
+    encoding: str | None = None,
 ) -> Prepared:
     """Tokenize data as `recipe` would, into a folder of shards that `train` and `evaluate` take as data."""
     options = parse(_Preparing, {"workers": workers, "shard_size": shard_size}, "options")
-    fields = {"data.text_field": text_field, "data.label_field": label_field}
+    fields = {"data.text_field": text_field, "data.label_field": label_field, "data.encoding": encoding}
     with saving() as saved:
         loaded = _recipe(recipe, overrides, model, _text_paths(saved, data, valid, test), fields)
         return prepare_shards(loaded, Path(out).expanduser(), options.workers, options.shard_size)
 
 
 class _Preparing(Config):
-    workers: NonNegativeInt | None
+    workers: Annotated[NonNegativeInt, Field(le=1 << 10)] | None
     shard_size: ByteSize
 
 
@@ -167,6 +176,9 @@ def _recipe(
     pairs = list(overrides.items()) if isinstance(overrides, Mapping) else parse_assignments(overrides)
     pairs += [(f"data.{key}", path) for key, path in paths.items()]
     pairs += [(key, value) for key, value in flags.items() if value is not None]
+    is_short = flags.get("fit_steps") is not None and flags["fit_steps"] <= _SHORT_RUN_STEPS
+    if is_short and source in builtin_names() and not any("max_tokens" in key for key, _ in pairs):
+        pairs.insert(0, ("report.quick", True))
     return load_recipe(source, pairs, None if model is None else os.fspath(model))
 
 
@@ -197,6 +209,7 @@ def shrink(
     keep: bool = False,
     tokenizer: Any = None,
     dry_run: bool = False,
+    encoding: str | None = None,
 ) -> Run | Plan:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"`, `"30%"` or `"q4_k_m"`.
 
@@ -209,6 +222,7 @@ def shrink(
             "label_field": label_field,
             "pair_field": pair_field,
             "layout": layout,
+            "encoding": encoding,
         }
         options = {
             "model": lasting_name(os.fspath(saved.model(model, tokenizer))),
@@ -230,6 +244,14 @@ def shrink(
 def _text_paths(saved: Saved, data: Data | None, valid: Data | None, test: Data | None) -> dict[str, str]:
     paths = {"path": saved.data(data), "valid": saved.data(valid, "valid"), "test": saved.data(test, "test")}
     return {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path is not None}
+
+
+def _caching(cache: Cache | None) -> CachingConfig | None:
+    return (
+        None
+        if cache is None
+        else parse(CachingConfig, cache if isinstance(cache, Mapping) else {"size": cache}, "cache")
+    )
 
 
 def _opened(model: Model, tokenizer: Any = None) -> StrPath | Bundle:
@@ -271,6 +293,8 @@ def evaluate(
     retrieval: bool = False,
     pair_field: str | None = None,
     tokenizer: Any = None,
+    encoding: str | None = None,
+    cache: Cache | None = None,
 ) -> AnyScores | ReplyScores:
     """Score a model, or an exported file, on the first `max_tokens` tokens of some data.
 
@@ -286,6 +310,7 @@ def evaluate(
         "options": {
             "layout": layout,
             "reader": reader,
+            "encoding": encoding,
             "label_field": label_field,
             "pair_field": pair_field,
             **fields,
@@ -296,6 +321,7 @@ def evaluate(
         "separate_windows": separate_windows,
         "batch_size": batch_size,
         "beams": beams,
+        "cache": _caching(cache),
     }
     scoring = parse(ScoringRequest, request, "options")
     with saving() as saved:
@@ -315,6 +341,7 @@ def compare(
     pair_field: str | None = None,
     layout: str | None = None,
     device: str = "auto",
+    encoding: str | None = None,
 ) -> Comparison:
     """Set models and exported files against their original, on about `max_tokens` tokens from all over the data.
 
@@ -325,6 +352,7 @@ def compare(
         "label_field": label_field,
         "pair_field": pair_field,
         "layout": layout,
+        "encoding": encoding,
     }
     options = parse(_Comparing, {"max_tokens": max_tokens, "reading": fields}, "options")
     page = None if out is None else Path(out).expanduser()
@@ -366,6 +394,7 @@ def predict(
     pair_field: str | None = None,
     prompt_name: str | None = None,
     tokenizer: Any = None,
+    encoding: str | None = None,
 ) -> Iterator[Prediction]:
     """Classify, tag, parse, embed, rerank or reply, yielding a prediction for each row, sentence or dialogue in turn.
 
@@ -382,7 +411,8 @@ def predict(
         if runtime.task == "dialogues":
             assert isinstance(runtime, TorchRuntime)
             return predict_replies(runtime.bundle, find_episodes(path, None), Adaptation())
-        options = ReadOptions(text_field=text_field, label_field=label_field, pair_field=pair_field)
+        fields = {"text_field": text_field, "label_field": label_field, "pair_field": pair_field}
+        options = parse(ReadOptions, fields | {"encoding": encoding}, "options")
         return _closing(
             task_named(runtime.task).predict(runtime, path, options, prompt_name), files.pop_all()
         )
@@ -410,7 +440,13 @@ def _episodes(
 
 @warning_afresh
 def stream(
-    model: Model, prompt: str = "", *, device: str = "auto", tokenizer: Any = None, **sampling: Any
+    model: Model,
+    prompt: str = "",
+    *,
+    device: str = "auto",
+    tokenizer: Any = None,
+    cache: Cache | None = None,
+    **sampling: Any,
 ) -> Iterator[str]:
     """Continue `prompt`, yielding text as it is made. Other kinds of model translate it or fill its masks.
 
@@ -418,7 +454,8 @@ def stream(
     encoder-decoder, beams and length_penalty.
     """
     settings = parse(Sampling, sampling, "sampling options")
-    runtime = open_runtime(_opened(model, tokenizer), device)
+    caching = _caching(cache)
+    runtime = with_cache(open_runtime(_opened(model, tokenizer), device), caching, to_score=False)
     return task_named(runtime.task).answer(runtime, prompt, settings)
 
 

@@ -7,16 +7,16 @@ from typing import Annotated
 import typer
 
 from parelm.cli.options import Device, Json, Model, RepetitionPenalty, Seed, Temperature, TopK, TopP
-from parelm.cli.output import print_json
+from parelm.cli.output import print_json, show
 
 
 def _typed_lines() -> Iterator[str]:
     at_terminal = sys.stdin.isatty()
     if at_terminal:
-        print("Type a message. End the chat with Ctrl-D.", file=sys.stderr)
+        show("Type a message. End the chat with Ctrl-D.", file=sys.stderr)
     while True:
         if at_terminal:
-            print("> ", end="", file=sys.stderr, flush=True)
+            show("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
         if line.strip():
@@ -55,9 +55,9 @@ def chat(
     for message in _typed_lines() if prompt is None else [prompt]:
         for piece in session.answer(message):
             if not as_json:
-                print(piece, end="", flush=True)
+                show(piece, end="", flush=True)
         if not as_json:
-            print(flush=True)
+            show(flush=True)
         text = session.messages[-1]["content"]
         session.warn_if_cut()
     if as_json:

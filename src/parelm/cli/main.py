@@ -18,7 +18,7 @@ import typer
 import parelm
 from parelm.cli import chatting, measuring, training, using
 from parelm.cli.options import Trusting
-from parelm.cli.output import NoticeHandler, torchrun_rank
+from parelm.cli.output import NoticeHandler, show, torchrun_rank
 from parelm.core.errors import RunError, UserError, is_relayed
 from parelm.core.trust import trust_remote_code
 
@@ -36,7 +36,7 @@ def _leave(message: str, status: int, said_elsewhere: bool = False) -> NoReturn:
         # Rank zero has most likely met it too, and then torchrun ends this one.
         time.sleep(_RANK_ZERO_SECONDS)
     if rank == "0" or not said_elsewhere:
-        print(message if rank == "0" else f"Process {rank}: {message}", file=sys.stderr)
+        show(message if rank == "0" else f"Process {rank}: {message}", file=sys.stderr)
     raise typer.Exit(status)
 
 
@@ -121,7 +121,7 @@ for name, (function, _) in COMMANDS.items():
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"parelm {parelm.__version__}")
+        show(f"parelm {parelm.__version__}")
         raise typer.Exit
 
 

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import parelm
-from parelm.cli.options import Device, Json, LabelField, Model, PairField, TextField
-from parelm.cli.output import print_json, print_table
+from parelm.cli.options import Device, Encoding, Json, LabelField, Model, PairField, TextField
+from parelm.cli.output import print_json, print_table, show
 from parelm.core.units import format_bytes, format_throughput
 
 
@@ -25,6 +25,7 @@ def compare(
     max_tokens: Annotated[int, typer.Option(help="About so many are scored, from all over the data.")] = 4096,
     speed: Annotated[bool, typer.Option(help="Time the models, in turns.")] = True,
     text_field: TextField = None,
+    encoding: Encoding = None,
     label_field: LabelField = None,
     pair_field: PairField = None,
     layout: Annotated[str | None, typer.Option(help="text or chats, where the data could be either.")] = None,
@@ -41,6 +42,7 @@ def compare(
         max_tokens=max_tokens,
         speed=speed,
         text_field=text_field,
+        encoding=encoding,
         label_field=label_field,
         pair_field=pair_field,
         layout=layout,
@@ -51,13 +53,13 @@ def compare(
         return
     columns = comparison_table(comparison)
     print_table(list(columns), zip(*columns.values(), strict=True), left=2)
-    print("", *comparison_notes(comparison), sep="\n")
+    show("", *comparison_notes(comparison), sep="\n")
     for row in comparison.answers:
         print()
         texts = (textwrap.shorten(text, 160, placeholder=" ...") for text in (row["prompt"], *row["answers"]))
         for name, text in zip(("Prompt", *models), texts, strict=True):
-            print(f"{name}: {text}")
-    print("\nFor all this as a page, add --out comparison.html" if out is None else f"\nThe page is {out}")
+            show(f"{name}: {text}")
+    show("\nFor all this as a page, add --out comparison.html" if out is None else f"\nThe page is {out}")
 
 
 def inspect(model: Model, as_json: Json = False) -> None:
@@ -84,7 +86,7 @@ def inspect(model: Model, as_json: Json = False) -> None:
         for tensor in tensors
     ]
     print_table(["tensor", "format", "shape", "pruned", "zeros", "bits", "bytes"], rows, left=2)
-    print(f"\n{parameters:,} parameters in {format_bytes(size)}: {8 * size / parameters:.2f} bits each.")
+    show(f"\n{parameters:,} parameters in {format_bytes(size)}: {8 * size / parameters:.2f} bits each.")
 
 
 def bench(
@@ -92,8 +94,10 @@ def bench(
         list[str], typer.Argument(metavar="MODEL...", help="Folders, hub names or exported files.")
     ],
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each model takes.")] = 5,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens read in one call.")] = 256,
-    decode_tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded one at a time.")] = 64,
+    prompt_tokens: Annotated[int, typer.Option(min=1, max=1 << 17, help="Tokens read in one call.")] = 256,
+    decode_tokens: Annotated[
+        int, typer.Option(min=1, max=1 << 17, help="Tokens decoded one at a time.")
+    ] = 64,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
@@ -127,4 +131,4 @@ def bench(
         changes = [f"prompt {speed.prompt.against(speeds[0].prompt)}"]
         if speed.decode and speeds[0].decode:
             changes.append(f"decode {speed.decode.against(speeds[0].decode)}")
-        print(f"{models[0]} to {model}: {', '.join(changes)}.")
+        show(f"{models[0]} to {model}: {', '.join(changes)}.")

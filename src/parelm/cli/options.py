@@ -37,3 +37,4 @@ Trusting = Annotated[
     typer.Option("--trust-remote-code", help="Run the Python code that comes with a Hugging Face model."),
 ]
 PairField = Annotated[str | None, typer.Option(help="The one that holds a pair's second text, or a passage.")]
+Encoding = Annotated[str | None, typer.Option(help="Of text files that are not Unicode, such as cp1251.")]

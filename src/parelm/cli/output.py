@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,9 +13,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 def torchrun_rank() -> str:
     return os.environ.get("RANK", "0") if "MASTER_ADDR" in os.environ else "0"
+
+
+def printable(text: str) -> str:
+    """With the characters spelled out that would move a terminal's cursor, recolor it or reorder a line."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def show(*parts: object, **options: Any) -> None:
+    """`print`, for what may hold a user's or a model's text."""
+    print(*(printable(str(part)) for part in parts), **options)
 
 
 class NoticeHandler(logging.Handler):
@@ -22,7 +35,7 @@ class NoticeHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        show(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def print_json(content: dict[str, Any]) -> None:
@@ -41,8 +54,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int
     """The first `left` columns hold names, and the others numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for index, header in enumerate(headers):
-        table.add_column(header, justify="left" if index < left else "right")
+        table.add_column(printable(header), justify="left" if index < left else "right")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     # Wider than any table: a line that wraps is better than a figure cut short.
     Console(width=1000, markup=False, highlight=False, emoji=False).print(table)

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from parelm.cli.output import print_table
+from parelm.cli.output import print_table, show
 from parelm.core.units import format_bytes
 from parelm.report.headlines import headlines
 from parelm.report.summary import findings_of, table_of
@@ -18,11 +18,10 @@ if TYPE_CHECKING:
 
 def print_plan(plan: "Plan") -> None:
     print_table(["stage", "methods", "training"], map(_stage_row, plan.recipe["stages"]), left=3)
-    if own_text := (plan.recipe["budget"]["estimate"] or {}).get("own_text_tokens"):
-        print(f"\nThe model first writes {own_text:,} tokens, as its data.", end="")
-    memory = "" if plan.memory is None else f" and {format_bytes(plan.memory)} of memory"
+    if own_text := plan.recipe["budget"]["estimate"]["own_text_tokens"]:
+        show(f"\nThe model first writes {own_text:,} tokens, as its data.", end="")
     file = f"{plan.recipe['export'][0].upper()} file of {format_bytes(plan.size)}"
-    print(f"\nExpect one {file}, in about {plan.minutes:g} minutes{memory}.")
+    show(f"\nExpect one {file}, in about {plan.minutes:g} minutes and {format_bytes(plan.memory)} of memory.")
 
 
 def _stage_row(stage: dict[str, Any]) -> tuple[str, str, str]:
@@ -37,19 +36,19 @@ def _stage_row(stage: dict[str, Any]) -> tuple[str, str, str]:
 
 def print_report(report: dict[str, Any], folder: str) -> None:
     if lines := headlines(report):
-        print(*lines, "", sep="\n")
+        show(*lines, "", sep="\n")
     columns = table_of(report)
     print_table(list(columns), zip(*columns.values(), strict=True))
-    print("", *findings_of(report), sep="\n")
+    show("", *findings_of(report), sep="\n")
     for answer in report.get("answers", ()):
         print()
         for key in ("prompt", "reference", "before", "after"):
             if key in answer:
-                print(f"{key.capitalize() + ':':11}{textwrap.shorten(answer[key], 300, placeholder=' ...')}")
+                show(f"{key.capitalize() + ':':11}{textwrap.shorten(answer[key], 300, placeholder=' ...')}")
     if "answers" not in report:
-        print(f"\nSample: {report['sample']['prompt']}{report['sample']['continuation']}")
+        show(f"\nSample: {report['sample']['prompt']}{report['sample']['continuation']}")
     print()
-    print(f"The model, report.html and report.json are in {folder}")
+    show(f"The model, report.html and report.json are in {folder}")
     if report.get("dist"):
         _print_shipping(Path(folder), Path(folder) / report["dist"])
 
@@ -60,12 +59,12 @@ def _print_shipping(run: Path, dist: Path) -> None:
     def quoted(*parts: str) -> str:
         return shlex.quote(str(dist.joinpath(*parts)))
 
-    print(f"The folder to ship is {dist}")
-    if (dist / "Modelfile").is_file():
-        print(f"  In Ollama: ollama create {name} -f {quoted('Modelfile')} && ollama run {name}")
-        print(f"  In llama.cpp: llama-server -m {quoted('model.gguf')}")
+    show(f"The folder to ship is {dist}")
+    if (dist / "model.gguf").is_file():
+        show(f"  In Ollama: ollama create {name} -f {quoted('Modelfile')} && ollama run {name}")
+        show(f"  In llama.cpp: llama-server -m {quoted('model.gguf')}")
     elif (dist / "generation_config.json").is_file():
-        print(f"  In transformers.js: await pipeline('text-generation', {json.dumps(str(dist.absolute()))})")
+        show(f"  In transformers.js: await pipeline('text-generation', {json.dumps(str(dist.absolute()))})")
     else:
-        print(f"  To run it: parelm predict {quoted('onnx', 'model.onnx')} --data TEXTS")
-    print(f"  To publish it: hf upload {name} {quoted()} .")
+        show(f"  To run it: parelm predict {quoted('onnx', 'model.onnx')} --data TEXTS")
+    show(f"  To publish it: hf upload {name} {quoted()} .")

@@ -8,8 +8,8 @@ from typing import Annotated, cast
 import typer
 
 import parelm
-from parelm.cli.options import Device, Json, LabelField, PairField, TextField
-from parelm.cli.output import print_json, print_table
+from parelm.cli.options import Device, Encoding, Json, LabelField, PairField, TextField
+from parelm.cli.output import print_json, print_table, show
 from parelm.core.allocator import reuse_memory
 from parelm.recipes.builtins import builtin_names, builtin_summary, builtin_text
 
@@ -25,7 +25,7 @@ Valid = Annotated[str | None, typer.Option(help="The validation text.")]
 Test = Annotated[str | None, typer.Option(help="The test text, scored once at the end.")]
 
 
-def _show(run: "parelm.Run", as_json: bool) -> None:
+def _show_run(run: "parelm.Run", as_json: bool) -> None:
     from parelm.cli.run_table import print_report
 
     if not run.in_first_process:
@@ -50,7 +50,7 @@ def demo(
         run = parelm.train(
             "compress", DEMO_OVERRIDES, data=write_python_reference(Path(scratch)), out=out, steps=steps
         )
-    _show(run, as_json)
+    _show_run(run, as_json)
 
 
 def train(
@@ -61,6 +61,7 @@ def train(
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
+    encoding: Encoding = None,
     label_field: LabelField = None,
     pair_field: PairField = None,
     model: Annotated[str | None, typer.Option(help="Start from this folder or Hugging Face model.")] = None,
@@ -85,6 +86,7 @@ def train(
         valid=valid,
         test=test,
         text_field=text_field,
+        encoding=encoding,
         label_field=label_field,
         pair_field=pair_field,
         model=model,
@@ -94,7 +96,7 @@ def train(
         save_every=save_every,
         processes=processes,
     )
-    _show(run, as_json)
+    _show_run(run, as_json)
 
 
 def shrink(
@@ -138,6 +140,7 @@ def shrink(
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
+    encoding: Encoding = None,
     label_field: LabelField = None,
     pair_field: PairField = None,
     layout: Annotated[str | None, typer.Option(help="text or chats, where the data could be either.")] = None,
@@ -162,6 +165,7 @@ def shrink(
         test=test,
         layout=layout,
         text_field=text_field,
+        encoding=encoding,
         label_field=label_field,
         pair_field=pair_field,
         prefer=prefer,
@@ -169,7 +173,7 @@ def shrink(
         device=device,
     )
     if not dry_run:
-        _show(cast("parelm.Run", shrinking()), as_json)
+        _show_run(cast("parelm.Run", shrinking()), as_json)
     elif as_json:
         print_json(vars(shrinking(dry_run=True)))
     else:
@@ -186,6 +190,7 @@ def adapt(
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
+    encoding: Encoding = None,
     label_field: LabelField = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the order of the examples and dropout.")] = None,
     device: Device = "auto",
@@ -203,9 +208,10 @@ def adapt(
         valid=valid,
         test=test,
         text_field=text_field,
+        encoding=encoding,
         label_field=label_field,
     )
-    _show(run, as_json)
+    _show_run(run, as_json)
 
 
 def prepare(
@@ -217,6 +223,7 @@ def prepare(
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
+    encoding: Encoding = None,
     label_field: LabelField = None,
     workers: Annotated[int | None, typer.Option(help="Threads that tokenize. By default one a core.")] = None,
     shard_size: Annotated[str, typer.Option(help="The most in one file.")] = "100MB",
@@ -234,6 +241,7 @@ def prepare(
         valid=valid,
         test=test,
         text_field=text_field,
+        encoding=encoding,
         label_field=label_field,
     )
     if as_json:
@@ -241,7 +249,7 @@ def prepare(
             {"folder": str(out), "tokens": prepared.tokens, "vocab_size": prepared.tokenizer.vocab_size}
         )
     else:
-        print(f"Wrote {sum(prepared.tokens.values()):,} tokens. Train on them with --data {out}")
+        show(f"Wrote {sum(prepared.tokens.values()):,} tokens. Train on them with --data {out}")
 
 
 def recipes(
@@ -259,4 +267,4 @@ def recipes(
     elif as_json:
         print_json({"name": name, "yaml": builtin_text(name)})
     else:
-        print(builtin_text(name), end="")
+        show(builtin_text(name), end="")

@@ -11,6 +11,7 @@ import typer
 import parelm
 from parelm.cli.options import (
     Device,
+    Encoding,
     Json,
     LabelField,
     Model,
@@ -22,10 +23,14 @@ from parelm.cli.options import (
     TopK,
     TopP,
 )
-from parelm.cli.output import print_json, print_table
+from parelm.cli.output import print_json, print_table, printable, show
 from parelm.core.units import format_bytes
 
 Beams = Annotated[int | None, typer.Option(help="For an encoder-decoder. By default 4; 1 is greedy.")]
+Cache = Annotated[
+    int | None,
+    typer.Option(metavar="TOKENS", help="Mix in a neural cache of so many recent tokens, such as 2000."),
+]
 Episodes = Annotated[
     Path | None, typer.Option(help="A MetaLWOz test specification. The model adapts afresh to each episode.")
 ]
@@ -51,7 +56,9 @@ def evaluate(
         int | None, typer.Option(help="Windows at a time. It never changes the score.")
     ] = None,
     beams: Beams = None,
+    cache: Cache = None,
     text_field: TextField = None,
+    encoding: Encoding = None,
     source_field: Annotated[str | None, typer.Option(help="The field or column of a pair's source.")] = None,
     target_field: Annotated[str | None, typer.Option(help="The field or column of its target.")] = None,
     layout: Annotated[str | None, typer.Option(help="text, lines, pairs, halves or chats.")] = None,
@@ -73,7 +80,9 @@ def evaluate(
         separate_windows=separate_windows,
         batch_size=batch_size,
         text_field=text_field,
+        encoding=encoding,
         beams=beams,
+        cache=cache,
         layout=layout,
         source_field=source_field,
         target_field=target_field,
@@ -93,11 +102,11 @@ def evaluate(
     if not isinstance(scores, parelm.Scores):
         _print_scores(asdict(scores))
         return
-    print(f"loss           {scores.loss:.4f}")
-    print(f"perplexity     {scores.perplexity:.2f}")
-    print(f"bits per byte  {scores.bits_per_byte:.4f}")
+    show(f"loss           {scores.loss:.4f}")
+    show(f"perplexity     {scores.perplexity:.2f}")
+    show(f"bits per byte  {scores.bits_per_byte:.4f}")
     windows = "separate windows" if separate_windows else "windows"
-    print(f"tokens         {scores.tokens:,}, in {windows} of {scores.context} with stride {scores.stride}")
+    show(f"tokens         {scores.tokens:,}, in {windows} of {scores.context} with stride {scores.stride}")
 
 
 def _figure(value: float | None) -> str:
@@ -108,7 +117,7 @@ def _print_scores(scores: dict[str, Any]) -> None:
     domains, width = scores.pop("domains", {}), max(14, *map(len, scores)) + 1
     for name, value in scores.items():
         if value is not None:
-            print(f"{name.replace('_', ' '):{width}}{_figure(value)}")
+            show(f"{name.replace('_', ' '):{width}}{_figure(value)}")
     if names := list(dict.fromkeys(name for figures in domains.values() for name in figures)):
         rows = [
             (domain, *(_figure(figures.get(name)) for name in names)) for domain, figures in domains.items()
@@ -123,6 +132,7 @@ def predict(
         str, typer.Option(help="A file, a quoted glob, or a folder, of which the test split is used.")
     ],
     text_field: TextField = None,
+    encoding: Encoding = None,
     label_field: LabelField = None,
     pair_field: PairField = None,
     prompt_name: Annotated[
@@ -139,6 +149,7 @@ def predict(
         "label_field": label_field,
         "pair_field": pair_field,
         "prompt_name": prompt_name,
+        "encoding": encoding,
     }
     found = parelm.predict(model, data, episodes=episodes, retrieval=retrieval, device=device, **fields)
     if as_json:
@@ -146,7 +157,7 @@ def predict(
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # It is a file's content, which no locale may change.
         sys.stdout.reconfigure(encoding="utf-8")
-    sys.stdout.writelines(item.text for item in found)
+    sys.stdout.writelines(printable(item.text) if sys.stdout.isatty() else item.text for item in found)
 
 
 def generate(
@@ -161,6 +172,7 @@ def generate(
     repetition_penalty: RepetitionPenalty = 1.0,
     seed: Seed = None,
     beams: Beams = None,
+    cache: Cache = None,
     length_penalty: Annotated[
         float, typer.Option(help="Higher lets beam search prefer longer targets.")
     ] = 1.0,
@@ -178,6 +190,7 @@ def generate(
         repetition_penalty=repetition_penalty,
         seed=seed,
         beams=beams,
+        cache=cache,
         length_penalty=length_penalty,
         echo=not as_json,
     )
@@ -185,7 +198,7 @@ def generate(
         print_json({"prompt": prompt, "text": "".join(pieces)})
         return
     for piece in pieces:
-        print(piece, end="", flush=True)
+        show(piece, end="", flush=True)
     print()
 
 
@@ -207,9 +220,9 @@ def export(
     if as_json:
         print_json(asdict(result))
         return
-    print(f"Wrote {result.path} ({format_bytes(result.bytes)}).")
+    show(f"Wrote {result.path} ({format_bytes(result.bytes)}).")
     if (agreement := result.agreement) is not None:
-        print(
+        show(
             f"{agreement.runtime} gives the same token ids, and logits within {agreement.logit_error:.2%} "
             f"at lengths {', '.join(map(str, agreement.lengths))}."
         )

@@ -20,6 +20,7 @@ from parelm.core.clock import Clock
 from parelm.core.config import Config, parse
 from parelm.core.errors import UserError
 from parelm.core.trees import all_finite
+from parelm.models.base import LanguageModel
 from parelm.optim.gradients import limit_gradients
 
 
@@ -41,6 +42,9 @@ class Attachment:
                 "Methods need float32 weights. Call model.float(), and use torch.autocast for speed."
             )
         configs = parse(_Methods, {"methods": methods}, "methods").methods
+        # Of any other module there is no telling.
+        if isinstance(model, LanguageModel) or getattr(model, "name_or_path", None):
+            configs = [config.for_trained_model() for config in configs]
         check_timing(configs, clock)
         check_order(configs, phase_reached(model))
         preflight_methods(configs, sharing_weights(model))

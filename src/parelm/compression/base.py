@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
@@ -132,6 +132,10 @@ class MethodConfig(PartConfig):
     def expand(self) -> list["MethodConfig"]:
         """The methods that this entry stands for. A recipe holds those, and so no longer needs its file."""
         return [self]
+
+    def for_trained_model(self) -> Self:
+        """With the defaults that suit a model which has something to lose, for the keys that were left out."""
+        return self
 
     def formats(self, model: nn.Module) -> Mapping[str, NumberFormat]:
         """The parameters that it quantizes."""

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from parelm.core.errors import UserError, suggest
 from parelm.core.units import parse_bytes
@@ -18,7 +27,9 @@ class Config(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         if isinstance(values, Mapping):
-            for key in values:
+            for key, value in values.items():
+                if isinstance(value, int) and abs(value) >= 1 << 63:
+                    raise ValueError(f"'{key}' is too large for a 64-bit number. Lower it")
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
         return values
@@ -58,6 +69,20 @@ def _read_token_limit(value: Any) -> Any:
     raise ValueError("give a number of tokens (at least 2), 'all' or 'auto'")
 
 
+def _at_most(limit: int) -> AfterValidator:
+    def check(size: int) -> int:
+        if size > limit:
+            raise ValueError(f"{size:,} is more than any machine could work with. Give at most {limit:,}")
+        return size
+
+    return AfterValidator(check)
+
+
+MOST_LAYERS, MOST_WIDTH = 1 << 10, 1 << 20
+# Far above any real use. Beyond them, merely building a model or a batch to measure it would take too long.
+Count = Annotated[PositiveInt, _at_most(MOST_LAYERS)]  # Of layers, beams, samples or processes.
+Size = Annotated[PositiveInt, _at_most(MOST_WIDTH)]  # A width, or the rows of a batch.
+Length = Annotated[PositiveInt, _at_most(1 << 24)]  # In tokens.
 OneOrMany = BeforeValidator(_wrap_in_list)
 Fraction = Annotated[float, BeforeValidator(_read_percentage), Field(ge=0, le=1)]
 ProperFraction = Annotated[float, BeforeValidator(_read_percentage), Field(ge=0, lt=1)]

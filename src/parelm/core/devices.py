@@ -1,6 +1,7 @@
 """Choosing a device, and asking it about memory and randomness."""
 
 import functools
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,27 @@ import torch
 from parelm.core.errors import UserError
 
 
+@functools.cache
+def _follow_cpu_quota() -> None:
+    """PyTorch counts the host's cores. Under a container's quota so many threads only wait for each other."""
+    if "OMP_NUM_THREADS" not in os.environ and (allowed := usable_cpus()) < torch.get_num_threads():
+        torch.set_num_threads(allowed)
+
+
+def usable_cpus() -> int:
+    from joblib import cpu_count
+
+    return int(cpu_count())
+
+
+def thread_count() -> int:
+    """For llama.cpp and ONNX Runtime, which get as many as PyTorch."""
+    _follow_cpu_quota()
+    return torch.get_num_threads()
+
+
 def choose_device(name: str = "auto") -> torch.device:
+    _follow_cpu_quota()
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         return torch.device(next(kind for kind, available in present.items() if available))

@@ -1,10 +1,13 @@
 """Files that appear whole or not at all, and that say which format they are in."""
 
+import atexit
+import functools
 import hashlib
 import itertools
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +19,7 @@ from filelock import FileLock, Timeout
 from parelm.core.errors import UserError
 
 StrPath = str | os.PathLike[str]
+_REMEMBERED_ABOVE = 1 << 24  # Bytes.
 
 
 def remove(path: Path) -> None:
@@ -125,12 +129,27 @@ def _refuse_to_overwrite(draft: Path, target: Path) -> None:
         )
 
 
+def link(file: StrPath, name: StrPath) -> None:
+    """A hard link takes no room, survives when its folder is copied or uploaded, and needs no privilege on Windows."""
+    try:
+        os.link(Path(file).resolve(), name)
+    except OSError:  # The file system has none, or is another.
+        shutil.copyfile(file, name)
+
+
 def discard(target: Path) -> None:
     """Delete a folder so that a kill never leaves half of it under its own name."""
     doomed = target.with_name(f".{target.name}.discarded")
     remove(doomed)
     target.rename(doomed)
     remove(doomed)
+
+
+def lasting_scratch() -> Path:
+    """A new temporary folder, which lasts as long as the process."""
+    scratch = tempfile.mkdtemp(prefix="parelm-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return Path(scratch).resolve()
 
 
 def write_text(target: Path, text: str) -> None:
@@ -141,7 +160,7 @@ def write_text(target: Path, text: str) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {error}. Restore it from a copy, or make it again.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object. Restore it from a copy, or make it again.")
@@ -152,9 +171,46 @@ def size_on_disk(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
+def version_of(path: Path) -> tuple[int, ...] | None:
+    """Changes whenever the file does. None if it is not there."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums_of(folder: Path, *patterns: str) -> dict[str, Any]:
+    """An entry for the folder's header, which `verify_checksums` reads."""
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern))
+    return {"checksums": {file.name: checksum(file) for file in files}}
+
+
+def verify_checksums(header_path: Path, header: dict[str, Any], remedy: str) -> None:
+    """Folders of earlier releases have none."""
+    checksums = header.get("checksums", {})
+    if not isinstance(checksums, dict):
+        raise UserError(f"{header_path} is damaged. {remedy}")
+    for name, expected in checksums.items():
+        path = header_path.parent / name
+        if not path.is_file():
+            raise UserError(f"{path} is missing. {remedy}")
+        # One command opens a large file several times. A small one may change within one tick of the file clock.
+        is_large = path.stat().st_size > _REMEMBERED_ABOVE
+        if (_remembered_checksum(path, version_of(path)) if is_large else checksum(path)) != expected:
+            raise UserError(
+                f"{path} is damaged: it does not match its checksum. {remedy} If you changed it on purpose, delete "
+                f"'checksums' from {header_path.name}."
+            )
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered_checksum(path: Path, _version: object) -> str:
+    return checksum(path)
 
 
 class NewerFormatError(UserError):
@@ -176,6 +232,17 @@ class StoredFormat:
 
     def read(self, path: Path) -> dict[str, Any]:
         return self.check(read_json(path), path)
+
+    @contextmanager
+    def reading(self, path: Path, remedy: str) -> Iterator[dict[str, Any]]:
+        """The header, once its folder's files are verified. An entry that the block cannot use counts as damage."""
+        header = self.read(path)
+        verify_checksums(path, header, remedy)
+        try:
+            yield header
+        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+            reason = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise UserError(f"{path} is damaged: {reason}. {remedy}") from None
 
     def check(self, content: dict[str, Any], path: Path) -> dict[str, Any]:
         version = content.get("format_version")

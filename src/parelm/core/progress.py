@@ -20,7 +20,8 @@ class ProgressBar:
         self._title, self._unit, self._done_before, self._total = title, unit, done, total
         self._began = self._last_line = time.monotonic()
         console = Console(stderr=True)
-        columns = TextColumn(title), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}")
+        status = TextColumn("{task.description}", markup=False)
+        columns = TextColumn(title), BarColumn(20), MofNCompleteColumn(), status
         shown = console.is_terminal and log.isEnabledFor(logging.INFO)
         self._bar = Progress(
             *columns, console=console, disable=not shown, transient=True, refresh_per_second=2

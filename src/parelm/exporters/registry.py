@@ -3,8 +3,8 @@
 import functools
 import logging
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -90,16 +90,27 @@ def export_bundle(
     is_onnx, data = export_format == "onnx", data_file(path.resolve())
     if is_onnx and not replace and data.exists():
         raise UserError(f"{data} already exists. Delete it, or export to another name.")
-    with (atomic if replace else new_output)(path) as draft:
-        try:
-            agreement = EXPORTERS[export_format].write_and_compare(bundle, draft, half)
-        except BaseException:
-            if is_onnx:
-                remove(data)
-            raise
+    with (atomic if replace else new_output)(path) as draft, _replacing(data) if is_onnx else nullcontext():
+        agreement = EXPORTERS[export_format].write_and_compare(bundle, draft, half)
     if agreement is None:
         log.warning("%s is written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT)
     return Export(str(path), export_format, onnx_bytes(path) if is_onnx else size_on_disk(path), agreement)
+
+
+@contextmanager
+def _replacing(data: Path) -> Iterator[None]:
+    """A graph names its data file, so that can be no draft. An earlier one is set aside until the new has passed."""
+    earlier = data.with_name(f".{data.name}.earlier")
+    if data.exists() and not earlier.exists():
+        data.replace(earlier)
+    try:
+        yield
+    except BaseException:
+        remove(data)
+        if earlier.exists():
+            earlier.replace(data)
+        raise
+    remove(earlier)
 
 
 def _check_hf(bundle: Bundle) -> None:

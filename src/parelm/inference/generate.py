@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, ValidationError
 from torch import Tensor
 
-from parelm.core.config import Config, parse
+from parelm.core.config import Config, Count, parse
 from parelm.core.errors import RunError, UserError, warn_once
 from parelm.data.tokenizers.base import Codec
 from parelm.data.tokenizers.generation import sampling_of, unapplied
@@ -26,7 +26,7 @@ class Sampling(Config):
     top_p: float = Field(1.0, gt=0, le=1)
     repetition_penalty: PositiveFloat = 1.0  # Divides the probability of tokens already in the text.
     seed: NonNegativeInt | None = Field(None, lt=1 << 63)
-    beams: PositiveInt | None = None  # Of an encoder-decoder, which searches in place of sampling.
+    beams: Count | None = None  # Of an encoder-decoder, which searches in place of sampling.
     length_penalty: NonNegativeFloat = 1.0
     echo: bool = False  # Whether a continuation begins with its prompt.
 

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import Config
+from parelm.core.config import Config, Count, Size
 from parelm.layers.linear import Linear
 
 _LEAST_VARIANCE = 1e-10
@@ -15,11 +15,11 @@ _FIRST_SCALE = 0.3  # Noise as wide as the prior would drown a new model's codes
 
 
 class BottleneckConfig(Config):
-    width: PositiveInt = 256
-    samples: PositiveInt = 5
+    width: Size = 256
+    samples: Count = 5
     beta: NonNegativeFloat = 0.1  # The weight of the divergence from the prior.
     gamma: NonNegativeFloat = 0.0  # That of the divergence from the code of the word out of context.
-    positions: PositiveInt = 512  # With a prior each. Later words share the last.
+    positions: Size = 512  # With a prior each. Later words share the last.
     tasks: list[str] = Field(default_factory=list)  # With priors of their own.
 
 

@@ -3,11 +3,11 @@
 from typing import Annotated, ClassVar, Literal
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import Config, OneOrMany, ProperFraction, expand_bare_kind
+from parelm.core.config import Config, OneOrMany, ProperFraction, Size, expand_bare_kind
 from parelm.data.batch import IGNORED, Annotation, Batch, TaskName
 from parelm.data.labeled.annotation import UPOS
 from parelm.layers.bottleneck import BottleneckConfig
@@ -83,7 +83,7 @@ class TaggerConfig(HeadConfig):
 class RoleTaggerConfig(HeadConfig):
     task: ClassVar[Annotation] = "roles"
     kind: Literal["role_tagger"] = "role_tagger"
-    pair_width: PositiveInt | None = 256  # Of a layer that reads each word beside the predicate.
+    pair_width: Size | None = 256  # Of a layer that reads each word beside the predicate.
 
     def build(self, width: int, labels: int) -> Head:
         return (
@@ -96,8 +96,8 @@ class RoleTaggerConfig(HeadConfig):
 class ParserConfig(HeadConfig):
     task: ClassVar[Annotation] = "trees"
     kind: Literal["parser"] = "parser"
-    arc_width: PositiveInt = 128
-    label_width: PositiveInt = 32
+    arc_width: Size = 128
+    label_width: Size = 32
     predicts_tags: bool = False
 
     def build(self, width: int, labels: int) -> Head:

@@ -1,12 +1,14 @@
 """The one adapter for Hugging Face models. They are wrapped, not rewritten, and keep their names."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from parelm.core.config import MOST_LAYERS, MOST_WIDTH
 from parelm.core.errors import UserError, suggest
 from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
 from parelm.data.batch import Batch, TaskName
@@ -28,6 +30,8 @@ def quiet_transformers() -> Any:
 
 
 _PROBED_LOGIT = 20.0
+_LAYERS_KEY = re.compile(r"(n|num)_(hidden_|decoder_)?layers?")
+_WIDTH_KEY = re.compile(r"(hidden|intermediate)_size|head_dim|n_embd|n_inner|d_model|d_ff|(hidden_)?dim")
 _T5_FAMILIES = ("t5", "mt5", "umt5")
 _AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
@@ -80,8 +84,21 @@ def _config_maker(settings: dict[str, Any]) -> Any:
         ) from None
 
 
+def require_sane_sizes(settings: dict[str, Any], owner: str) -> None:
+    """transformers would loop over the layers, or fill a buffer of that width, before anything could be measured."""
+    for key, value in settings.items():
+        limit = (
+            MOST_LAYERS if _LAYERS_KEY.fullmatch(key) else MOST_WIDTH if _WIDTH_KEY.fullmatch(key) else None
+        )
+        if limit is not None and isinstance(value, int) and value > limit:
+            raise UserError(f"{owner} has {key} = {value:,}, which no machine could hold. Correct that.")
+        if isinstance(value, dict):
+            require_sane_sizes(value, owner)
+
+
 def transformers_config(settings: dict[str, Any], make: Any = None) -> Any:
     """transformers' object for the contents of a config.json, which spells an infinity as an object."""
+    require_sane_sizes(settings, "The model's config")
     transformers = quiet_transformers()
     decoded = transformers.PreTrainedConfig._decode_special_floats(settings)
     return (make or transformers.AutoConfig.for_model)(**decoded)

@@ -3,11 +3,11 @@
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import Config
+from parelm.core.config import Config, Size
 from parelm.layers.linear import Linear
 
 Pooling = Literal["mean", "first", "last", "max", "mean_sqrt_length", "weighted_mean"]
@@ -51,7 +51,7 @@ def similarities(queries: Tensor, passages: Tensor, kind: str) -> Tensor:
 
 class DenseConfig(Config):
     kind: Literal["dense"] = "dense"
-    width: PositiveInt
+    width: Size
     bias: bool = True
     activation: Literal["linear", "tanh", "relu", "gelu", "silu", "sigmoid"] = "linear"
 

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from parelm.core.clock import Clock
-from parelm.core.config import Config
+from parelm.core.config import Config, Size
 from parelm.data.batch import IGNORED, Batch, real_tokens
 from parelm.layers.linear import Linear
 from parelm.models.base import LanguageModel, normalized
@@ -24,11 +24,12 @@ class AdversaryConfig(Config):
     weight: NonNegativeFloat | Literal["ramp"] = 0.1
     # KL from the uniform guess, or minus the discriminator's loss.
     loss: Literal["uniform", "reversed"] = "uniform"
-    batches: PositiveInt = 1  # The first so many of each task's episode.
+    batches: Size = 1  # The first so many of each task's episode.
     every: PositiveInt = 5  # Steps between the discriminator's own.
-    filters: PositiveInt = 128
+    filters: Size = 128
     optimizer: OptimizerConfig = OptimizerConfig(kind="sgd", lr=0.01, nesterov=True, weight_decay=0)
-    clip: PositiveFloat | None = 5.0
+    clip: PositiveFloat | None = 5.0  # Of the norm of its own gradients.
+    clip_value: PositiveFloat | None = None  # Of each of them.
 
     def weight_at(self, progress: float) -> float:
         """The schedule of `ramp` is Ganin and Lempitsky's (2015)."""
@@ -56,7 +57,11 @@ class Adversary:
         self.discriminator = Discriminator(model.width, config.filters, len(tasks)).to(model.device)
         steady = ScheduleConfig(kind="constant", warmup=0)
         self.group = ParameterGroup(
-            dict(self.discriminator.named_parameters()), config.optimizer, steady, config.clip
+            dict(self.discriminator.named_parameters()),
+            config.optimizer,
+            steady,
+            config.clip,
+            clip_value=config.clip_value,
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

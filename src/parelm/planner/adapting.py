@@ -1,5 +1,6 @@
 """`adapt`: from a saved model and a few examples to a short recipe."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -58,12 +59,20 @@ def adaptation_recipe(
     splits = splits_of(draft.data, bundle.model.task, (lambda: is_chat_model(model)) if detects else None)
     train = splits["train"].as_trained(bundle.tokenizer)
     data = data | train.options.model_dump(include={"text_field", "label_field", "pair_field"})
+    recorded, begun = Adaptation.of(model), RunFolder(out).stored_recipe()
+    # A run that began before the inner loop gave the defaults goes on as it began.
+    inner_loop = recorded if begun is None or begun.stages[0].schedule.warmup == 0 else None
     if is_annotation(bundle.model.task):
         examples = sum(1 for _ in items_in(train.whole()))
-        stage |= _task_settings(bundle.model, Adaptation.of(model), examples)
+        stage |= _task_settings(bundle.model, recorded, examples)
+        stage |= {} if inner_loop is None else _as_meta_trained(inner_loop, examples)
         return in_windows_of(bundle.context, _HELD_OUT if examples >= _FEWEST_TO_HOLD_OUT else 0)
+    if inner_loop is not None:
+        stage |= _as_meta_trained(inner_loop, inner_loop.batch_size) | {
+            "optimizer": _inner_optimizer(inner_loop)
+        }
     if not train.is_running_text:
-        return draft
+        return in_windows_of(bundle.context)
     tokens = sum(map(len, bundle.tokenizer.encode_batch(list(train.texts(_SAMPLE_CHARACTERS)))))
     return in_windows_of(
         min(bundle.context, _LONGEST_WINDOW, max(_SHORTEST_WINDOW, tokens // _FEWEST_WINDOWS))
@@ -77,9 +86,20 @@ def _task_settings(model: LanguageModel, recorded: Adaptation | None, examples: 
         "lr": _RATES["hub" if isinstance(body_of(model), HuggingFaceModel) else "own"],
     }
     if recorded is not None:
-        optimizer = {"kind": recorded.inner.kind, "lr": recorded.inner.lr, "momentum": 0, "weight_decay": 0}
+        optimizer = _inner_optimizer(recorded)
     # Labels that are new start from nothing.
     if model.task != "embeddings":
         optimizer["groups"] = [{"match": "head.labels", "kind": "adamw", "lr": _RATES["labels"]}]
     steps = max(_STEPS, _TASK_EPOCHS * examples // _TASK_ROWS)
     return {"optimizer": optimizer, "steps": steps, "batch_size": min(_TASK_ROWS, examples)}
+
+
+def _as_meta_trained(recorded: Adaptation, examples: int) -> dict[str, Any]:
+    """The inner loop's steps, at its constant rate. Many examples still get an epoch."""
+    rows = min(recorded.batch_size, examples)
+    steps = max(recorded.steps, math.ceil(examples / rows))
+    return {"steps": steps, "batch_size": rows, "schedule": {"kind": "constant", "warmup": 0}}
+
+
+def _inner_optimizer(recorded: Adaptation) -> dict[str, Any]:
+    return {"kind": recorded.inner.kind, "lr": recorded.inner.lr, "momentum": 0, "weight_decay": 0}

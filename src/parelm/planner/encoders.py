@@ -36,7 +36,7 @@ from parelm.models.surgery.backbone import Backbone
 from parelm.models.surgery.vocabulary import trim_to
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
-from parelm.planner.file_size import overhead_bytes
+from parelm.planner.file_size import UnreachableSize, overhead_bytes
 from parelm.planner.request import Request
 from parelm.planner.stages import PROGRAM_BYTES, ModelProfile
 from parelm.recipes.budget import BudgetConfig, Estimate
@@ -221,7 +221,7 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
     )
     if phase_reached(bundle.model) > Phase.RESTRUCTURE:
         hint = " A pruned or quantized model cannot be cut, so to go lower start from its original."
-    raise UserError(
+    raise UnreachableSize(
         f"No onnx file of this model fits in {format_bytes(budget.size)}. The smallest reachable size is "
         f"{format_bytes(shape)} ({shape} bytes). Raise --size.{hint}"
     )

@@ -41,6 +41,10 @@ SAFE_CHOICES = CHOICES | {
 _SLACK: dict[FileFormat, int] = {"gguf": 32, "onnx": 160}
 
 
+class UnreachableSize(UserError):
+    """No file of the model is that small."""
+
+
 @dataclass(frozen=True)
 class TensorBytes:
     """Of the matrices that can be quantized, each in its smallest format."""

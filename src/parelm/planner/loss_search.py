@@ -13,7 +13,7 @@ from parelm.report.gains import loss_between
 log = logging.getLogger(__name__)
 
 TRIALS = 4  # And as many more, while none has kept to the limit.
-_FIRST_BITS, _MOST_BITS = 5.0, 8.5
+FIRST_BITS, _MOST_BITS = 5.0, 8.5
 _NATS_PER_BIT = (
     1.2  # Of the loss's logarithm. A bit more leaves a quarter of the error, in the matrices that get it.
 )
@@ -36,7 +36,7 @@ def smallest_size(
     """`trial` gives a size's `loss_bound`, or infinity if no file is that small."""
     allowed, largest = limit * (1 - _RUNTIME_SHARE), sizes.at(_MOST_BITS)
     bounds: dict[int, float] = {}
-    size = min(sizes.at(_FIRST_BITS), most or largest)
+    size = min(sizes.at(FIRST_BITS), most or largest)
     while True:
         bounds[size] = trial(size)
         log.info(

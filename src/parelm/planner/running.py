@@ -17,7 +17,8 @@ from parelm.core.units import format_bytes
 from parelm.data.batch import is_annotation
 from parelm.data.sources.finding import require_data
 from parelm.models.io.loading import load_task
-from parelm.planner.loss_search import TRIALS, loss_bound, smallest_size
+from parelm.planner.file_size import UnreachableSize
+from parelm.planner.loss_search import FIRST_BITS, TRIALS, loss_bound, smallest_size
 from parelm.planner.named_sizes import DEFAULT_BITS, llama_cpp_size, sizes_of
 from parelm.planner.own_text import OWN_TEXT, write_own_text
 from parelm.planner.request import Request
@@ -40,19 +41,15 @@ class Plan:
     recipe: dict[str, Any]
     size: int
     minutes: float
-    memory: int | None
+    memory: int
 
 
 def plan_only(request: Request) -> Plan:
-    if request.max_loss is not None:
-        raise UserError(
-            "--max-loss finds its size by trial runs, so it has no dry run. Try the plan with a --size."
-        )
     recipe = plan(_sized(request, None), time.monotonic())
-    assert recipe.budget is not None
-    if (estimate := recipe.budget.estimate) is None:
-        return Plan(recipe.model_dump(mode="json"), recipe.budget.size, request.minutes, None)
-    return Plan(recipe.model_dump(mode="json"), estimate.size, estimate.minutes, estimate.memory)
+    assert recipe.budget is not None and recipe.budget.estimate is not None
+    estimate = recipe.budget.estimate
+    minutes = estimate.minutes if request.max_loss is None else max(estimate.minutes, request.minutes)
+    return Plan(recipe.model_dump(mode="json"), estimate.size, minutes, estimate.memory)
 
 
 def shrink_model(request: Request, out: Path) -> Run:
@@ -90,6 +87,12 @@ def _sized(request: Request, folder: RunFolder | None) -> Request:
         )
     if request.max_loss is not None and folder is not None:
         size = _least_size(request, request.max_loss, size, folder)
+    elif request.max_loss is not None:
+        first = sizes_of(request.model, request.format).at(FIRST_BITS)
+        size = min(first, size or first)
+        log.warning(
+            "--max-loss finds its size by trial runs. This is the plan at the first size that it would try"
+        )
     elif size is None:
         size = sizes_of(request.model, request.format).at(DEFAULT_BITS)
     return request.model_copy(update={"size": size, "asked": request.description()})
@@ -98,10 +101,8 @@ def _sized(request: Request, folder: RunFolder | None) -> Request:
 def _least_size(request: Request, limit: float, most: int | None, folder: RunFolder) -> int:
     """Each trial is a short run of its own, so that the search resumes too."""
     sizes, shared = sizes_of(request.model, request.format), request.model_dump(exclude={"size", "minutes"})
-    has_run = False
 
     def trial(size: int) -> float:
-        nonlocal has_run
         short = request.model_copy(update={"size": size, "minutes": request.minutes * _TRIALS_SHARE / TRIALS})
         name = hashlib.sha256(repr((shared, size)).encode()).hexdigest()[:12]
         own = RunFolder(folder.path / "trials" / name)
@@ -109,11 +110,9 @@ def _least_size(request: Request, limit: float, most: int | None, folder: RunFol
         with _quietly():
             try:
                 recipe = own.stored_recipe() or plan(short)
-            except UserError as error:
-                if has_run or (most is not None and "smallest reachable size" in str(error)):
-                    return math.inf
-                raise
-            has_run, report = True, recipe.report.model_copy(update={"speed": False})
+            except UnreachableSize:
+                return math.inf
+            report = recipe.report.model_copy(update={"speed": False, "other_text": False})
             with folder.claimed():
                 recipe = _with_data(
                     recipe.model_copy(update={"export": [], "report": report}), request, folder, False
@@ -163,8 +162,8 @@ def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
         stored.export,
     ):
         raise UserError(f"{out} holds a run with another model, budget, format or seed. Give a new --out.")
-    text = request.data.model_dump(include={"path", "valid", "test", *FIELDS})
-    text |= {key: text[key] or getattr(stored.data, key) for key in FIELDS}
+    text = request.data.model_dump(include={"path", "valid", "test", "encoding", *FIELDS})
+    text |= {key: text[key] or getattr(stored.data, key) for key in ("encoding", *FIELDS)}
     if text["path"] is None:
         if not (out / OWN_TEXT).is_file():
             raise UserError(f"{out} holds a run that was given data. Give the same --data, or a new --out.")

@@ -35,7 +35,14 @@ from parelm.models.surgery.vocabulary import with_template_of
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.chats import measure_chats
 from parelm.planner.encoders import plan_encoder, takes_encoder
-from parelm.planner.file_size import CHOICES, FileFormat, choose_format, fast_choices, least_tensor_bytes
+from parelm.planner.file_size import (
+    CHOICES,
+    FileFormat,
+    UnreachableSize,
+    choose_format,
+    fast_choices,
+    least_tensor_bytes,
+)
 from parelm.planner.request import Request
 from parelm.planner.sizing import Sizing, choose_size, uncut
 from parelm.planner.stages import ModelProfile, TimeBudget, can_try_a_cut, training_cost
@@ -80,7 +87,7 @@ def require_writer(request: Request, task: TaskName) -> None:
         raise UserError(f"This is {MODEL_NOUNS[task]}, which cannot write its own text. Give --data.")
     if request.specialize:
         raise UserError("--specialize learns from your text. Give --data.")
-    if given := [key for key in ("layout", *FIELDS) if getattr(request.data, key) is not None]:
+    if given := [key for key in ("layout", "encoding", *FIELDS) if getattr(request.data, key) is not None]:
         raise UserError(f"--{given[0].replace('_', '-')} describes data, and there is none. Give --data.")
 
 
@@ -178,7 +185,7 @@ def _choices(sizing: Sizing, budget: BudgetConfig, file_format: FileFormat) -> l
         return CHOICES[file_format]
     needed = sizing.overhead + least_tensor_bytes(sizing.bundle.model, fast_choices()).total
     if needed > budget.size:
-        raise UserError(
+        raise UnreachableSize(
             f"In llama.cpp's fastest formats this model takes {format_bytes(needed)} ({needed} bytes). "
             "Raise --size, or leave --prefer speed out."
         )

@@ -15,7 +15,14 @@ from parelm.data.tokenizers.learning import can_learn_tokens
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.vocabulary import trim_to
-from parelm.planner.file_size import CHOICES, SAFE_CHOICES, FileFormat, least_tensor_bytes, overhead_bytes
+from parelm.planner.file_size import (
+    CHOICES,
+    SAFE_CHOICES,
+    FileFormat,
+    UnreachableSize,
+    least_tensor_bytes,
+    overhead_bytes,
+)
 from parelm.planner.shapes import PruningPlan, pruning_plans
 from parelm.planner.throughput import working_parameters
 from parelm.runner.vocabulary import Trim, fitted_to_text
@@ -68,7 +75,7 @@ def choose_size(
         hint = " --specialize can go lower." if trim_to_text is None and _bare(original) else ""
         if phase_reached(original.model) > Phase.RESTRUCTURE:
             hint = " A pruned or quantized model cannot be cut, so to go lower start from its original."
-        raise UserError(
+        raise UnreachableSize(
             f"No {file_format} file of this model fits in {format_bytes(budget)}. The smallest reachable size is "
             f"{format_bytes(smallest.least)} ({smallest.least} bytes). Raise --size.{hint}"
         )

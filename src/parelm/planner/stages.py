@@ -55,7 +55,7 @@ _CHAT_STEP_TOKENS = 440  # One pass on a CPU. A file of chats is small, and need
 _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
 _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outputs are harder to overfit.
 _FEWEST_STEPS, _FEWEST_CHATS = 10, 4
-_VALIDATIONS = 4
+_VALIDATIONS, _WATCHFUL_VALIDATIONS, _PATIENCE = 4, 10, 3
 _MOST_ANSWER_TOKENS = 1000
 # Tokens a parameter. Fewer are too few steps to move a weight to another code.
 _WORTHWHILE_RECOVERY = 1 / 100
@@ -321,6 +321,9 @@ class TimeBudget:
         else:
             length["minutes"] = max(0.01, round(length["minutes"] * min(1.0, useful / affordable), 2))
             self._left -= 60 * length["minutes"]
+        # A text that is read several times can be memorized, so there validation looks more often, and may stop it.
+        repeats = teacher is None and min(affordable, useful) > 2 * self._text_tokens
+        looks = _WATCHFUL_VALIDATIONS if repeats else _VALIDATIONS
         distill = {"kind": "distill", "teacher": teacher, "weight": 1.0, "hidden_weight": 1.0}
         return {
             "objective": "causal" if teacher is None else distill,
@@ -328,7 +331,8 @@ class TimeBudget:
             "batch_size": rows,
             "optimizer": {"kind": "adamw", "lr": float(f"{lr * self._original.typical_weight:.2g}")},
             "validation": {
-                "every": f"{100 // _VALIDATIONS}%",
+                "every": f"{100 // looks}%",
+                "patience": _PATIENCE if repeats else None,
                 "max_tokens": self.scored_tokens,
                 "at_start": True,
             },

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from parelm.core.clock import Clock
-from parelm.core.config import Config, OneOrMany, ProperFraction
+from parelm.core.config import Config, Length, OneOrMany, ProperFraction
 from parelm.core.errors import UserError
 from parelm.data.batch import TaskName, is_annotation
 from parelm.data.labeled.annotation import InputsConfig
@@ -76,11 +76,13 @@ class DataConfig(ReadOptions):
     support: PositiveInt | None = None  # The examples of each of those that it may learn from.
     hold_out: ProperFraction = 0.05  # Used when there is no validation split.
     tokenizer: TokenizerConfig = TokenizerConfig()
-    context: PositiveInt = 256
+    context: Length = 256
     chat_template: str | None = None  # `chatml` or a Jinja file, in place of the model's own.
     pairs: PairsConfig = PairsConfig()
     inputs: InputsConfig = InputsConfig()
-    workers: NonNegativeInt = 0  # Threads that tokenize and make batches in the background.
+    workers: NonNegativeInt = Field(
+        0, le=1 << 10
+    )  # Threads that tokenize and make batches in the background.
 
 
 class StageConfig(TrainingConfig):
@@ -93,7 +95,7 @@ class StageConfig(TrainingConfig):
     head: AnyHead | None = None  # Makes the model the body of a task model.
     init: Init | None = None  # Weights for a new model to start from.
     prime: bool = True  # Whether a new Llama-shaped model starts from what neighbors in its text say.
-    context: PositiveInt | None = None
+    context: Length | None = None
     keep_context: bool = False  # Whether the saved model keeps the context that it came with.
     keep_zeros: bool = True  # Whether the zeros of a checkpoint that another tool pruned stay zero.
     compare_with: str | None = None  # An earlier stage. By default the one that it continues or learns from.
@@ -220,6 +222,13 @@ class Recipe(Config):
                 )
             if task is not None:
                 tasks[stage.name] = task
+        return self
+
+    @model_validator(mode="after")
+    def _choose_method_defaults(self) -> Self:
+        for index, stage in enumerate(self.stages):
+            if isinstance(self.start_of(index), str) or stage.fine_tunes:
+                stage.methods[:] = [method.for_trained_model() for method in stage.methods]
         return self
 
     @property

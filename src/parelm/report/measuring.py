@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from pydantic import PositiveInt
 
 from parelm.compression.stack import sharing_weights
 from parelm.core.allocator import release_memory
-from parelm.core.config import Config, TokenLimit
+from parelm.core.config import Config, Count, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
 from parelm.data.batch import is_annotation
 from parelm.data.chat.rendering import ChatTemplate
@@ -46,13 +45,13 @@ from parelm.runtimes.opening import open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.kl import Reference
 from parelm.tasks.registry import task_named
-from parelm.tasks.scorer import REPORTED_REPLIES, Scorer
+from parelm.tasks.scorer import Scorer, reported_replies
 
 log = logging.getLogger(__name__)
 
 REPORT_FORMAT = StoredFormat("parelm-report", 1)
 AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a laptop.
-OTHER_TOKENS = 8192
+OTHER_TOKENS, QUICK_TOKENS = 8192, 4096
 DECODING_BUDGET = 2.5e10  # Parameters × tokens of a chat model's own answers, for each score.
 _MOST_ANSWERS, _SHOWN_ANSWERS, _SHOWN_TOKENS = 100, 3, 64
 STREAMING_ROOM = 2e8  # Bytes, for the models that are held whole.
@@ -67,8 +66,10 @@ Unquantized = Callable[[Bundle, str], AbstractContextManager[Path | None]]
 class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
     speed: bool = True
-    other_text: str | None = None  # Text of another kind, which shows what a model has lost.
-    beams: PositiveInt = BEAMS  # For an encoder-decoder's BLEU and chrF.
+    quick: bool = False  # For a trial run: every score is on a few thousand tokens, and the report says so.
+    # Text of another kind, which shows what a model has lost. False scores none.
+    other_text: str | Literal[False] | None = None
+    beams: Count = BEAMS  # For an encoder-decoder's BLEU and chrF.
 
 
 @dataclass(frozen=True)
@@ -267,7 +268,7 @@ class Measurer:
                     context,
                     limit,
                     beams=self._beams,
-                    decoded_replies=REPORTED_REPLIES,
+                    decoded_replies=reported_replies(limit),
                 )
                 if name != "other" or runtime.task == "causal":
                     row[name] = asdict(scorer(runtime, self._electra))
@@ -278,7 +279,9 @@ class Measurer:
                 own = write_items(folder, store.items(), runtime.codec, context, name)
                 limit = limit and limit * len(own) // len(store)
                 row[name] = asdict(
-                    Scorer(own, runtime.codec, context, limit, decoded_replies=REPORTED_REPLIES)(runtime)
+                    Scorer(own, runtime.codec, context, limit, decoded_replies=reported_replies(limit))(
+                        runtime
+                    )
                 )
             else:
                 row[name] = asdict(score(runtime, self._retokenized(store, limit, runtime.codec), context))

@@ -83,6 +83,10 @@ def findings_of(report: dict[str, Any]) -> list[str]:
         lines[0] += f" The {splits} labels are those of {model}, so those scores are agreement with it."
     if "other" in first:
         lines[0] += f" The other text is {first['other']['tokens']:,} tokens of {report['other_text']}."
+    if report.get("quick"):
+        lines[0] += (
+            " The run was short, so its scoring was cut to match. For all of it, add report.quick=false."
+        )
     for row in rows:
         if row.get("gain") and "valid" in row:
             lines.append(describe(row["gain"]))

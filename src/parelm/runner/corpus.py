@@ -38,6 +38,7 @@ from parelm.data.sources.splits import Split, find_splits
 from parelm.data.sources.tasks import Pooled, find_tasks, support_and_query
 from parelm.data.stores.examples import Store, open_store
 from parelm.data.stores.prepared import open_prepared
+from parelm.data.stores.summary import describe
 from parelm.data.stores.tokens import Writing
 from parelm.data.stores.writing import items_in, write_split
 from parelm.data.tokenizers.base import MASK, Tokenizer
@@ -245,6 +246,8 @@ class Sources:
             elif not places[name].is_dir():
                 own = replace(writing, quiet=name.startswith("tasks/"))  # Those are parts of `train`.
                 write_split(places[name], split, tokenizer, self._recipe.data.context, own, name != "train")
+        if "train" in self.splits:
+            log.info("%s", describe(self.splits["train"], open_store(places["train"])))
         sizes = ", ".join(
             f"{name} {len(open_store(places[name])):,}"
             for name in self._ready | self.splits

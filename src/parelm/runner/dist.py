@@ -1,12 +1,10 @@
 """`dist/`: the folder of a run that is shipped, in the hub's layout, with a model card."""
 
-import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from parelm.core.files import StrPath, atomic, remove
+from parelm.core.files import atomic, link, remove
 from parelm.data.batch import is_annotation
 from parelm.data.labeled.encoding import AnnotationEncoder
 from parelm.exporters.gguf.modelfile import modelfile
@@ -71,9 +69,9 @@ def _for_gguf(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bo
     with atomic(dist) as draft:
         draft.mkdir()
         link(file, draft / file.name)
-        (draft / "Modelfile").write_text(
-            modelfile(bundle.tokenizer, file.name, bundle.context), "utf-8", newline=""
-        )
+        if not (dist / "Modelfile").exists():  # People add a system message to it, and the model is the same.
+            text = modelfile(bundle.tokenizer, file.name, bundle.context)
+            (draft / "Modelfile").write_text(text, "utf-8", newline="")
         _write_card(bundle, report, draft)
     return True
 
@@ -87,23 +85,12 @@ _WRITERS: dict[str, Callable[[Path, Path, dict[str, Any], Path], bool]] = {
 
 def write_dist(model: Path, run: Path, report: dict[str, Any]) -> bool:
     """For the first of the run's exports that has such a layout. Returns whether one has."""
-    for stale in (
-        "model.gguf",
-        "Modelfile",
-        "onnx/model.onnx",
-        "onnx/model.onnx_data",
-    ):  # Of other exports, under a card that is not theirs.
-        remove(run / DIST / stale)
+    dist = run / DIST
+    # Those of other exports would lie under a card that is not theirs.
+    for stale in ("model.gguf", "onnx/model.onnx", "onnx/model.onnx_data"):
+        remove(dist / stale)
     return any(
-        _WRITERS[export["format"]](model, run / export["path"], report, run / DIST)
+        _WRITERS[export["format"]](model, run / export["path"], report, dist)
         for export in report["exports"]
         if export["format"] in _WRITERS
     )
-
-
-def link(file: StrPath, name: StrPath) -> None:
-    """A hard link takes no room, and unlike a symbolic one it survives when the folder is copied or uploaded."""
-    try:
-        os.link(file, name)
-    except OSError:  # The file system has none.
-        shutil.copyfile(file, name)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from parelm.core.errors import RunError
-from parelm.core.files import atomic, read_json, write_text
+from parelm.core.files import atomic, link, read_json, write_text
 from parelm.data.labeled.annotation import comes_from_checkpoint
 from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split, find_scoring_split
@@ -29,7 +29,7 @@ from parelm.recipes.schema import Recipe
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, STREAMING_ROOM, Measurer, Subject
 from parelm.report.page import render_page
 from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
-from parelm.runner.dist import DIST, link, write_dist
+from parelm.runner.dist import DIST, write_dist
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.onnx import data_file
 
@@ -67,13 +67,16 @@ def finish_run(
             originals, stages, exports, recipe.report.speed, functools.partial(_unquantized, folder)
         )
     report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
+    report |= {"quick": True} if recipe.report.quick else {}
     labeled = [
         name for name, store in stores.items() if isinstance(store, ExampleStore) and store.is_model_labeled
     ]
     if labeled:
         report["model_labeled"] = dict.fromkeys(labeled, recipe.data.labeled_by)
     if write_dist(folder.model, folder.path, report):
-        report["dist"] = DIST
+        dist = folder.path / DIST
+        files = sorted(file.relative_to(dist).as_posix() for file in dist.rglob("*") if file.is_file())
+        report |= {"dist": DIST, "dist_files": files}
     write_text(
         folder.path / "report.html",
         render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl"),
@@ -159,8 +162,8 @@ def _subjects(recipe: Recipe, folder: RunFolder, tokenizer: Tokenizer) -> tuple[
 
 def _other_text(recipe: Recipe, scratch: Path) -> tuple[str | None, Split | None]:
     """A model that came already trained has something to forget, so it is scored on other text by default."""
-    if recipe.report.other_text is not None:
+    if recipe.report.other_text:
         return Path(recipe.report.other_text).name, find_scoring_split(recipe.report.other_text)
-    if recipe.outside_models():
+    if recipe.outside_models() and recipe.report.other_text is None:
         return "Python's language reference", Split((write_python_reference(scratch),))
     return None, None

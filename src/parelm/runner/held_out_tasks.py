@@ -20,7 +20,7 @@ from parelm.runner.dataloaders import StageData
 from parelm.runner.run_folder import FACTS_FILE
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.headed.dialogue import turns_to_decode
-from parelm.tasks.scorer import REPORTED_REPLIES, Scorer
+from parelm.tasks.scorer import Scorer, reported_replies
 from parelm.training.config import TrainingConfig
 from parelm.training.meta.update import InnerLoop
 
@@ -52,19 +52,22 @@ class Adaptation(Config):
 
 
 def score_held_out_tasks(
-    stage_data: StageData, inner_loop: InnerLoop, max_tokens: int | None, seed: int
+    stage_data: StageData, inner_loop: InnerLoop, max_tokens: int | None, seed: int, steps: int
 ) -> dict[str, Any]:
-    corpus, model, meta = stage_data.corpus, stage_data.model, stage_data.stage.meta
-    assert meta is not None
+    corpus, model = stage_data.corpus, stage_data.model
     bundle, found = Bundle(model, corpus.tokenizer, stage_data.context), {}
     runtime, talks = TorchRuntime(bundle), model.task == "dialogues"
     for name, (support, query) in corpus.held_out_tasks.items():
         scorer = Scorer(
-            query, corpus.tokenizer, stage_data.context, max_tokens, decoded_replies=REPORTED_REPLIES
+            query,
+            corpus.tokenizer,
+            stage_data.context,
+            max_tokens,
+            decoded_replies=reported_replies(max_tokens),
         )
         stream = stage_data.task_stream(name, support, seed, in_episodes=False)
         model.eval()  # Also while it adapts, so that no quantizer's range moves.
-        weights = inner_loop.adapted(next(stream) for _ in range(meta.adaptation_steps))
+        weights = inner_loop.adapted(next(stream) for _ in range(steps))
         before, after = scorer(runtime), inner_loop.using(weights, functools.partial(scorer, runtime))
         found[name] = {"before": asdict(before), "after": asdict(after)}
         found[name] |= _baselines(bundle, support, scorer, seed) if talks else {}

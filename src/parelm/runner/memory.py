@@ -35,6 +35,7 @@ _SURELY_FITS = 100_000_000  # Parameters.
 # Both are the least that training can do with, so that a warning is never a false alarm.
 _TRAINING_BYTES = 12  # A parameter, its gradient and one moment.
 _STATES_IN_BLOCK = 8  # Tensors of the model's width that a block keeps for the backward pass.
+_HOPELESS = 4  # Times the memory. Up to that, a system that grows its swap may still manage.
 
 _USUAL_BLOCK_BYTES = 80  # For each token and unit of width: what a Llama's block keeps in float32.
 _MOST_CPU_ACTIVATIONS = 1.5e9
@@ -87,7 +88,7 @@ def checkpoints_activations(
     return _USUAL_BLOCK_BYTES * len(every_block(model)) * model.width * tokens > room
 
 
-def warn_if_too_large(
+def check_room_to_train(
     recipe: Recipe,
     stage: StageConfig,
     model: LanguageModel,
@@ -106,15 +107,10 @@ def warn_if_too_large(
         remedy = "Use a smaller model, or several devices with parallel.kind=fsdp"
         if activations > weights:
             remedy = "Lower batch_size and raise accumulation to match, or set activation_checkpointing=true"
-        needed = format_bytes(weights + activations)
-        log.warning(
-            "'%s' needs at least %s, and %s has %s. %s",
-            stage.name,
-            needed,
-            device,
-            format_bytes(available),
-            remedy,
-        )
+        problem = f"needs at least {format_bytes(weights + activations)}, and {device} has {format_bytes(available)}"
+        if weights + activations > _HOPELESS * available:
+            raise UserError(f"It {problem}. {remedy}.")
+        log.warning("'%s' %s. %s", stage.name, problem, remedy)
 
 
 def load_what_is_held(model: LanguageModel, stage: StageConfig) -> None:

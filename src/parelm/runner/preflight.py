@@ -38,7 +38,7 @@ from parelm.runner.corpus import (
     streams_weights,
 )
 from parelm.runner.dataloaders import StageData
-from parelm.runner.memory import build_if_it_fits, check_room_to_quantize, warn_if_too_large
+from parelm.runner.memory import build_if_it_fits, check_room_to_quantize, check_room_to_train
 from parelm.runner.run_folder import RunFolder
 from parelm.training.activation_checkpointing import check_activation_checkpointing
 from parelm.training.distributed.strategies import check_parallel
@@ -79,11 +79,11 @@ def preflight(
             _check_objective(builder, model, {name: bundles[name].model for name in stage.objective.models()})
             check_parallel(recipe.parallel, processes, stage, model)
             _check_model_reads_data(builder, model)
+            check_room_to_train(recipe, stage, model, _tokens_per_row(builder), device, processes)
             _check_schedule(builder, model)
             _check_training(builder, model)
             if only_quantizes(stage) and not folder.stage(stage.name).is_dir():
                 check_room_to_quantize(recipe, stage, model, folder)
-            warn_if_too_large(recipe, stage, model, _tokens_per_row(builder), device, processes)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
 
@@ -172,7 +172,7 @@ def _tokens_per_row(builder: StageBuilder) -> int:
 
 
 def _check_outputs(recipe: Recipe, final: Bundle) -> None:
-    if recipe.report.other_text is not None:
+    if recipe.report.other_text:
         list_files(recipe.report.other_text)
         if final.model.task != "causal":
             raise UserError(

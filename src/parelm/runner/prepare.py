@@ -1,8 +1,8 @@
 """`prepare`: tokenizes once, into shards that any number of runs can read."""
 
-import os
 from pathlib import Path
 
+from parelm.core.devices import usable_cpus
 from parelm.core.errors import UserError
 from parelm.core.files import new_output, require_new_or_empty
 from parelm.data.stores.prepared import HEADER, PREPARED_FORMAT, Prepared, open_prepared
@@ -22,7 +22,7 @@ def prepare_shards(recipe: Recipe, out: Path, workers: int | None, shard_bytes: 
         raise UserError(
             f"{sources.prepared.folder} is prepared already. Give it to `parelm train` as --data."
         )
-    writing = Writing(min(_MOST_WORKERS, os.cpu_count() or 1) if workers is None else workers, shard_bytes)
+    writing = Writing(min(_MOST_WORKERS, usable_cpus()) if workers is None else workers, shard_bytes)
     with new_output(out) as draft:
         sources.tokenize(draft, writing)
         PREPARED_FORMAT.write(draft / HEADER, {"splits": list(sources.splits)})

@@ -20,7 +20,7 @@ from parelm.data.stores.tokens import Writing
 from parelm.evaluation.perplexity import token_limit
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
-from parelm.report.measuring import AUTO_BUDGET, REPORT_FORMAT
+from parelm.report.measuring import AUTO_BUDGET, QUICK_TOKENS, REPORT_FORMAT
 from parelm.runner.corpus import Corpus, Sources
 from parelm.runner.finalize import finish_run
 from parelm.runner.preflight import preflight
@@ -82,6 +82,7 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Ca
     if processes > group.size and '"__main__:' in recipe.model_dump_json():
         raise UserError("Worker processes cannot import a part from your script. Move it into a module.")
     folder = RunFolder(out)
+    recipe = folder.as_begun(recipe) if group.is_rank_zero else recipe
     with ExitStack() as held:
         job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held))
         if job is None:
@@ -116,6 +117,8 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
         folder.check_inputs(checked.fingerprints, of="model")
     folder.begin(recipe, inputs, checked.fingerprints)
     report_tokens = token_limit(recipe.report.max_tokens, checked.most_parameters, AUTO_BUDGET)
+    if recipe.report.quick:
+        report_tokens = min(report_tokens or QUICK_TOKENS, QUICK_TOKENS)
     stages = [index for index, name in enumerate(recipe.stage_names) if not folder.stage(name).is_dir()]
     return Job(
         recipe.model_dump(mode="json"),

@@ -1,5 +1,6 @@
 """A run folder: who may write to it, and whether a command resumes the run in it."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,10 +8,15 @@ from typing import Any
 
 import yaml
 
+from parelm.compression.base import MethodConfig
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat, locked, remove, write_text
+from parelm.core.files import NewerFormatError, StoredFormat, locked, remove, size_on_disk, write_text
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
+from parelm.report.measuring import REPORT_FORMAT
+from parelm.runtimes.onnx import onnx_bytes
+
+log = logging.getLogger(__name__)
 
 RUN_FORMAT = StoredFormat("parelm-run", 1)
 FACTS_FILE = "training.json"  # In a stage's model folder.
@@ -88,6 +94,19 @@ class RunFolder:
         """That of the run which has begun here, if one has."""
         return load_recipe(self._recipe) if self._header.is_file() and self.begun else None
 
+    def as_begun(self, recipe: Recipe) -> Recipe:
+        """A run from before methods had defaults for trained models keeps the ones that it began with."""
+        stored = self.stored_recipe()
+        if stored is None or stored.stage_names != recipe.stage_names:
+            return recipe
+        stages = []
+        for old, new in zip(stored.stages, recipe.stages, strict=True):
+            is_same = len(old.methods) == len(new.methods) and all(
+                map(_differs_only_in_defaults, old.methods, new.methods)
+            )
+            stages.append(new.model_copy(update={"methods": old.methods}) if is_same else new)
+        return recipe.model_copy(update={"stages": stages})
+
     def begin(self, recipe: Recipe, text: dict[str, str], models: dict[str, str]) -> None:
         """Tie the folder to this recipe, and to the fingerprints of its data and outside models."""
         remove(self.report)
@@ -116,9 +135,34 @@ class RunFolder:
             )
 
     def has_finished(self, recipe: Recipe) -> bool:
-        """Whether the exports and the report are made, as this recipe wants them."""
+        """Whether the exports and the report are made as this recipe wants them, and are all still there."""
         stored = load_recipe(self._recipe)
-        return self.report.is_file() and (stored.export, stored.report) == (recipe.export, recipe.report)
+        if (stored.export, stored.report) != (recipe.export, recipe.report) or not self.report.is_file():
+            return False
+        try:
+            missing = self._missing_outputs(REPORT_FORMAT.read(self.report))
+        except NewerFormatError:
+            raise
+        except (UserError, KeyError, TypeError):
+            missing = [self.report]
+        if missing:
+            log.warning(
+                "%s is missing or damaged, so the run's exports and report are made again", missing[0]
+            )
+        if missing and (lost := [name for name in recipe.stage_names if not self.stage(name).is_dir()]):
+            log.warning("The stage '%s' is gone too, and is trained again", lost[0])
+        return not missing
+
+    def _missing_outputs(self, report: dict[str, Any]) -> list[Path]:
+        expected = [self.model, self.path / "report.html"]
+        expected += [self.path / report["dist"] / name for name in report.get("dist_files", ())]
+        missing = [path for path in expected if not path.exists()]
+        for export in report["exports"]:
+            path = self.path / export["path"]
+            size = onnx_bytes if export["format"] == "onnx" else size_on_disk
+            if not path.exists() or (path.is_file() and size(path) < export["bytes"]):
+                missing.insert(0, path)
+        return missing
 
     def check_inputs(self, inputs: dict[str, str], of: str) -> None:
         """Compare the fingerprints of one sort of input, `text` or `model`, with those at the beginning."""
@@ -129,6 +173,14 @@ class RunFolder:
                     f"The {of} '{name}' has changed since the run in {self.path} began. "
                     "Restore it, or give a new --out."
                 )
+
+
+def _differs_only_in_defaults(old: MethodConfig, new: MethodConfig) -> bool:
+    """Whether `new` is `old`, but for keys that had their plain default and now have a trained model's."""
+    plain = {key: field.default for key, field in type(old).model_fields.items()}
+    stated = {key for key in plain if getattr(old, key) != plain[key]}
+    renewed = type(old).model_construct(stated, **vars(old)).for_trained_model()
+    return new.model_dump() in (old.model_dump(), renewed.model_dump())
 
 
 def _differences(old: Any, new: Any, place: str = "") -> Iterator[str]:

@@ -28,6 +28,7 @@ from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.schema import Recipe, StageConfig
+from parelm.report.measuring import QUICK_TOKENS
 from parelm.runner.builder import StageBuilder
 from parelm.runner.corpus import (
     Corpus,
@@ -45,6 +46,7 @@ from parelm.training.activation_checkpointing import checkpointing_activations
 from parelm.training.callbacks import Callback, callback_at
 from parelm.training.checkpoints import Checkpoints
 from parelm.training.compiling import compiling, repays_compiling
+from parelm.training.config import ValidationConfig
 from parelm.training.distributed.base import Parallel
 from parelm.training.distributed.strategies import share_stage
 from parelm.training.fit import fit
@@ -140,7 +142,7 @@ class StageRunner:
                 stage.name,
                 trainer,
                 Validator(
-                    stage.validation,
+                    self._validation(stage),
                     trainer,
                     Bundle(model, tokenizer, context),
                     self.corpus.held_out["valid"],
@@ -154,8 +156,9 @@ class StageRunner:
             facts["adaptation"] = adaptation.model_dump()
         if (meta := stage.meta) is not None and self.corpus.held_out_tasks:
             inner_loop = InnerLoop(meta.inner, model, objective, precision)
+            steps = min(meta.adaptation_steps, clock.total) if recipe.report.quick else meta.adaptation_steps
             facts["held_out_tasks"] = self.group.on_rank_zero(
-                lambda: score_held_out_tasks(stage_data, inner_loop, self.report_tokens, seed)
+                lambda: score_held_out_tasks(stage_data, inner_loop, self.report_tokens, seed, steps)
             )
         # Quantizing a model, or shrinking it in short windows, does not change how much it reads.
         keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
@@ -164,6 +167,13 @@ class StageRunner:
         self.group.on_rank_zero(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
         if blocks is not None:
             shutil.rmtree(blocks, ignore_errors=True)  # Windows cannot delete files that are still mapped.
+
+    def _validation(self, stage: StageConfig) -> ValidationConfig:
+        asked = stage.validation.max_tokens
+        if not self.recipe.report.quick or asked == "auto":
+            return stage.validation
+        most = QUICK_TOKENS if asked == "all" else min(asked, QUICK_TOKENS)
+        return stage.validation.model_copy(update={"max_tokens": most})
 
     def _method_setting(
         self, data: StageData, bundle: Bundle, clock: Clock, checkpoints: Path | None = None

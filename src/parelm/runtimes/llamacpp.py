@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parelm.core.devices import thread_count
 from parelm.core.errors import RunError, UserError
 from parelm.data.tokenizers.base import Codec
 from parelm.runtimes.base import Runtime
@@ -146,7 +147,7 @@ class LlamaRuntime(Runtime):
             settings = library.llama_context_default_params()
             settings.n_ctx = max(room, _BATCH)
             settings.n_batch = settings.n_ubatch = _BATCH
-            settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+            settings.n_threads = settings.n_threads_batch = thread_count()
             # On a CPU its fused attention is slower, and sums in float16.
             settings.flash_attn_type = library.LLAMA_FLASH_ATTN_TYPE_DISABLED
             self._session = library.llama_init_from_model(self._model, settings)

@@ -10,6 +10,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
+from parelm.core.devices import thread_count
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat, published_name
 from parelm.data.batch import IGNORED, Batch, is_annotation, reads_rows, real_tokens
@@ -38,7 +39,7 @@ def open_session(path: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = thread_count()
     options.log_severity_level = 3
     # Idle threads stay awake from one token to the next, but not into another runtime's turn.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "5000")

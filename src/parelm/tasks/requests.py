@@ -6,9 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from pydantic import PositiveInt
-
-from parelm.core.config import Config
+from parelm.core.config import Config, Count, Length, Size
 from parelm.core.errors import UserError
 from parelm.data.batch import MODEL_NOUNS
 from parelm.data.chat.reading import with_detected_layout
@@ -27,23 +25,27 @@ from parelm.evaluation.perplexity import check_windows, score
 from parelm.evaluation.task_scores import AnyScores
 from parelm.inference.beam_search import BEAMS
 from parelm.runtimes.base import Runtime
+from parelm.runtimes.caching import CachingConfig, with_cache
 from parelm.runtimes.opening import ModelSource, open_runtime
 from parelm.tasks.scorer import Scorer
 
 
 class ScoringRequest(Config):
     options: ReadOptions
-    context: int | None
+    context: Length | None
     stride: int | None
     max_tokens: int | None
     separate_windows: bool
-    batch_size: int | None
-    beams: PositiveInt | None
+    batch_size: Size | None
+    beams: Count | None
+    cache: CachingConfig | None = None
 
 
 def score_data(model: ModelSource, data: str, device: str, request: ScoringRequest) -> AnyScores:
     require_data(data)
-    runtime = open_runtime(model, device, to_score=True)
+    if request.cache is not None and (request.stride is not None or request.separate_windows):
+        raise UserError("A cache reads the text once, in order. Leave the stride and separate windows out.")
+    runtime = with_cache(open_runtime(model, device, to_score=True), request.cache, to_score=True)
     source = open_prepared(data) or find_scoring_split(data, request.options.for_task(runtime.task))
     is_settled = request.options.layout is not None or request.stride is not None or request.separate_windows
     if runtime.task == "causal" and not is_settled and not isinstance(source, Prepared):
@@ -68,9 +70,9 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
         if runtime.task == "causal" and isinstance(store, TokenStore):
             windows = request.stride, request.max_tokens, request.separate_windows
             return score(runtime, store, context, *windows, request.batch_size)
-        if request.stride is not None or request.separate_windows:
+        if request.stride is not None or request.separate_windows or request.cache is not None:
             raise UserError(
-                "A stride and separate windows are for a causal model on running text. Leave them out."
+                "A stride, separate windows and a cache are for a causal model on running text. Leave them out."
             )
         tokenizer = source.tokenizer if isinstance(source, Prepared) else runtime.codec
         tokenizer = runtime.codec if isinstance(runtime.codec, Tokenizer) else tokenizer

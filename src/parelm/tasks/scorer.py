@@ -20,9 +20,15 @@ from parelm.models.native.electra import Electra
 from parelm.runtimes.base import BATCH_TOKENS, Runtime
 from parelm.tasks.registry import task_named
 
-REPORTED_REPLIES = 300  # They are decoded one at a time.
+_MOST_REPLIES, _FEWEST_REPLIES, _TOKENS_FOR_REPLY = 300, 8, 256
 
 T = TypeVar("T")
+
+
+def reported_replies(max_tokens: int | None) -> int:
+    """They are decoded one at a time, and each takes as long as scoring some hundreds of tokens."""
+    affordable = _MOST_REPLIES if max_tokens is None else max_tokens // _TOKENS_FOR_REPLY
+    return max(_FEWEST_REPLIES, min(_MOST_REPLIES, affordable))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from parelm.compression.base import MethodList
 from parelm.core.clock import NOMINAL_STEPS, Clock, Span
-from parelm.core.config import Config, Fraction, TokenLimit
+from parelm.core.config import Config, Fraction, Length, Size, TokenLimit
 from parelm.data.masking import MaskingConfig
 from parelm.data.streams import Sampling
 from parelm.objectives.base import AnyObjective
@@ -19,8 +19,8 @@ from parelm.training.meta.config import MetaConfig
 
 class ValidationConfig(Config):
     every: Span = "20%"
-    batch_size: PositiveInt | None = None
-    context: PositiveInt | None = None  # The stage's.
+    batch_size: Size | None = None
+    context: Length | None = None  # The stage's.
     max_tokens: TokenLimit = "auto"
     patience: PositiveInt | None = None  # Stop after this many validations without a new best.
     keep_best: bool = True
@@ -33,8 +33,8 @@ class TrainingConfig(Config):
     steps: NonNegativeInt | None = None
     epochs: PositiveFloat | None = None
     minutes: PositiveFloat | None = None
-    batch_size: PositiveInt = 8
-    accumulation: PositiveInt = 1
+    batch_size: Size = 8
+    accumulation: Size = 1
     sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
     fresh_starts: Fraction = 0.0  # The share of windows that begin as a text does, with its opening token.
     train_on: Literal["answers", "all"] = "answers"  # The tokens of a conversation that have a loss.

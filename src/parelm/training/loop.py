@@ -68,6 +68,7 @@ class Trainer:
         self.tokens = 0
         self.skipped_steps = 0
         self._stream = stream
+        self.last_gradients: dict[str, Tensor] | None = None  # Set it to {} to have them kept, as clipped.
         self._batches_in_step = config.batches_in_step(len(tasks))
         self._failures_in_a_row = 0
         self._update: Backpropagation | MetaLearning
@@ -115,6 +116,9 @@ class Trainer:
                 self.methods.after_step()
             else:
                 self._skip(loss_is_finite=bool(values["loss"].isfinite()))
+            if self.last_gradients is not None:
+                named = self.model.named_parameters()
+                self.last_gradients = {name: one.grad for name, one in named if one.grad is not None}
             for group in self.groups.values():
                 group.zero_gradients()
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, TextIO
@@ -21,7 +22,12 @@ from parelm.training.loop import Step, Trainer
 class LoggingConfig(Config):
     every: PositiveInt = 10
     tensorboard: bool = True
-    histograms: bool = False  # Of every parameter, at each validation.
+    histograms: bool = False  # Of every parameter and its last gradient, at each validation.
+
+
+def _tag(name: str) -> str:
+    """It may hold a task's name, which is that of a user's file."""
+    return re.sub(r"[^\w/.#-]", "_", name)
 
 
 class MetricsLog:
@@ -36,6 +42,8 @@ class MetricsLog:
         self._pending: list[Step] = []
         self._board: Any = None
         self._file: TextIO | None = None
+        if config.histograms and config.tensorboard:
+            trainer.last_gradients = {}
 
     def __enter__(self) -> "MetricsLog":
         if (
@@ -118,10 +126,15 @@ class MetricsLog:
             histograms |= {
                 f"weights/{name}": parameter for name, parameter in self._trainer.model.named_parameters()
             }
+            gradients = self._trainer.last_gradients or {}
+            histograms |= {
+                f"gradients/{name}": gradient.to_dense() if gradient.is_sparse else gradient
+                for name, gradient in gradients.items()
+            }
         for name, tensor in histograms.items():
             values = whole(tensor.detach())
             if self._board is not None and values.numel() and values.isfinite().all():
-                self._board.add_histogram(name, values.float().cpu(), self._trainer.clock.step)
+                self._board.add_histogram(_tag(name), values.float().cpu(), self._trainer.clock.step)
 
     def _write(self, split: str, values: dict[str, float]) -> None:
         if self._file is None:
@@ -131,4 +144,4 @@ class MetricsLog:
         self._file.write(json.dumps({"stage": self._stage, "split": split, "step": step, **finite}) + "\n")
         if self._board is not None:
             for name, value in values.items():
-                self._board.add_scalar(name if "/" in name else f"{split}/{name}", value, step)
+                self._board.add_scalar(_tag(name if "/" in name else f"{split}/{name}"), value, step)

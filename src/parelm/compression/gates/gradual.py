@@ -22,7 +22,7 @@ _DEAD_BELOW = 1e-6
 @METHODS.register
 class GradualGatesConfig(SparsityScheduleConfig, GatingConfig):
     kind: str = "gradual_gates"
-    l1: NonNegativeFloat = 0.0  # Times Σ|z|, until the sparsity is reached.
+    l1: NonNegativeFloat = 0.0  # Times Σ|z|, while the gates train and until the sparsity is reached.
     # Before `start` only gates and the vocabulary train; from then on, all but the gates.
     freeze: bool = False
 
@@ -38,7 +38,8 @@ class GradualGates(Gating):
         super().__init__(config, model, lambda layer: PlainGate(layer.components))
         self._config = config
         self._clock = clock
-        self._group = config.group(self.gate_parameters, config.optimizer, _GATE_LR, 0, self.width)
+        self._start = 0 if config.freeze else config.start  # Of the gates' training.
+        self._group = config.group(self.gate_parameters, config.optimizer, _GATE_LR, self._start, self.width)
         gates = set(self.gate_parameters.values())
         weights = weights_of(model).values()
         self._weights = [
@@ -59,7 +60,7 @@ class GradualGates(Gating):
         return dict.fromkeys(self._weights, self._config.start) if self._config.freeze else {}
 
     def penalty(self) -> Tensor | None:
-        if self._config.l1 == 0 or self.settled:
+        if self._config.l1 == 0 or self.settled or self._clock.step < self._clock.steps(self._start):
             return None
         return self._config.l1 * torch.cat(list(self.gate_parameters.values())).abs().sum()
 

@@ -1,6 +1,6 @@
 """FLOP (Wang et al., 2020): hard concrete gates, steered to a size by a Lagrangian."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -20,6 +20,7 @@ _GATE_TRAVEL = 60.0
 _HIGHEST_GATE_LR = 0.5
 _MULTIPLIER_SPEEDUP = 10
 _WIDEST_LOGIT = 4.6  # Odds of 100 to 1, the bound of Louizos et al.
+_HARMLESS_DROP = 0.001  # Gates that start so are open in all but a few draws.
 _TOLERANCE = 0.02  # How near the target counts as reaching it.
 
 
@@ -36,6 +37,12 @@ class HardConcreteConfig(GatingConfig):
     stiffness: PositiveFloat = 10.0
     # Descent against ascent circles around the target, until the falling learning rates let it rest there.
     schedule: ScheduleConfig = ScheduleConfig(kind="linear", warmup=0)
+
+    def for_trained_model(self) -> Self:
+        config = super().for_trained_model()
+        if "initial_drop" in self.model_fields_set:
+            return config
+        return config.model_copy(update={"initial_drop": _HARMLESS_DROP})
 
     def timing(self, clock: Clock) -> tuple[int, int]:
         return clock.steps(self.start), clock.steps(self.end)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, PositiveInt
 from torch import nn
@@ -28,8 +28,16 @@ class GateTargetsConfig(MethodConfig):
     targets: Patterns | None = None  # Names of modules.
     exclude: Patterns = Field(default_factory=list)
     embeddings: bool = True
-    factorize: bool = True  # Otherwise a whole matrix gets gates on its inputs.
+    factorize: bool = (
+        True  # Otherwise a whole matrix gets gates on its inputs, as a trained one does by default.
+    )
     rank: PositiveInt | Literal["same_size", "full"] = "same_size"
+
+    def for_trained_model(self) -> Self:
+        """Two factors of a matrix's own size hold half its rank, which would lose much before any gate closes."""
+        if self.model_fields_set.isdisjoint(("factorize", "rank")):
+            return self.model_copy(update={"factorize": False})
+        return self
 
     def prepare_layers(self, model: nn.Module, in_preflight: bool = False) -> dict[str, Gateable]:
         """Replace the chosen linear layers with ones that can take gates, keeping what they compute."""

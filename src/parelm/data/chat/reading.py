@@ -8,6 +8,7 @@ from typing import Any
 
 from parelm.core.errors import UserError, warn_once
 from parelm.data.chat.conversations import FIELD_NAMES, BadRecord, Conversation, conversations_in, layout_of
+from parelm.data.readers.columnar import COLUMNAR_SUFFIXES
 from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.fields import CHATS, TEXTS, choose_field, value_of
 from parelm.data.readers.options import ReadOptions
@@ -65,7 +66,7 @@ def _records(path: Path, options: ReadOptions) -> Iterator[Row]:
     if len(named) == 1 or options.text_field is not None:
         raise UserError("For conversations, name both source_field and target_field, and no text_field.")
     for place, record in read_rows(path, named or FIELD_NAMES):
-        if content_suffix(path) == ".parquet":
+        if content_suffix(path) in COLUMNAR_SUFFIXES:
             record = _without_nulls(record)
         if isinstance(record, list):
             record = {"messages": record}
@@ -76,7 +77,7 @@ def _records(path: Path, options: ReadOptions) -> Iterator[Row]:
 
 
 def _without_nulls(value: Any, nested: bool = False) -> Any:
-    """Parquet gives every object in a column the keys of all the others, such as another tool's arguments."""
+    """Parquet and Arrow give every object in a column the keys of all the others, such as another tool's arguments."""
     if isinstance(value, dict):
         return {
             key: _without_nulls(item, True) for key, item in value.items() if item is not None or not nested

@@ -60,7 +60,7 @@ class InputsConfig(Config):
     history: PositiveInt | None = None  # The turns before a reply.
     turns: int | None = Field(None, ge=2)  # A dialogue's later turns are not learned or scored.
     speaker: Literal["user", "system", "both"] | None = None  # Whose turns are replies.
-    candidates: int | None = Field(None, ge=2)  # The true reply and its distractors.
+    candidates: int | None = Field(None, ge=2, le=1 << 10)  # The true reply and its distractors.
 
 
 class Scheme(Config):

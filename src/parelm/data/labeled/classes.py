@@ -32,6 +32,7 @@ from parelm.data.readers.fields import (
     plain,
 )
 from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.prose import require_prose
 from parelm.data.readers.rows import Row, holds_rows, named_by_header, read_rows
 from parelm.data.readers.squad import is_squad, read_squad
 from parelm.data.readers.tables import TABLE_SUFFIXES, open_table
@@ -43,6 +44,10 @@ _USUAL_LABELS = {
     "rankings": RELEVANCES,
 }
 _NEW_COLUMNS = {"classes": "label", "label_sets": "labels"}
+_FORMULA, _NUMBER = (
+    re.compile(r"\s*[=+\-@].", re.DOTALL),
+    re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?%?", re.IGNORECASE),
+)
 
 
 class Fields(NamedTuple):
@@ -68,6 +73,7 @@ def read_class_items(path: Path, options: ReadOptions, labelled: bool | None) ->
         wanted = "a query and a passage" if retrieves(layout) else "a text and a label"
         raise UserError(f"{path} is plain text. Give a CSV, TSV or JSONL file with {wanted} in each row.")
     else:
+        require_prose(path)
         yield from _from_lines(path, layout)
         return
     delimiter = None if table is None else table.delimiter
@@ -103,13 +109,16 @@ def _names(options: ReadOptions) -> list[str]:
     return [*texts, *([options.pair_field] if options.pair_field else ()), *labels]
 
 
-def fields_in(path: Path, options: ReadOptions) -> dict[str, str]:
+def fields_in(path: Path, options: ReadOptions, with_unused: bool = False) -> dict[str, str]:
     """Those that a file is read by in training."""
     row = next(_rows(path, _names(options)), None) if options.reader is None and holds_rows(path) else None
     if row is None or not isinstance(row.content, dict):
         return {}
-    text, pair, label, _ = _fields_of(row, options, options.wants_labels)
+    text, pair, label, negatives = _fields_of(row, options, options.wants_labels)
     named = {"text_field": text, "pair_field": pair, "label_field": label}
+    if with_unused:
+        unused = (name for name in row.content if name not in (text, pair, label, *negatives))
+        named["unused"] = "', '".join(unused) or None
     return {key: name for key, name in named.items() if name is not None}
 
 
@@ -139,7 +148,7 @@ def _from_reader(path: Path, options: ReadOptions) -> Iterator[Row]:
 
 def _from_lines(path: Path, layout: str) -> Iterator[Item]:
     def written(found: Sequence[Example]) -> str:
-        return f"{found[0].words[0]}\t{_cell(value_of(found[0], layout))}\n"
+        return f"{_cell(found[0].words[0])}\t{_cell(value_of(found[0], layout))}\n"
 
     for number, line in enumerate(read_lines(path), start=1):
         example = Example(f"{path}, line {number}", [line.strip()])
@@ -164,11 +173,12 @@ def _fields_of(row: Row, options: ReadOptions, labelled: bool | None) -> Fields:
     pair = choose_field(fields, options.pair_field, (), row.place) or pair
     others = [field for field in fields if field != pair]
     usual = [*QUERIES, *SHORT_TEXTS, *PASSAGES] if retrieves(layout) else SHORT_TEXTS
-    text = first or choose_field(others, options.text_field, usual, row.place)
+    text = first or choose_field(others, options.text_field, usual, row.place, "--text-field")
     if labelled is False and plain(options.label_field or "") not in ("", *map(plain, fields)):
         label = None
     else:
-        label = choose_field(fields, options.label_field, _USUAL_LABELS.get(layout or "", LABELS), row.place)
+        usual_labels = _USUAL_LABELS.get(layout or "", LABELS)
+        label = choose_field(fields, options.label_field, usual_labels, row.place, "--label-field")
     if retrieves(layout):
         if text is None or (labelled and pair is None):
             raise UserError(
@@ -241,7 +251,7 @@ def _labels(value: Any, place: str, layout: str) -> list[str]:
         numbers = [
             float({"true": 1, "false": 0}.get(str(number).strip().lower(), number)) for number in listed
         ]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         numbers = []
     if not (numbers and all(map(math.isfinite, numbers))) or (retrieves(layout) and len(numbers) > 1):
         raise UserError(
@@ -259,7 +269,7 @@ def _as_list(value: Any, splits: bool) -> list[Any]:
     if bracketed := text.startswith("[") and text.endswith("]"):
         try:
             return json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             text = text[1:-1]
     parts = re.split(r"[,;|]", text) if splits or bracketed else [text]
     return [part.strip().strip("'") for part in parts if part.strip()]
@@ -286,7 +296,11 @@ def value_of(example: Example, layout: str) -> Any:
 
 
 def _cell(value: Any) -> Any:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+    """A spreadsheet would run what looks like a formula, unless an apostrophe comes first."""
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if is_formula else value
 
 
 def _table_row(cells: Iterable[Any], delimiter: str) -> str:

@@ -13,7 +13,7 @@ from parelm.core.errors import UserError
 from parelm.data.batch import reads_rows
 from parelm.data.labeled.annotation import UPOS, Dialogue, Example, scheme_of
 from parelm.data.labeled.running_text import word_starts
-from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.base import LONGEST_AT_ONCE, Tokenizer
 
 _REPLY_SHARE = 3  # A reply may fill one part in so many of the context, and its history the rest.
 _TOKENS_WITHOUT_LEADING_SPACE = ("word", "wordpiece", "fastbpe")
@@ -26,6 +26,12 @@ class Encoded(NamedTuple):
 
     columns: Columns
     shortened: bool = False
+
+
+def _ends_of(text: str) -> str:
+    """No context reaches the middle of so long a text, from whichever side it is cut."""
+    half = LONGEST_AT_ONCE // 2
+    return text if len(text) <= LONGEST_AT_ONCE else text[:half] + text[-half:]
 
 
 class AnnotationEncoder:
@@ -73,7 +79,9 @@ class AnnotationEncoder:
     def _texts(self, texts: Sequence[Sequence[str]]) -> list[Encoded]:
         """Of a text or a pair each."""
         if self.reads_as_transformers:
-            inputs = [parts[0] if len(parts) == 1 else tuple(parts) for parts in texts]
+            inputs = [
+                _ends_of(parts[0]) if len(parts) == 1 else tuple(map(_ends_of, parts)) for parts in texts
+            ]
             return list(map(self._whole, self._tokenizer.cutting_at(self._context).encode_batch(inputs)))
         encoded = []
         for pieces in self._pieces(texts):

@@ -1,5 +1,8 @@
 """Puts a whole split's examples into the terms of a model, before they are stored."""
 
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +10,8 @@ from parelm.core.errors import UserError, warn_once
 from parelm.data.batch import retrieves
 from parelm.data.labeled.annotation import NO_LABEL, Dialogue, Example, Scheme
 from parelm.data.labeled.queries import with_candidates, with_short_texts
+
+_SHOWN = 4
 
 
 def has_labels(items: Sequence[Any]) -> bool:
@@ -37,10 +42,32 @@ def matched(items: list[Any], scheme: Scheme) -> list[Any]:
         _check_counts(items, len(scheme.labels) or len(items[0].labels))
     if scheme.layout == "label_sets":
         items = _from_indicators(items, scheme.labels)
+    if scheme.layout in ("classes", "label_sets", "tags"):
+        items = _with_one_spelling(items, scheme.labels)
     if scheme.from_checkpoint and scheme.layout in ("classes", "label_sets"):
         names = _names_for(label_names(items, scheme.layout), scheme.labels)
         return [item._replace(labels=[names.get(label, label) for label in item.labels]) for item in items]
     return items
+
+
+def _spelled_plainly(label: str) -> str:
+    """One letter keeps its case, which may be all that tells two classes apart."""
+    label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(unicodedata.normalize("NFC", label).split()))
+    return label.casefold() if len(label) > 1 else label
+
+
+def _with_one_spelling(items: list[Example], known: Sequence[str]) -> list[Example]:
+    """Labels that differ only by case, spaces or a `.0` become the model's, or else the commonest of them."""
+    counts = Counter(label for item in items for label in item.labels)
+    chosen: dict[str, str] = {}
+    for label in (*known, *(label for label, _ in counts.most_common())):
+        chosen.setdefault(_spelled_plainly(label), label)
+    renamed = {label: chosen[_spelled_plainly(label)] for label in counts if label not in known}
+    if not (changes := [f"'{old}' as '{new}'" for old, new in renamed.items() if old != new]):
+        return items
+    more = f", and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
+    warn_once(f"Reading the label {', '.join(changes[:_SHOWN])}{more}. If they differ, give them other names")
+    return [item._replace(labels=[renamed.get(label, label) for label in item.labels]) for item in items]
 
 
 def _for_retrieval(items: list[Example], layout: str) -> list[Example]:

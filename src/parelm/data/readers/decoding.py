@@ -2,10 +2,11 @@
 
 import bz2
 import codecs
+import functools
 import gzip
 import io
+import json
 import lzma
-import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.errors import UserError, warn_once
+from parelm.core.files import version_of
 from parelm.data.readers.limits import check_expansion, check_record
 
 if sys.version_info >= (3, 14):
@@ -22,22 +24,27 @@ else:
     from backports import zstd
 
 
-_BLOCK_BYTES = 1 << 16
-_WINDOWS = "cp1252"
+BLOCK_SIZE = 1 << 16
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": zstd.open,
 }
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+
+
+class EncodedFile(type(Path())):  # type: ignore[misc]  # Path itself has subclasses only from Python 3.12.
+    """A file whose encoding the user has named."""
+
+    encoding: str
+
+
+def in_encoding(path: Path, encoding: str | None) -> Path:
+    if encoding is None:
+        return path
+    file = EncodedFile(path)
+    file.encoding = encoding
+    return file
 
 
 def content_name(path: Path) -> str:
@@ -51,7 +58,7 @@ def content_suffix(path: Path) -> str:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[io.BufferedIOBase]:
+def opened(path: Path) -> Iterator[Any]:
     """The file's bytes, decompressed."""
     try:
         with _DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
@@ -60,14 +67,62 @@ def opened(path: Path) -> Iterator[io.BufferedIOBase]:
         raise UserError(f"Cannot read {path}: {error}. Check that it is whole and readable.") from None
 
 
+@functools.lru_cache(maxsize=1024)
+def _usual_encoding(path: Path, _version: object) -> str:
+    """Unicode, or else what Excel saves in the West. Other code pages cannot be told apart, and have to be named."""
+    from charset_normalizer import from_bytes
+
+    with opened(path) as file:
+        sample = file.read(BLOCK_SIZE)
+        if (encoding := json.detect_encoding(sample)) != "utf-8":
+            return encoding
+        while sample.isascii() and (sample := file.read(BLOCK_SIZE)):
+            check_expansion(path, file.tell())
+    accents = [letter for letter in codecs.utf_8_decode(sample, "replace")[0] if not letter.isascii()]
+    is_broken = (
+        2 * accents.count("\N{REPLACEMENT CHARACTER}") >= len(accents) > 0 and b"\xef\xbf\xbd" not in sample
+    )
+    return (
+        "cp1252"
+        if is_broken and from_bytes(sample, cp_isolation=["cp1252"], enable_fallback=False)
+        else "utf-8"
+    )
+
+
 def read_blocks(path: Path, verbatim: bool = False) -> Iterator[str]:
     """The file's text in blocks, with every line end as `\\n`. With `verbatim`, CR and NUL are only text."""
+    named = getattr(path, "encoding", None)
+    encoding = named or _usual_encoding(path, version_of(path))
+    if named is None and encoding == "cp1252":
+        warn_once(
+            f"{path} is not UTF-8, and is read as Windows-1252. If it is another, name that with --encoding"
+        )
     with opened(path) as file:
-        yield from _decode(path, file, verbatim)
+        text = io.TextIOWrapper(file, encoding, newline="" if verbatim else None)
+        try:
+            block = text.read(BLOCK_SIZE).removeprefix("\ufeff")
+            while block:
+                if "\0" in block and not verbatim:
+                    raise UserError(
+                        f"{path} holds NUL bytes, so it is binary. Give text, or name its encoding with --encoding."
+                    )
+                yield block
+                block = text.read(BLOCK_SIZE)
+                check_expansion(path, file.tell())
+        except UnicodeError as error:
+            where = ""
+            if isinstance(error, UnicodeDecodeError):
+                offset = file.tell() - len(error.object) + error.start
+                where = f": byte {error.object[error.start]:#04x} at offset {offset} is invalid"
+            raise UserError(
+                f"{path} is not {encoding.upper()} text{where}. Save it as UTF-8, or name its "
+                "encoding with --encoding."
+            ) from None
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    return as_lines(read_blocks(path), path)
+    """Files that were joined end to end may each have begun with a byte-order mark."""
+    return (line.removeprefix("\ufeff") for line in as_lines(read_blocks(path), path))
 
 
 def as_lines(blocks: Iterable[str], path: Path) -> Iterator[str]:
@@ -83,71 +138,3 @@ def as_lines(blocks: Iterable[str], path: Path) -> Iterator[str]:
         unfinished.append(rest)
     if last := "".join(unfinished):
         yield last
-
-
-def _decode(path: Path, file: io.BufferedIOBase, verbatim: bool) -> Iterator[str]:
-    block = file.read(_BLOCK_BYTES)
-    mark = next((mark for mark in _BYTE_ORDER_MARKS if block.startswith(mark)), b"")
-    encoding = _BYTE_ORDER_MARKS.get(mark) or (None if verbatim else _unmarked_utf16(block)) or "utf-8"
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line_ends = io.IncrementalNewlineDecoder(None, translate=not verbatim)
-    bytes_read, block, may_change = len(block), block[len(mark) :], encoding == "utf-8" and not mark
-    while True:
-        try:
-            if encoding == _WINDOWS and _is_mostly_utf8(block):
-                raise UserError(
-                    f"{path} mixes UTF-8 with another encoding, by offset {bytes_read}. Save it as UTF-8."
-                )
-            text = line_ends.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeDecodeError as error:
-            offset = bytes_read - len(error.object) + error.start
-            if may_change and _is_windows_text(error.object, error.start):
-                warn_once(f"{path} is not UTF-8 (see offset {offset}), so it is read as Windows-1252")
-                encoding, block, may_change = _WINDOWS, error.object, False
-                decoder = codecs.getincrementaldecoder(encoding)()
-                continue
-            raise UserError(
-                f"{path} is not {encoding.upper()} text: byte {error.object[error.start]:#04x} at offset "
-                f"{offset} is invalid. Save the file as UTF-8."
-            ) from None
-        if "\0" in text and not verbatim:
-            raise UserError(f"{path} holds NUL bytes, so it is binary. Give text, saved as UTF-8.")
-        if text:
-            may_change = may_change and text.isascii()
-            yield text
-        if not block:
-            return
-        block = file.read(_BLOCK_BYTES)
-        bytes_read += len(block)
-        check_expansion(path, bytes_read)
-
-
-def _detected(sample: bytes, *encodings: str) -> Any:
-    from charset_normalizer import from_bytes
-
-    return from_bytes(sample, cp_isolation=list(encodings), enable_fallback=False).best()
-
-
-def _unmarked_utf16(block: bytes) -> str | None:
-    found = _detected(block, "utf_16_le", "utf_16_be") if b"\0" in block else None
-    # Nearly any bytes are some UTF-16, but few have its spaces or line ends.
-    return (
-        found.encoding.replace("_", "-") if found is not None and re.search("[ \t\r\n]", str(found)) else None
-    )
-
-
-def _is_mostly_utf8(block: bytes) -> bool:
-    """Then it is UTF-8 with a damaged byte, and any other encoding would garble the rest."""
-    # In Windows-1252 a capital or ß before a closing quote or a dash happens to be valid too.
-    text = re.sub(rb"(?<=[A-Za-z])[\xc9\xd3\xdc\xdf][\x85\x91-\x94\x96\x97\xab\xbb]", b"", block).decode(
-        errors="replace"
-    )
-    invalid = text.count("\N{REPLACEMENT CHARACTER}")
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    return valid > 0 and valid >= invalid
-
-
-def _is_windows_text(block: bytes, first_invalid: int) -> bool:
-    # No text has these, which are left by damage, or where a UTF-16 file was appended.
-    damaged = _is_mostly_utf8(block) or re.search(b"[\xfe\xff]{2}|(?<![A-Za-z])\xff", block)
-    return not damaged and _detected(block[max(0, first_invalid - 200) :], _WINDOWS) is not None

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from parelm.core.errors import UserError
-from parelm.data.readers.decoding import read_blocks
+from parelm.data.readers.decoding import BLOCK_SIZE, read_blocks
 from parelm.data.readers.fields import CHATS, TEXTS, chat_lines, checked_text, choose_field
 from parelm.data.readers.options import ReaderConfig
+from parelm.data.readers.prose import require_prose
 from parelm.data.readers.rows import holds_rows, read_rows
 
 _LONGEST_UNCUT = 1 << 20
@@ -40,11 +41,22 @@ def read_documents(
         for document in reader.read(path):
             if not isinstance(document, str):
                 raise UserError(f"{reader.kind} gave {document!r:.60} for {path}, where a string is needed.")
-            yield [document]
+            yield _in_blocks(document)
     elif holds_rows(path):
-        yield from ([text] for text in _row_texts(path, text_field))
+        yield from map(_in_blocks, _row_texts(path, text_field))
     else:
+        require_prose(path)
         yield read_blocks(path)
+
+
+def in_pieces(text: str) -> Iterator[str]:
+    """Each is small, and their tokens are those of the whole."""
+    return _recut(_in_blocks(text))
+
+
+def _in_blocks(text: str) -> Iterator[str]:
+    """A tokenizer takes a hundred times the memory of what it is given at once."""
+    return (text[start : start + BLOCK_SIZE] for start in range(0, len(text), BLOCK_SIZE))
 
 
 def _recut(blocks: Iterable[str]) -> Iterator[str]:
@@ -64,7 +76,7 @@ def _recut(blocks: Iterable[str]) -> Iterator[str]:
 def _row_texts(path: Path, text_field: str | None) -> Iterator[str]:
     for place, content in read_rows(path, TEXTS if text_field is None else [text_field]):
         if isinstance(content, dict):
-            text_field = choose_field(list(content), text_field, (*TEXTS, *CHATS), place)
+            text_field = choose_field(list(content), text_field, (*TEXTS, *CHATS), place, "--text-field")
             if text_field is None:
                 raise UserError(
                     f"{place}: cannot tell which of the fields {list(content)[:12]} holds the text. "

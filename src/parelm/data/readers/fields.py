@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from parelm.core.errors import UserError, suggest
+from parelm.core.errors import UserError, suggest, warn_once
 
 TEXTS = ("text", "content", "body", "document", "sentence")
 SHORT_TEXTS = (*TEXTS, "utterance", "query", "question", "review", "message")
@@ -44,11 +44,21 @@ def plain(name: str) -> str:
     return name.strip().lower()
 
 
-def choose_field(fields: Sequence[str], wanted: str | None, usual: Sequence[str], place: str) -> str | None:
-    """The field that is asked for, which must be there, or else the first of the usual ones that is."""
+def choose_field(
+    fields: Sequence[str], wanted: str | None, usual: Sequence[str], place: str, option: str | None = None
+) -> str | None:
+    """The field that is asked for, which must be there, or else the first of the usual ones that is.
+
+    `option` names a field outright. With it, a choice between two is reported.
+    """
     by_plain_name = {plain(field): field for field in reversed(fields)}
     if wanted is None:
-        return next((by_plain_name[name] for name in usual if name in by_plain_name), None)
+        found = list(dict.fromkeys(by_plain_name[name] for name in usual if name in by_plain_name))
+        if option is not None and len(found) > 1:
+            others = " or ".join(f"'{name}'" for name in found[1:])
+            file = place.rpartition(", ")[0] or place
+            warn_once(f"{file}: taking the field '{found[0]}', and not {others}. To choose, give {option}")
+        return next(iter(found), None)
     if wanted in fields:
         return wanted
     if plain(wanted) not in by_plain_name:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
 
 from parelm.core.config import Config
 from parelm.core.errors import UserError
@@ -31,8 +31,19 @@ READERS = Registry("reader", ReaderConfig, package="parelm.data.readers", group=
 AnyReader = Annotated[SerializeAsAny[ReaderConfig], BeforeValidator(READERS.parse)]
 
 
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"'{name}' is no encoding. Give one such as cp1251, latin-1 or shift_jis") from None
+    return name
+
+
 class ReadOptions(Config):
     layout: Layout | None = None  # By default, the one that the model needs.
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = (
+        None  # Of text files that are not Unicode.
+    )
     text_field: str | None = None
     source_field: FieldName | None = None
     target_field: FieldName | None = None

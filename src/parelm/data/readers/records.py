@@ -100,8 +100,8 @@ def _flattened(row: Row) -> dict[str, Any]:
 
 def _fields_of(row: Row, options: ReadOptions, needs_target: bool) -> tuple[Any, Any]:
     content = _flattened(row)
-    source = choose_field(list(content), options.source_field, SOURCES, row.place)
-    target = choose_field(list(content), options.target_field, TARGETS, row.place)
+    source = choose_field(list(content), options.source_field, SOURCES, row.place, "data.source_field")
+    target = choose_field(list(content), options.target_field, TARGETS, row.place, "data.target_field")
     if (
         source is None
         and options.target_field is None

@@ -1,4 +1,4 @@
-"""The one way in for files of records: JSON, tables, Parquet and TFRecord."""
+"""The one way in for files of records: JSON, tables, Parquet, Arrow and TFRecord."""
 
 import itertools
 from collections import Counter
@@ -6,17 +6,21 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parelm.core.errors import UserError, warn_once
-from parelm.data.readers.decoding import content_suffix, opened
+from parelm.core.errors import warn_once
+from parelm.data.readers.columnar import COLUMNAR_SUFFIXES, read_columnar
+from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.fields import plain
 from parelm.data.readers.json_rows import read_json_records
-from parelm.data.readers.limits import check_expansion
 from parelm.data.readers.tables import TABLE_SUFFIXES, Table, open_table
 from parelm.data.readers.tfrecord import read_tfrecord
 
-KEYED_SUFFIXES = (".jsonl", ".ndjson", ".parquet", ".json", ".tfrecord")
-ROW_SUFFIXES = (".jsonl", ".ndjson", ".parquet", *TABLE_SUFFIXES)  # Those that are looked for in a folder.
-_PARQUET_ROWS_AT_ONCE = 64
+KEYED_SUFFIXES = (".jsonl", ".ndjson", ".json", ".tfrecord", *COLUMNAR_SUFFIXES)
+ROW_SUFFIXES = (
+    ".jsonl",
+    ".ndjson",
+    *COLUMNAR_SUFFIXES,
+    *TABLE_SUFFIXES,
+)  # Those that are looked for in a folder.
 
 
 class Row(NamedTuple):
@@ -31,28 +35,31 @@ def holds_rows(path: Path) -> bool:
 def read_rows(path: Path, names: Collection[str] = ()) -> Iterator[Row]:
     """`names` are the fields that may be wanted, by which a table's header is known."""
     suffix = content_suffix(path)
-    if suffix == ".parquet":
-        return _parquet_rows(path)
     if suffix in TABLE_SUFFIXES:
         return named_by_header(open_table(path, names), names)
-    return itertools.starmap(Row, read_tfrecord(path) if suffix == ".tfrecord" else read_json_records(path))
+    read = (
+        read_columnar
+        if suffix in COLUMNAR_SUFFIXES
+        else read_tfrecord
+        if suffix == ".tfrecord"
+        else read_json_records
+    )
+    return (Row(*row) for row in read(path) if not _is_header(row[1], path))
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow
-    from pyarrow import parquet
+def _is_header(content: Any, path: Path) -> bool:
+    """One that became a record when joined tables were converted."""
+    if not isinstance(content, dict) or len(content) < 2:
+        return False
+    if is_header := all(
+        isinstance(value, str) and plain(value) == plain(key) for key, value in content.items()
+    ):
+        _remark_on_repeated_header(path)
+    return is_header
 
-    try:
-        with opened(path) as file:
-            table = parquet.ParquetFile(file, page_checksum_verification=True)
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            check_expansion(path, sum(group.total_byte_size for group in groups))
-            numbers, size = itertools.count(1), 0
-            for batch in table.iter_batches(_PARQUET_ROWS_AT_ONCE):
-                check_expansion(path, size := size + batch.nbytes)  # A dictionary can stand for far more.
-                yield from (Row(f"{path}, row {next(numbers)}", content) for content in batch.to_pylist())
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {error}. Copy or write the file again.") from None
+
+def _remark_on_repeated_header(path: Path) -> None:
+    warn_once(f"{path} repeats its header, as joined files do. Those rows are not read as examples")
 
 
 def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
@@ -63,6 +70,18 @@ def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
             warn_once(
                 f"{place} has two columns named '{name}', and the first is read. To read the other, rename it"
             )
-        # Spaces make any other name that repeats a key of its own, so that no column is lost.
-        keys = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
-        yield from (Row(where, dict(zip(keys, cells, strict=True))) for where, cells in rows)
+        keys = first_keys = _keys(header)
+        for where, cells in rows:
+            # The file that was joined on may have had its columns in another order.
+            if plain(cells[0]) in counts and Counter(map(plain, cells)) == counts:
+                _remark_on_repeated_header(table.path)
+                spelled = {plain(name): name for name in header}
+                keys = _keys([spelled[plain(cell)] for cell in cells]) if len(counts) == len(header) else keys
+            else:
+                content = dict(zip(keys, cells, strict=True))
+                yield Row(where, {key: content[key] for key in first_keys})
+
+
+def _keys(header: list[str]) -> list[str]:
+    """Spaces make a name that repeats a key of its own, so that no column is lost."""
+    return [name + " " * header[:index].count(name) for index, name in enumerate(header)]

@@ -1,4 +1,4 @@
-"""Reads CSV and TSV as spreadsheets save them: with any usual delimiter, and perhaps a title above the header."""
+"""Reads tables as spreadsheets save them: with any usual delimiter, and perhaps a title above the header."""
 
 import csv
 import itertools
@@ -11,8 +11,9 @@ from parelm.core.errors import UserError, warn_once
 from parelm.data.readers.decoding import content_suffix, read_lines
 from parelm.data.readers.fields import KNOWN_NAMES, plain
 from parelm.data.readers.limits import LONGEST_RECORD
+from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES, as_csv
 
-TABLE_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
 _MOST_TITLE_LINES = 10
 _SAMPLE_LINES = 200
 
@@ -50,7 +51,11 @@ class Table(NamedTuple):
             ) from None
 
     def _lines(self) -> Iterator[str]:
-        return itertools.islice(read_lines(self.path), self.title_lines, None)
+        return itertools.islice(_lines_of(self.path), self.title_lines, None)
+
+
+def _lines_of(path: Path) -> Iterator[str]:
+    return read_lines(as_csv(path) if content_suffix(path) in WORKBOOK_SUFFIXES else path)
 
 
 def _has_bare_quotes(lines: Iterable[str]) -> bool:
@@ -77,12 +82,14 @@ def open_table(path: Path, names: Collection[str], tabs_first: bool = False) -> 
 
     With `tabs_first`, a tab in the first line settles the delimiter.
     """
-    lines = [line[: 1 << 16] for line in itertools.islice(read_lines(path), _SAMPLE_LINES)]
+    lines = [line[: 1 << 16] for line in itertools.islice(_lines_of(path), _SAMPLE_LINES)]
     filled = [number for number, line in enumerate(lines) if line.strip(" \t\n,;")]
     first, wanted = lines[filled[0]] if filled else "", set(map(plain, names))
     delimiters = ",\t;" if content_suffix(path) == ".csv" else "\t,;"
     if tabs_first and ("\t" in first or content_suffix(path) not in TABLE_SUFFIXES):
         delimiters = "\t"
+    if content_suffix(path) in WORKBOOK_SUFFIXES:
+        delimiters = ","
     fits = {}
     for (titles, start), delimiter in itertools.product(
         enumerate(filled[: 1 + _MOST_TITLE_LINES]), delimiters

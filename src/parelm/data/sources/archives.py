@@ -1,16 +1,15 @@
 """A zip as a folder of data. It is unpacked once, into a temporary folder that lasts as long as the process."""
 
-import atexit
 import functools
 import lzma
 import shutil
-import tempfile
 import zipfile
 import zlib
 from collections import Counter
 from pathlib import Path
 
 from parelm.core.errors import UserError
+from parelm.core.files import lasting_scratch
 from parelm.core.units import format_bytes
 from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.data.readers.limits import check_expansion
@@ -35,9 +34,7 @@ def data_root(data: str) -> Path:
 
 @functools.cache
 def _unpacked(path: Path, _changed: int) -> Path:
-    scratch = tempfile.mkdtemp(prefix="parelm-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    folder = Path(scratch).resolve() / path.name  # So that messages still name the zip.
+    folder = lasting_scratch() / path.name  # So that messages still name the zip.
     folder.mkdir()
     try:
         with zipfile.ZipFile(path) as archive:

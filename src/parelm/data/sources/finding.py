@@ -3,48 +3,89 @@
 import glob
 import itertools
 import logging
+import os
 import re
 from pathlib import Path
 from typing import get_args
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.batch import RowLayout
 from parelm.data.labeled.running_text import SENTENCE_SUFFIXES
-from parelm.data.readers.decoding import content_name, content_suffix
+from parelm.data.readers.columnar import COLUMNAR_SUFFIXES, without_dataset_paperwork
+from parelm.data.readers.decoding import content_name, content_suffix, in_encoding
 from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.prose import TEXT_SUFFIXES
 from parelm.data.readers.rows import ROW_SUFFIXES
 from parelm.data.sources.archives import data_root
 
 log = logging.getLogger(__name__)
 
-_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".xml", ".raw", ".tokens")
-_DATA_SUFFIXES = (*_TEXT_SUFFIXES, *ROW_SUFFIXES)
+_DATA_SUFFIXES = (*TEXT_SUFFIXES, *ROW_SUFFIXES)
 # For each layout, the kinds of file that a folder is searched for, until one is found.
 _PREFERRED: dict[str | None, list[tuple[str, ...]]] = {
     **{layout: [ROW_SUFFIXES, (".json",), (".txt",)] for layout in get_args(RowLayout)},
     **{layout: [SENTENCE_SUFFIXES, (".txt", ".tsv")] for layout in ("roles", "trees")},
     "tags": [SENTENCE_SUFFIXES, (".txt", ".tsv"), ROW_SUFFIXES],
     "chats": [ROW_SUFFIXES, (".json",)],
-    "dialogues": [(".jsonl", ".ndjson", ".parquet"), (".json",), (".txt",)],
+    "dialogues": [(".jsonl", ".ndjson", *COLUMNAR_SUFFIXES), (".json",), (".txt",)],
 }
 _SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNORECASE)
 _BESIDE_SHARDS = re.compile(r"md(-\d+)?\.yml|vocabs\.json|.*\.index")
+_LITTER = ("._", "~$")  # What macOS and an open Excel leave beside a file.
+_SHOWN = 5
 _HEADERS = ("run.json", "prepared.json")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _ONLY_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)  # Not even worth a warning.
 
 
 def list_files(data: str, options: ReadOptions | None = None) -> list[Path]:
+    options = options or ReadOptions()
+    return [in_encoding(file, options.encoding) for file in _files_at(data, options)]
+
+
+def _files_at(data: str, options: ReadOptions) -> list[Path]:
     path = data_root(data)
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _data_files_in(path, options or ReadOptions())
+        return _data_files_in(path, options)
     matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-    if found := _outside_runs([file for file in matched if file.is_file()]):
+    if found := without_dataset_paperwork(_outside_runs([file for file in matched if file.is_file()])):
+        entered = {folder for file in matched for folder in file.parents}
+        others = [entry for entry in matched if not entry.is_file() and entry not in entered]
+        _name_what_is_left_out(others, data, "It takes files alone. For those in folders too, use ** in it")
         return found
     raise UserError(f"No data at {data}. Give a file, a folder or a quoted glob.")
+
+
+def _name_what_is_left_out(paths: list[Path], place: Path | str, remedy: str) -> None:
+    """One of each kind comes first."""
+    of_each_kind = {content_suffix(path): path for path in reversed(paths)}
+    shown = list(dict.fromkeys([*sorted(of_each_kind.values()), *paths]))[: max(_SHOWN, len(of_each_kind))]
+    names = ", ".join(str(path.relative_to(place) if path.is_relative_to(place) else path) for path in shown)
+    if paths:
+        more = f" and {len(paths) - len(shown):,} more" if len(paths) > len(shown) else ""
+        warn_once(f"Not reading {names}{more} in {place}. {remedy}")
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    files, links, hidden = list[Path](), list[Path](), list[Path]()
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or give a glob.")
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        links += [path for name in folders if (path := Path(parent, name)).is_symlink()]
+        for path in (Path(parent, name) for name in names if not name.startswith(_LITTER)):
+            (hidden if path.name.startswith(".") else files if path.is_file() else links).append(path)
+    _name_what_is_left_out(
+        sorted(links), folder, "Links to folders are not followed, and a broken link has no data"
+    )
+    hidden = sorted(path for path in hidden if content_suffix(path) in _DATA_SUFFIXES)
+    _name_what_is_left_out(hidden, folder, "To read a hidden file, take the dot off its name")
+    return sorted(files)
 
 
 def require_data(data: str) -> None:
@@ -73,10 +114,7 @@ def _shards_or_json(files: list[Path], surely_shards: bool) -> list[Path]:
 
 
 def _data_files_in(folder: Path, options: ReadOptions) -> list[Path]:
-    def is_visible(file: Path) -> bool:
-        return file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-
-    files = _outside_runs(sorted(filter(is_visible, folder.rglob("*"))))
+    files = without_dataset_paperwork(_outside_runs(_visible_files(folder)))
     reader, others = options.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
     files = [file for file in files if not _PAPERWORK.match(file.name)]
     choices = _PREFERRED.get(options.layout, [_DATA_SUFFIXES]) if reader is None else [reader.suffixes]
@@ -88,12 +126,13 @@ def _data_files_in(folder: Path, options: ReadOptions) -> list[Path]:
         others = [file for file in others if not _BESIDE_SHARDS.fullmatch(file.name)]
         found = _shards_or_json(files, surely_shards) or found
     if not found:
+        only = f", only such as {others[0].name}" if others else ""
         raise UserError(
-            f"{folder} holds no file that ends in {', '.join(itertools.chain(*choices))}, and no shards. "
+            f"{folder} holds no shards and no file that ends in {', '.join(itertools.chain(*choices))}{only}. "
             f"To read other files as text, give a glob such as '{folder}/**/*.py'."
         )
-    if skipped := sorted(set(others) - set(found)):
-        log.warning("Not reading %d file(s) in %s, such as %s", len(skipped), folder, skipped[0].name)
+    skipped = sorted(set(others) - set(found))
+    _name_what_is_left_out(skipped, folder, "To read such files, give a glob that matches them")
     return found
 
 

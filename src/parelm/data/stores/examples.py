@@ -12,7 +12,7 @@ from parelm.core.files import StoredFormat
 from parelm.data.batch import Annotation
 from parelm.data.chat.conversations import Conversation
 from parelm.data.labeled.annotation import Dialogue, Example
-from parelm.data.stores.id_files import Ids, open_ids
+from parelm.data.stores.id_files import Ids, open_ids, remedy_for
 from parelm.data.stores.tokens import TokenStore
 
 EXAMPLES_FORMAT = StoredFormat("parelm-examples", 4)
@@ -47,19 +47,19 @@ class ExampleStore:
     """
 
     def __init__(self, folder: Path) -> None:
-        header = EXAMPLES_FORMAT.read(folder / "examples.json")
         self.folder = folder
-        self.content: Content = header["content"]
-        self.checksum: str = header["checksum"]
-        self.count: int = header["examples"]
-        self.longest: int = header["longest"]
-        self.labels: list[str] = header.get("labels", [])  # What a task's column of labels numbers.
-        self.has_labels: bool = header.get("has_labels", True)
-        self.is_model_labeled: bool = header.get("model_labeled", False)
-        self.named = {
-            name: Column(folder, name, header["dtype"], shards, self.count)
-            for name, shards in header["shards"].items()
-        }
+        with EXAMPLES_FORMAT.reading(folder / "examples.json", remedy_for(folder)) as header:
+            self.content: Content = header["content"]
+            self.checksum: str = header["checksum"]
+            self.count: int = header["examples"]
+            self.longest: int = header["longest"]
+            self.labels: list[str] = header.get("labels", [])  # What a task's column of labels numbers.
+            self.has_labels: bool = header.get("has_labels", True)
+            self.is_model_labeled: bool = header.get("model_labeled", False)
+            self.named = {
+                name: Column(folder, name, header["dtype"], shards, self.count)
+                for name, shards in header["shards"].items()
+            }
         self.columns = list(self.named.values())
         self._read_columns = [
             self.named[name] for name in ("xy" if self.content in _PAIRED else "x") if name in self.named

@@ -67,11 +67,15 @@ class ShardedIds:
 Ids = NDArray[np.integer] | ShardedIds
 
 
+def remedy_for(folder: Path) -> str:
+    return f"Delete {folder}, and tokenize the text again."
+
+
 def open_ids(folder: Path, name: str, dtype: np.dtype[Any], shards: list[int]) -> Ids:
     arrays: list[NDArray[np.integer]] = []
     for number, count in enumerate(shards):
         path = _path(folder, name, number)
         if not path.is_file() or path.stat().st_size != count * dtype.itemsize:
-            raise UserError(f"{path} is damaged. Delete {folder}, and tokenize the text again.")
+            raise UserError(f"{path} is damaged. {remedy_for(folder)}")
         arrays.append(np.memmap(path, dtype, mode="r"))
     return arrays[0] if len(arrays) == 1 else ShardedIds(arrays)

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from parelm.core.background import mapped_ahead
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat, atomic
+from parelm.core.files import StoredFormat, atomic, checksums_of
 from parelm.data.readers.documents import Piece
 from parelm.data.sources.splits import Split
-from parelm.data.stores.id_files import IdWriter, id_type, open_ids
+from parelm.data.stores.id_files import IdWriter, id_type, open_ids, remedy_for
 from parelm.data.tokenizers.base import Codec
 
 log = logging.getLogger(__name__)
@@ -36,13 +36,14 @@ class TokenStore:
     """One split as a single sequence, with the end-of-text token between documents."""
 
     def __init__(self, folder: Path) -> None:
-        header = STORE_FORMAT.read(folder / "tokens.json")
-        shards = header.get("shards", [header["tokens"]])  # Version 1 had a single file.
         self.folder = folder
-        self.ids = open_ids(folder, "tokens", np.dtype(header["dtype"]), shards)
-        self.checksum: str = header["checksum"]
-        # 1 unless the tokenizer loses text, as one for words does with spacing and rare words.
-        self.text_bytes_per_token_byte: float = header["text_bytes"] / max(1, header["token_bytes"])
+        with STORE_FORMAT.reading(folder / "tokens.json", remedy_for(folder)) as header:
+            shards = header.get("shards", [header["tokens"]])  # Version 1 had a single file.
+            self.ids = open_ids(folder, "tokens", np.dtype(header["dtype"]), shards)
+            self.checksum: str = header["checksum"]
+            self.documents: int | None = header.get("documents")
+            # 1 unless the tokenizer loses text, as one for words does with spacing and rare words.
+            self.text_bytes_per_token_byte: float = header["text_bytes"] / max(1, header["token_bytes"])
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,14 +52,14 @@ class TokenStore:
 def write_store(folder: Path, split: Split, codec: Codec, writing: Writing | None = None) -> TokenStore:
     writing, dtype = writing or Writing(), id_type(codec.vocab_size)
     lengths = np.array([len(text) for text in codec.token_bytes])
-    text_bytes, uses = 0, np.zeros(codec.vocab_size, np.int64)
+    text_bytes, documents, uses = 0, 0, np.zeros(codec.vocab_size, np.int64)
     batches = enumerate(_batches(split.pieces()))
     with atomic(folder) as draft:
         draft.mkdir()
         file = IdWriter(draft, "tokens", dtype, writing.shard_bytes)
-        for ids, size in mapped_ahead(functools.partial(_encode, codec), batches, writing.workers):
+        for ids, size, opened in mapped_ahead(functools.partial(_encode, codec), batches, writing.workers):
             file.write(ids)
-            text_bytes += size
+            text_bytes, documents = text_bytes + size, documents + opened
             uses += np.bincount(ids, minlength=len(uses))
             if writing.enough_tokens is not None and len(file) >= writing.enough_tokens:
                 break
@@ -72,6 +73,8 @@ def write_store(folder: Path, split: Split, codec: Codec, writing: Writing | Non
                 "checksum": file.digest.hexdigest(),
                 **counts,
                 "token_bytes": int(uses @ lengths),
+                "documents": documents,
+                **checksums_of(draft, "*.bin"),
             },
         )
     if codec.unknown_id is not None and (unknown := uses[codec.unknown_id]):
@@ -92,8 +95,8 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _encode(codec: Codec, batch: tuple[int, list[Piece]]) -> tuple[NDArray[np.int64], int]:
-    """The ids of a numbered batch, and the bytes of its text."""
+def _encode(codec: Codec, batch: tuple[int, list[Piece]]) -> tuple[NDArray[np.int64], int, int]:
+    """The ids of a numbered batch, the bytes of its text, and the documents that begin in it."""
     number, pieces = batch
     texts = [
         piece.text.removeprefix(" ") if codec.adds_leading_space and not piece.opens_document else piece.text
@@ -106,4 +109,8 @@ def _encode(codec: Codec, batch: tuple[int, list[Piece]]) -> tuple[NDArray[np.in
             parts.append([codec.eos_id, *opening] if number or parts else opening)
         parts.append(encoded)
     ids = np.fromiter(itertools.chain.from_iterable(parts), np.int64, sum(map(len, parts)))
-    return ids, sum(len(piece.text.encode()) for piece in pieces)
+    return (
+        ids,
+        sum(len(piece.text.encode()) for piece in pieces),
+        sum(piece.opens_document for piece in pieces),
+    )

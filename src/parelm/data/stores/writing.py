@@ -15,7 +15,7 @@ import numpy as np
 
 from parelm.core.background import mapped_ahead
 from parelm.core.errors import UserError
-from parelm.core.files import atomic
+from parelm.core.files import atomic, checksums_of
 from parelm.data.batch import IGNORED, is_annotation
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.encoding import Cuts
@@ -300,6 +300,7 @@ def _write_examples(
             "dtype": dtype.str,
             "shards": {name: ids.shards for name, (ids, _) in columns.items()},
             "checksum": hashlib.sha256(b"".join(digests)).hexdigest(),
+            **checksums_of(draft, "*.bin", AS_WRITTEN),
         }
         EXAMPLES_FORMAT.write(draft / "examples.json", header)
     if shortened and not writing.quiet:

@@ -13,8 +13,10 @@ import tokenizers
 
 from parelm.core.errors import UserError
 from parelm.core.files import read_json
+from parelm.data.readers.documents import in_pieces
 from parelm.data.tokenizers.generation import GENERATION, listed, translated
 
+LONGEST_AT_ONCE = 1 << 21  # Characters. The library takes a hundred times their memory.
 MASK = "[MASK]"
 WORD_END = "</w>"
 # A setting: for each of the pipeline's last ids, which the model does not have, the ids that it gets instead.
@@ -244,8 +246,16 @@ class Tokenizer(Codec):
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        if any(len(text) > LONGEST_AT_ONCE for text in texts):
+            return list(map(self._encode_in_pieces, texts))
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [self._respelled(found.ids) for found in encodings]
+
+    def _encode_in_pieces(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for piece in in_pieces(text) if len(text) > LONGEST_AT_ONCE else [text]:
+            ids += self.encode(piece.removeprefix(" ") if ids and self.adds_leading_space else piece)
+        return ids
 
     def cutting_at(self, length: int) -> tokenizers.Tokenizer:
         """The pipeline, set to cut a text or a pair to so many tokens as transformers does."""

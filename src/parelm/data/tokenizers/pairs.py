@@ -14,8 +14,8 @@ _SETTING = "pairs"
 class PairsConfig(Config):
     """What is left out stays as a pretrained model has it. Lengths count the begin and end tokens."""
 
-    source_length: int | None = Field(None, ge=2)
-    target_length: int | None = Field(None, ge=3)
+    source_length: int | None = Field(None, ge=2, le=1 << 24)
+    target_length: int | None = Field(None, ge=3, le=1 << 24)
     source_begin: Patterns | None = None
     source_end: Patterns | None = None
     target_begin: str | None = None

@@ -33,7 +33,7 @@ class TokenizerConfig(KindConfig):
     kind: Literal["auto", "bpe", "byte", "char", "word", "model", "fastbpe", "sentencepiece", "wordpiece"] = (
         "auto"
     )
-    vocab_size: int | None = Field(None, ge=3)
+    vocab_size: int | None = Field(None, ge=3, le=1 << 24)
     source: str | None = None  # The model whose tokenizer to take, or another tool's file.
     vocabulary: str | None = None  # fastBPE's second file.
     trim: PositiveInt | Literal["used"] | None = None  # Cut a model's tokenizer down to this many tokens.

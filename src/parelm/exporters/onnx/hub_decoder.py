@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
+from parelm.core.errors import RunError
 from parelm.exporters.onnx.graph import END, INT64, SMALLEST_EXTERNAL
 
 _CACHE = re.compile(r"past\.(\d+\.(?:key|value))")
@@ -31,6 +32,8 @@ def hub_graph(file: Path, data_name: str) -> onnx.ModelProto | None:
                 entry.value = data_name if entry.key == "location" else entry.value
             if (length := len(tensor.raw_data)) >= SMALLEST_EXTERNAL:
                 offset = stored.find(tensor.raw_data, offset)
+                if offset < 0:
+                    raise RunError(f"{file} has changed while it was read. Run the command again.")
                 external_data_helper.set_external_data(tensor, data_name, offset, length)
                 tensor.ClearField("raw_data")
                 offset += length

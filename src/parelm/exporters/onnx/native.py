@@ -67,7 +67,7 @@ class StackWriter:
         model, width = self._model, self._model.width
         if model.position_table is not None:
             return x + self._writer.lookup(model.position_table.weight, self._positions)
-        if model.config.positions.kind != "sinusoidal":
+        if model.config.positions.added != "sinusoidal":
             return x
         angles = self._angles(width, 10_000.0)("Unsqueeze", [2])
         return x * width**0.5 + angles("Sin")("Concat", angles("Cos"), axis=2)("Reshape", [0, width])

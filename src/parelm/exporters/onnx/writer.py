@@ -9,7 +9,6 @@ import onnx
 from onnx import helper
 
 from parelm.core.errors import UserError
-from parelm.core.files import remove
 from parelm.data.batch import is_annotation, reads_rows
 from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
 from parelm.exporters.onnx.decoders import check_transformer
@@ -96,9 +95,7 @@ def write_onnx(
     else:
         with ExitStack() as opened:
             if count_parameters(model) > _MOST_IN_GRAPH:
-                remove(
-                    data := data_file(path)
-                )  # An earlier one may have a second name, under which it is to stay.
+                data = data_file(path)
                 writer.graph.external = ExternalData(opened.enter_context(data.open("wb")), data.name)
             write_graph(writer, model)
         graph = writer.graph.proto("model")

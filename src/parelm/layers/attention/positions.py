@@ -22,9 +22,17 @@ class PositionsConfig(KindConfig):
     max_distance: int = 128
     two_way: bool | None = None  # Whether half of the buckets are for later keys. So in an encoder.
     in_source: bool = False  # Whether a decoder's attention to its source uses offsets too.
+    absolute: Literal["learned", "sinusoidal"] | None = None  # Added to the embeddings, beside the offsets.
+
+    @property
+    def added(self) -> str | None:
+        """The kind that is added to the embeddings, if any is."""
+        return self.kind if self.kind in ("learned", "sinusoidal") else self.absolute
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
+        if self.absolute is not None and self.kind not in ("shaw", "t5", "alibi"):
+            raise ValueError("'absolute' goes with shaw, t5 or alibi positions. Alone, give it as the kind")
         for kind, keys in _KEYS_OF.items():
             for key in keys:
                 if kind != self.kind and getattr(self, key) != PositionsConfig.model_fields[key].default:

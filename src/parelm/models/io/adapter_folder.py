@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from parelm.core.errors import UserError, warn_once
-from parelm.core.files import StoredFormat, StrPath, read_json
+from parelm.core.files import StoredFormat, StrPath, checksums_of, link, read_json, verify_checksums
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
@@ -84,18 +84,29 @@ def _without_adapter(source: str) -> Iterator[str]:
         folder = Path(
             place.name if place.is_folder else snapshot_download(place.name, revision=place.revision)
         )
-    with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         view = Path(scratch) / Path(place.name).resolve().name
         view.mkdir()
         for file in folder.iterdir():
-            if not file.name.startswith("adapter_"):
-                (view / file.name).symlink_to(file.resolve())
+            if file.is_file() and not file.name.startswith("adapter_"):
+                _show_as(file, view / file.name)
         yield str(view)
 
 
+def _show_as(file: Path, name: Path) -> None:
+    try:
+        name.symlink_to(file.resolve())
+    except OSError:  # On Windows that takes a privilege.
+        link(file, name)
+
+
 def header_of(adapter: str) -> dict[str, object]:
-    path = pretrained_file(adapter, ADAPTER_HEADER)
-    return {} if path is None else ADAPTER_FORMAT.read(path)
+    if (path := pretrained_file(adapter, ADAPTER_HEADER)) is None:
+        return {}
+    header = ADAPTER_FORMAT.read(path)
+    if Path(adapter).is_dir():  # The hub verifies what it sends, and sends a file only when it is asked for.
+        verify_checksums(path, header, "Restore it from a copy.")
+    return header
 
 
 def own_tokenizer(adapter: str, base: str) -> Tokenizer | None:
@@ -110,9 +121,9 @@ def own_tokenizer(adapter: str, base: str) -> Tokenizer | None:
     )
     inherited = ["generation_config.json"] if has_vocabulary else _TOKENIZER_FILES
     files = {name: path for name in inherited if (path := pretrained_file(base, name)) is not None} | files
-    with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         for name, path in files.items():
-            (Path(scratch) / name).symlink_to(path.resolve())
+            _show_as(path, Path(scratch) / name)
         settings = read_json(config)
         settings = settings["model"]["config"] if "format_version" in settings else settings
         (Path(scratch) / "config.json").write_text(
@@ -162,4 +173,4 @@ def write_adapter_folder(bundle: Bundle, folder: Path) -> None:
     write_adapter(adapter, folder, settings)
     bundle.tokenizer.save(folder)
     header = {"context": bundle.context, "base": base_fingerprint(model, list(adapter.factors))}
-    ADAPTER_FORMAT.write(folder / ADAPTER_HEADER, header)
+    ADAPTER_FORMAT.write(folder / ADAPTER_HEADER, header | checksums_of(folder, "*.safetensors"))

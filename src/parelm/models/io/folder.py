@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat, new_output
+from parelm.core.files import StoredFormat, checksums_of, new_output, verify_checksums
 from parelm.core.tensor_files import save_tensors
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import MODELS, LanguageModel, ModelConfig
@@ -49,12 +49,14 @@ def write_folder(bundle: Bundle, folder: Path) -> None:
         "context": bundle.context,
         "structure": describe_structure(bundle.model),
         "packed": packed.layout,
+        **checksums_of(folder, WEIGHTS_FILE),
     }
     MODEL_FORMAT.write(folder / "config.json", header)
 
 
 def read_folder(folder: Path, lazily: bool = False) -> Bundle:
     header = MODEL_FORMAT.read(folder / "config.json")
+    verify_checksums(folder / "config.json", header, "Restore it from a copy.")
     try:
         config = MODELS.parse_stored(header["model"])
         lazily = lazily and _is_known_decoder(config) and not header["structure"]

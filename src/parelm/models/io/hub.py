@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from parelm.core.errors import UserError
 from parelm.core.files import read_json
 from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
-from parelm.models.hf import quiet_transformers
+from parelm.models.hf import quiet_transformers, require_sane_sizes
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\w[\w./-]*))?")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -61,6 +61,7 @@ def _explanation(source: str, error: Exception) -> str:
 
 
 def pretrained_settings(source: str) -> dict[str, Any]:
+    require_sane_sizes(json_file(source, "config.json"), f"The config.json of {source}")
     return from_pretrained(quiet_transformers().AutoConfig, source).to_dict()
 
 

@@ -103,7 +103,8 @@ def load_named(target: nn.Module, given: dict[str, Tensor], source: str, partial
             )
         if slot in filled and not torch.equal(values, given[filled[slot]]):
             raise UserError(
-                f"The model ties {name} to {filled[slot]}, and they differ in {source}. Set tie: false."
+                f"The model ties {name} to {filled[slot]}, and they differ in {source}. Set tie: false, "
+                "or an ELECTRA's share_embeddings: false."
             )
         filled[slot] = name
         slot.copy_(values)

@@ -114,7 +114,7 @@ def _load_plain(
 
 
 def _with_adapter(bundle: Bundle, source: str, base: str, merge: bool) -> Bundle:
-    model, adapter, header = bundle.model, read_adapter(source), header_of(source)
+    model, header, adapter = bundle.model, header_of(source), read_adapter(source)
     if not isinstance(model, HuggingFaceModel) or record_of(model).masks or record_of(model).quantized:
         raise UserError(
             f"The base of {source} is {base}, which is no plain Hugging Face model. Name the original."

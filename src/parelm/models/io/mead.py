@@ -1,7 +1,6 @@
 """The names of our Transformer's parameters in MEAD's npz archives."""
 
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
+from parelm.models.native.electra import Electra
 from parelm.models.native.transformer import Transformer
 
 _ATTENTION = {
@@ -21,6 +21,8 @@ _ATTENTION = {
     "relative.values": "rpr_value",
     "relative.table": "rel_embedding",
 }
+# Its archive of an ELECTRA holds the discriminator's encoder alone. The rest goes under names that it never reads.
+_OURS, _UNKNOWN_TO_MEAD = "parelm", ("generator.", "detector")
 _NEEDED: dict[str, list[Any]] = {
     "block": ["attention"],
     "norm": ["layer"],
@@ -30,8 +32,10 @@ _NEEDED: dict[str, list[Any]] = {
 
 
 def check_mead_shape(model: nn.Module) -> Transformer:
-    if not isinstance(model, Transformer) or model.task == "replaced":
-        raise UserError("MEAD's npz holds our transformer, encoder and encoder_decoder. Use another format.")
+    if not isinstance(model, Transformer):
+        raise UserError(
+            "MEAD's npz holds our transformer, encoder, electra and encoder_decoder. Use another format."
+        )
     config = model.config
     for key, allowed in _NEEDED.items():
         if getattr(config, key) not in allowed:
@@ -55,7 +59,12 @@ def mead_names(network: nn.Module) -> dict[str, str]:
         own = [name for name in own if not name.startswith("head.")]
     post = model.config.norm_placement == "post"
     if model.task != "seq2seq":
-        return {_renamed(name, "TLM", "Embeddings/x", post, decoder=False): name for name in own}
+        return {
+            f"{_OURS}/{name}"
+            if name.startswith(_UNKNOWN_TO_MEAD)
+            else _renamed(name, "TLM", "Embeddings/x", post, decoder=False): name
+            for name in own
+        }
     return {
         _renamed(name.removeprefix("encoder."), "Seq2Seq", "SrcEmbeddings/x", post, decoder=False)
         if name.startswith("encoder.")
@@ -90,15 +99,33 @@ def read_npz(path: Path, model: nn.Module) -> dict[str, Tensor]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = {key: torch.from_numpy(archive[key]) for key in archive.files}
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # A damaged file can raise nearly anything.
         raise UserError(f"Cannot read {path} as an npz archive of numbers: {error}. Copy it again.") from None
-    wanted, found = (next(iter(keys), "").partition("/")[0] for keys in (names, arrays))
+    roots = ({key.partition("/")[0] for key in keys} - {_OURS} for keys in (names, arrays))
+    wanted, found = (min(some, default="") for some in roots)
     if wanted != found:
         raise UserError(
             f"{path} holds a '{found}', and this model needs a '{wanted}'. To start an encoder-decoder's "
             "encoder from a language model, set init.into: encoder."
         )
-    return {names.get(key, key): values for key, values in arrays.items()}
+    tensors = {names.get(key, key): values for key, values in arrays.items()}
+    return (
+        _with_generator(tensors, path, model)
+        if isinstance(model, Electra) and "detector" not in tensors
+        else tensors
+    )
+
+
+def _with_generator(tensors: dict[str, Tensor], path: Path, model: Electra) -> dict[str, Tensor]:
+    """MEAD saves the generator in a file of its own, and the discriminator's output layer nowhere."""
+    warn_once(f"{path} holds no output layer for the discriminator, so that starts afresh")
+    tensors = tensors | {"detector": model.detector.detach(), "detector_bias": model.detector_bias.detach()}
+    beside = path.with_name(path.name.replace("-discrim-", "-gen-"))
+    if beside == path or not beside.is_file():
+        return tensors
+    return tensors | {
+        f"generator.{name}": values for name, values in read_npz(beside, model.generator).items()
+    }
 
 
 def write_npz(model: nn.Module, path: Path) -> None:

@@ -7,14 +7,14 @@ from typing import Any, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from parelm.core.config import Config
+from parelm.core.config import Config, Length, Size
 from parelm.layers.adaptive import AdaptiveVocabulary
 from parelm.layers.cache import NeuralCache
 from parelm.models.base import LanguageModel, LinearHead, ModelConfig, Output
 
 
 class CacheConfig(Config):
-    size: PositiveInt = 2000
+    size: Length = 2000
     theta: PositiveFloat = 0.016
     share: float = Field(0.07, gt=0, lt=1)  # λ.
 
@@ -22,9 +22,9 @@ class CacheConfig(Config):
 class AdaptiveConfig(ModelConfig):
     """Ids must fall in order of frequency, as the word tokenizer's do. No cutoffs give a plain tied softmax."""
 
-    width: PositiveInt = 128
+    width: Size = 128
     cutoffs: list[PositiveInt] = Field(default_factory=list)
-    cluster_widths: list[PositiveInt] | None = None  # width // ratio^cluster.
+    cluster_widths: list[Size] | None = None  # width // ratio^cluster.
     ratio: PositiveInt = 4
     tie_projections: bool = False
     cache: CacheConfig | None = None

@@ -3,11 +3,11 @@
 from typing import Any, Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import ProperFraction
+from parelm.core.config import Count, ProperFraction, Size
 from parelm.data.batch import TaskName
 from parelm.layers.linear import Linear
 from parelm.layers.lstm import Lstm, reversal
@@ -17,9 +17,9 @@ from parelm.models.base import MODELS, LanguageModel, LinearHead, ModelConfig, O
 @MODELS.register
 class BiLstmConfig(ModelConfig):
     kind: str = "bilstm"
-    layers: PositiveInt = 2
-    units: PositiveInt = 128  # In each direction.
-    embedding_width: PositiveInt = 128
+    layers: Count = 2
+    units: Size = 128  # In each direction.
+    embedding_width: Size = 128
     alternating: bool = False  # Each layer reads in one direction, the other way from the last.
     highway: bool = False  # A gate lets each layer's input pass it by.
     dropout: ProperFraction = 0.0

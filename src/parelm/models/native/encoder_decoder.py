@@ -2,9 +2,10 @@
 
 from typing import Any, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 from torch import Tensor
 
+from parelm.core.config import Count
 from parelm.data.batch import TaskName
 from parelm.layers.attention.multi_head import Surroundings
 from parelm.models.base import MODELS, Output
@@ -15,7 +16,7 @@ from parelm.models.native.transformer_shape import TransformerShape
 @MODELS.register
 class EncoderDecoderConfig(TransformerShape):
     kind: str = "encoder_decoder"
-    encoder_layers: PositiveInt | None = None  # As many as the decoder's `layers`.
+    encoder_layers: Count | None = None  # As many as the decoder's `layers`.
 
     @model_validator(mode="after")
     def _check_both(self) -> Self:

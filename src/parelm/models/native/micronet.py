@@ -1,10 +1,9 @@
 """MicroNet (Yan et al., 2020): a Transformer-XL variant whose attention is a short sliding window."""
 
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import ProperFraction
+from parelm.core.config import Count, Length, ProperFraction, Size
 from parelm.layers.activation_quantizer import QuantizationPoint
 from parelm.layers.attention.window import WindowAttention
 from parelm.layers.feed_forward import FeedForward
@@ -15,11 +14,11 @@ from parelm.models.native.adaptive import AdaptiveConfig, AdaptiveModel
 @MODELS.register
 class MicroNetConfig(AdaptiveConfig):
     kind: str = "micronet"
-    layers: PositiveInt = 4
-    heads: PositiveInt = 4
-    head_size: PositiveInt = 24
-    ffn_width: PositiveInt | None = None  # Three times the width.
-    window: PositiveInt = 96
+    layers: Count = 4
+    heads: Size = 4
+    head_size: Size = 24
+    ffn_width: Size | None = None  # Three times the width.
+    window: Length = 96
     dropout: ProperFraction = 0.0
 
     def build(self, vocab_size: int) -> "MicroNet":

@@ -1,10 +1,9 @@
 """A stack of Simple Recurrent Units, as FLOP prunes it."""
 
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import ProperFraction
+from parelm.core.config import Count, ProperFraction, Size
 from parelm.layers.sru.layer import SRULayer
 from parelm.models.base import MODELS
 from parelm.models.native.adaptive import AdaptiveConfig, AdaptiveModel
@@ -13,8 +12,8 @@ from parelm.models.native.adaptive import AdaptiveConfig, AdaptiveModel
 @MODELS.register
 class SRUConfig(AdaptiveConfig):
     kind: str = "sru"
-    layers: PositiveInt = 3
-    rank: PositiveInt | None = None  # Factorizes each layer's product.
+    layers: Count = 3
+    rank: Size | None = None  # Factorizes each layer's product.
     dropout: ProperFraction = 0.0
     highway_bias: float = -3.0
     layer_norm: bool = True

@@ -60,7 +60,7 @@ class Transformer(LanguageModel):
         causal, reads_source = self.task in ("causal", "seq2seq"), self.task == "seq2seq"
         self.embedding = nn.Embedding(vocab_size, config.width)
         self.position_table = None
-        if config.positions.kind == "learned":
+        if config.positions.added == "learned":
             self.position_table = nn.Embedding(config.chosen_max_length or 0, config.width)
             nn.init.normal_(self.position_table.weight, std=0.02)
         self.blocks = nn.ModuleList(
@@ -100,7 +100,7 @@ class Transformer(LanguageModel):
         angles = None
         if config.positions.kind == "rotary":
             angles = rotary_angles(start, length, config.chosen_head_size, config.rope_base, device)
-        elif config.positions.kind == "sinusoidal":
+        elif config.positions.added == "sinusoidal":
             positions = torch.arange(start, start + length, device=device)
             x = x * config.width**0.5 + sinusoids(positions, config.width)
         elif self.position_table is not None:

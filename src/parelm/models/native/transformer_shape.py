@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
-from parelm.core.config import Fraction, ProperFraction
+from parelm.core.config import Count, Fraction, Length, ProperFraction, Size
 from parelm.layers.attention.multi_head import HeadShape
 from parelm.layers.attention.positions import PositionsConfig
 from parelm.models.base import ModelConfig
@@ -14,18 +14,18 @@ _USUAL_MAX_LENGTH = 512
 
 
 class TransformerShape(ModelConfig):
-    layers: PositiveInt = 4
-    width: PositiveInt = 128
-    heads: PositiveInt = 4
-    kv_heads: PositiveInt | None = None  # As many as heads.
-    head_size: PositiveInt | None = None  # The width, shared among the heads.
+    layers: Count = 4
+    width: Size = 128
+    heads: Size = 4
+    kv_heads: Size | None = None  # As many as heads.
+    head_size: Size | None = None  # The width, shared among the heads.
     bare_head: bool = False  # MEAD's one head: its values are as wide as the model, with no output layer.
-    ffn_width: PositiveInt | None = None
+    ffn_width: Size | None = None
     block: Literal["attention", "gmlp"] = "attention"
     toeplitz: bool = False  # Of gMLP's matrix across positions.
     positions: PositionsConfig = PositionsConfig()
     rope_base: PositiveFloat = 10_000.0
-    max_length: PositiveInt | None = None  # For learned positions and gMLP. A recipe's longest context.
+    max_length: Length | None = None  # For learned positions and gMLP. A recipe's longest context.
     activation: Literal["swiglu", "gelu", "relu"] = "swiglu"
     norm: Literal["rms", "layer"] = "rms"
     # x + f(norm(x)); norm(x + f(x)); or MEAD's default, norm(x) + f(norm(x)).
@@ -48,7 +48,7 @@ class TransformerShape(ModelConfig):
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         positions = self.positions
-        if positions.kind == "sinusoidal" and self.width % 2:
+        if positions.added == "sinusoidal" and self.width % 2:
             raise ValueError("sinusoidal positions need an even width")
         if self.block == "gmlp":
             if positions.kind not in ("none", "sinusoidal", "learned") or self.norm_placement != "pre":
@@ -94,7 +94,7 @@ class TransformerShape(ModelConfig):
 
     @property
     def chosen_max_length(self) -> int | None:
-        limited = self.block == "gmlp" or self.positions.kind == "learned"
+        limited = self.block == "gmlp" or self.positions.added == "learned"
         return self.max_length or (_USUAL_MAX_LENGTH if limited else None)
 
     def for_context(self, context: int) -> Self:

@@ -3,11 +3,11 @@
 from typing import Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.config import ProperFraction
+from parelm.core.config import Count, Length, ProperFraction, Size
 from parelm.layers.attention.relative import RelativeAttention, sinusoids
 from parelm.layers.feed_forward import FeedForward
 from parelm.models.base import MODELS
@@ -17,10 +17,10 @@ from parelm.models.native.adaptive import AdaptiveConfig, AdaptiveModel
 @MODELS.register
 class TransformerXLConfig(AdaptiveConfig):
     kind: str = "transformer_xl"
-    layers: PositiveInt = 4
-    heads: PositiveInt = 4
-    ffn_width: PositiveInt | None = None  # Four times the width.
-    memory: PositiveInt = 128
+    layers: Count = 4
+    heads: Size = 4
+    ffn_width: Size | None = None  # Four times the width.
+    memory: Length = 128
     dropout: ProperFraction = 0.0
     pre_norm: bool = False  # The paper normalizes after each residual sum.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat, atomic
+from parelm.core.files import StoredFormat, atomic, checksums_of, verify_checksums
 from parelm.data.collate import in_reading_order
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.tokenizers.base import Tokenizer
@@ -28,6 +28,7 @@ class TeacherCache:
     def __init__(self, folder: Path, tokenizer: Tokenizer, train: TokenStore, k: int) -> None:
         header = TEACHER_FORMAT.read(folder / "teacher.json")
         remedy = "Delete it, or give another folder, and name the teacher so that a new one is made."
+        verify_checksums(folder / "teacher.json", header, remedy)
         if header["tokenizer"] != tokenizer.fingerprint:
             raise UserError(f"The teacher cache {folder} was made with another tokenizer. {remedy}")
         if header["data"] != train.checksum:
@@ -92,4 +93,6 @@ def write_teacher_cache(folder: Path, teacher: Bundle, train: TokenStore, k: int
             "tokenizer": teacher.tokenizer.fingerprint,
             "teacher": weights_fingerprint(model),
         }
-        TEACHER_FORMAT.write(draft / "teacher.json", {"k": k, "tokens": len(train), **origin})
+        TEACHER_FORMAT.write(
+            draft / "teacher.json", {"k": k, "tokens": len(train), **origin, **checksums_of(draft, "*.bin")}
+        )

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 from torch import Tensor
 
 from parelm.core.clock import Clock
-from parelm.core.config import Fraction
+from parelm.core.config import Fraction, Size
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.data.stores.examples import Store
@@ -34,7 +34,7 @@ class TopKConfig(AnnealedConfig):
     kind: str = "distill_top_k"
     teacher: str | None = None
     cache: str | None = None  # A folder that outlives the run. Once it is made, no teacher need be named.
-    k: PositiveInt = 30
+    k: Size = 30
     final_weight: Fraction | None = 0.05
     # With an adaptive softmax: the clusters whose words count. Fewer spare the evaluation of other tails.
     support: Support = "gold_and_head"

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from parelm.core.clock import Clock
-from parelm.core.config import KindConfig
+from parelm.core.config import Count, KindConfig
 from parelm.core.group import ALONE, Group
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel
@@ -18,7 +17,7 @@ T = TypeVar("T")
 
 class ParallelConfig(KindConfig):
     kind: Literal["ddp", "fsdp", "hogwild"] = "ddp"
-    processes: PositiveInt = 1  # To start on this machine. Under torchrun, its count holds.
+    processes: Count = 1  # To start on this machine. Under torchrun, its count holds.
     backend: Literal["auto", "gloo", "nccl"] = "auto"
 
 

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from parelm.core.config import KindConfig
+from parelm.core.config import KindConfig, Size
 from parelm.objectives.adversary import AdversaryConfig
 from parelm.optim.inner import InnerOptimizerConfig
 
@@ -12,7 +12,7 @@ from parelm.optim.inner import InnerOptimizerConfig
 class MetaConfig(KindConfig):
     kind: Literal["maml", "first_order_maml", "reptile", "multitask"]
     tasks: NonNegativeInt = 10  # In a step, or all if there are fewer. 0 is all.
-    batches: PositiveInt = 2  # Of each task in a step.
+    batches: Size = 2  # Of each task in a step.
     inner: InnerOptimizerConfig = InnerOptimizerConfig()
     adversary: AdversaryConfig | None = None
     adaptation_steps: PositiveInt = 10  # On a held-out task, with the inner optimizer.
