@@ -19,7 +19,7 @@ from parelm.training.meta.config import MetaConfig
 from parelm.training.meta.update import InnerLoop, MetaLearning
 from parelm.training.precision import Precision
 
-from support import labelled, training
+from support import labelled, tiny, training
 
 OBJECTIVES = {"trees": Parsing(), "dialogues": Replying(ReplyConfig(history_weight=1))}
 NARROW = {"bottleneck": labelled.BOTTLENECK}
@@ -210,3 +210,12 @@ def test_mamls_gradient_through_an_lstm_and_sampled_codes_matches_finite_differe
         nn.utils.vector_to_parameters(start + sign * 1e-3 * gradient / gradient.norm(), model.parameters())
         losses.append(float(meta_step(model, batch, "maml")[0]["loss"]))
     assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(float(gradient.norm()), rel=5e-3)
+
+
+def test_the_adversary_clamps_its_own_gradients():
+    adversary = Adversary(AdversaryConfig(clip=None, clip_value=0.01), tiny.model(), "ab", Clock(10))
+    given = {one: torch.randn_like(one) for one in adversary.discriminator.parameters()}
+    for parameter, gradient in given.items():
+        parameter.grad = gradient.clone()
+    adversary.group.clip_gradients()
+    assert all(torch.equal(one.grad, gradient.clamp(-0.01, 0.01)) for one, gradient in given.items())

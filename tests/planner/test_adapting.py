@@ -61,3 +61,13 @@ def test_an_encoder_decoder_adapts_to_named_fields_and_keeps_its_lengths(tmp_pat
 def test_the_models_own_folder_is_refused_as_the_output(trained, few):
     with pytest.raises(UserError, match="holds the model itself"):
         parelm.adapt(trained, data=few, out=trained)
+
+
+def test_a_meta_trained_model_adapts_as_its_inner_loop_did(few, tmp_path):
+    meta = {"kind": "reptile", "inner": {"kind": "sgd", "lr": 0.03}, "adaptation_steps": 3}
+    recipe = tiny.recipe(meta=meta, steps=1, batch_size=2)
+    run = parelm.train(
+        recipe, {"data.tasks": True}, data=tiny.write_tasks(tmp_path / "tasks"), out=tmp_path / "meta"
+    )
+    adapted = parelm.adapt(run, ["report.speed=false", "logging.every=1"], data=few, out=tmp_path / "adapted")
+    assert [row["lr"] for row in tiny.metrics(adapted.folder)] == [0.03] * 3

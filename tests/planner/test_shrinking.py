@@ -236,3 +236,17 @@ def test_sizes_are_read_as_people_write_them():
     sizes = ["80MB", "80 mb", "80M", "0.08 GB", "80000kB", "80000000"]
     assert {parse_bytes(size) for size in sizes} == {80_000_000}
     assert parse_bytes("80 MiB") == 80 << 20
+
+
+def test_a_small_specialist_is_narrower_has_tokens_of_its_own_and_fits(tmp_path):
+    source = tiny.bundle(layers=4, width=192, heads=6, kv_heads=3, ffn_width=512).save(tmp_path / "model")
+    (tmp_path / "new.txt").write_text("The kettle sings, and a wanderer sleeps.\n" * 60)
+    run = shrink(source, tmp_path / "new.txt", tmp_path / "run", "200kB", specialize=True, minutes=0.3)
+    model, tokenizer = parelm.load(run).model, parelm.load(run).tokenizer
+    assert (model.width < 192, model.config.heads < 6) == (True, True)
+    assert len(tokenizer.encode("The kettle sings, and a wanderer sleeps.\n")) == 9
+    assert run.report["exports"][0]["bytes"] <= 200_000
+    assert (
+        run.report["exports"][0]["valid"]["bits_per_byte"]
+        < 0.5 * run.report["originals"][0]["valid"]["bits_per_byte"]
+    )

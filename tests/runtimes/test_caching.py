@@ -34,7 +34,7 @@ def test_the_scores_are_those_of_a_naive_loop_across_windows():
 def test_with_nearly_all_the_say_it_writes_what_followed_before():
     cache = {"size": 100, "share": 0.99}
     written = parelm.generate(tiny.bundle("llama"), " cat" * 9, cache=cache, max_tokens=4, temperature=0)
-    assert written == " cat" * 4
+    assert written == " cat" * (4 // len(tiny.tokenizer().encode(" cat")))
 
 
 def test_a_model_with_no_next_token_is_refused():

@@ -1,13 +1,18 @@
 """A pytest plugin that simulates an accelerator, on which an operation fails if it is given a tensor of the CPU's.
 
+It also fails where Apple's MPS would: on an operator with no kernel there, or in float64.
+
 Its tensors lie in the CPU's memory, and its operators are the CPU's. PyTorch cannot forget a device, so the tests
 that use this one run in a process of their own.
 """
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
+import torchgen
+import yaml
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -48,6 +53,8 @@ def _is_here(value):
 
 
 def _on_device(tensor, into=None):
+    if tensor.dtype == torch.float64:
+        raise RuntimeError("MPS has no float64")
     storage = tensor.untyped_storage()
     _memory[storage.data_ptr()] = storage
     same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), DEVICE, storage.nbytes())
@@ -86,6 +93,31 @@ def _check_devices(operator, arguments, keywords):
         raise RuntimeError(f"{operator} was given a generator of the CPU's")
 
 
+@functools.cache
+def _operators_of_mps():
+    """From PyTorch's own list of each operator's kernels."""
+    listed = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = {
+        entry["func"].partition("(")[0]: entry for entry in yaml.load(listed.read_text(), yaml.CSafeLoader)
+    }
+
+    def has_kernel(entry):
+        devices = ", ".join(entry.get("dispatch", {})).split(", ")
+        if "MPS" in devices or any(device.startswith("Composite") for device in devices):
+            return True
+        if "structured_delegate" in entry:
+            return has_kernel(entries[entry["structured_delegate"]])
+        return "dispatch" not in entry
+
+    return {name for name, entry in entries.items() if has_kernel(entry)}
+
+
+@functools.cache
+def _require_kernel_of_mps(operator):
+    if operator.name().removeprefix("aten::") not in _operators_of_mps():
+        raise RuntimeError(f"MPS has no kernel for {operator}")
+
+
 def _run(operator, *arguments, **keywords):
     if operator.is_view or (torch.Tag.inplace_view in operator.tags and operator is not aten.resize_.default):
         return operator.redispatch(_CPU_KERNELS, *arguments, **keywords)
@@ -93,6 +125,7 @@ def _run(operator, *arguments, **keywords):
         _on_cpu(arguments[1]).copy_(_on_cpu(arguments[0]))
         return arguments[1]
     _check_devices(operator, arguments, keywords)
+    _require_kernel_of_mps(operator)
     stays = keywords.get("device") is None or _is_here(keywords["device"])
     originals = {}
 

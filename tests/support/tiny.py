@@ -30,6 +30,7 @@ OPTIONS = {
     "shaw": MEAD
     | {"positions": {"kind": "shaw", "k": [3, 0], "in_source": True}, "norm_placement": "normed_residual"},
     "window": {"positions": {"kind": "shaw", "k": 2, "values": True, "window": True}},
+    "both": {"positions": {"kind": "shaw", "k": 2, "absolute": "learned"}},
     "t5": {"positions": {"kind": "t5", "buckets": 8, "max_distance": 10, "in_source": True}},
     "alibi": {"positions": "alibi", "heads": 6, "kv_heads": 3, "head_size": 4},
     "gmlp": {"block": "gmlp", "max_length": 128, "bias": True},

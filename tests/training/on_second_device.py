@@ -1,6 +1,7 @@
 """The tests that `test_second_device.py` runs, in a process with the plugin `support.second_device`."""
 
 import pytest
+import torch
 
 import parelm
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
@@ -14,6 +15,14 @@ def test_a_tensor_that_is_left_on_the_cpu_fails():
     model = tiny.model().to(DEVICE)
     with pytest.raises(RuntimeError, match="on both devices"):
         model(tiny.batch().inputs)
+
+
+def test_what_mps_lacks_fails():
+    values = torch.ones(3, device=DEVICE)
+    with pytest.raises(RuntimeError, match=r"no kernel for aten\.take"):
+        values.take(torch.zeros(1, dtype=torch.long, device=DEVICE))
+    with pytest.raises(RuntimeError, match="no float64"):
+        values.double()
 
 
 @pytest.mark.parametrize("part", [part for part in examples.every_part() if part.startswith("method:")])

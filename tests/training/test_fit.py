@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import parelm
+from parelm.report.summary import findings_of
 
 from support import examples, killing, tiny
 
@@ -78,3 +81,25 @@ def test_metrics_reach_the_log_and_tensorboard(text, tmp_path):
         assert row[name] > 0
     assert board.Scalars("gradual_magnitude/sparsity")[-1].value == pytest.approx(0.6, abs=0.01)
     assert "weights/embedding.weight" in board.Tags()["histograms"]
+
+
+def test_the_histograms_of_gradients_add_up_to_their_logged_norm(text, tmp_path):
+    parelm.train(
+        tiny.recipe(clip=1e6) | {"logging": {"every": 1, "histograms": True}}, data=text, out=tmp_path
+    )
+    board = EventAccumulator(str(tmp_path / "tensorboard/base"), {"histograms": 0}).Reload()
+    names = [name for name in board.Tags()["histograms"] if name.startswith("gradients/")]
+    squares = sum(board.Histograms(name)[-1].histogram_value.sum_squares for name in names)
+    assert squares**0.5 == pytest.approx(tiny.metrics(tmp_path)[-1]["gradient_norm"], rel=1e-4)
+
+
+def test_a_short_run_of_a_builtin_recipe_scores_little_and_says_so(tmp_path):
+    (tmp_path / "a.txt").write_text(tiny.story(3000), "utf-8")
+    small = {"model.layers": 1, "model.width": 32, "report.speed": False, "export": []}
+    places = {"data": tmp_path / "a.txt", "valid": shutil.copy(tmp_path / "a.txt", tmp_path / "b.txt")}
+    short = parelm.train("lm", small, steps=2, out=tmp_path / "run", **places).report
+    whole = parelm.train(
+        "lm", small | {"report.quick": False}, steps=2, out=tmp_path / "run", **places
+    ).report
+    assert short["stages"][0]["valid"]["tokens"] < 4096 < whole["stages"][0]["valid"]["tokens"]
+    assert ["cut to match" in findings_of(report)[0] for report in (short, whole)] == [True, False]

@@ -18,8 +18,8 @@ import typer
 import parelm
 from parelm.cli import chatting, measuring, training, using
 from parelm.cli.options import Trusting
-from parelm.cli.output import NoticeHandler, show, torchrun_rank
-from parelm.core.errors import RunError, UserError, is_relayed
+from parelm.cli.output import NoticeHandler, show
+from parelm.core.errors import RunError, UserError, is_relayed, torchrun_rank
 from parelm.core.trust import trust_remote_code
 
 _RANK_ZERO_SECONDS = 10

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -14,10 +13,6 @@ from rich.console import Console
 from rich.table import Table
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def torchrun_rank() -> str:
-    return os.environ.get("RANK", "0") if "MASTER_ADDR" in os.environ else "0"
 
 
 def printable(text: str) -> str:

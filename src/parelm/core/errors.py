@@ -3,6 +3,7 @@
 import difflib
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
@@ -21,6 +22,10 @@ class RunError(Exception):
 
 class Interrupted(KeyboardInterrupt):
     """A signal stopped training, after a checkpoint was saved."""
+
+
+def torchrun_rank() -> str:
+    return os.environ.get("RANK", "0") if "MASTER_ADDR" in os.environ else "0"
 
 
 def relayed(error: E) -> E:

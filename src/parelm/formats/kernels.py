@@ -9,21 +9,21 @@ and the square of what it then loses counts by `costs[group, input]`.
 
 from typing import Any
 
-import numba
 import numpy as np
+
+from parelm.core.jit import compiled
 
 _OPTIONS: dict[str, Any] = {
     "fastmath": {"contract", "nsz"},
     "error_model": "numpy",
     "nogil": True,
-    "cache": True,
 }
 _F = np.float32
 TILE = 64  # Rows, so that a group's values stay in the first cache.
 VECTOR = 8  # Inputs that a codebook format codes at once.
 
 
-@numba.njit(inline="always", **_OPTIONS)
+@compiled(inline="always", **_OPTIONS)
 def _with_feedback(value: Any, errors: Any, shares: Any, earlier: int, target: Any) -> None:
     """Four errors at a time, which saves stores. `shares` is 0 from `earlier` on."""
     for r in range(len(target)):
@@ -34,7 +34,7 @@ def _with_feedback(value: Any, errors: Any, shares: Any, earlier: int, target: A
             target[r] += a * errors[i, r] + b * errors[i + 1, r] + c * errors[i + 2, r] + d * errors[i + 3, r]
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _nearest_levels(scaled: Any, levels: Any) -> None:
     """In place. `levels` holds the two ends of a range of whole numbers, or else sixteen levels."""
     if len(levels) == 2:
@@ -50,7 +50,7 @@ def _nearest_levels(scaled: Any, levels: Any) -> None:
         scaled[r] = level
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _quantize_tile(
     values: Any,
     kept: Any,
@@ -80,14 +80,14 @@ def _quantize_tile(
             loss[r] += cost * lost * lost
 
 
-@numba.njit(inline="always", **_OPTIONS)
+@compiled(inline="always", **_OPTIONS)
 def _read_tile(source: Any, first: int, rows: int, tile: Any) -> None:
     for i in range(len(source)):
         for r in range(rows):
             tile[i, r] = source[i, first + r]
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def search_levels(
     start: int,
     stop: int,
@@ -129,7 +129,7 @@ def search_levels(
                     found[group, j, first + r] = result[j, r]
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _take_signs(values: Any, costs: Any, even: bool, signs: Any, pulls: Any) -> None:
     """`pulls` is twice cost · sign · value. If negative signs must be `even`, the one that matters least gives way."""
     for r in range(TILE):
@@ -146,7 +146,7 @@ def _take_signs(values: Any, costs: Any, even: bool, signs: Any, pulls: Any) -> 
         signs[r] = bits
 
 
-@numba.njit(inline="always", **_OPTIONS)
+@compiled(inline="always", **_OPTIONS)
 def _match(entry: Any, costs: Any, pulls: Any, at: int, match: Any) -> Any:
     """With a step s, the entry's loss is s · (s · energy − match), and a constant. Returns the energy."""
     energy = _F(0)
@@ -164,7 +164,7 @@ def _match(entry: Any, costs: Any, pulls: Any, at: int, match: Any) -> Any:
     return energy
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _add_least_losses(pulls: Any, costs: Any, codebook: Any, steps: Any, losses: Any) -> None:
     """Of one vector, for each trial's step. The trials share the products with the codebook."""
     match, least = np.empty(TILE, _F), np.empty(steps.shape, _F)
@@ -181,7 +181,7 @@ def _add_least_losses(pulls: Any, costs: Any, codebook: Any, steps: Any, losses:
                 losses[trial, r] += steps[trial, r] * least[trial, r]
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _nearest_entries(pulls: Any, costs: Any, codebook: Any, at: int, step: Any) -> Any:
     match, least, best = np.empty(TILE, _F), np.full(TILE, np.inf, _F), np.zeros(TILE, np.int32)
     for k in range(len(codebook)):
@@ -193,7 +193,7 @@ def _nearest_entries(pulls: Any, costs: Any, codebook: Any, at: int, step: Any) 
     return best
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def search_codebook(
     start: int,
     stop: int,

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, torchrun_rank
 from parelm.core.files import checksum, remove
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import HUB_NAME
@@ -95,7 +95,8 @@ class Saved:
 def saving(out: Path | None = None) -> Iterator[Saved]:
     """Into the run folder `out`, or else into a folder that lasts as long as the block."""
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
-        yield Saved(None if out is None else RunFolder(out), Path(scratch))
+        # The other ranks are sent rank zero's paths, and must not compete for its folder.
+        yield Saved(None if out is None or torchrun_rank() != "0" else RunFolder(out), Path(scratch))
 
 
 def _checksums(path: Path) -> dict[Path, str]:

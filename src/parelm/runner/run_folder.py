@@ -84,7 +84,14 @@ class RunFolder:
 
     @property
     def begun(self) -> bool:
-        return RUN_FORMAT.read(self._header)["inputs"] is not None
+        return self._inputs() is not None
+
+    def _inputs(self) -> dict[str, dict[str, str]] | None:
+        with RUN_FORMAT.reading(self._header, "Restore it from a copy, or give a new --out.") as header:
+            inputs = header["inputs"]
+            return (
+                None if inputs is None else {sort: dict(inputs[sort].items()) for sort in ("text", "model")}
+            )
 
     @property
     def began_as_text(self) -> bool:
@@ -166,7 +173,7 @@ class RunFolder:
 
     def check_inputs(self, inputs: dict[str, str], of: str) -> None:
         """Compare the fingerprints of one sort of input, `text` or `model`, with those at the beginning."""
-        known = RUN_FORMAT.read(self._header)["inputs"][of]
+        known = (self._inputs() or {})[of]
         for name in sorted(known.keys() | inputs.keys()):
             if known.get(name) != inputs.get(name):
                 raise UserError(

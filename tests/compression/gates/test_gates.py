@@ -125,7 +125,9 @@ def test_every_layer_ends_with_its_share_of_components_and_loses_the_weakest_fir
     matrix = model.blocks[0].ffn.up.weight.detach()
     ranks = {
         name: layer.components
-        for name, layer in parelm.attach(copy.deepcopy(model), [GRADUAL | {"sparsity": 0}], steps=0)
+        for name, layer in parelm.attach(
+            copy.deepcopy(model), [GRADUAL | {"sparsity": 0, "factorize": True}], steps=0
+        )
         .finalize()
         .named_modules()
         if isinstance(layer, Gateable)
@@ -289,3 +291,39 @@ def test_sizes_and_gates_reach_tensorboard(text, tmp_path):
     }
     assert sizes | {"cache/theta", "cache/lambda"} <= set(tags["scalars"])
     assert {"hard_concrete/vocabulary.clusters.1", "hard_concrete/blocks.0.ffn.up"} <= set(tags["histograms"])
+
+
+def test_gates_neither_train_nor_are_penalized_before_their_start():
+    method = {"kind": "gradual_gates", "sparsity": 0.5, "l1": 1.0, "start": 3}
+    loop = training.trainer(tiny.model(), methods=[method])
+    gates = list(loop.groups["gradual_gates/gates"].parameters.values())
+    history = [
+        ("penalty" in step.values, all((gate[gate != 0] == 1).all() for gate in gates))
+        for step in loop.steps()
+    ]
+    assert history[:4] == [(False, True)] * 3 + [(True, False)]
+
+
+@pytest.mark.parametrize("kind", ["gradual_gates", "hard_concrete"])
+def test_on_a_trained_model_gates_lose_nothing_until_they_close(kind, trained, text, tmp_path):
+    def change(name, **settings):
+        recipe = tiny.recipe(model=str(trained.folder), steps=0, methods=[{"kind": kind, **settings}])
+        report = parelm.train(recipe, data=text, out=tmp_path / name).report
+        before, after = report["originals"][0], report["stages"][0]
+        return after["valid"]["loss"] / before["valid"]["loss"], after["parameters"] / before["parameters"]
+
+    assert change("open", sparsity=0.001) == pytest.approx((1, 1), abs=0.003)
+    assert change("factorized", sparsity=0.001, factorize=True)[0] > 1.01
+    assert change("closed", sparsity=0.5)[1] < 0.7
+
+
+def test_a_run_that_began_with_factorized_gates_by_default_still_resumes(trained, text, tmp_path):
+    def run(**settings):
+        recipe = tiny.recipe(steps=2, methods=[{"kind": "hard_concrete", "sparsity": 0.5, **settings}])
+        return parelm.train(recipe, model=trained, data=text, out=tmp_path).report["stages"][0]["parameters"]
+
+    size = run(factorize=True, initial_drop=0.5)  # As a release's recipe.yaml spells out its defaults.
+    (tmp_path / "report.json").unlink()
+    assert run() == size
+    with pytest.raises(UserError, match="another recipe"):
+        run(multiple=2)

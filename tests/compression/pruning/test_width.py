@@ -56,7 +56,7 @@ def test_every_plain_family_is_narrowed_saved_and_loaded(model_type, tmp_path):
 @pytest.mark.parametrize("model_type", [name for name in PLAIN if name in families.DECODERS])
 def test_llama_cpp_runs_a_narrowed_model_as_we_do(model_type, tmp_path):
     bundle, ids = parelm.load(families.checkpoint(tmp_path / "source", model_type)[0]), families.probe()
-    cut(bundle.model, heads=0.5, tokens=200)
+    cut(bundle.model, heads=0.5 * Backbone(bundle.model).can_remove_heads, tokens=200)
     path = parelm.export(bundle, tmp_path / "cut.gguf", weights="f32").path
     found, wanted = families.llama_cpp_log_probs(path, ids), families.our_log_probs(bundle.model, ids)
     assert families.errors(found, wanted).max() < 0.03

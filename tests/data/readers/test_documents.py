@@ -72,7 +72,7 @@ def test_tables_round_trip(tmp_path_factory, texts, delimiter):
     ("name", "content", "message"),
     [
         ("a.txt", b"x" * 70_000 + b"\x81\xff", r"a\.txt.*offset 70000"),
-        ("a.txt", b"\x00\x01", "binary"),
+        ("a.txt", b"\x07\x01\x00\x01", "binary"),
         ("a.txt.gz", gzip.compress(b"x" * 999, mtime=0)[:-9], "Cannot read"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3 is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}', "line 2 has no field 'text'"),

@@ -49,8 +49,8 @@ def test_llama_cpp_splits_text_as_we_do(tmp_path):
 
 def test_an_original_of_as_many_tokens_is_still_scored_in_its_own(tmp_path):
     source = tiny.bundle().save(tmp_path / "model")
-    (tmp_path / "a.txt").write_text(DOMAIN * 3 + tiny.story(60), "utf-8")
-    changes = {"data.tokenizer.trim": OLD.vocab_size - 30, "data.tokenizer.learn": 30, "steps": 0}
+    (tmp_path / "a.txt").write_text(DOMAIN * 3 + tiny.story(400), "utf-8")
+    changes = {"data.tokenizer.trim": OLD.vocab_size - 20, "data.tokenizer.learn": 20, "steps": 0}
     run = parelm.train(tiny.recipe(), changes, model=source, data=tmp_path / "a.txt", out=tmp_path / "run")
     assert parelm.load(run).tokenizer.vocab_size == OLD.vocab_size
     assert run.report["originals"][0]["valid"]["tokens"] != run.report["stages"][0]["valid"]["tokens"]

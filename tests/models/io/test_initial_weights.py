@@ -170,3 +170,37 @@ def test_an_encoder_decoder_starts_from_a_masked_model_and_takes_its_tokenizer(t
     ids = tiny.batch().inputs
     assert torch.equal(second.model.encoder(ids).hidden, parelm.load(first).model(ids).hidden)
     assert second.tokenizer.tokens == parelm.load(first).tokenizer.tokens
+
+
+def test_an_electra_round_trips_and_starts_from_meads_two_files(tmp_path, caplog):
+    shape = tiny.MODEL | tiny.MEAD
+    generator = {key: value for key, value in shape.items() if key != "kind"} | {"layers": 1}
+    bundle = tiny.bundle("electra", **tiny.MEAD, generator=generator, share_embeddings=False)
+    model = bundle.model
+    parelm.export(bundle, tmp_path / "a.npz", format="npz")
+    assert tiny.same_tensors(started(model, tmp_path / "a.npz").state_dict(), model.state_dict())
+
+    with np.load(tmp_path / "a.npz") as archive:
+        theirs = {key: archive[key] for key in archive if key.startswith("TLM/")}
+    assert np.array_equal(
+        theirs["TLM/TransformerEncoderStack/1/attn/w_Q/weights"],
+        model.blocks[1].attention.query.weight.detach(),
+    )
+    np.savez(tmp_path / "checkpoint-discrim-step-5.npz", **theirs)
+    parelm.export(
+        parelm.Bundle(model.generator, bundle.tokenizer, 128),
+        tmp_path / "checkpoint-gen-step-5.npz",
+        format="npz",
+    )
+    found = started(model, tmp_path / "checkpoint-discrim-step-5.npz").state_dict()
+    differing = [name for name, values in model.state_dict().items() if not torch.equal(found[name], values)]
+    assert (differing, "starts afresh" in caplog.text) == (["detector", "detector_bias"], True)
+
+
+@torch.no_grad()
+def test_learned_and_relative_positions_add_up():
+    both = tiny.model(positions={"kind": "shaw", "k": 2, "absolute": "learned"})
+    relative, ids = tiny.model(positions={"kind": "shaw", "k": 2}), tiny.batch().inputs
+    relative.load_state_dict(both.state_dict(), strict=False)
+    placed = both.embedding(ids) + both.position_table.weight[: ids.shape[1]]
+    assert torch.allclose(both(ids).hidden, relative.read_embedded(placed, None).hidden, atol=1e-6)

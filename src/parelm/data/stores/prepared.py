@@ -32,7 +32,11 @@ def open_prepared(data: str | Path) -> Prepared | None:
     if not (folder / HEADER).is_file():
         return None
     splits = PREPARED_FORMAT.read(folder / HEADER).get("splits")
-    if not isinstance(splits, list) or not {"train", "valid"} <= set(splits) <= {"train", "valid", "test"}:
+    if not isinstance(splits, list) or not {"train", "valid"} <= set(map(str, splits)) <= {
+        "train",
+        "valid",
+        "test",
+    }:
         raise UserError(f"{folder / HEADER} is damaged. Prepare the data again.")
     stores = {name: open_store(folder / name) for name in splits}
     return Prepared(folder, Tokenizer.load(folder / "tokenizer"), stores)

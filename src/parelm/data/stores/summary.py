@@ -39,7 +39,7 @@ def _fields(split: Split) -> dict[str, str]:
         return {}
     if reads_rows(options.layout):
         return fields_in(path, options, with_unused=True)
-    roles = {"text_field": (*TEXTS, *CHATS)}
+    roles: dict[str, tuple[str, ...]] = {"text_field": (*TEXTS, *CHATS)}
     if options.layout == "pairs" or split.holds_ids:
         roles = {"source_field": SOURCES, "target_field": TARGETS}
     elif options.layout not in (None, "text", "lines", "halves"):

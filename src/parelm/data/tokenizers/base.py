@@ -238,7 +238,10 @@ class Tokenizer(Codec):
             backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing more specific.
             raise UserError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
-        return cls(backend, read_json(folder / "tokenizer_config.json"))
+        try:
+            return cls(backend, read_json(path := folder / "tokenizer_config.json"))
+        except TypeError as error:
+            raise UserError(f"{path} is damaged: {error}. Restore it from a copy.") from None
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")

@@ -61,7 +61,7 @@ def _words_in(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> Counter[st
     """Those that take several tokens."""
     counts: Counter[str] = Counter()
     for text in texts:
-        encoding, words = backend.encode(text, add_special_tokens=False), dict[int, str]()
+        encoding, words = backend.encode(text, add_special_tokens=False), dict[int | None, str]()
         for word, index in zip(encoding.word_ids, encoding.ids, strict=True):
             words[word] = words.get(word, "") + chr(_FIRST_SYMBOL + index)
         counts.update(word for word in words.values() if len(word) > 1)

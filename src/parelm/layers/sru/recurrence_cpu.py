@@ -2,22 +2,22 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from torch import Tensor
+
+from parelm.core.jit import compiled
 
 # Leaves out "no NaN" and "no infinity", so that a diverged step still shows.
 _OPTIONS: dict[str, Any] = {
     "fastmath": {"contract", "arcp", "nsz"},
     "error_model": "numpy",
     "nogil": True,
-    "cache": True,
 }
 _F = np.float32
 _ONE, _TWO = _F(1), _F(2)
 
 
-@numba.njit(inline="always", **_OPTIONS)
+@compiled(inline="always", **_OPTIONS)
 def _sigmoid(x: Any) -> Any:
     """e^−x as 2^n times a Taylor polynomial, to float32's precision. A call to exp would not vectorize."""
     power = -x * _F(1.4426950408889634)
@@ -30,13 +30,13 @@ def _sigmoid(x: Any) -> Any:
 
 
 # Each inner loop writes few arrays: with more, the compiler cannot rule out overlap and stays scalar.
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _gate(u: Any, v: Any, b: Any, c: Any, gate: Any) -> None:
     for i in range(len(gate)):
         gate[i] = _sigmoid(u[i] + v[i] * c[i] + b[i])
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _activate(c: Any, tanh: bool, g: Any) -> None:
     if tanh:
         for i in range(len(g)):
@@ -46,7 +46,7 @@ def _activate(c: Any, tanh: bool, g: Any) -> None:
             g[i] = c[i]
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _forward(u: Any, skip: Any, v: Any, b: Any, keep: Any, real: Any, cells: Any, h: Any, tanh: bool) -> None:
     rows, length, width = skip.shape
     f, r, g = np.empty(width, _F), np.empty(width, _F), np.empty(width, _F)
@@ -67,7 +67,7 @@ def _forward(u: Any, skip: Any, v: Any, b: Any, keep: Any, real: Any, cells: Any
                 output[i] = carried[i] + r[i] * (g[i] * kept[i] - carried[i])
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _gate_backward(d_gate: Any, v: Any, c: Any, d_v: Any, d_b: Any, d_c: Any) -> None:
     for i in range(len(c)):
         d_v[i] += d_gate[i] * c[i]
@@ -77,7 +77,7 @@ def _gate_backward(d_gate: Any, v: Any, c: Any, d_v: Any, d_b: Any, d_c: Any) ->
         d_c[i] += d_gate[i] * v[i]
 
 
-@numba.njit(**_OPTIONS)
+@compiled(**_OPTIONS)
 def _backward(
     u: Any, skip: Any, v: Any, b: Any, keep: Any, real: Any, cells: Any,
     d_h: Any, d_cells: Any, d_u: Any, d_skip: Any, d_gates: Any, tanh: bool,

@@ -134,7 +134,7 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer, has_learned: bool = False) -> 
             "Only a causal Transformer or a task model can have its vocabulary changed, and only before its "
             "embedding is compressed. Drop data.tokenizer.trim and learn."
         )
-    new_ids = {ids[0]: new for new, ids in enumerate(pieces) if len(ids) == 1}
+    new_ids: dict[Any, int] = {ids[0]: new for new, ids in enumerate(pieces) if len(ids) == 1}
     _change_rows(model, lambda matrix: _mean_rows(matrix, pieces))
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight in {
