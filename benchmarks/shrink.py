@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import parelm
+from parelm.evaluation.speed import measure_speeds
+from parelm.runtimes.llamacpp import LlamaRuntime
 
+from large_models import peers_file
 from passages import bits_per_byte, divergences
-from targets import arguments, at_most, finish, rows_of, timed
+from targets import arguments, at_least, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 TEXTS = {"WikiText": "wikitext-2-raw/test.txt", "Shakespeare": "tinyshakespeare/input.txt"}
@@ -37,12 +40,28 @@ def pythia(data: Path, out: Path) -> list[bool]:
     return [at_most(f"pythia: KL divergence of {found:.4f}, over llama.cpp's", found / peers_divergence, 0.6)]
 
 
+def for_speed(data: Path, out: Path) -> list[bool]:
+    """`--prefer speed` in 85 MB, against llama.cpp's calibrated Q4_0 of 92."""
+    text = data / "wikitext-2-raw/valid.txt"
+    rows_of(parelm.shrink(SMOLLM, data=text, size="85MB", prefer="speed", minutes=10, out=out / "run"))
+    if not (original := out / "f16.gguf").exists():
+        parelm.export(SMOLLM, original)
+    files = [out / "run/model.gguf", peers_file(original, text, ["Q4_0"])]
+    ours, theirs = (speed.decode.median for speed in measure_speeds(list(map(LlamaRuntime, files)), rounds=9))
+    our_kl, their_kl = divergences(files, original, data / TEXTS["WikiText"])
+    return [
+        at_least(f"speed: {ours:.1f} tokens a second, over Q4_0's {theirs:.1f}", ours / theirs, 1),
+        at_most(f"speed: KL divergence of {our_kl:.4f}, over Q4_0's {their_kl:.4f}", our_kl / their_kl, 0.5),
+    ]
+
+
 def main() -> None:
-    args = arguments(__doc__, "shrink", [*CASES, "pythia"])
+    others = {"pythia": pythia, "speed": for_speed}
+    args = arguments(__doc__, "shrink", [*CASES, *others])
     verdicts = []
     for name in args.cases:
-        if name == "pythia":
-            verdicts += pythia(args.data, args.out / name)
+        if name in others:
+            verdicts += others[name](args.data, args.out / name)
             continue
         model, megabytes, targets = CASES[name]
         text, out = args.data / "wikitext-2-raw/valid.txt", args.out / name

@@ -91,7 +91,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 f"A continuation has {len(continuation)} tokens, and max_length is {self.max_length}."
             )
         ids, wanted = [*context, *continuation][-self.max_length - 1 : -1], torch.tensor(continuation)
-        log_probs = self._runtime.window_logits(ids)[-len(wanted) :].float().log_softmax(-1)
+        log_probs = self._runtime.last_logits(ids, len(wanted)).float().log_softmax(-1)
         return float(log_probs.gather(1, wanted[:, None]).sum()), torch.equal(log_probs.argmax(1), wanted)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:

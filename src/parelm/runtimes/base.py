@@ -47,6 +47,10 @@ class Runtime(ABC):
         self.reset(len(ids))
         return torch.stack([self.feed([token]) for token in ids])
 
+    def last_logits(self, ids: Sequence[int], count: int) -> Tensor:
+        """The last rows of `window_logits`."""
+        return self.window_logits(ids)[-count:]
+
     @abstractmethod
     def reset(self, room: int) -> None:
         """Forget what was fed, and prepare for up to `room` tokens."""

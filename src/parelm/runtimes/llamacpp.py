@@ -15,6 +15,7 @@ from torch import Tensor
 
 from parelm.core.devices import thread_count
 from parelm.core.errors import RunError, UserError
+from parelm.data.chat.rendering import shared_length
 from parelm.data.tokenizers.base import Codec
 from parelm.runtimes.base import Runtime
 
@@ -138,7 +139,7 @@ class LlamaRuntime(Runtime):
         has_position_embeddings = library.llama_model_rope_type(self._model) == library.LLAMA_ROPE_TYPE_NONE
         self.max_context = trained if has_position_embeddings else None
         self._batch = library.llama_batch_init(_BATCH, 0, 1)
-        self._room = self._position = 0
+        self._room, self._held = 0, list[int]()
 
     def reset(self, room: int) -> None:
         library = self._library
@@ -155,7 +156,7 @@ class LlamaRuntime(Runtime):
                 raise RunError(f"llama.cpp could not make room for {room} tokens.")
             self._room = settings.n_ctx
         library.llama_memory_clear(library.llama_get_memory(self._session), False)
-        self._position = 0
+        self._held = []
 
     def feed(self, ids: Sequence[int]) -> Tensor:
         for start in range(0, len(ids), _BATCH):
@@ -165,6 +166,20 @@ class LlamaRuntime(Runtime):
     def window_logits(self, ids: Sequence[int]) -> Tensor:
         self.reset(len(ids))
         starts = range(0, len(ids), _BATCH)
+        return torch.cat([self._decode(ids[at : at + _BATCH], every_position=True).clone() for at in starts])
+
+    def last_logits(self, ids: Sequence[int], count: int) -> Tensor:
+        """What the last sequence began with too is not read again, as the question is for each of its choices."""
+        library, first = self._library, len(ids) - count
+        kept = shared_length(self._held, ids[:first]) if len(ids) <= self._room else 0
+        # A recurrent state cannot be wound back, which the library says.
+        if kept and library.llama_memory_seq_rm(library.llama_get_memory(self._session), 0, kept, -1):
+            del self._held[kept:]
+        else:
+            self.reset(len(ids))
+        if unread := ids[len(self._held) : first]:
+            self.feed(unread)
+        starts = range(first, len(ids), _BATCH)
         return torch.cat([self._decode(ids[at : at + _BATCH], every_position=True).clone() for at in starts])
 
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
@@ -185,13 +200,13 @@ class LlamaRuntime(Runtime):
         batch.n_tokens = len(ids)
         for index, token in enumerate(ids):
             batch.token[index] = token
-            batch.pos[index] = self._position + index
+            batch.pos[index] = len(self._held) + index
             batch.n_seq_id[index] = 1
             batch.seq_id[index][0] = 0
             batch.logits[index] = every_position or index == len(ids) - 1
         if status := self._library.llama_decode(self._session, batch):
             raise RunError(f"llama.cpp failed to decode, with status {status}.")
-        self._position += len(ids)
+        self._held += ids
         count = (len(ids) if every_position else 1) * self._vocab_size
         address = ctypes.addressof(self._library.llama_get_logits(self._session).contents)
         logits = np.frombuffer((ctypes.c_float * count).from_address(address), np.float32)
