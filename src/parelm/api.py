@@ -19,6 +19,7 @@ from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, suggest, warning_afresh
 from parelm.core.files import StrPath, write_text
 from parelm.data.labeled.dialogues import Episode
+from parelm.data.readers.as_released import reading_leniently
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import require_data
 from parelm.data.stores.prepared import Prepared
@@ -43,6 +44,7 @@ from parelm.runner.held_out_tasks import Adaptation
 from parelm.runner.in_memory import Saved, is_path, name_of, saving
 from parelm.runner.prepare import prepare_shards
 from parelm.runner.run import Run, run_recipe
+from parelm.runner.run_folder import RunFolder
 from parelm.runtimes.caching import CachingConfig, with_cache
 from parelm.runtimes.opening import open_bundle, open_runtime, stored_bytes
 from parelm.runtimes.pytorch import TorchRuntime
@@ -134,7 +136,9 @@ def adapt(
     load = functools.partial(
         _recipe, overrides=overrides, model=None, paths={}, flags={"seed": seed, "device": device}
     )
-    return run_recipe(adaptation_recipe(source, text, folder, load), folder)
+    with reading_leniently(RunFolder(folder).began_before_0_7):
+        recipe = adaptation_recipe(source, text, folder, load)
+    return run_recipe(recipe, folder)
 
 
 @warning_afresh
@@ -302,7 +306,9 @@ def evaluate(
     `data` has them. `episodes` and `retrieval` are as for `predict`.
     """
     if episodes is not None or retrieval:
-        return score_episodes(*_episodes(_opened(model, tokenizer), data, episodes, retrieval, device))
+        return score_episodes(
+            *_episodes(_opened(model, tokenizer), data, episodes, retrieval, device, encoding)
+        )
     if (max_tokens is not None and max_tokens < 2) or (batch_size is not None and batch_size < 1):
         raise UserError("Scoring needs max_tokens of at least 2 and a batch size of at least 1.")
     fields = {"text_field": text_field, "source_field": source_field, "target_field": target_field}
@@ -404,13 +410,13 @@ def predict(
     """
     source = _opened(model, tokenizer)
     if episodes is not None or retrieval:
-        return predict_replies(*_episodes(source, data, episodes, retrieval, device))
+        return predict_replies(*_episodes(source, data, episodes, retrieval, device, encoding))
     with ExitStack() as files:
         require_data(path := os.fspath(files.enter_context(saving()).data(data)))
         runtime = open_runtime(source, device)
         if runtime.task == "dialogues":
             assert isinstance(runtime, TorchRuntime)
-            return predict_replies(runtime.bundle, find_episodes(path, None), Adaptation())
+            return predict_replies(runtime.bundle, find_episodes(path, None, encoding), Adaptation())
         fields = {"text_field": text_field, "label_field": label_field, "pair_field": pair_field}
         options = parse(ReadOptions, fields | {"encoding": encoding}, "options")
         return _closing(
@@ -424,13 +430,18 @@ def _closing(predictions: Iterator[Prediction], files: ExitStack) -> Iterator[Pr
 
 
 def _episodes(
-    model: StrPath | Bundle, data: Data, specification: StrPath | None, retrieval: bool, device: str
+    model: StrPath | Bundle,
+    data: Data,
+    specification: StrPath | None,
+    retrieval: bool,
+    device: str,
+    encoding: str | None,
 ) -> tuple[Bundle, list[Episode], Adaptation | None]:
     if specification is None:
         raise UserError("Retrieval answers from each episode's support. Give --episodes.")
     with saving() as saved:
         require_data(path := os.fspath(saved.data(data)))
-        episodes = find_episodes(path, Path(specification).expanduser())
+        episodes = find_episodes(path, Path(specification).expanduser(), encoding)
     bundle, recorded = (
         (model, None) if isinstance(model, Bundle) else (load(model, device=device), Adaptation.of(model))
     )

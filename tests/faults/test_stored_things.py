@@ -70,6 +70,7 @@ def test_the_same_command_remakes_what_a_finished_run_has_lost_and_trains_nothin
         run()
         assert (tmp_path / name).is_file()
     (tmp_path / "report.json").write_text("{")
+    shutil.rmtree(tmp_path / "stages")
     assert run().report["stages"]
     assert ((tmp_path / "model.gguf").read_bytes(), tiny.metrics(tmp_path)) == (file, steps)
     assert "SYSTEM mine" in (tmp_path / "dist/Modelfile").read_text()
@@ -147,3 +148,13 @@ def test_threads_follow_a_containers_quota(tmp_path, monkeypatch):
         assert (options.intra_op_num_threads, torch.get_num_threads()) == (1, 1)
     finally:
         torch.set_num_threads(before)
+
+
+def test_an_earlier_releases_run_on_joined_tables_still_resumes(tmp_path, monkeypatch):
+    (tmp_path / "a.csv").write_text(("text,id\n" + "The cat sees the town.,1\n" * 40) * 3)
+    with monkeypatch.context() as patch:
+        patch.setattr("parelm.data.readers.rows.is_lenient", lambda: True)
+        first = parelm.train(tiny.recipe(steps=1), data=tmp_path / "a.csv", out=tmp_path / "run")
+    tiny.as_if_begun_before_0_7(first.folder)
+    first.folder.joinpath("report.json").unlink()
+    assert parelm.train(tiny.recipe(steps=1), data=tmp_path / "a.csv", out=first).report == first.report

@@ -152,6 +152,12 @@ def recipe(*later_stages, **first_stage):
     }
 
 
+def as_if_begun_before_0_7(folder):
+    header = json.loads((folder / "run.json").read_text())
+    del header["begun_by"]
+    (folder / "run.json").write_text(json.dumps(header))
+
+
 def stored_weights(folder):
     return load_file(folder / "model" / "model.safetensors")
 

@@ -13,7 +13,10 @@ from parelm.cli.output import print_json, show
 def _typed_lines() -> Iterator[str]:
     at_terminal = sys.stdin.isatty()
     if at_terminal:
-        show("Type a message. End the chat with Ctrl-D.", file=sys.stderr)
+        show(
+            f"Type a message. End the chat with {'Ctrl-Z' if sys.platform == 'win32' else 'Ctrl-D'}.",
+            file=sys.stderr,
+        )
     while True:
         if at_terminal:
             show("> ", end="", file=sys.stderr, flush=True)

@@ -146,4 +146,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Generated text need not fit the locale.
-    app(prog_name="parelm")
+    for stream in (sys.stdin, sys.stdout) if os.name == "nt" else ():
+        if (
+            isinstance(stream, io.TextIOWrapper) and not stream.isatty()
+        ):  # Else a pipe has the ANSI code page.
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    app(prog_name="parelm", windows_expand_args=False)  # A quoted glob is ours to expand.

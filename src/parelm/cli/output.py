@@ -13,16 +13,20 @@ from rich.console import Console
 from rich.table import Table
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_COMMANDS = re.compile("[\x07\x1b\x90\x9b\x9d]")  # No text needs these, and a file is later shown somewhere.
 
 
-def printable(text: str) -> str:
+def printable(text: str, to_terminal: bool = True) -> str:
     """With the characters spelled out that would move a terminal's cursor, recolor it or reorder a line."""
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return (_CONTROLS if to_terminal else _COMMANDS).sub(
+        lambda found: found[0].encode("unicode_escape").decode(), text
+    )
 
 
 def show(*parts: object, **options: Any) -> None:
     """`print`, for what may hold a user's or a model's text."""
-    print(*(printable(str(part)) for part in parts), **options)
+    to_terminal = options.get("file", sys.stdout).isatty()
+    print(*(printable(str(part), to_terminal) for part in parts), **options)
 
 
 class NoticeHandler(logging.Handler):

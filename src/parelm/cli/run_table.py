@@ -2,12 +2,12 @@
 
 import json
 import re
-import shlex
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parelm.cli.output import print_table, show
+from parelm.core.files import shell_line
 from parelm.core.units import format_bytes
 from parelm.report.headlines import headlines
 from parelm.report.summary import findings_of, table_of
@@ -57,7 +57,7 @@ def _print_shipping(run: Path, dist: Path) -> None:
     name = re.sub(r"[^a-z0-9]+", "-", run.resolve().name.lower()).strip("-") or "model"
 
     def quoted(*parts: str) -> str:
-        return shlex.quote(str(dist.joinpath(*parts)))
+        return shell_line(dist.joinpath(*parts))
 
     show(f"The folder to ship is {dist}")
     if (dist / "model.gguf").is_file():

@@ -6,7 +6,9 @@ import hashlib
 import itertools
 import json
 import os
+import shlex
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -150,6 +152,11 @@ def lasting_scratch() -> Path:
     scratch = tempfile.mkdtemp(prefix="parelm-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     return Path(scratch).resolve()
+
+
+def shell_line(*words: StrPath) -> str:
+    """A command for the user to paste."""
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(map(os.fspath, words))
 
 
 def write_text(target: Path, text: str) -> None:

@@ -59,9 +59,8 @@ def adaptation_recipe(
     splits = splits_of(draft.data, bundle.model.task, (lambda: is_chat_model(model)) if detects else None)
     train = splits["train"].as_trained(bundle.tokenizer)
     data = data | train.options.model_dump(include={"text_field", "label_field", "pair_field"})
-    recorded, begun = Adaptation.of(model), RunFolder(out).stored_recipe()
-    # A run that began before the inner loop gave the defaults goes on as it began.
-    inner_loop = recorded if begun is None or begun.stages[0].schedule.warmup == 0 else None
+    recorded = Adaptation.of(model)
+    inner_loop = None if RunFolder(out).began_before_0_7 else recorded
     if is_annotation(bundle.model.task):
         examples = sum(1 for _ in items_in(train.whole()))
         stage |= _task_settings(bundle.model, recorded, examples)

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from parelm.core.config import parse
 from parelm.core.errors import UserError
 from parelm.data.batch import MODEL_NOUNS
 from parelm.data.collate import Collator
@@ -26,9 +27,9 @@ from parelm.training.meta.update import InnerLoop, Weights
 from parelm.training.precision import Precision
 
 
-def find_episodes(data: str, specification: Path | None) -> list[Episode]:
+def find_episodes(data: str, specification: Path | None, encoding: str | None = None) -> list[Episode]:
     """With no specification, each dialogue's next turn, and no support."""
-    options = ReadOptions(layout="dialogues")
+    options = parse(ReadOptions, {"layout": "dialogues", "encoding": encoding}, "options")
     dialogues: list[Dialogue] = list(items_in(Split(tuple(list_files(data, options)), options)))
     if specification is None:
         found = [Episode(dialogue, len(dialogue.turns), []) for dialogue in dialogues]

@@ -123,7 +123,7 @@ def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
             for kind in dict.fromkeys(recipe.export)
         ]
     except MismatchError as error:
-        remedy = folder.command("'export=[]'")
+        remedy = folder.command("export=[]")
         raise RunError(f"{error} The model is saved. For its report, run: {remedy}") from error
 
 

@@ -15,6 +15,7 @@ from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
 from parelm.data.chat.encoding import marked
+from parelm.data.readers.as_released import reading_leniently
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing
 from parelm.evaluation.perplexity import token_limit
@@ -82,9 +83,12 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Ca
     if processes > group.size and '"__main__:' in recipe.model_dump_json():
         raise UserError("Worker processes cannot import a part from your script. Move it into a module.")
     folder = RunFolder(out)
-    recipe = folder.as_begun(recipe) if group.is_rank_zero else recipe
+    recipe, is_older = (
+        (folder.as_begun(recipe), folder.began_before_0_7) if group.is_rank_zero else (recipe, False)
+    )
     with ExitStack() as held:
-        job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held))
+        with reading_leniently(is_older):
+            job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held))
         if job is None:
             log.info("The run in %s has already finished", out)
         else:
@@ -110,6 +114,7 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
         folder.check_inputs(inputs, of="text")
         if folder.has_finished(recipe):
             return None
+        folder.restore_last_stage(recipe)
     places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers))
     _show_a_chat(recipe, Corpus.at(places))
     checked = preflight(recipe, Corpus.at(places), folder, choose_device(recipe.device), processes)

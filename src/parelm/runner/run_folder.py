@@ -1,6 +1,7 @@
 """A run folder: who may write to it, and whether a command resumes the run in it."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,9 +9,20 @@ from typing import Any
 
 import yaml
 
+from parelm import __version__
 from parelm.compression.base import MethodConfig
 from parelm.core.errors import UserError
-from parelm.core.files import NewerFormatError, StoredFormat, locked, remove, size_on_disk, write_text
+from parelm.core.files import (
+    NewerFormatError,
+    StoredFormat,
+    atomic,
+    link,
+    locked,
+    remove,
+    shell_line,
+    size_on_disk,
+    write_text,
+)
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
 from parelm.report.measuring import REPORT_FORMAT
@@ -50,7 +62,7 @@ class RunFolder:
 
     def command(self, *overrides: str) -> str:
         """The one that resumes this run, whichever began it."""
-        return " ".join(("parelm train", str(self._recipe), *overrides, "--out", str(self.path)))
+        return shell_line("parelm", "train", self._recipe, *overrides, "--out", self.path)
 
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
@@ -97,13 +109,18 @@ class RunFolder:
     def began_as_text(self) -> bool:
         return self._header.is_file() and self.begun and (self.data / "train/tokens.json").is_file()
 
+    @property
+    def began_before_0_7(self) -> bool:
+        """That release changed some defaults, and how some data is read. Such a run goes on as it began."""
+        return self._header.is_file() and self.begun and "begun_by" not in RUN_FORMAT.read(self._header)
+
     def stored_recipe(self) -> Recipe | None:
         """That of the run which has begun here, if one has."""
         return load_recipe(self._recipe) if self._header.is_file() and self.begun else None
 
     def as_begun(self, recipe: Recipe) -> Recipe:
         """A run from before methods had defaults for trained models keeps the ones that it began with."""
-        stored = self.stored_recipe()
+        stored = self.stored_recipe() if self.began_before_0_7 else None
         if stored is None or stored.stage_names != recipe.stage_names:
             return recipe
         stages = []
@@ -127,7 +144,18 @@ class RunFolder:
             "width": 110,
         }
         write_text(self._recipe, yaml.safe_dump(values, **style))
-        RUN_FORMAT.write(self._header, {"inputs": {"text": text, "model": models}})
+        release = (
+            {}
+            if self.began_before_0_7
+            else {"begun_by": RUN_FORMAT.read(self._header).get("begun_by", __version__)}
+        )
+        RUN_FORMAT.write(self._header, {"inputs": {"text": text, "model": models}, **release})
+
+    def restore_last_stage(self, recipe: Recipe) -> None:
+        """From the run's model, so that a stage which was deleted to save room is not trained into another."""
+        if self.model.is_dir() and not (stage := self.stage(recipe.stage_names[-1])).is_dir():
+            with atomic(stage) as draft:
+                shutil.copytree(self.model, draft, copy_function=link)
 
     def check_recipe(self, recipe: Recipe) -> None:
         # Parsed again, so that keys added by later releases take their defaults on both sides.
@@ -156,8 +184,8 @@ class RunFolder:
             log.warning(
                 "%s is missing or damaged, so the run's exports and report are made again", missing[0]
             )
-        if missing and (lost := [name for name in recipe.stage_names if not self.stage(name).is_dir()]):
-            log.warning("The stage '%s' is gone too, and is trained again", lost[0])
+        if missing and (lost := [name for name in recipe.stage_names[:-1] if not self.stage(name).is_dir()]):
+            log.warning("The stage '%s' is gone too, and is trained again for the report", lost[0])
         return not missing
 
     def _missing_outputs(self, report: dict[str, Any]) -> list[Path]:

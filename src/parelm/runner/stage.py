@@ -160,6 +160,8 @@ class StageRunner:
             facts["held_out_tasks"] = self.group.on_rank_zero(
                 lambda: score_held_out_tasks(stage_data, inner_loop, self.report_tokens, seed, steps)
             )
+        if recipe.report.quick and facts.keys() & {"held_out_tasks", "before_recovery"}:
+            facts["quick"] = True
         # Quantizing a model, or shrinking it in short windows, does not change how much it reads.
         keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
         keeps_context |= comes_from_checkpoint(tokenizer)  # Its maximum length is part of what it is.

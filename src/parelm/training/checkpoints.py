@@ -10,7 +10,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,9 +124,11 @@ class Checkpoints:
         # Those after `target` are ones that resuming passed over as damaged, and must not displace sound ones.
         up_to_target = [path for path in sorted(self._folder.glob("stage-*")) if path <= target]
         for old in up_to_target[: -self._config.keep]:
-            discard(old)
+            with suppress(PermissionError):  # On Windows it may be in use, and then goes with the next.
+                discard(old)
         for leftover in self._folder.glob(".stage-*"):
-            remove(leftover)
+            with suppress(PermissionError):
+                remove(leftover)
 
     def load_newest(self) -> Saved | None:
         if (found := self._group.on_rank_zero(self._newest_sound)) is None:

@@ -323,7 +323,11 @@ def test_a_run_that_began_with_factorized_gates_by_default_still_resumes(trained
         return parelm.train(recipe, model=trained, data=text, out=tmp_path).report["stages"][0]["parameters"]
 
     size = run(factorize=True, initial_drop=0.5)  # As a release's recipe.yaml spells out its defaults.
-    (tmp_path / "report.json").unlink()
-    assert run() == size
+    with pytest.raises(UserError, match="factorize was True"):
+        run()
+    tiny.as_if_begun_before_0_7(tmp_path)
+    for _ in range(2):
+        (tmp_path / "report.json").unlink()
+        assert run() == size
     with pytest.raises(UserError, match="another recipe"):
         run(multiple=2)

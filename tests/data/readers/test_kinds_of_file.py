@@ -88,6 +88,12 @@ def test_a_damaged_one_is_read_or_refused_by_name(name, changes, tmp_path_factor
     assert name in message
 
 
+def test_a_workbook_beside_its_export_is_named_and_not_read_twice(tmp_path, caplog):
+    (tmp_path / "a.xlsx").write_bytes(BINARY["plain.xlsx"])
+    (tmp_path / "a.parquet").write_bytes(BINARY["table.parquet"])
+    assert (read(tmp_path), "Not reading a.xlsx" in caplog.text) == (ROWS, True)
+
+
 def test_other_sheets_are_named_and_a_formula_with_no_value_is_refused(tmp_path, caplog):
     (tmp_path / "a.xlsx").write_bytes(workbook([("text", "label"), *ROWS], [("more",)]))
     assert read(tmp_path / "a.xlsx") == ROWS
@@ -136,7 +142,7 @@ def test_records_under_an_unknown_suffix_are_not_prose(content, remedy, tmp_path
 def test_prose_and_code_are_read_under_any_suffix_and_records_in_a_text_file_are_remarked_on(
     tmp_path, caplog
 ):
-    for text in (tiny.story(50), "def f(a, b):\n\treturn {'a': b}\n" * 9, "Well, yes.\nWell, no.\n" * 9):
+    for text in (tiny.story(50), "def f(a, b):\n\treturn {'a': b}\n" * 9, "Hello, text\nWell, no.\n" * 9):
         (tmp_path / "a.dat").write_text(text, "utf-8")
         assert [piece.text for piece in read_pieces([tmp_path / "a.dat"])] == [text]
     assert not caplog.text
@@ -169,7 +175,7 @@ def test_a_repeated_header_is_no_example(name, content, tmp_path, caplog):
 def test_labels_that_differ_only_in_spelling_become_the_commonest_but_codes_and_letters_stay(
     tmp_path, caplog
 ):
-    labels = ["1", "1.0", "1", "lost card", "Lost  Card", "lost card", "1.1", "1.10", "A", "a"]
+    labels = ["1", "1.0", "1", "lost card", "Lost  Card", "lost card", "1.1", "1.10", "1.000", "A", "a"]
     (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"word,{label}\n" for label in labels))
     assert [label for _, label in read(tmp_path / "a.csv")] == ["1"] * 3 + ["lost card"] * 3 + labels[6:]
     assert "'1.0' as '1', 'Lost  Card' as 'lost card'" in caplog.text
@@ -207,7 +213,8 @@ def test_whatever_a_folder_or_a_glob_leaves_out_is_named(tmp_path, caplog):
 )
 def test_another_encoding_is_read_once_it_is_named(encoding, text, tmp_path):
     (tmp_path / "a.csv").write_bytes(f"text;label\n{text};a\n".encode(encoding))
-    assert read(tmp_path, encoding=encoding) == [(text, "a")]
+    (tmp_path / "b.csv").write_bytes(f"text;label\n{text};b\n".encode())
+    assert read(tmp_path, encoding=encoding) == [(text, "a"), (text, "b")]
     with pytest.raises(ValueError, match="'klingon' is no encoding"):
         read(tmp_path, encoding="klingon")
 

@@ -131,17 +131,24 @@ def test_chat_messages_are_text_or_a_history_and_its_reply(tmp_path):
     ("content", "message"),
     [
         ("Zoë’s café. ".encode() + b"caf\xe9 au lait", "offset 19"),
+        (b"caf\xe9 " + b"x " * 40_000 + "Zoë".encode(), "mixes UTF-8"),
         ("Привет, мир! Как у тебя дела сегодня?".encode("cp1251"), "offset 0"),
     ],
-    ids=range(2),
+    ids=range(3),
 )
 def test_damaged_or_foreign_bytes_are_not_taken_for_windows_1252(content, message, tmp_path):
     with pytest.raises(UserError, match=rf"a\.txt.*{message}"):
         records(tmp_path / "a.txt", content, "lines")
 
 
-def test_windows_1252_may_first_show_far_into_a_file(tmp_path, caplog):
-    text = "x " * 32_767 + "à la crème"
+def test_utf16_needs_no_mark_whatever_its_script(tmp_path):
+    text = "Привет, мир! Как у тебя дела сегодня?"
+    assert records(tmp_path / "a.txt", text.encode("utf-16-le"), "lines") == [(text, None)]
+
+
+@pytest.mark.parametrize("end", ["à la crème", "xé la"])
+def test_windows_1252_may_first_show_far_into_a_file(end, tmp_path, caplog):
+    text = "x " * 32_767 + end
     assert records(tmp_path / "a.txt", text.encode("cp1252"), "lines") == [(text, None)]
     assert "read as Windows-1252" in caplog.text
 

@@ -300,6 +300,10 @@ def _cell(value: Any) -> Any:
     if isinstance(value, list):
         return json.dumps(value, ensure_ascii=False)
     is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    if is_formula:
+        warn_once(
+            "Cells that a spreadsheet would run as formulas get an apostrophe first. --json changes none"
+        )
     return f"'{value}" if is_formula else value
 
 

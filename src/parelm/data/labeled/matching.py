@@ -52,7 +52,7 @@ def matched(items: list[Any], scheme: Scheme) -> list[Any]:
 
 def _spelled_plainly(label: str) -> str:
     """One letter keeps its case, which may be all that tells two classes apart."""
-    label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(unicodedata.normalize("NFC", label).split()))
+    label = re.sub(r"^(-?\d+)[.,]00?$", r"\1", " ".join(unicodedata.normalize("NFC", label).split()))
     return label.casefold() if len(label) > 1 else label
 
 

@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -67,33 +68,42 @@ def opened(path: Path) -> Iterator[Any]:
         raise UserError(f"Cannot read {path}: {error}. Check that it is whole and readable.") from None
 
 
+def _is_utf8(sample: bytes) -> bool:
+    """Whether most of its characters past ASCII are, which in another encoding happens only by chance."""
+    accents = re.findall(
+        "[^\0-\x7f]", codecs.utf_8_decode(sample.replace(b"\xef\xbf\xbd", b"\xc3\xa9"), "replace")[0]
+    )
+    return 2 * accents.count("\N{REPLACEMENT CHARACTER}") < len(accents)
+
+
 @functools.lru_cache(maxsize=1024)
-def _usual_encoding(path: Path, _version: object) -> str:
-    """Unicode, or else what Excel saves in the West. Other code pages cannot be told apart, and have to be named."""
+def _encoding_of(path: Path, named: str | None, _version: object, verbatim: bool) -> str:
+    """Unicode shows itself. Other code pages cannot be told apart, so any but Excel's in the West must be named."""
     from charset_normalizer import from_bytes
 
     with opened(path) as file:
         sample = file.read(BLOCK_SIZE)
-        if (encoding := json.detect_encoding(sample)) != "utf-8":
-            return encoding
-        while sample.isascii() and (sample := file.read(BLOCK_SIZE)):
+        if (shown := json.detect_encoding(sample)) != "utf-8":
+            return shown
+        while sample.isascii() and b"\0" not in sample and (sample := file.read(BLOCK_SIZE)):
             check_expansion(path, file.tell())
-    accents = [letter for letter in codecs.utf_8_decode(sample, "replace")[0] if not letter.isascii()]
-    is_broken = (
-        2 * accents.count("\N{REPLACEMENT CHARACTER}") >= len(accents) > 0 and b"\xef\xbf\xbd" not in sample
-    )
-    return (
-        "cp1252"
-        if is_broken and from_bytes(sample, cp_isolation=["cp1252"], enable_fallback=False)
-        else "utf-8"
-    )
+        sample += file.read(4)  # The rest of a character.
+    if _is_utf8(sample):
+        return "utf-8"
+    is_wide = b"\0" in sample and not verbatim
+    if named or (sample.isascii() and not is_wide):
+        return named or "utf-8"
+    usual = ["utf_16_le", "utf_16_be"] if is_wide else ["cp1252"]
+    found = from_bytes(sample, cp_isolation=usual, enable_fallback=False).best()
+    # Nearly any bytes are some UTF-16, but few have its spaces or line ends.
+    return found.encoding if found and (not is_wide or re.search("[ \t\n]", str(found))) else "utf-8"
 
 
 def read_blocks(path: Path, verbatim: bool = False) -> Iterator[str]:
     """The file's text in blocks, with every line end as `\\n`. With `verbatim`, CR and NUL are only text."""
     named = getattr(path, "encoding", None)
-    encoding = named or _usual_encoding(path, version_of(path))
-    if named is None and encoding == "cp1252":
+    encoding = _encoding_of(path, named, version_of(path), verbatim)
+    if is_guess := named is None and encoding == "cp1252":
         warn_once(
             f"{path} is not UTF-8, and is read as Windows-1252. If it is another, name that with --encoding"
         )
@@ -106,6 +116,8 @@ def read_blocks(path: Path, verbatim: bool = False) -> Iterator[str]:
                     raise UserError(
                         f"{path} holds NUL bytes, so it is binary. Give text, or name its encoding with --encoding."
                     )
+                if is_guess and _is_utf8(block.encode(encoding)):
+                    raise UserError(f"{path} mixes UTF-8 with another encoding. Save it as UTF-8.")
                 yield block
                 block = text.read(BLOCK_SIZE)
                 check_expansion(path, file.tell())

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 
 from parelm.core.errors import UserError, warn_once
+from parelm.data.readers.as_released import is_lenient
 from parelm.data.readers.decoding import content_suffix, opened, read_blocks
-from parelm.data.readers.fields import KNOWN_NAMES, plain
+from parelm.data.readers.fields import KNOWN_NAMES
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".xml", ".raw", ".tokens")
 _SIGNATURES = {
@@ -34,7 +35,7 @@ def require_prose(path: Path) -> None:
         raise UserError(f"{path} is no plain text, but {kinds[0]}.")
     if (suffix := _suffix_for(next(read_blocks(path), ""))) is None:
         return
-    if content_suffix(path) not in TEXT_SUFFIXES:
+    if content_suffix(path) not in TEXT_SUFFIXES and not is_lenient():
         raise UserError(
             f"{path} holds records, and not prose. To read them, end its name in {suffix}. To learn it just as it "
             "is written, end it in .txt."
@@ -51,9 +52,12 @@ def _suffix_for(opening: str) -> str | None:
             rows = list(itertools.islice(csv.reader(lines, delimiter=delimiter), _SAMPLE_LINES))
         except csv.Error:
             continue
-        if len(rows) < 2 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows[:-1]):
+        if len(rows) < 3 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows[:-1]):
             continue
         is_tabbed = delimiter == "\t" and len(rows) >= _FEWEST_LINES and all(row[0] for row in rows)
-        if is_tabbed or not _HEADER_NAMES.isdisjoint(map(plain, rows[0])):
+        is_header = not _HEADER_NAMES.isdisjoint(
+            name.lower() for name in rows[0]
+        )  # In prose a space follows.
+        if is_tabbed or is_header:
             return suffix
     return None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import warn_once
+from parelm.data.readers.as_released import is_lenient
 from parelm.data.readers.columnar import COLUMNAR_SUFFIXES, read_columnar
 from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.fields import plain
@@ -49,7 +50,7 @@ def read_rows(path: Path, names: Collection[str] = ()) -> Iterator[Row]:
 
 def _is_header(content: Any, path: Path) -> bool:
     """One that became a record when joined tables were converted."""
-    if not isinstance(content, dict) or len(content) < 2:
+    if not isinstance(content, dict) or len(content) < 2 or is_lenient():
         return False
     if is_header := all(
         isinstance(value, str) and plain(value) == plain(key) for key, value in content.items()
@@ -73,7 +74,7 @@ def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
         keys = first_keys = _keys(header)
         for where, cells in rows:
             # The file that was joined on may have had its columns in another order.
-            if plain(cells[0]) in counts and Counter(map(plain, cells)) == counts:
+            if plain(cells[0]) in counts and Counter(map(plain, cells)) == counts and not is_lenient():
                 _remark_on_repeated_header(table.path)
                 spelled = {plain(name): name for name in header}
                 keys = _keys([spelled[plain(cell)] for cell in cells]) if len(counts) == len(header) else keys

@@ -11,24 +11,28 @@ from typing import get_args
 from parelm.core.errors import UserError, warn_once
 from parelm.data.batch import RowLayout
 from parelm.data.labeled.running_text import SENTENCE_SUFFIXES
-from parelm.data.readers.columnar import COLUMNAR_SUFFIXES, without_dataset_paperwork
+from parelm.data.readers.columnar import without_dataset_paperwork
 from parelm.data.readers.decoding import content_name, content_suffix, in_encoding
 from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.prose import TEXT_SUFFIXES
 from parelm.data.readers.rows import ROW_SUFFIXES
+from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES
 from parelm.data.sources.archives import data_root
 
 log = logging.getLogger(__name__)
 
 _DATA_SUFFIXES = (*TEXT_SUFFIXES, *ROW_SUFFIXES)
+# Beside other data these are often its source or its cache, which would put every row in twice.
+_ORIGINALS = (*WORKBOOK_SUFFIXES, ".arrow", ".feather")
+_ROWS = tuple(suffix for suffix in ROW_SUFFIXES if suffix not in _ORIGINALS)
 # For each layout, the kinds of file that a folder is searched for, until one is found.
 _PREFERRED: dict[str | None, list[tuple[str, ...]]] = {
-    **{layout: [ROW_SUFFIXES, (".json",), (".txt",)] for layout in get_args(RowLayout)},
+    **{layout: [_ROWS, _ORIGINALS, (".json",), (".txt",)] for layout in get_args(RowLayout)},
     **{layout: [SENTENCE_SUFFIXES, (".txt", ".tsv")] for layout in ("roles", "trees")},
-    "tags": [SENTENCE_SUFFIXES, (".txt", ".tsv"), ROW_SUFFIXES],
-    "chats": [ROW_SUFFIXES, (".json",)],
-    "dialogues": [(".jsonl", ".ndjson", *COLUMNAR_SUFFIXES), (".json",), (".txt",)],
+    "tags": [SENTENCE_SUFFIXES, (".txt", ".tsv"), _ROWS, _ORIGINALS],
+    "chats": [_ROWS, _ORIGINALS, (".json",)],
+    "dialogues": [(".jsonl", ".ndjson", ".parquet"), (".arrow", ".feather"), (".json",), (".txt",)],
 }
 _SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNORECASE)
 _BESIDE_SHARDS = re.compile(r"md(-\d+)?\.yml|vocabs\.json|.*\.index")
@@ -117,7 +121,8 @@ def _data_files_in(folder: Path, options: ReadOptions) -> list[Path]:
     files = without_dataset_paperwork(_outside_runs(_visible_files(folder)))
     reader, others = options.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
     files = [file for file in files if not _PAPERWORK.match(file.name)]
-    choices = _PREFERRED.get(options.layout, [_DATA_SUFFIXES]) if reader is None else [reader.suffixes]
+    for_text = [(*TEXT_SUFFIXES, *_ROWS), _ORIGINALS]
+    choices = _PREFERRED.get(options.layout, for_text) if reader is None else [reader.suffixes]
     matching = ([file for file in files if not kinds or content_suffix(file) in kinds] for kinds in choices)
     found: list[Path] = next(filter(None, matching), [])
     surely_shards = any(file.name == "md.yml" or content_suffix(file) == ".tfrecord" for file in files)

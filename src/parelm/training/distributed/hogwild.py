@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,10 +48,10 @@ class Hogwild(Parallel):
                 tensor.data = shared.copy_(tensor) if self.group.is_rank_zero else shared
             self.group.wait()
         finally:
-            if (
-                self.group.is_rank_zero
-            ):  # The memory lasts as long as it is mapped, and no kill can leave it behind.
-                Path(path).unlink()
+            # The memory lasts as long as it is mapped, and no kill can leave it behind. Windows keeps the file.
+            if self.group.is_rank_zero:
+                with suppress(PermissionError):
+                    Path(path).unlink()
 
     def counted(self, batch: Batch) -> Batch:
         return self.own(batch)
