@@ -108,6 +108,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(original, tmp_path, monkey
         == plan["recipe"]["budget"]["size"]
         > parelm.shrink(original, size="q4_0", dry_run=True).size
     )
+    assert parelm.shrink(original, max_loss="2%", size=plan["size"] - 999, dry_run=True).size < plan["size"]
     assert not list(tmp_path.iterdir())
 
 
@@ -184,7 +185,6 @@ def test_a_large_loss_is_warned_of_with_what_to_try(bits_per_byte, lines):
         ({"max_loss": "-1%"}, "greater than 0"),
         ({"specialize": True}, "Give --data"),
         ({"text_field": "body"}, "Give --data"),
-        ({"max_loss": "2%", "dry_run": True}, "no dry run"),
     ],
 )
 def test_what_cannot_be_meant_is_refused_before_anything_is_written(options, message, original, tmp_path):

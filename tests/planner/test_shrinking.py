@@ -190,7 +190,7 @@ def test_an_embedding_matrix_that_no_format_fits_is_still_trimmed(short_text, tm
     folder = tiny.bundle(width=48, ffn_width=192, layers=3).save(tmp_path / "model")
     run = shrink(folder, short_text, tmp_path / "run", "75kB", specialize=True, minutes=0.01)
     assert run.report["exports"][0]["bytes"] <= 75_000
-    assert parelm.load(run).tokenizer.vocab_size < parelm.load(folder).tokenizer.vocab_size
+    assert set(parelm.load(folder).tokenizer.tokens) - set(parelm.load(run).tokenizer.tokens)
     assert "No time is left to train" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """The one adapter for Hugging Face models. They are wrapped, not rewritten, and keep their names."""
 
+import inspect
 import json
 import re
 from pathlib import Path
@@ -174,6 +175,9 @@ class HuggingFaceModel(LanguageModel):
         for name, child in network.named_children():
             self.add_module(name, child)
         self.family = family_of(settings)
+        # Older releases of transformers have the second name.
+        arguments = inspect.signature(network.base_model.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
         keys = USUAL_LOGITS if self.family is None else self.family.logits
         multiplier, divisor, self.logit_cap = map(settings.get, (keys.multiplier, keys.divisor, keys.cap))
         self._logit_scale = (multiplier or 1.0) / (divisor or 1.0)
@@ -202,10 +206,10 @@ class HuggingFaceModel(LanguageModel):
             decoder_input_ids=ids,
             encoder_outputs=(state["source"],),
             attention_mask=state["present"],
-            cache=state["cache"],
             use_cache=remember,
+            **{self._cache_name: state["cache"]},
         )
-        return Output(hidden, state | {"cache": result.cache} if remember else None)
+        return Output(hidden, state | {"cache": getattr(result, self._cache_name)} if remember else None)
 
     def packs(self, length: int) -> bool:
         """Whether chats of that length can share a sequence. A recurrence would carry one into the next."""
@@ -248,11 +252,11 @@ class HuggingFaceModel(LanguageModel):
         self._network.base_model.set_attn_implementation("eager")
 
     def _continued(self, state: Any, remember: bool, **inputs: Any) -> Output:
-        result = self._network.base_model(**inputs, cache=state, use_cache=remember)
+        result = self._network.base_model(**inputs, **{self._cache_name: state}, use_cache=remember)
         hidden = result.last_hidden_state
         if self._logit_scale != 1 and not self.is_headless:  # So that the head stays a plain product.
             hidden = hidden * self._logit_scale
-        return Output(hidden, result.cache if remember else None)
+        return Output(hidden, getattr(result, self._cache_name) if remember else None)
 
     def drop_head(self) -> None:
         for name, child in list(self.named_children()):

@@ -86,9 +86,9 @@ def findings_of(report: dict[str, Any]) -> list[str]:
     if report.get("quick"):
         lines[0] += (
             " The run was short, so its scoring was cut to match. For all of it, add report.quick=false."
+        )
     elif any(row.get("quick") for row in rows):
         lines[0] += " The scores before recovery and on held-out tasks are still those of a short run."
-        )
     for row in rows:
         if row.get("gain") and "valid" in row:
             lines.append(describe(row["gain"]))
