@@ -60,7 +60,7 @@ def test_a_fingerprint_follows_content_and_not_place(tmp_path):
 def test_missing_and_empty_data_are_refused(tmp_path):
     with pytest.raises(UserError, match="No data at"):
         find_splits(str(tmp_path / "nothing"))
-    with pytest.raises(UserError, match="holds no file"):
+    with pytest.raises(UserError, match="holds no shards and no file"):
         find_splits(str(tmp_path))
     (tmp_path / "a.txt").touch()
     with pytest.raises(UserError, match="holds no text"):
