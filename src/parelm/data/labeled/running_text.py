@@ -14,9 +14,9 @@ from parelm.data.labeled.sentences import Item
 from parelm.data.readers.decoding import content_suffix, read_lines
 from parelm.data.readers.fields import SHORT_TEXTS, plain
 from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.prose import SENTENCE_SUFFIXES
 from parelm.data.readers.rows import holds_rows
 
-SENTENCE_SUFFIXES = (".conllu", ".conllup", ".conll", ".bio", ".iob", ".iob2")
 _SAMPLE_LINES = 200
 
 

@@ -11,6 +11,7 @@ from parelm.data.readers.decoding import content_suffix, opened, read_blocks
 from parelm.data.readers.fields import KNOWN_NAMES
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".xml", ".raw", ".tokens")
+SENTENCE_SUFFIXES = (".conllu", ".conllup", ".conll", ".bio", ".iob", ".iob2")
 _SIGNATURES = {
     b"PAR1": "Parquet. End its name in .parquet",
     b"ARROW1": "Arrow. End its name in .arrow",
@@ -33,6 +34,11 @@ def require_prose(path: Path) -> None:
         head = file.read(16)
     if kinds := [kind for signature, kind in _SIGNATURES.items() if head.startswith(signature)]:
         raise UserError(f"{path} is no plain text, but {kinds[0]}.")
+    if content_suffix(path) in SENTENCE_SUFFIXES:
+        warn_once(
+            f"{path} is read as prose, columns and all. To learn its labels, use a recipe such as `tag`"
+        )
+        return
     if (suffix := _suffix_for(next(read_blocks(path), ""))) is None:
         return
     if content_suffix(path) not in TEXT_SUFFIXES and not is_lenient():

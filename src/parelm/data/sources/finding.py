@@ -10,12 +10,11 @@ from typing import get_args
 
 from parelm.core.errors import UserError, warn_once
 from parelm.data.batch import RowLayout
-from parelm.data.labeled.running_text import SENTENCE_SUFFIXES
 from parelm.data.readers.columnar import without_dataset_paperwork
 from parelm.data.readers.decoding import content_name, content_suffix, in_encoding
 from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.prose import TEXT_SUFFIXES
+from parelm.data.readers.prose import SENTENCE_SUFFIXES, TEXT_SUFFIXES
 from parelm.data.readers.rows import ROW_SUFFIXES
 from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES
 from parelm.data.sources.archives import data_root

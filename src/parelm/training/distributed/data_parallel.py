@@ -1,6 +1,7 @@
 """Processes that make each update together: DDP, and FSDP2 for a model that outgrows a device."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -79,9 +80,12 @@ class DDP(_Synchronous):
         whole_model = Whole(self.model)
         if self._may_skip:  # DDP warns if it looks for an unused parameter and finds none.
             whole_model.unused = nn.Parameter(parameters[0].new_zeros(1))
-        self._wrapped = nn.parallel.DistributedDataParallel(
-            whole_model, forward_sync_buffers=False, find_unused_parameters=self._may_skip
-        )
+        wrap: Any = nn.parallel.DistributedDataParallel
+        is_recent = (
+            "forward_sync_buffers" in inspect.signature(wrap).parameters
+        )  # The other name is deprecated.
+        unsynced = {"forward_sync_buffers" if is_recent else "broadcast_buffers": False}
+        self._wrapped = wrap(whole_model, find_unused_parameters=self._may_skip, **unsynced)
 
     def differentiate(
         self, forward: Callable[[], Tensor], backward: Callable[[Tensor], None], last: bool
