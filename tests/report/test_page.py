@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import parelm
+from parelm.core.units import format_change
 
 from support import examples, tiny
 
@@ -84,3 +85,12 @@ def test_other_text_shows_what_was_forgotten(trained, text, tmp_path):
     ).report
     assert report["overall"]["bits_per_byte_change"] < 0 < report["overall"]["other_text_change"]
     assert report["originals"][0]["other"]["loss"] == pytest.approx(parelm.evaluate(trained, text).loss)
+
+
+def test_a_change_is_a_share_until_it_is_tenfold():
+    assert [format_change(share) for share in (-0.5, 0.027, 9, 2448216.4)] == [
+        "-50.0%",
+        "+2.7%",
+        "10x",
+        "2,448,217x",
+    ]

@@ -21,6 +21,11 @@ def format_bytes(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def format_change(share: float) -> str:
+    """`+2.7%`, or from ten times the first figure on, `12x`."""
+    return f"{share:+.1%}" if share < 9 else f"{1 + share:,.0f}x"
+
+
 def format_throughput(throughput: dict[str, float] | None) -> str:
     """The median, and half the range between the slowest and the fastest round."""
     if throughput is None:

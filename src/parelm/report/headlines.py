@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from parelm.core.units import format_bytes
+from parelm.core.units import format_bytes, format_change
 from parelm.report.gains import loss_between
 from parelm.report.summary import Row, rows_of
 from parelm.tasks.registry import task_named
@@ -40,7 +40,7 @@ def _quality(report: dict[str, Any], before: Row, after: Row) -> list[str]:
     name = "perplexity" if is_causal else quality.name
     line = f"Quality: {name} {loss if rises else -loss:+.1%} ±{error:.1%} on the {data}"
     if "other" in after and before["other"]["bits_per_byte"] > 0:
-        line += f", and {loss_between(before, after, 'other')[0]:+.1%} on other text"
+        line += f", and {format_change(loss_between(before, after, 'other')[0])} on other text"
     if after.get("divergence", {}).get("from") == before["name"]:
         line += f"; the same first choice {after['divergence']['same_top_token']:.0%} of the time"
     if not (budget := report.get("budget")) or loss <= (_LARGE_RISE if rises else _LARGE_FALL):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from parelm.core.units import format_bytes, format_throughput
+from parelm.core.units import format_bytes, format_change, format_throughput
 from parelm.report.gains import loss_between
 from parelm.tasks.registry import task_named, tasks
 
@@ -140,5 +140,5 @@ def describe(gain: dict[str, Any]) -> str:
     names = {f"{task.quality.key}_change": task.quality.name for task in tasks().values()}
     parts += [f"{name} {gain[key]:+.1%}" for key, name in names.items() if key in gain]
     if "other_text_change" in gain:
-        parts.append(f"on other text {gain['other_text_change']:+.1%}")
+        parts.append(f"on other text {format_change(gain['other_text_change'])}")
     return f"{gain['from']} to {gain['to']}: {', '.join(parts)}."

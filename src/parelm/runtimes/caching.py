@@ -21,7 +21,7 @@ _PROBE_TOKENS = 512
 
 class CachingConfig(Config):
     size: Length  # The positions that it looks back on.
-    theta: PositiveFloat = 16.0  # Multiplies the cosine of two states.
+    theta: PositiveFloat = 24.0  # Multiplies the cosine of two states.
     share: float = Field(0.1, gt=0, lt=1)
 
 

@@ -53,13 +53,22 @@ def test_every_plain_family_is_narrowed_saved_and_loaded(model_type, tmp_path):
 
 
 @pytest.mark.llama
-@pytest.mark.parametrize("model_type", [name for name in PLAIN if name in families.DECODERS])
+@pytest.mark.parametrize(
+    "model_type", [name for name in PLAIN if name in families.DECODERS and name != "olmo2"]
+)
 def test_llama_cpp_runs_a_narrowed_model_as_we_do(model_type, tmp_path):
     bundle, ids = parelm.load(families.checkpoint(tmp_path / "source", model_type)[0]), families.probe()
     cut(bundle.model, heads=0.5 * Backbone(bundle.model).can_remove_heads, tokens=200)
     path = parelm.export(bundle, tmp_path / "cut.gguf", weights="f32").path
     found, wanted = families.llama_cpp_log_probs(path, ids), families.our_log_probs(bundle.model, ids)
     assert families.errors(found, wanted).max() < 0.03
+
+
+def test_a_narrowed_olmo_2_keeps_its_heads_and_so_has_no_gguf_file(tmp_path):
+    bundle = parelm.load(families.checkpoint(tmp_path / "source", "olmo2")[0])
+    cut(bundle.model, tokens=200)
+    with pytest.raises(parelm.UserError, match=r"not as wide as the model\. Export to hf"):
+        parelm.export(bundle, tmp_path / "cut.gguf")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
