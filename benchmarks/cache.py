@@ -7,9 +7,9 @@ from targets import arguments, at_most, finish
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 TEXTS = {"wikitext": "wikitext-2-raw/test.txt", "dialogues": "sgd/text/test.txt"}
 SETTINGS = {
-    "plain": {"context": 512},
+    "plain": {"context": 512, "separate_windows": True},
     "cached": {"context": 512, "cache": 2000},
-    "long": {"context": 2048},
+    "long": {"context": 2048, "separate_windows": True},
 }
 
 
@@ -18,9 +18,7 @@ def main() -> None:
     model, verdicts = parelm.load(SMOLLM), []
     for name in args.cases:
         found = {
-            setting: parelm.evaluate(
-                model, args.data / TEXTS[name], max_tokens=4096, separate_windows=True, **options
-            ).perplexity
+            setting: parelm.evaluate(model, args.data / TEXTS[name], max_tokens=4096, **options).perplexity
             for setting, options in SETTINGS.items()
         }
         print(name, ", ".join(f"{setting} {perplexity:.2f}" for setting, perplexity in found.items()))

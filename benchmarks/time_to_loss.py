@@ -1,6 +1,7 @@
 """How soon a whole `parelm train` reaches the loss of a whole peer."""
 
 import json
+import math
 from pathlib import Path
 
 import parelm
@@ -10,34 +11,34 @@ from timing import Row, Setting, against, command, ratios, whole_process
 
 PEERS = Path(__file__).with_name("peers")
 SHAKESPEARE_LOSS, MOST_PARAMETERS = 1.88, 810_000
+SHAKESPEARE_RUNS = {  # The arguments, and the target.
+    "at nanoGPT's size": (["shakespeare-char-full", "--steps", 150], 2),
+    "at a seventh of its size": (["shakespeare-char"], 5),
+}
 PEER_SECONDS, LEARNING_RATES, TUNING_STEPS = 15 * 60, (1e-3, 2e-3, 4e-3), 300
 TRIED_SPEEDUPS = (3.3, 2.7, 2.2, 1.8, 1.5, 1.0)  # Of training alone, in turn, until one reaches the loss.
 
 
 def shakespeare(setting: Setting) -> list[Row]:
-    text, ours, theirs, losses = setting.data / "tinyshakespeare/input.txt", [], [], []
+    text = setting.data / "tinyshakespeare/input.txt"
+    peers, ours = [], {name: [] for name in SHAKESPEARE_RUNS}
     for seed in range(setting.rounds):
-        peer = whole_process(PEERS / "plain_gpt2.py", text, seed)
-        run = command(
-            "train",
-            "shakespeare-char",
-            "--data",
-            text,
-            "--out",
-            setting.out / str(seed),
-            "--seed",
-            seed,
-            "--json",
-        )
-        (stage,) = json.loads(run.output)["stages"]
-        valid, tenth = stage["valid"], len(text.read_text("utf-8")) // 10
-        assert stage["parameters"] <= MOST_PARAMETERS
-        assert (valid["context"], valid["tokens"] >= tenth) == (64, True)
-        ours.append(run.seconds if valid["loss"] <= SHAKESPEARE_LOSS else float("inf"))
-        theirs.append(peer.seconds)
-        losses.append(f"{valid['loss']:.3f} and {float(peer.output):.3f}")
-    detail = f"{against(ours, theirs)}; losses {', '.join(losses)}"
-    return [Row("`shakespeare-char` to 1.88, times sooner", ratios(theirs, ours), 5, True, detail)]
+        peers.append(whole_process(PEERS / "plain_gpt2.py", text, seed))
+        for name, (arguments, _) in SHAKESPEARE_RUNS.items():
+            out = setting.out / f"{arguments[0]}-{seed}"
+            run = command("train", *arguments, "--data", text, "--out", out, "--seed", seed, "--json")
+            (stage,) = json.loads(run.output)["stages"]
+            valid, tenth = stage["valid"], len(text.read_text("utf-8")) // 10
+            assert stage["parameters"] <= MOST_PARAMETERS
+            assert (valid["context"], valid["tokens"] >= tenth) == (64, True)
+            ours[name].append((run.seconds if valid["loss"] <= SHAKESPEARE_LOSS else math.inf, valid["loss"]))
+    rows, theirs = [], [peer.seconds for peer in peers]
+    for name, (_, target) in SHAKESPEARE_RUNS.items():
+        seconds, losses = zip(*ours[name], strict=True)
+        pairs = (f"{loss:.3f} and {float(peer.output):.3f}" for loss, peer in zip(losses, peers, strict=True))
+        detail = f"{against(seconds, theirs)}; losses {', '.join(pairs)}"
+        rows.append(Row(f"To 1.88 {name}, times sooner", ratios(theirs, seconds), target, True, detail))
+    return rows
 
 
 def wikitext(setting: Setting) -> list[Row]:

@@ -181,3 +181,10 @@ def chunked_log_probs(network, some_batch, sizes):
         state = output.state
         parts.append(network.target_log_probs(output, targets))
     return torch.cat(parts, 1)
+
+
+def drop_checksums(folder):
+    """As in a folder of an earlier release."""
+    header = json.loads((folder / "config.json").read_text())
+    del header["checksums"]
+    (folder / "config.json").write_text(json.dumps(header))

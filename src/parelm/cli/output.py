@@ -25,7 +25,8 @@ def printable(text: str, to_terminal: bool = True) -> str:
 
 def show(*parts: object, **options: Any) -> None:
     """`print`, for what may hold a user's or a model's text."""
-    to_terminal = options.get("file", sys.stdout).isatty()
+    file = options.get("file", sys.stdout)
+    to_terminal = file is not None and file.isatty()
     print(*(printable(str(part), to_terminal) for part in parts), **options)
 
 

@@ -61,8 +61,9 @@ def choose_size(
     For ONNX it zeroes the model's weights.
     """
     # A narrower model cannot be taught its original's hidden states, so it must be one that learns from the text.
-    specializes = trim_to_text is not None and original.model.task == "causal"
-    cuts = pruning_plans(original.model, may_narrow=specializes)
+    # Answers are too few tokens to retrain a new width and new rows on.
+    retrains = trim_to_text is not None and original.model.task == "causal" and not learns_answers
+    cuts = pruning_plans(original.model, may_narrow=retrains)
     # What cannot be cut has only the smallest formats left.
     choices = SAFE_CHOICES[file_format] if cuts[-1] else CHOICES[file_format]
 
@@ -90,7 +91,7 @@ def choose_size(
     if whole.least <= budget:
         return whole
     learn = None
-    if specializes and whole.trim is not None and can_learn_tokens(original.tokenizer):
+    if retrains and whole.trim is not None and can_learn_tokens(original.tokenizer):
         assert trim_to_text is not None
         learn = math.ceil(_LEARNED_SHARE * whole.bundle.tokenizer.vocab_size)
         tokenizer = fitted_to_text(whole.bundle.tokenizer, trim_to_text, None, learn)

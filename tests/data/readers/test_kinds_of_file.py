@@ -181,6 +181,12 @@ def test_labels_that_differ_only_in_spelling_become_the_commonest_but_codes_and_
     assert "'1.0' as '1', 'Lost  Card' as 'lost card'" in caplog.text
 
 
+def test_a_final_period_or_wide_letters_make_no_new_label_but_punctuation_stays_one(tmp_path):
+    labels = ["card", "card", "card.", "\uff43\uff41\uff52\uff44", ".", "...", "1.", "1"]
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"word,{label}\n" for label in labels), "utf-8")
+    assert [label for _, label in read(tmp_path / "a.csv")] == ["card"] * 4 + labels[4:]
+
+
 @pytest.mark.parametrize(
     ("layout", "said"),
     [

@@ -70,10 +70,13 @@ def test_saving_refuses_weights_that_have_left_their_grid(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_truncated_folder_is_refused(tmp_path):
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_a_truncated_folder_is_refused(has_checksums, tmp_path):
     weights = tiny.bundle().save(tmp_path / "model") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])
-    with pytest.raises(UserError, match="Cannot load the model"):
+    if not has_checksums:
+        tiny.drop_checksums(weights.parent)
+    with pytest.raises(UserError, match="is damaged" if has_checksums else "Cannot load the model"):
         parelm.load(tmp_path / "model")
 
 

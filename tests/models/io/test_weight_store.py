@@ -81,6 +81,7 @@ def test_a_damaged_folder_is_refused_when_it_is_opened(part, tmp_path):
     tensors = {name: tensor.clone() for name, tensor in tiny.stored_weights(tmp_path).items()}
     tensors[f"lm_head.weight:{part}"] = tensors[f"lm_head.weight:{part}"][:-1]
     save_tensors(tensors, folder / "model.safetensors")
+    tiny.drop_checksums(folder)
     with pytest.raises(UserError, match=r"lm_head\.weight has"):
         load_lazily(folder)
 

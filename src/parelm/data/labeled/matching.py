@@ -52,12 +52,13 @@ def matched(items: list[Any], scheme: Scheme) -> list[Any]:
 
 def _spelled_plainly(label: str) -> str:
     """One letter keeps its case, which may be all that tells two classes apart."""
-    label = re.sub(r"^(-?\d+)[.,]00?$", r"\1", " ".join(unicodedata.normalize("NFC", label).split()))
+    label = re.sub(r"^(-?\d+)[.,]00?$", r"\1", " ".join(unicodedata.normalize("NFKC", label).split()))
+    label = re.sub(r"(?<=[^\W\d]{2})\.$", "", label)
     return label.casefold() if len(label) > 1 else label
 
 
 def _with_one_spelling(items: list[Example], known: Sequence[str]) -> list[Example]:
-    """Labels that differ only by case, spaces or a `.0` become the model's, or else the commonest of them."""
+    """Labels that differ only by case, width, spaces, a period or a `.0` become the model's, or else the commonest of them."""
     counts = Counter(label for item in items for label in item.labels)
     chosen: dict[str, str] = {}
     for label in (*known, *(label for label, _ in counts.most_common())):
