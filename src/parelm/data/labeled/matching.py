@@ -58,7 +58,7 @@ def _spelled_plainly(label: str) -> str:
 
 
 def _with_one_spelling(items: list[Example], known: Sequence[str]) -> list[Example]:
-    """Labels that differ only by case, width, spaces, a period or a `.0` become the model's, or else the commonest of them."""
+    """Labels that are spelled alike become the model's, or else the commonest of them."""
     counts = Counter(label for item in items for label in item.labels)
     chosen: dict[str, str] = {}
     for label in (*known, *(label for label, _ in counts.most_common())):
