@@ -31,9 +31,13 @@ def pytest_collection_modifyitems(config, items):
         "launch": False,
         "llama": llama_cpp_installed(),
         "node": False,
+        "slow": False,
         "triton": find_spec("triton") is not None,
     }
+    begun = set()
     for item in items:
+        available["sweep"] = item.function not in begun
+        begun.add(item.function)
         for marker, present in available.items():
             if item.get_closest_marker(marker) and not present:
                 item.add_marker(pytest.mark.skip(reason=f"marked '{marker}'; see docs/development.md"))

@@ -23,6 +23,7 @@ def as_json(*arguments):
     return json.loads(run(*arguments, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_a_table_and_a_sample(tmp_path):
     printed = run("demo", "--steps", 3, "--out", tmp_path).stdout
     lines = printed.splitlines()
@@ -49,6 +50,7 @@ TASKS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in builtin_names() if not name.endswith("-full")])
 def test_every_recipe_prints_and_the_printed_file_runs(name, tmp_path):
     (tmp_path / "story.txt").write_text(tiny.story(2500), "utf-8")
@@ -107,6 +109,7 @@ def test_inspect_adds_up_to_the_file(trained):
     assert "blocks.1.ffn.down.weight" in run("inspect", trained.folder).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.llama
 def test_every_command_takes_a_gguf_file(trained, text, tmp_path):
     file = tmp_path / "a.gguf"

@@ -23,11 +23,13 @@ def printed_by(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_chat_model_for_ollama(printed_by, tmp_path):
     named = re.search(r"-f (\S+)", printed_by("chat_for_ollama.py", chats.checkpoint(tmp_path / "model")))[1]
     assert "<|im_start|>assistant" in (tmp_path / named).read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_classifier_for_a_server(printed_by, tmp_path):
     texts = encoders.write_lines(tmp_path / "texts.txt", encoders.sentences())
     lines = printed_by(
@@ -36,6 +38,7 @@ def test_a_classifier_for_a_server(printed_by, tmp_path):
     assert [line.split("\t")[0] in encoders.CLASSES for line in lines.splitlines()] == [True] * 3
 
 
+@pytest.mark.slow
 def test_an_embedder(printed_by, tmp_path):
     texts = encoders.write_lines(tmp_path / "texts.txt", encoders.sentences())
     line = printed_by("embedder.py", texts, encoders.checkpoint(tmp_path / "model", "embeddings"))

@@ -26,6 +26,7 @@ def total(model, source, path):
     return float(model.target_log_probs(output, ids[:, 1:]).sum().detach())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["encoder_decoder", "t5"])
 @pytest.mark.parametrize("penalty", [0, 1])
 def test_a_wide_search_finds_what_brute_force_does(family, penalty):
@@ -87,6 +88,7 @@ def translator(tmp_path_factory):
     return parelm.train(recipe, overrides, data=tiny.write_pairs(folder / "pairs.tsv"), out=folder / "run")
 
 
+@pytest.mark.slow
 def test_bleu_and_chrf_are_sacrebleus_against_the_references_as_written(translator, tmp_path):
     path = tiny.write_pairs(tmp_path / "test.tsv", 12, seed=5)
     sources, references = zip(

@@ -35,6 +35,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_fails_the_command_and_the_same_command_then_finishes(
     train, tmp_path, monkeypatch
 ):
@@ -61,6 +62,7 @@ def test_a_disk_that_fills_at_any_write_fails_the_command_and_the_same_command_t
     assert 8 < failures < 40
 
 
+@pytest.mark.slow
 def test_a_kill_during_an_export_leaves_no_file_under_its_name(trained, tmp_path):
     before, path = contents(trained.folder), tmp_path / "model.onnx"
     assert not killing.survives(killing.export_until_compared, trained.folder, path)

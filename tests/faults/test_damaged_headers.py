@@ -48,6 +48,7 @@ def stored(short_text, tmp_path_factory):
     return folder, recipe
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name",
     [

@@ -40,6 +40,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 def test_bombs_are_refused_under_a_memory_cap(tmp_path):
     megabyte = gzip.compress(b"word " * 200_000, mtime=0)
@@ -90,6 +91,7 @@ class Touch:
         return open, (str(self.path), "w")
 
 
+@pytest.mark.slow
 def test_no_recipe_schedule_weights_or_model_runs_code(text, tmp_path):
     proof, folder = tmp_path / "ran", tmp_path / "hf"
     (tmp_path / "a.yaml").write_text(f"stages: !!python/object/apply:open ['{proof}', w]")

@@ -11,6 +11,7 @@ from parelm.runtimes.pytorch import TorchRuntime
 from support import tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["own", "gpt2"])
 def test_greedy_decoding_equals_recomputing_everything(family):
     bundle = tiny.bundle(family)

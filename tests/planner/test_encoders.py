@@ -79,6 +79,7 @@ def predictions(model, task, folder, key, inputs=None):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", encoders.TASKS)
 def test_plain_texts_give_a_cut_file_that_fits_and_a_report_of_agreement(task, shrunk):
     source, run = shrunk(task)
@@ -238,6 +239,7 @@ def test_an_objective_that_needs_labels_is_refused_on_plain_texts(shrunk, texts,
         parelm.train(recipe, data=texts, out=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["embeddings", "rankings"])
 def test_queries_and_their_passages_are_learned_from_and_scored(task, shrunk, tmp_path, monkeypatch):
     monkeypatch.setattr(planner, "_MOST_EPOCHS", 1)

@@ -35,6 +35,7 @@ def printed(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.llama
 def test_a_model_alone_is_enough_and_leaves_a_folder_to_ship(tmp_path, monkeypatch):
     source = chats.checkpoint(tmp_path / "Tiny-Chat", max_position_embeddings=256)
@@ -54,6 +55,7 @@ def test_a_model_alone_is_enough_and_leaves_a_folder_to_ship(tmp_path, monkeypat
     assert printed("shrink", source).splitlines()[0] == lines[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "weights"), [("llama", "model.onnx"), ("gpt2", "model.onnx_data")])
 @pytest.mark.parametrize("in_node", [False, pytest.param(True, marks=pytest.mark.node)])
 def test_a_causal_onnx_folder_runs_under_the_hubs_names(
@@ -120,6 +122,7 @@ def test_a_finished_run_drops_its_checkpoints_unless_it_is_to_keep_them(settings
     assert (tmp_path / "checkpoints").exists() == keeps
 
 
+@pytest.mark.slow
 def test_the_file_keeps_to_the_loss_and_the_run_resumes(original, text, tmp_path):
     run = parelm.shrink(original, data=text, max_loss="3%", out=tmp_path, **QUICK)
     before, after = (parelm.evaluate(model, text, max_tokens=3000).perplexity for model in (original, run))

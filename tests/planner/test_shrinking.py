@@ -54,6 +54,7 @@ def smallest_size(model, text, out, **options):
     return int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("file_format", ["gguf", "onnx"])
 @pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
 def test_the_planned_size_is_the_files(family, file_format, tmp_path):
@@ -86,6 +87,7 @@ def test_a_smaller_budget_never_keeps_more_parameters():
     assert len(set(sizes)) > 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("specialize", [False, True])
 def test_the_smallest_size_that_is_named_can_be_reached_and_no_less(
     specialize, original, short_text, tmp_path
@@ -98,6 +100,7 @@ def test_the_smallest_size_that_is_named_can_be_reached_and_no_less(
     assert (parelm.load(run).tokenizer.vocab_size < 300) == specialize
 
 
+@pytest.mark.slow
 def test_a_faithful_run_learns_from_the_original_alone_and_its_recipe_runs_again(
     original, text, short_text, tmp_path
 ):
@@ -116,6 +119,7 @@ def test_a_faithful_run_learns_from_the_original_alone_and_its_recipe_runs_again
         parelm.train(run.folder / "recipe.yaml", tight, out=tmp_path / "again", steps=2)
 
 
+@pytest.mark.slow
 def test_specializing_learns_the_text_and_still_round_trips_any_other(original, tmp_path):
     (tmp_path / "new.txt").write_text("The cat sings. A miller sleeps. " * 150)
     run = shrink(original, tmp_path / "new.txt", tmp_path / "run", "60kB", specialize=True)
@@ -140,6 +144,7 @@ def test_the_same_command_resumes_its_plan_and_another_is_refused(
     assert shrink(original, short_text, tmp_path, 130_000, minutes=0.01).report["budget"] == planned["budget"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idle_channels", [False, True])
 def test_a_trial_chooses_between_two_bits_and_a_cut(idle_channels, text, tmp_path, caplog):
     """Random weights all matter, so that a cut loses most. Channels that do nothing can go for nothing."""
@@ -177,6 +182,7 @@ def test_with_no_time_for_a_trial_two_bits_fit_the_size_without_a_cut(short_text
     assert 0.97 * size < (run.folder / "model.gguf").stat().st_size <= size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sru", "transformer_xl"])
 def test_a_model_that_gguf_cannot_hold_is_quantized_to_onnx(family, tmp_path):
     (tmp_path / "few.txt").write_text(tiny.story(81), "utf-8")
@@ -238,6 +244,7 @@ def test_sizes_are_read_as_people_write_them():
     assert parse_bytes("80 MiB") == 80 << 20
 
 
+@pytest.mark.slow
 def test_a_small_specialist_is_narrower_has_tokens_of_its_own_and_fits(tmp_path):
     source = tiny.bundle(layers=4, width=192, heads=6, kv_heads=3, ffn_width=512).save(tmp_path / "model")
     (tmp_path / "new.txt").write_text("The kettle sings, and a wanderer sleeps.\n" * 60)

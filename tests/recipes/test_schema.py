@@ -11,6 +11,7 @@ def compress(*assignments, model=None):
     return load_recipe("compress", parse_assignments(assignments), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", builtin_names())
 def test_a_resolved_recipe_reads_back_the_same(name):
     recipe = load_recipe(name)

@@ -41,6 +41,7 @@ def run(trained, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_the_page_stands_alone_and_users_text_stays_text(run):
     page = Page(run.folder / "report.html")
     assert not {"script", "img", "link", "i"} & set(page.tags)

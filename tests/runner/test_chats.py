@@ -57,6 +57,7 @@ def test_a_model_tuned_on_messages_answers_and_stops_in_llama_cpp(tuned):
     assert_answers_in_llama_cpp(tuned.folder / "model.gguf")
 
 
+@pytest.mark.slow
 @pytest.mark.llama
 @pytest.mark.parametrize("recipe", ["chat", "lora"])
 def test_a_base_model_tuned_on_instructions_with_no_input_ships_with_chatml(recipe, folder, tmp_path):
@@ -149,6 +150,7 @@ def test_a_run_says_what_it_read_cut_and_trains(folder, tmp_path, caplog):
         assert said in caplog.text
 
 
+@pytest.mark.slow
 def test_packing_passes_and_prepared_shards_change_no_loss_and_all_tokens_do(folder, tmp_path):
     source, data = folder / "instruct", folder / "varied.jsonl"
     shards = parelm.prepare("chat", chats.QUICK, model=source, data=data, out=tmp_path / "shards")
@@ -163,6 +165,7 @@ def test_packing_passes_and_prepared_shards_change_no_loss_and_all_tokens_do(fol
     assert losses("all", data, sampling="random", train_on="all")[0] != pytest.approx(packed[0], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["chat", "lora"])
 def test_a_run_that_is_interrupted_ends_as_an_unbroken_one(recipe, folder, tmp_path):
     def run(name, callbacks=()):
@@ -221,6 +224,7 @@ def test_adapt_learns_answers(folder, tmp_path):
     assert parelm.chat(run, QUESTION, temperature=0) == ANSWER
 
 
+@pytest.mark.slow
 @pytest.mark.llama
 @pytest.mark.parametrize(("source", "specialize"), [("instruct", False), ("base", True)])
 def test_shrink_works_on_rendered_chats(source, specialize, folder, tmp_path):
@@ -261,6 +265,7 @@ def test_settings_for_running_text_and_a_base_model_keep_messages_as_text(folder
         assert (run.folder / "data/train/tokens.json").is_file()
 
 
+@pytest.mark.slow
 def test_shrink_is_told_that_records_with_a_text_are_chats(folder, tmp_path):
     rows = [
         {"instruction": question, "output": answer, "text": question + answer}

@@ -37,6 +37,7 @@ def specification(folder, *episodes):
     return folder / "spec.jsonl"
 
 
+@pytest.mark.slow
 def test_adaptation_to_a_held_out_domain_lowers_the_perplexity_and_is_shown_beside_the_baselines(run):
     scores = run.report["stages"][-1]["held_out_tasks"]["river"]
     assert scores["after"]["perplexity"] < scores["before"]["perplexity"]

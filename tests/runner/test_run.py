@@ -64,6 +64,7 @@ def test_a_changed_recipe_or_text_is_refused(trained, text, tmp_path):
     assert contents(trained.folder) == before
 
 
+@pytest.mark.slow
 def test_a_changed_starting_model_is_refused(text, tmp_path):
     bundle = tiny.bundle()
     recipe = tiny.recipe(model=str(bundle.save(tmp_path / "start")), steps=50)
@@ -84,6 +85,7 @@ def test_a_folder_in_use_or_of_other_files_is_refused(text, tmp_path):
         parelm.train(tiny.recipe(), data=text, out=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
 def test_a_hugging_face_model_is_fine_tuned_pruned_and_quantized(family, text, tmp_path):
     tokenizer = tiny.tokenizer()

@@ -43,6 +43,7 @@ def predicted(model, path):
     return "".join(prediction.text for prediction in parelm.predict(model, path))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_task_is_learned_and_predicted_in_its_own_format_by_the_folder_and_the_file(
     layout, runs, tmp_path
@@ -127,6 +128,7 @@ def test_even_an_untrained_parser_writes_valid_conllu_that_the_official_scorer_s
     assert scores.las < scores.uas < 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("layout", "family", "head", "settings"),
     [
@@ -152,6 +154,7 @@ def test_every_body_reloads_and_exports_as_floats_and_integers(layout, family, h
         parelm.export(bundle, tmp_path / "a.gguf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "family"), [("classes", "bert"), ("trees", "distilbert"), ("roles", "roberta")]
 )
@@ -231,6 +234,7 @@ def test_adapt_teaches_a_compressed_classifier_a_new_label_and_keeps_its_zeros_a
     assert all(not after.get_parameter(name)[~mask].any() for name, mask in record_of(before).masks.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("specialize", [False, True])
 def test_shrink_takes_a_task_model_to_an_onnx_file_of_the_size(specialize, tmp_path):
     data = labelled.write("classes", tmp_path, 100)

@@ -17,6 +17,7 @@ def model_of(family):
     return tiny.OWN.get(family) or {"kind": "huggingface", "config": tiny.BIDIRECTIONAL[family]}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["encoder", "electra", "encoder_decoder", "bert", "t5"])
 def test_a_model_that_is_not_causal_is_distilled_pruned_quantized_and_run_in_onnx(family, text, tmp_path):
     taught = {"objective": {"kind": "distill", "teacher": "base", "hidden_weight": 1}, "batch_size": 8}

@@ -24,6 +24,7 @@ def history(folder):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", PARTS)
 def test_kills_in_steps_and_saves_change_no_bit(part, short_text, tmp_path):
     recipe, chance = examples.two_stages(PARTS[part]), random.Random(part)

@@ -55,6 +55,7 @@ def quantized(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", families.DECODERS)
 def test_any_family_resumes_to_the_same_bytes(model_type, short_text, tmp_path, quantized):
     source, _ = families.checkpoint(tmp_path / "source", model_type)
@@ -68,6 +69,7 @@ def test_any_family_resumes_to_the_same_bytes(model_type, short_text, tmp_path, 
     assert not list(tmp_path.glob("broken/checkpoints/*"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("refit", [True, False])
 @pytest.mark.parametrize("family", ["own", "llama"])
 def test_it_may_stop_before_every_part(family, refit, short_text, tmp_path):
@@ -79,6 +81,7 @@ def test_it_may_stop_before_every_part(family, refit, short_text, tmp_path):
     assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["part-001.safetensors", "streams-001.safetensors", "manifest.json"])
 def test_a_damaged_part_is_reported_and_done_again(name, short_text, tmp_path, caplog):
     plan = recipe(tiny.bundle("llama").save(tmp_path / "source"))
@@ -104,6 +107,7 @@ def test_only_the_block_at_hand_is_in_memory(short_text, tmp_path, monkeypatch):
     assert held == [set()] * 2 + [{str(block)} for block in range(families.LAYERS) for _ in range(7)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3_moe"])
 def test_the_result_is_as_near_the_original_as_with_the_whole_model(model_type, text, tmp_path, monkeypatch):
     plan = recipe(families.checkpoint(tmp_path / "source", model_type)[0], tokens=512)
@@ -129,6 +133,7 @@ def test_what_an_earlier_method_left_is_kept(earlier, short_text, tmp_path):
     assert len(record_of(model).quantized) == 14 + len(record_of(bundle.model).quantized)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_the_run_exports_to_every_format(model_type, short_text, tmp_path):
     plan = recipe(families.checkpoint(tmp_path / "source", model_type)[0]) | {
@@ -157,6 +162,7 @@ def test_too_little_memory_or_disk_is_said_before_any_work(short_text, tmp_path,
     assert not quantized
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "refit"), [("llama", True), ("gemma2", True), ("llama", False)])
 def test_streams_on_the_disk_give_the_same_bytes_and_resume(family, refit, short_text, tmp_path, monkeypatch):
     plan = recipe(families.checkpoint(tmp_path / "source", family)[0], refit=refit)
@@ -167,6 +173,7 @@ def test_streams_on_the_disk_give_the_same_bytes_and_resume(family, refit, short
     assert stored(tmp_path / "spooled") == stored(tmp_path / "held")
 
 
+@pytest.mark.slow
 def test_text_is_written_once_by_the_original_and_changes_the_result(short_text, tmp_path, monkeypatch):
     source, _ = families.checkpoint(tmp_path / "source")
     plan = recipe(source, written_tokens=100)

@@ -140,6 +140,7 @@ def divergence(model, original, batch):
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("calibrated", "plain"),
     [
@@ -178,6 +179,7 @@ def test_wanda_ranks_weight_times_input_within_each_output():
     assert torch.equal(model.blocks[0].attention.query.weight, before * (torch.arange(32) >= 8))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["own", "gpt2"])
 @pytest.mark.parametrize(
     "pruning", [{"sparsity": 0.7}, {"pattern": "1:4"}, {"pattern": "1:4", "algorithm": "wanda"}]

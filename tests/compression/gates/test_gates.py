@@ -64,6 +64,7 @@ def test_the_default_rank_is_the_best_approximation_of_the_same_size():
     assert torch.allclose(error.norm(), torch.linalg.svdvals(matrix)[12:].norm())
 
 
+@pytest.mark.sweep
 @both
 @pytest.mark.parametrize(
     ("family", "options"), [("sru", {}), ("micronet", {}), ("gpt2", {}), ("own", {"factorize": False})]
@@ -304,6 +305,7 @@ def test_gates_neither_train_nor_are_penalized_before_their_start():
     assert history[:4] == [(False, True)] * 3 + [(True, False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gradual_gates", "hard_concrete"])
 def test_on_a_trained_model_gates_lose_nothing_until_they_close(kind, trained, text, tmp_path):
     def change(name, **settings):

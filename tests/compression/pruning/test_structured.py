@@ -106,6 +106,7 @@ for folder in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_uneven_models_reload_in_a_new_process(tmp_path):
     expected = {}
     for family in ("own", "gpt2", "qwen2"):

@@ -30,6 +30,7 @@ def cut(model, **settings):
     return model
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", encoders.FAMILIES)
 def test_what_adds_nothing_goes_first_and_the_model_reloads(family, tmp_path):
     bundle = parelm.load(encoders.checkpoint(tmp_path / "model", "tags", family))
@@ -46,6 +47,7 @@ def test_what_adds_nothing_goes_first_and_the_model_reloads(family, tmp_path):
     assert torch.equal(outputs(parelm.load(bundle.save(tmp_path / "cut")).model), outputs(bundle.model))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("task", ["classes", "label_sets", "rankings", "embeddings"])
 def test_a_channel_that_others_can_stand_in_for_goes_although_it_is_large(task, tmp_path):
     model = parelm.load(encoders.checkpoint(tmp_path / "model", task)).model

@@ -41,6 +41,7 @@ def test_a_stream_that_lies_in_half_the_directions_loses_nothing(family):
     assert families.errors(found, wanted).max() < 0.02
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", PLAIN)
 def test_every_plain_family_is_narrowed_saved_and_loaded(model_type, tmp_path):
     changes = {"embedding_size": 64} if model_type == "electra" else {}
@@ -52,6 +53,7 @@ def test_every_plain_family_is_narrowed_saved_and_loaded(model_type, tmp_path):
     assert torch.equal(again(ids).hidden, bundle.model(ids).hidden)
 
 
+@pytest.mark.sweep
 @pytest.mark.llama
 @pytest.mark.parametrize(
     "model_type", [name for name in PLAIN if name in families.DECODERS and name != "olmo2"]

@@ -15,6 +15,7 @@ def losses(model):
     return tiny.chunked_log_probs(model.eval(), tiny.batch(), [12])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bits", [2, 5, 9, 16])
 @pytest.mark.parametrize("mode", ["symmetric", "symmetric_restricted", "asymmetric"])
 @pytest.mark.parametrize("family", ["micronet", "gpt2"])

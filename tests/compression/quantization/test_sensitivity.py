@@ -69,6 +69,7 @@ def test_regression_does_not_fit_noise_as_least_squares_does(tokens):
     assert regress([(x, y)])[0].norm() < 0.15 * (torch.linalg.pinv(x) @ y).norm()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
 @pytest.mark.parametrize(
     "method",

@@ -12,6 +12,7 @@ def test_the_search_finds_the_minimum_of_a_bowl():
     assert found == pytest.approx([0.154, 0.0202], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [examples.CACHED, tiny.STATEFUL["sru"]], ids=["trained-cache", "no-cache"])
 def test_the_saved_values_are_a_minimum_of_the_validation_loss(model, text, tmp_path):
     (tmp_path / "valid.txt").write_text(

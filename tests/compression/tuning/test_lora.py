@@ -26,6 +26,7 @@ def train(model, methods, steps=3):
     return attached, batch
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", families.DECODERS)
 def test_every_linear_layer_of_a_family_learns_and_merging_changes_no_loss(model_type, tmp_path):
     model = parelm.load(families.checkpoint(tmp_path, model_type)[0]).model

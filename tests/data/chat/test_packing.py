@@ -24,6 +24,7 @@ def loss_and_gradient(model, batches):
     return loss, torch.autograd.grad(loss, model.input_table().weight)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", families.DECODERS)
 def test_chats_do_not_see_each_other_in_any_family(model_type, tmp_path):
     model = parelm.load(families.checkpoint(tmp_path, model_type)[0]).model

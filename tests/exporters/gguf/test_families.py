@@ -92,6 +92,7 @@ def errors_in_llama_cpp(path, network, tokens=40):
     return families.errors(found, families.log_probs_of(network, ids)[:, : found.shape[1]])
 
 
+@pytest.mark.sweep
 @pytest.mark.llama
 @pytest.mark.parametrize("model_type", families.DECODERS)
 def test_llama_cpp_gives_the_originals_logits_past_any_window(model_type, tmp_path):
@@ -100,6 +101,7 @@ def test_llama_cpp_gives_the_originals_logits_past_any_window(model_type, tmp_pa
     assert errors_in_llama_cpp(tmp_path / "a.gguf", network).max() < 0.01
 
 
+@pytest.mark.sweep
 @pytest.mark.llama
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_llama_cpp_gives_the_originals_logits_under_other_settings(variant, tmp_path):

@@ -14,6 +14,7 @@ NAMES = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "iq3_m", "q4_k_s", "q4_k_m", "q4_
 WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "num_hidden_layers": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.llama
 @pytest.mark.parametrize(
     "shape",

@@ -18,6 +18,7 @@ LOADERS = {"tags": "AutoModelForTokenClassification", "embeddings": "AutoModel"}
 CASES = [*((family, "classes") for family in encoders.FAMILIES), ("modernbert", "tags"), ("roberta", "tags")]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("family", "task"), [*CASES, ("bert", "rankings"), ("mpnet", "embeddings")])
 def test_a_padded_batch_gives_what_transformers_gives(family, task, tmp_path):
     source = encoders.checkpoint(tmp_path / "model", task, family)

@@ -19,6 +19,7 @@ def test_the_cpu_kernels_equal_the_plain_loop(tanh, width):
     recurrence.check_kernels(recurrence_cpu, tanh, width=width)
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 def test_the_gpu_kernels_equal_the_plain_loop():
     """Triton reads its switch as it is imported, so this needs a process of its own."""

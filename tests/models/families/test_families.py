@@ -137,6 +137,7 @@ def test_removing_dead_heads_channels_and_blocks_changes_nothing(model_type, tmp
     assert torch.equal(predictions(parelm.load(bundle.save(tmp_path / "cut")).model), predictions(model))
 
 
+@pytest.mark.sweep
 @pytest.mark.llama
 @pytest.mark.parametrize("model_type", [name for name in PLAIN if name in families.DECODERS])
 def test_a_cut_model_is_the_same_in_llama_cpp_and_transformers(model_type, tmp_path):
@@ -195,6 +196,7 @@ def test_a_refit_mends_output_projections_that_were_spoiled(model_type, tmp_path
     assert divergence(model, wanted) < before / 100
 
 
+@pytest.mark.sweep
 @every_decoder
 def test_calibration_beats_plain_quantization(model_type, tmp_path):
     plain = loaded(tmp_path, model_type)[0].model
@@ -209,6 +211,7 @@ def test_calibration_beats_plain_quantization(model_type, tmp_path):
     assert divergence(calibrated, wanted) < 0.5 * divergence(plain, wanted)
 
 
+@pytest.mark.slow
 @every_decoder
 def test_a_run_tunes_distills_and_quantizes_and_its_model_reloads_everywhere(model_type, text, tmp_path):
     source, _ = families.checkpoint(tmp_path / "source", model_type)

@@ -105,6 +105,7 @@ def tuned(source, out, **settings):
     return parelm.train("lora", settings, model=source, data=data, out=out, steps=3)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "base",

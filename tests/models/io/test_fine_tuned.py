@@ -187,6 +187,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("task", encoders.TASKS)
 def test_training_goes_on_from_the_checkpoints_own_head(task, tmp_path):
     source, data = encoders.checkpoint(tmp_path / "model", task), labelled.write(task, tmp_path / "data", 64)

@@ -33,6 +33,7 @@ def assert_alike(source, tmp_path):
     return lazy
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", families.DECODERS)
 def test_a_16_bit_checkpoint_of_any_family(model_type, tmp_path):
     tokenizer = tiny.tokenizer()
@@ -42,6 +43,7 @@ def test_a_16_bit_checkpoint_of_any_family(model_type, tmp_path):
     assert_alike(source, tmp_path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "shape", "methods"),
     [

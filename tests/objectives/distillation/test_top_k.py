@@ -94,6 +94,7 @@ def test_rows_line_up_with_targets_and_come_from_carried_state_without_the_neura
     assert torch.allclose(probs, whole.values[positions], rtol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("student", [tiny.MODEL, examples.CACHED], ids=["linear-head", "adaptive"])
 def test_with_the_whole_vocabulary_offline_equals_online_with_no_teacher(student, trained, text, tmp_path):
     teacher, cache = shutil.copytree(trained.folder / "model", tmp_path / "teacher"), str(tmp_path / "cache")

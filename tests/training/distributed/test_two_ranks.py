@@ -60,6 +60,7 @@ def shared(recipe, kind):
     return recipe | {"parallel": {"kind": kind}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", PARTS)
 def test_every_part_gives_one_ranks_gradients_or_is_refused_at_the_start(part, pair, short_text, tmp_path):
     # Five rows do not divide evenly.
@@ -88,6 +89,7 @@ def test_every_part_gives_one_ranks_gradients_or_is_refused_at_the_start(part, p
             assert parelm.load(tmp_path / kind / "stages/second")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 @pytest.mark.parametrize(
     "objective", ["causal", {"kind": "distill", "teacher": "base"}], ids=["labels", "distill"]
@@ -165,6 +167,7 @@ def test_ranks_with_other_seeds_and_data_break_ties_alike(method, pair):
     assert sum(first[-1]) in (51, 52)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "hogwild"])
 @pytest.mark.parametrize("form", ["text", "shards"])
 def test_three_unequal_files_end_and_each_token_is_scored_once(form, kind, pair, tmp_path):
@@ -190,6 +193,7 @@ def stopped(run, *arguments):
         run(*arguments, 5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("part", ["method:qat", "model:transformer_xl"])
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_signal_to_one_rank_stops_both_and_resuming_changes_no_bit(kind, part, pair, short_text, tmp_path):
@@ -338,6 +342,7 @@ def test_one_hogwild_worker_is_serial_training_and_two_learn_from_their_own_rows
     assert int(saved.load_newest().state["trainer"]["optimizer/model"]["embedding.weight"]["step"]) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddp", "hogwild"])
 def test_a_timed_stage_ends_on_one_step_everywhere(kind, pair, short_text, tmp_path):
     first, second = pair(
