@@ -156,7 +156,7 @@ def lasting_scratch() -> Path:
 
 def shell_line(*words: StrPath) -> str:
     """A command for the user to paste."""
-    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(map(os.fspath, words))
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([os.fspath(word) for word in words])
 
 
 def write_text(target: Path, text: str) -> None:

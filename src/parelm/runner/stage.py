@@ -87,7 +87,7 @@ class StageRunner:
         torch.manual_seed(seed)
         if self.device.type == "cuda" and torch.cuda.is_initialized():
             torch.cuda.reset_peak_memory_stats(self.device)
-        facts = {}
+        facts: dict[str, Any] = {}
         recovers = (
             continues and stage.steps != 0 and any(method.phase > Phase.UPDATE for method in stage.methods)
         )
