@@ -12,7 +12,7 @@ from timing import Row, Setting, against, command, ratios, whole_process
 PEERS = Path(__file__).with_name("peers")
 SHAKESPEARE_LOSS, MOST_PARAMETERS = 1.88, 810_000
 SHAKESPEARE_RUNS = {  # The arguments, and the target.
-    "at nanoGPT's size": (["shakespeare-char-full", "--steps", 150], 2),
+    "at nanoGPT's size": (["shakespeare-char-full", "--steps", 200], 2),
     "at a seventh of its size": (["shakespeare-char"], 5),
 }
 PEER_SECONDS, LEARNING_RATES, TUNING_STEPS = 15 * 60, (1e-3, 2e-3, 4e-3), 300
