@@ -38,13 +38,8 @@ def read_rows(path: Path, names: Collection[str] = ()) -> Iterator[Row]:
     suffix = content_suffix(path)
     if suffix in TABLE_SUFFIXES:
         return named_by_header(open_table(path, names), names)
-    read = (
-        read_columnar
-        if suffix in COLUMNAR_SUFFIXES
-        else read_tfrecord
-        if suffix == ".tfrecord"
-        else read_json_records
-    )
+    readers = {**dict.fromkeys(COLUMNAR_SUFFIXES, read_columnar), ".tfrecord": read_tfrecord}
+    read = readers.get(suffix, read_json_records)
     return (Row(*row) for row in read(path) if not _is_header(row[1], path))
 
 

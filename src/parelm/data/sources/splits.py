@@ -15,12 +15,12 @@ from parelm.data.batch import is_annotation, reads_rows, retrieves
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.labeled.annotation import Dialogue, Example, scheme_of
 from parelm.data.labeled.classes import as_trained
-from parelm.data.readers.documents import Piece, in_pieces, read_pieces
+from parelm.data.readers.documents import Piece, read_pieces
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import Record, holds_ids, read_records
 from parelm.data.sources.archives import data_root
 from parelm.data.sources.finding import files_by_split, list_files
-from parelm.data.tokenizers.base import LONGEST_AT_ONCE, Codec, Tokenizer
+from parelm.data.tokenizers.base import Codec, Tokenizer, whole_or_in_pieces
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Split:
                 texts = _texts_of(parts[0], tags)
             for text in texts:
                 characters += len(text)
-                yield from in_pieces(text) if len(text) > LONGEST_AT_ONCE else [text]
+                yield from whole_or_in_pieces(text)
             if most_characters is not None and characters >= most_characters:
                 return
 

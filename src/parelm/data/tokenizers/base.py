@@ -48,6 +48,10 @@ def _flattened(part: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [step for inner in parts for step in _flattened(inner)]
 
 
+def whole_or_in_pieces(text: str) -> Iterable[str]:
+    return in_pieces(text) if len(text) > LONGEST_AT_ONCE else [text]
+
+
 class Codec(ABC):
     """Text to ids and back, in whichever runtime."""
 
@@ -256,7 +260,7 @@ class Tokenizer(Codec):
 
     def _encode_in_pieces(self, text: str) -> list[int]:
         ids: list[int] = []
-        for piece in in_pieces(text) if len(text) > LONGEST_AT_ONCE else [text]:
+        for piece in whole_or_in_pieces(text):
             ids += self.encode(piece.removeprefix(" ") if ids and self.adds_leading_space else piece)
         return ids
 
