@@ -147,8 +147,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Generated text need not fit the locale.
     for stream in (sys.stdin, sys.stdout) if os.name == "nt" else ():
-        if (
-            isinstance(stream, io.TextIOWrapper) and not stream.isatty()
-        ):  # Else a pipe has the ANSI code page.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            # Else a pipe has the ANSI code page.
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
     app(prog_name="parelm", windows_expand_args=False)  # A quoted glob is ours to expand.

@@ -71,11 +71,6 @@ def parse_yaml(blocks: str | Iterable[str], source: str) -> Any:
         ) from None
     except RecursionError:
         raise UserError(f"{source} is nested over {_MOST_DEPTH} levels deep. Correct it.") from None
-    except (
-        yaml.YAMLError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-    ) as error:  # The last from wrong tags.
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
+        # The last from wrong tags.
         raise UserError(f"{source} is not valid YAML: {error}. Correct it.") from None

@@ -150,10 +150,8 @@ class TaskModel(LanguageModel):
 
     def predictions(self, output: Output, batch: Batch) -> Tensor:
         found = self.head(output.hidden, batch)
-        if self.task in (
-            "numbers",
-            "rankings",
-        ):  # Only its gradient is of use, and a sigmoid would flatten that.
+        if self.task in ("numbers", "rankings"):
+            # Only its gradient is of use, and a sigmoid would flatten that.
             return yes_or_no(found["logits"] - found["logits"].detach())
         return decisions(found, batch, self.task)
 

@@ -50,9 +50,8 @@ log = logging.getLogger(__name__)
 Stage = dict[str, Any]
 
 _FOUR_BITS, _EIGHT_BITS = (number_format.byte_cost(1, 32) / 32 for number_format in (Q4_0, Q8_0))  # In bytes.
-_ROOM_FOR_EIGHT_BITS = (
-    1.15  # A cut goes this much deeper than it must, for the most sensitive matrices' sake.
-)
+# A cut goes this much deeper than it must, for the most sensitive matrices' sake.
+_ROOM_FOR_EIGHT_BITS = 1.15
 _SAMPLE_EXAMPLES = 2000
 _MOST_HELD_OUT = 0.1
 _PLANNED_SHARE = 0.93  # Of the time. The rest covers errors in the estimates.
@@ -61,10 +60,8 @@ _SCORING_SHARE, _CUTTING_SHARE, _ROUNDING_SHARE = 0.08, 0.24, 0.06
 _CUTTING_PASSES, _ROUNDING_PASSES, _TRAINING_PASSES = 6.5, 6.0, 3.8
 _RANKING_PASSES = 2.5  # For each input of the widest layer, whatever the tokens.
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on, and to score.
-_SECONDS_OF_ANY_RUN, _FILE_SECONDS = (
-    10.0,
-    0.6e-6,
-)  # The second for each parameter, which is loaded and traced.
+# The second for each parameter, which is loaded and traced.
+_SECONDS_OF_ANY_RUN, _FILE_SECONDS = (10.0, 0.6e-6)
 _FEWEST_SCORED = 30  # Examples.
 _TIMED_TOKENS = 1500  # By the report.
 _STEP_TOKENS, _FEWEST_ROWS, _FEWEST_STEPS, _MOST_STEPS = 384, 4, 10, 4000

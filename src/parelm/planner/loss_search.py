@@ -14,9 +14,8 @@ log = logging.getLogger(__name__)
 
 TRIALS = 4  # And as many more, while none has kept to the limit.
 FIRST_BITS, _MOST_BITS = 5.0, 8.5
-_NATS_PER_BIT = (
-    1.2  # Of the loss's logarithm. A bit more leaves a quarter of the error, in the matrices that get it.
-)
+# Of the loss's logarithm. A bit more leaves a quarter of the error, in the matrices that get it.
+_NATS_PER_BIT = 1.2
 _LONGEST_STEP, _SHORTEST_STEP = 1.5, 0.02  # In bits, and as a share of the size.
 _CUT_STEP = 0.65  # A share of the size. Below the formats' range, bits say nothing of the loss.
 _CONFIDENCE = 1.65  # Standard errors: 95%, on one side.

@@ -20,11 +20,8 @@ _FFN_SHARE_BEFORE_BLOCKS = 0.8
 # A rotation unties the head, which costs more than a milder cut of the width would save.
 _WIDEST_ROTATION, _NEXT_FACTOR = 2 / 3, 0.99
 _NARROWEST = 64
-_WIDTH_STEPS = (
-    256,
-    64,
-    _CHANNELS,
-)  # The largest that is fine enough. All of llama.cpp's types fit the first.
+# The largest that is fine enough. All of llama.cpp's types fit the first.
+_WIDTH_STEPS = (256, 64, _CHANNELS)
 
 
 @dataclass(frozen=True)

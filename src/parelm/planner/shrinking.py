@@ -70,9 +70,8 @@ def plan(request: Request, began: float | None = None) -> Recipe:
     bundle = load_lazily(request.model)
     if request.data.path is None:
         require_writer(request, bundle.model.task)
-        with tempfile.TemporaryDirectory(
-            prefix="parelm-"
-        ) as scratch:  # Any text shows the shapes and the pace.
+        with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
+            # Any text shows the shapes and the pace.
             data = request.data.model_copy(
                 update={"path": str(write_python_reference(Path(scratch))), "layout": "text"}
             )

@@ -23,8 +23,7 @@ class BudgetConfig(Config):
     minutes: PositiveFloat | None = None
     specialize: bool = False
     prefer: Preference = "quality"
-    max_loss: PositiveFloat | None = (
-        None  # A share. `shrink` fails if the file loses more on the validation data.
-    )
+    # A share. `shrink` fails if the file loses more on the validation data.
+    max_loss: PositiveFloat | None = None
     asked: str | None = None  # What stood for the size, if no amount was given.
     estimate: Estimate | None = None

@@ -80,9 +80,8 @@ class DataConfig(ReadOptions):
     chat_template: str | None = None  # `chatml` or a Jinja file, in place of the model's own.
     pairs: PairsConfig = PairsConfig()
     inputs: InputsConfig = InputsConfig()
-    workers: NonNegativeInt = Field(
-        0, le=1 << 10
-    )  # Threads that tokenize and make batches in the background.
+    # Threads that tokenize and make batches in the background.
+    workers: NonNegativeInt = Field(0, le=1 << 10)
 
 
 class StageConfig(TrainingConfig):

@@ -113,9 +113,8 @@ def _save_model(model: Any, tokenizer: Any, folder: Path) -> None:
             "peft or sentence-transformers model."
         )
     if hasattr(model, "model_card_data_class"):
-        model.save_pretrained(
-            str(folder), create_model_card=False
-        )  # sentence-transformers brings its tokenizer.
+        # sentence-transformers brings its tokenizer.
+        model.save_pretrained(str(folder), create_model_card=False)
         return
     if not hasattr(tokenizer, "save_pretrained"):
         raise UserError("A model in memory needs its transformers tokenizer. Give it as `tokenizer`.")

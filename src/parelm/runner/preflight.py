@@ -161,9 +161,8 @@ def _check_training(builder: StageBuilder, model: LanguageModel) -> None:
     preflight_methods(stage.methods, model, stage.keep_zeros)
     if builder.recipe.activation_checkpointing is True and stage.steps != 0:
         check_activation_checkpointing(model)
-    main_group(
-        stage, model, trained=False, others={}
-    )  # Refuses optimizer settings that do not fit the model.
+    # Refuses optimizer settings that do not fit the model.
+    main_group(stage, model, trained=False, others={})
 
 
 def _tokens_per_row(builder: StageBuilder) -> int:

@@ -65,9 +65,8 @@ class Task(ABC):
     quality: ClassVar[Quality]
     columns: ClassVar[tuple[Column, ...]]
     decoding_options: ClassVar[frozenset[str]] = frozenset()  # Those of `Sampling` that it has a use for.
-    least_spread: ClassVar[float] = (
-        1e-6  # Of its log-probabilities, when an export's error is set against them.
-    )
+    # Of its log-probabilities, when an export's error is set against them.
+    least_spread: ClassVar[float] = 1e-6
 
     @property
     def noun(self) -> str:

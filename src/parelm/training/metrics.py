@@ -46,9 +46,8 @@ class MetricsLog:
             trainer.last_gradients = {}
 
     def __enter__(self) -> "MetricsLog":
-        if (
-            not self._trainer.parallel.group.is_rank_zero
-        ):  # The others only take part in measuring sharded weights.
+        if not self._trainer.parallel.group.is_rank_zero:
+            # The others only take part in measuring sharded weights.
             return self
         step = self._trainer.clock.step
         self._drop_rows_after(step or -1)  # No checkpoint is from step 0, but a validation may be.

@@ -129,6 +129,5 @@ class Validator:
         self._scorer = replace(self._scorer, max_tokens=state.get("max_tokens", self._unshared_limit))
         self._last_step, self._since_best = state["last_step"], state["since_best"]
         self._best_cost, self.best_step = state["best_loss"], state["best_step"]
-        self._best_weights = snapshot(
-            state["best_weights"]
-        )  # Windows cannot delete a file that is still mapped.
+        # Windows cannot delete a file that is still mapped.
+        self._best_weights = snapshot(state["best_weights"])

@@ -55,10 +55,8 @@ def test_a_channel_that_others_can_stand_in_for_goes_although_it_is_large(task, 
     for block in (backbone.blocks[1], Backbone(original).blocks[1]):
         up = block.intermediate.dense
         up.weight.data[8:], up.bias.data[8:] = up.weight[:8].repeat(15, 1), up.bias[:8].repeat(15)
-    for block in (
-        backbone.blocks[2],
-        Backbone(original).blocks[2],
-    ):  # Else the last block matters too little.
+    for block in (backbone.blocks[2], Backbone(original).blocks[2]):
+        # Else the last block matters too little.
         block.output.dense.weight.data *= 3
     cut(model, keep=1 - (32 * 128 - 1) / block_parameters(backbone), refit=False)
     assert [backbone.shape(block).ffn_width for block in backbone.blocks] == [128, 96, 128]

@@ -28,6 +28,7 @@ DIFFER_BY_RANK = ("method:hard_concrete", "method:range_qat", "method:distiller"
 DIFFER_BY_RANK += ("objective:embed",)  # Its negatives are the passages of its own rows.
 NEED_WHOLE_MODELS = (
     *("cache_search", "calibrated_pruning", "distiller", "gptq", "gradual_gates", "hard_concrete", "hebbian"),
+    # As their examples are set.
     *(
         "lora",
         "range_qat",
@@ -38,7 +39,7 @@ NEED_WHOLE_MODELS = (
         "micronet",
         "sru",
         "transformer_xl",
-    ),  # As their examples are set.
+    ),
 )
 
 

@@ -28,9 +28,8 @@ class GateTargetsConfig(MethodConfig):
     targets: Patterns | None = None  # Names of modules.
     exclude: Patterns = Field(default_factory=list)
     embeddings: bool = True
-    factorize: bool = (
-        True  # Otherwise a whole matrix gets gates on its inputs, as a trained one does by default.
-    )
+    # Otherwise a whole matrix gets gates on its inputs, as a trained one does by default.
+    factorize: bool = True
     rank: PositiveInt | Literal["same_size", "full"] = "same_size"
 
     def for_trained_model(self) -> Self:

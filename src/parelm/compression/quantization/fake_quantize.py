@@ -59,9 +59,8 @@ class FakeQuantize(Method):
         self._record.quantized.update({weight.name: self._quantize(weight) for weight in self._weights})
 
     def state_dict(self) -> dict[str, Any]:
-        formats = {
-            name: number_format.name for name, number_format in self.formats.items()
-        }  # For processes to compare.
+        # For processes to compare.
+        formats = {name: number_format.name for name, number_format in self.formats.items()}
         return {"unrounded": self._master_weights, "scales": self._scales, "formats": formats}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -256,9 +256,8 @@ def _predictions(model: LanguageModel, row: Batch, watcher: _Watcher) -> Tensor:
     if (plain := model.linear_head()) is None:
         return model.predictions(output, row)
     hidden = output.hidden[row.targets != IGNORED]
-    logits = linear(
-        hidden, plain.weight.detach(), plain.bias
-    )  # Detached, to keep a tied embedding's two uses apart.
+    # Detached, to keep a tied embedding's two uses apart.
+    logits = linear(hidden, plain.weight.detach(), plain.bias)
     if (head := head_parameter(model)) in watcher.found:
         watcher.seen.append((watcher.found[head], hidden, logits))
     return normalized(capped(logits, model.logit_cap))

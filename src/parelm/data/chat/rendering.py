@@ -243,9 +243,8 @@ class ChatTemplate:
             owes_space = prompt.endswith(header.rstrip()[-_HEADER_TAIL:]) and prompt != header
             written = whole[len(header.rstrip() if owes_space else header) :]
         if prompt.rstrip().endswith(_OPENS_THOUGHT) and _CLOSES_THOUGHT not in written:
-            written = (
-                f"\n{_CLOSES_THOUGHT}\n\n{written}"  # Or else the answer would be taken for the thought.
-            )
+            # Or else the answer would be taken for the thought.
+            written = f"\n{_CLOSES_THOUGHT}\n\n{written}"
         stops = [(written.find(end), end) for end in self._ends if end in written]
         at, end = min(stops) if stops else (len(written.rstrip()), self._eos)
         if not end:
@@ -295,9 +294,8 @@ class ChatTemplate:
             if _TYPED not in part:
                 pending += part
                 continue
-            if (
-                index and len(self.codec.encode(f"{parts[index - 1]}\n")) == 1
-            ):  # It swallows space, as Phi-3's do.
+            if index and len(self.codec.encode(f"{parts[index - 1]}\n")) == 1:
+                # It swallows space, as Phi-3's do.
                 part = part.lstrip()
             ids += self.codec.encode(pending)
             ids += self.codec.encode_plain(part.replace(_TYPED, ""), opens=index == 0)

@@ -41,9 +41,8 @@ def _check_encoding(name: str) -> str:
 
 class ReadOptions(Config):
     layout: Layout | None = None  # By default, the one that the model needs.
-    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = (
-        None  # Of text files that are not Unicode.
-    )
+    # Of text files that are not Unicode.
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
     text_field: str | None = None
     source_field: FieldName | None = None
     target_field: FieldName | None = None

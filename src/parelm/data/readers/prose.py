@@ -61,9 +61,8 @@ def _suffix_for(opening: str) -> str | None:
         if len(rows) < 3 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows[:-1]):
             continue
         is_tabbed = delimiter == "\t" and len(rows) >= _FEWEST_LINES and all(row[0] for row in rows)
-        is_header = not _HEADER_NAMES.isdisjoint(
-            name.lower() for name in rows[0]
-        )  # In prose a space follows.
+        # In prose a space follows.
+        is_header = not _HEADER_NAMES.isdisjoint(name.lower() for name in rows[0])
         if is_tabbed or is_header:
             return suffix
     return None

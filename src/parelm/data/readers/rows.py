@@ -16,12 +16,8 @@ from parelm.data.readers.tables import TABLE_SUFFIXES, Table, open_table
 from parelm.data.readers.tfrecord import read_tfrecord
 
 KEYED_SUFFIXES = (".jsonl", ".ndjson", ".json", ".tfrecord", *COLUMNAR_SUFFIXES)
-ROW_SUFFIXES = (
-    ".jsonl",
-    ".ndjson",
-    *COLUMNAR_SUFFIXES,
-    *TABLE_SUFFIXES,
-)  # Those that are looked for in a folder.
+# Those that are looked for in a folder.
+ROW_SUFFIXES = (".jsonl", ".ndjson", *COLUMNAR_SUFFIXES, *TABLE_SUFFIXES)
 
 
 class Row(NamedTuple):

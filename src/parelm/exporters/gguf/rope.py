@@ -47,9 +47,8 @@ def rope_of(decoder: Decoder) -> Rope:
             "rope.scaling.factor": float(factor),
             "rope.scaling.original_context_length": original,
         }
-        gain = _factors(decoder, dimensions)[1] / (
-            1 + 0.1 * math.log(factor)
-        )  # llama.cpp applies the usual one.
+        # llama.cpp applies the usual one.
+        gain = _factors(decoder, dimensions)[1] / (1 + 0.1 * math.log(factor))
     # The gain multiplies queries and keys alike, so it can also correct the scale of their products.
     gain *= math.sqrt(_score_correction(decoder))
     if not math.isclose(gain, 1):

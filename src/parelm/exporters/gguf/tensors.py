@@ -109,9 +109,8 @@ class _Placer:
             return {f"ffn_{'up' if module == family.ffn.inputs[-1] else 'gate'}{suffix}": slice(None)}
         if (name := _module_names(self.decoder).get(module)) is None:
             return {}
-        return {
-            name: slice(self.vocab_size if weight.is_embedding else None)
-        }  # Padding must never be sampled.
+        # Padding must never be sampled.
+        return {name: slice(self.vocab_size if weight.is_embedding else None)}
 
     def _halves(self, suffix: str) -> dict[str, Tensor | slice]:
         weight = self.decoder.layout.weights[self.source]

@@ -130,9 +130,8 @@ def _sentencepiece(tokenizer: Tokenizer) -> Vocabulary:
     tokens, types = _sentencepiece_entries(tokenizer)
     if not sentencepiece.merges_across_lines(tokenizer):
         inexact = sentencepiece.joined_without_a_merge(tokenizer) or sentencepiece.missing_bytes(tokenizer)
-        if (
-            prefix == "never" and inexact and tokenizer.bos_id is not None
-        ):  # gemma4 always adds a begin token.
+        if prefix == "never" and inexact and tokenizer.bos_id is not None:
+            # gemma4 always adds a begin token.
             return Vocabulary("gemma4", tokens, types, "gemma4", _merges(tokenizer))
         if prefix == "first" or (prefix == "never" and inexact):
             return Vocabulary("gpt2", tokens, types, "sarvam-moe", _merges(tokenizer), prefix=prefix)

@@ -102,9 +102,8 @@ def _traced(model: TaskModel, scheme: Scheme) -> onnx.ModelProto:
     heads = [backbone.shape(block).heads for block in backbone.blocks]
     twin = sharing_weights(model) if model.device.type == "cpu" else copy.deepcopy(model).cpu()
     for module in twin.modules():
-        if isinstance(
-            module, nn.Linear
-        ):  # A transpose in the graph would be folded, and lose its weight's name.
+        if isinstance(module, nn.Linear):
+            # A transpose in the graph would be folded, and lose its weight's name.
             module.weight = nn.Parameter(module.weight.detach().T)
             vars(module)["forward"] = functools.partial(_product, module)
     twin.body.use_plain_attention()  # type: ignore[operator]
@@ -179,9 +178,8 @@ def traced_graph(writer: LayerWriter, model: TaskModel, scheme: Scheme) -> onnx.
             "last_hidden_state": model.body.width,
             "sentence_embedding": model.width,
         }[port.name]
-    if any(
-        port.name == PROMPT_LENGTH for port in whole.input
-    ):  # With a default, other programs need not know of it.
+    if any(port.name == PROMPT_LENGTH for port in whole.input):
+        # With a default, other programs need not know of it.
         whole.initializer.append(onnx.helper.make_tensor(PROMPT_LENGTH, onnx.TensorProto.INT64, [1, 1], [0]))
     return whole
 

@@ -28,9 +28,8 @@ class Attention(Branch):
     fused_by_head: bool = False  # Each head's query, key and value rows lie together.
     qk_norms: tuple[str, ...] = ()
     norms_span_heads: bool = False  # Then every head affects the others, and none can be removed.
-    slides: bool = (
-        False  # Whether it obeys `sliding_window`, in the layers that `layer_types` names or in all.
-    )
+    # Whether it obeys `sliding_window`, in the layers that `layer_types` names or in all.
+    slides: bool = False
     # The config's `head_dim` is free, so that it can state fewer heads than the width would give.
     free_head_size: bool = False
     reads_head_count: bool = False  # From the config, on every call.
@@ -100,9 +99,8 @@ class Family:
     logits: Logits = Logits()
     vocabulary_keys: tuple[str, ...] = ("vocab_size",)
     per_layer_keys: tuple[str, ...] = ("layer_types",)  # Lists with an entry for each block.
-    can_be_plain: bool = (
-        True  # Whether some of its models have just attention and one FFN, and so can be cut.
-    )
+    # Whether some of its models have just attention and one FFN, and so can be cut.
+    can_be_plain: bool = True
     blocks_share_state: bool = False  # Then a block cannot be refitted or removed by itself.
     first_block_stays: bool = False  # It has other layers than the rest, so none can take its place.
     sequence_head: TaskHead | None = None  # Of `...ForSequenceClassification`.

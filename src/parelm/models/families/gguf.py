@@ -49,9 +49,8 @@ class Stored:
 
     name: str  # With its suffix.
     float32: bool = True
-    shape: Literal["same", "flat", "column", "by_group"] = (
-        "same"  # A convolution's is always [channels, taps].
-    )
+    # A convolution's is always [channels, taps].
+    shape: Literal["same", "flat", "column", "by_group"] = "same"
     negative_exp: bool = False
     # Where value heads, which transformers groups by key head, are dealt out in turn. `last_rows` follow the
     # queries' and keys'.

@@ -75,9 +75,8 @@ def apply_adapter(adapter: Adapter, model: HuggingFaceModel, source: str, merge:
             hold(layer, factors)
             continue
         matrix += factors.delta()
-        if (
-            name in adapter.magnitudes
-        ):  # DoRA keeps the sum's direction, and gives each output its own length.
+        if name in adapter.magnitudes:
+            # DoRA keeps the sum's direction, and gives each output its own length.
             matrix *= (adapter.magnitudes[name] / matrix.norm(dim=1))[:, None]
 
 

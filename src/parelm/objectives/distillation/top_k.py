@@ -28,9 +28,8 @@ _WORTH_STORING = 0.1  # Epochs.
 
 @OBJECTIVES.register
 class TopKConfig(AnnealedConfig):
-    tasks: ClassVar[tuple[TaskName, ...]] = (
-        "causal",
-    )  # Masks and draws are new each time, so cannot be stored.
+    # Masks and draws are new each time, so cannot be stored.
+    tasks: ClassVar[tuple[TaskName, ...]] = ("causal",)
     kind: str = "distill_top_k"
     teacher: str | None = None
     cache: str | None = None  # A folder that outlives the run. Once it is made, no teacher need be named.

@@ -81,9 +81,8 @@ class DDP(_Synchronous):
         if self._may_skip:  # DDP warns if it looks for an unused parameter and finds none.
             whole_model.unused = nn.Parameter(parameters[0].new_zeros(1))
         wrap: Any = nn.parallel.DistributedDataParallel
-        is_recent = (
-            "forward_sync_buffers" in inspect.signature(wrap).parameters
-        )  # The other name is deprecated.
+        # The other name is deprecated.
+        is_recent = "forward_sync_buffers" in inspect.signature(wrap).parameters
         unsynced = {"forward_sync_buffers" if is_recent else "broadcast_buffers": False}
         self._wrapped = wrap(whole_model, find_unused_parameters=self._may_skip, **unsynced)
 

@@ -143,9 +143,8 @@ class _Worker:
 
     def __init__(self, module: str, rank: int, arguments: list[str], scratch: Path) -> None:
         self._rank, self._log = rank, scratch / f"{rank}.log"
-        paths = os.pathsep.join(
-            str(Path(entry).absolute()) for entry in sys.path
-        )  # For the user's own parts.
+        # For the user's own parts.
+        paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(rank), *arguments],
