@@ -126,6 +126,15 @@ _HOMES = (
     "evaluation.chat_scores",
     "training.callbacks",
     "api",
+    "compression.attachment",
+    "data.stores.prepared",
+    "evaluation.dialogue_scores",
+    "exporters.registry",
+    "models.io.folder",
+    "planner.running",
+    "runner.run",
+    "tasks.base",
+    "tasks.comparison",
 )
 
 

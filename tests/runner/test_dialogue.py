@@ -83,6 +83,16 @@ def test_episodes_are_scored_as_sacrebleu_scores_their_predictions(trained, data
         list(parelm.predict(trained, data, episodes=path))
 
 
+def test_options_that_episodes_have_no_use_for_are_named(trained, data, tmp_path, caplog):
+    episodes = {"episodes": specification(tmp_path, ("town-0", ["town-1"], 3)), "retrieval": True}
+    parelm.evaluate(trained, data, **episodes)
+    assert "ignored" not in caplog.text
+    parelm.evaluate(trained, data, stride=4, cache=10, **episodes)
+    list(parelm.predict(trained, data, text_field="words", **episodes))
+    assert "ignored: stride, cache" in caplog.text
+    assert "ignored: text_field" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("episode", "message"),
     [

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
+from parelm.runtimes.opening import open_runtime
 from parelm.tasks.kl import Divergences
 
 from support import chats, encoders, families, tiny
@@ -124,7 +125,7 @@ def test_another_tools_onnx_file_runs_on_its_cache_with_the_tokenizer_beside_it(
         dynamic_axes={name: {1: name} for name in inputs} | {name: {2: "past"} for name in cache[:2]},
         dynamo=False,
     )
-    runtime = parelm.api.open_runtime(path)
+    runtime = open_runtime(path)
     runtime.reset(9)
     runtime.feed(ids[0, :8].tolist())
     assert torch.allclose(

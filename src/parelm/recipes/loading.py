@@ -9,11 +9,13 @@ from parelm.core.config import parse
 from parelm.core.errors import UserError
 from parelm.core.yaml_text import parse_yaml
 from parelm.data.readers.decoding import read_blocks
-from parelm.recipes.builtins import builtin_text
+from parelm.recipes.builtins import builtin_names, builtin_text
 from parelm.recipes.overrides import apply_override
 from parelm.recipes.schema import Recipe
 
 RecipeSource = str | Path | Mapping[str, Any]
+
+_SHORT_RUN_STEPS = 100  # In so few, a built-in recipe's scoring would take longer than its training.
 
 
 def load_recipe(
@@ -27,6 +29,16 @@ def load_recipe(
     for key, value in overrides:
         apply_override(values, key, value)
     return parse(Recipe, values, "recipe")
+
+
+def with_quick_report(
+    source: RecipeSource, overrides: list[tuple[str, Any]], fit_steps: int | None
+) -> list[tuple[str, Any]]:
+    """A short trial of a built-in recipe is scored on few tokens, unless the overrides say how many."""
+    is_trial = fit_steps is not None and fit_steps <= _SHORT_RUN_STEPS and source in builtin_names()
+    if is_trial and not any("max_tokens" in key for key, _ in overrides):
+        return [("report.quick", True), *overrides]
+    return overrides
 
 
 def lasting_name(model: str) -> str:
