@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parelm.formats.base import Quantized
 from parelm.formats.bit_packing import pack_bits, unpack_bits
-from parelm.formats.blocks import Groups
+from parelm.formats.blocks import Grid, Groups
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 
 both = pytest.mark.parametrize("number_format", [Q4_0, Q8_0], ids=lambda number_format: number_format.name)
@@ -92,7 +92,7 @@ CODEBOOK = [name for name in GGUF_FORMATS if name not in SCALAR]
 
 
 @pytest.mark.parametrize("name", CODEBOOK)
-def test_a_vector_takes_the_entry_with_the_least_weighted_error(name):
+def test_the_neighbors_nearly_always_hold_the_entry_with_the_least_weighted_error(name):
     number_format, matrix, costs = GGUF_FORMATS[name], torch.randn(70, 256), torch.rand(256) + 0.1
     groups = number_format.as_groups(matrix, costs)
     codes, grid = number_format.search(groups, number_format.trials(groups))
@@ -103,9 +103,20 @@ def test_a_vector_takes_the_entry_with_the_least_weighted_error(name):
         return ((tried * steps - matrix).square() * costs).unflatten(-1, (-1, width)).sum(-1)
 
     every_entry = number_format.codebook.repeat(1, 256 // width)[:, None] * levels.sign()
-    assert torch.allclose(errors(levels), errors(every_entry).amin(0), atol=1e-4)
+    found, least = errors(levels), errors(every_entry).amin(0)
+    assert torch.isclose(found, least, atol=1e-4).float().mean() > 0.97
+    assert found.sum() < 1.005 * least.sum()
     flipped = (levels.sign() != matrix.sign()).view(70, -1, 8).sum(2)
     assert flipped.max() == number_format.even_signs
+
+
+@pytest.mark.parametrize("name", CODEBOOK)
+def test_every_entry_of_a_codebook_is_found_again(name):
+    number_format = GGUF_FORMATS[name]
+    matrix = number_format.codebook.repeat(1, 256 // number_format.codebook.shape[1])
+    groups = number_format.as_groups(matrix, torch.rand(256) + 0.01)
+    codes, _ = number_format.search(groups, Grid(torch.ones(len(groups.values), 1, len(matrix))))
+    assert torch.equal(number_format.level(codes.flatten(0, 1).T), matrix)
 
 
 @pytest.mark.parametrize("name", ["q4_0", "iq4_nl", "q2_k"])

@@ -1,6 +1,7 @@
 """GGUF's IQ2 and IQ3 formats. Eight weights share a code: their signs, and one or two entries of a codebook."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,30 @@ from parelm.formats.blocks import (
 )
 
 _TRIED_STEPS = 1.1 ** torch.arange(-4.0, 2.0)  # Relative to one that covers the group.
+
+
+class Neighbors(NamedTuple):
+    """A codebook's entries are a few points of a lattice. Each cell of that lists the entries nearest to it.
+
+    Trying those alone takes a fraction of the time of trying all, and nearly always finds the same.
+    """
+
+    bounds: Tensor  # Midway between the magnitudes that the codebook uses.
+    entries: Tensor  # [cells, 8 or 4, neighbors]
+    indices: Tensor  # [cells, neighbors]
+
+    @classmethod
+    def of(cls, codebook: Tensor) -> "Neighbors":
+        levels, count = codebook.unique(), len(codebook)
+        cells = torch.cartesian_prod(*[levels] * codebook.shape[1])
+        distances = cells.square().sum(1, keepdim=True) + codebook.square().sum(1) - 2 * cells @ codebook.T
+        # They are whole numbers and often tie, so the index decides, as it does on every machine.
+        indices = (
+            (distances.int() * count + torch.arange(count)).topk(kernels().NEIGHBORS, largest=False).indices
+        )
+        return cls(
+            (levels[1:] + levels[:-1]) / 2, codebook[indices].mT.to(torch.uint8).contiguous(), indices.int()
+        )
 
 
 class CodebookFormat(SuperBlockFormat):
@@ -43,6 +68,10 @@ class CodebookFormat(SuperBlockFormat):
         decoder = getattr(quants, self.name.upper())
         decoder.init_grid()
         return torch.tensor(decoder.grid[0, 0])
+
+    @functools.cached_property
+    def _neighbors(self) -> Neighbors:
+        return Neighbors.of(self.codebook)
 
     @functools.cached_property
     def _signs(self) -> Tensor:
@@ -79,7 +108,7 @@ class CodebookFormat(SuperBlockFormat):
 
     def _search(self, groups: Groups, trials: Grid, choices: Tensor) -> Tensor:
         codes = torch.empty(len(choices), self.group // self.vector, choices.shape[1], dtype=self.code_type)
-        given = trials.step.numpy(), self.codebook.numpy(), self.even_signs, self.index_bits
+        given = trials.step.numpy(), *map(Tensor.numpy, self._neighbors), self.even_signs, self.index_bits
         over_rows(kernels().search_codebook, *groups.arrays(), *given, codes.numpy(), choices.numpy())
         return codes
 

@@ -21,6 +21,7 @@ _OPTIONS: dict[str, Any] = {
 _F = np.float32
 TILE = 64  # Rows, so that a group's values stay in the first cache.
 VECTOR = 8  # Inputs that a codebook format codes at once.
+NEIGHBORS = 32  # Codebook entries that are tried for a vector. A power of two.
 
 
 @compiled(inline="always", **_OPTIONS)
@@ -130,67 +131,58 @@ def search_levels(
 
 
 @compiled(**_OPTIONS)
-def _take_signs(values: Any, costs: Any, even: bool, signs: Any, pulls: Any) -> None:
-    """`pulls` is twice cost · sign · value. If negative signs must be `even`, the one that matters least gives way."""
+def _take_signs(values: Any, costs: Any, even: bool, signs: Any, sizes: Any) -> None:
+    """`sizes` is sign · value. If negative signs must be `even`, the one that matters least gives way."""
     for r in range(TILE):
-        bits, odd, weakest = 0, False, 0
+        bits, odd, weakest, least = 0, False, 0, _F(np.inf)
         for i in range(VECTOR):
-            pulls[i, r] = _F(2) * costs[i] * abs(values[i, r])
-            if values[i, r] < 0:
-                bits, odd = bits | 1 << i, not odd
-            if pulls[i, r] < pulls[weakest, r]:
-                weakest = i
+            sizes[i, r] = abs(values[i, r])
+            is_negative, pull = values[i, r] < 0, costs[i] * sizes[i, r]
+            bits, odd = bits | is_negative << i, odd ^ is_negative
+            weakest, least = (i, pull) if pull < least else (weakest, least)
         if even and odd:
             bits ^= 1 << weakest
-            pulls[weakest, r] = -pulls[weakest, r]
+            sizes[weakest, r] = -sizes[weakest, r]
         signs[r] = bits
 
 
 @compiled(inline="always", **_OPTIONS)
-def _match(entry: Any, costs: Any, pulls: Any, at: int, match: Any) -> Any:
-    """With a step s, the entry's loss is s · (s · energy − match), and a constant. Returns the energy."""
-    energy = _F(0)
-    for i in range(len(entry)):
-        energy += costs[at + i] * entry[i] * entry[i]
-    a, b, c, d = entry[0], entry[1], entry[2], entry[3]
-    p, q, s, t = pulls[at], pulls[at + 1], pulls[at + 2], pulls[at + 3]
-    for r in range(TILE):
-        match[r] = a * p[r] + b * q[r] + c * s[r] + d * t[r]
-    if len(entry) == 8:
-        a, b, c, d = entry[4], entry[5], entry[6], entry[7]
-        p, q, s, t = pulls[4], pulls[5], pulls[6], pulls[7]
-        for r in range(TILE):
-            match[r] += a * p[r] + b * q[r] + c * s[r] + d * t[r]
-    return energy
+def _distance(scaled: Any, costs: Any, entries: Any, at: int, r: int, k: int) -> Any:
+    """Of four inputs, from neighbor k."""
+    a, b = scaled[at, r] - _F(entries[at, k]), scaled[at + 1, r] - _F(entries[at + 1, k])
+    c, d = scaled[at + 2, r] - _F(entries[at + 2, k]), scaled[at + 3, r] - _F(entries[at + 3, k])
+    return costs[at] * a * a + costs[at + 1] * b * b + costs[at + 2] * c * c + costs[at + 3] * d * d
+
+
+@compiled(inline="always", **_OPTIONS)
+def _ranked(distance: Any, k: int) -> Any:
+    """Positive floats sort as their bits do. With k in the lowest bits, one vectorized minimum also finds k."""
+    return np.int32(_F(distance).view(np.int32) & -NEIGHBORS | k)
 
 
 @compiled(**_OPTIONS)
-def _add_least_losses(pulls: Any, costs: Any, codebook: Any, steps: Any, losses: Any) -> None:
-    """Of one vector, for each trial's step. The trials share the products with the codebook."""
-    match, least = np.empty(TILE, _F), np.empty(steps.shape, _F)
-    for at in range(0, VECTOR, codebook.shape[1]):
-        least[:] = np.inf
-        for k in range(len(codebook)):
-            energy = _match(codebook[k], costs, pulls, at, match)
-            for trial in range(len(steps)):
-                for r in range(TILE):
-                    loss = steps[trial, r] * energy - match[r]
-                    least[trial, r] = loss if loss < least[trial, r] else least[trial, r]
-        for trial in range(len(steps)):
+def _nearest_neighbors(
+    sizes: Any, costs: Any, step: Any, bounds: Any, entries: Any, scaled: Any, cells: Any, ranks: Any
+) -> None:
+    """Rounds each row to a cell of the lattice, and leaves in `ranks` the best of that cell's neighbors."""
+    cells[:] = 0
+    for i in range(len(sizes)):
+        for r in range(TILE):
+            scaled[i, r] = _F(0) if step[r] == 0 else sizes[i, r] / step[r]
+            cells[r] *= len(bounds) + 1
+        for bound in bounds:
             for r in range(TILE):
-                losses[trial, r] += steps[trial, r] * least[trial, r]
-
-
-@compiled(**_OPTIONS)
-def _nearest_entries(pulls: Any, costs: Any, codebook: Any, at: int, step: Any) -> Any:
-    match, least, best = np.empty(TILE, _F), np.full(TILE, np.inf, _F), np.zeros(TILE, np.int32)
-    for k in range(len(codebook)):
-        energy, index = _match(codebook[k], costs, pulls, at, match), np.int32(k)
-        for r in range(TILE):
-            loss = step[r] * energy - match[r]
-            best[r] = index if loss < least[r] else best[r]
-            least[r] = loss if loss < least[r] else least[r]
-    return best
+                cells[r] += scaled[i, r] > bound
+    for r in range(TILE):
+        near, least = entries[cells[r]], np.int32(2**31 - 1)
+        if len(sizes) == 4:
+            for k in range(NEIGHBORS):
+                least = min(least, _ranked(_distance(scaled, costs, near, 0, r, k), k))
+        else:
+            for k in range(NEIGHBORS):
+                distance = _distance(scaled, costs, near, 0, r, k) + _distance(scaled, costs, near, 4, r, k)
+                least = min(least, _ranked(distance, k))
+        ranks[r] = least
 
 
 @compiled(**_OPTIONS)
@@ -201,21 +193,24 @@ def search_codebook(
     costs: Any,
     feedback: Any,
     steps: Any,
-    codebook: Any,
+    bounds: Any,
+    entries: Any,
+    indices: Any,
     even_signs: bool,
     index_bits: int,
     codes: Any,
     choices: Any,
 ) -> None:
-    """The step is chosen with no feedback within its group, which would give each trial other vectors."""
-    size, trials, width = values.shape[1], steps.shape[1], codebook.shape[1]
+    """`bounds`, `entries` and `indices` are a codebook's `Neighbors`.
+
+    The step is chosen with no feedback within its group, which would give each trial other vectors.
+    """
+    size, trials, width = values.shape[1], steps.shape[1], entries.shape[1]
     tile, errors = np.zeros((size, TILE), _F), np.zeros((size, TILE), _F)
     tried, losses, step = np.zeros((trials, TILE), _F), np.zeros((trials, TILE), _F), np.zeros(TILE, _F)
-    target, pulls, signs = (
-        np.zeros((VECTOR, TILE), _F),
-        np.zeros((VECTOR, TILE), _F),
-        np.zeros(TILE, np.int32),
-    )
+    target, sizes, scaled = np.zeros((3, VECTOR, TILE), _F)
+    signs, cells, ranks = np.zeros(TILE, np.int32), np.zeros(TILE, np.uint32), np.zeros(TILE, np.int32)
+    search, distances = (bounds, entries, scaled, cells, ranks), ranks.view(_F)
     for group in range(len(values)):
         shares = feedback[group]
         for first in range(start, stop, TILE):
@@ -226,8 +221,12 @@ def search_codebook(
             if trials > 1:
                 for j in range(0, size, VECTOR):
                     cost = costs[group, j : j + VECTOR]
-                    _take_signs(tile[j : j + VECTOR], cost, even_signs, signs, pulls)
-                    _add_least_losses(pulls, cost, codebook, tried, losses)
+                    _take_signs(tile[j : j + VECTOR], cost, even_signs, signs, sizes)
+                    for at in range(0, VECTOR, width):
+                        for trial in range(trials):
+                            _nearest_neighbors(sizes[at : at + width], cost[at:], tried[trial], *search)
+                            for r in range(TILE):
+                                losses[trial, r] += tried[trial, r] * tried[trial, r] * distances[r]
             for r in range(rows):
                 best = np.argmin(losses[:, r])
                 choices[group, first + r], step[r] = best, tried[best, r]
@@ -235,13 +234,14 @@ def search_codebook(
                 cost, code = costs[group, j : j + VECTOR], codes[group, j // VECTOR, first : first + rows]
                 for i in range(VECTOR):
                     _with_feedback(tile[j + i], errors, shares[:, j + i], j if len(shares) else 0, target[i])
-                _take_signs(target, cost, even_signs, signs, pulls)
+                _take_signs(target, cost, even_signs, signs, sizes)
                 for r in range(rows):
                     code[r] = (signs[r] & (127 if even_signs else 255)) << (VECTOR // width * index_bits)
                 for at in range(0, VECTOR, width):
-                    entries = _nearest_entries(pulls, cost, codebook, at, step)
+                    _nearest_neighbors(sizes[at : at + width], cost[at:], step, *search)
                     for r in range(rows):
-                        code[r] |= entries[r] << (at // width * index_bits)
+                        k = ranks[r] & NEIGHBORS - 1
+                        code[r] |= indices[cells[r], k] << (at // width * index_bits)
                         for i in range(at, at + width):
-                            value = step[r] * codebook[entries[r], i - at]
+                            value = step[r] * _F(entries[cells[r], i - at, k])
                             errors[j + i, r] = tile[j + i, r] - (-value if signs[r] >> i & 1 else value)

@@ -30,8 +30,8 @@ CHAT_TRAINING_PASSES = 6.0  # Attention also reads each chat's shared opening, a
 
 _QUANTIZING_SECONDS = 0.25e-6  # A parameter.
 _FACTORING_PASSES = 0.9  # For each input of the widest layer, whatever the tokens.
-# A codebook's search takes as long as so many tokens do. Such formats take over between these bits a weight.
-_CODEBOOK_PASSES, _CODEBOOK_BITS = 12_000, (4.2, 3.4)
+# A codebook's search takes as much longer as so many tokens do. Such formats take over between these bits a weight.
+_CODEBOOK_PASSES, _CODEBOOK_BITS = 2000, (4.2, 3.4)
 _EXPORT_SECONDS = 0.08e-6  # A parameter, to write the file and its twin and to compare them.
 _FILE_SECONDS = 0.04e-6  # A parameter, to save a model and to load and inspect it.
 _TIMED_TOKENS = 1500

@@ -1,5 +1,6 @@
 """The sequential pipeline: statistics of each layer's inputs on some text, gathered a block at a time."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
@@ -23,6 +24,8 @@ from parelm.models.base import LanguageModel, evaluation_mode
 from parelm.models.blocks import blocks_of
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import Weight, head_parameter, weights_of
+
+log = logging.getLogger(__name__)
 
 # For the head's statistics, each token of which costs a pass through the whole model.
 _FEWEST_HEAD_TOKENS, _MOST_HEAD_TOKENS = 2048, 8192
@@ -72,6 +75,8 @@ class CalibratedConfig(MethodConfig):
             # First, so that the blocks are calibrated on the embeddings that they will really get.
             if not done:
                 outside = [weight for weight in weights if weight.parameter not in in_blocks]
+                if outside and blocks:  # A large vocabulary takes minutes, before the first block's progress.
+                    log.info("%s: starting with the embeddings and the head", self.kind)
                 yield from _outside_blocks(model, inputs, outside)
                 if checkpoints is not None:
                     checkpoints.save([])
