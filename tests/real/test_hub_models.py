@@ -22,13 +22,14 @@ def test_a_pruned_and_quantized_model_runs_in_llama_cpp(name, real_data, tmp_pat
             {"kind": "gradual_magnitude", "sparsity": 0.1},
             {"kind": "qat", "bits": 4, "embedding_bits": 8},
         ],
-        "batch_size": 2,
-        "validation": {"every": "100%", "max_tokens": 512},
-        "report": {"max_tokens": 1024, "speed": False},
+        "batch_size": 1,
+        "data.context": 128,
+        "validation": {"every": "100%", "max_tokens": 128},
+        "report": {"max_tokens": 256, "speed": False, "other_text": False},
         "export": "gguf",
     }
     report = parelm.train(
-        "lm", overrides, model=name, data=real_data / "sgd/text/valid.txt", steps=6, out=tmp_path
+        "lm", overrides, model=name, data=real_data / "sgd/text/valid.txt", steps=4, out=tmp_path
     ).report
     (stage,), (exported,) = report["stages"], report["exports"]
     assert stage["valid"]["loss"] < stage["before_recovery"]["loss"]

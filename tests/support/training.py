@@ -1,13 +1,19 @@
-"""Builds a trainer by hand, for tests that look inside a step."""
+"""Builds a trainer by hand, for tests that look inside a step, and trains recipes with no report."""
+
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 
 from parelm.compression.base import MethodSetting
 from parelm.compression.stack import MethodStack
+from parelm.core.group import ALONE
 from parelm.data.collate import in_reading_order
 from parelm.data.streams import STREAMS
 from parelm.objectives.cross_entropy import Labels
+from parelm.recipes.loading import load_recipe
+from parelm.runner import run as runner
+from parelm.runner.run_folder import RunFolder
 from parelm.training.config import TrainingConfig
 from parelm.training.loop import Trainer
 from parelm.training.precision import Precision
@@ -43,3 +49,11 @@ def compress(model, *methods, steps=6):
 
 def gradients(model):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def stages_only(recipe, data, out):
+    """The last stage's model folder. A tiny run's report takes longer than its stages."""
+    recipe, folder = load_recipe(recipe, [("data.path", str(data))]), RunFolder(out)
+    with ExitStack() as held:
+        runner.train_stages(runner._begin(recipe, folder, 1, held), ALONE, recipe)
+    return folder.stage(recipe.stages[-1].name)

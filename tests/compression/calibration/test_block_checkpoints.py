@@ -25,7 +25,7 @@ def recipe(source, **settings):
 
 
 def stored(folder):
-    return (folder / "model/model.safetensors").read_bytes()
+    return (folder / "stages/base/model.safetensors").read_bytes()
 
 
 def interrupted(before_part, *arguments, **keywords):
@@ -39,7 +39,7 @@ def interrupted(before_part, *arguments, **keywords):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(BlockCheckpoints, "save", save)
         with pytest.raises(KeyboardInterrupt):
-            parelm.train(*arguments, **keywords)
+            training.stages_only(*arguments, **keywords)
 
 
 @pytest.fixture
@@ -59,11 +59,11 @@ def quantized(monkeypatch):
 @pytest.mark.parametrize("model_type", families.DECODERS)
 def test_any_family_resumes_to_the_same_bytes(model_type, short_text, tmp_path, quantized):
     source, _ = families.checkpoint(tmp_path / "source", model_type)
-    parelm.train(recipe(source), data=short_text, out=tmp_path / "unbroken")
+    training.stages_only(recipe(source), data=short_text, out=tmp_path / "unbroken")
     names = [weight.name for weight in quantized]
     interrupted(3, recipe(source), data=short_text, out=tmp_path / "broken")
     quantized.clear()
-    parelm.train(recipe(source), data=short_text, out=tmp_path / "broken")
+    training.stages_only(recipe(source), data=short_text, out=tmp_path / "broken")
     assert [weight.name for weight in quantized] == [name for name in names if ".2." in name or ".3." in name]
     assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken")
     assert not list(tmp_path.glob("broken/checkpoints/*"))
@@ -74,7 +74,7 @@ def test_any_family_resumes_to_the_same_bytes(model_type, short_text, tmp_path, 
 @pytest.mark.parametrize("family", ["own", "llama"])
 def test_it_may_stop_before_every_part(family, refit, short_text, tmp_path):
     plan = recipe(tiny.bundle(family).save(tmp_path / "source"), refit=refit)
-    parelm.train(plan, data=short_text, out=tmp_path / "unbroken")
+    training.stages_only(plan, data=short_text, out=tmp_path / "unbroken")
     for finished in (0, 1, 1):
         interrupted(finished, plan, data=short_text, out=tmp_path / "broken")
     parelm.train(plan, data=short_text, out=tmp_path / "broken")
@@ -85,11 +85,11 @@ def test_it_may_stop_before_every_part(family, refit, short_text, tmp_path):
 @pytest.mark.parametrize("name", ["part-001.safetensors", "streams-001.safetensors", "manifest.json"])
 def test_a_damaged_part_is_reported_and_done_again(name, short_text, tmp_path, caplog):
     plan = recipe(tiny.bundle("llama").save(tmp_path / "source"))
-    parelm.train(plan, data=short_text, out=tmp_path / "unbroken")
+    training.stages_only(plan, data=short_text, out=tmp_path / "unbroken")
     interrupted(2, plan, data=short_text, out=tmp_path / "broken")
     path = tmp_path / "broken/checkpoints/blocks-001" / name
     path.write_bytes(path.read_bytes()[:-9] + bytes(range(9)))
-    parelm.train(plan, data=short_text, out=tmp_path / "broken")
+    training.stages_only(plan, data=short_text, out=tmp_path / "broken")
     assert "is damaged, so its stage starts again" in caplog.text
     assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken")
 
@@ -103,7 +103,9 @@ def test_only_the_block_at_hand_is_in_memory(short_text, tmp_path, monkeypatch):
         real(self, weight, quantized)
 
     monkeypatch.setattr(BlockCheckpoints, "put", put)
-    parelm.train(recipe(families.checkpoint(tmp_path / "source")[0]), data=short_text, out=tmp_path / "run")
+    training.stages_only(
+        recipe(families.checkpoint(tmp_path / "source")[0]), data=short_text, out=tmp_path / "run"
+    )
     assert held == [set()] * 2 + [{str(block)} for block in range(families.LAYERS) for _ in range(7)]
 
 
@@ -166,10 +168,10 @@ def test_too_little_memory_or_disk_is_said_before_any_work(short_text, tmp_path,
 @pytest.mark.parametrize(("family", "refit"), [("llama", True), ("gemma2", True), ("llama", False)])
 def test_streams_on_the_disk_give_the_same_bytes_and_resume(family, refit, short_text, tmp_path, monkeypatch):
     plan = recipe(families.checkpoint(tmp_path / "source", family)[0], refit=refit)
-    parelm.train(plan, data=short_text, out=tmp_path / "held")
+    training.stages_only(plan, data=short_text, out=tmp_path / "held")
     monkeypatch.setattr(base, "SPOOLED_ABOVE", 0)
     interrupted(2, plan, data=short_text, out=tmp_path / "spooled")
-    parelm.train(plan, data=short_text, out=tmp_path / "spooled")
+    training.stages_only(plan, data=short_text, out=tmp_path / "spooled")
     assert stored(tmp_path / "spooled") == stored(tmp_path / "held")
 
 
@@ -177,9 +179,9 @@ def test_streams_on_the_disk_give_the_same_bytes_and_resume(family, refit, short
 def test_text_is_written_once_by_the_original_and_changes_the_result(short_text, tmp_path, monkeypatch):
     source, _ = families.checkpoint(tmp_path / "source")
     plan = recipe(source, written_tokens=100)
-    parelm.train(recipe(source), data=short_text, out=tmp_path / "plain")
-    parelm.train(plan, data=short_text, out=tmp_path / "whole")
+    training.stages_only(recipe(source), data=short_text, out=tmp_path / "plain")
+    training.stages_only(plan, data=short_text, out=tmp_path / "whole")
     interrupted(2, plan, data=short_text, out=tmp_path / "broken")
     monkeypatch.setattr("parelm.runner.stage.write_rows", lambda *_, **__: pytest.fail("It wrote again"))
-    parelm.train(plan, data=short_text, out=tmp_path / "broken")
+    training.stages_only(plan, data=short_text, out=tmp_path / "broken")
     assert stored(tmp_path / "broken") == stored(tmp_path / "whole") != stored(tmp_path / "plain")
