@@ -19,7 +19,7 @@ MINUTES = 7
 class Case(NamedTuple):
     model: str
     megabytes: int
-    targets: dict[str, float]  # Bits per byte. Each is below llama.cpp's best, which docs/results.md lists.
+    targets: dict[str, float]  # Bits per byte. Each is below that of llama.cpp's best type near that size.
 
 
 CASES = {

@@ -1,4 +1,4 @@
-"""Prints the table of docs/families.md: what works for each registered family."""
+"""Prints the table of docs/reference/families.md: what works for each registered family."""
 
 from parelm.models.families.base import Family
 from parelm.models.families.registry import families

@@ -1,4 +1,4 @@
-"""Prints docs/keys.md: every key of a recipe, from the schema."""
+"""Prints docs/reference/keys.md: every key of a recipe, from the schema."""
 
 import json
 import typing
@@ -17,7 +17,7 @@ from parelm.recipes.schema import Recipe
 INTRODUCTION = """# Recipe keys
 
 Every key, with its values and its default. [Recipes](recipes.md) and the pages that it links to say what each means.
-`python scripts/key_reference.py > docs/keys.md` writes this page from the schema.
+`python scripts/key_reference.py > docs/reference/keys.md` writes this page from the schema.
 """
 _NAMES = {int: "integer", float: "number", str: "text", bool: "true, false", type(None): "null", Any: "any"}
 

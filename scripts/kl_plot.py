@@ -1,4 +1,4 @@
-"""Draws the README's plot from the table in docs/results.md: python scripts/kl_plot.py > docs/kl.svg"""
+"""Draws the README's plot from the table in docs/guides/shrink.md: python scripts/kl_plot.py > docs/kl.svg"""
 
 import itertools
 from html import escape
@@ -6,13 +6,13 @@ from pathlib import Path
 
 from parelm.report.charts import COLORS, HEIGHT, WIDTH, Axis, Chart
 
-RESULTS = Path(__file__).parents[1] / "docs/results.md"
+RESULTS = Path(__file__).parents[1] / "docs/guides/shrink.md"
 STYLE = "text{font:12px sans-serif}.rule{stroke:#ddd}.title{font-size:14px;font-weight:bold}"
 TITLE_HEIGHT, COLUMNS = 24, 2
 
 
 def rows() -> list[list[str]]:
-    section = RESULTS.read_text("utf-8").partition("### KL divergence and memory")[2].splitlines()
+    section = RESULTS.read_text("utf-8").partition("## Results")[2].splitlines()
     table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), section))
     found = [[cell.strip(" *`") for cell in line.split("|")[1:-1]] for line in table][2:]
     for before, row in itertools.pairwise(found):

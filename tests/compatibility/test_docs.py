@@ -27,7 +27,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     Path("story.txt").write_text(tiny.story(), "utf-8")
-    for block in blocks("python", DOCS / "python.md", DOCS / "extending.md"):
+    for block in blocks("python", DOCS / "reference/python.md", DOCS / "guides/extending.md"):
         if module := re.match(r"# In (\w+\.py)", block):
             Path(module[1]).write_text(block)
         else:
@@ -36,7 +36,7 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     assert Path("runs/clamped/model").is_dir()
 
 
-@pytest.mark.parametrize("block", blocks("yaml", *sorted(DOCS.glob("*.md"))), ids=lambda block: block[:40])
+@pytest.mark.parametrize("block", blocks("yaml", *sorted(DOCS.rglob("*.md"))), ids=lambda block: block[:40])
 def test_the_recipe_examples_are_valid(block):
     values = parse_yaml(block.replace("schedule.yaml", str(examples.SCHEDULE)), "example")
     recipe = values if "stages" in values else tiny.recipe({"steps": 1, **values}, name="teacher")
@@ -45,4 +45,6 @@ def test_the_recipe_examples_are_valid(block):
 
 def test_the_table_of_families_is_the_registrys():
     table = runpy.run_path(str(DOCS.parent / "scripts/family_table.py"))["table"]()
-    assert table in (DOCS / "families.md").read_text("utf-8"), "paste the output of scripts/family_table.py"
+    assert table in (DOCS / "reference/families.md").read_text("utf-8"), (
+        "paste the output of scripts/family_table.py"
+    )

@@ -23,7 +23,7 @@ from parelm.recipes.loading import load_recipe
 from support import chats, encoders, labelled, tiny
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BRIEF = ["report.speed=false", "report.max_tokens=300", "validation.max_tokens=64"]
 
 
@@ -114,7 +114,7 @@ def test_the_readmes_plot_is_the_results_table():
 
 
 def test_the_key_reference_is_the_schemas():
-    assert (ROOT / "docs/keys.md").read_text("utf-8") == runpy.run_path(
+    assert (ROOT / "docs/reference/keys.md").read_text("utf-8") == runpy.run_path(
         str(ROOT / "scripts/key_reference.py")
     )["reference"]() + "\n"
 
