@@ -22,8 +22,10 @@ def rows() -> list[list[str]]:
 
 def panel(model: str, files: list[list[str]]) -> str:
     points = [(float(size.replace(",", "")), float(divergence)) for _, _, size, divergence, *_ in files]
-    margins = [(share * points[0][0], 0) for share in (0.95, 1.05)]  # Like sizes are to look alike.
-    chart = Chart(Axis("MB"), Axis("KL divergence on WikiText"), [*points, *margins])
+    margins = [
+        (share * points[0][0], points[0][1]) for share in (0.95, 1.05)
+    ]  # Like sizes are to look alike.
+    chart = Chart(Axis("MB"), Axis("KL divergence on WikiText", logarithmic=True), [*points, *margins])
     for (_, name, *_, minutes), point in zip(files, points, strict=True):
         is_ours = name.startswith("shrink")
         label = ("parelm" if is_ours else name) + (f", {minutes} min" if minutes else "")
