@@ -1,13 +1,14 @@
-"""Parsers for three low-resource languages from 20 sentences each: meta-trained by each rule, and from scratch.
+"""Parsers for three unseen languages from 20 sentences each: meta-trained, against multi-task training.
 
-The best rule is chosen on the development files of Maltese and Marathi. Buryat has none.
+The seeds share a first stage, and each has its own 20 sentences. The score is LAS, averaged over the languages.
+Only Maltese and Marathi have development files.
 """
 
-import logging
 import random
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from udtools import udeval
 
@@ -15,119 +16,82 @@ import parelm
 from parelm.core.yaml_text import parse_yaml
 from parelm.recipes.builtins import builtin_text
 
-from targets import arguments, at_least, at_most, finish, timed
+from paired import Trained, Trial, over_seeds, paired_arguments
+from targets import at_most, finish
 
-RULES = ("maml", "first_order_maml", "reptile", "multitask")
-SENTENCES, SAMPLES = 20, 3
+SENTENCES = 20
 RECIPE = parse_yaml(builtin_text("meta-parser"), "meta-parser")
 POOLED, EPISODES = RECIPE["stages"]
 QUICK = {"report.speed": False, "report.max_tokens": 2000}
-BOTTLENECK = {"pooled.head": {"kind": "parser", "bottleneck": {"width": 128, "samples": 1, "beta": 0.01}}}
-ADVERSARY = {"episodes.meta.adversary": {"every": 1}}
-SCRATCH = {"data.tasks": False, "data.hold_out": 0, "steps": 200, "batch_size": 8, "model.dropout": 0.3}
-
-Scores = dict[str, list[float]]  # LAS for each language and sample.
+LONGER = {"steps": 1000, "meta.tasks": 2, "meta.inner.lr": 3e-3}
+TUNING = {"few steps": {"steps": EPISODES["meta"]["batches"] - 1}, "adapt's default": {}}
 
 
-def sample_of(language: Path, number: int, out: Path) -> Path:
+def sample_of(language: Path, trial: Trial) -> Path:
     sentences = next(language.glob("*train.conllu")).read_text("utf-8").strip().split("\n\n")
-    chosen = random.Random(number).sample(sentences, min(SENTENCES, len(sentences)))
-    path = out / "samples" / f"{language.name}-{number}.conllu"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    chosen = random.Random(trial.seed).sample(sentences, min(SENTENCES, len(sentences)))
+    path = trial.folder(f"{language.name}.conllu")
     path.write_text("".join(f"{sentence}\n\n" for sentence in chosen), "utf-8")
     return path
 
 
-class Trial:
-    def __init__(self, data: Path, out: Path) -> None:
-        self.data, self.out, self.languages = data, out, sorted((data / "low-resource").iterdir())
+def scored_files(trial: Trial) -> list[Path]:
+    split = "dev" if trial.args.split == "valid" else "test"
+    return sorted((trial.args.data / "ud/low-resource").glob(f"*/*{split}.conllu"))
 
-    def trained(self, name: str, overrides: dict[str, Any], start: Path | None = None) -> Path:
-        """From `start`, a first stage that another run has trained already."""
-        recipe = RECIPE if start is None else RECIPE | {"stages": [EPISODES]}
-        print(name)
-        with timed():
-            return parelm.train(
-                recipe, overrides | QUICK, data=self.data / "meta-train", model=start, out=self.out / name
-            ).folder
 
-    def adapted(self, name: str, model: Path | None, language: Path, number: int) -> parelm.Run:
-        few, out = (
-            sample_of(language, number, self.out),
-            self.out / "adapted" / f"{name}-{language.name}-{number}",
+def adapted(trial: Trial, model: Trained, language: Path, overrides: dict) -> parelm.Run:
+    name = "-".join([model.run.folder.name, language.name, *map(str, overrides.values())])
+    return parelm.adapt(
+        model.run, QUICK | overrides, data=sample_of(language, trial), out=trial.folder(name), seed=trial.seed
+    )
+
+
+def trained(trial: Trial, rule: str) -> Trained:
+    data = trial.args.data / "ud/meta-train"
+    pooled = replace(trial, seed=trial.args.seeds[0]).train(
+        "pooled", RECIPE | {"stages": [POOLED]}, data, QUICK
+    )
+    overrides = QUICK | LONGER | {"meta.kind": rule}
+    return trial.train(rule, RECIPE | {"stages": [EPISODES]}, data, overrides, start=pooled)
+
+
+def experiment(trial: Trial) -> Iterator[tuple[str, float, int]]:
+    files = scored_files(trial)
+    for rule in (*trial.args.cases, "multitask"):
+        model = trained(trial, rule)
+        yield (
+            f"{rule}, zero-shot",
+            100 * fmean(parelm.evaluate(model.run, file).las for file in files),
+            model.steps,
         )
-        if model is None:
-            return parelm.train(
-                RECIPE | {"stages": [POOLED]}, SCRATCH | QUICK, data=few, out=out, seed=number
-            )
-        return parelm.adapt(model, QUICK, data=few, out=out, seed=number)
-
-    def scores(self, name: str, model: Path | None, split: str) -> Scores:
-        return {
-            language.name: [
-                100 * parelm.evaluate(self.adapted(name, model, language, sample), path).las
-                for sample in range(SAMPLES)
+        for name, overrides in TUNING.items():
+            scores = [
+                100 * parelm.evaluate(adapted(trial, model, file.parent, overrides), file).las
+                for file in files
             ]
-            for language in self.languages
-            for path in language.glob(f"*{split}.conllu")
-        }
-
-    def official_gap(self, name: str, model: Path, language: Path) -> float:
-        run, gold = self.adapted(name, model, language, 0), next(language.glob("*test.conllu"))
-        (found := self.out / "found.conllu").write_text(
-            "".join(prediction.text for prediction in parelm.predict(run, gold)), "utf-8"
-        )
-        official = udeval.evaluate(*(udeval.load_conllu_file(str(file)) for file in (gold, found)))["LAS"].f1
-        return 100 * abs(official - parelm.evaluate(run, gold).las)
+            print(", ".join(f"{file.parent.name} {las:.1f}" for file, las in zip(files, scores, strict=True)))
+            yield f"{rule}, {name}", fmean(scores), model.steps
 
 
-def mean_of(scores: Scores) -> float:
-    return fmean(map(fmean, scores.values()))
+def official_gap(trial: Trial, gold: Path) -> float:
+    run, found = adapted(trial, trained(trial, "multitask"), gold.parent, {}), trial.folder("found.conllu")
+    found.write_text("".join(prediction.text for prediction in parelm.predict(run, gold)), "utf-8")
+    official = udeval.evaluate(*(udeval.load_conllu_file(str(file)) for file in (gold, found)))["LAS"].f1
+    return 100 * abs(official - parelm.evaluate(run, gold).las)
 
 
 def main() -> None:
-    args = arguments(__doc__, "meta-parser")
-    logging.getLogger("parelm").setLevel(logging.ERROR)
-    trial, usual = Trial(args.data / "ud", args.out), EPISODES["meta"]["kind"]
-    models = {usual: trial.trained(usual, {})}
-    pooled = models[usual] / "stages/pooled"
-    models |= {
-        rule: trial.trained(rule, {"episodes.meta.kind": rule}, pooled) for rule in RULES if rule != usual
-    }
-    on_dev = {rule: mean_of(trial.scores(rule, models[rule], "dev")) for rule in RULES}
-    best = max(RULES, key=on_dev.__getitem__)
-    print("On the development files:", ", ".join(f"{rule} {las:.1f}" for rule, las in on_dev.items()))
-    rule = {"episodes.meta.kind": best}
-    narrow = models[f"{best}+bottleneck"] = trial.trained(f"{best}+bottleneck", rule | BOTTLENECK)
-    for name, start in ((f"{best}+adversary", pooled), (f"{best}+both", narrow / "stages/pooled")):
-        models[name] = trial.trained(name, rule | ADVERSARY, start)
-
-    print(
-        f"| Model | Zero-shot | {' | '.join(treebank.name for treebank in trial.languages)} | Mean | Over the samples |"
-    )
-    adapted, unadapted = {}, {}
-    for name, model in {"scratch": None, **{key: models[key] for key in (*RULES, *models)}}.items():
-        scores = trial.scores(name, model, "test")
-        adapted[name], means = (
-            mean_of(scores),
-            [fmean(column) for column in zip(*scores.values(), strict=True)],
-        )
-        unadapted[name] = (
-            fmean(100 * parelm.evaluate(model, treebank).las for treebank in trial.languages) if model else 0
-        )
-        cells = " | ".join(
-            f"{figure:.1f}" for figure in (unadapted[name], *map(fmean, scores.values()), adapted[name])
-        )
-        print(f"| {name} | {cells} | {min(means):.1f} to {max(means):.1f} |", flush=True)
-    finish(
-        at_least("points above the parser from scratch", adapted[usual] - adapted["scratch"], 10),
-        at_least("points above its own zero-shot score", adapted[usual] - unadapted[usual], 0.01),
-        at_most(
-            "points from the official scorer",
-            max(trial.official_gap(usual, models[usual], treebank) for treebank in trial.languages),
-            0.01,
-        ),
-    )
+    args = paired_arguments(__doc__, "meta-parser", ["first_order_maml", "maml", "reptile"])
+    scores, verdicts = over_seeds(experiment, args), []
+    for rule in args.cases:
+        for tuning in ("zero-shot", *TUNING):
+            is_better = scores.beats(f"{rule}, {tuning}", f"multitask, {tuning}", higher=True)
+            verdicts.append(is_better or tuning != "few steps")
+        verdicts.append(scores.beats(f"{rule}, adapt's default", f"{rule}, zero-shot", higher=True, by=5))
+    trial = Trial(args.seeds[0], args)
+    gap = max(official_gap(trial, gold) for gold in scored_files(trial))
+    finish(*verdicts, at_most("points from the official scorer", gap, 0.01))
 
 
 if __name__ == "__main__":

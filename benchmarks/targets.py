@@ -16,10 +16,14 @@ from parelm.core.allocator import reuse_memory
 
 
 def arguments(
-    description: str | None, name: str, cases: Sequence[str] = (), rounds: int | None = None
+    description: str | None,
+    name: str,
+    cases: Sequence[str] = (),
+    rounds: int | None = None,
+    parents: Sequence[argparse.ArgumentParser] = (),
 ) -> argparse.Namespace:
     """A benchmark with `cases` takes some of their names. Any other takes overrides. One in `rounds` keeps no runs."""
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, parents=parents)
     parser.add_argument(
         "--data", type=Path, default=os.environ.get("PARELM_DATA"), help="the data sets' folder"
     )

@@ -76,6 +76,10 @@ def tag(run: parelm.Run, data: Path) -> list[bool]:
     return [at_most("tag: points from seqeval", 100 * gap, 0.01)]
 
 
+def tag_with_roberta(run: parelm.Run, data: Path) -> list[bool]:
+    return [at_least("tag-roberta: F1", 100 * rows_of(run)["tag"]["test"]["f1"], 50)]
+
+
 def dialogue(run: parelm.Run, data: Path) -> list[bool]:
     verdicts = []
     for name, scores in rows_of(run)["episodes"]["held_out_tasks"].items():
@@ -98,8 +102,19 @@ CASES = {
     "classify": (classify, "banking77"),
     "srl": (srl, "up-english-ewt"),
     "tag": (tag, "wnut17"),
+    "tag-roberta": (tag_with_roberta, "wnut17"),
     "dialogue": (dialogue, "sgd/domains"),
 }
+# Freezing the lowest third saves a quarter of the time.
+ROBERTA = {
+    "model": "FacebookAI/roberta-base",
+    "methods": [{"kind": "freeze", "targets": ["*.embeddings", "*.layer.[0-3]"]}],
+    "epochs": 1.5,
+    "optimizer.kind": "adamw",
+    "optimizer.lr": 1e-4,
+    "validation.every": "100%",
+}
+VARIANTS = {"tag-roberta": ("tag", ROBERTA)}
 
 
 def main() -> None:
@@ -107,7 +122,7 @@ def main() -> None:
     for name in args.cases:
         judge, folder = CASES[name]
         with timed():
-            run = parelm.train(name, data=args.data / folder, out=args.out / name)
+            run = parelm.train(*VARIANTS.get(name, [name]), data=args.data / folder, out=args.out / name)
         verdicts += judge(run, args.data / folder)
     finish(*verdicts)
 

@@ -1,0 +1,127 @@
+"""A method against its control: on the same seeds, at equal steps, as a mean difference with its interval."""
+
+import argparse
+import logging
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scipy import stats
+
+import parelm
+
+from targets import arguments
+
+FEWEST_SEEDS = 3
+_CONTINUED = 1000  # Added to the seed, so that a continued run does not read its start's batches again.
+
+
+class Trained(NamedTuple):
+    run: parelm.Run
+    steps: int  # With those of the run that it started from.
+
+    @property
+    def row(self) -> dict[str, Any]:
+        return self.run.report["stages"][-1]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The runs of one seed."""
+
+    seed: int
+    args: argparse.Namespace
+
+    def train(
+        self, name: str, recipe: Any, data: Path, overrides: dict | None = None, start: Trained | None = None
+    ) -> Trained:
+        run = parelm.train(
+            recipe,
+            {"report.speed": False} | (overrides or {}),
+            data=data,
+            model=None if start is None else start.run.folder,
+            out=self.folder(name),
+            seed=self.seed + (0 if start is None else _CONTINUED),
+        )
+        steps = sum(stage["training"]["steps"] for stage in run.report["stages"] if "training" in stage)
+        return Trained(run, steps + (0 if start is None else start.steps))
+
+    def prepared(self, name: str, recipe: Any, data: str) -> Path:
+        """Tokenized once for all the runs, some of which are shorter than that takes."""
+        if not (shards := self.args.out / f"{name}-shards").exists():
+            parelm.prepare(recipe, data=self.args.data / data, out=shards)
+        return shards
+
+    def folder(self, name: str) -> Path:
+        return self.args.out / f"seed-{self.seed}" / name
+
+
+class Difference(NamedTuple):
+    """Of the method's score less the control's."""
+
+    method: float
+    control: float
+    margin: float  # Half of the 95% interval, by Student's t.
+
+    @classmethod
+    def of(cls, method: Sequence[float], control: Sequence[float]) -> "Difference":
+        gaps = [ours - theirs for ours, theirs in zip(method, control, strict=True)]
+        margin = stats.t.ppf(0.975, len(gaps) - 1) * statistics.stdev(gaps) / math.sqrt(len(gaps))
+        return cls(statistics.fmean(method), statistics.fmean(control), float(margin))
+
+    @property
+    def mean(self) -> float:
+        return self.method - self.control
+
+
+class Scores:
+    """Each arm's score, by seed."""
+
+    def __init__(self) -> None:
+        self._scores: dict[str, dict[int, tuple[float, int]]] = defaultdict(dict)
+
+    def add(self, arm: str, seed: int, score: float, steps: int) -> None:
+        self._scores[arm][seed] = score, steps
+
+    def difference(self, method: str, control: str) -> Difference:
+        ours, theirs = self._scores[method], self._scores[control]
+        if ours.keys() != theirs.keys() or len(ours) < FEWEST_SEEDS:
+            raise ValueError(f"{method} and {control} need the same seeds, at least {FEWEST_SEEDS}")
+        if any(ours[seed][1] != theirs[seed][1] for seed in ours):
+            raise ValueError(f"{method} and {control} trained for different numbers of steps")
+        return Difference.of(*([arm[seed][0] for seed in ours] for arm in (ours, theirs)))
+
+    def beats(self, method: str, control: str, higher: bool = False, by: float = 0.0) -> bool:
+        """Whether the whole interval is on the better side. Prints the comparison."""
+        found = self.difference(method, control)
+        met = (found.mean if higher else -found.mean) - found.margin > by
+        print(
+            "met   " if met else "MISSED",
+            f"{method} {found.method:.4f}, {control} {found.control:.4f}: {found.mean:+.4f} ± {found.margin:.4f}",
+        )
+        return met
+
+
+Experiment = Callable[[Trial], Iterator[tuple[str, float, int]]]  # Gives each arm's name, score and steps.
+
+
+def paired_arguments(description: str | None, name: str, cases: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(FEWEST_SEEDS))
+    parser.add_argument("--split", choices=("valid", "test"), default="test", help="choose settings on valid")
+    args = arguments(description, name, cases, parents=[parser])
+    logging.getLogger("parelm").setLevel(logging.WARNING)
+    return args
+
+
+def over_seeds(experiment: Experiment, args: argparse.Namespace) -> Scores:
+    scores = Scores()
+    for seed in args.seeds:
+        for arm, score, steps in experiment(Trial(seed, args)):
+            print(f"seed {seed}, {arm}: {score:.4f} after {steps} steps", flush=True)
+            scores.add(arm, seed, score, steps)
+    return scores
