@@ -24,7 +24,11 @@ RECIPE = parse_yaml(builtin_text("meta-parser"), "meta-parser")
 POOLED, EPISODES = RECIPE["stages"]
 QUICK = {"report.speed": False, "report.max_tokens": 2000}
 LONGER = {"steps": 1000, "meta.tasks": 2, "meta.inner.lr": 3e-3}
-TUNING = {"few steps": {"steps": EPISODES["meta"]["batches"] - 1}, "adapt's default": {}}
+# Both arms do best at these learning rates on the development files.
+TUNING = {
+    "few steps": {"steps": EPISODES["meta"]["batches"] - 1, "optimizer.lr": 6e-3},
+    "30 steps": {"steps": 30, "optimizer.lr": 1e-3},
+}
 
 
 def sample_of(language: Path, trial: Trial) -> Path:
@@ -75,7 +79,10 @@ def experiment(trial: Trial) -> Iterator[tuple[str, float, int]]:
 
 
 def official_gap(trial: Trial, gold: Path) -> float:
-    run, found = adapted(trial, trained(trial, "multitask"), gold.parent, {}), trial.folder("found.conllu")
+    run, found = (
+        adapted(trial, trained(trial, "multitask"), gold.parent, TUNING["30 steps"]),
+        trial.folder("found.conllu"),
+    )
     found.write_text("".join(prediction.text for prediction in parelm.predict(run, gold)), "utf-8")
     official = udeval.evaluate(*(udeval.load_conllu_file(str(file)) for file in (gold, found)))["LAS"].f1
     return 100 * abs(official - parelm.evaluate(run, gold).las)
@@ -88,7 +95,7 @@ def main() -> None:
         for tuning in ("zero-shot", *TUNING):
             is_better = scores.beats(f"{rule}, {tuning}", f"multitask, {tuning}", higher=True)
             verdicts.append(is_better or tuning != "few steps")
-        verdicts.append(scores.beats(f"{rule}, adapt's default", f"{rule}, zero-shot", higher=True, by=5))
+        verdicts.append(scores.beats(f"{rule}, 30 steps", f"{rule}, zero-shot", higher=True, by=5))
     trial = Trial(args.seeds[0], args)
     gap = max(official_gap(trial, gold) for gold in scored_files(trial))
     finish(*verdicts, at_most("points from the official scorer", gap, 0.01))
