@@ -22,6 +22,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """With --all nothing is skipped, so that a missing resource fails."""
+    # The longest test goes first, or the other workers would wait for it.
+    items.sort(key=lambda item: item.path.name != "test_second_device.py")
     if config.getoption("--all"):
         return
     available = {
