@@ -9,7 +9,7 @@ import torch
 import parelm
 from parelm.compression.calibration import base
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
-from parelm.compression.quantization import gptq
+from parelm.compression.quantization import gptq, sensitivity
 from parelm.core.errors import UserError
 from parelm.core.lazy_tensor import is_lazy
 from parelm.models.io.loading import load_bundle
@@ -69,6 +69,18 @@ def test_any_family_resumes_to_the_same_bytes(model_type, short_text, tmp_path, 
     assert not list(tmp_path.glob("broken/checkpoints/*"))
 
 
+def test_outlier_tokens_reach_the_blocks_after_a_stop(short_text, tmp_path, monkeypatch):
+    plan = recipe(tiny.bundle("llama").save(tmp_path / "source"))
+    monkeypatch.setattr(sensitivity, "_OUTLIER_FACTOR", 0.5)
+    training.stages_only(plan, data=short_text, out=tmp_path / "unbroken")
+    for folder in ("broken", "forgetful"):
+        interrupted(1, plan, data=short_text, out=tmp_path / folder)
+    training.stages_only(plan, data=short_text, out=tmp_path / "broken")
+    monkeypatch.setattr(BlockCheckpoints, "outliers", lambda _: {})
+    training.stages_only(plan, data=short_text, out=tmp_path / "forgetful")
+    assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken") != stored(tmp_path / "forgetful")
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("refit", [True, False])
 @pytest.mark.parametrize("family", ["own", "llama"])
@@ -82,7 +94,9 @@ def test_it_may_stop_before_every_part(family, refit, short_text, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["part-001.safetensors", "streams-001.safetensors", "manifest.json"])
+@pytest.mark.parametrize(
+    "name", ["part-001.safetensors", "streams-001.safetensors", "outliers.safetensors", "manifest.json"]
+)
 def test_a_damaged_part_is_reported_and_done_again(name, short_text, tmp_path, caplog):
     plan = recipe(tiny.bundle("llama").save(tmp_path / "source"))
     training.stages_only(plan, data=short_text, out=tmp_path / "unbroken")

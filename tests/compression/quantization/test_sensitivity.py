@@ -190,3 +190,20 @@ def test_inputs_whose_sum_would_overflow_float16_rule_out_the_formats_with_an_of
         if cost == math.inf
     }
     assert ruled_out == {("model.layers.0.mlp.down_proj.weight", name) for name in ("q4_1", "q5_1")}
+
+
+@pytest.mark.parametrize("outputs", [8, 600])
+@pytest.mark.parametrize("inputs", [40, 2100], ids=["fitted", "too wide to fit"])
+def test_a_branch_that_has_only_lost_gain_gets_it_back_from_few_tokens(inputs, outputs):
+    x, matrix = torch.randn(30, inputs), torch.randn(outputs, inputs)
+    change, _ = ridge_regress([(x, 0.2 * x @ matrix.T)], matrix)
+    assert (change - 0.2 * matrix).norm() < 0.03 * (0.2 * matrix).norm()
+
+
+def test_ridge_regression_toward_a_matrix_is_least_squares_from_its_best_multiple():
+    x, y, matrix = torch.randn(400, 40), torch.randn(400, 8), torch.randn(8, 40)
+    y += 0.3 * (own := x @ matrix.T)
+    start = (own * y).sum() / own.square().sum() * matrix
+    prior = (8 * 40 * x.square().mean(0)).sqrt().diag()
+    wanted = torch.linalg.lstsq(torch.cat([x, prior]), torch.cat([y, prior @ start.T])).solution.T
+    assert torch.allclose(ridge_regress([(x, y)], matrix)[0], wanted, atol=1e-3)

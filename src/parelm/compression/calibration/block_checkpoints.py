@@ -39,7 +39,11 @@ class BlockCheckpoints:
             return None
         try:
             manifest = BLOCKS_FORMAT.read(path)
-            entries = [entry for entry in (*manifest["parts"], manifest["streams"]) if entry is not None]
+            entries = [
+                entry
+                for entry in (*manifest["parts"], manifest["streams"], manifest.get("outliers"))
+                if entry is not None
+            ]
             if all(checksum(self._folder / entry["file"]) == entry["checksum"] for entry in entries):
                 return manifest
         except NewerFormatError:
@@ -55,6 +59,17 @@ class BlockCheckpoints:
             self._manifest[key] = compute()
             BLOCKS_FORMAT.write(self._folder / "manifest.json", self._manifest)
         return self._manifest[key]
+
+    def put_outliers(self, outliers: dict[str, Tensor]) -> None:
+        """They are found with the choices, and count as saved once those are."""
+        self._manifest["outliers"] = self._write("outliers.safetensors", outliers)
+
+    def outliers(self) -> dict[str, Tensor]:
+        entry = self._manifest.get("outliers")
+        stored = {} if entry is None else load_file(self._folder / entry["file"])
+        return {
+            name: tensor.clone() for name, tensor in stored.items()
+        }  # A mapped file could not be removed on Windows.
 
     def restore(self, spool: Spool) -> tuple[int, Streams]:
         """Gives the model the finished parts. Returns their number, and the streams after the last."""

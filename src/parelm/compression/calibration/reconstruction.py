@@ -39,7 +39,7 @@ class ResidualReconstruction:
 
     @torch.no_grad()
     def __init__(self, original: Backbone, inputs: Sequence[Batch], spool: Spool | None = None) -> None:
-        self._original, self._inputs, self._regress = original, inputs, ridge_regress
+        self._original, self._inputs, self._repairs_cut = original, inputs, False
         self._spool = spool or Spool()
         self._stream = self._embedded(original)
         # A Transformer's positions and masks depend on a batch's shape and padding alone.
@@ -72,7 +72,7 @@ class ResidualReconstruction:
     @torch.no_grad()
     def refit(self, pruned: Backbone, weights: Sequence[Weight], sources: Sequence[int]) -> None:
         """`sources` gives each block's index in the original. A block also stands for those removed after it."""
-        self._regress = regress  # What a cut has lost, the rest may well explain.
+        self._repairs_cut = True
         self._ours = self._embedded(pruned)
         for index in range(sources[0]):
             self._stream = list(
@@ -190,7 +190,9 @@ class ResidualReconstruction:
             lacking = (fit.wanted - fit.found) * (share / scale)
             return (fit.features * share).flatten(0, -2), lacking.flatten(0, -2)
 
-        change, hessian = self._regress(map(weighted, fits))
+        pairs = map(weighted, fits)
+        # What a cut has lost, the rest may well explain.
+        change, hessian = regress(pairs) if self._repairs_cut else ridge_regress(pairs, weight.matrix)
         require_finite(hessian, weight)
         weight.parameter.add_(weight.shaped(change))
         return Statistics(weight, [hessian], [sum(batch.inputs.numel() for batch in self._inputs)])

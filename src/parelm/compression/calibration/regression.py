@@ -14,6 +14,7 @@ _RIDGE = 1e-5
 _RIDGE_PER_INPUT = 8.0  # In tokens. What quantization has lost is mostly noise, which no fit should follow.
 _ALWAYS_FITTED = 2048  # Inputs.
 _NARROWEST_BAND = 192
+_PROBES = 256
 # What a direction must explain to count, relative to what it would explain of pure noise.
 _THRESHOLDS = (0.0, 0.01, 0.03, 0.1, 0.3, 0.6, 1.0, 1.5, 2.5, 5.0, 1e9)
 
@@ -37,8 +38,13 @@ def add_gram(total: Tensor | None, x: Tensor) -> Tensor:
     return total
 
 
-def ridge_regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """As `regress`, for a weak relation. It takes one Cholesky factor, and so suits wide layers."""
+def ridge_regress(
+    batches: Iterable[tuple[Tensor, Tensor]], matrix: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """As `regress`, for a weak relation. It takes one Cholesky factor, and so suits wide layers.
+
+    The fit is shrunk toward the best multiple of `matrix`, since quantization changes a branch's gain as a whole.
+    """
     hessian: Any = None
     cross: Any = None
     tokens = 0
@@ -46,20 +52,33 @@ def ridge_regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Ten
         hessian, tokens = add_gram(hessian, x), tokens + len(x)
         cross = x.T @ y if cross is None else cross.addmm_(x.T, y)
     hessian /= tokens
+    cross /= tokens
+    if not (hessian.diagonal().isfinite().all() and cross.isfinite().all()):
+        return torch.zeros_like(cross.T), hessian
+    prior = torch.zeros_like(cross.T) if matrix is None else _best_gain(matrix, hessian, cross) * matrix
     # With so few tokens, the fit would gain far less than its time could elsewhere.
-    is_too_wide = len(hessian) > max(tokens, _ALWAYS_FITTED)
-    if is_too_wide or not (hessian.diagonal().isfinite().all() and cross.isfinite().all()):
-        return torch.zeros_like(cross.T), hessian
+    if len(hessian) > max(tokens, _ALWAYS_FITTED):
+        return prior, hessian
     damped = for_factoring(hessian).clone()
-    energy = damped.diagonal().clone()
-    lower, failed = factor_in_place(
-        damped,
-        (_RIDGE_PER_INPUT * len(energy) / tokens + _RIDGE) * (energy + _RIDGE * typical_energy(hessian)),
-    )
+    energy = hessian.diagonal()
+    ridge = (_RIDGE_PER_INPUT * len(energy) / tokens + _RIDGE) * (energy + _RIDGE * typical_energy(hessian))
+    lower, failed = factor_in_place(damped, ridge.to(damped.device))
     if failed:
-        return torch.zeros_like(cross.T), hessian
-    halfway = torch.linalg.solve_triangular(lower, cross.to(lower.device).div_(tokens), upper=False)
+        return prior, hessian
+    halfway = torch.linalg.solve_triangular(
+        lower, cross.addcmul_(ridge[:, None], prior.T).to(lower.device), upper=False
+    )
     return torch.linalg.solve_triangular(lower.T, halfway, upper=True).T.to(hessian.device), hessian
+
+
+def _best_gain(matrix: Tensor, hessian: Tensor, cross: Tensor) -> float:
+    """g with y ≈ g·x·matrixᵀ. The energy of many outputs is estimated from random sums of them (Hutchinson)."""
+    probes = matrix
+    if len(matrix) > _PROBES:
+        signs = torch.randint(2, (_PROBES, len(matrix)), generator=torch.Generator().manual_seed(0))
+        probes = (2 * signs - 1).to(matrix) @ matrix / _PROBES**0.5
+    energy = float((probes @ hessian * probes).sum())
+    return float((matrix * cross.T).sum()) / energy if energy > 0 else 0.0
 
 
 def regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

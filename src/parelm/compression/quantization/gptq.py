@@ -4,6 +4,8 @@ import functools
 import logging
 import math
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from parelm.compression.base import METHODS, Method, MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
+from parelm.compression.calibration.error_feedback import typical_energy
 from parelm.compression.calibration.hessians import Statistics
 from parelm.compression.calibration.written_text import as_batches
 from parelm.compression.quantization.allocation import Option, allocate
@@ -39,7 +42,17 @@ _MOST_SENSITIVITY_TOKENS = 8192
 # A run stores its choices, and resumes only with the same. So this list stays as it is when formats are added.
 _USUAL_CHOICES = ("q8_0", "q4_0", "q5_0", "q4_1", "q5_1", "iq4_nl", "q3_k", "q6_k", "q4_k", "q5_k")
 _EMBEDDING_DAMPING = 0.2
+# A Hessian's sampling noise is damped in proportion to each input's own energy, and to the typical energy.
+_NOISE_SHARES = 0.5, 0.25
 _FIXED_FORMAT_KEYS = ("bits", "format", "embedding_bits", "embedding_format")
+
+
+class _Measured(NamedTuple):
+    """By the tensor's name."""
+
+    formats: dict[str, str]
+    dampings: dict[str, float]  # Of embeddings.
+    outliers: dict[str, Tensor]
 
 
 def sensitivity_tokens(tokens: int) -> int:
@@ -101,14 +114,14 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     @torch.no_grad()
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         """Quantizes at once. Any steps of the stage then train under fake quantization, with these scales."""
-        formats, dampings = self.formats(model), dict[str, float]()
+        formats, dampings, outliers = self.formats(model), dict[str, float](), dict[str, Tensor]()
         weights = [weight for name, weight in weights_of(model).items() if name in formats]
         checkpoints = None if setting.checkpoints is None else BlockCheckpoints(setting.checkpoints, model)
         _center_head(model, weights)
         written = self._written(model, setting, checkpoints)
         if self.size is not None:
             choose = functools.partial(self._measured, model, weights, setting, written, self.size)
-            names, dampings = choose() if checkpoints is None else checkpoints.once("choices", choose)
+            names, dampings, outliers = choose() if checkpoints is None else _saved(choose, checkpoints)
             formats = {name: GGUF_FORMATS[names[name]] for name in formats}
         masks, scales = record_of(model).masks, {}
         for statistics in self.statistics(model, weights, setting, self.refit, checkpoints, written):
@@ -116,7 +129,9 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             if weight.is_embedding:
                 measured = dampings.get(weight.name, _EMBEDDING_DAMPING)
                 damping = measured if self.embedding_damping is None else self.embedding_damping
-            quantized = _quantize(statistics, formats[weight.name], damping, masks.get(weight.name))
+            quantized = _quantize(
+                statistics, formats[weight.name], damping, masks.get(weight.name), outliers.get(weight.name)
+            )
             if checkpoints is None:
                 weight.parameter.copy_(weight.shaped(quantized.values()))
                 scales[weight.name] = quantized.scales
@@ -147,14 +162,13 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
 
     def _measured(
         self, model: nn.Module, weights: list[Weight], setting: MethodSetting, written: list[Batch], size: int
-    ) -> tuple[dict[str, str], dict[str, float]]:
-        """The name of each tensor's format, and the damping of embeddings."""
+    ) -> _Measured:
         share = sensitivity_tokens(total := self.tokens + self.written_tokens) / total
         rows = [row for batch in written for row in batch.rows()]
         batches = [*self.batches(model, setting, share), *rows[: round(share * len(rows))]]
         assert isinstance(model, LanguageModel)
         log.info("Estimating the sensitivity of %d matrices", len(weights))
-        candidates, losses, first_readers, dampings = self.candidates(model), {}, {}, {}
+        candidates, losses, first_readers, dampings, outliers = self.candidates(model), {}, {}, {}, {}
         for sensitivity in estimate_sensitivities(model, weights, batches):
             name = sensitivity.weight.name
             losses[name], first_readers[name] = (
@@ -163,6 +177,8 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             )
             if sensitivity.weight.is_embedding:
                 dampings[name] = self.damping + sensitivity.lookup_damping
+            if (directions := sensitivity.outlier_directions()) is not None:
+                outliers[name] = directions
         options: dict[str, dict[BlockFormat, Option]] = {}
         leaders = {}
         for name, costs in candidates.items():
@@ -177,7 +193,17 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         log.info(
             "Formats: %s", ", ".join(f"{name} {format_bytes(amount)}" for name, amount in spent.most_common())
         )
-        return {name: chosen[leader].name for name, leader in leaders.items()}, dampings
+        return _Measured({name: chosen[leader].name for name, leader in leaders.items()}, dampings, outliers)
+
+
+def _saved(measure: Callable[[], _Measured], checkpoints: BlockCheckpoints) -> _Measured:
+    def choices() -> tuple[dict[str, str], dict[str, float]]:
+        measured = measure()
+        checkpoints.put_outliers(measured.outliers)
+        return measured.formats, measured.dampings
+
+    formats, dampings = checkpoints.once("choices", choices)
+    return _Measured(formats, dampings, checkpoints.outliers())
 
 
 def _center_head(model: nn.Module, weights: list[Weight]) -> None:
@@ -201,7 +227,11 @@ def _center_head(model: nn.Module, weights: list[Weight]) -> None:
 
 
 def _quantize(
-    statistics: Statistics, number_format: BlockFormat, damping: float, mask: Tensor | None
+    statistics: Statistics,
+    number_format: BlockFormat,
+    damping: float,
+    mask: Tensor | None,
+    outliers: Tensor | None,
 ) -> Quantized:
     """With a row for each of `Weight.matrix`."""
     (weight, hessians, counts, output_hessian), layers = statistics, []
@@ -210,7 +240,12 @@ def _quantize(
         kept = None if mask is None else weight.as_stack(mask)[index]
         # A Hessian's sampling noise is of this size, and error feedback would fit it at the cost of other text.
         noise = (weight.inputs / tokens) ** 0.5
-        rounding = Rounding(hessian, number_format, damping + noise, weight.name)
+        on_diagonal, on_all = (0.0, 1.0) if weight.is_embedding else _NOISE_SHARES
+        ridge = (damping + on_all * noise) * (typical := typical_energy(hessian))
+        hessian.diagonal().mul_(1 + on_diagonal * noise)
+        if outliers is not None:
+            hessian.addmm_(outliers.T.to(hessian), outliers.to(hessian), alpha=typical)
+        rounding = Rounding(hessian, number_format, ridge / typical_energy(hessian), weight.name)
         if output_hessian is None:
             layers.append(rounding.quantize(matrix, kept))
         else:

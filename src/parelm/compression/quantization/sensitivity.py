@@ -3,6 +3,9 @@
 To second order an error E in a layer costs ½·Σ_t (g_t·E·x_t)², where g_t is the gradient on the layer's output
 for a token drawn from the model's own prediction. The sum is taken as a product of a factor for the outputs
 and one for the inputs (Martens and Grosse, 2015), so one backward pass measures every matrix.
+
+In a causal model one token, an attention sink, can cost a layer a hundred times as much as all others together.
+Error feedback can cancel most of that, so such outliers are handed to GPTQ and not paid for in bits.
 """
 
 import math
@@ -36,6 +39,9 @@ _FACTORED_INPUTS = 2048  # At once. Feedback between such parts is left out, whi
 # For q4_1 and q5_1, llama.cpp holds the sum of each 32 inputs in float16. Other text may give larger ones.
 _LARGEST_INPUT_SUM = torch.finfo(torch.float16).max / 8
 _RUNTIME_BLOCKS = (32, 256)  # Integer kernels round their inputs too: to 8 bits, in their format's blocks.
+_OUTLIER_FACTOR, _OUTLIER_QUANTILE = 8.0, 0.9  # A token is one if it costs so many times that quantile.
+_OUTLIER_DIRECTIONS = 8
+_UNCANCELED_SHARE = 0.05  # Of an outlier's excess. Another text's sinks are not quite the same.
 
 
 @dataclass
@@ -43,6 +49,7 @@ class Sensitivity:
     """Sums over tokens, for one matrix."""
 
     weight: Weight
+    outliers: list[Tensor] | None = None  # Rows of ‖g‖·x that `hessian` leaves out, if it may leave out any.
     rows: Any = 0.0  # Of g², for each output.
     hessian: Any = None  # Of ‖g‖²·x·xᵀ, if it is a linear layer's.
     looked_up: Any = 0.0  # Of the squared gradient on each row, where it is an embedding's or an expert's.
@@ -53,6 +60,11 @@ class Sensitivity:
 
     def add(self, inputs: Tensor, input_gradient: Tensor, output_gradient: Tensor) -> None:
         inputs, squares = inputs.flatten(0, -2), output_gradient.flatten(0, -2).square()
+        if self.outliers is not None:
+            effects = squares.sum(1)
+            excess = _excess_share(effects * inputs.square().sum(1))
+            self.outliers.append(inputs[excess > 0] * (effects * excess)[excess > 0, None].sqrt())
+            squares = squares * (1 - (1 - _UNCANCELED_SHARE) * excess)[:, None]
         weighted = inputs * squares.sum(1, keepdim=True).sqrt()
         self.hessian = add_gram(self.hessian, weighted)
         self.rows = self.rows + nn.functional.pad(
@@ -67,6 +79,15 @@ class Sensitivity:
                 sizes = inputs.abs().view(-1, block)
                 errors = (sizes.amax(1, keepdim=True) / 127 / 12**0.5).minimum(sizes)
                 self.input_quantization[block] += (errors * input_gradient.reshape(-1, block)).square().sum()
+
+    def outlier_directions(self) -> Tensor | None:
+        """R, on the CPU. Adding Rᵀ·R times its typical energy to a Hessian gives the outliers their weight."""
+        if not self.outliers or not len(rows := torch.cat(self.outliers).cpu()):
+            return None
+        _, sizes, directions = torch.linalg.svd(
+            rows / typical_energy(self.hessian) ** 0.5, full_matrices=False
+        )
+        return (sizes[:, None] * directions)[:_OUTLIER_DIRECTIONS].contiguous()
 
     @property
     def _lookup_energy(self) -> float:
@@ -119,6 +140,15 @@ class Sensitivity:
         return {number_format: cost(number_format) for number_format in formats}
 
 
+def _excess_share(costs: Tensor) -> Tensor:
+    """Of each token's cost, the share that lies above the limit for an outlier."""
+    counted = costs[costs > 0].sort().values  # No gradient reaches a token after the last that is scored.
+    if not len(counted):
+        return torch.zeros_like(costs)
+    limit = _OUTLIER_FACTOR * counted[int(_OUTLIER_QUANTILE * len(counted))]
+    return 1 - limit / costs.maximum(limit)
+
+
 def _drawn(shares: Tensor, count: int) -> Tensor:
     """Indices in proportion to `shares`, at even steps, so that nothing is random."""
     running = (shares.cpu().double() + 1e-30).cumsum(0)
@@ -135,7 +165,10 @@ class _Watcher:
     """Records what the linear layers read and give, and turns gradients on those into sensitivities."""
 
     def __init__(self, model: LanguageModel, weights: Sequence[Weight]) -> None:
-        self.found: dict[Tensor, Sensitivity] = {weight.parameter: Sensitivity(weight) for weight in weights}
+        self.found: dict[Tensor, Sensitivity] = {
+            weight.parameter: Sensitivity(weight, [] if model.task == "causal" else None)
+            for weight in weights
+        }
         self.seen: list[tuple[Sensitivity, Tensor, Tensor]] = []
         self._layers = {
             layer: parameter
