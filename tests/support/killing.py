@@ -1,20 +1,29 @@
 """Runs a recipe in a child process that is sent SIGKILL at a chosen moment."""
 
+import gc
 import itertools
 import multiprocessing
 import os
 import signal
+import sys
 
 import parelm.api
 from parelm.data.streams import Stream
 
-# Imported once, and not by each child.
-PRELOADED = [
-    "parelm.api",
-    "torch._dynamo",
-    "torch.distributed.fsdp",
-    "transformers.models.gpt2.modeling_gpt2",
-]
+
+def forkserver():
+    """It imports once what each child would."""
+    context = multiprocessing.get_context("forkserver")
+    ours = [name for name in sys.modules if name.startswith("parelm.")]
+    context.set_forkserver_preload(
+        [*ours, "torch._dynamo", "torch.distributed.fsdp", "transformers.models.gpt2.modeling_gpt2"]
+    )
+    return context
+
+
+def _forked(work, *arguments):
+    gc.freeze()  # A collection would touch, and so copy, every page of the parent's.
+    work(*arguments)
 
 
 def _train_until(moment, recipe, data, out):
@@ -46,9 +55,7 @@ def export_until_compared(model, path):
 
 
 def survives(work, *arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    child = context.Process(target=work, args=arguments)
+    child = forkserver().Process(target=_forked, args=(work, *arguments))
     child.start()
     child.join()
     assert child.exitcode in (0, -signal.SIGKILL)

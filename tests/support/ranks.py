@@ -1,6 +1,6 @@
 """Processes that stay up between tests, and a run that reports on each of its steps."""
 
-import multiprocessing
+import gc
 import os
 import pickle
 import shutil
@@ -23,12 +23,13 @@ from parelm.runner.run_folder import RunFolder
 from parelm.training.distributed.launching import _connected, _sharing_this_machine
 from parelm.training.loop import Trainer
 
-from support.killing import PRELOADED
+from support.killing import forkserver
 
 _SECONDS = 120  # After which a test that hangs fails.
 
 
 def _serve(rank, size, store, pipe):
+    gc.freeze()
     # To import a test's module by the name that pytest gave it.
     sys.path.insert(0, str(Path(__file__).parents[2]))
     with (
@@ -49,8 +50,7 @@ class Ranks:
         self._folder, self._children, self._starts = folder, [], 0
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+        context = forkserver()
         self._starts += 1
         for rank in range(self._size):
             ours, theirs = context.Pipe()

@@ -15,7 +15,6 @@ import torchgen
 import yaml
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from parelm.core import devices
 from parelm.core.lazy_tensor import LazyTensor
@@ -48,8 +47,27 @@ backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
 DEVICE = torch.device(NAME, 0)
 
 
+def _leaves(values):
+    """As PyTorch's `tree_leaves`, which took most of the time. An operator's arguments nest only in lists."""
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _leaves(value)
+        else:
+            yield value
+
+
+def _mapped(function, value):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, part) for part in value])
+    return value
+
+
 def _is_here(value):
-    return isinstance(value, torch.Tensor | torch.device) and getattr(value, "device", value).type == NAME
+    if isinstance(value, torch.Tensor):
+        return not value.is_cpu and value.device == DEVICE
+    return isinstance(value, torch.device) and value.type == NAME
 
 
 def _on_device(tensor, into=None):
@@ -79,9 +97,9 @@ def _check_devices(operator, arguments, keywords):
     given = (
         (arguments[0], arguments[2:])
         if operator in _INDEXING and _is_here(arguments[0])
-        else (arguments, keywords)
+        else (arguments, tuple(keywords.values()))
     )
-    leaves = tree_leaves(given)
+    leaves = list(_leaves(given))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if (
         operator not in _CROSSING
@@ -140,12 +158,13 @@ def _run(operator, *arguments, **keywords):
         original = originals[id(tensor)][0]
         return original if original.shape == tensor.shape else _on_device(tensor, original)
 
-    arguments, keywords = tree_map_only(torch.Tensor, unwrapped, (arguments, keywords))
+    arguments = _mapped(unwrapped, arguments)
+    keywords = {name: _mapped(unwrapped, value) for name, value in keywords.items()}
     if _is_here(keywords.get("device")):
         keywords["device"] = torch.device("cpu")
     if operator is aten._to_copy.default:
         keywords["non_blocking"] = False
-    return tree_map_only(torch.Tensor, wrapped, operator(*arguments, **keywords))
+    return _mapped(wrapped, operator(*arguments, **keywords))
 
 
 class _WholeOperators(TorchDispatchMode):
@@ -155,7 +174,7 @@ class _WholeOperators(TorchDispatchMode):
         keywords = keywords or {}
         if LazyTensor in types:  # It goes first.
             return NotImplemented
-        if operator.is_view or not any(map(_is_here, tree_leaves((arguments, keywords)))):
+        if operator.is_view or not any(map(_is_here, _leaves((*arguments, *keywords.values())))):
             return operator(*arguments, **keywords)
         return _run(operator, *arguments, **keywords)
 
