@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from parelm.core.errors import UserError
-from parelm.data.streams import STREAMS, ContiguousRows, Opening, ShuffledWindows
+from parelm.data.streams import STREAMS, ContiguousRows, Interleaved, Opening, ShuffledWindows
 
 IDS = np.arange(161)
 
@@ -45,3 +45,18 @@ def test_a_share_of_windows_open_as_a_text_does():
     pairs = [(next(plain), next(opened)) for _ in range(8)]
     assert sum(int((batch.inputs[:, 0] == 0).sum()) for _, batch in pairs) == 6
     assert all(a.targets.equal(b.targets) and a.inputs[:, 1:].equal(b.inputs[:, 1:]) for a, b in pairs)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.25, 0.7])
+def test_interleaving_takes_its_share_and_skips_no_batch_of_either_stream(share):
+    def streams():
+        return ShuffledWindows(IDS, 8, 2, seed=0), ShuffledWindows(IDS + 1000, 8, 2, seed=0)
+
+    mixed, (main, other), from_other = Interleaved(*streams(), share), streams(), 0
+    for _ in range(100):
+        batch = next(mixed)
+        is_other = bool(batch.inputs.min() >= 1000)
+        assert torch.equal(batch.inputs, next(other if is_other else main).inputs)
+        from_other += is_other
+    assert from_other == round(100 * share)
+    assert mixed.batches_per_epoch * (1 - share) == pytest.approx(10)

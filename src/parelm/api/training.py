@@ -179,6 +179,7 @@ def shrink(
     tokenizer: Any = None,
     dry_run: bool = False,
     encoding: str | None = None,
+    replay: float | str | None = None,
 ) -> Run | Plan:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"`, `"30%"` or `"q4_k_m"`.
 
@@ -200,6 +201,7 @@ def shrink(
             "size": size,
             "max_loss": max_loss,
             "specialize": specialize,
+            "replay": replay,
             "minutes": minutes,
             "format": format,
             "seed": seed,

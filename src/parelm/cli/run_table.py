@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 def print_plan(plan: "Plan") -> None:
     print_table(["stage", "methods", "training"], map(_stage_row, plan.recipe["stages"]), left=3)
     if own_text := plan.recipe["budget"]["estimate"]["own_text_tokens"]:
-        show(f"\nThe model first writes {own_text:,} tokens, as its data.", end="")
+        use = "to replay" if plan.recipe["budget"]["replay"] else "as its data"
+        show(f"\nThe model first writes {own_text:,} tokens, {use}.", end="")
     file = f"{plan.recipe['export'][0].upper()} file of {format_bytes(plan.size)}"
     show(f"\nExpect one {file}, in about {plan.minutes:g} minutes and {format_bytes(plan.memory)} of memory.")
 

@@ -130,6 +130,12 @@ def shrink(
         bool,
         typer.Option("--specialize", help="Also learn from the text, and give up what it does not need."),
     ] = False,
+    replay: Annotated[
+        str | None,
+        typer.Option(
+            help="Train a specialist on the original's own text in this share of the steps, to forget less: 20%."
+        ),
+    ] = None,
     prefer: Annotated[
         str, typer.Option(help="quality, or speed: the same room, spent on the fastest shapes and formats.")
     ] = "quality",
@@ -159,6 +165,7 @@ def shrink(
         size=size,
         out=out,
         specialize=specialize,
+        replay=replay,
         minutes=minutes,
         format=file_format,
         valid=valid,

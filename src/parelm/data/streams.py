@@ -196,6 +196,24 @@ STREAMS: dict[Sampling, type[Windows]] = {
 }
 
 
+class Interleaved(Stream):
+    """A share of the batches, evenly spaced, come from another stream. An epoch is one of the main stream."""
+
+    def __init__(self, main: Stream, other: Stream, share: float) -> None:
+        super().__init__(main._rows, main._seed)
+        self._main, self._other, self._share = main, other, share
+
+    @property
+    def batches_per_epoch(self) -> float:
+        return self._main.batches_per_epoch / (1 - self._share)
+
+    def batch_at(self, position: int) -> Batch:
+        before = math.floor(position * self._share)
+        if math.floor((position + 1) * self._share) > before:
+            return self._other.batch_at(before)
+        return self._main.batch_at(position - before)
+
+
 class Examples(Stream):
     """Each once an epoch, in batches of like length so that little is padding. Or drawn `at_random`.
 

@@ -1,4 +1,4 @@
-"""The data of a plan that was given none: text that the model writes itself."""
+"""Text that the model writes itself: the data of a plan that was given none, or what a specialist replays."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from parelm.core.errors import UserError
 from parelm.core.files import write_text
 from parelm.models.io.loading import load_lazily
 
-OWN_TEXT = "written.jsonl"  # In the run's folder.
+OWN_TEXT, REPLAY_TEXT = "written.jsonl", "replay.jsonl"  # In the run's folder.
 _SEED_APART = 1 << 20  # From that of the rows which calibration has it write besides.
 
 

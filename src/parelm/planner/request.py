@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat
 
-from parelm.core.config import Config, parse
+from parelm.core.config import Config, ProperFraction, parse
 from parelm.core.errors import UserError
 from parelm.exporters.gguf.mixtures import MIXTURES
 from parelm.models.io.loading import weight_bytes
@@ -36,6 +36,7 @@ class Request(Config):
     seed: NonNegativeInt
     device: str
     max_loss: Annotated[PositiveFloat | None, BeforeValidator(_as_share)] = None
+    replay: Annotated[ProperFraction | None, BeforeValidator(_as_share)] = None
     keep: bool = False
     asked: str | None = None  # Set with `size`, once that has been worked out.
 
@@ -67,4 +68,4 @@ class Request(Config):
 
     def budget(self) -> BudgetConfig:
         fields = self.model_dump(include={"minutes", "specialize", "prefer", "max_loss", "asked"})
-        return parse(BudgetConfig, fields | {"size": self.amount()}, "budget")
+        return parse(BudgetConfig, fields | {"size": self.amount(), "replay": self.replay or 0.0}, "budget")

@@ -14,13 +14,13 @@ from typing import Any
 from parelm.core.devices import choose_device
 from parelm.core.errors import RunError, UserError
 from parelm.core.units import format_bytes
-from parelm.data.batch import is_annotation
+from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.sources.finding import require_data
 from parelm.models.io.loading import load_task
 from parelm.planner.file_size import UnreachableSize
 from parelm.planner.loss_search import FIRST_BITS, TRIALS, loss_bound, smallest_size
 from parelm.planner.named_sizes import DEFAULT_BITS, llama_cpp_size, sizes_of
-from parelm.planner.own_text import OWN_TEXT, write_own_text
+from parelm.planner.own_text import OWN_TEXT, REPLAY_TEXT, write_own_text
 from parelm.planner.request import Request
 from parelm.planner.shrinking import FIELDS, plan, require_writer
 from parelm.recipes.schema import Recipe
@@ -76,6 +76,12 @@ def shrink_model(request: Request, out: Path) -> Run:
 
 def _sized(request: Request, folder: RunFolder | None) -> Request:
     size = request.amount()
+    if request.replay and not request.specialize:
+        raise UserError("--replay keeps a specialist from forgetting. Add --specialize, or leave it out.")
+    if request.replay and (task := load_task(request.model)) != "causal":
+        raise UserError(
+            f"This is {MODEL_NOUNS[task]}, which cannot write text to replay. Leave --replay out."
+        )
     if request.data.path is None:
         require_writer(request, load_task(request.model))
     else:
@@ -137,16 +143,21 @@ def _quietly() -> Iterator[None]:
 
 def _with_data(recipe: Recipe, request: Request, folder: RunFolder, claims: bool = True) -> Recipe:
     """Trials and their run share the text that the model has written."""
-    if request.data.path is not None:
+    if request.data.path is not None and not request.replay:
         return recipe
+    key, name = ("replay", REPLAY_TEXT) if request.replay else ("path", OWN_TEXT)
     assert recipe.budget is not None and recipe.budget.estimate is not None
-    path = (folder.path / OWN_TEXT).absolute()
+    path = (folder.path / name).absolute()
     with folder.claimed() if claims else nullcontext():
         if request.max_loss is None or not path.is_file():
-            log.info("There is no data, so the model writes its own")
+            log.info(
+                "The model writes text to replay"
+                if request.replay
+                else "There is no data, so the model writes its own"
+            )
             tokens = recipe.budget.estimate.own_text_tokens
             write_own_text(request.model, path, tokens, request.seed, choose_device(request.device))
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"path": str(path)})})
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={key: str(path)})})
 
 
 def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
@@ -168,4 +179,6 @@ def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
         if not (out / OWN_TEXT).is_file():
             raise UserError(f"{out} holds a run that was given data. Give the same --data, or a new --out.")
         text["path"] = str((out / OWN_TEXT).absolute())
+    if request.replay:
+        text["replay"] = str((out / REPLAY_TEXT).absolute())
     return stored.model_copy(update={"device": request.device, "data": stored.data.model_copy(update=text)})

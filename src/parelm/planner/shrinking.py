@@ -149,8 +149,9 @@ def _plan(
     )
     time_budget = TimeBudget(original, sizing, budget, text_tokens, 60 * request.minutes - spent)
     own_text = time_budget.write_own_text() if writes_text else 0
+    replayed = time_budget.write_replay_text() if budget.replay else 0
     stages = time_budget.stages(file_format, _choices(sizing, budget, file_format))
-    estimate = time_budget.estimate(spent, own_text)
+    estimate = time_budget.estimate(spent, own_text or replayed)
     values: dict[str, Any] = {
         "seed": request.seed,
         "device": request.device,
@@ -158,6 +159,7 @@ def _plan(
         | train.options.model_dump(include=set(FIELDS))
         | ({"layout": "chats"} if holds_chats else {})
         | ({"path": None, "hold_out": round(time_budget.scored_tokens / own_text, 3)} if own_text else {})
+        | ({"replay_share": budget.replay} if replayed else {})
         | {"context": context, "tokenizer": {"kind": "model", "trim": sizing.trim, "learn": sizing.learn}},
         "stages": stages,
         "export": [file_format],

@@ -43,6 +43,7 @@ _TOKENS_STEP = 512
 _MOST_TOKENS_PER_INPUT = 100  # Of the widest layer. Its Hessian is then as good as exact.
 _WRITTEN_SHARE = 0.3  # At the least.
 _WRITING_SHARE, _SLOW_WRITING_PASSES = 0.25, 1.8  # For a cut model with no data to learn from.
+_REPLAY_WRITING = 0.75  # The share of the time for writing, relative to the share of the batches that replay.
 _MOST_TOKENS_PER_PARAMETER = 1
 _MOST_SCORED_TOKENS = 50_000
 _TOKENS_FOR_LOSS = 90  # Divided by a limit on the loss, so many make its standard error 15% of that limit.
@@ -180,6 +181,18 @@ class TimeBudget:
         self._left -= self._throughput.seconds(original.parameters, tokens, _SLOW_WRITING_PASSES)
         return tokens
 
+    def write_replay_text(self) -> int:
+        """Up to as many tokens as one epoch of the data replays."""
+        original, share = self._original, self._budget.replay
+        affordable = self._throughput.tokens(
+            original.parameters,
+            min(_WRITING_SHARE, _REPLAY_WRITING * share) * self._left,
+            _SLOW_WRITING_PASSES,
+        )
+        tokens = max(_FEWEST_TOKENS, min(affordable, round(self._text_tokens * share / (1 - share))))
+        self._left -= self._throughput.seconds(original.parameters, tokens, _SLOW_WRITING_PASSES)
+        return tokens
+
     def estimate(self, spent: float, own_text_tokens: int) -> Estimate:
         """Once the stages are planned. `spent` is the seconds before them."""
         model = self._sizing.bundle.model
@@ -307,7 +320,8 @@ class TimeBudget:
         context = self._original.context
         self._left -= self._throughput.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
         affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
-        useful = _MOST_EPOCHS[teacher is None] * self._text_tokens
+        epoch = round(self._text_tokens / (1 - self._budget.replay))
+        useful = _MOST_EPOCHS[teacher is None] * epoch
         step_tokens = _CHAT_STEP_TOKENS if self._original.reads_chats else _STEP_TOKENS
         rows = math.ceil(max(step_tokens, min(affordable, useful) / _MOST_STEPS) / context)
         rows = max(rows, _FEWEST_CHATS) if self._original.reads_chats else rows
@@ -322,7 +336,7 @@ class TimeBudget:
             length["minutes"] = max(0.01, round(length["minutes"] * min(1.0, useful / affordable), 2))
             self._left -= 60 * length["minutes"]
         # A text that is read several times can be memorized, so there validation looks more often, and may stop it.
-        repeats = teacher is None and min(affordable, useful) > 2 * self._text_tokens
+        repeats = teacher is None and min(affordable, useful) > 2 * epoch
         looks = _WATCHFUL_VALIDATIONS if repeats else _VALIDATIONS
         distill = {"kind": "distill", "teacher": teacher, "weight": 1.0, "hidden_weight": 1.0}
         return {

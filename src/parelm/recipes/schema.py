@@ -70,6 +70,8 @@ class DataConfig(ReadOptions):
     path: str | None = None
     valid: str | None = None
     test: str | None = None
+    replay: str | None = None  # Other running text, on which a causal model is not to forget.
+    replay_share: ProperFraction = 0.2  # Of the batches.
     tasks: bool = False  # Whether each file or subfolder of `path` is a task of its own.
     # For a meta-trained model to adapt to: a folder of further tasks, or the names or a count of some of `path`'s.
     held_out_tasks: PositiveInt | str | list[str] | None = None
@@ -174,6 +176,12 @@ class Recipe(Config):
                 f"{min(teachers)} has never read the tokens of data.tokenizer.learn, and so cannot teach. "
                 "Fine-tune it in an earlier stage, and name that stage as the teacher"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_replay(self) -> Self:
+        if self.data.replay is not None and self.data.tasks:
+            raise ValueError("data.replay cannot work with data.tasks. Make that text one of the tasks")
         return self
 
     @model_validator(mode="after")

@@ -71,7 +71,7 @@ class StageBuilder:
             prime(model, train.ids, self.context, self.priming_group)
 
     def data(self, model: LanguageModel) -> StageData:
-        return StageData(self.stage, model, self.corpus, self.context)
+        return StageData(self.stage, model, self.corpus, self.context, self.recipe.data.replay_share)
 
     def stream(self, data: StageData) -> Stream:
         return data.stream(self.seed)

@@ -33,6 +33,7 @@ from parelm.data.labeled.annotation import (
 )
 from parelm.data.labeled.classes import fields_in
 from parelm.data.labeled.matching import label_names, matched
+from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split, find_splits
 from parelm.data.sources.tasks import Pooled, find_tasks, support_and_query
@@ -69,6 +70,7 @@ class Corpus:
     held_out: dict[str, Store]  # `valid`, and `test` if there is one.
     tasks: dict[str, Store]  # Each one's part of `train`.
     held_out_tasks: dict[str, tuple[Store, Store]]  # What to adapt on, and what to score.
+    replay: Store | None = None
 
     @classmethod
     def at(cls, places: dict[str, Path]) -> "Corpus":
@@ -79,7 +81,8 @@ class Corpus:
             for role in ("tasks/", "supports/", "queries/")
         )
         unseen = {name: (support, queries[name]) for name, support in supports.items()}
-        return cls(Tokenizer.load(places["tokenizer"]), stores.pop("train"), stores, tasks, unseen)
+        train, replay = stores.pop("train"), stores.pop("replay", None)
+        return cls(Tokenizer.load(places["tokenizer"]), train, stores, tasks, unseen, replay)
 
 
 def is_chat_model(source: str, specializes: bool = False) -> bool:
@@ -218,6 +221,13 @@ class Sources:
             self.splits = {
                 name: Split(tuple(list_files(path, options)), options) for name, path in named.items()
             }
+        if data.replay is not None:
+            if self._tasks - {"causal"}:
+                raise UserError("data.replay is for a causal model. Drop it.")
+            options = ReadOptions(layout="text")
+            self.splits["replay"] = Split(tuple(list_files(data.replay, options)), options)
+        elif recipe.budget is not None and recipe.budget.replay:
+            raise UserError("This plan replays text that has not been written. Give some as data.replay.")
         self._ready = {} if self.prepared is None else self.prepared.stores
 
     def _takes_chats(self) -> bool:

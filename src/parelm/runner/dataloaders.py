@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from parelm.compression.base import MethodSetting
 from parelm.core.clock import Clock
@@ -13,7 +13,16 @@ from parelm.data.collate import Collator, content_of, in_reading_order
 from parelm.data.sources.tasks import Episodes
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.stores.tokens import TokenStore
-from parelm.data.streams import STREAMS, Examples, OpenedWindows, Opening, Sampling, SeparateDialogues, Stream
+from parelm.data.streams import (
+    STREAMS,
+    Examples,
+    Interleaved,
+    OpenedWindows,
+    Opening,
+    Sampling,
+    SeparateDialogues,
+    Stream,
+)
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.native.electra import Electra
@@ -22,6 +31,7 @@ from parelm.training.config import TrainingConfig
 
 _CALIBRATION_BATCH_TOKENS = 2048
 _SORTED_BATCH_TOKENS = 256
+_SHORTEST_REPLAY = 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class StageData:
     model: LanguageModel
     corpus: Corpus
     context: int
+    replay_share: float = 0.0
 
     def stream(self, seed: int) -> Stream:
         if (meta := self.stage.meta) is not None:
@@ -38,7 +49,26 @@ class StageData:
         carries = self.model.carries_state and isinstance(self.corpus.train, TokenStore)
         # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
         sampling = self.stage.sampling or ("contiguous" if carries else "windows")
-        return self._stream(self.corpus.train, sampling, self.stage.batch_size, seed)
+        stream = self._stream(self.corpus.train, sampling, self.stage.batch_size, seed)
+        if self.corpus.replay is None or not self.replay_share:
+            return stream
+        if sampling == "contiguous" or not self.stage.objective.works_in_episodes():
+            obstacle = "contiguous sampling" if sampling == "contiguous" else self.stage.objective.kind
+            raise UserError(f"data.replay cannot work with {obstacle}. Drop one of them.")
+        return Interleaved(stream, self._replayed(self.corpus.replay, seed), self.replay_share)
+
+    def _replayed(self, replay: Store, seed: int) -> Stream:
+        """In windows as long as the other rows, so that each step costs about the same."""
+        length = min(self.context, max(_SHORTEST_REPLAY, self._row_length))
+        try:
+            return replace(self, context=length)._stream(replay, "windows", self.stage.batch_size, seed)
+        except UserError as error:
+            raise UserError(f"data.replay: {error}") from None
+
+    @property
+    def _row_length(self) -> int:
+        train = self.corpus.train
+        return self.context if isinstance(train, TokenStore) else max(1, len(train) // train.count)
 
     def task_stream(self, name: str, store: Store, seed: int, in_episodes: bool = True) -> Stream:
         try:
@@ -89,8 +119,7 @@ class StageData:
 
     def method_setting(self, clock: Clock, seed: int) -> MethodSetting:
         train, valid, model = self.corpus.train, self.corpus.held_out["valid"], self.model
-        length = self.context if isinstance(train, TokenStore) else max(1, len(train) // train.count)
-        bos_id = self.corpus.tokenizer.bos_id
+        length, bos_id = self._row_length, self.corpus.tokenizer.bos_id
 
         def held_out() -> Iterator[Batch]:
             assert isinstance(valid, TokenStore)

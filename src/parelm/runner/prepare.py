@@ -17,6 +17,10 @@ def prepare_shards(recipe: Recipe, out: Path, workers: int | None, shard_bytes: 
     require_new_or_empty(out)
     if recipe.data.tasks:
         raise UserError("Prepared shards do not keep tasks apart. Give the tasks' folder to `parelm train`.")
+    if recipe.data.replay is not None:
+        raise UserError(
+            "Prepared shards hold no replay text. Give data.replay to `parelm train`, with the shards."
+        )
     sources = Sources(recipe)
     if sources.prepared is not None:
         raise UserError(

@@ -46,7 +46,7 @@ _FREE_TO_CHANGE: Any = {
     "export": True,
     "report": True,
     "budget": {"size"},
-    "data": {"path", "valid", "test", "held_out_tasks", "workers"},
+    "data": {"path", "valid", "test", "replay", "held_out_tasks", "workers"},
 }
 
 
