@@ -4,7 +4,6 @@ import json
 
 import parelm
 from parelm.evaluation.speed import measure_speeds
-from parelm.recipes.loading import load_recipe
 from parelm.runtimes.opening import open_runtime
 
 from targets import arguments, at_least, at_most, finish, rows_of
@@ -18,14 +17,6 @@ def main() -> None:
     data = args.data / "enwik8-head"
     run = parelm.train("flop-char", args.overrides, data=data, out=args.out / "pruned")
     rows = rows_of(run)
-
-    # The control has the shape that gradual gates leave, and all the steps that led to it.
-    recipe = load_recipe(run.folder / "recipe.yaml").model_dump(mode="json")
-    dense = recipe["stages"][0]
-    dense["model"]["rank"] = parelm.load(run.folder / "stages/gradual").model.blocks[0].projection.components
-    steps = rows["dense"]["training"]["steps"] + rows["gradual"]["training"]["steps"]
-    recipe["stages"] = [dense | {"name": "scratch", "epochs": None, "steps": steps}]
-    rows_of(parelm.train(recipe, out=args.out / "scratch"))
 
     logged = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
     whole, *speeds = measure_speeds([open_runtime(run.folder / "stages" / name) for name in rows], rounds=21)

@@ -17,7 +17,7 @@ from targets import finish
 RECIPE = parse_yaml(builtin_text("micronet"), "micronet")
 STAGE = RECIPE["stages"][0] | {
     "epochs": None,
-    "steps": 200,
+    "steps": 680,
     "validation": {"every": "100%", "max_tokens": 4096},
 }
 CONTEXT, WINDOWS = RECIPE["data"]["context"], 192
