@@ -95,7 +95,9 @@ def main() -> None:
         for tuning in ("zero-shot", *TUNING):
             is_better = scores.beats(f"{rule}, {tuning}", f"multitask, {tuning}", higher=True)
             verdicts.append(is_better or tuning != "few steps")
-        verdicts.append(scores.beats(f"{rule}, 30 steps", f"{rule}, zero-shot", higher=True, by=5))
+        verdicts += [
+            scores.beats(f"{rule}, {tuning}", f"{rule}, zero-shot", higher=True, by=5) for tuning in TUNING
+        ]
     trial = Trial(args.seeds[0], args)
     gap = max(official_gap(trial, gold) for gold in scored_files(trial))
     finish(*verdicts, at_most("points from the official scorer", gap, 0.01))

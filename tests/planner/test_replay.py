@@ -6,6 +6,8 @@ import pytest
 
 import parelm
 from parelm.core.errors import UserError
+from parelm.recipes.loading import load_recipe
+from parelm.runner.corpus import Sources
 
 from support import chats, killing, tiny
 
@@ -112,3 +114,32 @@ def test_a_dry_runs_recipe_is_not_trained_without_the_text_that_it_would_write(t
     plan = parelm.shrink(trained, data=text, specialize=True, replay="20%", minutes=0.1, dry_run=True)
     with pytest.raises(UserError, match=r"Give some as data\.replay"):
         parelm.train(plan.recipe, out=tmp_path)
+
+
+def replayed_text(text, **data):
+    recipe = load_recipe(
+        tiny.recipe(), [("data.path", str(text)), *((f"data.{key}", value) for key, value in data.items())]
+    )
+    return [piece.text for piece in Sources(recipe).splits["replay"].pieces()]
+
+
+def test_it_is_read_with_the_datas_field_and_encoding(tmp_path):
+    for name in ("data.csv", "other.csv"):
+        (tmp_path / name).write_bytes("text,body\nTitle,Grüße für Müller\n".encode("mac_roman"))
+    options = {"replay": str(tmp_path / "other.csv"), "text_field": "body", "encoding": "mac_roman"}
+    assert replayed_text(tmp_path / "data.csv", **options) == ["Grüße für Müller"]
+
+
+def test_no_held_out_text_is_replayed(text, tmp_path):
+    for name in ("train", "valid", "test"):
+        (tmp_path / f"{name}.txt").write_text(name, encoding="utf-8")
+    assert replayed_text(text, replay=str(tmp_path)) == ["train"]
+    with pytest.raises(UserError, match="which the run is scored on"):
+        replayed_text(text, replay=str(text))
+
+
+@pytest.mark.slow
+def test_a_search_for_the_least_size_replays_too(trained, text, tmp_path):
+    options = {"specialize": True, "replay": "20%", "max_loss": "50%", "minutes": 0.01, "device": "cpu"}
+    run = parelm.shrink(trained, data=text, out=tmp_path, **options)
+    assert load_recipe(run.folder / "recipe.yaml").data.replay == str(tmp_path / "replay.jsonl")

@@ -194,3 +194,20 @@ def test_what_cannot_be_meant_is_refused_before_anything_is_written(options, mes
     with pytest.raises(UserError, match=message):
         parelm.shrink(original, out=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_an_unfinished_search_leaves_its_text_only_to_the_same_model_and_seed(
+    original, tmp_path, monkeypatch
+):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("parelm.planner.running.run_recipe", stop)
+
+    def written(seed):
+        with pytest.raises(KeyboardInterrupt):
+            parelm.shrink(original, max_loss="5%", seed=seed, out=tmp_path, **QUICK)
+        return (tmp_path / "written.jsonl").read_bytes()
+
+    assert written(0) == written(0) != written(1)

@@ -13,6 +13,7 @@ from typing import Any
 
 from parelm.core.devices import choose_device
 from parelm.core.errors import RunError, UserError
+from parelm.core.files import write_text
 from parelm.core.units import format_bytes
 from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.sources.finding import require_data
@@ -57,6 +58,7 @@ def shrink_model(request: Request, out: Path) -> Run:
     folder.check_usable()
     if (stored := folder.stored_recipe()) is None:
         recipe = _with_data(plan(_sized(request, folder), began), request, folder)
+        recipe = _with_replay(recipe, request, folder)
     else:
         recipe = _resumed(stored, request, out)
     if request.keep:
@@ -107,6 +109,9 @@ def _sized(request: Request, folder: RunFolder | None) -> Request:
 def _least_size(request: Request, limit: float, most: int | None, folder: RunFolder) -> int:
     """Each trial is a short run of its own, so that the search resumes too."""
     sizes, shared = sizes_of(request.model, request.format), request.model_dump(exclude={"size", "minutes"})
+    if not request.replay:  # The names of trials from before that option stay as they were.
+        del shared["replay"]
+    _forget_other_search(folder, request)
 
     def trial(size: int) -> float:
         short = request.model_copy(update={"size": size, "minutes": request.minutes * _TRIALS_SHARE / TRIALS})
@@ -123,10 +128,20 @@ def _least_size(request: Request, limit: float, most: int | None, folder: RunFol
                 recipe = _with_data(
                     recipe.model_copy(update={"export": [], "report": report}), request, folder, False
                 )
-                return loss_bound(run_recipe(recipe, own.path).report)
+                return loss_bound(run_recipe(_with_replay(recipe, request, own), own.path).report)
 
     may_cut = request.specialize or is_annotation(load_task(request.model))
     return smallest_size(trial, sizes, limit, most, may_cut)
+
+
+def _forget_other_search(folder: RunFolder, request: Request) -> None:
+    """An unfinished search of another model or seed has left text that this one would take for its own."""
+    stamp, writer = folder.path / "trials/writer.txt", f"{request.model} {request.seed}"
+    with folder.claimed():
+        if stamp.is_file() and stamp.read_text("utf-8") != writer:
+            shutil.rmtree(stamp.parent)
+            (folder.path / OWN_TEXT).unlink(missing_ok=True)
+        write_text(stamp, writer)
 
 
 @contextmanager
@@ -143,21 +158,32 @@ def _quietly() -> Iterator[None]:
 
 def _with_data(recipe: Recipe, request: Request, folder: RunFolder, claims: bool = True) -> Recipe:
     """Trials and their run share the text that the model has written."""
-    if request.data.path is not None and not request.replay:
+    if request.data.path is not None:
         return recipe
-    key, name = ("replay", REPLAY_TEXT) if request.replay else ("path", OWN_TEXT)
-    assert recipe.budget is not None and recipe.budget.estimate is not None
-    path = (folder.path / name).absolute()
+    path = (folder.path / OWN_TEXT).absolute()
     with folder.claimed() if claims else nullcontext():
         if request.max_loss is None or not path.is_file():
-            log.info(
-                "The model writes text to replay"
-                if request.replay
-                else "There is no data, so the model writes its own"
-            )
-            tokens = recipe.budget.estimate.own_text_tokens
-            write_own_text(request.model, path, tokens, request.seed, choose_device(request.device))
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={key: str(path)})})
+            log.info("There is no data, so the model writes its own")
+            _write_planned_text(recipe, request, path)
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"path": str(path)})})
+
+
+def _with_replay(recipe: Recipe, request: Request, folder: RunFolder) -> Recipe:
+    """Each trial and run has its own text, of the length that its minutes allow."""
+    if not request.replay:
+        return recipe
+    path = (folder.path / REPLAY_TEXT).absolute()
+    with folder.claimed():
+        if not folder.begun:
+            log.info("The model writes text to replay")
+            _write_planned_text(recipe, request, path)
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"replay": str(path)})})
+
+
+def _write_planned_text(recipe: Recipe, request: Request, path: Path) -> None:
+    assert recipe.budget is not None and recipe.budget.estimate is not None
+    tokens = recipe.budget.estimate.own_text_tokens
+    write_own_text(request.model, path, tokens, request.seed, choose_device(request.device))
 
 
 def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:

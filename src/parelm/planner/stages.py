@@ -117,8 +117,13 @@ class ModelProfile:
 def training_cost(original: ModelProfile, text_tokens: int, budget: BudgetConfig) -> float:
     """For each parameter, the share of the time that it would take to train for as long as that helps."""
     assert budget.minutes is not None
-    useful = _MOST_EPOCHS[budget.specialize] * text_tokens
-    return original.throughput.seconds(1, useful, original.training_passes) / (60 * budget.minutes)
+    useful = _MOST_EPOCHS[budget.specialize] * text_tokens / (1 - budget.replay)
+    seconds = 60 * budget.minutes * (1 - _replay_writing_share(budget))
+    return original.throughput.seconds(1, useful, original.training_passes) / seconds
+
+
+def _replay_writing_share(budget: BudgetConfig) -> float:
+    return min(_WRITING_SHARE, _REPLAY_WRITING * budget.replay)
 
 
 def can_try_a_cut(original: ModelProfile, model: LanguageModel, tokens: int, budget: BudgetConfig) -> bool:
@@ -186,7 +191,7 @@ class TimeBudget:
         original, share = self._original, self._budget.replay
         affordable = self._throughput.tokens(
             original.parameters,
-            min(_WRITING_SHARE, _REPLAY_WRITING * share) * self._left,
+            _replay_writing_share(self._budget) * self._left,
             _SLOW_WRITING_PASSES,
         )
         tokens = max(_FEWEST_TOKENS, min(affordable, round(self._text_tokens * share / (1 - share))))
@@ -249,7 +254,10 @@ class TimeBudget:
         if original.reads_chats:
             return [stage | {"train_on": "answers" if self._learns_afresh else "all"} for stage in stages]
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
-        return [stage | {"fresh_starts": 0.5 if original.reads_fresh_starts else 0.0} for stage in stages]
+        sampling: Stage = {"fresh_starts": 0.5 if original.reads_fresh_starts else 0.0}
+        if self._budget.replay:  # Also for a model that would carry its state along the text.
+            sampling["sampling"] = "windows"
+        return [stage | sampling for stage in stages]
 
     def _calibration(self, share: float) -> Stage:
         """As many tokens as a share of the time left pays for, and as help."""

@@ -34,7 +34,7 @@ from parelm.data.labeled.annotation import (
 from parelm.data.labeled.classes import fields_in
 from parelm.data.labeled.matching import label_names, matched
 from parelm.data.readers.options import ReadOptions
-from parelm.data.sources.finding import list_files
+from parelm.data.sources.finding import files_by_split, list_files
 from parelm.data.sources.splits import Split, find_splits
 from parelm.data.sources.tasks import Pooled, find_tasks, support_and_query
 from parelm.data.stores.examples import Store, open_store
@@ -151,6 +151,22 @@ def _splits_by_task(data: DataConfig, task: TaskName | None) -> dict[str, Split]
     return splits
 
 
+def _replay_split(recipe: Recipe, path: str, others: dict[str, Split]) -> Split:
+    """Read as the data is, unless `shrink` had the model write it."""
+    is_written = recipe.budget is not None and recipe.budget.replay > 0
+    keys = () if is_written else ("encoding", "text_field", "reader")
+    options = ReadOptions(layout="text", **{key: getattr(recipe.data, key) for key in keys})
+    by_split = files_by_split(path, options)
+    if not (files := by_split.pop("train", [])):
+        raise UserError(f"data.replay: {path} holds only validation or test files. Add a file to train on.")
+    if by_split:
+        log.info("data.replay: the %s files in %s are left out", " and ".join(by_split), path)
+    scored = {file.resolve() for name, split in others.items() if name != "train" for file in split.files}
+    if both := [file for file in files if file.resolve() in scored]:
+        raise UserError(f"data.replay would train on {both[0]}, which the run is scored on. Give other text.")
+    return Split(tuple(files), options)
+
+
 def _names_to_hold_out(names: list[str], wanted: int | list[str] | None) -> list[str]:
     """A count takes them by a hash of their names, and leaves two to train on."""
     if isinstance(wanted, int):
@@ -224,8 +240,7 @@ class Sources:
         if data.replay is not None:
             if self._tasks - {"causal"}:
                 raise UserError("data.replay is for a causal model. Drop it.")
-            options = ReadOptions(layout="text")
-            self.splits["replay"] = Split(tuple(list_files(data.replay, options)), options)
+            self.splits["replay"] = _replay_split(recipe, data.replay, self.splits)
         elif recipe.budget is not None and recipe.budget.replay:
             raise UserError("This plan replays text that has not been written. Give some as data.replay.")
         self._ready = {} if self.prepared is None else self.prepared.stores

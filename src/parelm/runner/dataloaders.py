@@ -52,9 +52,10 @@ class StageData:
         stream = self._stream(self.corpus.train, sampling, self.stage.batch_size, seed)
         if self.corpus.replay is None or not self.replay_share:
             return stream
-        if sampling == "contiguous" or not self.stage.objective.works_in_episodes():
-            obstacle = "contiguous sampling" if sampling == "contiguous" else self.stage.objective.kind
-            raise UserError(f"data.replay cannot work with {obstacle}. Drop one of them.")
+        if sampling == "contiguous":
+            raise UserError("data.replay cannot work with contiguous sampling. Set sampling=windows.")
+        if not (objective := self.stage.objective).works_in_episodes():
+            raise UserError(f"data.replay cannot work with {objective.kind}. Drop one of them.")
         return Interleaved(stream, self._replayed(self.corpus.replay, seed), self.replay_share)
 
     def _replayed(self, replay: Store, seed: int) -> Stream:
