@@ -48,8 +48,9 @@ def test_a_killed_run_resumes_to_the_same_weights_unless_that_text_has_changed(t
     assert killing.train_until(None, recipe, numbers, tmp_path / "unbroken")
     assert not killing.train_until(45, recipe, numbers, tmp_path / "killed")
     assert list(tmp_path.glob("killed/checkpoints/stage-*"))
+    (other := tmp_path / "other.txt").write_text(tiny.story(46), encoding="utf-8")
     with pytest.raises(UserError, match="'replay' has changed"):
-        parelm.train(recipe, {"data.replay": str(numbers)}, data=numbers, out=tmp_path / "killed")
+        parelm.train(recipe, {"data.replay": str(other)}, data=numbers, out=tmp_path / "killed")
     parelm.train(recipe, data=numbers, out=tmp_path / "killed")
     assert tiny.same_tensors(*(tiny.stored_weights(tmp_path / name) for name in ("killed", "unbroken")))
 
