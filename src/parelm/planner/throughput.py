@@ -1,7 +1,8 @@
 """How long the steps of a plan take on this machine.
 
 Work is counted in forward passes of one token through one parameter, which are timed. What does not run on
-the device, such as packing and writing, is counted by the parameter. Both were fitted on two CPU cores.
+the device, such as packing and writing, is counted by the parameter. Both were fitted on CPU runs of
+models with 135M and 1.7B parameters.
 """
 
 import math
@@ -23,17 +24,18 @@ from parelm.tasks.language.causal import SHORT_SAMPLE
 
 # Passes for each token that a step is given.
 _BLOCK_PASSES, _SENSITIVITY_PASSES, _WRITING_PASSES = 4.4, 4.8, 1.3
-FILE_PASSES = 3.0  # A runtime's integer kernels are made for one token, and read a prompt more slowly.
+FILE_PASSES = 1.5  # A runtime's integer kernels are made for one token, and read a prompt more slowly.
 PRUNING_PASSES = 2.6  # Through the original.
 TRAINING_PASSES = 3.8
 CHAT_TRAINING_PASSES = 6.0  # Attention also reads each chat's shared opening, and short rows suit it badly.
 
-_QUANTIZING_SECONDS = 0.25e-6  # A parameter.
-_FACTORING_PASSES = 0.9  # For each input of the widest layer, whatever the tokens.
+_QUANTIZING_SECONDS = 0.1e-6  # A parameter.
+_FACTORING_PASSES = 0.65  # For each input of the widest layer, whatever the tokens.
 # A codebook's search takes as much longer as so many tokens do. Such formats take over between these bits a weight.
 _CODEBOOK_PASSES, _CODEBOOK_BITS = 2000, (4.2, 3.4)
 _EXPORT_SECONDS = 0.08e-6  # A parameter, to write the file and its twin and to compare them.
-_FILE_SECONDS = 0.04e-6  # A parameter, to save a model and to load and inspect it.
+# A parameter, to save a model and to load and inspect it. One that reads its weights on demand is never loaded.
+_FILE_SECONDS, _STREAMED_FILE_SECONDS = 0.04e-6, 0.01e-6
 _TIMED_TOKENS = 1500
 _LARGE = 500_000_000  # Parameters.
 _DECODED_TOKENS = 300  # For a model's speed and sample in the report.
@@ -51,6 +53,7 @@ class Throughput:
     forward: float  # Seconds for a token through a parameter, in a batch.
     decoding: float  # The same for a token alone.
     decoded_tokens: int = _DECODED_TOKENS
+    file_seconds: float = _FILE_SECONDS
 
     @classmethod
     @torch.no_grad()
@@ -70,7 +73,7 @@ class Throughput:
         forward = min(seconds(tokens) for _ in range(1 if is_large else 2))
         if reads_on_demand(model):  # Calibration reads a block once for all its tokens.
             forward = max(forward / 2, forward - decoding / tokens)
-        return cls(forward, decoding, SHORT_SAMPLE if is_streamed else _DECODED_TOKENS)
+        return cls(forward, decoding, *((SHORT_SAMPLE, _STREAMED_FILE_SECONDS) if is_streamed else ()))
 
     def seconds(self, parameters: int, tokens: float, passes: float = 1.0) -> float:
         return self.forward * parameters * tokens * passes
@@ -103,10 +106,10 @@ class Throughput:
 
     def reporting(self, models: list[int], tokens: int) -> float:
         """For models with these counts of parameters, each scored on `tokens` in all."""
-        each = self.forward * tokens + self.decoding * self.decoded_tokens + _FILE_SECONDS
+        each = self.forward * tokens + self.decoding * self.decoded_tokens + self.file_seconds
         return each * sum(models)
 
     def timing_as_file(self, parameters: int) -> float:
         """The report writes the original for the file's runtime, and times both there."""
         tokens = _TIMED_TOKENS / (8 if parameters > _LARGE else 1)
-        return _FILE_SECONDS * parameters + self.seconds(parameters, tokens, 2 * FILE_PASSES)
+        return self.file_seconds * parameters + self.seconds(parameters, tokens, 2 * FILE_PASSES)
