@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct in 30 MB, answering BANKING77's queries with their category, in llama.cpp and its server."""
+"""SmolLM2-135M-Instruct in 10 MB, answering BANKING77's queries with their category, in llama.cpp and its server."""
 
 import csv
 import json
@@ -19,7 +19,7 @@ import parelm
 from targets import arguments, at_least, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MINUTES, THREADS = 25, torch.get_num_threads()
+MEGABYTES, MINUTES, THREADS = 10, 25, torch.get_num_threads()
 SAMPLING = {"temperature": 0, "max_tokens": 32}
 SERVER_SHARE = 5  # The server answers every fifth query.
 
@@ -43,7 +43,12 @@ def specialized(data: Path, out: Path) -> list[bool]:
             )
     with timed():
         run = parelm.shrink(
-            SMOLLM, data=out / "train.jsonl", size="30MB", specialize=True, minutes=MINUTES, out=out / "run"
+            SMOLLM,
+            data=out / "train.jsonl",
+            size=f"{MEGABYTES}MB",
+            specialize=True,
+            minutes=MINUTES,
+            out=out / "run",
         )
     rows_of(run)
     path, test = run.folder / "model.gguf", examples(data / "test.csv")
@@ -52,7 +57,7 @@ def specialized(data: Path, out: Path) -> list[bool]:
     (out / "answers.json").write_text(json.dumps(answers))
     right = sum(answer == [category, "stop"] for answer, (_, category) in zip(answers, test, strict=True))
     return [
-        at_most("MB", path.stat().st_size / 1e6, 30),
+        at_most("MB", path.stat().st_size / 1e6, MEGABYTES),
         at_least(f"share of {len(test):,} test answers that are exact and stop", right / len(test), 0.85),
     ]
 

@@ -1,4 +1,4 @@
-"""SmolLM2-135M in 20 MB for one domain, beside the original fine-tuned and a model from scratch, in equal time."""
+"""SmolLM2-135M made small for one domain, beside the original fine-tuned and a model from scratch, in equal time."""
 
 import json
 from pathlib import Path
@@ -14,8 +14,11 @@ from passages import bits_per_byte
 from targets import arguments, at_least, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
-MINUTES = 25
-CUT_SHAPE = {"num_hidden_layers": 11, "intermediate_size": 448}  # What `shrink` keeps, on two cores.
+MINUTES = 30
+# By megabytes: the most bits per byte, and the least speeds in decoding and in prompts, beside the original in Q4_0.
+DIALOGUE_TARGETS = {9: (0.70, 8, 6), 20: (0.65, 3, 1)}
+SHAKESPEARE_MEGABYTES, SHAKESPEARE_HELD_OUT = 27, 0.1
+CUT_SHAPE = {"num_hidden_layers": 11, "intermediate_size": 448}  # It fits in 20 MB.
 
 
 def control(name: str, data: Path) -> dict:
@@ -45,39 +48,71 @@ def control(name: str, data: Path) -> dict:
     }
 
 
+def original(out: Path) -> Path:
+    if not (path := out / "original-f16.gguf").exists():
+        parelm.export(SMOLLM, path)
+    return path
+
+
 def stock_q4_0(out: Path) -> Path:
-    whole, quantized = out / "original-f16.gguf", out / "original-q4_0.gguf"
-    if not whole.exists():
-        parelm.export(SMOLLM, whole)
-    settings = llama_cpp.llama_model_quantize_default_params()
+    quantized, settings = out / "original-q4_0.gguf", llama_cpp.llama_model_quantize_default_params()
     settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-    if llama_cpp.llama_model_quantize(bytes(whole), bytes(quantized), settings):
+    if llama_cpp.llama_model_quantize(bytes(original(out)), bytes(quantized), settings):
         raise SystemExit("llama.cpp could not quantize the original")
     return quantized
 
 
-def specialized(data: Path, out: Path) -> list[bool]:
+def specialist(data: Path, megabytes: int, out: Path) -> Path:
     with timed():
         run = parelm.shrink(
-            SMOLLM, data=data, size="20MB", specialize=True, minutes=MINUTES, out=out / "specialized"
+            SMOLLM, data=data, size=f"{megabytes}MB", specialize=True, minutes=MINUTES, out=out
         )
     rows_of(run)
-    file = run.folder / "model.gguf"
-    ours, theirs = measure_speeds([LlamaRuntime(file), LlamaRuntime(stock_q4_0(out))], rounds=9)
-    print(f"Decoding: {ours.decode.median:.0f} tokens/s, and the original in Q4_0 {theirs.decode.median:.0f}")
+    return run.folder / "model.gguf"
+
+
+def dialogue(data: Path, megabytes: int, out: Path) -> list[bool]:
+    """Speeds are in bytes of the text, since the tokenizers differ."""
+    file, text = specialist(data, megabytes, out / f"dialogue-{megabytes}"), data / "test.txt"
+    runtimes = [LlamaRuntime(file), LlamaRuntime(stock_q4_0(out))]
+    ours, theirs = measure_speeds(runtimes, rounds=9)
+    our_tokens, their_tokens = (len(runtime.codec.encode(text.read_text("utf-8"))) for runtime in runtimes)
+    longer, (bits, decoding, prompts) = their_tokens / our_tokens, DIALOGUE_TARGETS[megabytes]
     return [
-        at_most("MB", file.stat().st_size / 1e6, 20),
-        at_most("bits per byte", bits_per_byte(file, data / "test.txt"), 0.80),
-        at_least("times as fast as Q4_0 in decoding", ours.decode.median / theirs.decode.median, 3),
+        at_most("MB", file.stat().st_size / 1e6, megabytes),
+        at_most("bits per byte", bits_per_byte(file, text), bits),
+        at_least(
+            "times as fast as Q4_0 in decoding", longer * ours.decode.median / theirs.decode.median, decoding
+        ),
+        at_least(
+            "times as fast as Q4_0 in prompts", longer * ours.prompt.median / theirs.prompt.median, prompts
+        ),
+    ]
+
+
+def shakespeare(source: Path, out: Path) -> list[bool]:
+    text, train, test = source.read_text("utf-8"), out / "shakespeare.txt", out / "shakespeare-end.txt"
+    end = round((1 - SHAKESPEARE_HELD_OUT) * len(text))
+    out.mkdir(parents=True, exist_ok=True)
+    train.write_text(text[:end], "utf-8")
+    test.write_text(text[end:], "utf-8")
+    file = specialist(train, SHAKESPEARE_MEGABYTES, out / "shakespeare")
+    return [
+        at_most("MB", file.stat().st_size / 1e6, SHAKESPEARE_MEGABYTES),
+        at_most("bits per byte", bits_per_byte(file, test), round(bits_per_byte(original(out), test), 4)),
     ]
 
 
 def main() -> None:
-    args = arguments(__doc__, "specialize", ["specialized", "fine-tuned", "scratch"])
+    sizes = {f"dialogue-{megabytes}": megabytes for megabytes in DIALOGUE_TARGETS}
+    args = arguments(__doc__, "specialize", [*sizes, "shakespeare", "fine-tuned", "scratch"])
     data, verdicts = args.data / "sgd/text", []
     for name in args.cases:
-        if name == "specialized":
-            verdicts += specialized(data, args.out)
+        if name in sizes:
+            verdicts += dialogue(data, sizes[name], args.out)
+            continue
+        if name == "shakespeare":
+            verdicts += shakespeare(args.data / "tinyshakespeare/input.txt", args.out)
             continue
         run = parelm.train(control(name, data), out=args.out / name)
         rows_of(run)

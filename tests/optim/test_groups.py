@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -35,6 +36,26 @@ def test_groups_override_and_muon_takes_only_hidden_matrices():
     assert found["blocks.0.ffn.up.weight"] == ("Muon", 0.01, 0.1)
     assert found["blocks.1.ffn.up.weight"] == ("SGD", 0.5, 0.1)
     assert found["blocks.1.attention.key.weight"] == ("Muon", 0.01, 0.3)
+
+
+def test_a_relative_rate_moves_each_tensor_by_a_share_of_its_median():
+    model = tiny.model()
+    up, down, out = (
+        model.blocks[0].ffn.up.weight,
+        model.blocks[0].ffn.down.weight,
+        model.blocks[1].ffn.down.weight,
+    )
+    with torch.no_grad():
+        up.mul_(10)
+        down[::2] = down[1::4] = 0
+        out.zero_()
+    before = [weight.detach().clone() for weight in (up, down, out)]
+    optimizer = {"kind": "adamw", "lr": 0.01, "relative": True, "weight_decay": 0, "eps": 1e-20}
+    next(training.trainer(model, optimizer=optimizer, schedule={"warmup": 0}).steps())
+    sizes = [np.median(np.abs(old[old != 0].numpy())) for old in before[:2]] + [1e-3]
+    # Adam's first update is the sign of the gradient.
+    for weight, old, size in zip((up, down, out), before, sizes, strict=True):
+        assert float((weight.detach() - old).abs().max()) == pytest.approx(0.01 * size, rel=0.02)
 
 
 def test_a_group_that_matches_nothing_is_refused():

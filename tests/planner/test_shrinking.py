@@ -252,6 +252,7 @@ def test_a_small_specialist_is_narrower_has_tokens_of_its_own_and_fits(tmp_path)
     model, tokenizer = parelm.load(run).model, parelm.load(run).tokenizer
     assert (model.width < 192, model.config.heads < 6) == (True, True)
     assert len(tokenizer.encode("The kettle sings, and a wanderer sleeps.\n")) == 9
+    assert load_recipe(run.folder / "recipe.yaml").stages[0].precondition
     assert run.report["exports"][0]["bytes"] <= 200_000
     assert (
         run.report["exports"][0]["valid"]["bits_per_byte"]

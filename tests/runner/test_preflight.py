@@ -30,6 +30,8 @@ from support import examples, tiny
             "is narrowed",
         ),
         (tiny.recipe(methods={"kind": "structured", "layers": 0.2}), "would remove nothing"),
+        (tiny.recipe(short_windows=0.5, sampling="contiguous"), "without contiguous sampling"),
+        (tiny.recipe(short_windows=0.5, context=6), "too short to divide"),
     ],
     ids=[
         "partial-block",
@@ -40,6 +42,8 @@ from support import examples, tiny
         "activations",
         "uneven",
         "no-cut",
+        "short-contiguous-windows",
+        "short-context",
     ],
 )
 def test_a_fault_in_any_stage_is_found_before_the_first_step(recipe, message, text, tmp_path):

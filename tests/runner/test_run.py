@@ -5,8 +5,9 @@ from filelock import FileLock
 
 import parelm
 from parelm.core.errors import UserError
+from parelm.training.update import Backpropagation
 
-from support import examples, killing, tiny
+from support import examples, killing, tiny, training
 
 
 def contents(folder):
@@ -123,3 +124,19 @@ def test_a_refused_command_leaves_the_users_files_in_the_data_folder(text, tmp_p
     run = parelm.train(tiny.recipe(), {"data.tokenizer": "byte"}, data=own, out=tmp_path)
     assert own.read_bytes() == text.read_bytes()
     assert parelm.load(run).tokenizer.vocab_size < 300
+
+
+def test_short_windows_keep_the_tokens_of_a_step_and_the_steps_of_an_epoch(short_text, tmp_path, monkeypatch):
+    real, shapes = Backpropagation.__call__, []
+
+    def watched(self, batches):
+        shapes.append(tuple(batches[0].inputs.shape))
+        return real(self, batches)
+
+    monkeypatch.setattr(Backpropagation, "__call__", watched)
+    for name, share in (("plain", 0), ("short", "75%")):
+        recipe = tiny.recipe(steps=None, epochs=1, batch_size=8, short_windows=share)
+        training.stages_only(recipe, short_text, tmp_path / name)
+    half = len(shapes) // 2
+    assert shapes[:half] == [(8, 16)] * half
+    assert shapes[half:] == ([(8, 16), (32, 4), (32, 4), (32, 4)] * half)[:half]

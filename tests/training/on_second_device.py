@@ -10,7 +10,7 @@ from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.compression.calibration.written_text import write_rows
 from parelm.core.lazy_tensor import is_lazy
 
-from support import examples, families, tiny
+from support import examples, families, tiny, training
 from support.second_device import DEVICE, NAME
 
 
@@ -42,6 +42,14 @@ def test_every_method_trains_and_is_measured(part, short_text, tmp_path):
     recipe = examples.two_stages(stage, steps) | {"device": NAME}
     run = parelm.train(recipe, data=examples.data_for(stage, short_text, tmp_path), out=tmp_path / "run")
     assert run.report["stages"][-1]["training"]["steps"] == steps
+
+
+def test_a_preconditioned_stage_trains_as_on_the_cpu(short_text, tmp_path):
+    recipe = tiny.recipe(precondition=2, optimizer={"kind": "adamw", "relative": True}, steps=3)
+    for device in ("cpu", NAME):
+        training.stages_only(recipe | {"device": device}, short_text, tmp_path / device)
+    ours, theirs = (tiny.metrics(tmp_path / device)[-1]["loss"] for device in (NAME, "cpu"))
+    assert ours == pytest.approx(theirs, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])

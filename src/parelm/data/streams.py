@@ -214,6 +214,14 @@ class Interleaved(Stream):
         return self._main.batch_at(position - before)
 
 
+class TwoLengths(Interleaved):
+    """Both streams read one text, with equally many tokens in a batch, so the batches of both count in an epoch."""
+
+    @property
+    def batches_per_epoch(self) -> float:
+        return self._main.batches_per_epoch
+
+
 class Examples(Stream):
     """Each once an epoch, in batches of like length so that little is padding. Or drawn `at_random`.
 

@@ -13,6 +13,7 @@ from parelm.optim.muon import Muon
 OptimizerKind = Literal["adamw", "adam", "sgd", "adadelta", "muon"]
 
 _NARROW_WIDTH = 160
+_RELATIVE_RATE = 2e-3
 # For a new model up to that width, then for one that is already trained.
 _DEFAULT_LEARNING_RATES: dict[OptimizerKind, tuple[float, float]] = {
     "adamw": (2e-3, 1e-4),
@@ -37,6 +38,7 @@ class OptimizerConfig(KindConfig):
 
     kind: OptimizerKind | Literal["auto"] = "auto"
     lr: NonNegativeFloat | None = None
+    relative: bool = False  # Whether each tensor's rate is multiplied by its median magnitude at the start.
     weight_decay: NonNegativeFloat = 0.01  # On matrices only, unless a group says otherwise.
     betas: tuple[ProperFraction, ProperFraction] = (0.9, 0.95)
     momentum: ProperFraction = 0.9  # SGD's and Muon's, and Adadelta's ρ.
@@ -53,6 +55,8 @@ class OptimizerConfig(KindConfig):
     def chosen_learning_rate(self, trained: bool, width: int) -> float:
         if self.lr is not None:
             return self.lr
+        if self.relative:
+            return _RELATIVE_RATE
         lr = _DEFAULT_LEARNING_RATES[self.chosen_kind(trained)][trained]
         # A wider model starts with smaller weights, so the same step would move it further.
         return lr if trained else lr * min(1.0, _NARROW_WIDTH / width) ** 0.5

@@ -9,10 +9,20 @@ from torch import Tensor, nn
 from parelm.core.clock import Clock, Span
 from parelm.core.errors import UserError
 from parelm.core.patterns import select
-from parelm.core.sharding import placed_like
+from parelm.core.sharding import placed_like, whole
 from parelm.optim.config import GroupConfig, OptimizerConfig, OptimizerKind
 from parelm.optim.gradients import limit_gradients
 from parelm.optim.schedules import ScheduleConfig
+
+_LEAST_MAGNITUDE = 1e-3  # As in Adafactor, so that a tensor of zeros moves too.
+_MOST_SAMPLED = 1 << 16
+
+
+def _magnitude(parameter: nn.Parameter) -> float:
+    """The median, since a trained tensor has outliers. Pruned weights do not count."""
+    values = whole(parameter.detach()).flatten()
+    values = values[:: len(values) // _MOST_SAMPLED | 1].float().cpu().abs()
+    return max(_LEAST_MAGNITUDE, float(values[values > 0].median().nan_to_num()))
 
 
 class ParameterGroup:
@@ -59,6 +69,7 @@ class ParameterGroup:
             start = (starts or {}).get(parameter, schedule.start)
             depth = (depths or {}).get(parameter, 0)
             lr = self._peak_lr * optimizer.layer_decay**depth if group.lr is None else group.lr
+            lr *= _magnitude(parameter) if optimizer.relative else 1
             alike[kind, lr, decay, start, depth].append(parameter)
         self.optimizers = [
             optimizer.build(kind, found, lr, decay) for (kind, lr, decay, *_), found in alike.items()

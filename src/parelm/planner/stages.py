@@ -63,7 +63,9 @@ _WORTHWHILE_RECOVERY = 1 / 100
 # For each parameter: weights, gradients, AdamW's state, the master and best copies, and a teacher.
 _TRAINING_BYTES = 40
 # AdamW's learning rate, relative to the typical weight. Models differ tenfold in that.
-_REBUILDING_LR, _TUNING_LR = 5e-3, 1e-3
+_REBUILDING_LR, _TUNING_LR, _PRECONDITIONED_LR = 5e-3, 1e-3, 2e-2
+_WHITENED_DIRECTIONS = 16
+_SHORT_WINDOWS, _SHORTEST_DIVIDED = 0.75, 256
 
 
 @dataclass(frozen=True)
@@ -235,7 +237,10 @@ class TimeBudget:
             removed = 1 - self._parameters / original.parameters
             lr = _TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * removed * bool(cut)
             teacher = None if self._learns_afresh else original.source
-            stages.insert(0, first | self._training(teacher, lr))
+            first |= self._training(teacher, lr)
+            if cut and self._learns_afresh and first.get("steps") != 0:
+                first |= self._retraining(removed)
+            stages.insert(0, first)
             self._warn_of(stages[0])
         if self._left < -(1 - _PLANNED_SHARE) * self._seconds:
             log.warning(
@@ -255,9 +260,21 @@ class TimeBudget:
             return [stage | {"train_on": "answers" if self._learns_afresh else "all"} for stage in stages]
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
         sampling: Stage = {"fresh_starts": 0.5 if original.reads_fresh_starts else 0.0}
-        if self._budget.replay:  # Also for a model that would carry its state along the text.
+        # Also for a model that would carry its state along the text.
+        if self._budget.replay or stages[0].get("short_windows"):
             sampling["sampling"] = "windows"
         return [stage | sampling for stage in stages]
+
+    def _retraining(self, removed: float) -> Stage:
+        """For a cut model that learns from the data. Refitting has left its tensors of very unlike sizes."""
+        lr = _TUNING_LR + (_PRECONDITIONED_LR - _TUNING_LR) * removed**2
+        optimizer = {"kind": "adamw", "lr": float(f"{lr:.2g}"), "relative": True}
+        divides = not self._original.reads_chats and self._original.context >= _SHORTEST_DIVIDED
+        return {
+            "optimizer": optimizer,
+            "precondition": _WHITENED_DIRECTIONS,
+            "short_windows": _SHORT_WINDOWS * divides,
+        }
 
     def _calibration(self, share: float) -> Stage:
         """As many tokens as a share of the time left pays for, and as help."""

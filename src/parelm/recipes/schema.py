@@ -195,6 +195,8 @@ class Recipe(Config):
             obstacles = {
                 "data.tasks: false": not self.data.tasks,
                 "accumulation": stage.accumulation > 1,
+                "precondition": stage.precondition > 0,
+                "short_windows": stage.short_windows > 0,
                 "contiguous sampling": stage.sampling == "contiguous",
                 "precision: fp16": self.precision == "fp16",
                 "activation_checkpointing": self.activation_checkpointing is True,

@@ -22,6 +22,7 @@ from parelm.data.streams import (
     Sampling,
     SeparateDialogues,
     Stream,
+    TwoLengths,
 )
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
@@ -32,6 +33,7 @@ from parelm.training.config import TrainingConfig
 _CALIBRATION_BATCH_TOKENS = 2048
 _SORTED_BATCH_TOKENS = 256
 _SHORTEST_REPLAY = 32
+_SHORT_WINDOWS_IN_ONE = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class StageData:
         # Contiguous rows carry state from one batch to the next, so accumulation simply reads further along.
         sampling = self.stage.sampling or ("contiguous" if carries else "windows")
         stream = self._stream(self.corpus.train, sampling, self.stage.batch_size, seed)
+        if self.stage.short_windows:
+            stream = TwoLengths(stream, self._in_short_windows(sampling, seed), self.stage.short_windows)
         if self.corpus.replay is None or not self.replay_share:
             return stream
         if sampling == "contiguous":
@@ -57,6 +61,18 @@ class StageData:
         if not (objective := self.stage.objective).works_in_episodes():
             raise UserError(f"data.replay cannot work with {objective.kind}. Drop one of them.")
         return Interleaved(stream, self._replayed(self.corpus.replay, seed), self.replay_share)
+
+    def _in_short_windows(self, sampling: Sampling, seed: int) -> Stream:
+        """They cost less attention, and make a small batch a fairer sample of the text."""
+        train, length = self.corpus.train, self.context // _SHORT_WINDOWS_IN_ONE
+        if self.model.task != "causal" or not isinstance(train, TokenStore) or sampling == "contiguous":
+            raise UserError(
+                "short_windows is for a causal model on running text, without contiguous sampling. Drop it."
+            )
+        if length < 2:
+            raise UserError(f"A context of {self.context} is too short to divide. Drop short_windows.")
+        rows = _SHORT_WINDOWS_IN_ONE * self.stage.batch_size
+        return replace(self, context=length)._stream(train, sampling, rows, seed)
 
     def _replayed(self, replay: Store, seed: int) -> Stream:
         """In windows as long as the other rows, so that each step costs about the same."""

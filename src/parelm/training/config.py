@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from parelm.compression.base import MethodList
 from parelm.core.clock import NOMINAL_STEPS, Clock, Span
-from parelm.core.config import Config, Fraction, Length, Size, TokenLimit
+from parelm.core.config import Config, Fraction, Length, ProperFraction, Size, TokenLimit
 from parelm.data.masking import MaskingConfig
 from parelm.data.streams import Sampling
 from parelm.objectives.base import AnyObjective
@@ -37,11 +37,14 @@ class TrainingConfig(Config):
     accumulation: Size = 1
     sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
     fresh_starts: Fraction = 0.0  # The share of windows that begin as a text does, with its opening token.
+    # The share of batches whose windows are a quarter as long, and four times as many.
+    short_windows: ProperFraction = 0.0
     train_on: Literal["answers", "all"] = "answers"  # The tokens of a conversation that have a loss.
     pack: bool = True  # Whether a batch's chats are read as one sequence, where the model allows it.
     masking: MaskingConfig = MaskingConfig()
     meta: MetaConfig | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
+    precondition: NonNegativeInt = 0  # How many leading directions of each linear layer's input to whiten.
     schedule: ScheduleConfig = ScheduleConfig()
     clip: PositiveFloat | None = 1.0
     clip_value: PositiveFloat | None = None

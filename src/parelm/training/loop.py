@@ -1,5 +1,6 @@
 """The one training loop. It yields steps; logging, validation and saving consume them."""
 
+import itertools
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ from parelm.training.config import TrainingConfig
 from parelm.training.distributed.base import Parallel
 from parelm.training.meta.update import InnerLoop, MetaLearning
 from parelm.training.precision import Precision
+from parelm.training.preconditioning import Preconditioner
 from parelm.training.update import Backpropagation
 
 log = logging.getLogger(__name__)
@@ -77,6 +79,8 @@ class Trainer:
         else:
             inner_loop = InnerLoop(config.meta.inner, model, objective, precision)
             self._update = MetaLearning(config.meta, inner_loop, methods, self.parallel, tasks, clock)
+        first_batches = map(stream.batch_at, itertools.count())
+        self._preconditioner = Preconditioner(model, first_batches, config.precondition if clock.total else 0)
         brought = methods.parameter_groups() | objective.parameter_groups() | self._update.parameter_groups()
         self.groups = {
             "model": main_group(config, model, trained, brought, methods.late_starters()),
@@ -97,6 +101,7 @@ class Trainer:
             self.precision.unscale(
                 optimizer for group in self.groups.values() for optimizer in group.optimizers
             )
+            self._preconditioner.whiten_gradients()
             self.methods.mask_gradients()
             for name, group in self.groups.items():
                 group.set_learning_rate(self.clock)
@@ -111,8 +116,9 @@ class Trainer:
             if finite:
                 self._failures_in_a_row = 0
                 self.methods.before_step()
-                for group in self.groups.values():
-                    group.step()
+                with self._preconditioner.whitening_updates():
+                    for group in self.groups.values():
+                        group.step()
                 self.methods.after_step()
             else:
                 self._skip(loss_is_finite=bool(values["loss"].isfinite()))

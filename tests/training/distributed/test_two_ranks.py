@@ -297,12 +297,22 @@ def test_what_an_objective_trains_outside_the_model_is_shared_too(kind, pair, sh
     [
         ("ddp", {"batch_size": 1}, "divided among 2 processes"),
         ("fsdp", {"model": tiny.MODEL | {"layer_drop": 0.1}}, "rules out layer_drop"),
+        ("fsdp", {"precondition": 2}, "precondition needs whole matrices"),
         ("hogwild", {"methods": [examples.PRUNE]}, "undo each other's gradual_magnitude"),
     ],
 )
 def test_what_cannot_be_shared_is_refused(kind, stage, message, pair, short_text, tmp_path):
     with pytest.raises(UserError, match=message):
         pair(ranks.watched_run, shared(tiny.recipe(**stage), kind), short_text, tmp_path)
+
+
+def test_preconditioned_ranks_end_with_the_weights_of_one(pair, short_text, tmp_path):
+    optimizer = {"kind": "sgd", "lr": 1.0, "relative": True}
+    recipe = tiny.recipe(precondition=2, short_windows=0.5, optimizer=optimizer, steps=4)
+    alone = ranks.alone(recipe, short_text, tmp_path / "alone")
+    first, second = pair(ranks.watched_run, recipe, short_text, tmp_path / "two")
+    assert tiny.same_tensors(first[-1]["weights"], second[-1]["weights"])
+    torch.testing.assert_close(first[-1]["weights"], alone[-1]["weights"])
 
 
 def test_dropped_layers_that_differ_by_rank_leave_the_weights_alike(pair, short_text, tmp_path):

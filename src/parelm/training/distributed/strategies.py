@@ -30,6 +30,11 @@ def check_parallel(
             f"batch_size is {stage.batch_size}, and is divided among {processes} processes. Raise it to at "
             "least that, lowering accumulation to match."
         )
+    if stage.precondition and config.kind != "ddp":
+        raise UserError(
+            f"precondition needs whole matrices that no other process updates, which {config.kind} cannot give. "
+            "Set parallel.kind=ddp."
+        )
     if config.kind == "hogwild" and (stage.methods or record_of(model).quantized):
         name = stage.methods[0].kind if stage.methods else "quantization"
         raise UserError(f"Hogwild's workers would undo each other's {name}. Set parallel.kind=ddp.")
