@@ -83,3 +83,6 @@ def test_distillation_is_zero_for_the_teacher_itself_and_its_cache_changes_nothi
     wanted = totals(fresh, batch.part(1, 2))
     teacher.model.read = None  # It must not be asked again.
     assert totals(cached, batch.part(1, 2)) == pytest.approx(wanted, rel=1e-2)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert totals(cached, batch.part(1, 2)) == pytest.approx(wanted, rel=0.1, abs=1e-3)

@@ -44,7 +44,7 @@ def test_a_chat_model_keeps_its_template_and_still_answers(tmp_path):
     parelm.export("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "chat.gguf", weights="q8_0")
     model = llama_cpp.Llama(str(tmp_path / "chat.gguf"), verbose=False, n_threads=1, n_threads_batch=1)
     question = {"role": "user", "content": "What is the capital of France?"}
-    (reply,) = model.create_chat_completion([question], max_tokens=40, temperature=0)["choices"]
+    (reply,) = model.create_chat_completion([question], max_tokens=200, temperature=0)["choices"]
     assert "<|im_start|>" in model.metadata["tokenizer.chat_template"]
     assert ("Paris" in reply["message"]["content"], reply["finish_reason"]) == (True, "stop")
 

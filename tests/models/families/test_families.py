@@ -228,7 +228,8 @@ def test_a_run_tunes_distills_and_quantizes_and_its_model_reloads_everywhere(mod
         model=str(source),
         **quick,
     )
-    settings = {"data.tokenizer": {"kind": "model"}, "report.max_tokens": 128, "export": ["gguf", "hf"]}
+    # The runtime's 8-bit activations can send a token to another expert, which a short text does not average out.
+    settings = {"data.tokenizer": {"kind": "model"}, "report.max_tokens": 1024, "export": ["gguf", "hf"]}
     run = parelm.train(recipe, settings, data=text, out=tmp_path / "run")
     original, losses = (
         run.report["originals"][0]["valid"]["loss"],

@@ -152,7 +152,9 @@ class TaughtEncoder(Objective):
         keys = self._keys(sequences) if self._teaching.cache_bytes else []
         if keys and all(key in self._cache for key in keys):
             parts = zip(*map(self._cache.__getitem__, keys), strict=True)
-            return _Taught(*(torch.cat(part).to(sequences.inputs.device).float() for part in parts))
+            device = sequences.inputs.device
+            with torch.autocast("cpu", enabled=False):  # In bfloat16, it refuses to join float16 tensors.
+                return _Taught(*(torch.cat(part).to(device).float() for part in parts))
         outputs, states = self._read(self._teacher, sequences)
         chosen = [states[index] for index in scales.counterparts.tolist()]
         hidden = (
