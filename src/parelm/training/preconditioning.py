@@ -80,7 +80,7 @@ def measure_whitenings(
     with evaluation_mode(model), torch.random.fork_rng(devices=[]), ExitStack() as hooks:
         torch.default_generator.manual_seed(0)
         for layer in filter(dense_parts, model.modules()):
-            watch = functools.partial(hook, layer.weight)  # type: ignore[arg-type]  # Dense layers have one.
+            watch = functools.partial(hook, layer.get_parameter("weight"))
             hooks.enter_context(layer.register_forward_pre_hook(watch))
         for batch in itertools.islice(batches, _MOST_BATCHES):
             see(head_parameter(model), model.read(batch.to(model.device)).hidden)
