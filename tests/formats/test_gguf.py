@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from parelm.compression.quantization.rounding import Rounding
 from parelm.formats.base import Quantized
 from parelm.formats.bit_packing import pack_bits, unpack_bits
 from parelm.formats.blocks import Grid, Groups
@@ -166,6 +167,21 @@ def test_searched_scales_beat_plain_ones_where_it_matters(number_format):
         ((values - matrix).square() * importance).sum() for values in (searched, number_format.round(matrix))
     )
     assert better < 0.9 * plain
+
+
+@every
+def test_searched_codes_are_those_of_gptq_on_unrelated_inputs(number_format):
+    """Sensitivities are estimated with the one, and the file is made with the other."""
+    matrix, importance = torch.randn(64, 512), torch.rand(512) ** 4 + 0.01
+    importance = importance.view(-1, number_format.group).sort(descending=True).values.flatten()
+    searched, rounded = (
+        ((quantized.values() - matrix).square() * importance).sum().item()
+        for quantized in (
+            number_format.search_codes(matrix, importance),
+            Rounding(importance.diag(), number_format, 0.0).quantize(matrix),
+        )
+    )
+    assert searched == pytest.approx(rounded, rel=1e-3)
 
 
 @pytest.fixture(scope="module")

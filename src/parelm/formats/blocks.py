@@ -103,6 +103,9 @@ class BlockFormat(NumberFormat):
     group = 32  # Inputs that share a step.
     scale_bytes = 2  # For each block.
     has_offset = False
+    headroom = (
+        1.0  # Of a block's units, so that its largest group may also take a step above the covering one.
+    )
 
     @abstractmethod
     def stored_scales(self, grid: Grid, units: Tensor | None = None) -> Tensor:
@@ -159,6 +162,11 @@ class BlockFormat(NumberFormat):
             low = self._storable_offset(groups.amin(-1))
             return Grid((groups.amax(-1) - low) / highest, low)
         return Grid(signed_peak(groups)[..., 0] / lowest)
+
+    def covering_units(self, matrix: Tensor) -> Tensor:
+        """Settled before a search, which then tries only the steps that they can store."""
+        covering = self.covering_grid(self.grouped(matrix)).map(lambda part: part * self.headroom)
+        return self.units(self.stored_scales(covering))
 
     def quantize(self, matrix: Tensor) -> Quantized:
         return self.encode(matrix, self.stored_scales(self.covering_grid(self.grouped(matrix.float()))))
@@ -220,6 +228,21 @@ class BlockFormat(NumberFormat):
             groups = self.as_groups(chunk, importance)
             scales.append(self.stored_scales(self.search(groups, self.trials(groups))[1].map(Tensor.t)))
         return torch.cat(scales).to(matrix.device)
+
+    def search_codes(self, matrix: Tensor, importance: Tensor) -> Quantized:
+        """On the CPU. As `search_scales`, but among the storable steps alone, and the codes also heed `importance`."""
+        matrix = matrix.detach().float().cpu()
+        groups, units = self.as_groups(matrix, importance), self.covering_units(matrix)
+        of_groups = units.repeat_interleave(self.block // self.group, 1).transpose(0, 1).flatten(0, 1)
+        trials = self.storable(
+            self.trials(groups).map(lambda part: part.transpose(0, 1).flatten(1)), of_groups
+        )
+        codes, grid = self.search(
+            groups, trials.map(lambda part: part.unflatten(1, (-1, len(matrix))).transpose(0, 1))
+        )
+        return Quantized(
+            self, codes.flatten(0, 1).T.contiguous(), self.stored_scales(grid.map(Tensor.t), units)
+        )
 
     def _storable_offset(self, offset: Tensor) -> Tensor:
         """The nearest offset of a sign that the format can store."""

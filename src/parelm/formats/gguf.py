@@ -96,7 +96,7 @@ class Iq4Nl(NonLinearLevels, SmallBlockFormat):
 
 class Iq4Xs(NonLinearLevels, SuperBlockFormat):
     name, bits, keeps_zeros = "iq4_xs", 4, False
-    scale_bytes, multiplier_range = 8, (-32, 31)
+    scale_bytes, multiplier_range, headroom = 8, (-32, 31), 1.15
 
     def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
         multipliers = scales[..., :8].view(np.int8) + 32
@@ -112,7 +112,7 @@ class SignedKFormat(SuperBlockFormat):
     def __init__(self, bits: int) -> None:
         self.name, self.bits = f"q{bits}_k", bits
         self.multiplier_range = (-32, 31) if bits == 3 else (-128, 127)
-        self.scale_bytes = 14 if bits == 3 else 18
+        self.scale_bytes, self.headroom = (14, 1.0) if bits == 3 else (18, 1.15)
 
     def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
         if self.bits == 6:

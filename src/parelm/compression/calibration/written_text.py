@@ -19,7 +19,7 @@ from parelm.models.weights import count_parameters
 from parelm.runtimes.pytorch import TorchRuntime
 
 ROW_TOKENS, _BATCH_TOKENS = 128, 2048
-_LEAST_CACHE_BYTES, _MOST_ROWS = 1e9, 256
+_CACHE_BYTES, _MOST_ROWS = (1e9, 2e9), 256
 
 
 def openings_of(codec: Codec, first_id: int) -> list[list[int]]:
@@ -42,7 +42,8 @@ def openings_of(codec: Codec, first_id: int) -> list[list[int]]:
 def rows_at_once(model: LanguageModel, length: int = ROW_TOKENS) -> int:
     """Each step reads all the weights, so as many as the keys and values leave room for."""
     row_bytes = 8 * max(1, len(blocks_of(model))) * model.width * length
-    return max(1, min(_MOST_ROWS, int(max(_LEAST_CACHE_BYTES, count_parameters(model) / 2) / row_bytes)))
+    parameters, (least, usual) = count_parameters(model), _CACHE_BYTES
+    return max(1, min(_MOST_ROWS, int(max(least, min(parameters, usual), parameters / 2) / row_bytes)))
 
 
 @torch.no_grad()

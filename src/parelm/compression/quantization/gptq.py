@@ -43,7 +43,7 @@ _MOST_SENSITIVITY_TOKENS = 8192
 _USUAL_CHOICES = ("q8_0", "q4_0", "q5_0", "q4_1", "q5_1", "iq4_nl", "q3_k", "q6_k", "q4_k", "q5_k")
 _EMBEDDING_DAMPING = 0.2
 # A Hessian's sampling noise is damped in proportion to each input's own energy, and to the typical energy.
-_NOISE_SHARES = 0.5, 0.25
+_NOISE_SHARES = 0.5, 1.0
 _FIXED_FORMAT_KEYS = ("bits", "format", "embedding_bits", "embedding_format")
 
 

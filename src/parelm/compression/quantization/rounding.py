@@ -83,8 +83,7 @@ class Rounding:
     def _quantize_rows(self, matrix: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor]:
         number_format, order, factor, size = self._format, self._order, self._factor, self._format.group
         matrix = matrix if kept is None else matrix * kept
-        covering = number_format.covering_grid(number_format.grouped(matrix))
-        units = number_format.units(number_format.stored_scales(covering))
+        units = number_format.covering_units(matrix)
         # The values at first. Each group that is settled leaves its errors in their place.
         columns, keeps = matrix.T[order], None if kept is None else kept.T[order]
         codes, grids = [], []

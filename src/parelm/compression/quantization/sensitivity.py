@@ -41,6 +41,9 @@ _LARGEST_INPUT_SUM = torch.finfo(torch.float16).max / 8
 _RUNTIME_BLOCKS = (32, 256)  # Integer kernels round their inputs too: to 8 bits, in their format's blocks.
 _OUTLIER_FACTOR, _OUTLIER_QUANTILE = 8.0, 0.9  # A token is one if it costs so many times that quantile.
 _OUTLIER_DIRECTIONS = 8
+_EFFECTIVE_SHARE = (
+    0.5  # Of the tokens, as a sample size. They share passages, and a few have most of the weight.
+)
 _UNCANCELED_SHARE = 0.05  # Of an outlier's excess. Another text's sinks are not quite the same.
 
 
@@ -98,6 +101,14 @@ class Sensitivity:
         """The damping under which quantizing a tied embedding weighs its two uses as the loss does."""
         return 0.0 if self.hessian is None else self._lookup_energy / typical_energy(self.hessian)
 
+    @property
+    def _doubt(self) -> float:
+        """The share of the inputs' correlations that other text will not have, so that error feedback cannot use it."""
+        inputs = self.weight.inputs
+        if self.weight.is_embedding:  # A head's inputs lie in few directions, whatever the text.
+            return inputs / (inputs + self.tokens) / 2
+        return inputs / (inputs + _EFFECTIVE_SHARE * self.tokens)
+
     def costs(self, formats: Iterable[BlockFormat], damping: float) -> dict[BlockFormat, float]:
         """After error feedback, which leaves each input's error the cost V², not its energy."""
         matrix = (
@@ -106,11 +117,9 @@ class Sensitivity:
         costs = torch.full((self.weight.inputs,), self._lookup_energy, device=matrix.device)
         if self.hessian is not None:
             require_finite(self.hessian, self.weight)
-            # Few tokens make inputs look more alike than they are, and error feedback better than it is.
-            doubt = len(costs) / (len(costs) + self.tokens) / 2
             for start in range(0, len(costs), _FACTORED_INPUTS):
                 part = slice(start, start + _FACTORED_INPUTS)
-                energy, hessian = self.hessian.diagonal()[part], self.hessian[part, part] * (1 - doubt)
+                energy, hessian = self.hessian.diagonal()[part], self.hessian[part, part] * (1 - self._doubt)
                 hessian.diagonal().copy_(energy)
                 order = energy.argsort(descending=True, stable=True)
                 factor = upper_factor(hessian, damping + self.lookup_damping, self.weight.name, order)
@@ -131,7 +140,7 @@ class Sensitivity:
                 and self.largest_input_sum > _LARGEST_INPUT_SUM
             ):
                 return math.inf
-            rounded = number_format.encode(sample, number_format.search_scales(sample, importance)).values()
+            rounded = number_format.search_codes(sample, importance).values().to(sample.device)
             total = (rounded - sample).square().mean(0) @ counted + self.input_quantization[
                 number_format.block
             ]
