@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parelm
+from parelm.compression.calibration.hessians import Statistics
 from parelm.compression.calibration.regression import add_gram, regress, ridge_regress
 from parelm.compression.quantization.allocation import Option, allocate
-from parelm.compression.quantization.sensitivity import estimate_sensitivities
+from parelm.compression.quantization.gptq import _quantize
+from parelm.compression.quantization.sensitivity import Sensitivity, estimate_sensitivities
 from parelm.core.errors import UserError
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 from parelm.models.record import record_of
@@ -107,6 +109,26 @@ def test_the_estimated_sensitivity_of_each_matrix_is_near_the_real_one(family):
         ratios.append(sensitivity.costs([Q4_0], 0.0)[Q4_0] / divergence(quantized, model, batch.inputs))
     assert 0.8 < torch.tensor(ratios).median() < 1.25
     assert all(0.2 < ratio < 2 for ratio in ratios)  # Errors that attention sums over tokens are underrated.
+
+
+@pytest.mark.parametrize("tokens", [128, 512])
+def test_an_estimate_from_few_tokens_expects_no_more_of_error_feedback_than_other_text_gets(tokens):
+    """As in a plan, the estimate sees a quarter of the tokens. Half of each text's energy is in its own topic."""
+    model = tiny.model(ffn_width=512)
+    weight = weights_of(model)["blocks.0.ffn.down.weight"]
+    common = torch.randn(32, 512)
+
+    def text(count):
+        directions = torch.cat([common, torch.randn(32, 512)]) / 8
+        return torch.randn(count, 64) @ directions + 0.5 * torch.randn(count, 512)
+
+    seen, other = text(4 * tokens), text(4000)
+    sensitivity, gradient = Sensitivity(weight, tokens=tokens), torch.ones(tokens, len(weight.matrix))
+    sensitivity.add(seen[:tokens], torch.zeros(tokens, 512), gradient)
+    statistics = Statistics(weight, [seen.T @ seen / len(seen)], [len(seen)])
+    error = _quantize(statistics, Q4_0, 0.05, None, None).values() - weight.matrix
+    real = (other @ error.T).square().sum(1).mean().item() / 2
+    assert 0.95 < sensitivity.costs([Q4_0], 0.05)[Q4_0] / real < 1.5
 
 
 @pytest.mark.parametrize("quiet", [0, 1])
