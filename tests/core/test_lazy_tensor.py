@@ -34,6 +34,7 @@ USES = {
     "split": lambda w: torch.stack(w.split(8)[1:]),
     "chunked columns": lambda w: w.chunk(2, 1)[1],
     "linear": lambda w: functional.linear(torch.arange(60.0).view(2, 3, 10), w[1:], torch.ones(23)),
+    "linear of some rows": lambda w: functional.linear(torch.arange(90.0).view(9, 10) / 90, w[1:]),
     "conv1d": lambda w: torch.addmm(torch.ones(10), torch.arange(48.0).view(2, 24), w),
     "embedding": lambda w: functional.embedding(torch.tensor([[1, 23], [5, 1]]), w),
     "with itself": lambda w: w @ w.T,

@@ -6,6 +6,7 @@ and what is read is then sent there.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ Rows = slice | Tensor  # A run of rows, or their indices.
 Reader = Callable[[Rows], Tensor]  # On the CPU.
 
 _TILE_ELEMENTS = 1 << 20
+_FEW_ROWS = range(8, 128)  # MKL shares such a product out badly among its threads.
 
 
 class LazyTensor(Tensor):
@@ -196,6 +198,8 @@ def _by_rows(operator: Any, arguments: Any, keywords: Any) -> Tensor | None:
 
 
 def _product(x: Tensor, matrix: LazyTensor) -> Tensor:
+    if matrix.transpose_of is not None and x.is_cpu and len(x) in _FEW_ROWS:
+        return _few_rows_through(x, matrix.transpose_of)
     result = x.new_zeros(len(x), matrix.shape[1])
     if matrix.transpose_of is None:
         for rows, tile in row_chunks(matrix, _TILE_ELEMENTS):
@@ -204,3 +208,12 @@ def _product(x: Tensor, matrix: LazyTensor) -> Tensor:
         for rows, tile in row_chunks(matrix.transpose_of, _TILE_ELEMENTS):
             result[:, rows].addmm_(x, tile.T)
     return result
+
+
+def _few_rows_through(x: Tensor, matrix: LazyTensor) -> Tensor:
+    """x·matrixᵀ. Each thread multiplies the part of a tile that it has just read, and so has in its cache."""
+    columns, result = x.T.contiguous(), x.new_empty(len(matrix), len(x))
+    for rows, tile in row_chunks(matrix, _TILE_ELEMENTS):
+        parts = math.gcd(len(tile), torch.get_num_threads())
+        result[rows] = torch.bmm(tile.unflatten(0, (parts, -1)), columns.expand(parts, -1, -1)).flatten(0, 1)
+    return result.T.contiguous()
