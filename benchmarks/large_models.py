@@ -38,9 +38,11 @@ class Case(NamedTuple):
     passages: int
 
 
+SHORTEST = 1  # Minutes. No plan fits them, so the shortest runs.
 CASES = {
     "135m": Case(SMALL, 78_000_000, 30, 1.5, ["--pure", "IQ4_NL"], (0.27, 0.42), 24),
     "iq4_xs": Case(LARGE, 940_000_000, 45, 5, ["IQ4_XS"], (0.58, 0.7), 8),
+    "shortest": Case(LARGE, 940_000_000, SHORTEST, 5, ["IQ4_XS"], (1, 1), 8),
     "iq3_xs": Case(LARGE, None, 90, 5, ["IQ3_XS"], (0.6, 0.75), 8),
     "iq2_m": Case(LARGE, None, 90, 5, ["IQ2_M"], (0.6, 0.75), 8),
 }
@@ -83,10 +85,11 @@ def beside_llama_cpp(name: str, data: Path, out: Path) -> list[bool]:
     minutes, gigabytes = measured(
         "shrink", case.model, "--data", data / CALIBRATION, *budget, "--out", out / name
     )
-    verdicts = [
-        at_most(f"{name}: GB", gigabytes, case.gigabytes),
-        at_most(f"{name}: {minutes:.1f} minutes, off the budget by", abs(minutes / case.minutes - 1), 0.1),
-    ]
+    verdicts = [at_most(f"{name}: GB", gigabytes, case.gigabytes)]
+    if case.minutes != SHORTEST:
+        verdicts.append(
+            at_most(f"{name}: {minutes:.1f} minutes, off the budget by", abs(minutes / case.minutes - 1), 0.1)
+        )
     for (title, text), share in zip(TEXTS.items(), case.shares, strict=True):
         ours, theirs = divergences([out / name / "model.gguf", peer], original, data / text, case.passages)
         verdicts.append(
@@ -115,7 +118,7 @@ def wide(data: Path, out: Path) -> list[bool]:
         size = int((1_051e6 + 218e6 * blocks) * 4.25 / 8)
         model, run = random_llama(out / f"random-{blocks}", blocks), out / f"wide-{blocks}"
         found[blocks] = measured(
-            "shrink", model, "--data", data / CALIBRATION, "--size", size, "--minutes", 1, "--out", run
+            "shrink", model, "--data", data / CALIBRATION, "--size", size, "--minutes", SHORTEST, "--out", run
         )
     (short, shallow), (long, deep) = found.values()
     print(f"{short:.1f} and {long:.1f} minutes, so 32 blocks would take {long + (long - short) / 4 * 26:.0f}")

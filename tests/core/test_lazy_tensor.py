@@ -87,3 +87,12 @@ def test_it_can_change_while_it_is_loaded_and_its_source_and_copies_do_not():
         assert torch.equal(weight[2:], 2 * before[2:])
         assert torch.equal(other, before)
     assert torch.equal(weight, before)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 16])
+def test_a_product_of_few_rows_gives_every_thread_a_part_of_each_tile(threads, monkeypatch):
+    monkeypatch.setattr(lazy_tensor, "_TILE_ELEMENTS", 70)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    values, reads, x = torch.randn(37, 10), [], torch.randn(9, 10)
+    torch.testing.assert_close(functional.linear(x, lazy(values, reads)), x @ values.T)
+    assert {count % (10 * threads) for count in reads[:-1]} == {0}

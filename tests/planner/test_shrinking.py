@@ -12,6 +12,7 @@ from parelm.core.units import parse_bytes
 from parelm.exporters.gguf.writer import write_gguf
 from parelm.exporters.onnx.writer import write_onnx
 from parelm.models.weights import count_parameters
+from parelm.planner import stages
 from parelm.planner.file_size import CHOICES
 from parelm.planner.shapes import pruning_plans
 from parelm.planner.shrinking import Request, plan
@@ -213,6 +214,27 @@ def test_more_minutes_buy_more_tokens_and_the_model_writes_what_the_text_lacks(t
     assert (short.tokens, short.written_tokens) == (2048, 0)
     assert 2048 < long.tokens + long.written_tokens < longest.tokens + longest.written_tokens <= 100 * 192
     assert longest.written_tokens > longest.tokens == long.tokens
+
+
+@pytest.mark.parametrize(
+    ("memory", "reason"), [(10**10, "would not help"), (3 * 10**7, "would not fit in memory")]
+)
+def test_a_plan_takes_its_minutes_or_says_why_not(memory, reason, text, tmp_path, monkeypatch, caplog):
+    source = tiny.bundle(**SHAPE).save(tmp_path / "model")
+    monkeypatch.setattr(Throughput, "of", lambda *_: Throughput(forward=3e-8, decoding=3e-8))
+    monkeypatch.setattr(stages, "memory_bytes", lambda _: memory)
+    monkeypatch.setattr(stages.TimeBudget, "_recovery_is_worthwhile", lambda _: False)
+    caplog.set_level("INFO", "parelm")
+
+    def planned_minutes(minutes):
+        settings = {"size": "1MB", "specialize": False, "format": None, "seed": 0, "device": "cpu"}
+        request = Request(model=str(source), data={"path": str(text)}, minutes=minutes, **settings)
+        return plan(request).budget.estimate.minutes
+
+    assert planned_minutes(4) == pytest.approx(4, rel=0.1)
+    assert "early" not in caplog.text
+    assert planned_minutes(500) < 450
+    assert f"More tokens {reason}, so the run will end about" in caplog.text
 
 
 def test_a_short_text_does_not_shorten_the_context(tmp_path):

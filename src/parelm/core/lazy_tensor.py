@@ -213,7 +213,9 @@ def _product(x: Tensor, matrix: LazyTensor) -> Tensor:
 def _few_rows_through(x: Tensor, matrix: LazyTensor) -> Tensor:
     """x·matrixᵀ. Each thread multiplies the part of a tile that it has just read, and so has in its cache."""
     columns, result = x.T.contiguous(), x.new_empty(len(matrix), len(x))
-    for rows, tile in row_chunks(matrix, _TILE_ELEMENTS):
-        parts = math.gcd(len(tile), torch.get_num_threads())
+    threads = torch.get_num_threads()
+    row_for_each = threads * max(1, matrix.shape[1])
+    for rows, tile in row_chunks(matrix, row_for_each * max(1, _TILE_ELEMENTS // row_for_each)):
+        parts = math.gcd(len(tile), threads)
         result[rows] = torch.bmm(tile.unflatten(0, (parts, -1)), columns.expand(parts, -1, -1)).flatten(0, 1)
     return result.T.contiguous()

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 Stage = dict[str, Any]
 
 _PLANNED_SHARE = 0.96  # Of the time. The rest covers errors in the estimates.
-_TRIALS_SHARE, _NOTABLY_EARLY = 0.3, 0.25
+_TRIALS_SHARE, _NOTABLY_EARLY = 0.3, 0.1
 _SECONDS_OF_ANY_RUN = 8.0
 # To calibrate on, in batches of the fewest.
 _FEWEST_TOKENS, _MOST_PRUNING_TOKENS = 2048, 32_768
@@ -151,6 +151,7 @@ class TimeBudget:
         self._learns_afresh = budget.specialize and not original.is_task_model
         self._trains_first = bool(sizing.cut) or self._learns_afresh
         self._trains = self._trains_first
+        self._limit = "would take too long"  # Why there are no more to calibrate on.
         self._seconds = self._left = _PLANNED_SHARE * seconds
         # The original and each stage are scored on up to three texts, and so is the file, on the CPU.
         reported = [original.parameters, *[self._parameters] * (1 + self._trains_first)]
@@ -252,7 +253,7 @@ class TimeBudget:
             stages.append({"name": "recover", **self._training(teacher, _TUNING_LR)})
         elif not self._trains_first and self._left > _NOTABLY_EARLY * self._seconds:
             log.info(
-                "More tokens would not help, so the run will end about %.0f minutes early", self._left / 60
+                "More tokens %s, so the run will end about %.0f minutes early", self._limit, self._left / 60
             )
         stages[0]["model"], self._trains = original.source, len(stages) > 1
         # A teacher has something to say at every token, and the data only at answers.
@@ -282,7 +283,8 @@ class TimeBudget:
         # A model that was trained on the text is to be right on that alone.
         writes = model.task == "causal" and not self._trains_first
         own = _FEWEST_TOKENS * max(1, self._text_tokens // _FEWEST_TOKENS)
-        most = min(_MOST_TOKENS_PER_INPUT * widest_input(model), self._most_in_memory())
+        useful = _MOST_TOKENS_PER_INPUT * widest_input(model)
+        most = min(useful, self._most_in_memory())
 
         def parted(tokens: int) -> tuple[int, int]:
             """The user's text comes in whole batches, and written text makes up the rest."""
@@ -295,6 +297,8 @@ class TimeBudget:
         affordable = bisect.bisect_right(options, share * self._left, key=lambda option: seconds(*option))
         tokens, written = options[max(0, affordable - 1)]
         self._left -= seconds(tokens, written)
+        if affordable == len(options):
+            self._limit = "would not help" if most == useful else "would not fit in memory"
         return {"tokens": tokens - written} | ({"written_tokens": written} if written else {})
 
     def _most_in_memory(self) -> int:

@@ -1,5 +1,6 @@
 """A stage that only quantizes holds one block at a time, and resumes at the block where it stopped."""
 
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import parelm
 from parelm.compression.calibration import base
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.compression.quantization import gptq, sensitivity
+from parelm.core import progress
 from parelm.core.errors import UserError
 from parelm.core.lazy_tensor import is_lazy
 from parelm.models.io.loading import load_bundle
@@ -157,6 +159,15 @@ def test_the_run_exports_to_every_format(model_type, short_text, tmp_path):
     }
     exports = parelm.train(plan, data=short_text, out=tmp_path / "run").report["exports"]
     assert [export["run"] for export in exports[1:]] == [True, True]
+
+
+def test_progress_shows_each_block_and_the_time_left(short_text, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    caplog.set_level("INFO", "parelm")
+    training.stages_only(
+        recipe(tiny.bundle().save(tmp_path / "source")), data=short_text, out=tmp_path / "run"
+    )
+    assert re.findall(r"gptq: block (\d/\d), \d:\d\d:\d\d left", caplog.text) == ["1/2", "2/2"]
 
 
 def test_a_size_far_above_the_models_asks_for_no_more_disk(short_text, tmp_path):

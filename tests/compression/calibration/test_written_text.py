@@ -26,6 +26,15 @@ def test_tokens_are_as_surprising_as_the_model_expects_its_own_to_be(family, mon
     assert not torch.equal(rows, write_rows(bundle, 4000, seed=1, length=16))
 
 
+@torch.no_grad()
+def test_the_keys_and_values_leave_most_of_a_small_devices_memory_free(monkeypatch):
+    monkeypatch.setattr(written_text, "memory_bytes", lambda _: 600_000)
+    model = tiny.model("gpt2").eval()
+    ids = torch.zeros(written_text.rows_at_once(model, 16), 16).long()
+    cache = model(ids, None, remember=True).state
+    assert 150_000 < sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) <= 200_000
+
+
 def test_a_chat_model_mostly_writes_from_where_a_user_would():
     tokenizer = chats.tokenizer(chats.PLAIN)
     asking, _, plain = openings_of(tokenizer, tokenizer.start_id)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from parelm.core.devices import memory_bytes
 from parelm.core.errors import RunError, UserError
 from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch
@@ -19,7 +20,7 @@ from parelm.models.weights import count_parameters
 from parelm.runtimes.pytorch import TorchRuntime
 
 ROW_TOKENS, _BATCH_TOKENS = 128, 2048
-_CACHE_BYTES, _MOST_ROWS = (1e9, 2e9), 256
+_CACHE_BYTES, _MEMORY_SHARE, _MOST_ROWS = (1e9, 2e9), 1 / 3, 256
 
 
 def openings_of(codec: Codec, first_id: int) -> list[list[int]]:
@@ -43,7 +44,8 @@ def rows_at_once(model: LanguageModel, length: int = ROW_TOKENS) -> int:
     """Each step reads all the weights, so as many as the keys and values leave room for."""
     row_bytes = 8 * max(1, len(blocks_of(model))) * model.width * length
     parameters, (least, usual) = count_parameters(model), _CACHE_BYTES
-    return max(1, min(_MOST_ROWS, int(max(least, min(parameters, usual), parameters / 2) / row_bytes)))
+    room = min(max(least, min(parameters, usual), parameters / 2), _MEMORY_SHARE * memory_bytes(model.device))
+    return max(1, min(_MOST_ROWS, int(room / row_bytes)))
 
 
 @torch.no_grad()
