@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from parelm.compression.stack import phase_reached, sharing_weights
 from parelm.core.errors import UserError
 from parelm.models.base import LanguageModel
 from parelm.models.surgery.backbone import Backbone, BlockShape
+from parelm.models.surgery.vocabulary import token_matrices
 from parelm.models.surgery.width import can_rotate
 
 _CHANNELS = 32  # The smallest block of any format.
@@ -22,6 +23,8 @@ _WIDEST_ROTATION, _NEXT_FACTOR = 2 / 3, 0.99
 _NARROWEST = 64
 # The largest that is fine enough. All of llama.cpp's types fit the first.
 _WIDTH_STEPS = (256, 64, _CHANNELS)
+# Between the shapes that a search compares.
+_WIDTH_SHARES, _DEPTH_STEP = (2 / 3, 4 / 9, 1 / 3, 2 / 9, 1 / 9), 4 / 3
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class PruningPlan:
         return any(vars(self).values())
 
     def method(self) -> dict[str, Any]:
-        return {"kind": "structured", **vars(self)}
+        return {"kind": "structured", **vars(self), "keep_sinks": True}
 
     def shape_of(self, model: LanguageModel) -> LanguageModel:
         """A model of the shape that it leaves, whose values mean nothing."""
@@ -45,6 +48,39 @@ class PruningPlan:
         if self:
             StructuredConfig(**self.method()).rehearse(shaped)
         return shaped
+
+
+class Shape(NamedTuple):
+    width: int
+    layers: int
+    block: BlockShape
+
+    @classmethod
+    def of(cls, backbone: Backbone) -> "Shape":
+        return cls(backbone.body.width, len(backbone.blocks), backbone.shape(backbone.blocks[0]))
+
+    def __str__(self) -> str:
+        block = self.block
+        return (
+            f"{self.layers} blocks of width {self.width}, {block.heads} heads and {block.ffn_width} channels"
+        )
+
+    def weights(self, backbone: Backbone) -> int:
+        """In the blocks."""
+        return self.layers * _block_weights(backbone, self.width, self.block)
+
+    def plan(self, backbone: Backbone) -> PruningPlan:
+        whole = Shape.of(backbone)
+        return PruningPlan(
+            _share_removed(self.layers, whole.layers),
+            _share_removed(self.block.ffn_width, whole.block.ffn_width),
+            _share_removed(self.block.heads, whole.block.heads),
+            _share_removed(self.width, whole.width),
+        )
+
+    def with_fewer_channels(self) -> "Shape | None":
+        channels = (self.block.ffn_width - 1) // _CHANNELS * _CHANNELS
+        return self._replace(block=self.block._replace(ffn_width=channels)) if channels else None
 
 
 def pruning_plans(model: LanguageModel, may_narrow: bool = False) -> list[PruningPlan]:
@@ -70,8 +106,7 @@ def pruning_plans(model: LanguageModel, may_narrow: bool = False) -> list[Prunin
         else:
             channels = (channels - 1) // _CHANNELS * _CHANNELS
         cuts.append(PruningPlan(_share_removed(layers, all_layers), _share_removed(channels, all_channels)))
-    narrows = may_narrow and can_rotate(backbone) and backbone.has_free_head_size
-    narrow = _narrow_plans(backbone) if narrows else {}
+    narrow = _narrow_plans(backbone) if may_narrow and _can_narrow(backbone) else {}
     if not narrow:
         return cuts
     shape, width = backbone.shape(backbone.blocks[0]), backbone.body.width
@@ -85,32 +120,87 @@ def pruning_plans(model: LanguageModel, may_narrow: bool = False) -> list[Prunin
 
 def _narrow_plans(backbone: Backbone) -> dict[int, PruningPlan]:
     """By their blocks' weights. All dimensions shrink by one factor, and the FFN takes up the others' rounding."""
-    whole, all_layers, all_width = (
-        backbone.shape(backbone.blocks[0]),
-        len(backbone.blocks),
-        backbone.body.width,
-    )
+    whole = Shape.of(backbone)
     plans, factor = dict[int, PruningPlan](), _WIDEST_ROTATION
-    while factor * all_width >= _NARROWEST:
-        step = next(step for step in _WIDTH_STEPS if factor * all_width >= 2.5 * step or step == _CHANNELS)
-        width, layers = step * round(factor * all_width / step), max(1, round(factor * all_layers))
-        most = max(1, round(whole.heads * width / all_width))
-        heads, kv_heads = map(len, choose_heads(torch.zeros(whole.heads), whole.kv_heads, most, width))
-        wanted = factor**3 * all_layers * _block_weights(backbone, all_width, whole) / layers
-        bare, one_more = (
-            _block_weights(backbone, width, BlockShape(heads, kv_heads, count)) for count in (0, 1)
+    while factor * whole.width >= _NARROWEST:
+        width, layers = _rounded_width(factor * whole.width), max(1, round(factor * whole.layers))
+        shape = _holding(
+            backbone, factor**3 * whole.weights(backbone), width, layers, _heads_at(whole, width)
         )
-        channels = int((wanted - bare) / (one_more - bare)) // _CHANNELS * _CHANNELS
-        shape = BlockShape(heads, kv_heads, min(max(channels, _CHANNELS), whole.ffn_width))
-        if (weights := layers * _block_weights(backbone, width, shape)) < min(plans, default=math.inf):
-            plans[weights] = PruningPlan(
-                _share_removed(layers, all_layers),
-                _share_removed(shape.ffn_width, whole.ffn_width),
-                _share_removed(heads, whole.heads),
-                _share_removed(width, all_width),
-            )
+        if (weights := shape.weights(backbone)) < min(plans, default=math.inf):
+            plans[weights] = shape.plan(backbone)
         factor *= _NEXT_FACTOR
     return plans
+
+
+def _rounded_width(width: float) -> int:
+    step = next(step for step in _WIDTH_STEPS if width >= 2.5 * step or step == _CHANNELS)
+    return step * round(width / step)
+
+
+def _heads_at(whole: Shape, width: int) -> int:
+    return max(1, round(whole.block.heads * width / whole.width))
+
+
+def _holding(backbone: Backbone, weights: float, width: int, layers: int, most_heads: int) -> Shape:
+    """With as many FFN channels as so many weights in the blocks leave room for."""
+    whole = Shape.of(backbone)
+    heads, kv_heads = whole.block.heads, whole.block.kv_heads
+    if (width, most_heads) != (whole.width, heads):
+        heads, kv_heads = map(len, choose_heads(torch.zeros(heads), kv_heads, most_heads, width))
+    bare, one_more = (_block_weights(backbone, width, BlockShape(heads, kv_heads, count)) for count in (0, 1))
+    channels = int((weights / layers - bare) / (one_more - bare)) // _CHANNELS * _CHANNELS
+    return Shape(
+        width, layers, BlockShape(heads, kv_heads, min(max(channels, _CHANNELS), whole.block.ffn_width))
+    )
+
+
+def other_widths(backbone: Backbone, shape: Shape, weights: float) -> list[Shape]:
+    """The next wider and narrower shapes of about so many `weights`, counting those of an untied head."""
+    if not _can_narrow(backbone):
+        return []
+    whole = Shape.of(backbone)
+    widths = {whole.width, shape.width}
+    widths |= {
+        _rounded_width(share * whole.width) for share in _WIDTH_SHARES if share * whole.width >= _NARROWEST
+    }
+    wider, narrower = (
+        sorted(width for width in widths if width > shape.width),
+        sorted(width for width in widths if width < shape.width),
+    )
+    return [
+        _holding(
+            backbone,
+            weights - token_weights(backbone, width),
+            width,
+            min(whole.layers, max(1, round(shape.layers * shape.width / width))),
+            _heads_at(whole, width),
+        )
+        for width in (*wider[:1], *narrower[-1:])
+    ]
+
+
+def other_depths(backbone: Backbone, shape: Shape, weights: float) -> list[Shape]:
+    most, in_blocks = len(backbone.blocks), weights - token_weights(backbone, shape.width)
+    depths = (max(1, int(shape.layers / _DEPTH_STEP)), min(most, math.ceil(_DEPTH_STEP * shape.layers)))
+    return [_holding(backbone, in_blocks, shape.width, layers, shape.block.heads) for layers in depths]
+
+
+def fewer_heads(backbone: Backbone, shape: Shape, weights: float) -> list[Shape]:
+    if shape.block.heads == 1 or not (backbone.can_remove_heads and backbone.has_free_head_size):
+        return []
+    in_blocks = weights - token_weights(backbone, shape.width)
+    return [_holding(backbone, in_blocks, shape.width, shape.layers, shape.block.heads - 1)]
+
+
+def token_weights(backbone: Backbone, width: int) -> int:
+    """Those of the embedding and the head, which a rotation unties."""
+    matrices = len(token_matrices(backbone.model)) if width == backbone.body.width else 2
+    return matrices * width * backbone.model.vocab_size
+
+
+def _can_narrow(backbone: Backbone) -> bool:
+    return can_rotate(backbone) and backbone.has_free_head_size
 
 
 def _block_weights(backbone: Backbone, width: int, shape: BlockShape) -> int:

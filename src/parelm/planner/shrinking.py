@@ -31,7 +31,7 @@ from parelm.inference.opening import opening_id
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_lazily
 from parelm.models.io.weight_store import read_whole
-from parelm.models.surgery.vocabulary import with_template_of
+from parelm.models.surgery.vocabulary import trim_to, with_template_of
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.chats import measure_chats
 from parelm.planner.encoders import plan_encoder, takes_encoder
@@ -44,12 +44,14 @@ from parelm.planner.file_size import (
     least_tensor_bytes,
 )
 from parelm.planner.request import Request
+from parelm.planner.shape_search import SEARCH_TOKENS, search_shape
 from parelm.planner.sizing import Sizing, choose_size, uncut
-from parelm.planner.stages import ModelProfile, TimeBudget, can_try_a_cut, training_cost
+from parelm.planner.stages import ModelProfile, TimeBudget, can_try_a_cut, seconds_to_search, training_cost
 from parelm.planner.trials import TRIAL_TOKENS, more_faithful
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import Recipe
 from parelm.runner.corpus import is_chat_model, splits_of
+from parelm.runner.vocabulary import fitted_to_text
 from parelm.runtimes.pytorch import TorchRuntime
 
 log = logging.getLogger(__name__)
@@ -99,8 +101,7 @@ def _plan(
     train = splits["train"].as_trained(bundle.tokenizer)
     holds_chats = train.options.layout == "chats"
     if holds_chats:
-        tokenizer = with_chat_template(bundle.tokenizer)
-        bundle = replace(with_template_of(bundle, tokenizer), tokenizer=tokenizer)
+        bundle = _ready_for_chats(bundle)
     elif not (is_annotation(task) or (task == "causal" and train.is_running_text)):
         raise UserError(
             "shrink plans for a task model, or for a causal model and text or conversations. Give any other to its own "
@@ -118,7 +119,8 @@ def _plan(
             bundle.context,
         )
     elif holds_chats:
-        (text_tokens, row_tokens, tokenizing_seconds), context = measure_chats(train, bundle), bundle.context
+        text_tokens, row_tokens, tokenizing_seconds, has_short_answers = measure_chats(train, bundle)
+        context = bundle.context
     else:
         text_tokens, tokenizing_seconds = _measure_text(train, bundle.tokenizer)
         row_tokens = context = min(
@@ -137,10 +139,12 @@ def _plan(
         file_format,
         train if request.specialize else None,
         cost,
-        holds_chats and request.specialize,
+        holds_chats and has_short_answers and request.specialize,
     )
     if sizing.cut and file_format == "gguf" and not request.specialize:
         sizing = _cut_or_fewer_bits(bundle, original, sizing, budget, train)
+    elif sizing.room is not None and (seconds := seconds_to_search(original, SEARCH_TOKENS, budget)):
+        sizing = _best_shape(request, sizing, train, seconds, original)
     # The run reads the text once for its tokens, and before that to trim the vocabulary and to add to it.
     spent = (
         time.monotonic()
@@ -178,19 +182,24 @@ def _plan(
 
 def _choices(sizing: Sizing, budget: BudgetConfig, file_format: FileFormat) -> list[str]:
     if budget.prefer == "quality":
-        return CHOICES[file_format]
+        # A model that was trained anew loses next to nothing at four bits, so the slower formats would buy nothing.
+        is_fast = file_format == "gguf" and sizing.is_rebuilt and _least_when_fast(sizing) <= budget.size
+        return fast_choices() if is_fast else CHOICES[file_format]
     if file_format == "onnx":
         log.warning(
             "Both of ONNX Runtime's formats run on one kernel, so here --prefer speed changes nothing"
         )
         return CHOICES[file_format]
-    needed = sizing.overhead + least_tensor_bytes(sizing.bundle.model, fast_choices()).total
-    if needed > budget.size:
+    if (needed := _least_when_fast(sizing)) > budget.size:
         raise UnreachableSize(
             f"In llama.cpp's fastest formats this model takes {format_bytes(needed)} ({needed} bytes). "
             "Raise --size, or leave --prefer speed out."
         )
     return fast_choices()
+
+
+def _least_when_fast(sizing: Sizing) -> int:
+    return sizing.overhead + least_tensor_bytes(sizing.bundle.model, fast_choices()).total
 
 
 def _cut_or_fewer_bits(
@@ -202,8 +211,32 @@ def _cut_or_fewer_bits(
     if not can_try_a_cut(original, bundle.model, TRIAL_TOKENS, budget):
         log.info("There is no time or memory to try a cut, let alone train one, so the model keeps its shape")
         return whole
+    return more_faithful(bundle, [whole, cut], budget.size, _sample_ids(train, bundle.tokenizer))
+
+
+def _best_shape(
+    request: Request, sizing: Sizing, train: Split, seconds: float, original: ModelProfile
+) -> Sizing:
+    """The trials have no learned tokens, whose rows mean little before training."""
+    bundle = load_lazily(request.model)  # Again, since sizing may have zeroed the weights.
+    read_whole(bundle.model)
     if train.options.layout == "chats":
-        template = ChatTemplate(bundle.tokenizer)
+        bundle = _ready_for_chats(bundle)
+    bundle = trim_to(bundle, fitted_to_text(bundle.tokenizer, train, sizing.trim))
+    bundle.model.to(original.device)
+    return search_shape(
+        sizing, bundle, _sample_ids(train, bundle.tokenizer), seconds, original.reads_fresh_starts
+    )
+
+
+def _ready_for_chats(bundle: Bundle) -> Bundle:
+    tokenizer = with_chat_template(bundle.tokenizer)
+    return replace(with_template_of(bundle, tokenizer), tokenizer=tokenizer)
+
+
+def _sample_ids(train: Split, tokenizer: Tokenizer) -> list[int]:
+    if train.options.layout == "chats":
+        template = ChatTemplate(tokenizer)
         texts = [
             text
             for chat in itertools.islice(items_in(train), _SAMPLE_EXAMPLES)
@@ -211,8 +244,7 @@ def _cut_or_fewer_bits(
         ]
     else:
         texts = [piece.text for piece in train.first(_SAMPLE_CHARACTERS).pieces()]
-    ids = list(itertools.chain.from_iterable(bundle.tokenizer.encode_batch(texts)))
-    return more_faithful(bundle, [whole, cut], budget.size, ids)
+    return list(itertools.chain.from_iterable(tokenizer.encode_batch(texts)))
 
 
 def _measure_text(text: Split, tokenizer: Tokenizer) -> tuple[int, float]:

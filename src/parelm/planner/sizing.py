@@ -1,6 +1,7 @@
 """Chooses the vocabulary and shape that a budget of bytes allows."""
 
 import bisect
+import functools
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -33,7 +34,10 @@ _LEARNED_SHARE = 0.2  # Of the trimmed vocabulary, at most.
 # A deep cut must be trained anew, and a smaller model trains further in the time. So it is cut deeper still, and
 # gets more bits: at most these shares more, with time enough and with none.
 _EXTRA_BITS = 0.3, 1.2
-# Answers are few tokens, and a cut model gets them right only after several epochs. So it is cut until this share
+# The share of the blocks below which a model is as good as trained anew, and so can learn new tokens too. What a
+# milder cut keeps of the original, a text could not teach it again, so that gets no extra bits.
+_DEEP_CUT, _RETRAINED_EXTRA_BITS = 1 / 3, (0.35, 1.4)
+# Short answers are few tokens, and a cut model gets them right only after several epochs. So it is cut until this share
 # of the time pays for those, but to no less than the second share of the parameters that would fit.
 _TRAINING_SHARE, _LEAST_FOR_ANSWERS = 0.8, 1 / 3
 
@@ -46,6 +50,53 @@ class Sizing:
     overhead: int  # The bytes of the file that are no quantized matrix's.
     least: int  # The file's size with each matrix in its smallest format.
     learn: int | None = None  # The most new tokens.
+    room: "Room | None" = None  # Of a model that is retrained on the data, and so may take another shape.
+
+    @property
+    def is_rebuilt(self) -> bool:
+        return self.room is not None and self.room.is_deep(self.cut)
+
+
+@dataclass(frozen=True)
+class Room:
+    """The shapes that a budget has room for, once the vocabulary is chosen."""
+
+    bundle: Bundle  # Uncut.
+    trim: Trim
+    budget: int
+    file_format: FileFormat
+    choices: list[str]
+    training_cost: float
+    retrains: bool
+    learn: int | None = None
+
+    @functools.cached_property
+    def _overhead(self) -> int:
+        return overhead_bytes(self.bundle, self.file_format)
+
+    @functools.cached_property
+    def _all_layers(self) -> int:
+        return least_tensor_bytes(self.bundle.model, self.choices).layers
+
+    def is_deep(self, cut: PruningPlan) -> bool:
+        left = least_tensor_bytes(cut.shape_of(self.bundle.model), self.choices).layers
+        return left < _DEEP_CUT * self._all_layers
+
+    def fits(self, cut: PruningPlan) -> bool:
+        shaped = cut.shape_of(self.bundle.model)
+        tensors = least_tensor_bytes(shaped, self.choices)
+        untrained = 1 - 1 / max(1.0, self.training_cost * working_parameters(shaped))
+        left = tensors.layers / self._all_layers
+        least, most = _RETRAINED_EXTRA_BITS if self.retrains else _EXTRA_BITS
+        depth = max(0.0, 1 - left / _DEEP_CUT) if self.retrains else (1 - left) ** 2
+        extra = depth * (least + untrained * (most - least))
+        return self._overhead + tensors.total + extra * tensors.layers <= self.budget
+
+    def first_to_fit(self, cuts: list[PruningPlan]) -> int:
+        return min(bisect.bisect_left(cuts, True, key=self.fits), len(cuts) - 1)
+
+    def sized(self, cut: PruningPlan) -> Sizing:
+        return replace(_sized(self.bundle, self.trim, cut, self.file_format, self.choices), learn=self.learn)
 
 
 def choose_size(
@@ -61,7 +112,7 @@ def choose_size(
     For ONNX it zeroes the model's weights.
     """
     # A narrower model cannot be taught its original's hidden states, so it must be one that learns from the text.
-    # Answers are too few tokens to retrain a new width and new rows on.
+    # Short answers are too few tokens to retrain a new width and new rows on.
     retrains = trim_to_text is not None and original.model.task == "causal" and not learns_answers
     cuts = pruning_plans(original.model, may_narrow=retrains)
     # What cannot be cut has only the smallest formats left.
@@ -85,40 +136,34 @@ def choose_size(
         fewest, all_tokens = bare.tokenizer.vocab_size, original.tokenizer.vocab_size
         token_bytes = (whole.least - sized(bare, None, PruningPlan()).least) / (all_tokens - fewest)
         share = _NARROW_EMBEDDING_SHARE if cuts[-1].width else _EMBEDDING_SHARE
-        room = min((budget - smallest.least) / 2, share * budget)
-        tokenizer, trim = _vocabulary(original.tokenizer, trim_to_text, fewest + int(room / token_bytes))
+        spare = min((budget - smallest.least) / 2, share * budget)
+        tokenizer, trim = _vocabulary(original.tokenizer, trim_to_text, fewest + int(spare / token_bytes))
         whole = sized(_trimmed(original, tokenizer), trim, PruningPlan())
     if whole.least <= budget:
         return whole
-    learn = None
-    if retrains and whole.trim is not None and can_learn_tokens(original.tokenizer):
+    room = Room(whole.bundle, whole.trim, budget, file_format, choices, training_cost, retrains)
+    index = room.first_to_fit(cuts)
+    if (
+        retrains
+        and room.is_deep(cuts[index])
+        and whole.trim is not None
+        and can_learn_tokens(original.tokenizer)
+    ):
         assert trim_to_text is not None
         learn = math.ceil(_LEARNED_SHARE * whole.bundle.tokenizer.vocab_size)
         tokenizer = fitted_to_text(whole.bundle.tokenizer, trim_to_text, None, learn)
-        taught = sized(_trimmed(original, tokenizer, has_learned=True), whole.trim, PruningPlan())
-        fits_at_all = sized(taught.bundle, None, cuts[-1]).least <= budget
-        whole, learn = (taught, learn) if fits_at_all else (whole, None)
-
-    all_layers = least_tensor_bytes(whole.bundle.model, choices).layers
-
-    def fits(cut: PruningPlan) -> bool:
-        shaped = cut.shape_of(whole.bundle.model)
-        tensors = least_tensor_bytes(shaped, choices)
-        untrained = 1 - 1 / max(1.0, training_cost * working_parameters(shaped))
-        extra = (_EXTRA_BITS[0] + untrained * (_EXTRA_BITS[1] - _EXTRA_BITS[0])) * (
-            1 - tensors.layers / all_layers
-        ) ** 2
-        return whole.overhead + tensors.total + extra * tensors.layers <= budget
+        taught = replace(room, bundle=_trimmed(original, tokenizer, has_learned=True), learn=learn)
+        if taught.sized(cuts[-1]).least <= budget:
+            room, index = taught, taught.first_to_fit(cuts)
 
     def parameters(cut: PruningPlan) -> int:
-        return working_parameters(cut.shape_of(whole.bundle.model))
+        return working_parameters(cut.shape_of(room.bundle.model))
 
-    index = min(bisect.bisect_left(cuts, True, key=fits), len(cuts) - 1)
     if learns_answers and training_cost:
         most = max(_TRAINING_SHARE / training_cost, _LEAST_FOR_ANSWERS * parameters(cuts[index]))
         index = bisect.bisect_left(cuts, True, index, len(cuts) - 1, key=lambda cut: parameters(cut) <= most)
-    chosen = sized(whole.bundle, whole.trim, cuts[index])
-    return replace(chosen, learn=learn) if chosen.least <= budget else smallest
+    chosen = room.sized(cuts[index])
+    return replace(chosen, room=room if retrains else None) if chosen.least <= budget else smallest
 
 
 def uncut(original: Bundle, file_format: FileFormat) -> Sizing:

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 Stage = dict[str, Any]
 
 _PLANNED_SHARE = 0.96  # Of the time. The rest covers errors in the estimates.
-_TRIALS_SHARE, _NOTABLY_EARLY = 0.3, 0.1
+_TRIALS_SHARE, _SEARCH_SHARE, _NOTABLY_EARLY = 0.3, 0.08, 0.1
 _SECONDS_OF_ANY_RUN = 8.0
 # To calibrate on, in batches of the fewest.
 _FEWEST_TOKENS, _MOST_PRUNING_TOKENS = 2048, 32_768
@@ -58,12 +58,18 @@ _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outp
 _FEWEST_STEPS, _FEWEST_CHATS = 10, 4
 _VALIDATIONS, _WATCHFUL_VALIDATIONS, _PATIENCE = 4, 10, 3
 _MOST_ANSWER_TOKENS = 1000
+# A specialist with time for several epochs would memorize its text. It learns from the original instead, which is
+# first tuned for up to an epoch. The shares of the time are the most for that, and for reading the text once.
+_TEACHER_TUNING_SHARE, _TEACHER_READING_SHARE = 0.15, 0.25
+_TEACHER_LR, _FEWEST_TEACHER_STEPS = 1e-3, 4
+_TAUGHT_EPOCHS, _TEACHER_WEIGHT, _TEACHER_CHOICES = (2, 6), 0.85, 256
 # Tokens a parameter. Fewer are too few steps to move a weight to another code.
 _WORTHWHILE_RECOVERY = 1 / 100
 # For each parameter: weights, gradients, AdamW's state, the master and best copies, and a teacher.
 _TRAINING_BYTES = 40
 # AdamW's learning rate, relative to the typical weight. Models differ tenfold in that.
-_REBUILDING_LR, _TUNING_LR, _PRECONDITIONED_LR = 5e-3, 1e-3, 2e-2
+_REBUILDING_LR, _TUNING_LR, _PRECONDITIONED_LR = 5e-3, 1e-3, 2.5e-2
+_DEPTH_OF_CUT_POWER = 5  # A high rate would erase what a mild cut has kept.
 _WHITENED_DIRECTIONS = 16
 _SHORT_WINDOWS, _SHORTEST_DIVIDED = 0.75, 256
 
@@ -138,6 +144,16 @@ def can_try_a_cut(original: ModelProfile, model: LanguageModel, tokens: int, bud
     return fits and seconds < _TRIALS_SHARE * 60 * budget.minutes
 
 
+def seconds_to_search(original: ModelProfile, tokens: int, budget: BudgetConfig) -> float:
+    """For trials of shapes on so many tokens each. It is 0 if there is no time or memory for two."""
+    assert budget.minutes is not None
+    seconds = _SEARCH_SHARE * 60 * budget.minutes
+    fits = _TRAINING_BYTES * original.parameters < 2 * memory_bytes(original.device)
+    return seconds * (
+        fits and original.throughput.seconds(original.parameters, 2 * tokens, PRUNING_PASSES) < seconds
+    )
+
+
 class TimeBudget:
     """Each step takes its share of the seconds that are left, and training takes what remains."""
 
@@ -205,11 +221,7 @@ class TimeBudget:
         """Once the stages are planned. `spent` is the seconds before them."""
         model = self._sizing.bundle.model
         largest = self._sizing.overhead + least_tensor_bytes(model, ["q8_0"]).total
-        held = (
-            _TRAINING_BYTES * count_parameters(model)
-            if self._trains
-            else _SPARE_FACTOR * quantizing_bytes(model)
-        )
+        held = self._training_bytes if self._trains else _SPARE_FACTOR * quantizing_bytes(model)
         logits = _LOGIT_COPIES * 4 * self._original.context * model.vocab_size
         return Estimate(
             size=min(self._budget.size, largest),
@@ -237,19 +249,22 @@ class TimeBudget:
                 first["methods"] = [cut.method() | {"tokens": self._pruning_tokens(share)}]
             removed = 1 - self._parameters / original.parameters
             lr = _TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * removed * bool(cut)
-            teacher = None if self._learns_afresh else original.source
-            first |= self._training(teacher, lr)
+            tuning = self._teacher_tuning()
+            if tuning:
+                first |= self._taught_by(tuning[0]["name"], lr)
+            else:
+                first |= self._training(None if self._learns_afresh else original.source, lr)
             if cut and self._learns_afresh and first.get("steps") != 0:
                 first |= self._retraining(removed)
-            stages.insert(0, first)
-            self._warn_of(stages[0])
+            stages = [*tuning, first, *stages]
+            self._warn_of(first)
         if self._left < -(1 - _PLANNED_SHARE) * self._seconds:
             log.warning(
                 "Even the shortest plan takes about %.1f minutes more than were given", -self._left / 60
             )
         self._left -= self._throughput.reporting([self._parameters], 3 * self.scored_tokens)
         if self._recovery_is_worthwhile():
-            teacher = stages[0]["name"] if self._learns_afresh else original.source
+            teacher = stages[-2]["name"] if self._learns_afresh else original.source
             stages.append({"name": "recover", **self._training(teacher, _TUNING_LR)})
         elif not self._trains_first and self._left > _NOTABLY_EARLY * self._seconds:
             log.info(
@@ -258,17 +273,67 @@ class TimeBudget:
         stages[0]["model"], self._trains = original.source, len(stages) > 1
         # A teacher has something to say at every token, and the data only at answers.
         if original.reads_chats:
-            return [stage | {"train_on": "answers" if self._learns_afresh else "all"} for stage in stages]
+            has_teacher = not self._learns_afresh or stages[0]["name"] == "teacher"
+            return [stage | {"train_on": "all" if has_teacher else "answers"} for stage in stages]
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
         sampling: Stage = {"fresh_starts": 0.5 if original.reads_fresh_starts else 0.0}
         # Also for a model that would carry its state along the text.
-        if self._budget.replay or stages[0].get("short_windows"):
+        if self._budget.replay or any(stage.get("short_windows") for stage in stages):
             sampling["sampling"] = "windows"
         return [stage | sampling for stage in stages]
 
+    def _teacher_tuning(self) -> list[Stage]:
+        """That stage, or none if the time is better spent on the text itself."""
+        original, room = self._original, self._sizing.room
+        if room is None or self._budget.replay:  # Replayed text has no stored predictions.
+            return []
+        parameters = working_parameters(room.bundle.model)
+        reading = self._throughput.seconds(parameters, self._text_tokens)
+        tuning = min(_TEACHER_TUNING_SHARE * self._left, original.training_passes * reading)
+        scoring = self._throughput.reporting([parameters], 6 * self.scored_tokens)
+        epoch = self._throughput.seconds(self._parameters, self._text_tokens, original.training_passes)
+        # Its predictions on running text are stored, and those on chats are made anew in each epoch.
+        least = (
+            _TAUGHT_EPOCHS[0] * (epoch + reading)
+            if original.reads_chats
+            else _TAUGHT_EPOCHS[0] * epoch + reading
+        )
+        rows = self._rows(0)
+        steps = int(
+            tuning / self._throughput.seconds(parameters, rows * original.context, original.training_passes)
+        )
+        if (
+            reading > _TEACHER_READING_SHARE * self._left
+            or tuning + scoring + least > self._left
+            or steps < _FEWEST_TEACHER_STEPS
+            or _TRAINING_BYTES * parameters > memory_bytes(original.device)
+        ):
+            return []
+        self._left -= tuning + scoring + reading * (not original.reads_chats)
+        self._training_bytes = _TRAINING_BYTES * parameters
+        return [
+            {
+                "name": "teacher",
+                "objective": "causal",
+                "steps": steps,
+                "batch_size": rows,
+                "optimizer": {"kind": "adamw", "lr": _TEACHER_LR, "relative": True},
+                "validation": {"every": "100%", "max_tokens": self.scored_tokens, "at_start": True},
+            }
+        ]
+
+    def _taught_by(self, teacher: str, lr: float) -> Stage:
+        weights = {"teacher": teacher, "weight": _TEACHER_WEIGHT, "final_weight": None}
+        if self._original.reads_chats:
+            return self._training(teacher, lr, _TAUGHT_EPOCHS[1]) | {
+                "objective": {"kind": "distill", **weights}
+            }
+        objective = {"kind": "distill_top_k", "k": _TEACHER_CHOICES, **weights}
+        return self._training(None, lr, _TAUGHT_EPOCHS[1]) | {"objective": objective}
+
     def _retraining(self, removed: float) -> Stage:
         """For a cut model that learns from the data. Refitting has left its tensors of very unlike sizes."""
-        lr = _TUNING_LR + (_PRECONDITIONED_LR - _TUNING_LR) * removed**2
+        lr = _TUNING_LR + (_PRECONDITIONED_LR - _TUNING_LR) * removed**_DEPTH_OF_CUT_POWER
         optimizer = {"kind": "adamw", "lr": float(f"{lr:.2g}"), "relative": True}
         divides = not self._original.reads_chats and self._original.context >= _SHORTEST_DIVIDED
         return {
@@ -344,17 +409,23 @@ class TimeBudget:
                 "Training may need %s, more than this device has. A smaller --size needs less", needed
             )
 
-    def _training(self, teacher: str | None, lr: float) -> Stage:
+    def _rows(self, tokens: int) -> int:
+        """In a batch of a stage that trains on so many."""
+        context, reads_chats = self._original.context, self._original.reads_chats
+        rows = math.ceil(
+            max(_CHAT_STEP_TOKENS if reads_chats else _STEP_TOKENS, tokens / _MOST_STEPS) / context
+        )
+        rows = max(rows, _FEWEST_CHATS) if reads_chats else rows
+        return max(1, min(rows, self._text_tokens // context // 2))
+
+    def _training(self, teacher: str | None, lr: float, epochs: int | None = None) -> Stage:
         """For all the time that is left, unless the text is used up sooner."""
         context = self._original.context
         self._left -= self._throughput.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
         affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
         epoch = round(self._text_tokens / (1 - self._budget.replay))
-        useful = _MOST_EPOCHS[teacher is None] * epoch
-        step_tokens = _CHAT_STEP_TOKENS if self._original.reads_chats else _STEP_TOKENS
-        rows = math.ceil(max(step_tokens, min(affordable, useful) / _MOST_STEPS) / context)
-        rows = max(rows, _FEWEST_CHATS) if self._original.reads_chats else rows
-        rows = max(1, min(rows, self._text_tokens // context // 2))
+        useful = (epochs or _MOST_EPOCHS[teacher is None]) * epoch
+        rows = self._rows(min(affordable, useful))
         length: Stage = {"minutes": round(self._left / 60, 2)}
         if affordable < _FEWEST_STEPS * rows * context or length["minutes"] <= 0:
             length, self._left = {"steps": 0}, min(0.0, self._left)
@@ -365,7 +436,7 @@ class TimeBudget:
             length["minutes"] = max(0.01, round(length["minutes"] * min(1.0, useful / affordable), 2))
             self._left -= 60 * length["minutes"]
         # A text that is read several times can be memorized, so there validation looks more often, and may stop it.
-        repeats = teacher is None and min(affordable, useful) > 2 * epoch
+        repeats = (teacher is None or epochs is not None) and min(affordable, useful) > 2 * epoch
         looks = _WATCHFUL_VALIDATIONS if repeats else _VALIDATIONS
         distill = {"kind": "distill", "teacher": teacher, "weight": 1.0, "hidden_weight": 1.0}
         return {

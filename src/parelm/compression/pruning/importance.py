@@ -1,6 +1,7 @@
 """How much a Transformer needs each of its blocks, heads and FFN channels, measured on some text."""
 
 import functools
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -13,6 +14,8 @@ from parelm.data.batch import Batch
 from parelm.models.blocks import hidden_of, inputs_of
 from parelm.models.surgery.backbone import Backbone
 
+_SINK_GROWTH = 3  # Of the first token's norm in one block, relative to that of the others.
+
 
 def drawn_from(log_probs: Tensor, generator: torch.Generator) -> Tensor:
     """[tokens, 1]: a token from each of a model's own predictions, so that a measure owes nothing to labels."""
@@ -22,13 +25,21 @@ def drawn_from(log_probs: Tensor, generator: torch.Generator) -> Tensor:
 
 
 @torch.no_grad()
-def block_influence(backbone: Backbone, batches: Sequence[Batch]) -> Tensor:
-    """How far each block turns the hidden state: 1 − cos (Men et al., 2024)."""
+def block_influence(backbone: Backbone, batches: Sequence[Batch], keep_sinks: bool = False) -> Tensor:
+    """How far each block turns the hidden state: 1 − cos (Men et al., 2024).
+
+    That mean over tokens overlooks the few blocks that make or remove an attention sink's massive activation
+    (Sun et al., 2024). With `keep_sinks` they rank first.
+    """
     totals = torch.zeros(len(backbone.blocks))
 
     def measure(index: int, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
         after = hidden_of(output)
         totals[index] += (1 - functional.cosine_similarity(arguments[0], after, dim=-1)).mean().cpu()
+        if keep_sinks and after.shape[1] > 1:
+            growth = (after.norm(dim=-1).clamp_min(1e-12) / arguments[0].norm(dim=-1).clamp_min(1e-12)).log()
+            excess = float((growth[:, 0].median() - growth[:, 1:].median()).abs())
+            totals[index] += excess if excess > math.log(_SINK_GROWTH) else 0.0
 
     with ExitStack() as hooks:
         for index, block in enumerate(backbone.blocks):

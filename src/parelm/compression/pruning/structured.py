@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import torch
@@ -18,6 +19,7 @@ from parelm.compression.pruning.width import cut_width
 from parelm.compression.stack import sharing_weights
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError
+from parelm.data.batch import Batch
 from parelm.models.base import evaluation_mode
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.surgery.width import become, build_narrower, can_rotate
@@ -37,6 +39,31 @@ class Kept(NamedTuple):
     channels: Tensor
 
 
+class Ranking(NamedTuple):
+    """The importance of each block's heads and channels, and of the blocks."""
+
+    heads: list[Tensor]
+    channels: list[Tensor]
+    blocks: Tensor
+
+
+def rank(
+    backbone: Backbone,
+    batches: Sequence[Batch],
+    units: bool = True,
+    blocks: bool = True,
+    keep_sinks: bool = True,
+) -> Ranking:
+    """Units are ranked in the whole model, which is what the refitted one will stand in for."""
+    with evaluation_mode(backbone.model):
+        heads, channels = unit_importance(backbone, batches) if units else _in_order(backbone)
+        return Ranking(
+            heads,
+            channels,
+            block_influence(backbone, batches, keep_sinks) if blocks else torch.zeros(len(heads)),
+        )
+
+
 @METHODS.register
 class StructuredConfig(CalibratedConfig):
     """`layers`, `heads`, `ffn` and `width` are the shares to remove."""
@@ -50,6 +77,7 @@ class StructuredConfig(CalibratedConfig):
     uniform: bool = True  # Every block keeps one shape, as llama.cpp and transformers need.
     multiple: PositiveInt = 32  # Of the FFN's width, and the stream's.
     refit: bool = True  # Whether what is left makes up for what is removed, by least squares.
+    keep_sinks: bool = False  # Whether the blocks that make or remove an attention sink are the last to go.
 
     @model_validator(mode="after")
     def _check_something_goes(self) -> Self:
@@ -76,15 +104,21 @@ class StructuredConfig(CalibratedConfig):
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
         """Cuts at once. Any steps of the stage then train the smaller model."""
-        backbone, ranking = Backbone.for_pruning(model), self.batches(model, setting, _RANKING_SHARE)
+        backbone, batches = Backbone.for_pruning(model), self.batches(model, setting, _RANKING_SHARE)
+        ranking = rank(
+            backbone, batches, bool(self.heads or self.ffn or self.width), bool(self.layers), self.keep_sinks
+        )
+        self.cut(model, setting, ranking)
+        return Method()
+
+    def cut(self, model: nn.Module, setting: MethodSetting, ranking: Ranking) -> None:
+        backbone = Backbone.for_pruning(model)
         with evaluation_mode(model):
             original = Backbone(sharing_weights(model))
-            # Units are ranked in the whole model, which is what the refitted one will stand in for.
-            ranks_units = self.heads or self.ffn or self.width
-            heads, channels = unit_importance(backbone, ranking) if ranks_units else _in_order(backbone)
-            influence = block_influence(backbone, ranking) if self.layers else torch.zeros(len(heads))
-            sources = self._remove_blocks(backbone, influence)
-            heads, channels = ([scores[index] for index in sources] for scores in (heads, channels))
+            sources = self._remove_blocks(backbone, ranking.blocks.clone())
+            heads, channels = (
+                [scores[index] for index in sources] for scores in (ranking.heads, ranking.channels)
+            )
             _prune_blocks(backbone, self.choose(backbone, heads, channels))
             backbone.declare_shape()
             if self.refit:
@@ -98,7 +132,6 @@ class StructuredConfig(CalibratedConfig):
                 reconstruction.refit(backbone, weights, sources)
             if (width := self.kept_width(backbone)) < backbone.body.width:
                 cut_width(backbone, width, self.batches(model, setting, _WIDTH_SHARE), self.refit)
-        return Method()
 
     def kept_width(self, backbone: Backbone) -> int:
         whole = backbone.body.width
