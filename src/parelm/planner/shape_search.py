@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 SEARCH_TOKENS, _WINDOW, _FEWEST_WINDOWS = 4608, 128, 3
 _SCORED_SHARE, _RANKING_SHARE = 1 / 3, 1 / 2  # Of all windows, and of the others.
 # Training makes up for lost blocks sooner than for lost channels, and each block slows decoding. So a loss is
-# multiplied by this power of the depth, times the share of the weights that is removed.
+# multiplied by this power of the depth, as far as the model is trained anew.
 _DEPTH_POWER = 0.1
 
 
@@ -49,12 +49,12 @@ def search_shape(
     room, deadline = sizing.room, time.monotonic() + seconds
     assert room is not None
     backbone, best = Backbone(room.bundle.model), Shape.of(Backbone(sizing.bundle.model))
-    removed = 1 - best.weights(backbone) / Shape.of(backbone).weights(backbone)
+    power = _DEPTH_POWER * sizing.rebuilding
     weights = best.weights(backbone) + token_weights(backbone, best.width)
     trials, first = _Trials(original.model, windows), best
 
     def cost(shape: Shape) -> float:
-        return trials.loss(shape) * float(shape.layers ** (_DEPTH_POWER * removed))
+        return trials.loss(shape) * float(shape.layers**power)
 
     for neighbours in (other_widths, other_depths, fewer_heads):
         for shape in filter(None, (_fitted(room, shape) for shape in neighbours(backbone, best, weights))):

@@ -183,7 +183,7 @@ def _plan(
 def _choices(sizing: Sizing, budget: BudgetConfig, file_format: FileFormat) -> list[str]:
     if budget.prefer == "quality":
         # A model that was trained anew loses next to nothing at four bits, so the slower formats would buy nothing.
-        is_fast = file_format == "gguf" and sizing.is_rebuilt and _least_when_fast(sizing) <= budget.size
+        is_fast = file_format == "gguf" and sizing.rebuilding > 0 and _least_when_fast(sizing) <= budget.size
         return fast_choices() if is_fast else CHOICES[file_format]
     if file_format == "onnx":
         log.warning(

@@ -14,6 +14,7 @@ from parelm.data.sources.splits import Split
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.learning import can_learn_tokens
 from parelm.data.tokenizers.trimming import trim_tokenizer
+from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.vocabulary import trim_to
 from parelm.planner.file_size import (
@@ -53,8 +54,8 @@ class Sizing:
     room: "Room | None" = None  # Of a model that is retrained on the data, and so may take another shape.
 
     @property
-    def is_rebuilt(self) -> bool:
-        return self.room is not None and self.room.is_deep(self.cut)
+    def rebuilding(self) -> float:
+        return 0.0 if self.room is None else self.room.rebuilding(self.bundle.model)
 
 
 @dataclass(frozen=True)
@@ -78,17 +79,16 @@ class Room:
     def _all_layers(self) -> int:
         return least_tensor_bytes(self.bundle.model, self.choices).layers
 
-    def is_deep(self, cut: PruningPlan) -> bool:
-        left = least_tensor_bytes(cut.shape_of(self.bundle.model), self.choices).layers
-        return left < _DEEP_CUT * self._all_layers
+    def rebuilding(self, shaped: LanguageModel) -> float:
+        """How far a cut model must be trained anew: 0 after any mild cut, and 1 if nothing is left."""
+        return max(0.0, 1 - least_tensor_bytes(shaped, self.choices).layers / self._all_layers / _DEEP_CUT)
 
     def fits(self, cut: PruningPlan) -> bool:
         shaped = cut.shape_of(self.bundle.model)
         tensors = least_tensor_bytes(shaped, self.choices)
         untrained = 1 - 1 / max(1.0, self.training_cost * working_parameters(shaped))
-        left = tensors.layers / self._all_layers
         least, most = _RETRAINED_EXTRA_BITS if self.retrains else _EXTRA_BITS
-        depth = max(0.0, 1 - left / _DEEP_CUT) if self.retrains else (1 - left) ** 2
+        depth = self.rebuilding(shaped) if self.retrains else (1 - tensors.layers / self._all_layers) ** 2
         extra = depth * (least + untrained * (most - least))
         return self._overhead + tensors.total + extra * tensors.layers <= self.budget
 
@@ -143,12 +143,8 @@ def choose_size(
         return whole
     room = Room(whole.bundle, whole.trim, budget, file_format, choices, training_cost, retrains)
     index = room.first_to_fit(cuts)
-    if (
-        retrains
-        and room.is_deep(cuts[index])
-        and whole.trim is not None
-        and can_learn_tokens(original.tokenizer)
-    ):
+    is_deep = room.rebuilding(cuts[index].shape_of(room.bundle.model)) > 0
+    if retrains and is_deep and whole.trim is not None and can_learn_tokens(original.tokenizer):
         assert trim_to_text is not None
         learn = math.ceil(_LEARNED_SHARE * whole.bundle.tokenizer.vocab_size)
         tokenizer = fitted_to_text(whole.bundle.tokenizer, trim_to_text, None, learn)
