@@ -1,10 +1,8 @@
 """SmolLM2-135M made small for one domain, beside the original fine-tuned and a model from scratch, in equal time."""
 
-import json
 from pathlib import Path
 
 import llama_cpp
-from transformers import AutoConfig
 
 import parelm
 from parelm.evaluation.speed import measure_speeds
@@ -17,34 +15,36 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MINUTES = 30
 # By megabytes: the most bits per byte, and the least speeds in decoding and in prompts, beside the original in Q4_0.
 DIALOGUE_TARGETS = {9: (0.70, 8, 6), 20: (0.65, 3, 1)}
+NO_WORSE_THAN_Q4_0 = 1.09, 1, 1
 SHAKESPEARE_MEGABYTES, SHAKESPEARE_HELD_OUT = 27, 0.1
-CUT_SHAPE = {"num_hidden_layers": 11, "intermediate_size": 448}  # It fits in 20 MB.
+PLOTTED_MEGABYTES = 3, 9, 20, 40
+SCRATCH = {"kind": "transformer", "layers": 8, "width": 256, "heads": 4}  # It fits in 9 MB at 8 bits.
 
 
 def control(name: str, data: Path) -> dict:
-    """It trains for all the minutes that `shrink` had for everything, and stays in float16."""
+    """The original stays in float16. The new model is primed, trained with Muon and quantized."""
+    stage = {"name": name, "minutes": MINUTES - 2, "batch_size": 2, "fresh_starts": 0.5}
     if name == "fine-tuned":
-        model, trim, lr = SMOLLM, None, 4e-4
+        tokenizer = {"kind": "model"}
+        validation = {"every": "100%", "max_tokens": 1025}
+        stages = [stage | {"model": SMOLLM, "optimizer": {"lr": 4e-4}, "validation": validation}]
     else:
-        settings = AutoConfig.from_pretrained(SMOLLM).to_dict() | CUT_SHAPE | {"initializer_range": 0.02}
-        del settings["vocab_size"]
-        model, trim, lr = {"kind": "huggingface", "config": json.loads(json.dumps(settings))}, "used", 1e-3
-    stage = {
-        "name": name,
-        "model": model,
-        "optimizer": {"kind": "adamw", "lr": lr},
-        "minutes": MINUTES,
-        "batch_size": 2,
-        "fresh_starts": 0.5,
-        "validation": {"every": "100%", "max_tokens": 1025},
-    }
-    tokenizer = {"kind": "model", "source": SMOLLM, "trim": trim}
+        tokenizer = {"kind": "bpe", "vocab_size": 4096}
+        validation = {"every": "10%", "max_tokens": 8193}
+        stages = [
+            stage | {"model": SCRATCH, "short_windows": 0.75, "validation": validation},
+            {
+                "name": "round",
+                "methods": [{"kind": "gptq", "size": "8.8MB"}],
+                "steps": 0,
+                "fresh_starts": 0.5,
+            },
+        ]
     return {
         "data": {"path": str(data.resolve()), "context": 512, "tokenizer": tokenizer},
-        "stages": [stage],
+        "stages": stages,
         "export": "gguf",
-        "checkpoint": {"minutes": None},
-        "report": {"max_tokens": 1025, "speed": False},
+        "report": {"max_tokens": validation["max_tokens"], "speed": False},
     }
 
 
@@ -77,7 +77,10 @@ def dialogue(data: Path, megabytes: int, out: Path) -> list[bool]:
     runtimes = [LlamaRuntime(file), LlamaRuntime(stock_q4_0(out))]
     ours, theirs = measure_speeds(runtimes, rounds=9)
     our_tokens, their_tokens = (len(runtime.codec.encode(text.read_text("utf-8"))) for runtime in runtimes)
-    longer, (bits, decoding, prompts) = their_tokens / our_tokens, DIALOGUE_TARGETS[megabytes]
+    longer, (bits, decoding, prompts) = (
+        their_tokens / our_tokens,
+        DIALOGUE_TARGETS.get(megabytes, NO_WORSE_THAN_Q4_0),
+    )
     return [
         at_most("MB", file.stat().st_size / 1e6, megabytes),
         at_most("bits per byte", bits_per_byte(file, text), bits),
@@ -104,7 +107,7 @@ def shakespeare(source: Path, out: Path) -> list[bool]:
 
 
 def main() -> None:
-    sizes = {f"dialogue-{megabytes}": megabytes for megabytes in DIALOGUE_TARGETS}
+    sizes = {f"dialogue-{megabytes}": megabytes for megabytes in PLOTTED_MEGABYTES}
     args = arguments(__doc__, "specialize", [*sizes, "shakespeare", "fine-tuned", "scratch"])
     data, verdicts = args.data / "sgd/text", []
     for name in args.cases:

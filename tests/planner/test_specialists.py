@@ -10,6 +10,7 @@ from parelm.models.weights import count_parameters
 from parelm.planner.shape_search import search_shape
 from parelm.planner.shapes import Shape, fewer_heads, other_depths, other_widths, pruning_plans, token_weights
 from parelm.planner.sizing import choose_size
+from parelm.planner.teacher import knows_text
 from parelm.planner.throughput import Throughput
 from parelm.recipes.schema import DataConfig
 from parelm.runner.corpus import splits_of
@@ -100,6 +101,7 @@ def test_a_teacher_is_tuned_only_if_there_is_time_to_spare(
 ):
     monkeypatch.setattr(Throughput, "of", lambda *_: Throughput(forward=3e-9, decoding=3e-9))
     monkeypatch.setattr("parelm.planner.shrinking.seconds_to_search", lambda *_: 0)
+    monkeypatch.setattr("parelm.planner.shrinking.knows_text", lambda *_: True)
     plan = parelm.shrink(
         source, data=text, size="300kB", specialize=True, minutes=minutes, replay=replay, dry_run=True
     )
@@ -111,6 +113,16 @@ def test_a_teacher_is_tuned_only_if_there_is_time_to_spare(
         stage["objective"]["teacher"] == "cut" for stage in plan.recipe["stages"][len(objectives) + 1 :]
     )
     assert plan.minutes <= max(minutes, 2)
+
+
+def test_a_model_knows_a_text_like_its_own_but_no_foreign_or_repetitive_one(trained, tmp_path):
+    def knows(content):
+        (path := tmp_path / f"{len(content)}.txt").write_text(content, "utf-8")
+        return knows_text(parelm.load(trained), splits_of(DataConfig(path=str(path)), None, None)["train"])
+
+    assert knows(tiny.story(20, seed=5))
+    assert not knows(tiny.story(20, seed=5)[::-1] + "!")
+    assert not knows("The cat sees the bridge. " * 500)
 
 
 @pytest.mark.parametrize(("size", "learns"), [("200kB", True), ("600kB", False)])
@@ -125,7 +137,7 @@ def test_only_a_deep_cut_learns_tokens(size, learns, source, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.llama
-def test_chats_with_long_answers_get_a_teacher_a_narrow_shape_and_new_tokens(tmp_path, monkeypatch):
+def test_chats_with_long_answers_get_a_narrow_shape_and_new_tokens(tmp_path, monkeypatch):
     from llama_cpp import Llama
 
     monkeypatch.setattr("parelm.planner.shrinking.seconds_to_search", lambda *_: 0)
@@ -135,7 +147,7 @@ def test_chats_with_long_answers_get_a_teacher_a_narrow_shape_and_new_tokens(tmp
     records = [{"messages": chats.messages(asked, answer)} for asked in list(chats.ANSWERS) * 50]
     data = chats.write(tmp_path / "chats.jsonl", records)
     run = parelm.shrink(source, data=data, size="150kB", specialize=True, out=tmp_path / "run", device="cpu")
-    assert [stage["name"] for stage in run.report["stages"]][:3] == ["teacher", "cut", "round"]
+    assert [stage["name"] for stage in run.report["stages"]][:2] == ["cut", "round"]
     bundle, model = (
         parelm.load(run),
         Llama(str(run.folder / "model.gguf"), verbose=False, n_threads=1, n_ctx=128),
@@ -146,3 +158,22 @@ def test_chats_with_long_answers_get_a_teacher_a_narrow_shape_and_new_tokens(tmp
         "choices"
     ]
     assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["text", "chats"])
+def test_a_taught_specialist_learns_from_its_teacher_and_fits(layout, tmp_path, monkeypatch):
+    monkeypatch.setattr("parelm.planner.shrinking.knows_text", lambda *_: True)
+    monkeypatch.setattr("parelm.planner.shrinking.seconds_to_search", lambda *_: 0)
+    source = chats.checkpoint(tmp_path / "source", num_hidden_layers=3, intermediate_size=256)
+    if layout == "text":
+        (data := tmp_path / "story.txt").write_text(tiny.story(300), "utf-8")
+    else:
+        records = [{"messages": chats.messages("Why?", tiny.story(4, seed))} for seed in range(30)]
+        data = chats.write(tmp_path / "chats.jsonl", records)
+    run = parelm.shrink(source, data=data, size="70kB", specialize=True, out=tmp_path / "run", device="cpu")
+    assert [stage["name"] for stage in run.report["stages"]][:3] == ["teacher", "cut", "round"]
+    cut = run.report["stages"][1]
+    assert {row["stage"] for row in tiny.metrics(run.folder) if "teacher_loss" in row} >= {"cut"}
+    assert cut["valid"]["loss"] < cut["before_recovery"]["loss"]
+    assert run.report["exports"][0]["bytes"] <= 70_000

@@ -37,8 +37,9 @@ from parelm.models.surgery.vocabulary import trim_to
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import UnreachableSize, overhead_bytes
+from parelm.planner.model_profile import ModelProfile
 from parelm.planner.request import Request
-from parelm.planner.stages import PROGRAM_BYTES, ModelProfile
+from parelm.planner.stages import PROGRAM_BYTES
 from parelm.recipes.budget import BudgetConfig, Estimate
 from parelm.recipes.schema import DataConfig, Recipe
 from parelm.runner.corpus import splits_of

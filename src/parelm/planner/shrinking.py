@@ -43,10 +43,12 @@ from parelm.planner.file_size import (
     fast_choices,
     least_tensor_bytes,
 )
+from parelm.planner.model_profile import ModelProfile
 from parelm.planner.request import Request
 from parelm.planner.shape_search import SEARCH_TOKENS, search_shape
 from parelm.planner.sizing import Sizing, choose_size, uncut
-from parelm.planner.stages import ModelProfile, TimeBudget, can_try_a_cut, seconds_to_search, training_cost
+from parelm.planner.stages import TimeBudget, can_try_a_cut, seconds_to_search, training_cost
+from parelm.planner.teacher import knows_text
 from parelm.planner.trials import TRIAL_TOKENS, more_faithful
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import Recipe
@@ -132,6 +134,9 @@ def _plan(
         original = replace(
             original, reads_fresh_starts=opening_id(TorchRuntime(bundle)) == bundle.tokenizer.start_id
         )
+    learns_answers = holds_chats and has_short_answers and request.specialize
+    if task == "causal" and request.specialize and not learns_answers:
+        original = replace(original, knows_text=knows_text(bundle, train))
     cost = training_cost(original, text_tokens, budget)
     sizing = choose_size(
         bundle,
@@ -139,7 +144,7 @@ def _plan(
         file_format,
         train if request.specialize else None,
         cost,
-        holds_chats and has_short_answers and request.specialize,
+        learns_answers,
     )
     if sizing.cut and file_format == "gguf" and not request.specialize:
         sizing = _cut_or_fewer_bits(bundle, original, sizing, budget, train)

@@ -4,26 +4,21 @@ import bisect
 import functools
 import logging
 import math
-from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from parelm.compression.calibration.base import widest_input
 from parelm.compression.calibration.spool import spooled_bytes
 from parelm.core.devices import memory_bytes
 from parelm.core.units import format_bytes
 from parelm.models.base import LanguageModel
-from parelm.models.task_model import TaskModel
-from parelm.models.weights import count_parameters, weights_of
+from parelm.models.weights import count_parameters
 from parelm.planner.file_size import FileFormat, least_tensor_bytes
+from parelm.planner.model_profile import ModelProfile
 from parelm.planner.sizing import Sizing
+from parelm.planner.teacher import MOST_TAUGHT_EPOCHS, TEACHER, Teacher, distillation
 from parelm.planner.throughput import (
-    CHAT_TRAINING_PASSES,
     FILE_PASSES,
     PRUNING_PASSES,
-    TRAINING_PASSES,
-    Throughput,
     working_parameters,
 )
 from parelm.recipes.budget import BudgetConfig, Estimate
@@ -50,7 +45,6 @@ _TOKENS_FOR_LOSS = 90  # Divided by a limit on the loss, so many make its standa
 PROGRAM_BYTES = 600_000_000
 _LOGIT_COPIES, _SPARE_FACTOR = 4, 2
 _FEWEST_TASK_TOKENS = 8000  # To score. An example gives one verdict, where a window gives hundreds.
-_TIMED_TOKENS = 256
 _STEP_TOKENS = 1024
 _CHAT_STEP_TOKENS = 440  # One pass on a CPU. A file of chats is small, and needs steps more than large ones.
 _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
@@ -58,11 +52,6 @@ _MOST_EPOCHS = {True: 4, False: 10}  # With labels and without: a teacher's outp
 _FEWEST_STEPS, _FEWEST_CHATS = 10, 4
 _VALIDATIONS, _WATCHFUL_VALIDATIONS, _PATIENCE = 4, 10, 3
 _MOST_ANSWER_TOKENS = 1000
-# A specialist with time for several epochs would memorize its text. It learns from the original instead, which is
-# first tuned for up to an epoch. The shares of the time are the most for that, and for reading the text once.
-_TEACHER_TUNING_SHARE, _TEACHER_READING_SHARE = 0.15, 0.25
-_TEACHER_LR, _FEWEST_TEACHER_STEPS = 1e-3, 4
-_TAUGHT_EPOCHS, _TEACHER_WEIGHT, _TEACHER_CHOICES = (2, 6), 0.85, 256
 # Tokens a parameter. Fewer are too few steps to move a weight to another code.
 _WORTHWHILE_RECOVERY = 1 / 100
 # For each parameter: weights, gradients, AdamW's state, the master and best copies, and a teacher.
@@ -70,56 +59,9 @@ _TRAINING_BYTES = 40
 # AdamW's learning rate, relative to the typical weight. Models differ tenfold in that.
 _REBUILDING_LR, _TUNING_LR, _PRECONDITIONED_LR = 5e-3, 1e-3, 2.5e-2
 _DEPTH_OF_CUT_POWER = 5  # A high rate would erase what a mild cut has kept.
+_AMPLE_TOKENS = 200_000  # The labels of fewer could not make up for what the full rate erases.
 _WHITENED_DIRECTIONS = 16
 _SHORT_WINDOWS, _SHORTEST_DIVIDED = 0.75, 256
-
-
-@dataclass(frozen=True)
-class ModelProfile:
-    """What planning needs of the model, taken before sizing spoils its weights."""
-
-    source: str
-    parameters: int
-    typical_weight: float
-    context: int  # The tokens of a row: a window, or a typical example.
-    device: torch.device
-    throughput: Throughput
-    cpu_throughput: Throughput
-    is_task_model: bool
-    reads_chats: bool = False
-    reads_fresh_starts: bool = False  # Whether it reads a text well after the token that opens one.
-
-    @property
-    def training_passes(self) -> float:
-        return CHAT_TRAINING_PASSES if self.reads_chats else TRAINING_PASSES
-
-    @classmethod
-    def measured(
-        cls, source: str, model: LanguageModel, context: int, device: torch.device, reads_chats: bool = False
-    ) -> "ModelProfile":
-        matrices = [weight.matrix for weight in weights_of(model).values() if weight.parameter.ndim > 1]
-        typical = torch.stack(
-            [matrix.square().mean().sqrt() for matrix in matrices if matrix.numel()]
-        ).median()
-        is_task_model = isinstance(model, TaskModel)
-        timed = (
-            min(_TIMED_TOKENS, model.max_context or _TIMED_TOKENS)
-            if is_task_model or reads_chats
-            else context
-        )
-        cpu_throughput = Throughput.of(model, timed)
-        throughput = cpu_throughput if device.type == "cpu" else Throughput.of(model.to(device), timed)
-        return cls(
-            source,
-            working_parameters(model.cpu()),
-            float(typical),
-            context,
-            device,
-            throughput,
-            cpu_throughput,
-            is_task_model,
-            reads_chats,
-        )
 
 
 def training_cost(original: ModelProfile, text_tokens: int, budget: BudgetConfig) -> float:
@@ -251,11 +193,12 @@ class TimeBudget:
             lr = _TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * removed * bool(cut)
             tuning = self._teacher_tuning()
             if tuning:
-                first |= self._taught_by(tuning[0]["name"], lr)
+                first |= self._training(TEACHER if original.reads_chats else None, lr, MOST_TAUGHT_EPOCHS)
+                first["objective"] = distillation(original)
             else:
                 first |= self._training(None if self._learns_afresh else original.source, lr)
             if cut and self._learns_afresh and first.get("steps") != 0:
-                first |= self._retraining(removed)
+                first |= self._retraining(removed, is_taught=bool(tuning))
             stages = [*tuning, first, *stages]
             self._warn_of(first)
         if self._left < -(1 - _PLANNED_SHARE) * self._seconds:
@@ -273,7 +216,7 @@ class TimeBudget:
         stages[0]["model"], self._trains = original.source, len(stages) > 1
         # A teacher has something to say at every token, and the data only at answers.
         if original.reads_chats:
-            has_teacher = not self._learns_afresh or stages[0]["name"] == "teacher"
+            has_teacher = not self._learns_afresh or stages[0]["name"] == TEACHER
             return [stage | {"train_on": "all" if has_teacher else "answers"} for stage in stages]
         # Some prompts begin with the opening token, which a text of few documents would hardly show.
         sampling: Stage = {"fresh_starts": 0.5 if original.reads_fresh_starts else 0.0}
@@ -285,55 +228,26 @@ class TimeBudget:
     def _teacher_tuning(self) -> list[Stage]:
         """That stage, or none if the time is better spent on the text itself."""
         original, room = self._original, self._sizing.room
-        if room is None or self._budget.replay:  # Replayed text has no stored predictions.
+        # Replayed text has no stored predictions.
+        if room is None or self._budget.replay or not original.knows_text:
             return []
-        parameters = working_parameters(room.bundle.model)
-        reading = self._throughput.seconds(parameters, self._text_tokens)
-        tuning = min(_TEACHER_TUNING_SHARE * self._left, original.training_passes * reading)
-        scoring = self._throughput.reporting([parameters], 6 * self.scored_tokens)
-        epoch = self._throughput.seconds(self._parameters, self._text_tokens, original.training_passes)
-        # Its predictions on running text are stored, and those on chats are made anew in each epoch.
-        least = (
-            _TAUGHT_EPOCHS[0] * (epoch + reading)
-            if original.reads_chats
-            else _TAUGHT_EPOCHS[0] * epoch + reading
+        teacher = Teacher(original, working_parameters(room.bundle.model), self._text_tokens, self._rows(0))
+        scoring = self._throughput.reporting([teacher.parameters], 6 * self.scored_tokens)
+        steps, needed = (
+            teacher.steps(self._left - scoring, self._parameters),
+            _TRAINING_BYTES * teacher.parameters,
         )
-        rows = self._rows(0)
-        steps = int(
-            tuning / self._throughput.seconds(parameters, rows * original.context, original.training_passes)
-        )
-        if (
-            reading > _TEACHER_READING_SHARE * self._left
-            or tuning + scoring + least > self._left
-            or steps < _FEWEST_TEACHER_STEPS
-            or _TRAINING_BYTES * parameters > memory_bytes(original.device)
-        ):
+        if not steps or needed > memory_bytes(original.device):
             return []
-        self._left -= tuning + scoring + reading * (not original.reads_chats)
-        self._training_bytes = _TRAINING_BYTES * parameters
-        return [
-            {
-                "name": "teacher",
-                "objective": "causal",
-                "steps": steps,
-                "batch_size": rows,
-                "optimizer": {"kind": "adamw", "lr": _TEACHER_LR, "relative": True},
-                "validation": {"every": "100%", "max_tokens": self.scored_tokens, "at_start": True},
-            }
-        ]
+        self._left -= scoring + teacher.seconds(steps)
+        self._training_bytes = needed
+        return [teacher.stage(steps, self.scored_tokens)]
 
-    def _taught_by(self, teacher: str, lr: float) -> Stage:
-        weights = {"teacher": teacher, "weight": _TEACHER_WEIGHT, "final_weight": None}
-        if self._original.reads_chats:
-            return self._training(teacher, lr, _TAUGHT_EPOCHS[1]) | {
-                "objective": {"kind": "distill", **weights}
-            }
-        objective = {"kind": "distill_top_k", "k": _TEACHER_CHOICES, **weights}
-        return self._training(None, lr, _TAUGHT_EPOCHS[1]) | {"objective": objective}
-
-    def _retraining(self, removed: float) -> Stage:
+    def _retraining(self, removed: float, is_taught: bool) -> Stage:
         """For a cut model that learns from the data. Refitting has left its tensors of very unlike sizes."""
         lr = _TUNING_LR + (_PRECONDITIONED_LR - _TUNING_LR) * removed**_DEPTH_OF_CUT_POWER
+        if self._original.knows_text and not is_taught:
+            lr *= min(1.0, self._text_tokens / _AMPLE_TOKENS) ** 0.5
         optimizer = {"kind": "adamw", "lr": float(f"{lr:.2g}"), "relative": True}
         divides = not self._original.reads_chats and self._original.context >= _SHORTEST_DIVIDED
         return {
@@ -419,7 +333,7 @@ class TimeBudget:
         return max(1, min(rows, self._text_tokens // context // 2))
 
     def _training(self, teacher: str | None, lr: float, epochs: int | None = None) -> Stage:
-        """For all the time that is left, unless the text is used up sooner."""
+        """For all the time that is left, unless the text is used up sooner. Give `epochs` if it cannot be memorized."""
         context = self._original.context
         self._left -= self._throughput.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
         affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
@@ -436,7 +350,7 @@ class TimeBudget:
             length["minutes"] = max(0.01, round(length["minutes"] * min(1.0, useful / affordable), 2))
             self._left -= 60 * length["minutes"]
         # A text that is read several times can be memorized, so there validation looks more often, and may stop it.
-        repeats = (teacher is None or epochs is not None) and min(affordable, useful) > 2 * epoch
+        repeats = teacher is None and epochs is None and min(affordable, useful) > 2 * epoch
         looks = _WATCHFUL_VALIDATIONS if repeats else _VALIDATIONS
         distill = {"kind": "distill", "teacher": teacher, "weight": 1.0, "hidden_weight": 1.0}
         return {

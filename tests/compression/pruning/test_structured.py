@@ -157,3 +157,15 @@ def test_a_cut_that_the_runtime_cannot_load_is_refused_before_training(model, me
     with pytest.raises(UserError, match=message):
         parelm.train(recipe, data=text, out=tmp_path)
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("keep_sinks", [False, True])
+@pytest.mark.parametrize("growth", [50, 1 / 50])
+def test_a_block_that_only_makes_or_removes_a_sink_stays_if_asked(keep_sinks, growth):
+    model = tiny.model("qwen2", num_hidden_layers=4)
+    block = Backbone(model).blocks[1]
+    for layer in Backbone(model).output_projections(block):
+        layer.weight.data.zero_()
+    block.register_forward_hook(lambda _, __, state: torch.cat([growth * state[:, :1], state[:, 1:]], 1))
+    cut(model, layers=0.25, refit=False, keep_sinks=keep_sinks)
+    assert (block in Backbone(model).blocks) == keep_sinks
