@@ -18,6 +18,7 @@ DIALOGUE_TARGETS = {9: (0.70, 8, 6), 20: (0.65, 3, 1)}
 NO_WORSE_THAN_Q4_0 = 1.09, 1, 1
 SHAKESPEARE_MEGABYTES, SHAKESPEARE_HELD_OUT = 27, 0.1
 PLOTTED_MEGABYTES = 3, 9, 20, 40
+SHORT_CHARACTERS, SHORT_TEST = 60_000, slice(100_000, 130_000)
 SCRATCH = {"kind": "transformer", "layers": 8, "width": 256, "heads": 4}  # It fits in 9 MB at 8 bits.
 
 
@@ -62,10 +63,10 @@ def stock_q4_0(out: Path) -> Path:
     return quantized
 
 
-def specialist(data: Path, megabytes: int, out: Path) -> Path:
+def specialist(data: Path, megabytes: int, out: Path, minutes: float = MINUTES, **options: str) -> Path:
     with timed():
         run = parelm.shrink(
-            SMOLLM, data=data, size=f"{megabytes}MB", specialize=True, minutes=MINUTES, out=out
+            SMOLLM, data=data, size=f"{megabytes}MB", specialize=True, minutes=minutes, out=out, **options
         )
     rows_of(run)
     return run.folder / "model.gguf"
@@ -106,9 +107,20 @@ def shakespeare(source: Path, out: Path) -> list[bool]:
     ]
 
 
+def short_text(source: Path, out: Path) -> None:
+    """Eight minutes on one core pay for a teacher. Five do not, and show what replay costs."""
+    text, folder = source.read_text("utf-8"), out / "short-text"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "train.txt").write_text(text[:SHORT_CHARACTERS], "utf-8")
+    (folder / "valid.txt").write_text(text[SHORT_TEST], "utf-8")
+    for name, minutes, options in (("taught", 8, {}), ("plain", 5, {}), ("replayed", 5, {"replay": "30%"})):
+        file = specialist(folder, 9, out / name, minutes, **options)
+        print(f"{name}: {bits_per_byte(file, folder / 'valid.txt'):.4f} bits per byte")
+
+
 def main() -> None:
     sizes = {f"dialogue-{megabytes}": megabytes for megabytes in PLOTTED_MEGABYTES}
-    args = arguments(__doc__, "specialize", [*sizes, "shakespeare", "fine-tuned", "scratch"])
+    args = arguments(__doc__, "specialize", [*sizes, "shakespeare", "short", "fine-tuned", "scratch"])
     data, verdicts = args.data / "sgd/text", []
     for name in args.cases:
         if name in sizes:
@@ -116,6 +128,9 @@ def main() -> None:
             continue
         if name == "shakespeare":
             verdicts += shakespeare(args.data / "tinyshakespeare/input.txt", args.out)
+            continue
+        if name == "short":
+            short_text(args.data / "tinyshakespeare/input.txt", args.out)
             continue
         run = parelm.train(control(name, data), out=args.out / name)
         rows_of(run)

@@ -108,9 +108,12 @@ def test_links_lead_to_a_page_and_a_heading(page):
             ]
 
 
-def test_the_readmes_plot_is_the_results_table():
-    plot = runpy.run_path(str(ROOT / "scripts/kl_plot.py"))["plot"]()
-    assert (ROOT / "docs/kl.svg").read_text("utf-8") == plot + "\n"
+@pytest.mark.parametrize(
+    ("script", "name"), [("kl_plot.py", "kl.svg"), ("specialist_plot.py", "specialists.svg")]
+)
+def test_a_plot_is_its_results_table(script, name):
+    plot = runpy.run_path(str(ROOT / "scripts" / script))["plot"]()
+    assert (ROOT / "docs" / name).read_text("utf-8") == plot + "\n"
 
 
 def test_the_key_reference_is_the_schemas():
