@@ -177,3 +177,27 @@ def test_a_taught_specialist_learns_from_its_teacher_and_fits(layout, tmp_path, 
     assert {row["stage"] for row in tiny.metrics(run.folder) if "teacher_loss" in row} >= {"cut"}
     assert cut["valid"]["loss"] < cut["before_recovery"]["loss"]
     assert run.report["exports"][0]["bytes"] <= 70_000
+
+
+def test_blocks_of_unlike_shapes_are_not_searched(text):
+    bundle, sizing, _ = sized_with_idle("blocks", text)
+    backbone = Backbone(bundle.model)
+    backbone.prune_block(backbone.blocks[0], torch.arange(4), torch.arange(2), torch.arange(32))
+    assert search_shape(sizing, bundle, list(range(300)) * 9, seconds=600) is sizing
+
+
+@pytest.mark.parametrize("prefer", ["quality", "speed"])
+@pytest.mark.parametrize("processor", ["AVX2", "AVX512"])
+def test_fast_types_are_neither_refused_nor_bought_with_two_bits(
+    prefer, processor, text, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
+    source = tiny.bundle("qwen2", hidden_size=256, intermediate_size=1024, num_hidden_layers=4).save(
+        tmp_path / "m"
+    )
+    for size in ("560kB", "600kB", "1MB"):
+        plan = parelm.shrink(
+            source, data=text, size=size, specialize=True, prefer=prefer, minutes=0.01, dry_run=True
+        )
+        choices = plan.recipe["stages"][1]["methods"][0]["choices"]
+        assert prefer == "speed" or ("q2_k" in choices) == ("q3_k" in choices)

@@ -80,6 +80,10 @@ def fast_choices() -> list[str]:
     return [*fast, "q2_k"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else fast
 
 
+def fast_four_bits_and_up() -> list[str]:
+    return [name for name in fast_choices() if name != "q2_k"]
+
+
 def _smallest_formats(model: LanguageModel, choices: list[str]) -> dict[str, BlockFormat]:
     candidates = GptqConfig(choices=choices).candidates(model)
     if not candidates:

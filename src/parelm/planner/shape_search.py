@@ -37,8 +37,9 @@ def search_shape(
 
     The original is left as it is.
     """
-    length = min(_WINDOW, original.context)
-    if len(ids) < _FEWEST_WINDOWS * length:
+    length, whole = min(_WINDOW, original.context), Backbone(original.model)
+    # Blocks that an earlier cut has left unlike have no one shape to vary.
+    if len(ids) < _FEWEST_WINDOWS * length or len(set(map(whole.shape, whole.blocks))) > 1:
         return sizing
     windows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
     windows = windows[list(evenly(range(len(windows)), SEARCH_TOKENS // length))]

@@ -41,6 +41,7 @@ from parelm.planner.file_size import (
     UnreachableSize,
     choose_format,
     fast_choices,
+    fast_four_bits_and_up,
     least_tensor_bytes,
 )
 from parelm.planner.model_profile import ModelProfile
@@ -145,6 +146,7 @@ def _plan(
         train if request.specialize else None,
         cost,
         learns_answers,
+        budget.prefer == "speed",
     )
     if sizing.cut and file_format == "gguf" and not request.specialize:
         sizing = _cut_or_fewer_bits(bundle, original, sizing, budget, train)
@@ -188,14 +190,15 @@ def _plan(
 def _choices(sizing: Sizing, budget: BudgetConfig, file_format: FileFormat) -> list[str]:
     if budget.prefer == "quality":
         # A model that was trained anew loses next to nothing at four bits, so the slower formats would buy nothing.
-        is_fast = file_format == "gguf" and sizing.rebuilding > 0 and _least_when_fast(sizing) <= budget.size
-        return fast_choices() if is_fast else CHOICES[file_format]
+        fast = fast_four_bits_and_up()
+        is_fast = file_format == "gguf" and sizing.rebuilding > 0 and _least_in(fast, sizing) <= budget.size
+        return fast if is_fast else CHOICES[file_format]
     if file_format == "onnx":
         log.warning(
             "Both of ONNX Runtime's formats run on one kernel, so here --prefer speed changes nothing"
         )
         return CHOICES[file_format]
-    if (needed := _least_when_fast(sizing)) > budget.size:
+    if (needed := _least_in(fast_choices(), sizing)) > budget.size:
         raise UnreachableSize(
             f"In llama.cpp's fastest formats this model takes {format_bytes(needed)} ({needed} bytes). "
             "Raise --size, or leave --prefer speed out."
@@ -203,8 +206,8 @@ def _choices(sizing: Sizing, budget: BudgetConfig, file_format: FileFormat) -> l
     return fast_choices()
 
 
-def _least_when_fast(sizing: Sizing) -> int:
-    return sizing.overhead + least_tensor_bytes(sizing.bundle.model, fast_choices()).total
+def _least_in(formats: list[str], sizing: Sizing) -> int:
+    return sizing.overhead + least_tensor_bytes(sizing.bundle.model, formats).total
 
 
 def _cut_or_fewer_bits(

@@ -22,6 +22,7 @@ from parelm.planner.file_size import (
     SAFE_CHOICES,
     FileFormat,
     UnreachableSize,
+    fast_four_bits_and_up,
     least_tensor_bytes,
     overhead_bytes,
 )
@@ -106,6 +107,7 @@ def choose_size(
     trim_to_text: Split | None = None,
     training_cost: float = 0.0,
     learns_answers: bool = False,
+    prefers_speed: bool = False,
 ) -> Sizing:
     """Quantization alone if the safe formats are enough; then trimming, if allowed; then a cut.
 
@@ -141,7 +143,8 @@ def choose_size(
         whole = sized(_trimmed(original, tokenizer), trim, PruningPlan())
     if whole.least <= budget:
         return whole
-    room = Room(whole.bundle, whole.trim, budget, file_format, choices, training_cost, retrains)
+    formats = fast_four_bits_and_up() if retrains and prefers_speed and file_format == "gguf" else choices
+    room = Room(whole.bundle, whole.trim, budget, file_format, formats, training_cost, retrains)
     index = room.first_to_fit(cuts)
     is_deep = room.rebuilding(cuts[index].shape_of(room.bundle.model)) > 0
     if retrains and is_deep and whole.trim is not None and can_learn_tokens(original.tokenizer):

@@ -18,6 +18,7 @@ TEACHER = "teacher"  # The stage's name.
 _FEWEST_TAUGHT_EPOCHS, MOST_TAUGHT_EPOCHS = 2, 6
 _TUNING_SHARE, _READING_SHARE = 0.15, 0.25  # Of the time, at most.
 _FEWEST_STEPS, _LR = 4, 1e-3
+_MOST_TOKENS = 1_000_000  # Their stored predictions take about 1 GB.
 _WEIGHT = 0.85  # Beside the labels.
 _TOP_K = 256  # Prose spreads a prediction widely, and a short list would make the student overconfident.
 _COMPRESSED_CHARACTERS, _PASSAGES, _PASSAGE_CHARACTERS = 1_000_000, 3, 1000
@@ -74,6 +75,7 @@ class Teacher:
         epoch += self._reading_seconds if self.original.reads_chats else 0.0
         is_affordable = (
             steps >= _FEWEST_STEPS
+            and self.text_tokens <= _MOST_TOKENS
             and self._reading_seconds <= _READING_SHARE * seconds
             and self.seconds(steps) + _FEWEST_TAUGHT_EPOCHS * epoch <= seconds
         )
@@ -93,6 +95,8 @@ class Teacher:
 def distillation(original: ModelProfile) -> dict[str, Any]:
     """The student's objective."""
     kind: dict[str, Any] = (
-        {"kind": "distill"} if original.reads_chats else {"kind": "distill_top_k", "k": _TOP_K}
+        {"kind": "distill"}
+        if original.reads_chats
+        else {"kind": "distill_top_k", "k": _TOP_K, "context": original.context}
     )
     return kind | {"teacher": TEACHER, "weight": _WEIGHT, "final_weight": None}

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from parelm.objectives.cross_entropy import Labels
 from parelm.objectives.distillation.teacher_cache import TeacherCache, write_teacher_cache
 from parelm.objectives.distillation.top_k import TopKConfig, TopKDistill, soft_targets
 
-from support import examples, tiny
+from support import examples, foreign, tiny
 
 
 class Stored:
@@ -145,3 +146,23 @@ def test_a_cache_from_other_data_tokenizer_or_teacher_is_refused(trained, text, 
     ]:
         with pytest.raises(UserError, match=message):
             parelm.train(tiny.recipe(objective=objective), overrides, data=text, out=tmp_path / "run")
+
+
+@torch.no_grad()
+def test_a_teacher_reads_windows_of_the_given_context_after_the_begin_token_that_it_expects(tmp_path):
+    (tmp_path / "a.txt").write_text(tiny.story(10), "utf-8")
+    tokenizer = foreign.byte_level(begin="<|start|>")
+    teacher = parelm.Bundle(tiny.model("llama", tokenizer.vocab_size), tokenizer, 128)
+    store = write_store(tmp_path / "store", Split((tmp_path / "a.txt",)), tokenizer)
+    setting = SimpleNamespace(
+        train=store,
+        tokenizer=tokenizer,
+        load_model=lambda _: teacher,
+        device="cpu",
+        clock=Clock(total=1),
+    )
+    TopKConfig(teacher="any", k=3, context=8, cache=str(tmp_path / "cache")).build(setting)
+    _, probs = TeacherCache(tmp_path / "cache", tokenizer, store, 3).rows(torch.tensor([16]), 8)
+    window = torch.tensor([[tokenizer.bos_id, *store.ids[17:24].tolist()]])
+    wanted = teacher.model.log_probs(teacher.model(window).hidden).exp().topk(3).values
+    assert torch.allclose(probs, wanted, rtol=2e-3)

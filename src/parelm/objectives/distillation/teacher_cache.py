@@ -13,6 +13,7 @@ from parelm.data.collate import in_reading_order
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import LanguageModel, chunk_rows
+from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import weights_fingerprint
 
@@ -54,15 +55,22 @@ class TeacherCache:
 class LiveTeacher:
     """Gives a cache's rows without storing any. It reads each window from a fresh start."""
 
-    def __init__(self, model: LanguageModel, train: TokenStore, k: int) -> None:
-        self._model, self._train, self._k = model.eval(), train, k
+    def __init__(self, teacher: Bundle, train: TokenStore, k: int) -> None:
+        self._teacher, self._model, self._train, self._k = teacher, teacher.model.eval(), train, k
 
     @torch.no_grad()
     def rows(self, starts: Tensor, length: int) -> tuple[Tensor, Tensor]:
         windows = self._train.ids[starts.numpy()[:, None] + np.arange(length)].astype(np.int64)
-        hidden = self._model(torch.from_numpy(windows).to(self._model.device)).hidden
+        hidden = self._model(_as_read_by(self._teacher, torch.from_numpy(windows))).hidden
         ids, probs = _likeliest(self._model, hidden.flatten(0, 1), self._k)
         return ids.view(*windows.shape, -1), probs.view(*windows.shape, -1)
+
+
+def _as_read_by(teacher: Bundle, windows: Tensor) -> Tensor:
+    """A pretrained model that expects a begin token has never read a window without one."""
+    if isinstance(teacher.model, HuggingFaceModel) and teacher.tokenizer.bos_id is not None:
+        windows = windows.index_fill(1, torch.tensor([0]), teacher.tokenizer.bos_id)
+    return windows.to(teacher.model.device)
 
 
 def _likeliest(model: LanguageModel, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -83,7 +91,7 @@ def write_teacher_cache(folder: Path, teacher: Bundle, train: TokenStore, k: int
             ids.write(bytes(k * train.ids.itemsize))
             probabilities.write(bytes(k * _PROBABILITY_TYPE.itemsize))
             for batch in in_reading_order(train.ids, teacher.context):
-                output = model(batch.inputs.to(model.device), state, remember=model.carries_state)
+                output = model(_as_read_by(teacher, batch.inputs), state, remember=model.carries_state)
                 state = output.state
                 words, probs = _likeliest(model, output.hidden[0], k)
                 ids.write(words.cpu().numpy().astype(train.ids.dtype).tobytes())

@@ -1,5 +1,6 @@
 """Distillation from a teacher's stored top-k predictions, so that the teacher runs once and is then let go."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -34,6 +35,7 @@ class TopKConfig(AnnealedConfig):
     teacher: str | None = None
     cache: str | None = None  # A folder that outlives the run. Once it is made, no teacher need be named.
     k: Size = 30
+    context: Size | None = None  # Of the windows that the teacher reads, if shorter than its own.
     final_weight: Fraction | None = 0.05
     # With an adaptive softmax: the clusters whose words count. Fewer spare the evaluation of other tails.
     support: Support = "gold_and_head"
@@ -67,12 +69,14 @@ class TopKConfig(AnnealedConfig):
             folder = Path(str(self.cache)).expanduser()
             return TopKDistill(self, TeacherCache(folder, setting.tokenizer, setting.train, k), setting.clock)
         teacher = setting.load_model(self.teacher)
+        teacher = replace(teacher, context=min(self.context or teacher.context, teacher.context))
         fingerprint = weights_fingerprint(teacher.model)
-        folder = Path(self.cache or setting.work_folder / f"teacher-{fingerprint[:12]}-top-{k}").expanduser()
+        name = f"teacher-{fingerprint[:12]}-top-{k}" + (f"-in-{self.context}" if self.context else "")
+        folder = Path(self.cache or setting.work_folder / name).expanduser()
         if not _holds_files(folder):
             teacher.model.to(setting.device)
             if self.cache is None and _is_brief_trial(setting.clock):
-                return TopKDistill(self, LiveTeacher(teacher.model, setting.train, k), setting.clock)
+                return TopKDistill(self, LiveTeacher(teacher, setting.train, k), setting.clock)
             write_teacher_cache(folder, teacher, setting.train, k)
         cache = TeacherCache(folder, setting.tokenizer, setting.train, k)
         if cache.teacher != fingerprint:
