@@ -15,7 +15,8 @@ from parelm.objectives.cross_entropy import Labels
 from parelm.objectives.distillation.teacher_cache import TeacherCache, write_teacher_cache
 from parelm.objectives.distillation.top_k import TopKConfig, TopKDistill, soft_targets
 
-from support import examples, foreign, tiny
+from support import examples, tiny
+from support import foreign_tokenizers as foreign
 
 
 class Stored:
