@@ -17,7 +17,7 @@ MINUTES = 30
 DIALOGUE_TARGETS = {9: (0.70, 8, 6), 20: (0.65, 3, 1)}
 NO_WORSE_THAN_Q4_0 = 1.09, 1, 1
 SHAKESPEARE_MEGABYTES, SHAKESPEARE_HELD_OUT = 27, 0.1
-PLOTTED_MEGABYTES = 3, 9, 20, 40
+PLOTTED_MINUTES = {3: 20, 9: MINUTES, 20: MINUTES, 40: MINUTES}  # By megabytes.
 SHORT_CHARACTERS, SHORT_TEST = 60_000, slice(100_000, 130_000)
 SCRATCH = {"kind": "transformer", "layers": 8, "width": 256, "heads": 4}  # It fits in 9 MB at 8 bits.
 
@@ -74,7 +74,10 @@ def specialist(data: Path, megabytes: int, out: Path, minutes: float = MINUTES, 
 
 def dialogue(data: Path, megabytes: int, out: Path) -> list[bool]:
     """Speeds are in bytes of the text, since the tokenizers differ."""
-    file, text = specialist(data, megabytes, out / f"dialogue-{megabytes}"), data / "test.txt"
+    file, text = (
+        specialist(data, megabytes, out / f"dialogue-{megabytes}", PLOTTED_MINUTES[megabytes]),
+        data / "test.txt",
+    )
     runtimes = [LlamaRuntime(file), LlamaRuntime(stock_q4_0(out))]
     ours, theirs = measure_speeds(runtimes, rounds=9)
     our_tokens, their_tokens = (len(runtime.codec.encode(text.read_text("utf-8"))) for runtime in runtimes)
@@ -119,7 +122,7 @@ def short_text(source: Path, out: Path) -> None:
 
 
 def main() -> None:
-    sizes = {f"dialogue-{megabytes}": megabytes for megabytes in PLOTTED_MEGABYTES}
+    sizes = {f"dialogue-{megabytes}": megabytes for megabytes in PLOTTED_MINUTES}
     args = arguments(__doc__, "specialize", [*sizes, "shakespeare", "short", "fine-tuned", "scratch"])
     data, verdicts = args.data / "sgd/text", []
     for name in args.cases:
