@@ -2,19 +2,16 @@
 
 import itertools
 from html import escape
-from pathlib import Path
 
 from parelm.report.charts import COLORS, HEIGHT, WIDTH, Axis, Chart
 
-RESULTS = Path(__file__).parents[1] / "docs/guides/shrink.md"
-STYLE = "text{font:12px sans-serif}.rule{stroke:#ddd}.title{font-size:14px;font-weight:bold}"
+from plotting import framed, results_table
+
 TITLE_HEIGHT, COLUMNS = 24, 2
 
 
 def rows() -> list[list[str]]:
-    section = RESULTS.read_text("utf-8").partition("## Results")[2].splitlines()
-    table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), section))
-    found = [[cell.strip(" *`") for cell in line.split("|")[1:-1]] for line in table][2:]
+    _, *found = results_table("docs/guides/shrink.md")
     for before, row in itertools.pairwise(found):
         row[0] = row[0] or before[0]
     return found
@@ -41,11 +38,7 @@ def plot() -> str:
         f'<g transform="translate({index % COLUMNS * WIDTH} {index // COLUMNS * height})">{one}</g>'
         for index, one in enumerate(panels)
     )
-    size = f"{COLUMNS * WIDTH} {-(-len(panels) // COLUMNS) * height}"
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}" color="#222"><style>{STYLE}</style>'
-        f'<rect width="100%" height="100%" fill="#fff"/>{placed}</svg>'
-    )
+    return framed(placed, COLUMNS * WIDTH, -(-len(panels) // COLUMNS) * height)
 
 
 if __name__ == "__main__":

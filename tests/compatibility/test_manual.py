@@ -111,7 +111,8 @@ def test_links_lead_to_a_page_and_a_heading(page):
 @pytest.mark.parametrize(
     ("script", "name"), [("kl_plot.py", "kl.svg"), ("specialist_plot.py", "specialists.svg")]
 )
-def test_a_plot_is_its_results_table(script, name):
+def test_a_plot_is_its_results_table(script, name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
     plot = runpy.run_path(str(ROOT / "scripts" / script))["plot"]()
     assert (ROOT / "docs" / name).read_text("utf-8") == plot + "\n"
 

@@ -7,11 +7,14 @@ import parelm
 from parelm.compression.calibration.written_text import write_rows
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import count_parameters
+from parelm.planner.model_profile import ModelProfile
 from parelm.planner.shape_search import search_shape
 from parelm.planner.shapes import Shape, fewer_heads, other_depths, other_widths, pruning_plans, token_weights
 from parelm.planner.sizing import choose_size
+from parelm.planner.stages import trainable_parameters
 from parelm.planner.teacher import knows_text
-from parelm.planner.throughput import Throughput
+from parelm.planner.throughput import TRAINING_PASSES, Throughput
+from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import DataConfig
 from parelm.runner.corpus import splits_of
 
@@ -79,6 +82,28 @@ def test_the_search_removes_what_does_nothing(part, text):
     assert best.layers < first.layers if part == "blocks" else best.layers > first.layers
     assert found.least <= budget
     assert all(map(torch.equal, before, bundle.model.parameters()))
+
+
+@pytest.mark.parametrize(("share", "is_reached"), [(1.5, False), (0.8, True), (0.3, True), (0.2, False)])
+def test_a_mild_cut_goes_on_to_what_can_be_trained_if_that_is_near(share, is_reached, text):
+    train = splits_of(DataConfig(path=str(text)), None, None)["train"]
+
+    def parameters(**limit):
+        return count_parameters(
+            choose_size(tiny.bundle(**WIDE), 600_000, "gguf", train, **limit).bundle.model
+        )
+
+    fitting = parameters()
+    found = parameters(trainable=round(share * fitting))
+    assert 0.8 * share * fitting < found <= share * fitting if is_reached else found == fitting
+
+
+@pytest.mark.parametrize(("text_tokens", "parameters"), [(10**9, 10**7), (10_000, 5 * 10**7)])
+def test_the_trainable_parameters_get_a_token_for_fifty_or_else_four_epochs(text_tokens, parameters):
+    pace = Throughput(forward=0.8 * 600 / 2e12 / TRAINING_PASSES, decoding=1.0)
+    original = ModelProfile("original", 10**8, 0.1, 512, torch.device("cpu"), pace, pace, False)
+    budget = BudgetConfig(size="40MB", minutes=10, specialize=True)
+    assert trainable_parameters(original, text_tokens, budget) == parameters
 
 
 def test_with_no_time_or_text_the_first_shape_stays(text):

@@ -14,6 +14,7 @@ from parelm.core.errors import UserError, suggest
 from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
 from parelm.data.batch import Batch, TaskName
 from parelm.data.chat.packing import Packing
+from parelm.data.tokenizers.base import Tokenizer
 from parelm.layers.lora import with_trained_rows
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 from parelm.models.families.base import USUAL_LOGITS
@@ -364,3 +365,8 @@ class HuggingFaceModel(LanguageModel):
             return True
         continued = self(ids[:, 4:], self(ids[:, :4], start, remember=True).state, remember=True).hidden
         return torch.allclose(continued, hidden[:, 4:], atol=1e-2, rtol=1e-2)
+
+
+def expects_begin_token(model: LanguageModel, tokenizer: Tokenizer) -> bool:
+    """A pretrained model whose tokenizer adds one has never read a window without it."""
+    return isinstance(model, HuggingFaceModel) and model.task == "causal" and tokenizer.bos_id is not None

@@ -20,6 +20,7 @@ from parelm.models.io.folder import Bundle
 from parelm.models.surgery.backbone import Backbone
 from parelm.planner.shapes import Shape, fewer_heads, other_depths, other_widths, token_weights
 from parelm.planner.sizing import Room, Sizing
+from parelm.planner.trials import windows_of
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +42,9 @@ def search_shape(
     # Blocks that an earlier cut has left unlike have no one shape to vary.
     if len(ids) < _FEWEST_WINDOWS * length or len(set(map(whole.shape, whole.blocks))) > 1:
         return sizing
-    windows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
+    windows = windows_of(ids, length, original.tokenizer)
     windows = windows[list(evenly(range(len(windows)), SEARCH_TOKENS // length))]
-    if original.tokenizer.bos_id is not None:
-        windows[:, 0] = original.tokenizer.bos_id
-    elif fresh_starts:
+    if fresh_starts:
         windows[::2, 0] = original.tokenizer.start_id
     room, deadline = sizing.room, time.monotonic() + seconds
     assert room is not None

@@ -48,7 +48,13 @@ from parelm.planner.model_profile import ModelProfile
 from parelm.planner.request import Request
 from parelm.planner.shape_search import SEARCH_TOKENS, search_shape
 from parelm.planner.sizing import Sizing, choose_size, uncut
-from parelm.planner.stages import TimeBudget, can_try_a_cut, seconds_to_search, training_cost
+from parelm.planner.stages import (
+    TimeBudget,
+    can_try_a_cut,
+    seconds_to_search,
+    trainable_parameters,
+    training_cost,
+)
 from parelm.planner.teacher import knows_text
 from parelm.planner.trials import TRIAL_TOKENS, more_faithful
 from parelm.recipes.budget import BudgetConfig
@@ -147,6 +153,8 @@ def _plan(
         cost,
         learns_answers,
         budget.prefer == "speed",
+        # What the original knows of the text is worth more than further training.
+        None if original.knows_text else trainable_parameters(original, text_tokens, budget),
     )
     if sizing.cut and file_format == "gguf" and not request.specialize:
         sizing = _cut_or_fewer_bits(bundle, original, sizing, budget, train)

@@ -41,7 +41,9 @@ _EXTRA_BITS = 0.3, 1.2
 _DEEP_CUT, _RETRAINED_EXTRA_BITS = 1 / 3, (0.35, 1.4)
 # Short answers are few tokens, and a cut model gets them right only after several epochs. So it is cut until this share
 # of the time pays for those, but to no less than the second share of the parameters that would fit.
-_TRAINING_SHARE, _LEAST_FOR_ANSWERS = 0.8, 1 / 3
+TRAINING_SHARE, _LEAST_FOR_ANSWERS = 0.8, 1 / 3
+# Of the parameters that would fit. To get down to fewer, a cut would lose more than their training gains.
+_LEAST_TRAINABLE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -82,19 +84,32 @@ class Room:
 
     def rebuilding(self, shaped: LanguageModel) -> float:
         """How far a cut model must be trained anew: 0 after any mild cut, and 1 if nothing is left."""
-        return max(0.0, 1 - least_tensor_bytes(shaped, self.choices).layers / self._all_layers / _DEEP_CUT)
+        return self._rebuilding(least_tensor_bytes(shaped, self.choices).layers)
+
+    def _rebuilding(self, layer_bytes: int) -> float:
+        return max(0.0, 1 - layer_bytes / self._all_layers / _DEEP_CUT)
+
+    def is_deep(self, cut: PruningPlan) -> bool:
+        return self.rebuilding(cut.shape_of(self.bundle.model)) > 0
+
+    def parameters(self, cut: PruningPlan) -> int:
+        return working_parameters(cut.shape_of(self.bundle.model))
 
     def fits(self, cut: PruningPlan) -> bool:
         shaped = cut.shape_of(self.bundle.model)
         tensors = least_tensor_bytes(shaped, self.choices)
         untrained = 1 - 1 / max(1.0, self.training_cost * working_parameters(shaped))
         least, most = _RETRAINED_EXTRA_BITS if self.retrains else _EXTRA_BITS
-        depth = self.rebuilding(shaped) if self.retrains else (1 - tensors.layers / self._all_layers) ** 2
+        removed = 1 - tensors.layers / self._all_layers
+        depth = self._rebuilding(tensors.layers) if self.retrains else removed**2
         extra = depth * (least + untrained * (most - least))
         return self._overhead + tensors.total + extra * tensors.layers <= self.budget
 
-    def first_to_fit(self, cuts: list[PruningPlan]) -> int:
-        return min(bisect.bisect_left(cuts, True, key=self.fits), len(cuts) - 1)
+    def first_to_fit(self, cuts: list[PruningPlan], most_parameters: float | None = None) -> PruningPlan:
+        def fits(cut: PruningPlan) -> bool:
+            return (most_parameters is None or self.parameters(cut) <= most_parameters) and self.fits(cut)
+
+        return cuts[min(bisect.bisect_left(cuts, True, key=fits), len(cuts) - 1)]
 
     def sized(self, cut: PruningPlan) -> Sizing:
         return replace(_sized(self.bundle, self.trim, cut, self.file_format, self.choices), learn=self.learn)
@@ -108,10 +123,11 @@ def choose_size(
     training_cost: float = 0.0,
     learns_answers: bool = False,
     prefers_speed: bool = False,
+    trainable: int | None = None,
 ) -> Sizing:
     """Quantization alone if the safe formats are enough; then trimming, if allowed; then a cut.
 
-    For ONNX it zeroes the model's weights.
+    A mild cut goes on to `trainable` parameters, if those are near. For ONNX it zeroes the model's weights.
     """
     # A narrower model cannot be taught its original's hidden states, so it must be one that learns from the text.
     # Short answers are too few tokens to retrain a new width and new rows on.
@@ -145,23 +161,21 @@ def choose_size(
         return whole
     formats = fast_four_bits_and_up() if retrains and prefers_speed and file_format == "gguf" else choices
     room = Room(whole.bundle, whole.trim, budget, file_format, formats, training_cost, retrains)
-    index = room.first_to_fit(cuts)
-    is_deep = room.rebuilding(cuts[index].shape_of(room.bundle.model)) > 0
-    if retrains and is_deep and whole.trim is not None and can_learn_tokens(original.tokenizer):
+    cut, most = room.first_to_fit(cuts), None
+    if learns_answers and training_cost:
+        most = max(TRAINING_SHARE / training_cost, _LEAST_FOR_ANSWERS * room.parameters(cut))
+    elif retrains and trainable and not room.is_deep(cut):
+        most = trainable if trainable >= _LEAST_TRAINABLE * room.parameters(cut) else None
+    if most is not None:
+        cut = room.first_to_fit(cuts, most)
+    if retrains and room.is_deep(cut) and whole.trim is not None and can_learn_tokens(original.tokenizer):
         assert trim_to_text is not None
         learn = math.ceil(_LEARNED_SHARE * whole.bundle.tokenizer.vocab_size)
         tokenizer = fitted_to_text(whole.bundle.tokenizer, trim_to_text, None, learn)
         taught = replace(room, bundle=_trimmed(original, tokenizer, has_learned=True), learn=learn)
         if taught.sized(cuts[-1]).least <= budget:
-            room, index = taught, taught.first_to_fit(cuts)
-
-    def parameters(cut: PruningPlan) -> int:
-        return working_parameters(cut.shape_of(room.bundle.model))
-
-    if learns_answers and training_cost:
-        most = max(_TRAINING_SHARE / training_cost, _LEAST_FOR_ANSWERS * parameters(cuts[index]))
-        index = bisect.bisect_left(cuts, True, index, len(cuts) - 1, key=lambda cut: parameters(cut) <= most)
-    chosen = room.sized(cuts[index])
+            room, cut = taught, taught.first_to_fit(cuts, most)
+    chosen = room.sized(cut)
     return replace(chosen, room=room if retrains else None) if chosen.least <= budget else smallest
 
 

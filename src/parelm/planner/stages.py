@@ -4,7 +4,7 @@ import bisect
 import functools
 import logging
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from parelm.compression.calibration.base import widest_input
 from parelm.compression.calibration.spool import spooled_bytes
@@ -14,7 +14,7 @@ from parelm.models.base import LanguageModel
 from parelm.models.weights import count_parameters
 from parelm.planner.file_size import FileFormat, least_tensor_bytes
 from parelm.planner.model_profile import ModelProfile
-from parelm.planner.sizing import Sizing
+from parelm.planner.sizing import TRAINING_SHARE, Sizing
 from parelm.planner.teacher import MOST_TAUGHT_EPOCHS, TEACHER, Teacher, distillation
 from parelm.planner.throughput import (
     FILE_PASSES,
@@ -60,16 +60,43 @@ _TRAINING_BYTES = 40
 _REBUILDING_LR, _TUNING_LR, _PRECONDITIONED_LR = 5e-3, 1e-3, 2.5e-2
 _DEPTH_OF_CUT_POWER = 5  # A high rate would erase what a mild cut has kept.
 _AMPLE_TOKENS = 200_000  # The labels of fewer could not make up for what the full rate erases.
+# With fewer tokens than one for so many parameters, a smaller model would have learned more in the time.
+_MOST_PARAMETERS_PER_TOKEN = 50
 _WHITENED_DIRECTIONS = 16
 _SHORT_WINDOWS, _SHORTEST_DIVIDED = 0.75, 256
 
 
+class _Lesson(NamedTuple):
+    objective: str | dict[str, Any]
+    epochs: int  # The most that help.
+    runs_teacher: bool  # In each step.
+
+
+_FROM_LABELS = _Lesson("causal", _MOST_EPOCHS[True], runs_teacher=False)
+
+
+def _from_teacher(teacher: str) -> _Lesson:
+    objective = {"kind": "distill", "teacher": teacher, "weight": 1.0, "hidden_weight": 1.0}
+    return _Lesson(objective, _MOST_EPOCHS[False], runs_teacher=True)
+
+
 def training_cost(original: ModelProfile, text_tokens: int, budget: BudgetConfig) -> float:
     """For each parameter, the share of the time that it would take to train for as long as that helps."""
+    return _MOST_EPOCHS[budget.specialize] * text_tokens / _training_work(original, budget)
+
+
+def trainable_parameters(original: ModelProfile, text_tokens: int, budget: BudgetConfig) -> int:
+    """The most that the time can train: for as long as that helps, or on enough tokens for each."""
+    work = TRAINING_SHARE * _training_work(original, budget)
+    enough = math.sqrt(work / _MOST_PARAMETERS_PER_TOKEN)
+    return round(work / min(enough, _MOST_EPOCHS[budget.specialize] * max(1, text_tokens)))
+
+
+def _training_work(original: ModelProfile, budget: BudgetConfig) -> float:
+    """Parameters times tokens of the data, if all the time went to that."""
     assert budget.minutes is not None
-    useful = _MOST_EPOCHS[budget.specialize] * text_tokens / (1 - budget.replay)
-    seconds = 60 * budget.minutes * (1 - _replay_writing_share(budget))
-    return original.throughput.seconds(1, useful, original.training_passes) / seconds
+    seconds = 60 * budget.minutes * (1 - _replay_writing_share(budget)) * (1 - budget.replay)
+    return seconds / original.throughput.seconds(1, 1, original.training_passes)
 
 
 def _replay_writing_share(budget: BudgetConfig) -> float:
@@ -193,10 +220,10 @@ class TimeBudget:
             lr = _TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * removed * bool(cut)
             tuning = self._teacher_tuning()
             if tuning:
-                first |= self._training(TEACHER if original.reads_chats else None, lr, MOST_TAUGHT_EPOCHS)
-                first["objective"] = distillation(original)
+                lesson = _Lesson(distillation(original), MOST_TAUGHT_EPOCHS, original.reads_chats)
             else:
-                first |= self._training(None if self._learns_afresh else original.source, lr)
+                lesson = _FROM_LABELS if self._learns_afresh else _from_teacher(original.source)
+            first |= self._training(lesson, lr)
             if cut and self._learns_afresh and first.get("steps") != 0:
                 first |= self._retraining(removed, is_taught=bool(tuning))
             stages = [*tuning, first, *stages]
@@ -208,7 +235,7 @@ class TimeBudget:
         self._left -= self._throughput.reporting([self._parameters], 3 * self.scored_tokens)
         if self._recovery_is_worthwhile():
             teacher = stages[-2]["name"] if self._learns_afresh else original.source
-            stages.append({"name": "recover", **self._training(teacher, _TUNING_LR)})
+            stages.append({"name": "recover", **self._training(_from_teacher(teacher), _TUNING_LR)})
         elif not self._trains_first and self._left > _NOTABLY_EARLY * self._seconds:
             log.info(
                 "More tokens %s, so the run will end about %.0f minutes early", self._limit, self._left / 60
@@ -332,13 +359,13 @@ class TimeBudget:
         rows = max(rows, _FEWEST_CHATS) if reads_chats else rows
         return max(1, min(rows, self._text_tokens // context // 2))
 
-    def _training(self, teacher: str | None, lr: float, epochs: int | None = None) -> Stage:
-        """For all the time that is left, unless the text is used up sooner. Give `epochs` if it cannot be memorized."""
+    def _training(self, lesson: _Lesson, lr: float) -> Stage:
+        """For all the time that is left, unless the text is used up sooner."""
         context = self._original.context
         self._left -= self._throughput.seconds(self._parameters, self.scored_tokens, passes=_VALIDATIONS + 2)
-        affordable = self._affordable_tokens(0 if teacher is None else self._original.parameters)
+        affordable = self._affordable_tokens(self._original.parameters * lesson.runs_teacher)
         epoch = round(self._text_tokens / (1 - self._budget.replay))
-        useful = (epochs or _MOST_EPOCHS[teacher is None]) * epoch
+        useful = lesson.epochs * epoch
         rows = self._rows(min(affordable, useful))
         length: Stage = {"minutes": round(self._left / 60, 2)}
         if affordable < _FEWEST_STEPS * rows * context or length["minutes"] <= 0:
@@ -350,11 +377,10 @@ class TimeBudget:
             length["minutes"] = max(0.01, round(length["minutes"] * min(1.0, useful / affordable), 2))
             self._left -= 60 * length["minutes"]
         # A text that is read several times can be memorized, so there validation looks more often, and may stop it.
-        repeats = teacher is None and epochs is None and min(affordable, useful) > 2 * epoch
+        repeats = lesson is _FROM_LABELS and min(affordable, useful) > 2 * epoch
         looks = _WATCHFUL_VALIDATIONS if repeats else _VALIDATIONS
-        distill = {"kind": "distill", "teacher": teacher, "weight": 1.0, "hidden_weight": 1.0}
         return {
-            "objective": "causal" if teacher is None else distill,
+            "objective": lesson.objective,
             **length,
             "batch_size": rows,
             "optimizer": {"kind": "adamw", "lr": float(f"{lr * self._original.typical_weight:.2g}")},

@@ -25,7 +25,7 @@ from parelm.data.streams import (
     TwoLengths,
 )
 from parelm.models.base import LanguageModel
-from parelm.models.hf import HuggingFaceModel
+from parelm.models.hf import HuggingFaceModel, expects_begin_token
 from parelm.models.native.electra import Electra
 from parelm.runner.corpus import Corpus
 from parelm.training.config import TrainingConfig
@@ -122,11 +122,8 @@ class StageData:
             return Examples(train, collator, rows, seed, sampling == "random", sorts=not self._packs(train))
         length = collator.window_length(self.context) if reads_masks(task) else self.context
         stream = STREAMS[sampling](train.ids, length, rows, seed)
-        # A pretrained model that expects a begin token has never read a window without one.
-        expects_begin = (
-            isinstance(self.model, HuggingFaceModel) and task == "causal" and tokenizer.bos_id is not None
-        )
-        stream.opening = Opening(tokenizer.start_id, 1.0 if expects_begin else self.stage.fresh_starts)
+        share = 1.0 if expects_begin_token(self.model, tokenizer) else self.stage.fresh_starts
+        stream.opening = Opening(tokenizer.start_id, share)
         stream.collator = collator if reads_masks(task) else None
         return stream
 

@@ -13,7 +13,7 @@ from parelm.data.collate import in_reading_order
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import LanguageModel, chunk_rows
-from parelm.models.hf import HuggingFaceModel
+from parelm.models.hf import expects_begin_token
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import weights_fingerprint
 
@@ -67,9 +67,8 @@ class LiveTeacher:
 
 
 def _as_read_by(teacher: Bundle, windows: Tensor) -> Tensor:
-    """A pretrained model that expects a begin token has never read a window without one."""
-    if isinstance(teacher.model, HuggingFaceModel) and teacher.tokenizer.bos_id is not None:
-        windows = windows.index_fill(1, torch.tensor([0]), teacher.tokenizer.bos_id)
+    if expects_begin_token(teacher.model, teacher.tokenizer):
+        windows = windows.index_fill(1, torch.tensor([0]), teacher.tokenizer.start_id)
     return windows.to(teacher.model.device)
 
 
