@@ -68,6 +68,12 @@ def planned(source, data, size, **options):
     return plan(Request(model=str(source), data={"path": str(data)}, size=size, **usual | options))
 
 
+def smallest_size(source, data):
+    with pytest.raises(UserError, match="smallest reachable size") as refusal:
+        planned(source, data, "10kB")
+    return int(re.search(r"\((\d+) bytes", str(refusal.value))[1])
+
+
 def predictions(model, task, folder, key, inputs=None):
     if task == "rankings":
         rows = [{"query": query, "passage": passage} for query, passage in inputs or encoders.pairs()]
@@ -212,12 +218,35 @@ def test_speed_spends_the_room_on_fewer_weights_of_more_bits(shrunk, texts):
 
 def test_the_smallest_size_that_is_named_is_reached(shrunk, texts, tmp_path):
     source = shrunk("classes")[0]
-    with pytest.raises(UserError, match="smallest reachable size") as refusal:
-        planned(source, texts, "10kB")
-    least = int(re.search(r"\((\d+) bytes", str(refusal.value))[1])
+    least = smallest_size(source, texts)
     run = parelm.shrink(source, data=texts, size=least, out=tmp_path, minutes=0.01)
     assert run.report["exports"][0]["bytes"] <= least
     assert len(parelm.load(run).model.body.distilbert.transformer.layer) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "family"), [("classes", "distilbert"), ("tags", "roberta"), ("rankings", "modernbert")]
+)
+def test_where_the_embedding_would_fill_the_file_the_width_is_cut(task, family, texts, tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "_MOST_EPOCHS", 3)
+    source = encoders.checkpoint(tmp_path / "source", task, family, hidden_size=128, num_attention_heads=4)
+    with monkeypatch.context() as patch:
+        patch.setattr(planner, "_WIDTH_CUTS", ())
+        size = smallest_size(source, texts) - 1
+    run = parelm.shrink(source, data=texts, size=size, out=tmp_path / "run", minutes=5)
+    config = json.loads((run.folder / "dist/config.json").read_text("utf-8"))
+    assert config.get("dim", config.get("hidden_size")) == parelm.load(run).model.body.width < 128
+    assert (run.folder / "model.onnx").stat().st_size <= size
+    losses = [row["hidden_loss"] for row in tiny.metrics(run.folder) if "hidden_loss" in row]
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(("task", "family"), [("embeddings", "bert"), ("classes", "electra")])
+def test_the_width_stays_where_it_is_the_outputs_or_not_the_embeddings(task, family, texts, tmp_path):
+    source = encoders.checkpoint(tmp_path / "source", task, family)
+    cut = planned(source, texts, smallest_size(source, texts)).stages[0]
+    assert [method.kind for method in cut.methods] == ["freeze", "surgeon"]
 
 
 def test_labels_are_used_unless_they_are_another_tasks(shrunk, tmp_path, caplog):

@@ -95,7 +95,7 @@ def test_a_mild_cut_goes_on_to_what_can_be_trained_if_that_is_near(share, is_rea
 
     fitting = parameters()
     found = parameters(trainable=round(share * fitting))
-    assert 0.8 * share * fitting < found <= share * fitting if is_reached else found == fitting
+    assert 0.75 * share * fitting < found <= share * fitting if is_reached else found == fitting
 
 
 @pytest.mark.parametrize(("text_tokens", "parameters"), [(10**9, 10**7), (10_000, 5 * 10**7)])

@@ -3,13 +3,15 @@
 import logging
 import math
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from parelm.compression.base import Phase
 from parelm.compression.calibration.base import widest_input
+from parelm.compression.pruning.structured import StructuredConfig
 from parelm.compression.pruning.surgeon import block_parameters, least_parameters
 from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.quantization.targets import require_half_range
@@ -53,12 +55,15 @@ Stage = dict[str, Any]
 _FOUR_BITS, _EIGHT_BITS = (number_format.byte_cost(1, 32) / 32 for number_format in (Q4_0, Q8_0))  # In bytes.
 # A cut goes this much deeper than it must, for the most sensitive matrices' sake.
 _ROOM_FOR_EIGHT_BITS = 1.15
+# Where the embedding leaves room for less than this share of the blocks, one of these shares of the width goes.
+_NARROWING_BELOW, _WIDTH_CUTS = 0.05, (0.33, 0.5, 0.66, 0.75)
 _SAMPLE_EXAMPLES = 2000
 _MOST_HELD_OUT = 0.1
 _PLANNED_SHARE = 0.93  # Of the time. The rest covers errors in the estimates.
 # The shares of the time for the steps beside training, and their passes through the model for each token.
 _SCORING_SHARE, _CUTTING_SHARE, _ROUNDING_SHARE = 0.08, 0.24, 0.06
 _CUTTING_PASSES, _ROUNDING_PASSES, _TRAINING_PASSES = 6.5, 6.0, 3.8
+_SHARE_OF_EACH_CUT, _NARROWING_PASSES = 0.17, 14.0  # Where the width is cut first.
 _RANKING_PASSES = 2.5  # For each input of the widest layer, whatever the tokens.
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on, and to score.
 # The second for each parameter, which is loaded and traced.
@@ -102,6 +107,9 @@ class _Shape:
     size: int  # The most that its file takes.
     trims: bool
     formats: dict[str, Any]  # The keys of `gptq` that choose them.
+    fixed: int  # The bytes of all but the blocks' matrices.
+    width_cut: float = 0.0
+    keep_of_narrow: float = 1.0  # The share of the blocks' matrices that a cut of the width leaves.
 
 
 def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: float) -> Recipe:
@@ -201,7 +209,7 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
 
     Both formats run on one kernel, so speed comes from spending the room on fewer weights of eight bits.
     """
-    shape = _shape_for(bundle, budget, trims=False)
+    shape, trims = _shape_for(bundle, budget, trims=False), False
     can_trim = bundle.tokenizer.definition["model"]["type"] in ("WordPiece", "BPE")
     if budget.specialize and not can_trim:
         raise UserError(
@@ -209,7 +217,12 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
         )
     if budget.specialize and (isinstance(shape, int) or shape.keep < 1):
         twin = Bundle(sharing_weights(bundle.model), bundle.tokenizer, bundle.context)
-        shape = _shape_for(trim_to(twin, fitted_to_text(bundle.tokenizer, train, "used")), budget, trims=True)
+        bundle, trims = trim_to(twin, fitted_to_text(bundle.tokenizer, train, "used")), True
+        shape = _shape_for(bundle, budget, trims)
+    # A small ELECTRA's embedding has a width of its own, so a narrower stream would gain nothing there.
+    follows_width = bundle.model.input_table().weight.shape[1] == Backbone(bundle.model).body.width
+    if follows_width and _can_cut(bundle.model) and (isinstance(shape, int) or shape.keep < _NARROWING_BELOW):
+        shape = _narrowed(bundle, budget, trims, shape)
     if isinstance(shape, _Shape):
         return shape
     hint = (
@@ -223,6 +236,21 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
         f"No onnx file of this model fits in {format_bytes(budget.size)}. The smallest reachable size is "
         f"{format_bytes(shape)} ({shape} bytes). Raise --size.{hint}"
     )
+
+
+def _narrowed(bundle: Bundle, budget: BudgetConfig, trims: bool, shape: _Shape | int) -> _Shape | int:
+    """The widest that leaves the blocks half of the file. An embedder keeps its width, and so may a family."""
+    whole = block_parameters(Backbone(bundle.model))
+    for cut in _WIDTH_CUTS:
+        if isinstance(shape, _Shape) and 2 * shape.fixed <= budget.size:
+            break
+        with suppress(UserError):
+            narrow = replace(bundle, model=sharing_weights(bundle.model))
+            StructuredConfig(width=cut).rehearse(narrow.model)
+            share, shape = block_parameters(Backbone(narrow.model)) / whole, _shape_for(narrow, budget, trims)
+            if isinstance(shape, _Shape):
+                shape = replace(shape, keep=share * shape.keep, width_cut=cut, keep_of_narrow=share)
+    return shape
 
 
 def _shape_for(bundle: Bundle, budget: BudgetConfig, trims: bool) -> _Shape | int:
@@ -257,7 +285,9 @@ def _shape_for(bundle: Bundle, budget: BudgetConfig, trims: bool) -> _Shape | in
     keep = min(1.0, max(kept, least + 0.5) / whole)
     if keep * whole * _EIGHT_BITS <= room + 1 and can_cut:  # Then there is no sensitivity to estimate.
         formats = {"bits": 8, "per_tensor": formats["per_tensor"]}
-    return _Shape(keep, min(budget.size, fixed + math.ceil(keep * whole * _EIGHT_BITS)), trims, formats)
+    return _Shape(
+        keep, min(budget.size, fixed + math.ceil(keep * whole * _EIGHT_BITS)), trims, formats, fixed
+    )
 
 
 def _can_cut(model: torch.nn.Module) -> bool:
@@ -315,15 +345,24 @@ class _Schedule:
                 [] if recovery.get("steps") == 0 else [{"name": "recover", "methods": ["freeze"], **recovery}]
             )
             return [rounding | {"model": source}, *later]
-        widest = widest_input(self._model)
-        self._left -= (
-            widest * _RANKING_PASSES * self._original.cpu_throughput.seconds(self._original.parameters, 1)
-        )
-        surgeon = {"kind": "surgeon", "keep": keep, "tokens": self._tokens(_CUTTING_SHARE, _CUTTING_PASSES)}
+        cuts = self._cuts()
         training = self._distillation(_TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * (1 - keep))
         if training.get("steps") == 0:
             log.warning("No time is left to train in 'cut', so the model will be poorer. Raise --minutes")
-        return [{"name": "cut", "model": source, "methods": ["freeze", surgeon], **training}, rounding]
+        return [{"name": "cut", "model": source, "methods": ["freeze", *cuts], **training}, rounding]
+
+    def _cuts(self) -> list[Stage]:
+        shape, cuts = self._shape, []
+        share = _SHARE_OF_EACH_CUT if shape.width_cut else _CUTTING_SHARE
+        if shape.width_cut:
+            tokens = self._tokens(share, _NARROWING_PASSES)
+            cuts.append({"kind": "structured", "width": shape.width_cut, "tokens": tokens})
+        if shape.keep < shape.keep_of_narrow:
+            one_pass = self._original.cpu_throughput.seconds(self._original.parameters, 1)
+            self._left -= widest_input(self._model) * _RANKING_PASSES * one_pass
+            tokens = self._tokens(share, _CUTTING_PASSES)
+            cuts.append({"kind": "surgeon", "keep": shape.keep / shape.keep_of_narrow, "tokens": tokens})
+        return cuts
 
     def _distillation(self, lr: float) -> Stage:
         """For all the time that is left, unless the texts are used up sooner."""
