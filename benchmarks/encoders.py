@@ -215,7 +215,7 @@ def milliseconds(files, texts):
 
 def verdicts(case, options):
     name, loader, size, speedup = CASES[case]
-    data, folder = options.data, options.out / case
+    data, folder, size = options.data, options.out / case, options.megabytes or size
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "texts.txt").write_text("".join(f"{text}\n" for text in shrinking_texts(case, data)), "utf-8")
     with timed():
@@ -223,7 +223,7 @@ def verdicts(case, options):
             name,
             data=folder / "texts.txt",
             size=f"{size}MB",
-            out=folder / f"{options.prefer}-{options.minutes:g}",
+            out=folder / f"{size:g}MB-{options.prefer}-{options.minutes:g}",
             minutes=options.minutes,
             prefer=options.prefer,
         )
@@ -274,6 +274,7 @@ def main():
     )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--minutes", type=float, default=20.0)
+    parser.add_argument("--megabytes", type=float, help="another size than the one that the targets are for")
     parser.add_argument("--prefer", choices=("quality", "speed"), default="quality")
     options = parser.parse_args()
     if options.data is None:

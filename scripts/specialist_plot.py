@@ -17,13 +17,13 @@ def plot() -> str:
         (float(row["MB"]), float(row["Test"])): row["Model"] for row in rows() if float(row["MB"]) < LARGEST
     }
     chart = Chart(Axis("MB", logarithmic=True), Axis("bits per byte"), list(points))
-    ours = sorted(point for point, name in points.items() if name.startswith("shrink"))
+    ours = sorted(point for point, name in points.items() if name.startswith(("shrink:", "shrink,")))
     chart.line(ours, COLORS[0])
     for point, name in points.items():
         if point in ours:
-            chart.dot(point, COLORS[0], "shrink" if point == ours[0] else "")
+            chart.dot(point, COLORS[0], "shrink on one core" if point == ours[0] else "")
         else:
-            chart.dot(point, COLORS[1], name.partition(":")[0])
+            chart.dot(point, COLORS[0 if name.startswith("shrink") else 1], name.partition(":")[0])
     return framed(chart.svg(), WIDTH, HEIGHT)
 
 

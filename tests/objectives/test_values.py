@@ -6,12 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from parelm.compression.pruning.structured import StructuredConfig
 from parelm.core.clock import Clock
 from parelm.data.batch import real_tokens
 from parelm.data.stores.examples import open_store
-from parelm.models.surgery.backbone import Backbone
-from parelm.models.surgery.width import build_narrower, project
 from parelm.objectives.base import OBJECTIVES, PLAIN_OBJECTIVES, ObjectiveSetting
 
 from support import labelled
@@ -89,18 +86,3 @@ def test_distillation_is_zero_for_the_teacher_itself_and_its_cache_changes_nothi
     for dtype in (torch.bfloat16, torch.float16):
         with torch.autocast("cpu", dtype):
             assert totals(cached, batch.part(1, 2)) == pytest.approx(wanted, rel=0.1, abs=1e-3)
-
-
-def test_a_narrower_student_is_compared_with_the_channels_that_it_was_cut_from(tmp_path):
-    teacher, batch = untrained("classes", tmp_path)
-    student, width = copy.deepcopy(teacher.model), teacher.model.body.width
-    kept = torch.randperm(width, generator=torch.Generator().manual_seed(0))[: width // 2]
-    StructuredConfig(heads=0.5, multiple=1).rehearse(student)
-    narrow = build_narrower(Backbone(student), len(kept), rotates=False)
-    project(Backbone(student), narrow, torch.eye(width)[:, kept], rotates=False)
-    config = {"kind": "distill_encoder", "teacher": "any"}
-    first, resumed = (built(config, teacher, tmp_path, teacher) for _ in range(2))
-    loss = first(narrow, batch, None).terms["hidden_loss"].total.item()
-    assert first.state_dict()["scales"]["channels"].tolist() == kept.tolist()
-    resumed.load_state_dict(first.state_dict())
-    assert resumed(narrow, batch, None).terms["hidden_loss"].total.item() == loss > 0

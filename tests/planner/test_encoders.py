@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import subprocess
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import tokenizers
+import torch
 import transformers
 import yaml
 from fastembed import TextEmbedding
@@ -21,6 +23,8 @@ from typer.testing import CliRunner
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
+from parelm.exporters import verify
+from parelm.exporters.verify_tokens import MismatchError
 from parelm.planner import encoders as planner
 from parelm.planner.request import Request
 from parelm.planner.shrinking import plan
@@ -206,6 +210,27 @@ def test_transformers_js_runs_the_folder(task, shrunk, tmp_path):
         assert 1 / (1 + np.exp(-np.array(found)[:, 0])) == pytest.approx(wanted("score"), abs=0.025)
 
 
+@pytest.mark.parametrize("noisy", [{2}, {2, 5, 17, encoders.LONGEST}])
+def test_noise_on_one_probe_costs_the_fastest_kernel_and_on_most_the_file(
+    noisy, shrunk, tmp_path, monkeypatch, caplog
+):
+    compare = verify.compare_logits
+
+    def with_noise(bundle, logits, runtime, tolerance, *options):
+        def shifted(ids):
+            is_off = len(ids) in noisy and tolerance > 0.1  # The twin has no noise.
+            return logits(ids) + 20 * is_off * torch.arange(len(encoders.CLASSES))
+
+        return compare(bundle, shifted, runtime, tolerance, *options)
+
+    run, path = shrunk("classes")[1], tmp_path / "model.onnx"
+    monkeypatch.setattr(verify, "compare_logits", with_noise)
+    with pytest.raises(MismatchError) if len(noisy) > 1 else nullcontext():
+        parelm.export(run.folder / "stages/round", path, format="onnx")
+    assert path.exists() == (len(noisy) == 1)
+    assert "takes a slower one" in caplog.text
+
+
 def test_speed_spends_the_room_on_fewer_weights_of_more_bits(shrunk, texts):
     source = shrunk("classes")[0]
     quality, speed = (
@@ -238,7 +263,7 @@ def test_where_the_embedding_would_fill_the_file_the_width_is_cut(task, family, 
     config = json.loads((run.folder / "dist/config.json").read_text("utf-8"))
     assert config.get("dim", config.get("hidden_size")) == parelm.load(run).model.body.width < 128
     assert (run.folder / "model.onnx").stat().st_size <= size
-    losses = [row["hidden_loss"] for row in tiny.metrics(run.folder) if "hidden_loss" in row]
+    losses = [row["loss"] for row in tiny.metrics(run.folder)]
     assert losses[-1] < losses[0]
 
 

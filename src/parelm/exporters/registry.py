@@ -143,7 +143,9 @@ def _export_onnx(bundle: Bundle, path: Path, half: bool) -> Agreement:
     log.warning(
         "This model's activations are too uneven for the fastest kernel, so the file takes a slower one"
     )
-    return _write_and_compare(bundle, path, half, functools.partial(write, exact=True), OnnxRuntime)
+    # A text at a class boundary magnifies even this kernel's noise. Wrong codes would show at every length.
+    exact = functools.partial(write, exact=True)
+    return _write_and_compare(bundle, path, half, exact, OnnxRuntime, by_median=True)
 
 
 def _fits_half(bundle: Bundle) -> bool:
@@ -162,9 +164,10 @@ def _write_and_compare(
     write: Writer,
     open_file: Callable[[Path], Runtime],
     longest: int | None = None,
+    by_median: bool = False,  # Of the lengths, for a quantized file. Its layout is held to the worst.
 ) -> Agreement:
-    def compare(file: Path, tolerance: float, shortest: int = 1) -> Agreement:
-        return compare_runtime(bundle, open_file(file), tolerance, shortest, longest)
+    def compare(file: Path, tolerance: float, shortest: int = 1, by_median: bool = False) -> Agreement:
+        return compare_runtime(bundle, open_file(file), tolerance, shortest, longest, by_median)
 
     # The least difference can tip an activation to its next code, so such a model never agrees closely.
     quantizes_activations = any(isinstance(module, ActivationQuantizer) for module in bundle.model.modules())
@@ -194,7 +197,7 @@ def _write_and_compare(
         check_layout()
     if is_quantized:
         # A pretrained model's first token has huge activations that cancel later, and not exactly in 8 bits.
-        return compare(path, _QUANTIZED_TOLERANCE, shortest=2)
+        return compare(path, _QUANTIZED_TOLERANCE, shortest=2, by_median=by_median)
     try:
         return compare(path, _FLOAT_TOLERANCE)
     except MismatchError:

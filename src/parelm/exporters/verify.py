@@ -40,6 +40,7 @@ def compare_logits(
     tolerance: float,
     shortest: int = 1,
     longest: int | None = None,
+    by_median: bool = False,
 ) -> Agreement:
     reference = TorchRuntime(bundle)
     ids = bundle.tokenizer.encode(PROBE_TEXT) or [bundle.tokenizer.eos_id]
@@ -55,7 +56,7 @@ def compare_logits(
         divergences.append((expected.exp() * (expected - actual)).sum(-1).mean())
     # The least difference can send a token to another expert, so there a few lengths may be far off.
     routes = any(weight.is_experts for weight in weights_of(bundle.model).values())
-    worst = float(torch.stack(errors).median() if routes else torch.stack(errors).max())
+    worst = float(torch.stack(errors).median() if routes or by_median else torch.stack(errors).max())
     if not worst <= tolerance:
         raise MismatchError(
             f"In {runtime} the logits differ from the original's by {worst:.2%} of their spread, and "
@@ -87,7 +88,12 @@ def _config_of(bundle: Bundle) -> dict[str, Any]:
 
 
 def compare_runtime(
-    bundle: Bundle, runtime: Runtime, tolerance: float, shortest: int = 1, longest: int | None = None
+    bundle: Bundle,
+    runtime: Runtime,
+    tolerance: float,
+    shortest: int = 1,
+    longest: int | None = None,
+    by_median: bool = False,
 ) -> Agreement:
     compare_tokens(bundle, runtime.codec.encode, runtime.name)
     rope = _config_of(bundle).get("rope_parameters") or {}
@@ -101,4 +107,5 @@ def compare_runtime(
         tolerance,
         shortest,
         longest,
+        by_median,
     )

@@ -109,7 +109,7 @@ class _Shape:
     formats: dict[str, Any]  # The keys of `gptq` that choose them.
     fixed: int  # The bytes of all but the blocks' matrices.
     width_cut: float = 0.0
-    keep_of_narrow: float = 1.0  # The share of the blocks' matrices that a cut of the width leaves.
+    left_by_width_cut: float = 1.0  # Of the blocks' matrices.
 
 
 def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: float) -> Recipe:
@@ -249,7 +249,7 @@ def _narrowed(bundle: Bundle, budget: BudgetConfig, trims: bool, shape: _Shape |
             StructuredConfig(width=cut).rehearse(narrow.model)
             share, shape = block_parameters(Backbone(narrow.model)) / whole, _shape_for(narrow, budget, trims)
             if isinstance(shape, _Shape):
-                shape = replace(shape, keep=share * shape.keep, width_cut=cut, keep_of_narrow=share)
+                shape = replace(shape, keep=share * shape.keep, width_cut=cut, left_by_width_cut=share)
     return shape
 
 
@@ -357,11 +357,11 @@ class _Schedule:
         if shape.width_cut:
             tokens = self._tokens(share, _NARROWING_PASSES)
             cuts.append({"kind": "structured", "width": shape.width_cut, "tokens": tokens})
-        if shape.keep < shape.keep_of_narrow:
+        if shape.keep < shape.left_by_width_cut:
             one_pass = self._original.cpu_throughput.seconds(self._original.parameters, 1)
             self._left -= widest_input(self._model) * _RANKING_PASSES * one_pass
             tokens = self._tokens(share, _CUTTING_PASSES)
-            cuts.append({"kind": "surgeon", "keep": shape.keep / shape.keep_of_narrow, "tokens": tokens})
+            cuts.append({"kind": "surgeon", "keep": shape.keep / shape.left_by_width_cut, "tokens": tokens})
         return cuts
 
     def _distillation(self, lr: float) -> Stage:
@@ -387,14 +387,15 @@ class _Schedule:
         cache = (
             int(_CACHE_SHARE * memory_bytes(torch.device("cpu"))) if affordable > texts.tokens / 2 else None
         )
-        self.cached_bytes = min(
+        compares_states = not self._shape.width_cut
+        self.cached_bytes = compares_states * min(
             cache or 0, 2 * texts.tokens * len(blocks_of(self._model)) * self._model.width
         )
         objective = {
             "kind": "distill_encoder",
             "teacher": original.source,
             "weight": _TEACHER_WEIGHT if texts.has_labels else 1.0,
-            "hidden_weight": _HIDDEN_WEIGHT,
+            "hidden_weight": _HIDDEN_WEIGHT * compares_states,
             "cache": cache,
         }
         # A few hundred verdicts are too noisy to choose among steps, so they only show the way.

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parelm.core.trees import map_tensors
 from parelm.data.batch import IGNORED, Batch, real_tokens
 from parelm.data.collate import Collator
 from parelm.data.labeled.annotation import scheme_of
 from parelm.models.base import LanguageModel, evaluation_mode, normalized
-from parelm.models.blocks import blocks_of, inputs_of, outputs_of
+from parelm.models.blocks import blocks_of, outputs_of
 from parelm.models.heads import yes_or_no
 from parelm.models.task_model import Coded, TaskModel
 from parelm.objectives.base import Objective, ObjectiveSetting, Result, Term
@@ -43,7 +42,6 @@ class _Scales(NamedTuple):
     counterparts: Tensor  # The teacher's block for each of the student's.
     hidden: Tensor  # [blocks, width]. A few coordinates of an encoder are huge, and would else be all that counts.
     outputs: Tensor  # The variance of a score.
-    channels: Tensor | None = None  # The teacher's for each of a narrower student's.
 
 
 class TaughtEncoder(Objective):
@@ -141,10 +139,6 @@ class TaughtEncoder(Objective):
         wanted, given = (
             _of_real_tokens(states, sequences) for states in (theirs, self._read(model, sequences)[1])
         )
-        channels = None
-        if given.shape[2] < wanted.shape[2]:
-            channels = (_embedded(model, sequences).T @ _embedded(self._teacher, sequences)).argmax(1)
-            wanted = wanted[..., channels]
         spread = wanted.std(0, correction=0)
         spread = spread.clamp_min(spread.median(1, keepdim=True).values + 1e-6)
         errors = torch.stack(
@@ -152,7 +146,7 @@ class TaughtEncoder(Objective):
         )
         counterparts = errors.argmin(1)
         counterparts[-1] = len(theirs) - 1
-        return _Scales(counterparts, spread[counterparts], variance, channels)
+        return _Scales(counterparts, spread[counterparts], variance)
 
     def _taught(self, sequences: Batch, scales: _Scales) -> _Taught:
         keys = self._keys(sequences) if self._teaching.cache_bytes else []
@@ -163,8 +157,6 @@ class TaughtEncoder(Objective):
                 return _Taught(*(torch.cat(part).to(device).float() for part in parts))
         outputs, states = self._read(self._teacher, sequences)
         chosen = [states[index] for index in scales.counterparts.tolist()]
-        if scales.channels is not None:
-            chosen = [state[..., scales.channels] for state in chosen]
         hidden = (
             _of_real_tokens(chosen, sequences) / scales.hidden
             if chosen
@@ -197,16 +189,9 @@ class TaughtEncoder(Objective):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (stored := state["scales"]) is not None:
-            self._scales = _Scales(**map_tensors(lambda tensor: tensor.to(self._teacher.device), stored))
-
-
-@torch.no_grad()
-def _embedded(model: TaskModel, sequences: Batch) -> Tensor:
-    """The first block's input, standardized. There a channel is still much like the one that it was cut from."""
-    with evaluation_mode(model), inputs_of(blocks_of(model)[:1]) as given:
-        model.read(sequences)
-    states = _of_real_tokens(given, sequences)[:, 0]
-    return functional.normalize(states - states.mean(0), dim=0)
+            self._scales = _Scales(
+                **{name: tensor.to(self._teacher.device) for name, tensor in stored.items()}
+            )
 
 
 def _of_real_tokens(states: list[Tensor], sequences: Batch) -> Tensor:

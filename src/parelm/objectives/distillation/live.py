@@ -85,16 +85,12 @@ class DistillConfig(AnnealedConfig):
             )
         model, teacher = body_of(model), body_of(teacher)
         if self.hidden_weight and (
-            not self.compares_widths(model.width, teacher.width)
-            or not (blocks_of(model) and blocks_of(teacher))
+            model.width != teacher.width or not (blocks_of(model) and blocks_of(teacher))
         ):
             raise UserError(
                 f"Hidden states can be compared only between models of blocks of one width, and these are "
                 f"{model.width} and {teacher.width} wide. Set hidden_weight to 0."
             )
-
-    def compares_widths(self, student: int, teacher: int) -> bool:
-        return student == teacher
 
     def teaching(self, clock: Clock) -> Teaching:
         return Teaching(partial(self.weight_at, clock), self.temperature, self.hidden_weight)
@@ -137,9 +133,6 @@ class DistillEncoderConfig(DistillConfig):
     divergence: Literal["forward_kl"] = "forward_kl"
     hidden_weight: NonNegativeFloat = 1.0
     cache: ByteSize | None = None  # Of the teacher's outputs, kept in memory for later epochs.
-
-    def compares_widths(self, student: int, teacher: int) -> bool:
-        return student <= teacher
 
     def teaching(self, clock: Clock) -> Teaching:
         return super().teaching(clock)._replace(cache_bytes=self.cache or 0, dropout=False)
