@@ -267,6 +267,17 @@ def test_where_the_embedding_would_fill_the_file_the_width_is_cut(task, family, 
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.parametrize(("prefer", "cut"), [("quality", "structured"), ("speed", "surgeon")])
+def test_speed_keeps_the_width_while_anything_fits(prefer, cut, texts, tmp_path, monkeypatch):
+    source = encoders.checkpoint(
+        tmp_path / "source", "classes", "roberta", hidden_size=128, num_attention_heads=4, num_hidden_layers=8
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(planner, "_WIDTH_CUTS", ())
+        size = smallest_size(source, texts)
+    assert planned(source, texts, size, prefer=prefer).stages[0].methods[1].kind == cut
+
+
 @pytest.mark.parametrize(("task", "family"), [("embeddings", "bert"), ("classes", "electra")])
 def test_the_width_stays_where_it_is_the_outputs_or_not_the_embeddings(task, family, texts, tmp_path):
     source = encoders.checkpoint(tmp_path / "source", task, family)

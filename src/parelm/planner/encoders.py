@@ -221,7 +221,9 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
         shape = _shape_for(bundle, budget, trims)
     # A small ELECTRA's embedding has a width of its own, so a narrower stream would gain nothing there.
     follows_width = bundle.model.input_table().weight.shape[1] == Backbone(bundle.model).body.width
-    if follows_width and _can_cut(bundle.model) and (isinstance(shape, int) or shape.keep < _NARROWING_BELOW):
+    # The room goes to more weights in the blocks, so the narrower model is the slower.
+    is_cramped = isinstance(shape, int) or (shape.keep < _NARROWING_BELOW and budget.prefer == "quality")
+    if follows_width and is_cramped and _can_cut(bundle.model):
         shape = _narrowed(bundle, budget, trims, shape)
     if isinstance(shape, _Shape):
         return shape
