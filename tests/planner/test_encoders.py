@@ -226,7 +226,7 @@ def test_noise_on_one_probe_costs_the_fastest_kernel_and_on_most_the_file(
     run, path = shrunk("classes")[1], tmp_path / "model.onnx"
     monkeypatch.setattr(verify, "compare_logits", with_noise)
     with pytest.raises(MismatchError) if len(noisy) > 1 else nullcontext():
-        parelm.export(run.folder / "stages/round", path, format="onnx")
+        assert parelm.export(run.folder / "stages/round", path, format="onnx").agreement.logit_error > 0.15
     assert path.exists() == (len(noisy) == 1)
     assert "takes a slower one" in caplog.text
 
@@ -267,7 +267,30 @@ def test_where_the_embedding_would_fill_the_file_the_width_is_cut(task, family, 
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize(("prefer", "cut"), [("quality", "structured"), ("speed", "surgeon")])
+def test_a_narrowed_head_is_refused_for_transformers_and_freezing_warns(texts, tmp_path, caplog):
+    source = str(encoders.checkpoint(tmp_path / "source", "classes"))
+    methods = ["freeze", {"kind": "structured", "width": 0.5, "tokens": 400}]
+    recipe = {
+        "data": {"labeled_by": source, "context": 24},
+        "stages": [{"model": source, "methods": methods, "steps": 0}],
+    }
+    run = parelm.train(recipe, data=texts, out=tmp_path / "run")
+    assert "none stays frozen" in caplog.text
+    with pytest.raises(UserError, match=r"dense layer is wider.*Export to onnx"):
+        parelm.export(run, tmp_path / "hf", format="hf")
+
+
+def test_the_width_is_cut_no_further_than_all_blocks_need(texts, tmp_path, monkeypatch):
+    shape = {"hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": 20_000}
+    source = encoders.checkpoint(tmp_path / "source", "classes", "bert", **shape)
+    with monkeypatch.context() as patch:
+        patch.setattr(planner, "_WIDTH_CUTS", ())
+        size = smallest_size(source, texts) - 1
+    (cut,) = planned(source, texts, size).stages[0].methods
+    assert cut.width == planner._WIDTH_CUTS[0]
+
+
+@pytest.mark.parametrize(("prefer", "cut"), [("quality", "structured"), ("speed", "freeze")])
 def test_speed_keeps_the_width_while_anything_fits(prefer, cut, texts, tmp_path, monkeypatch):
     source = encoders.checkpoint(
         tmp_path / "source", "classes", "roberta", hidden_size=128, num_attention_heads=4, num_hidden_layers=8
@@ -275,7 +298,7 @@ def test_speed_keeps_the_width_while_anything_fits(prefer, cut, texts, tmp_path,
     with monkeypatch.context() as patch:
         patch.setattr(planner, "_WIDTH_CUTS", ())
         size = smallest_size(source, texts)
-    assert planned(source, texts, size, prefer=prefer).stages[0].methods[1].kind == cut
+    assert planned(source, texts, size, prefer=prefer).stages[0].methods[0].kind == cut
 
 
 @pytest.mark.parametrize(("task", "family"), [("embeddings", "bert"), ("classes", "electra")])

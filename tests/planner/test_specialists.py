@@ -84,7 +84,7 @@ def test_the_search_removes_what_does_nothing(part, text):
     assert all(map(torch.equal, before, bundle.model.parameters()))
 
 
-@pytest.mark.parametrize(("share", "is_reached"), [(1.5, False), (0.8, True), (0.3, True), (0.2, False)])
+@pytest.mark.parametrize(("share", "is_reached"), [(1.5, False), (0.8, True), (0.3, True), (0.15, False)])
 def test_a_mild_cut_goes_on_to_what_can_be_trained_if_that_is_near(share, is_reached, text):
     train = splits_of(DataConfig(path=str(text)), None, None)["train"]
 
@@ -96,6 +96,17 @@ def test_a_mild_cut_goes_on_to_what_can_be_trained_if_that_is_near(share, is_rea
     fitting = parameters()
     found = parameters(trainable=round(share * fitting))
     assert 0.75 * share * fitting < found <= share * fitting if is_reached else found == fitting
+
+
+def test_the_blocks_are_not_given_up_for_an_embedding_that_cannot_be_trained_anyway(text):
+    train = splits_of(DataConfig(path=str(text)), None, None)["train"]
+    bundle = tiny.bundle("gpt2", n_layer=2)
+    budget = round(0.9 * choose_size(bundle, 10**9, "gguf").least)
+    fitting = choose_size(bundle, budget, "gguf", train)
+    in_blocks = sum(map(count_parameters, Backbone(fitting.bundle.model).blocks))
+    outside = count_parameters(fitting.bundle.model) - in_blocks
+    assert fitting.cut
+    assert choose_size(bundle, budget, "gguf", train, trainable=outside + in_blocks // 10).cut == fitting.cut
 
 
 @pytest.mark.parametrize(("text_tokens", "parameters"), [(10**9, 10**7), (10_000, 5 * 10**7)])

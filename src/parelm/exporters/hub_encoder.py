@@ -208,6 +208,12 @@ def check_hub_encoder(bundle: Bundle) -> None:
         raise UserError(
             f"{edits[0]['module']} is {edits[0]['edit'].replace('_', ' ')}, which transformers has no layer for."
         )
+    model, body = _parts(bundle)
+    widths = {layer.linear.out_features for layer in model.pooler.modules() if isinstance(layer, Dense)}
+    if model.task != "embeddings" and widths - {body.width}:
+        raise UserError(
+            "The head's dense layer is wider than the pruned encoder, which transformers cannot build."
+        )
 
 
 def write_and_compare_hub_encoder(bundle: Bundle, folder: Path) -> Agreement:

@@ -56,8 +56,9 @@ def compare_logits(
         divergences.append((expected.exp() * (expected - actual)).sum(-1).mean())
     # The least difference can send a token to another expert, so there a few lengths may be far off.
     routes = any(weight.is_experts for weight in weights_of(bundle.model).values())
-    worst = float(torch.stack(errors).median() if routes or by_median else torch.stack(errors).max())
-    if not worst <= tolerance:
+    median = float(torch.stack(errors).median())
+    worst = median if routes else float(torch.stack(errors).max())
+    if not (median if by_median else worst) <= tolerance:
         raise MismatchError(
             f"In {runtime} the logits differ from the original's by {worst:.2%} of their spread, and "
             f"{tolerance:.2%} is allowed. Nothing was exported. Please report this with the model's config.json."

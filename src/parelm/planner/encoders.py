@@ -223,7 +223,7 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
     follows_width = bundle.model.input_table().weight.shape[1] == Backbone(bundle.model).body.width
     # The room goes to more weights in the blocks, so the narrower model is the slower.
     is_cramped = isinstance(shape, int) or (shape.keep < _NARROWING_BELOW and budget.prefer == "quality")
-    if follows_width and is_cramped and _can_cut(bundle.model):
+    if follows_width and is_cramped and bundle.model.task != "embeddings" and _can_cut(bundle.model):
         shape = _narrowed(bundle, budget, trims, shape)
     if isinstance(shape, _Shape):
         return shape
@@ -241,10 +241,12 @@ def _choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> _Shape:
 
 
 def _narrowed(bundle: Bundle, budget: BudgetConfig, trims: bool, shape: _Shape | int) -> _Shape | int:
-    """The widest that leaves the blocks half of the file. An embedder keeps its width, and so may a family."""
+    """The widest that leaves the blocks half of the file, or room for all of them. Some models cannot narrow."""
     whole = block_parameters(Backbone(bundle.model))
     for cut in _WIDTH_CUTS:
-        if isinstance(shape, _Shape) and 2 * shape.fixed <= budget.size:
+        if isinstance(shape, _Shape) and (
+            2 * shape.fixed <= budget.size or shape.keep >= shape.left_by_width_cut
+        ):
             break
         with suppress(UserError):
             narrow = replace(bundle, model=sharing_weights(bundle.model))
@@ -351,10 +353,12 @@ class _Schedule:
         training = self._distillation(_TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * (1 - keep))
         if training.get("steps") == 0:
             log.warning("No time is left to train in 'cut', so the model will be poorer. Raise --minutes")
-        return [{"name": "cut", "model": source, "methods": ["freeze", *cuts], **training}, rounding]
+        return [{"name": "cut", "model": source, "methods": cuts, **training}, rounding]
 
     def _cuts(self) -> list[Stage]:
-        shape, cuts = self._shape, []
+        shape = self._shape
+        # An embedding that has lost channels must learn too.
+        cuts: list[Stage] = [] if shape.width_cut else [{"kind": "freeze"}]
         share = _SHARE_OF_EACH_CUT if shape.width_cut else _CUTTING_SHARE
         if shape.width_cut:
             tokens = self._tokens(share, _NARROWING_PASSES)

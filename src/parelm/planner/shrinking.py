@@ -145,6 +145,9 @@ def _plan(
     if task == "causal" and request.specialize and not learns_answers:
         original = replace(original, knows_text=knows_text(bundle, train))
     cost = training_cost(original, text_tokens, budget)
+    # What the original knows of the text is worth more than further training. And a short trial of --max-loss must
+    # have the shape of the run that it stands for.
+    is_bound_by_time = not original.knows_text and budget.max_loss is None
     sizing = choose_size(
         bundle,
         budget.size,
@@ -153,8 +156,7 @@ def _plan(
         cost,
         learns_answers,
         budget.prefer == "speed",
-        # What the original knows of the text is worth more than further training.
-        None if original.knows_text else trainable_parameters(original, text_tokens, budget),
+        trainable_parameters(original, text_tokens, budget) if is_bound_by_time else None,
     )
     if sizing.cut and file_format == "gguf" and not request.specialize:
         sizing = _cut_or_fewer_bits(bundle, original, sizing, budget, train)

@@ -15,8 +15,10 @@ from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.learning import can_learn_tokens
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.base import LanguageModel
+from parelm.models.blocks import blocks_of
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.vocabulary import trim_to
+from parelm.models.weights import count_parameters
 from parelm.planner.file_size import (
     CHOICES,
     SAFE_CHOICES,
@@ -42,8 +44,8 @@ _DEEP_CUT, _RETRAINED_EXTRA_BITS = 1 / 3, (0.35, 1.4)
 # Short answers are few tokens, and a cut model gets them right only after several epochs. So it is cut until this share
 # of the time pays for those, but to no less than the second share of the parameters that would fit.
 TRAINING_SHARE, _LEAST_FOR_ANSWERS = 0.8, 1 / 3
-# Of the parameters that would fit. To get down to fewer, a cut would lose more than their training gains.
-_LEAST_TRAINABLE = 1 / 4
+# Of the blocks' parameters that would fit. To get down to fewer, a cut would lose more than their training gains.
+_LEAST_TRAINABLE = 1 / 5
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,9 @@ class Room:
 
     def parameters(self, cut: PruningPlan) -> int:
         return working_parameters(cut.shape_of(self.bundle.model))
+
+    def block_parameters(self, cut: PruningPlan) -> int:
+        return sum(map(count_parameters, blocks_of(cut.shape_of(self.bundle.model))))
 
     def fits(self, cut: PruningPlan) -> bool:
         shaped = cut.shape_of(self.bundle.model)
@@ -165,7 +170,8 @@ def choose_size(
     if learns_answers and training_cost:
         most = max(TRAINING_SHARE / training_cost, _LEAST_FOR_ANSWERS * room.parameters(cut))
     elif retrains and trainable and not room.is_deep(cut):
-        most = trainable if trainable >= _LEAST_TRAINABLE * room.parameters(cut) else None
+        fitting, trained = map(room.block_parameters, (cut, room.first_to_fit(cuts, trainable)))
+        most = trainable if trained >= _LEAST_TRAINABLE * fitting else None
     if most is not None:
         cut = room.first_to_fit(cuts, most)
     if retrains and room.is_deep(cut) and whole.trim is not None and can_learn_tokens(original.tokenizer):

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from parelm.compression.calibration.blockwise import Call, calls_of, input_of, run_block, run_block_over
 from parelm.compression.calibration.regression import add_gram
+from parelm.core.errors import warn_once
 from parelm.data.batch import Batch
 from parelm.models.blocks import outputs_of
 from parelm.models.heads import PooledConfig, TaggerConfig
@@ -28,6 +29,10 @@ _RIDGE = 1e-3
 @torch.no_grad()
 def cut_width(backbone: Backbone, width: int, batches: Sequence[Batch], refit: bool) -> None:
     """Without `refit` it only picks channels, since refitting is what moves the gains into the matrices."""
+    if not all(parameter.requires_grad for parameter in backbone.model.parameters()):
+        warn_once(
+            "A cut of the width replaces every parameter, so none stays frozen. Freeze in a later stage"
+        )
     rotates = refit and can_rotate(backbone)
     narrow = build_narrower(backbone, width, rotates)
     basis = _basis(_stream_energy(backbone, batches), width, rotates).to(backbone.model.device)
