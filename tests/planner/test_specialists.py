@@ -11,7 +11,7 @@ from parelm.planner.model_profile import ModelProfile
 from parelm.planner.shape_search import search_shape
 from parelm.planner.shapes import Shape, fewer_heads, other_depths, other_widths, pruning_plans, token_weights
 from parelm.planner.sizing import choose_size
-from parelm.planner.stages import trainable_parameters
+from parelm.planner.stages import TimeBudget, trainable_parameters
 from parelm.planner.teacher import knows_text
 from parelm.planner.throughput import TRAINING_PASSES, Throughput
 from parelm.recipes.budget import BudgetConfig
@@ -100,7 +100,7 @@ def test_a_mild_cut_goes_on_to_what_can_be_trained_if_that_is_near(share, is_rea
 
 def test_the_blocks_are_not_given_up_for_an_embedding_that_cannot_be_trained_anyway(text):
     train = splits_of(DataConfig(path=str(text)), None, None)["train"]
-    bundle = tiny.bundle("gpt2", n_layer=2)
+    bundle = tiny.bundle("gpt2", n_layer=8)
     budget = round(0.9 * choose_size(bundle, 10**9, "gguf").least)
     fitting = choose_size(bundle, budget, "gguf", train)
     in_blocks = sum(map(count_parameters, Backbone(fitting.bundle.model).blocks))
@@ -149,6 +149,31 @@ def test_a_teacher_is_tuned_only_if_there_is_time_to_spare(
         stage["objective"]["teacher"] == "cut" for stage in plan.recipe["stages"][len(objectives) + 1 :]
     )
     assert plan.minutes <= max(minutes, 2)
+
+
+@pytest.mark.parametrize(
+    ("knows", "affordable", "objective", "epochs"),
+    [(True, 0.5, "causal", 1), (True, 100, "distill", 2), (False, 0.5, "causal", 4)],
+)
+def test_a_mild_cut_reads_a_known_text_once_unless_the_original_can_teach(
+    knows, affordable, objective, epochs, source, text, monkeypatch
+):
+    """`affordable` is the epochs with a teacher. From the labels alone there is time for any number."""
+    seen = []
+
+    def tokens(budget, teacher_parameters):
+        seen.append(budget._text_tokens)
+        return int(seen[-1] * (affordable if teacher_parameters else 100))
+
+    monkeypatch.setattr(TimeBudget, "_affordable_tokens", tokens)
+    monkeypatch.setattr(TimeBudget, "_teacher_tuning", lambda _: [])
+    monkeypatch.setattr("parelm.planner.stages._FEWEST_STEPS", 1)
+    monkeypatch.setattr("parelm.planner.shrinking.seconds_to_search", lambda *_: 0)
+    monkeypatch.setattr("parelm.planner.shrinking.knows_text", lambda *_: knows)
+    recipe = parelm.shrink(source, data=text, size="600kB", specialize=True, minutes=20, dry_run=True).recipe
+    cut = recipe["stages"][0]
+    assert cut["objective"]["kind"] == objective
+    assert cut["steps"] == epochs * seen[0] // (cut["batch_size"] * recipe["data"]["context"])
 
 
 def test_a_model_knows_a_text_like_its_own_but_no_foreign_or_repetitive_one(trained, tmp_path):

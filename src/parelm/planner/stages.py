@@ -62,6 +62,7 @@ _DEPTH_OF_CUT_POWER = 5  # A high rate would erase what a mild cut has kept.
 _AMPLE_TOKENS = 200_000  # The labels of fewer could not make up for what the full rate erases.
 # With fewer tokens than one for so many parameters, a smaller model would have learned more in the time.
 _MOST_PARAMETERS_PER_TOKEN = 50
+_LEAST_TAUGHT_SHARE, _ORIGINALS_WEIGHT = 0.8, 0.5  # Of the text, and beside the labels.
 _WHITENED_DIRECTIONS = 16
 _SHORT_WINDOWS, _SHORTEST_DIVIDED = 0.75, 256
 
@@ -222,7 +223,9 @@ class TimeBudget:
             if tuning:
                 lesson = _Lesson(distillation(original), MOST_TAUGHT_EPOCHS, original.reads_chats)
             else:
-                lesson = _FROM_LABELS if self._learns_afresh else _from_teacher(original.source)
+                lesson = (
+                    self._lesson_without_tuning() if self._learns_afresh else _from_teacher(original.source)
+                )
             first |= self._training(lesson, lr)
             if cut and self._learns_afresh and first.get("steps") != 0:
                 first |= self._retraining(removed, is_taught=bool(tuning))
@@ -269,6 +272,16 @@ class TimeBudget:
         self._left -= scoring + teacher.seconds(steps)
         self._training_bytes = needed
         return [teacher.stage(steps, self.scored_tokens)]
+
+    def _lesson_without_tuning(self) -> _Lesson:
+        """A second epoch of labels would overwrite what a mild cut knows of such a text. Spare time buys a teacher."""
+        original, sizing = self._original, self._sizing
+        if not (sizing.cut and original.knows_text) or sizing.rebuilding or original.reads_chats:
+            return _FROM_LABELS
+        if self._affordable_tokens(original.parameters) < _LEAST_TAUGHT_SHARE * self._text_tokens:
+            return _FROM_LABELS._replace(epochs=1)
+        objective = {"kind": "distill", "teacher": original.source, "weight": _ORIGINALS_WEIGHT}
+        return _Lesson(objective, epochs=2, runs_teacher=True)
 
     def _retraining(self, removed: float, is_taught: bool) -> Stage:
         """For a cut model that learns from the data. Refitting has left its tensors of very unlike sizes."""
