@@ -86,8 +86,11 @@ def training_cost(original: ModelProfile, text_tokens: int, budget: BudgetConfig
     return _MOST_EPOCHS[budget.specialize] * text_tokens / _training_work(original, budget)
 
 
-def trainable_parameters(original: ModelProfile, text_tokens: int, budget: BudgetConfig) -> int:
+def trainable_parameters(original: ModelProfile, text_tokens: int, budget: BudgetConfig) -> int | None:
     """The most that the time can train: for as long as that helps, or on enough tokens for each."""
+    assert budget.minutes is not None
+    if 60 * budget.minutes <= _SECONDS_OF_ANY_RUN:
+        return None  # Nothing would be trained, so a deeper cut would only lose more.
     work = TRAINING_SHARE * _training_work(original, budget)
     enough = math.sqrt(work / _MOST_PARAMETERS_PER_TOKEN)
     return round(work / min(enough, _MOST_EPOCHS[budget.specialize] * max(1, text_tokens)))
