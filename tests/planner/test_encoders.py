@@ -25,6 +25,7 @@ from parelm.cli.main import app
 from parelm.core.errors import UserError
 from parelm.exporters import verify
 from parelm.exporters.verify_tokens import MismatchError
+from parelm.planner import encoder_sizing
 from parelm.planner import encoders as planner
 from parelm.planner.request import Request
 from parelm.planner.shrinking import plan
@@ -257,7 +258,7 @@ def test_where_the_embedding_would_fill_the_file_the_width_is_cut(task, family, 
     monkeypatch.setattr(planner, "_MOST_EPOCHS", 3)
     source = encoders.checkpoint(tmp_path / "source", task, family, hidden_size=128, num_attention_heads=4)
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "_WIDTH_CUTS", ())
+        patch.setattr(encoder_sizing, "_WIDTH_CUTS", ())
         size = smallest_size(source, texts) - 1
     run = parelm.shrink(source, data=texts, size=size, out=tmp_path / "run", minutes=5)
     config = json.loads((run.folder / "dist/config.json").read_text("utf-8"))
@@ -284,10 +285,10 @@ def test_the_width_is_cut_no_further_than_all_blocks_need(texts, tmp_path, monke
     shape = {"hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": 20_000}
     source = encoders.checkpoint(tmp_path / "source", "classes", "bert", **shape)
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "_WIDTH_CUTS", ())
+        patch.setattr(encoder_sizing, "_WIDTH_CUTS", ())
         size = smallest_size(source, texts) - 1
     (cut,) = planned(source, texts, size).stages[0].methods
-    assert cut.width == planner._WIDTH_CUTS[0]
+    assert cut.width == encoder_sizing._WIDTH_CUTS[0]
 
 
 @pytest.mark.parametrize(("prefer", "cut"), [("quality", "structured"), ("speed", "freeze")])
@@ -296,7 +297,7 @@ def test_speed_keeps_the_width_while_anything_fits(prefer, cut, texts, tmp_path,
         tmp_path / "source", "classes", "roberta", hidden_size=128, num_attention_heads=4, num_hidden_layers=8
     )
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "_WIDTH_CUTS", ())
+        patch.setattr(encoder_sizing, "_WIDTH_CUTS", ())
         size = smallest_size(source, texts)
     assert planned(source, texts, size, prefer=prefer).stages[0].methods[0].kind == cut
 
