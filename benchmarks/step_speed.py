@@ -13,7 +13,7 @@ import torch
 
 import parelm
 from parelm.compression.base import MethodSetting
-from parelm.compression.stack import MethodStack
+from parelm.compression.stack import start_methods
 from parelm.core.allocator import reuse_memory
 from parelm.core.devices import choose_device
 from parelm.data.stores.tokens import TokenStore
@@ -52,7 +52,7 @@ def stepper(
     stream = ShuffledWindows(ids, context, config.batch_size, seed=0)
     stream.read_ahead(model.device)
     clock = config.clock(stream.batches_per_epoch)
-    methods = MethodStack(model, config.methods, MethodSetting(clock))
+    methods = start_methods(model, config.methods, MethodSetting(clock))
     objective = Labels() if objective_setting is None else config.objective.build(objective_setting(clock))
     trainer = Trainer(
         config, model, objective, methods, stream, clock, Precision(precision, model.device), False

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from parelm.models.io.folder import Bundle
     from parelm.models.io.weights_file import load_weights, save_weights
     from parelm.objectives.base import Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
-    from parelm.planner.running import Plan
+    from parelm.planner.shrink import Plan
     from parelm.runner.run import Run
     from parelm.tasks.base import Prediction
     from parelm.tasks.comparison import Comparison
@@ -131,7 +131,7 @@ _HOMES = (
     "evaluation.dialogue_scores",
     "exporters.registry",
     "models.io.folder",
-    "planner.running",
+    "planner.shrink",
     "runner.run",
     "tasks.base",
     "tasks.comparison",

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import parelm
-from parelm.compression.calibration.written_text import write_rows
+from parelm.compression.calibration.generated_text import generate_rows
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import count_parameters
 from parelm.planner.model_profile import ModelProfile
@@ -76,7 +76,7 @@ def sized_with_idle(part, text):
 def test_the_search_removes_what_does_nothing(part, text):
     bundle, sizing, budget = sized_with_idle(part, text)
     before = [parameter.clone() for parameter in bundle.model.parameters()]
-    ids = write_rows(bundle, 3000, seed=0).flatten().tolist()
+    ids = generate_rows(bundle, 3000, seed=0).flatten().tolist()
     found = search_shape(sizing, bundle, ids, seconds=600)
     first, best = (Shape.of(Backbone(one.bundle.model)) for one in (sizing, found))
     assert best.layers < first.layers if part == "blocks" else best.layers > first.layers

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from parelm.compression.base import MethodSetting
-from parelm.compression.stack import MethodStack
+from parelm.compression.stack import start_methods
 from parelm.core.group import ALONE
 from parelm.data.collate import in_reading_order
 from parelm.data.streams import STREAMS
@@ -26,7 +26,7 @@ def trainer(model, objective=None, precision="fp32", **settings):
     ids = np.random.default_rng(0).integers(1, 4, size=2000).cumsum() % model.vocab_size
     stream = STREAMS[config.sampling or "windows"](ids, 12, config.batch_size, seed=0)
     clock = config.clock(stream.batches_per_epoch)
-    methods = MethodStack(
+    methods = start_methods(
         model,
         config.methods,
         MethodSetting(

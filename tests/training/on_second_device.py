@@ -7,7 +7,7 @@ import torch
 
 import parelm
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
-from parelm.compression.calibration.written_text import write_rows
+from parelm.compression.calibration.generated_text import generate_rows
 from parelm.core.lazy_tensor import is_lazy
 
 from support import examples, families, tiny, training
@@ -19,7 +19,7 @@ def _short_samples(monkeypatch):
     """Each decoded token costs as much here as a whole batch."""
     monkeypatch.setattr("parelm.tasks.language.causal._SAMPLE", 4)
     monkeypatch.setattr("parelm.tasks.language.causal.SHORT_SAMPLE", 4)
-    monkeypatch.setattr("parelm.runner.stage.write_rows", functools.partial(write_rows, length=8))
+    monkeypatch.setattr("parelm.runner.stage.generate_rows", functools.partial(generate_rows, length=8))
 
 
 def test_a_tensor_that_is_left_on_the_cpu_fails():

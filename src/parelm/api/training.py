@@ -18,12 +18,13 @@ from parelm.core.errors import UserError, warning_afresh
 from parelm.core.files import StrPath
 from parelm.data.readers.as_released import reading_leniently
 from parelm.data.stores.prepared import Prepared
-from parelm.planner.adapting import adaptation_recipe
-from parelm.planner.request import Request
-from parelm.planner.running import Plan, plan_only, shrink_model
-from parelm.recipes.loading import RecipeSource, lasting_name, load_recipe, with_quick_report
+from parelm.planner.adapt import adaptation_recipe
+from parelm.planner.shrink import Plan, plan_only, shrink_model
+from parelm.recipes.loading import RecipeSource, as_typed, lasting_name, load_recipe, with_quick_report
 from parelm.recipes.overrides import parse_assignments
+from parelm.recipes.request import Request
 from parelm.recipes.schema import Recipe
+from parelm.runner.command import Command
 from parelm.runner.in_memory import name_of, saving
 from parelm.runner.prepare import prepare_shards
 from parelm.runner.run import Run, run_recipe
@@ -70,10 +71,10 @@ def train(
         "parallel.processes": processes,
     }
     with saving(folder := Path(out).expanduser()) as saved:
-        loaded = _recipe(
-            recipe, overrides, saved.model(model, tokenizer), text_paths(saved, data, valid, test), flags
-        )
-    return run_recipe(loaded, folder, callbacks)
+        source = saved.model(model, tokenizer)
+        loaded = _recipe(recipe, overrides, source, text_paths(saved, data, valid, test), flags)
+    typed = {"train": as_typed(recipe), "--model": source and lasting_name(os.fspath(source))}
+    return run_recipe(loaded, folder, Command(typed | dict(_pairs(overrides, flags)), callbacks))
 
 
 @warning_afresh
@@ -100,12 +101,11 @@ def adapt(
         source = lasting_name(os.fspath(saved.model(model, tokenizer)))
         fields = {"text_field": text_field, "label_field": label_field, "encoding": encoding}
         text = {**text_paths(saved, data, valid, test), **fields}
-    load = functools.partial(
-        _recipe, overrides=overrides, model=None, paths={}, flags={"seed": seed, "device": device}
-    )
+    flags = {"seed": seed, "device": device}
+    load = functools.partial(_recipe, overrides=overrides, model=None, paths={}, flags=flags)
     with reading_leniently(RunFolder(folder).began_before_0_7):
         recipe = adaptation_recipe(source, text, folder, load)
-    return run_recipe(recipe, folder)
+    return run_recipe(recipe, folder, Command({"adapt": source, **fields, **dict(_pairs(overrides, flags))}))
 
 
 @warning_afresh
@@ -137,6 +137,11 @@ class _Preparing(Config):
     shard_size: ByteSize
 
 
+def _pairs(overrides: Mapping[str, Any] | Sequence[str], flags: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else parse_assignments(overrides)
+    return pairs + [(key, value) for key, value in flags.items() if value is not None]
+
+
 def _recipe(
     source: RecipeSource,
     overrides: Mapping[str, Any] | Sequence[str],
@@ -144,9 +149,7 @@ def _recipe(
     paths: dict[str, str],
     flags: Mapping[str, Any],
 ) -> Recipe:
-    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else parse_assignments(overrides)
-    pairs += [(f"data.{key}", path) for key, path in paths.items()]
-    pairs += [(key, value) for key, value in flags.items() if value is not None]
+    pairs = _pairs(overrides, {f"data.{key}": path for key, path in paths.items()} | dict(flags))
     pairs = with_quick_report(source, pairs, flags.get("fit_steps"))
     return load_recipe(source, pairs, None if model is None else os.fspath(model))
 
@@ -163,7 +166,7 @@ def shrink(
     size: int | str | None = None,
     out: StrPath | None = None,
     specialize: bool = False,
-    minutes: float = 25.0,
+    minutes: float | None = None,
     format: str | None = None,
     valid: Data | None = None,
     test: Data | None = None,
@@ -180,6 +183,7 @@ def shrink(
     dry_run: bool = False,
     encoding: str | None = None,
     replay: float | str | None = None,
+    quick: bool = False,
 ) -> Run | Plan:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"`, `"30%"` or `"q4_k_m"`.
 
@@ -203,6 +207,7 @@ def shrink(
             "specialize": specialize,
             "replay": replay,
             "minutes": minutes,
+            "quick": quick,
             "format": format,
             "seed": seed,
             "device": device,

@@ -13,14 +13,15 @@ from parelm.report.headlines import headlines
 from parelm.report.summary import findings_of, table_of
 
 if TYPE_CHECKING:
-    from parelm.planner.running import Plan
+    from parelm.planner.shrink import Plan
 
 
 def print_plan(plan: "Plan") -> None:
     print_table(["stage", "methods", "training"], map(_stage_row, plan.recipe["stages"]), left=3)
+    show(f"\n{plan.recipe['budget']['estimate']['reason']}", end="")
     if own_text := plan.recipe["budget"]["estimate"]["own_text_tokens"]:
         use = "to replay" if plan.recipe["budget"]["replay"] else "as its data"
-        show(f"\nThe model first writes {own_text:,} tokens, {use}.", end="")
+        show(f"\nThe model first generates {own_text:,} tokens, {use}.", end="")
     file = f"{plan.recipe['export'][0].upper()} file of {format_bytes(plan.size)}"
     show(f"\nExpect one {file}, in about {plan.minutes:g} minutes and {format_bytes(plan.memory)} of memory.")
 
@@ -30,7 +31,7 @@ def _stage_row(stage: dict[str, Any]) -> tuple[str, str, str]:
         tokens = settings.get("tokens", 0) + settings.get("written_tokens", 0)
         return settings["kind"] + (f" on {tokens:,} tokens" if tokens else "")
 
-    length = f"{stage['minutes']:g} minutes" if stage["minutes"] else f"{stage['steps']:,} steps"
+    length = " or ".join(f"{stage[unit]:g} {unit}" for unit in ("steps", "epochs", "minutes") if stage[unit])
     training = "" if stage["steps"] == 0 else f"{stage['objective']['kind']}, {length}"
     return stage["name"], ", ".join(map(method, stage["methods"])), training
 

@@ -105,7 +105,7 @@ def shrink(
         str | None,
         typer.Option(
             help="Text or conversations like those it will read: a file, a folder or a quoted glob.",
-            show_default="a causal model writes its own",
+            show_default="a causal model generates its own",
         ),
     ] = None,
     size: Annotated[
@@ -139,7 +139,16 @@ def shrink(
     prefer: Annotated[
         str, typer.Option(help="quality, or speed: the same room, spent on the fastest shapes and formats.")
     ] = "quality",
-    minutes: Annotated[float, typer.Option(help="The most time to take.")] = 25.0,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Do the least work that still beats llama.cpp's own file.")
+    ] = False,
+    minutes: Annotated[
+        float | None,
+        typer.Option(
+            help="A deadline for the whole command. Time to spare buys more tokens.",
+            show_default="none to quantize, and 10 to train",
+        ),
+    ] = None,
     file_format: Annotated[
         str | None, typer.Option("--format", help="gguf or onnx. By default gguf, if it can hold the model.")
     ] = None,
@@ -167,6 +176,7 @@ def shrink(
         specialize=specialize,
         replay=replay,
         minutes=minutes,
+        quick=quick,
         format=file_format,
         valid=valid,
         test=test,

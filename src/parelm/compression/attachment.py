@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from parelm.compression.base import MethodConfig, MethodList, MethodSetting
 from parelm.compression.stack import (
-    MethodStack,
     check_order,
     check_timing,
     phase_reached,
     preflight_methods,
     sharing_weights,
+    start_methods,
 )
 from parelm.core.clock import Clock
 from parelm.core.config import Config, parse
@@ -48,7 +48,7 @@ class Attachment:
         check_timing(configs, clock)
         check_order(configs, phase_reached(model))
         preflight_methods(configs, sharing_weights(model))
-        self._stack = MethodStack(model, configs, MethodSetting(clock))
+        self._stack = start_methods(model, configs, MethodSetting(clock))
         self._groups = self._stack.parameter_groups()
         self._not_the_users = before - set(model.parameters())
         self._not_the_users |= {

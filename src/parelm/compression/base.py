@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
 
-from parelm.core.clock import Clock, Span
+from parelm.core.clock import Clock, Deadline, Span
 from parelm.core.config import OneOrMany
 from parelm.core.registry import PartConfig, Registry
 from parelm.data.batch import Batch
@@ -39,7 +39,16 @@ class MethodSetting:
     # A folder in which `gptq` saves its progress, if it is all of its stage.
     checkpoints: Path | None = None
     # Rows of about so many ids, which a causal model writes itself.
-    written_rows: Callable[[int], Tensor] | None = None
+    generate_rows: Callable[[int], Tensor] | None = None
+    deadline: Deadline | None = None  # For a calibration, which drops batches to keep to it.
+
+
+class Needs(NamedTuple):
+    """The least that a method can do with, in bytes, so that a refusal is never a false alarm."""
+
+    memory: int
+    activations: int  # In memory too, unless they are large enough to be cached on disk.
+    result: int  # On disk.
 
 
 class Method:
@@ -115,10 +124,23 @@ class Method:
 class MethodConfig(PartConfig):
     phase: ClassVar[Phase] = Phase.UPDATE
     needs_new_model: ClassVar[bool] = False
-    acts_at_once: ClassVar[bool] = False  # If so, the model is compressed as soon as the method is built.
+    acts_at_once: ClassVar[bool] = False  # If so, the model is compressed before the first step.
+    streams_blocks: ClassVar[bool] = (
+        False  # If so, and alone in a stage with no steps, it holds one block at a time.
+    )
+    adds_adapters: ClassVar[bool] = False
+    changes_weights: ClassVar[bool] = True  # If not, it can train adapters on a frozen base.
     reshapes_at_end: ClassVar[bool] = False  # If so, no method can follow it in its stage.
 
+    def apply(self, model: nn.Module, setting: MethodSetting) -> None:
+        """A one-shot method's work, which is done before any step."""
+
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
+        """What it does during the steps. It is built after `apply`."""
+        return Method()
+
+    def needs(self, model: nn.Module) -> Needs:
+        """Of a method that `streams_blocks`."""
         raise NotImplementedError
 
     def works_sharded(self) -> bool:

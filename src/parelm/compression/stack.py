@@ -13,7 +13,7 @@ from parelm.compression.base import Method, MethodConfig, MethodSetting, Phase
 from parelm.compression.pruning.inherited import inherited_masks, is_pruned_elsewhere
 from parelm.compression.pruning.masks import ApplyMasks
 from parelm.compression.quantization.fake_quantize import FakeQuantize
-from parelm.compression.tuning.lora import Lora, LoraConfig, trains_only_adapters
+from parelm.compression.tuning.lora import Lora, LoraConfig
 from parelm.core.clock import Clock, Span
 from parelm.core.errors import UserError, warn_once
 from parelm.models.record import record_of
@@ -30,6 +30,12 @@ def phase_reached(model: nn.Module) -> Phase:
     return Phase.QUANTIZE if record.quantized else Phase.MASK if record.masks else Phase.UPDATE
 
 
+def trains_only_adapters(configs: Sequence[MethodConfig]) -> bool:
+    """Whether these methods leave the model's own weights as they are."""
+    has_adapters = any(config.adds_adapters for config in configs)
+    return has_adapters and not any(config.changes_weights for config in configs)
+
+
 def sharing_weights(model: M) -> M:
     """A copy for the preflight, at no cost in memory. That changes layers and the record, but no values."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
@@ -37,7 +43,7 @@ def sharing_weights(model: M) -> M:
 
 def check_order(configs: Sequence[MethodConfig], reached: Phase) -> Phase:
     """Refuse an order in which one method would undo another. Returns the phase reached after them."""
-    adapters = [config for config in configs if isinstance(config, LoraConfig)]
+    adapters = [config for config in configs if config.adds_adapters]
     rivals = [*adapters[1:], *(config for config in configs if config.reshapes_at_end)]
     if adapters and rivals:
         raise UserError(
@@ -118,58 +124,61 @@ def preflight_methods(configs: Sequence[MethodConfig], scratch: nn.Module, keep_
         quantized |= names
 
 
+def start_methods(
+    model: nn.Module, configs: Sequence[MethodConfig], setting: MethodSetting, keep_zeros: bool = True
+) -> "MethodStack":
+    """Applies the one-shot methods and attaches the others, in the order of their phases.
+
+    With `keep_zeros`, the zeros of a model that another tool pruned are held like our own.
+    """
+    check_order(configs, phase_reached(model))
+    # Keyed by kind and count, so that adding a built-in step never disturbs stored checkpoints.
+    methods: dict[str, Method] = {}
+
+    def add(kind: str, method: Method) -> None:
+        others = sum(key.partition("#")[0] == kind for key in methods)
+        methods[f"{kind}#{others + 1}" if others else kind] = method
+
+    def start(*phases: Phase) -> None:
+        for config in configs:
+            if config.phase in phases and not config.adds_adapters:
+                config.apply(model, setting)
+                add(config.kind, config.build(model, setting))
+
+    start(Phase.UPDATE, Phase.RESTRUCTURE)
+    for config in configs:  # Adapters go on the layers that are left once the others have changed shapes.
+        if isinstance(config, LoraConfig):
+            is_plain = phase_reached(model) == Phase.UPDATE and not (
+                keep_zeros and is_pruned_elsewhere(model)
+            )
+            add(config.kind, Lora(config, model, merges=not (is_plain and trains_only_adapters(configs))))
+    reshapes = any(config.reshapes_at_end for config in configs)
+    inherited = _zeros_to_keep(model, configs) if keep_zeros and not reshapes else {}
+    record_of(model).masks.update(inherited)
+    start(Phase.MASK)
+    quantizers = [config for config in configs if config.phase == Phase.QUANTIZE]
+    for config in configs:
+        if quantizers and config.phase == Phase.MASK:
+            config.rehearse(model)  # Marks what it will prune, so that the formats chosen keep zeros.
+    add("held_masks", ApplyMasks(model))
+    taken = {name for config in quantizers for name in config.formats(model)}
+    start(Phase.QUANTIZE)
+    add(
+        "held_grid",
+        FakeQuantize.holding(model, [name for name in record_of(model).quantized if name not in taken]),
+    )
+    # They can be found again, and in the record they would bar a later stage from restructuring.
+    compresses = any(config.phase >= Phase.MASK for config in configs)
+    return MethodStack(model, methods, setting.clock, [] if compresses else list(inherited))
+
+
 class MethodStack(Method):
     def __init__(
-        self,
-        model: nn.Module,
-        configs: Sequence[MethodConfig],
-        setting: MethodSetting,
-        keep_zeros: bool = True,
+        self, model: nn.Module, methods: dict[str, Method], clock: Clock, unrecorded: list[str]
     ) -> None:
-        """With `keep_zeros`, the zeros of a model that another tool pruned are held like our own."""
-        check_order(configs, phase_reached(model))
-        # Keyed by kind and count, so that adding a built-in step never disturbs stored checkpoints.
-        self._methods: dict[str, Method] = {}
-        self._clock, self._masks = setting.clock, record_of(model).masks
-        # Adapters go on the layers that are left once the others have changed shapes.
-        for config in sorted(configs, key=lambda config: isinstance(config, LoraConfig)):
-            if isinstance(config, LoraConfig):
-                is_plain = phase_reached(model) == Phase.UPDATE and not (
-                    keep_zeros and is_pruned_elsewhere(model)
-                )
-                self._add(
-                    config.kind, Lora(config, model, merges=not (is_plain and trains_only_adapters(configs)))
-                )
-            elif config.phase < Phase.MASK:
-                self._add(config.kind, config.build(model, setting))
-        reshapes = any(config.reshapes_at_end for config in configs)
-        inherited = _zeros_to_keep(model, configs) if keep_zeros and not reshapes else {}
-        self._masks.update(inherited)
-        # They can be found again, and in the record they would bar a later stage from restructuring.
-        compresses = any(config.phase >= Phase.MASK for config in configs)
-        self._unrecorded = [] if compresses else list(inherited)
-        for config in configs:
-            if config.phase == Phase.MASK:
-                self._add(config.kind, config.build(model, setting))
-        if any(config.phase == Phase.QUANTIZE for config in configs):
-            for config in configs:
-                if config.phase == Phase.MASK:
-                    config.rehearse(model)  # Marks what it will prune, so that the formats chosen keep zeros.
-        self._add("held_masks", ApplyMasks(model))
-        taken: set[str] = set()
-        for config in configs:
-            if config.phase == Phase.QUANTIZE:
-                taken |= config.formats(model).keys()
-                self._add(config.kind, config.build(model, setting))
-        held = {name: codes for name, codes in record_of(model).quantized.items() if name not in taken}
-        formats = {name: codes.format for name, codes in held.items()}
-        scales = {name: codes.scales for name, codes in held.items()}
-        self._add("held_grid", FakeQuantize(model, formats, scales))
-
-    def _add(self, kind: str, method: Method) -> Method:
-        others = sum(key.partition("#")[0] == kind for key in self._methods)
-        self._methods[f"{kind}#{others + 1}" if others else kind] = method
-        return method
+        """The masks in `unrecorded` are held until the end, and then forgotten."""
+        self._methods, self._clock, self._unrecorded = methods, clock, unrecorded
+        self._masks = record_of(model).masks
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return self._gather("parameter_groups")

@@ -1,7 +1,10 @@
 """How far a stage has come, and how spans such as `10%` or `2 epochs` turn into steps."""
 
 import re
-from dataclasses import dataclass
+import statistics
+import time
+from collections import deque
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -10,6 +13,7 @@ _RELATIVE_SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(%|epochs?)")
 
 # Stands in for the length of a timed stage until its pace is known.
 NOMINAL_STEPS = 1000
+_RECENT_STEPS = 9  # Their median passes over the one that a validation has made long.
 
 
 def _read_span(value: Any) -> Any:
@@ -23,6 +27,19 @@ def _read_span(value: Any) -> Any:
 Span = Annotated[int | str, BeforeValidator(_read_span)]
 
 
+@dataclass(frozen=True)
+class Deadline:
+    """When a command must end, as one of its stages sees it."""
+
+    end: float  # By `time.monotonic`.
+    later_seconds: float  # Planned for all that follows the stage.
+    unit_seconds: float  # Planned for a step, or for a calibration's pass through all blocks.
+
+    def seconds_left(self, unit_seconds: float) -> float:
+        """For this stage. If a unit now takes longer than was planned, so will all that follows."""
+        return self.end - time.monotonic() - self.later_seconds * unit_seconds / self.unit_seconds
+
+
 @dataclass
 class Clock:
     """`step` counts finished steps. A timed stage has a `time_limit`, and its `total` is an estimate."""
@@ -31,9 +48,14 @@ class Clock:
     steps_per_epoch: float = 1.0
     span_scale: float = 1.0  # Shrinks absolute spans when a recipe is fitted into fewer steps.
     time_limit: float | None = None
+    most_steps: int | None = None  # Of a timed stage that also ends at some epochs.
+    deadline: Deadline | None = None
     step: int = 0
     seconds: float = 0.0
     first_seconds: float = 0.0
+    _recent: deque[float] = field(
+        default_factory=lambda: deque(maxlen=_RECENT_STEPS), compare=False, repr=False
+    )
 
     @property
     def fraction(self) -> float:
@@ -74,11 +96,17 @@ class Clock:
             self.first_seconds = seconds
         if self.time_limit is None:
             return
-        if self.seconds >= self.time_limit:
+        if self.seconds >= self.time_limit or (self.deadline and time.monotonic() >= self.deadline.end):
             self.total = self.step
         elif self.step > 1:  # The first step includes starting up, so it says nothing of the pace.
-            throughput = max(self.seconds - self.first_seconds, 1e-9) / (self.step - 1)
-            self.total = self.step + round((self.time_limit - self.seconds) / throughput)
+            self._recent.append(seconds)
+            pace = max(self.seconds - self.first_seconds, 1e-9) / (self.step - 1)
+            steps = (self.time_limit - self.seconds) / pace
+            if self.deadline is not None:
+                recent = statistics.median(self._recent)
+                steps = min(steps, self.deadline.seconds_left(recent) / max(pace, recent))
+            self.total = self.step + max(0, round(steps))
+        self.total = min(self.total, self.most_steps or self.total)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("step", "total", "seconds", "first_seconds")}

@@ -52,6 +52,13 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
+@functools.cache
+def has_fast_int8(device: torch.device) -> bool:
+    return (
+        device.type == "cpu" and torch.backends.mkldnn.is_available() and bool(torch.cpu._is_vnni_supported())
+    )
+
+
 def memory_bytes(device: torch.device) -> int:
     """All that a process could have, under any limit of its container's or its own."""
     if device.type == "cuda":

@@ -24,6 +24,20 @@ _TILE_ELEMENTS = 1 << 20
 _FEW_ROWS = range(8, 128)  # MKL shares such a product out badly among its threads.
 
 
+class Stored:
+    """Reads as float32 a tensor that is mapped from its file, most often in 16 bits."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __call__(self, rows: Rows) -> Tensor:
+        return self.tensor[rows].float().contiguous()
+
+    @functools.cached_property
+    def peak(self) -> float:
+        return float(torch.stack(self.tensor.aminmax()).abs().max())
+
+
 class LazyTensor(Tensor):
     read: Reader
     held: Tensor | None = None  # Its values, while they are `loaded`.
@@ -94,6 +108,23 @@ class LazyTensor(Tensor):
 
 def is_lazy(tensor: Any) -> bool:
     return isinstance(tensor, LazyTensor) and tensor.held is None
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    """The ordinary tensor behind a lazy one, in its own type, if there is one on its device. It must not be written to."""
+    if not isinstance(tensor, LazyTensor):
+        return tensor
+    if tensor.held is not None:
+        return tensor.held
+    return tensor.read.tensor if isinstance(tensor.read, Stored) and tensor.is_cpu else tensor
+
+
+def peak_of(tensor: Tensor) -> float:
+    """The largest magnitude."""
+    if isinstance(tensor, LazyTensor) and is_lazy(tensor) and isinstance(tensor.read, Stored):
+        return tensor.read.peak
+    chunks = (chunk for _, chunk in row_chunks(torch.atleast_1d(tensor)) if chunk.numel())
+    return max((abs(float(end)) for chunk in chunks for end in chunk.aminmax()), default=0.0)
 
 
 def in_memory(tensor: Tensor) -> Tensor:

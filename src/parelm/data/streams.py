@@ -146,7 +146,7 @@ class RandomWindows(Windows):
         return np.random.default_rng([self._seed, position]).integers(self._last_start + 1, size=self._rows)
 
 
-class OpenedWindows(RandomWindows):
+class OpenedWindows(ShuffledWindows):
     """Each has the begin token in place of its first, as all that such a model reads begins with it."""
 
     def __init__(self, ids: Ids, context: int, rows: int, seed: int, bos_id: int) -> None:

@@ -65,6 +65,14 @@ def _without_second_begin(windows: Iterator[Window], ids: Ids, bos_id: int) -> I
             yield Window(start, stop, seen)
 
 
+def text_windows(ids: Ids, tokens: int, context: int, bos_id: int | None) -> Iterator[tuple[list[int], int]]:
+    """Those that `score` reads by default. Each has one id more than is read, and a count of those scored before."""
+    windows = sliding_windows(tokens, context, context)
+    for start, stop, seen in windows if bos_id is None else _without_second_begin(windows, ids, bos_id):
+        text = ids[start : stop + 1].tolist()
+        yield text if bos_id is None else [bos_id, *text[1:]], seen
+
+
 def token_limit(limit: TokenLimit, parameters: int, budget: float) -> int | None:
     """`auto` allows `budget` parameters × tokens, so that a large model is scored on less."""
     if limit == "auto":

@@ -57,7 +57,7 @@ def measure_speeds(
 ) -> list[Speed]:
     """Past `enough_seconds`, it takes only as many rounds as a spread needs."""
     room = min(runtime.max_context or prompt_tokens + decode_tokens + _DECODE_AFTER for runtime in runtimes)
-    lead = max(1, min(_DECODE_AFTER, room // 3))
+    lead = max(1, min(_DECODE_AFTER, room // 3, decode_tokens // 2))
     lengths = min(prompt_tokens, room), lead, max(1, min(decode_tokens, room - lead))
     for runtime in runtimes:  # The first calls allocate.
         time_round(runtime, lengths[0], lead, 1)

@@ -21,6 +21,7 @@ from parelm.exporters.npz import check_npz, write_and_compare_npz
 from parelm.exporters.peft import check_peft, write_and_compare_peft
 from parelm.exporters.verify import Agreement, compare_runtime
 from parelm.exporters.verify_tokens import MismatchError
+from parelm.formats.blocks import BlockFormat
 from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
@@ -81,8 +82,22 @@ def obstacle_to(bundle: Bundle, export_format: str) -> str | None:
     return None
 
 
+def shows_sound_layout(original: Bundle, reference: Runtime) -> bool:
+    """Whether a float16 GGUF file agrees with its model. A quantized model of that shape then needs no such check."""
+    with suppress(MismatchError):
+        longest = lost_window(original)
+        compare_runtime(original, reference, _LAYOUT_TOLERANCE, longest=longest, compares_tokens=False)
+        return True
+    return False
+
+
 def export_bundle(
-    bundle: Bundle, export_format: str, path: Path, half: bool = True, replace: bool = False
+    bundle: Bundle,
+    export_format: str,
+    path: Path,
+    half: bool = True,
+    replace: bool = False,
+    has_sound_layout: bool = False,
 ) -> Export:
     """With `replace`, an earlier export at `path` gives way. The caller then holds a lock on its folder."""
     check_export(bundle, export_format)
@@ -91,7 +106,10 @@ def export_bundle(
     if is_onnx and not replace and data.exists():
         raise UserError(f"{data} already exists. Delete it, or export to another name.")
     with (atomic if replace else new_output)(path) as draft, _replacing(data) if is_onnx else nullcontext():
-        agreement = EXPORTERS[export_format].write_and_compare(bundle, draft, half)
+        write_and_compare = EXPORTERS[export_format].write_and_compare
+        if has_sound_layout and export_format == "gguf":
+            write_and_compare = functools.partial(_export_gguf, checks_layout=False)
+        agreement = write_and_compare(bundle, draft, half)
     if agreement is None:
         log.warning("%s is written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT)
     return Export(str(path), export_format, onnx_bytes(path) if is_onnx else size_on_disk(path), agreement)
@@ -124,11 +142,13 @@ def _export_hf(bundle: Bundle, folder: Path, _: bool) -> Agreement:
     return compare_huggingface(bundle, folder)
 
 
-def _export_gguf(bundle: Bundle, path: Path, half: bool) -> Agreement | None:
+def _export_gguf(bundle: Bundle, path: Path, half: bool, checks_layout: bool = True) -> Agreement | None:
     for remark in remarks_on_gguf(bundle):
         log.warning("%s", remark)
     if llama_cpp_installed():
-        return _write_and_compare(bundle, path, half, write_gguf, LlamaRuntime, lost_window(bundle))
+        return _write_and_compare(
+            bundle, path, half, write_gguf, LlamaRuntime, lost_window(bundle), checks_layout=checks_layout
+        )
     write_gguf(bundle, path, half and _fits_half(bundle))
     return None
 
@@ -150,8 +170,10 @@ def _export_onnx(bundle: Bundle, path: Path, half: bool) -> Agreement:
 
 def _fits_half(bundle: Bundle) -> bool:
     """Other layers make up for a huge one with tiny values, which float16 loses too. So it is all or none."""
+    quantized = record_of(bundle.model).quantized  # GGUF's formats take only values within float16.
     for weight in weights_of(bundle.model).values():
-        if weight.parameter.ndim > 1 and beyond_half(weight):
+        is_codes = isinstance(getattr(quantized.get(weight.name), "format", None), BlockFormat)
+        if weight.parameter.ndim > 1 and not is_codes and beyond_half(weight):
             log.warning("%s has values beyond float16, so the file's floats are float32", weight.name)
             return False
     return True
@@ -165,6 +187,7 @@ def _write_and_compare(
     open_file: Callable[[Path], Runtime],
     longest: int | None = None,
     by_median: bool = False,  # Of the lengths, for a quantized file. Its layout is held to the worst.
+    checks_layout: bool = True,
 ) -> Agreement:
     def compare(file: Path, tolerance: float, shortest: int = 1, by_median: bool = False) -> Agreement:
         return compare_runtime(bundle, open_file(file), tolerance, shortest, longest, by_median)
@@ -175,25 +198,25 @@ def _write_and_compare(
     is_quantized = quantizes_activations or bool(record_of(bundle.model).quantized)
 
     def check_layout() -> None:
-        """On a twin without quantization noise, which could hide a wrong layout. Float16 is mostly exact enough."""
+        """On a reference export without quantization noise, which could hide a wrong layout. Float16 is mostly exact enough."""
         with tempfile.TemporaryDirectory(
-            prefix=".twin-", dir=path.parent, ignore_cleanup_errors=True
+            prefix=".reference-", dir=path.parent, ignore_cleanup_errors=True
         ) as scratch:
-            twin = Path(scratch) / "twin"
+            reference = Path(scratch) / "reference"
             if is_quantized and half:
-                write(bundle, twin, True, False)
+                write(bundle, reference, True, False)
                 with suppress(MismatchError):
-                    compare(twin, _LAYOUT_TOLERANCE)
+                    compare(reference, _LAYOUT_TOLERANCE)
                     return
-                twin.unlink()
-            write(bundle, twin, False, False)
-            compare(twin, _LAYOUT_TOLERANCE)
+                reference.unlink()
+            write(bundle, reference, False, False)
+            compare(reference, _LAYOUT_TOLERANCE)
 
     write(bundle, path, half, True)
     if not is_quantized:
         with suppress(MismatchError):
             return compare(path, _LAYOUT_TOLERANCE)
-    if not quantizes_activations:
+    if checks_layout and not quantizes_activations:
         check_layout()
     if is_quantized:
         # A pretrained model's first token has huge activations that cancel later, and not exactly in 8 bits.

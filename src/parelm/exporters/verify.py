@@ -95,18 +95,13 @@ def compare_runtime(
     shortest: int = 1,
     longest: int | None = None,
     by_median: bool = False,
+    compares_tokens: bool = True,
 ) -> Agreement:
-    compare_tokens(bundle, runtime.codec.encode, runtime.name)
+    if compares_tokens:
+        compare_tokens(bundle, runtime.codec.encode, runtime.name)
     rope = _config_of(bundle).get("rope_parameters") or {}
     if rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"] < _LEAST_ROOM:
         # llama.cpp takes the long factors by the room that it has, and transformers by the tokens that it has read.
         shortest = rope["original_max_position_embeddings"] + 2
-    return compare_logits(
-        bundle,
-        functools.partial(task_named(runtime.task).probe, runtime),
-        runtime.name,
-        tolerance,
-        shortest,
-        longest,
-        by_median,
-    )
+    probe = functools.partial(task_named(runtime.task).probe, runtime)
+    return compare_logits(bundle, probe, runtime.name, tolerance, shortest, longest, by_median)

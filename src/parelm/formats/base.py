@@ -1,6 +1,7 @@
 """A number format is defined once. Training, rounding, model folders and exporters all use that definition."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +21,12 @@ class Quantized:
 
     def take_rows(self, rows: Tensor | slice) -> "Quantized":
         return replace(self, codes=self.codes[rows], scales=self.scales[rows])
+
+    @staticmethod
+    def joined(parts: Sequence["Quantized"], dim: int = 0) -> "Quantized":
+        """Runs of rows, or with a `dim` of 1, runs of whole blocks."""
+        codes, scales = [part.codes for part in parts], [part.scales for part in parts]
+        return Quantized(parts[0].format, torch.cat(codes, dim), torch.cat(scales, dim))
 
 
 class NumberFormat(ABC):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +23,7 @@ Codes = NDArray[np.int32]
 _PAST_LOWEST = torch.linspace(-1.2, 1.3, 14)
 _PAST_HIGHEST = torch.linspace(-0.8, 1.0, 8)
 _PAST_ENDS = torch.cartesian_prod(*[torch.linspace(-0.3, 0.7, 5)] * 2)
-_SEARCH_CHUNK = 1 << 20  # Values.
-_FEWEST_FOR_THREAD = 1 << 12  # Values.
+_SHARES_FOR_THREAD = 4  # So that a thread which starts late holds up no other.
 
 
 class Grid(NamedTuple):
@@ -37,19 +37,36 @@ class Grid(NamedTuple):
         return torch.stack([part for part in self if part is not None], dim)
 
 
-class Groups(NamedTuple):
-    """Groups of inputs to search, on the CPU. `kernels` says what they mean."""
+class Weighting(NamedTuple):
+    """How a search counts errors, on the CPU.
 
-    values: Tensor  # [groups, inputs, rows]
-    costs: Tensor  # [groups, inputs]
-    feedback: Tensor | None = None  # [groups, inputs, inputs]
-    kept: Tensor | None = None  # As `values`. Where it is False the level is 0.
+    The inputs take turns in `order`. Each is quantized from its value plus a share of every earlier error, and the
+    square of what it then loses counts by its cost. For each group in turn, `shares` has a row for every input up to
+    the group's last. Without rows, no error is fed back.
+    """
 
-    def arrays(self) -> list[Any]:
-        """All but `kept`, as the kernels take them."""
-        count, size = self.costs.shape
-        feedback = torch.empty(count, 0, size) if self.feedback is None else self.feedback
-        return [tensor.contiguous().numpy() for tensor in (self.values, self.costs, feedback)]
+    order: Tensor  # [inputs]. A group's inputs are together, and so are those of a code.
+    costs: Tensor  # [groups, inputs of a group]
+    shares: Tensor  # [rows, inputs of a group]
+
+    @classmethod
+    def without_feedback(cls, importance: Tensor, group: int) -> "Weighting":
+        costs = importance.float().cpu().reshape(-1, group).contiguous()
+        return cls(torch.arange(costs.numel()), costs, torch.empty(0, group))
+
+
+class Search(NamedTuple):
+    """What the kernels read, and then the two arrays that they fill."""
+
+    matrix: Tensor
+    order: Tensor
+    costs: Tensor
+    shares: Tensor
+    units: Tensor  # [parts, rows, blocks], signed as the step and the offset are.
+    multipliers: Tensor  # Their lowest, highest, shift and gain. Empty if each group has floats of its own.
+    trials: Tensor  # [trials, 1 or 2]
+    grids: Tensor  # [parts, rows, groups]
+    codes: Tensor
 
 
 def kernels() -> ModuleType:
@@ -59,16 +76,24 @@ def kernels() -> ModuleType:
     return kernels
 
 
-def over_rows(kernel: Callable[..., None], values: Any, *others: Any) -> None:
+@functools.cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """A forked `process` has none of its parent's threads."""
+    return ThreadPoolExecutor(threads, "parelm-search")
+
+
+def over_rows(kernel: Callable[..., None], search: Search, *others: Any) -> None:
     """On as many threads as PyTorch has. Rows are independent, so their number changes no result."""
-    rows, tile = values.shape[2], kernels().TILE
-    threads = min(torch.get_num_threads(), values.size // _FEWEST_FOR_THREAD)
-    if threads <= 1:
-        kernel(0, rows, values, *others)
+    rows, threads, lanes = len(search.matrix), torch.get_num_threads(), kernels().LANES
+    arrays = tuple(tensor.numpy() for tensor in search)
+    share = lanes * math.ceil(rows / lanes / (_SHARES_FOR_THREAD * threads))
+    if threads == 1 or share >= rows:
+        kernel(0, rows, arrays, *others)
         return
-    share = tile * math.ceil(rows / threads / tile)
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda at: kernel(at, min(at + share, rows), values, *others), range(0, rows, share)))
+    starts = range(0, rows, share)
+    list(
+        _pool(threads, os.getpid()).map(lambda at: kernel(at, min(at + share, rows), arrays, *others), starts)
+    )
 
 
 def reciprocal(step: Tensor) -> Tensor:
@@ -103,17 +128,11 @@ class BlockFormat(NumberFormat):
     group = 32  # Inputs that share a step.
     scale_bytes = 2  # For each block.
     has_offset = False
-    headroom = (
-        1.0  # Of a block's units, so that its largest group may also take a step above the covering one.
-    )
+    highest_offset = math.inf
 
     @abstractmethod
     def stored_scales(self, grid: Grid, units: Tensor | None = None) -> Tensor:
         """From a wanted grid [rows, groups] to the nearest that the format can store: [rows, blocks, ...]."""
-
-    @abstractmethod
-    def storable(self, grid: Grid, units: Tensor) -> Grid:
-        """The nearest to steps and offsets [trials, rows], in blocks whose `units` [rows, parts] are settled."""
 
     @abstractmethod
     def units(self, scales: Tensor) -> Tensor:
@@ -159,14 +178,9 @@ class BlockFormat(NumberFormat):
         """For [rows, groups, inputs]."""
         lowest, highest = float(self.levels[0]), float(self.levels[-1])
         if self.has_offset:
-            low = self._storable_offset(groups.amin(-1))
+            low = groups.amin(-1).clamp_max(self.highest_offset)
             return Grid((groups.amax(-1) - low) / highest, low)
         return Grid(signed_peak(groups)[..., 0] / lowest)
-
-    def covering_units(self, matrix: Tensor) -> Tensor:
-        """Settled before a search, which then tries only the steps that they can store."""
-        covering = self.covering_grid(self.grouped(matrix)).map(lambda part: part * self.headroom)
-        return self.units(self.stored_scales(covering))
 
     def quantize(self, matrix: Tensor) -> Quantized:
         return self.encode(matrix, self.stored_scales(self.covering_grid(self.grouped(matrix.float()))))
@@ -190,63 +204,49 @@ class BlockFormat(NumberFormat):
         fields = self.block_bytes(scales, unsigned.reshape(rows, blocks, -1))
         return np.concatenate(fields, -1).reshape(rows, -1)
 
-    def trials(self, groups: Groups) -> Grid:
-        """The steps and offsets that are worth a try: [groups, trials, rows]."""
-        levels, values = self.levels, groups.values
-        if self.has_offset:
-            low, (below, above) = self._storable_offset(values.amin(1, keepdim=True)), _PAST_ENDS.T[..., None]
-            step = (values.amax(1, keepdim=True) - low) / (levels[-1] + below + above)
-            return Grid(step, self._storable_offset(low + below * step))
-        gaps = levels.diff() if len(levels) > 2 else torch.ones(1)
-        peaks = torch.cat([levels[0] - gaps[0] * _PAST_LOWEST, levels[-1] + gaps[-1] * _PAST_HIGHEST])
-        return Grid(signed_peak(values, 1) / peaks[:, None])
-
-    def search(self, groups: Groups, trials: Grid) -> tuple[Tensor, Grid]:
-        """The codes [groups, codes, rows] and the grid [groups, rows] of the trials that lose least."""
-        count, _, rows = groups.values.shape
-        choices = torch.empty(count, rows, dtype=torch.int64)
-        codes = self._search(groups, trials.map(Tensor.contiguous), choices)
-        return codes, trials.map(lambda part: part.gather(1, choices[:, None])[:, 0])
-
-    def _search(self, groups: Groups, trials: Grid, choices: Tensor) -> Tensor:
-        absent = torch.empty(len(choices), 0, choices.shape[1])
-        offsets = absent if trials.offset is None else trials.offset
-        kept = absent if groups.kept is None else groups.kept.float().contiguous()
-        found = torch.empty(groups.values.shape)
-        others = trials.step, offsets, kept, self.levels, found, choices
-        over_rows(kernels().search_levels, *groups.arrays(), *map(Tensor.numpy, others))
-        return self.nearest(found).to(self.code_type)
-
-    def as_groups(self, matrix: Tensor, costs: Tensor) -> Groups:
-        values = matrix.detach().float().cpu().T.reshape(-1, self.group, len(matrix)).contiguous()
-        return Groups(values, costs.float().cpu().view(-1, self.group))
-
-    def search_scales(self, matrix: Tensor, importance: Tensor) -> Tensor:
-        """The scales with the least squared error, where each input's error counts by its `importance`."""
-        scales = []
-        for chunk in matrix.split(max(1, _SEARCH_CHUNK // matrix.shape[1])):
-            groups = self.as_groups(chunk, importance)
-            scales.append(self.stored_scales(self.search(groups, self.trials(groups))[1].map(Tensor.t)))
-        return torch.cat(scales).to(matrix.device)
-
-    def search_codes(self, matrix: Tensor, importance: Tensor) -> Quantized:
-        """On the CPU. As `search_scales`, but among the storable steps alone, and the codes also heed `importance`."""
+    def search(self, matrix: Tensor, weighting: Weighting, kept: Tensor | None = None) -> Quantized:
+        """The scales and codes that lose least, on the CPU. Where `kept` is False the value is 0."""
         matrix = matrix.detach().float().cpu()
-        groups, units = self.as_groups(matrix, importance), self.covering_units(matrix)
-        of_groups = units.repeat_interleave(self.block // self.group, 1).transpose(0, 1).flatten(0, 1)
-        trials = self.storable(
-            self.trials(groups).map(lambda part: part.transpose(0, 1).flatten(1)), of_groups
-        )
-        codes, grid = self.search(
-            groups, trials.map(lambda part: part.unflatten(1, (-1, len(matrix))).transpose(0, 1))
-        )
-        return Quantized(
-            self, codes.flatten(0, 1).T.contiguous(), self.stored_scales(grid.map(Tensor.t), units)
+        matrix = (matrix if kept is None else matrix * kept.cpu()).contiguous()
+        units = self.settled_units(matrix)
+        search = self._blank_search(matrix, weighting, units)
+        self._search(search, kept)
+        return Quantized(self, search.codes, self.stored_scales(Grid(*search.grids), units))
+
+    def settled_units(self, matrix: Tensor) -> Tensor | None:
+        """Those that a block's groups share. A search then tries only the steps that they can store."""
+        return None
+
+    def _blank_search(self, matrix: Tensor, weighting: Weighting, units: Tensor | None) -> Search:
+        (rows, inputs), parts = matrix.shape, 1 + self.has_offset
+        grids = torch.empty(parts, rows, inputs // self.group)
+        codes = torch.empty(rows, inputs // self.vector, dtype=self.code_type)
+        return Search(matrix, *weighting, torch.empty(parts, 0, 1), torch.empty(0), self.trials, grids, codes)
+
+    @functools.cached_property
+    def trials(self) -> Tensor:
+        """The steps that are worth a try, as shares of a group's peak. Or of its range, with offsets in steps."""
+        levels = self.levels
+        if self.has_offset:
+            below, above = _PAST_ENDS.T
+            return torch.stack([1 / (levels[-1] + below + above), below], 1)
+        gaps = levels.diff() if len(levels) > 2 else torch.ones(1)
+        return (
+            1
+            / torch.cat([levels[0] - gaps[0] * _PAST_LOWEST, levels[-1] + gaps[-1] * _PAST_HIGHEST])[:, None]
         )
 
-    def _storable_offset(self, offset: Tensor) -> Tensor:
-        """The nearest offset of a sign that the format can store."""
-        return offset
+    @functools.cached_property
+    def _level_tables(self) -> tuple[Any, Any]:
+        levels = self.levels
+        codes = self.nearest(torch.arange(float(levels[0]), float(levels[-1]) + 1)).to(self.code_type)
+        if len(levels) > 2:
+            levels = torch.cat([levels, (levels[1:] + levels[:-1]) / 2])
+        return levels.numpy(), codes.numpy()
+
+    def _search(self, search: Search, kept: Tensor | None) -> None:
+        kept = torch.empty(0, 0) if kept is None else kept.cpu().float().contiguous()
+        over_rows(kernels().search_levels, search, kept.numpy(), self.highest_offset, *self._level_tables)
 
 
 class SuperBlockFormat(BlockFormat):
@@ -257,9 +257,21 @@ class SuperBlockFormat(BlockFormat):
     multiplier_range: tuple[int, int]
     # A stored integer m stands for (m + shift) · gain.
     multiplier_shift, multiplier_gain = 0.0, 1.0
+    highest_offset = 0.0
+    # Of a block's units, so that its largest group may also take a step above the covering one.
+    headroom = 1.0
 
-    def _storable_offset(self, offset: Tensor) -> Tensor:
-        return offset.clamp_max(0)
+    def settled_units(self, matrix: Tensor) -> Tensor:
+        covering = self.covering_grid(self.grouped(matrix)).map(lambda part: part * self.headroom)
+        return self.units(self.stored_scales(covering))
+
+    def _blank_search(self, matrix: Tensor, weighting: Weighting, units: Tensor | None) -> Search:
+        search = super()._blank_search(matrix, weighting, units)
+        if units is None:
+            return search
+        multipliers = torch.tensor([*self.multiplier_range, self.multiplier_shift, self.multiplier_gain])
+        signed = self._signed(units[..., None])[..., 0].permute(2, 0, 1).contiguous()
+        return search._replace(units=signed, multipliers=multipliers)
 
     def _signed(self, parts: Tensor) -> Tensor:
         """Offsets are subtracted. The parts lie along the last dimension but one."""
@@ -281,10 +293,6 @@ class SuperBlockFormat(BlockFormat):
         integers = self._integers(wanted, units).to(torch.int8).view(torch.uint8).flatten(2)
         halves = units.half().contiguous().view(torch.uint8)
         return torch.cat([halves, integers] if self.has_offset else [integers, halves], -1)
-
-    def storable(self, grid: Grid, units: Tensor) -> Grid:
-        parts = self._meaning(self._integers(grid.map(Tensor.t).stacked(1), units)) * units[..., None]
-        return Grid(*parts.permute(1, 2, 0))
 
     def units(self, scales: Tensor) -> Tensor:
         stored = scales[..., :4] if self.has_offset else scales[..., -2:]

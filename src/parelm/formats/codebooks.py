@@ -12,8 +12,9 @@ from parelm.formats.blocks import (
     Bytes,
     Codes,
     Grid,
-    Groups,
+    Search,
     SuperBlockFormat,
+    Weighting,
     interleave,
     kernels,
     look_up,
@@ -91,26 +92,29 @@ class CodebookFormat(SuperBlockFormat):
         signs = look_up(self._signs, codes >> self.index_bits * self.entries_in_code)
         return signs.mul_(look_up(self.codebook, indices).flatten(-2)).flatten(-2)
 
-    def _covering_step(self, values: Tensor, dim: int) -> Tensor:
-        typical = values.square().mean(dim).sqrt() / float(self.codebook.square().mean().sqrt())
-        return typical.maximum(values.abs().amax(dim) / float(self.codebook.max()))
+    @functools.cached_property
+    def _covering_shares(self) -> Tensor:
+        """A step that covers a group is the larger of these shares of its root mean square, and of its peak."""
+        return 1 / torch.stack([self.codebook.square().mean().sqrt(), self.codebook.max()])
 
     def covering_grid(self, groups: Tensor) -> Grid:
-        return Grid(self._covering_step(groups, -1))
+        of_typical, of_peak = self._covering_shares.tolist()
+        return Grid((of_typical * groups.square().mean(-1).sqrt()).maximum(of_peak * groups.abs().amax(-1)))
 
-    def trials(self, groups: Groups) -> Grid:
-        return Grid(self._covering_step(groups.values, 1)[:, None] * _TRIED_STEPS[:, None])
+    @functools.cached_property
+    def trials(self) -> Tensor:
+        return _TRIED_STEPS[:, None] * self._covering_shares
 
     def encode(self, matrix: Tensor, scales: Tensor) -> Quantized:
-        groups = self.as_groups(matrix, torch.ones(matrix.shape[1]))
-        codes, _ = self.search(groups, Grid(self.grid(scales.cpu()).step.T[:, None]))
-        return Quantized(self, codes.flatten(0, 1).T.contiguous().to(matrix.device), scales)
+        weighting = Weighting.without_feedback(torch.ones(matrix.shape[1]), self.group)
+        search = self._blank_search(matrix.detach().float().cpu().contiguous(), weighting, None)
+        steps = self.grid(scales.cpu()).step[None].contiguous()
+        self._search(search._replace(trials=torch.empty(0, 2), grids=steps), None)
+        return Quantized(self, search.codes.to(matrix.device), scales)
 
-    def _search(self, groups: Groups, trials: Grid, choices: Tensor) -> Tensor:
-        codes = torch.empty(len(choices), self.group // self.vector, choices.shape[1], dtype=self.code_type)
-        given = trials.step.numpy(), *map(Tensor.numpy, self._neighbors), self.even_signs, self.index_bits
-        over_rows(kernels().search_codebook, *groups.arrays(), *given, codes.numpy(), choices.numpy())
-        return codes
+    def _search(self, search: Search, kept: Tensor | None) -> None:
+        neighbors = map(Tensor.numpy, self._neighbors)
+        over_rows(kernels().search_codebook, search, *neighbors, self.even_signs, self.index_bits)
 
     def _fields(self, codes: Codes) -> tuple[Codes, Codes]:
         """The indices and the signs of each block, in order."""

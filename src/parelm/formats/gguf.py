@@ -33,9 +33,6 @@ class SmallBlockFormat(BlockFormat):
     def stored_scales(self, grid: Grid, units: Tensor | None = None) -> Tensor:
         return (grid.stacked(-1) if self.has_offset else grid.step).half().contiguous()
 
-    def storable(self, grid: Grid, units: Tensor) -> Grid:
-        return grid.map(lambda part: part.half().float())
-
     def units(self, scales: Tensor) -> Tensor:
         return scales.float() if self.has_offset else scales.float()[..., None]
 

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parelm.layers.products import product
+
 HALF_TYPES = (torch.bfloat16, torch.float16)
 _TILE_ELEMENTS = 1 << 20
+_MANY_ROWS = 64  # From here on the product takes longer than reading its tile.
 
 
 def _tiles(matrix: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -23,7 +26,10 @@ def through(x: Tensor, matrix: Tensor) -> Tensor:
     """[tokens, inputs] and [outputs, inputs] to [tokens, outputs], in the type of `x`."""
     result = x.new_empty(len(x), len(matrix))
     for rows, tile in _tiles(matrix, x.dtype):
-        torch.mm(x, tile.T, out=result[:, rows])
+        if len(x) < _MANY_ROWS:
+            torch.mm(x, tile.T, out=result[:, rows])
+        else:
+            result[:, rows] = product(x, tile)
     return result
 
 
@@ -61,7 +67,8 @@ def widened_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """`matrix` gets no gradient."""
     if torch.is_autocast_enabled(x.device.type):
         return functional.linear(x, matrix.detach(), bias)
-    result = _Product.apply(x.reshape(-1, x.shape[-1]), matrix.detach()).view(*x.shape[:-1], len(matrix))
+    multiply = _Product.apply if x.requires_grad else through
+    result = multiply(x.reshape(-1, x.shape[-1]), matrix.detach()).view(*x.shape[:-1], len(matrix))
     return result if bias is None else result + bias
 
 

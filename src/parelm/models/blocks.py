@@ -58,6 +58,10 @@ def hidden_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
+def with_hidden(output: Any, hidden: Tensor) -> Any:
+    return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+
+
 @contextmanager
 def _recording(modules: Iterable[nn.Module], choose: Callable[[Any, Any], Tensor]) -> Iterator[list[Tensor]]:
     found: list[Tensor] = []

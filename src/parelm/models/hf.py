@@ -15,6 +15,7 @@ from parelm.core.trust import TRUST_REMEDY, trusts_remote_code
 from parelm.data.batch import Batch, TaskName
 from parelm.data.chat.packing import Packing
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.layers.linear import Linear
 from parelm.layers.lora import with_trained_rows
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 from parelm.models.families.base import USUAL_LOGITS
@@ -175,6 +176,10 @@ class HuggingFaceModel(LanguageModel):
         self.__dict__["_network"] = network
         for name, child in network.named_children():
             self.add_module(name, child)
+        if self.task == "causal":  # An encoder is traced for ONNX, which needs its plain products.
+            for layer in network.modules():
+                if type(layer) is nn.Linear:
+                    layer.__class__ = Linear
         self.family = family_of(settings)
         # Older releases of transformers have the second name.
         arguments = inspect.signature(network.base_model.forward).parameters

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from parelm.core.lazy_tensor import row_chunks
+from parelm.core.lazy_tensor import peak_of, row_chunks
 from parelm.core.sharding import whole
 from parelm.layers.lora import ADAPTER_PARAMETERS
 from parelm.models.base import LanguageModel
@@ -130,12 +130,7 @@ def _floats(model: HuggingFaceModel) -> list[Tensor]:
 
 def beyond_half(weight: Weight) -> bool:
     """Whether float16 would make some value infinite."""
-    chunks = (
-        chunk for _, chunk in row_chunks(torch.atleast_1d(whole(weight.parameter.detach()))) if chunk.numel()
-    )
-    return any(
-        abs(float(end)) > torch.finfo(torch.float16).max for chunk in chunks for end in chunk.aminmax()
-    )
+    return peak_of(whole(weight.parameter.detach())) > torch.finfo(torch.float16).max
 
 
 def weights_fingerprint(model: nn.Module) -> str:

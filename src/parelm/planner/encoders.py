@@ -1,69 +1,59 @@
-"""`shrink` for a Hugging Face encoder with a head: from a size, some minutes and any texts to a recipe."""
+"""The job for a Hugging Face encoder with a head: its vocabulary, its width, its share of the blocks, and its training."""
 
 import logging
 import math
-import time
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
-from parelm.compression.calibration.base import widest_input
-from parelm.compression.quantization.targets import require_half_range
-from parelm.core.config import parse
+from parelm.compression.base import Phase
+from parelm.compression.pruning.structured import StructuredConfig
+from parelm.compression.pruning.surgeon import block_parameters, least_parameters
+from parelm.compression.quantization.gptq import GptqConfig, quantizing_bytes
+from parelm.compression.stack import phase_reached, sharing_weights
 from parelm.core.devices import memory_bytes
 from parelm.core.errors import UserError
-from parelm.core.units import format_bytes
 from parelm.data.batch import reads_rows, retrieves
-from parelm.data.collate import evenly
 from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
-from parelm.data.labeled.encoding import AnnotationEncoder
 from parelm.data.labeled.matching import has_labels, label_names, matched
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
-from parelm.exporters.registry import check_export
+from parelm.formats.gguf import Q4_0, Q8_0
 from parelm.models.blocks import blocks_of
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
+from parelm.models.surgery.backbone import Backbone
+from parelm.models.surgery.vocabulary import trim_to
 from parelm.models.task_model import TaskModel
-from parelm.models.weights import count_parameters, weights_of
-from parelm.planner.encoder_sizing import EncoderShape, choose_shape
-from parelm.planner.model_profile import ModelProfile
-from parelm.planner.request import Request
-from parelm.planner.stages import PROGRAM_BYTES
-from parelm.recipes.budget import Estimate
-from parelm.recipes.schema import DataConfig, Recipe
+from parelm.models.weights import weights_of
+from parelm.planner.file_size import UnreachableSize, overhead_bytes
+from parelm.planner.measure import Counts, DataFacts, measure_examples, typical_weight
+from parelm.planner.schedule import Design, Job, Pruning, Training
+from parelm.recipes.budget import BudgetConfig
+from parelm.recipes.request import FIELDS, Request
+from parelm.recipes.schema import DataConfig
 from parelm.runner.corpus import splits_of
+from parelm.runner.vocabulary import fitted_to_text
 from parelm.tasks.registry import task_named
 
 log = logging.getLogger(__name__)
 
-Stage = dict[str, Any]
-
-_SAMPLE_EXAMPLES = 2000
+_FOUR_BITS = Q4_0.byte_cost(1, 32) / 32  # In bytes.
+_EIGHT_BITS = Q8_0.byte_cost(1, 32) / 32
+# Pruning goes this much further than it must, for the most sensitive matrices' sake.
+_ROOM_FOR_EIGHT_BITS = 1.15
+_NARROWING_BELOW = (
+    0.05  # Where the embedding leaves room for less than this share of the blocks, the width shrinks.
+)
+_WIDTH_SHARES = (0.33, 0.5, 0.66, 0.75)  # To remove.
 _MOST_HELD_OUT = 0.1
-_PLANNED_SHARE = 0.93  # Of the time. The rest covers errors in the estimates.
-# The shares of the time for the steps beside training, and their passes through the model for each token.
-_SCORING_SHARE, _CUTTING_SHARE, _ROUNDING_SHARE = 0.08, 0.24, 0.06
-_CUTTING_PASSES, _ROUNDING_PASSES, _TRAINING_PASSES = 6.5, 6.0, 3.8
-_SHARE_OF_EACH_CUT, _NARROWING_PASSES = 0.17, 14.0  # Where the width is cut first.
-_RANKING_PASSES = 2.5  # For each input of the widest layer, whatever the tokens.
-_FEWEST_TOKENS, _MOST_TOKENS = 2048, 32_768  # To calibrate on, and to score.
-# The second for each parameter, which is loaded and traced.
-_SECONDS_OF_ANY_RUN, _FILE_SECONDS = (10.0, 0.6e-6)
-_FEWEST_SCORED = 30  # Examples.
-_TIMED_TOKENS = 1500  # By the report.
-_STEP_TOKENS, _FEWEST_ROWS, _FEWEST_STEPS, _MOST_STEPS = 384, 4, 10, 4000
+_FEWEST_ROWS = 4
 _MOST_EPOCHS = 20
-_SHARE_OF_EPOCHS_UNCUT = 0.25  # Calibrated quantization leaves little to recover.
-_TEACHER_WEIGHT = 0.8  # Beside labels.
-_HIDDEN_WEIGHT = 15.0  # Hidden states teach at every token, so their gradient is far steadier than a label's.
-_BYTES_FOR_A_PARAMETER = 20  # The original, the student and its optimizer, or the report's models.
-_CACHE_SHARE = 0.2  # Of the memory.
-# AdamW's learning rate, relative to the typical weight. More undoes what the cut has fitted.
-_REBUILDING_LR, _TUNING_LR = 1e-3, 4e-4
+_CACHE_SHARE = 0.2  # Of the memory, for the teacher's outputs.
 
 
 def takes_encoder(bundle: Bundle) -> bool:
@@ -76,67 +66,17 @@ def takes_encoder(bundle: Bundle) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class _Texts:
+class Examples(NamedTuple):
     data: DataConfig  # With the fields and the labels settled.
     train: Split
-    tokens: int
-    row_tokens: int  # Of a typical example.
+    facts: DataFacts
     has_labels: bool
-    scored_splits: int
 
 
-def plan_encoder(request: Request, bundle: Bundle, device: torch.device, began: float) -> Recipe:
-    check_export(bundle, request.format or "onnx")
-    for weight in weights_of(bundle.model).values():  # Now, for sizing zeroes them.
-        if weight.is_compressible:
-            require_half_range(weight)
-    budget, texts = request.budget(), _read_texts(request, bundle)
-    original = ModelProfile.measured(request.model, bundle.model, texts.row_tokens, device)
-    shape = choose_shape(bundle, budget, texts.train)
-    schedule = _Schedule(original, bundle, shape, texts, 60 * request.minutes - (time.monotonic() - began))
-    stages = schedule.stages()
-    estimate = Estimate(
-        size=shape.size,
-        minutes=round(request.minutes - schedule.unused_seconds / 60, 1),
-        memory=PROGRAM_BYTES
-        + _BYTES_FOR_A_PARAMETER * count_parameters(bundle.model)
-        + schedule.cached_bytes,
-    )
-    # A query needs other passages to be told from, also where there is time to score only a few.
-    least_held_out = _MOST_HELD_OUT / 2 if retrieves(bundle.model.task) else 0.0
-    data = {
-        "context": bundle.context,
-        "hold_out": min(
-            _MOST_HELD_OUT, max(least_held_out, float(f"{schedule.scored_tokens / texts.tokens:.2g}"))
-        ),
-        "tokenizer": {"kind": "model", "trim": "used" if shape.trims else None},
-    }
-    if texts.has_labels and not comes_from_checkpoint(bundle.tokenizer):
-        del data["hold_out"]  # The usual share is the one that its own training held out.
-    values: dict[str, Any] = {
-        "seed": request.seed,
-        "device": request.device,
-        "data": texts.data.model_dump() | data,
-        "stages": stages,
-        "export": ["onnx"],
-        "budget": budget.model_copy(update={"estimate": estimate}),
-        "report": {"max_tokens": schedule.scored_tokens},
-    }
-    log.info(
-        "Plan for %s: %s; %.0f%% of the blocks' weights stay; it learns from %s",
-        format_bytes(budget.size),
-        ", then ".join(stage["name"] for stage in values["stages"]),
-        100 * shape.keep,
-        "the original and the labels" if texts.has_labels else "the original alone",
-    )
-    return parse(Recipe, values, "plan")
-
-
-def _read_texts(request: Request, bundle: Bundle) -> _Texts:
+def read_examples(request: Request, bundle: Bundle) -> Examples:
     task, scheme = bundle.model.task, scheme_of(bundle.tokenizer)
     data = request.data.model_copy(update={"labeled_by": request.model, "hold_out": 0.05})
-    fields = _as_trained(data, bundle).model_dump(include={"text_field", "label_field", "pair_field"})
+    fields = _as_trained(data, bundle).model_dump(include=set(FIELDS))
     data = data.model_copy(update=fields)
     splits = splits_of(data, task)
     wholes = dict.fromkeys(split.files for split in (splits["train"], *splits.values()))
@@ -160,16 +100,9 @@ def _read_texts(request: Request, bundle: Bundle) -> _Texts:
         raise UserError(
             f"{splits['train']} holds {len(examples)} text(s). Give at least some hundreds, one to a line or a row."
         )
-    sample = [examples[index]._replace(labels=()) for index in evenly(range(len(examples)), _SAMPLE_EXAMPLES)]
-    rows = AnnotationEncoder(bundle.tokenizer, bundle.context).examples(sample)
-    length = sum(len(row.columns["x"]) + len(row.columns.get("y", ())) for row in rows) / len(rows)
-    return _Texts(
-        data,
-        Split(splits["train"].files, data.for_task(task)),
-        tokens=int(length * len(examples)),
-        row_tokens=math.ceil(length),
-        has_labels=has_labels(examples) and not data.ignore_labels,
-        scored_splits=len(splits) - 1,
+    train = Split(splits["train"].files, data.for_task(task))
+    return Examples(
+        data, train, measure_examples(examples, bundle), has_labels(examples) and not data.ignore_labels
     )
 
 
@@ -178,118 +111,195 @@ def _as_trained(data: DataConfig, bundle: Bundle) -> ReadOptions:
     return Split(tuple(list_files(data.path or "", options)), options).as_trained(bundle.tokenizer).options
 
 
-class _Schedule:
-    """Each step takes its share of the seconds, and distillation takes what remains."""
+@dataclass(frozen=True)
+class EncoderShape:
+    keep: float  # The share of the blocks' matrices.
+    size: int  # The most that its file takes.
+    formats: dict[str, Any]  # The keys of `gptq` that choose them.
+    fixed: int  # The bytes of all but the blocks' matrices.
+    trims: bool = False
+    width: float = 0.0  # The share of the width that goes.
+    left_by_narrowing: float = 1.0  # Of the blocks' matrices.
 
-    def __init__(
-        self, original: ModelProfile, bundle: Bundle, shape: EncoderShape, texts: _Texts, seconds: float
-    ) -> None:
-        self._original, self._shape, self._texts = original, shape, texts
-        self._seconds = self._left = _PLANNED_SHARE * seconds
-        self._model, self.cached_bytes = bundle.model, 0
-        self._pass = original.throughput.seconds(original.parameters, 1)  # Of a token through the original.
-        self._left -= _SECONDS_OF_ANY_RUN + _FILE_SECONDS * count_parameters(bundle.model)
-        self._left -= _TIMED_TOKENS * self._pass * (1 + 3 * shape.keep)
-        # The original labels and is scored, and so are two stages and the file. Validation adds three passes.
-        passes = texts.scored_splits * (2 + 2.5 * shape.keep) + 3 * shape.keep
-        self.scored_tokens = self._tokens(_SCORING_SHARE, passes, _FEWEST_SCORED * texts.row_tokens)
 
-    @property
-    def unused_seconds(self) -> float:
-        return self._left + self._seconds * (1 / _PLANNED_SHARE - 1)
+class _TooSmall(Exception):
+    def __init__(self, least: int) -> None:
+        self.least = least
 
-    def _tokens(self, share: float, passes: float, fewest: int = 0) -> int:
-        """Those that a share of the time pays for."""
-        affordable = int(share * self._seconds / (passes * self._pass))
-        tokens = max(_FEWEST_TOKENS, fewest, min(_MOST_TOKENS, self._texts.tokens, affordable) // 256 * 256)
-        self._left -= min(tokens, self._texts.tokens) * passes * self._pass
-        return tokens
 
-    def stages(self) -> list[Stage]:
-        keep, source = self._shape.keep, self._original.source
-        self._left -= keep * self._original.cpu_throughput.quantizing(
-            self._model, count_parameters(self._model)
-        )
-        tokens = self._tokens(_ROUNDING_SHARE if keep < 1 else 0.25, keep * _ROUNDING_PASSES)
-        gptq = {"kind": "gptq", **self._shape.formats, "tokens": tokens}
-        rounding: Stage = {
-            "name": "round",
-            "objective": task_named(self._model.task).objective,
-            "methods": [gptq],
-            "steps": 0,
-            "batch_size": 1,
-        }
-        if keep == 1:
-            recovery = self._distillation(_TUNING_LR) if "size" in gptq else {"steps": 0}
-            later = (
-                [] if recovery.get("steps") == 0 else [{"name": "recover", "methods": ["freeze"], **recovery}]
-            )
-            return [rounding | {"model": source}, *later]
-        cuts = self._cuts()
-        training = self._distillation(_TUNING_LR + (_REBUILDING_LR - _TUNING_LR) * (1 - keep))
-        if training.get("steps") == 0:
-            log.warning("No time is left to train in 'cut', so the model will be poorer. Raise --minutes")
-        return [{"name": "cut", "model": source, "methods": cuts, **training}, rounding]
+def encoder_job(source: str, original: Bundle, examples: Examples, budget: BudgetConfig) -> Design:
+    model, facts = original.model, examples.facts
+    shape, counts = choose_shape(original, budget, examples.train), Counts.of(original.model)
+    removed = round((1 - shape.keep) * counts.in_blocks)
+    student = counts._replace(
+        parameters=counts.parameters - removed,
+        working=counts.working - removed,
+        in_blocks=counts.in_blocks - removed,
+    )
+    quantizing = {
+        "objective": task_named(model.task).objective,
+        "methods": [{"kind": "gptq", **shape.formats}],
+    }
+    job, reason = (
+        Job(source, counts, student, facts, facts.row_tokens, quantizing),
+        "It fits by quantization alone.",
+    )
+    held = quantizing_bytes(model)
+    if shape.keep < 1:
+        cache = int(_CACHE_SHARE * memory_bytes(torch.device("cpu")))
+        training = _distillation(source, original, shape, examples, cache)
+        job = replace(job, pruning=_pruning(shape), training=training)
+        held += 0 if shape.width else min(cache, 2 * facts.tokens * len(blocks_of(model)) * model.width)
+        teachers = "the original and the labels" if examples.has_labels else "the original alone"
+        reason = f"It is pruned to the {shape.keep:.0%} of its blocks' weights that fit, and learns from {teachers}."
 
-    def _cuts(self) -> list[Stage]:
-        shape = self._shape
-        # An embedding that has lost channels must learn too.
-        cuts: list[Stage] = [] if shape.width_cut else [{"kind": "freeze"}]
-        share = _SHARE_OF_EACH_CUT if shape.width_cut else _CUTTING_SHARE
-        if shape.width_cut:
-            tokens = self._tokens(share, _NARROWING_PASSES)
-            cuts.append({"kind": "structured", "width": shape.width_cut, "tokens": tokens})
-        if shape.keep < shape.left_by_width_cut:
-            one_pass = self._original.cpu_throughput.seconds(self._original.parameters, 1)
-            self._left -= widest_input(self._model) * _RANKING_PASSES * one_pass
-            tokens = self._tokens(share, _CUTTING_PASSES)
-            cuts.append({"kind": "surgeon", "keep": shape.keep / shape.left_by_width_cut, "tokens": tokens})
-        return cuts
+    def data(scored_tokens: int) -> dict[str, Any]:
+        keys = examples.data.model_dump() | {"context": original.context}
+        keys["tokenizer"] = {"kind": "model", "trim": "used" if shape.trims else None}
+        # For a model that we trained, the usual share is the one that its own training held out.
+        if not examples.has_labels or comes_from_checkpoint(original.tokenizer):
+            # A query needs other passages to be told from, also where there is time to score only a few.
+            least = _MOST_HELD_OUT / 2 if retrieves(model.task) else 0.0
+            keys["hold_out"] = min(_MOST_HELD_OUT, max(least, float(f"{scored_tokens / facts.tokens:.2g}")))
+        return keys
 
-    def _distillation(self, lr: float) -> Stage:
-        """For all the time that is left, unless the texts are used up sooner."""
-        texts, original = self._texts, self._original
-        if self._left < -(1 - _PLANNED_SHARE) * self._seconds:
-            log.warning(
-                "Even the shortest plan takes about %.1f minutes more than were given", -self._left / 60
-            )
-        affordable = self._left / self._pass / (1 + _TRAINING_PASSES * self._shape.keep)
-        useful = int(_MOST_EPOCHS * texts.tokens * (1 if self._shape.keep < 1 else _SHARE_OF_EPOCHS_UNCUT))
-        rows = max(
-            _FEWEST_ROWS, round(max(_STEP_TOKENS, min(affordable, useful) / _MOST_STEPS) / texts.row_tokens)
-        )
-        rows = max(1, min(rows, texts.tokens // texts.row_tokens // 2))
-        if affordable < _FEWEST_STEPS * rows * texts.row_tokens:
-            return {"steps": 0, "batch_size": 1}
-        # Steps make the run repeatable, where they are sure to fit the time.
-        length: Stage = {"minutes": max(0.01, round(self._left / 60 * min(1.0, useful / affordable), 2))}
-        if useful < affordable / 2:
-            length = {"steps": max(_FEWEST_STEPS, useful // (rows * texts.row_tokens))}
-        self._left *= 1 - min(1.0, useful / affordable)
-        cache = (
-            int(_CACHE_SHARE * memory_bytes(torch.device("cpu"))) if affordable > texts.tokens / 2 else None
-        )
-        compares_states = not self._shape.width_cut
-        self.cached_bytes = compares_states * min(
-            cache or 0, 2 * texts.tokens * len(blocks_of(self._model)) * self._model.width
-        )
-        objective = {
-            "kind": "distill_encoder",
-            "teacher": original.source,
-            "weight": _TEACHER_WEIGHT if texts.has_labels else 1.0,
-            "hidden_weight": _HIDDEN_WEIGHT * compares_states,
-            "cache": cache,
-        }
-        # A few hundred verdicts are too noisy to choose among steps, so they only show the way.
-        validation = {"every": "60%", "max_tokens": self.scored_tokens, "keep_best": False}
-        return {
+    return Design(job, shape.size, reason, data, held)
+
+
+def _pruning(shape: EncoderShape) -> tuple[Pruning, ...]:
+    # An embedding that has lost channels must learn too.
+    first = Pruning({"kind": "freeze"}, passes=0, share=0)
+    if shape.width:
+        first = Pruning({"kind": "structured", "width": shape.width}, passes=14, share=0.17)
+    if shape.keep >= shape.left_by_narrowing:
+        return (first,)
+    surgeon = {"kind": "surgeon", "keep": shape.keep / shape.left_by_narrowing}
+    return first, Pruning(surgeon, passes=6.5, share=0.17 if shape.width else 0.24)
+
+
+def _distillation(
+    source: str, original: Bundle, shape: EncoderShape, examples: Examples, cache: int
+) -> Training:
+    objective = {
+        "kind": "distill_encoder",
+        "teacher": source,
+        "weight": 0.8 if examples.has_labels else 1.0,
+        # Hidden states teach at every token, so their gradient is far steadier than a label's.
+        "hidden_weight": 0.0 if shape.width else 15.0,
+        "cache": cache,
+    }
+    # The learning rate is relative to the typical weight. A higher one undoes what pruning has refitted.
+    lr = (4e-4 + 6e-4 * (1 - shape.keep)) * typical_weight(original.model)
+    return Training(
+        {
             "objective": objective,
-            **length,
-            "batch_size": rows,
-            "optimizer": {
-                "kind": "adamw",
-                "lr": float(f"{lr * original.typical_weight:.2g}"),
-                "weight_decay": 0.0,
-            },
-            "validation": validation,
-        }
+            "optimizer": {"kind": "adamw", "lr": float(f"{lr:.2g}"), "weight_decay": 0.0},
+        },
+        _MOST_EPOCHS,
+        step_tokens=384,
+        fewest_rows=_FEWEST_ROWS,
+        teacher_parameters=Counts.of(original.model).working,
+        # A few hundred verdicts are too noisy to choose among steps, so they only show the way.
+        validation={"every": "60%", "keep_best": False, "at_start": False},
+    )
+
+
+def choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> EncoderShape:
+    """Quantization alone if that is enough; then trimming, if allowed; then pruning."""
+    can_trim = bundle.tokenizer.definition["model"]["type"] in ("WordPiece", "BPE")
+    if budget.specialize and not can_trim:
+        raise UserError(
+            "This model's tokenizer cannot lose tokens, so --specialize can do nothing. Leave it out."
+        )
+    if budget.specialize:
+        with suppress(_TooSmall):
+            if (shape := _shape_for(bundle, budget)).keep == 1:
+                return shape
+        copied = replace(bundle, model=sharing_weights(bundle.model))
+        bundle = trim_to(copied, fitted_to_text(bundle.tokenizer, train, "used"))
+    try:
+        return replace(_widest_shape(bundle, budget), trims=budget.specialize)
+    except _TooSmall as error:
+        hint = " --specialize can go lower, by dropping the tokens that the texts do not use."
+        if phase_reached(bundle.model) > Phase.RESTRUCTURE:
+            hint = (
+                " A pruned or quantized model cannot be pruned again, so to go lower start from its original."
+            )
+        elif budget.specialize or not can_trim:
+            hint = ""
+        raise UnreachableSize.naming("onnx", budget.size, error.least, hint) from None
+
+
+def _widest_shape(bundle: Bundle, budget: BudgetConfig) -> EncoderShape:
+    """The full width, unless the embedding would fill the file. Then the widest that leaves the blocks half of it."""
+    shape, least, model = None, 0, bundle.model
+    try:
+        shape = _shape_for(bundle, budget)
+    except _TooSmall as error:
+        least = error.least
+    # The room goes to more weights in the blocks, so the narrower model is the slower.
+    is_cramped = shape is None or (shape.keep < _NARROWING_BELOW and budget.prefer == "quality")
+    # A small ELECTRA's embedding has a width of its own, so a narrower stream would gain nothing there.
+    follows_width = model.input_table().weight.shape[1] == Backbone(model).body.width
+    if is_cramped and follows_width and model.task != "embeddings" and _can_prune(model):
+        for width in _WIDTH_SHARES:
+            if shape is not None and (
+                2 * shape.fixed <= budget.size or shape.keep >= shape.left_by_narrowing
+            ):
+                break
+            try:
+                narrow = replace(bundle, model=sharing_weights(model))
+                StructuredConfig(width=width).rehearse(narrow.model)
+                share = block_parameters(Backbone(narrow.model)) / block_parameters(Backbone(model))
+                found = _shape_for(narrow, budget)
+                shape = replace(found, keep=share * found.keep, width=width, left_by_narrowing=share)
+            except _TooSmall as error:
+                least = error.least
+            except UserError:  # The family cannot have that width.
+                continue
+    if shape is None:
+        raise _TooSmall(least)
+    return shape
+
+
+def _shape_for(bundle: Bundle, budget: BudgetConfig) -> EncoderShape:
+    """Both formats run on one kernel, so speed comes from spending the room on fewer weights of eight bits."""
+    model, overhead = bundle.model, overhead_bytes(bundle, "onnx")
+    backbone, weights = Backbone(model), weights_of(model)
+    in_blocks = {parameter for block in backbone.blocks for parameter in block.parameters()}
+    quantized = [weights[name] for name in GptqConfig(choices=[Q4_0.name]).candidates(model)]
+    whole = sum(weight.parameter.numel() for weight in quantized if weight.parameter in in_blocks)
+    # Every text goes through the small layers after the blocks, which calibration sees few tokens of.
+    outside = {
+        weight.name: Q4_0 if weight.is_embedding else Q8_0
+        for weight in quantized
+        if weight.parameter not in in_blocks
+    }
+    fixed = overhead + sum(form.byte_cost(*weights[name].matrix.shape) for name, form in outside.items())
+    room, can_prune = budget.size - fixed, _can_prune(model) and whole == block_parameters(backbone)
+    least = least_parameters(backbone) if can_prune else whole
+    if room < least * _FOUR_BITS:
+        raise _TooSmall(fixed + math.ceil(least * _FOUR_BITS))
+    if budget.prefer == "speed":
+        kept = room / _EIGHT_BITS
+    else:
+        kept = whole if room >= whole * _FOUR_BITS else room / _FOUR_BITS / _ROOM_FOR_EIGHT_BITS
+    if budget.prefer == "speed" and kept < whole and not can_prune:
+        log.warning("This model cannot be pruned, so --prefer speed changes nothing")
+    formats = {
+        "size": budget.size - overhead,
+        "choices": [Q4_0.name, Q8_0.name],
+        "per_tensor": {name: form.name for name, form in outside.items()},
+    }
+    keep = min(1.0, max(kept, least + 0.5) / whole)
+    if keep * whole * _EIGHT_BITS <= room + 1 and can_prune:  # Then there is no sensitivity to estimate.
+        formats = {"bits": 8, "per_tensor": formats["per_tensor"]}
+    return EncoderShape(keep, min(budget.size, fixed + math.ceil(keep * whole * _EIGHT_BITS)), formats, fixed)
+
+
+def _can_prune(model: torch.nn.Module) -> bool:
+    try:
+        Backbone.for_pruning(model)
+    except UserError:
+        return False
+    return phase_reached(model) <= Phase.RESTRUCTURE

@@ -1,4 +1,4 @@
-"""The ever smaller shapes that a model can be cut to."""
+"""The ever smaller shapes that a model can be pruned to."""
 
 import math
 from dataclasses import dataclass
@@ -12,19 +12,16 @@ from parelm.compression.stack import phase_reached, sharing_weights
 from parelm.core.errors import UserError
 from parelm.models.base import LanguageModel
 from parelm.models.surgery.backbone import Backbone, BlockShape
-from parelm.models.surgery.vocabulary import token_matrices
 from parelm.models.surgery.width import can_rotate
 
 _CHANNELS = 32  # The smallest block of any format.
 # Blocks go once FFNs have lost this much: a channel is easier to make up for than a whole block.
 _FFN_SHARE_BEFORE_BLOCKS = 0.8
-# A rotation unties the head, which costs more than a milder cut of the width would save.
+# A rotation unties the head, which costs more than milder pruning of the width would save.
 _WIDEST_ROTATION, _NEXT_FACTOR = 2 / 3, 0.99
 _NARROWEST = 64
 # The largest that is fine enough. All of llama.cpp's types fit the first.
 _WIDTH_STEPS = (256, 64, _CHANNELS)
-# Between the shapes that a search compares.
-_WIDTH_SHARES, _DEPTH_STEP = (2 / 3, 4 / 9, 1 / 3, 2 / 9, 1 / 9), 4 / 3
 
 
 @dataclass(frozen=True)
@@ -59,12 +56,6 @@ class Shape(NamedTuple):
     def of(cls, backbone: Backbone) -> "Shape":
         return cls(backbone.body.width, len(backbone.blocks), backbone.shape(backbone.blocks[0]))
 
-    def __str__(self) -> str:
-        block = self.block
-        return (
-            f"{self.layers} blocks of width {self.width}, {block.heads} heads and {block.ffn_width} channels"
-        )
-
     def weights(self, backbone: Backbone) -> int:
         """In the blocks."""
         return self.layers * _block_weights(backbone, self.width, self.block)
@@ -77,10 +68,6 @@ class Shape(NamedTuple):
             _share_removed(self.block.heads, whole.block.heads),
             _share_removed(self.width, whole.width),
         )
-
-    def with_fewer_channels(self) -> "Shape | None":
-        channels = (self.block.ffn_width - 1) // _CHANNELS * _CHANNELS
-        return self._replace(block=self.block._replace(ffn_width=channels)) if channels else None
 
 
 def pruning_plans(model: LanguageModel, may_narrow: bool = False) -> list[PruningPlan]:
@@ -98,24 +85,24 @@ def pruning_plans(model: LanguageModel, may_narrow: bool = False) -> list[Prunin
         len(backbone.blocks),
         min(backbone.shape(block).ffn_width for block in backbone.blocks),
     )
-    layers, channels, cuts = all_layers, all_channels, [PruningPlan()]
+    layers, channels, plans = all_layers, all_channels, [PruningPlan()]
     while layers > 1 or channels > _CHANNELS:
         block_is_due = (layers - 1) / all_layers >= channels / all_channels / _FFN_SHARE_BEFORE_BLOCKS
         if layers > 1 and (block_is_due or channels <= _CHANNELS):
             layers -= 1
         else:
             channels = (channels - 1) // _CHANNELS * _CHANNELS
-        cuts.append(PruningPlan(_share_removed(layers, all_layers), _share_removed(channels, all_channels)))
+        plans.append(PruningPlan(_share_removed(layers, all_layers), _share_removed(channels, all_channels)))
     narrow = _narrow_plans(backbone) if may_narrow and _can_narrow(backbone) else {}
     if not narrow:
-        return cuts
+        return plans
     shape, width = backbone.shape(backbone.blocks[0]), backbone.body.width
 
-    def weights(cut: PruningPlan) -> float:
-        kept = shape._replace(ffn_width=round((1 - cut.ffn) * shape.ffn_width))
-        return (1 - cut.layers) * all_layers * _block_weights(backbone, width, kept)
+    def weights(plan: PruningPlan) -> float:
+        kept = shape._replace(ffn_width=round((1 - plan.ffn) * shape.ffn_width))
+        return (1 - plan.layers) * all_layers * _block_weights(backbone, width, kept)
 
-    return [*(cut for cut in cuts if weights(cut) > max(narrow)), *narrow.values()]
+    return [*(plan for plan in plans if weights(plan) > max(narrow)), *narrow.values()]
 
 
 def _narrow_plans(backbone: Backbone) -> dict[int, PruningPlan]:
@@ -153,50 +140,6 @@ def _holding(backbone: Backbone, weights: float, width: int, layers: int, most_h
     return Shape(
         width, layers, BlockShape(heads, kv_heads, min(max(channels, _CHANNELS), whole.block.ffn_width))
     )
-
-
-def other_widths(backbone: Backbone, shape: Shape, weights: float) -> list[Shape]:
-    """The next wider and narrower shapes of about so many `weights`, counting those of an untied head."""
-    if not _can_narrow(backbone):
-        return []
-    whole = Shape.of(backbone)
-    widths = {whole.width, shape.width}
-    widths |= {
-        _rounded_width(share * whole.width) for share in _WIDTH_SHARES if share * whole.width >= _NARROWEST
-    }
-    wider, narrower = (
-        sorted(width for width in widths if width > shape.width),
-        sorted(width for width in widths if width < shape.width),
-    )
-    return [
-        _holding(
-            backbone,
-            weights - token_weights(backbone, width),
-            width,
-            min(whole.layers, max(1, round(shape.layers * shape.width / width))),
-            _heads_at(whole, width),
-        )
-        for width in (*wider[:1], *narrower[-1:])
-    ]
-
-
-def other_depths(backbone: Backbone, shape: Shape, weights: float) -> list[Shape]:
-    most, in_blocks = len(backbone.blocks), weights - token_weights(backbone, shape.width)
-    depths = (max(1, int(shape.layers / _DEPTH_STEP)), min(most, math.ceil(_DEPTH_STEP * shape.layers)))
-    return [_holding(backbone, in_blocks, shape.width, layers, shape.block.heads) for layers in depths]
-
-
-def fewer_heads(backbone: Backbone, shape: Shape, weights: float) -> list[Shape]:
-    if shape.block.heads == 1 or not (backbone.can_remove_heads and backbone.has_free_head_size):
-        return []
-    in_blocks = weights - token_weights(backbone, shape.width)
-    return [_holding(backbone, in_blocks, shape.width, shape.layers, shape.block.heads - 1)]
-
-
-def token_weights(backbone: Backbone, width: int) -> int:
-    """Those of the embedding and the head, which a rotation unties."""
-    matrices = len(token_matrices(backbone.model)) if width == backbone.body.width else 2
-    return matrices * width * backbone.model.vocab_size
 
 
 def _can_narrow(backbone: Backbone) -> bool:

@@ -2,11 +2,18 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from parelm.core.config import ByteSize, Config, ProperFraction
 
 Preference = Literal["quality", "speed"]
+
+
+class StageEstimate(Config):
+    """What a stage needs to keep to a deadline."""
+
+    unit_seconds: PositiveFloat  # Of a step, or of a calibration's pass through all blocks.
+    later_seconds: float  # Of all that follows the stage.
 
 
 class Estimate(Config):
@@ -16,13 +23,16 @@ class Estimate(Config):
     minutes: float
     memory: int
     own_text_tokens: NonNegativeInt = (
-        0  # What the model writes to replay, or as the run's data if it was given none.
+        0  # Of self-generated text: to replay, or as the data if none was given.
     )
+    reason: str | None = None  # Why the plan has its shape.
+    stages: dict[str, StageEstimate] = Field(default_factory=dict)
 
 
 class BudgetConfig(Config):
     size: ByteSize  # The run fails if an exported file is larger.
     minutes: PositiveFloat | None = None
+    quick: bool = False
     specialize: bool = False
     replay: ProperFraction = 0.0  # The share of a specialist's batches that are the original's own text.
     prefer: Preference = "quality"

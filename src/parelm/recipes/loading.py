@@ -26,9 +26,17 @@ def load_recipe(
     if model is not None:
         apply_override(values, "stages.0.model", lasting_name(model))
         apply_override(values, "data.tokenizer", {"kind": "model"})
+    given: dict[str, Any] = {}
     for key, value in overrides:
-        apply_override(values, key, value)
+        apply_override(values, key, value, given)
+        given[key] = value
     return parse(Recipe, values, "recipe")
+
+
+def as_typed(source: RecipeSource) -> Any:
+    """A built-in recipe by its name, since a release may change it, and any other by its content."""
+    is_builtin = not isinstance(source, Mapping) and not Path(source).expanduser().is_file()
+    return str(source) if is_builtin else _plain_values(source)
 
 
 def with_quick_report(

@@ -1,7 +1,7 @@
 """Dotted overrides, applied to a recipe's plain values before it is validated."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from parelm.core.errors import UserError, suggest
@@ -9,6 +9,7 @@ from parelm.core.yaml_text import parse_yaml
 from parelm.recipes.schema import Recipe, StageConfig
 
 _LENGTHS = ("steps", "epochs", "minutes")
+_PARTNERS = {"epochs": "minutes", "minutes": "epochs"}
 
 
 def parse_assignments(assignments: Iterable[str]) -> list[tuple[str, Any]]:
@@ -22,21 +23,29 @@ def parse_assignments(assignments: Iterable[str]) -> list[tuple[str, Any]]:
     return pairs
 
 
-def apply_override(recipe: dict[str, Any], key: str, value: Any) -> None:
-    """`key` starts at the top (`data.context`), at a stage (`student.steps`), or in every stage (`steps`)."""
+def apply_override(
+    recipe: dict[str, Any], key: str, value: Any, earlier: Mapping[str, Any] | None = None
+) -> None:
+    """`key` starts at the top (`data.context`), at a stage (`student.steps`), or in every stage (`steps`).
+
+    A length replaces the stage's others, but `epochs` and `minutes` both hold if the other is an `earlier` override.
+    """
     path = key.split(".")
+    partner = ".".join([*path[:-1], _PARTNERS.get(path[-1], "")])
+    kept = {_PARTNERS[path[-1]]} if path[-1] in _PARTNERS and partner in (earlier or ()) else set()
+    replaced = [] if key.startswith("checkpoint.") else [length for length in _LENGTHS if length not in kept]
     stages = recipe.get("stages")
     stages = [stage for stage in stages if isinstance(stage, dict)] if isinstance(stages, list) else []
     names = [str(stage["name"]) for stage in stages if "name" in stage]
     if path[0] in Recipe.model_fields:
-        _assign(recipe, path, value, key)
+        _assign(recipe, path, value, key, replaced)
     elif path[0] in StageConfig.model_fields:
         if path[0] in ("model", "init"):  # Only stages that have a model: the others continue from one.
             stages = [stage for stage in stages if isinstance(stage.get("model"), dict)] or stages[:1]
         for stage in stages:
-            _assign(stage, path, value, key)
+            _assign(stage, path, value, key, replaced)
     elif path[0] in names:
-        _assign(recipe, ["stages", *path], value, key)
+        _assign(recipe, ["stages", *path], value, key, replaced)
     else:
         known = [*Recipe.model_fields, *StageConfig.model_fields, *names]
         raise UserError(
@@ -44,7 +53,7 @@ def apply_override(recipe: dict[str, Any], key: str, value: Any) -> None:
         )
 
 
-def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
+def _assign(node: Any, path: list[str], value: Any, key: str, replaced: list[str]) -> None:
     head, *rest = path
     slot: Any = head
     if isinstance(node, str):
@@ -56,13 +65,8 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
     elif not isinstance(node, dict):
         raise UserError(f"Cannot set {key}: there is only the value {node!r} where '{head}' would go.")
     if not rest:
-        if (
-            head in _LENGTHS
-            and not key.startswith("checkpoint.")
-            and value is not None
-            and isinstance(node, dict)
-        ):
-            for length in _LENGTHS:
+        if head in _LENGTHS and value is not None and isinstance(node, dict):
+            for length in replaced:
                 node.pop(length, None)
         node[slot] = copy.deepcopy(value)
         return
@@ -73,7 +77,7 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
         child = {"source" if head == "init" else "kind": child}
     # A copy, because YAML's aliases make one value part of several stages.
     node[slot] = copy.copy(child)
-    _assign(node[slot], rest, value, key)
+    _assign(node[slot], rest, value, key, replaced)
 
 
 def _index_in(items: list[Any], label: str, key: str) -> int:

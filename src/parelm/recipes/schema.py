@@ -167,6 +167,13 @@ class Recipe(Config):
         return self
 
     @model_validator(mode="after")
+    def _migrate_plan(self) -> Self:
+        """The plans that `shrink` stored before 0.8 kept the model's context without saying so."""
+        if self.budget and self.budget.estimate and not self.budget.estimate.stages:
+            self.stages[:] = [stage.model_copy(update={"keep_context": True}) for stage in self.stages]
+        return self
+
+    @model_validator(mode="after")
     def _check_learned_tokens(self) -> Self:
         teachers = {name for stage in self.stages for name in stage.objective.models()} - set(
             self.stage_names

@@ -29,11 +29,11 @@ def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, An
         for work in ("prompt", "decode") if after["speed"]["decode"] else ("prompt",):
             old, new = TokensPerSecond(**baseline[work]), TokensPerSecond(**after["speed"][work])
             gain |= {f"{work}_ratio": new.median / old.median, work: new.against(old)}
-    split = "test" if "test" in after else "valid"
+    split = "test" if "test" in after and "test" in before else "valid"
     measure = task_named(after["task"]).quality
-    if split in after and before[split][measure.key] > 0:
+    if split in after and split in before and before[split][measure.key] > 0:
         gain[f"{measure.key}_change"] = after[split][measure.key] / before[split][measure.key] - 1
-    if "other" in after and before["other"]["bits_per_byte"] > 0:
+    if "other" in after and "other" in before and before["other"]["bits_per_byte"] > 0:
         gain["other_text_change"] = after["other"]["bits_per_byte"] / before["other"]["bits_per_byte"] - 1
     return gain
 

@@ -5,38 +5,33 @@ import json
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from parelm.compression.stack import sharing_weights
 from parelm.core.allocator import release_memory
 from parelm.core.config import Config, Count, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
 from parelm.data.batch import is_annotation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
-from parelm.data.labeled.annotation import comes_from_checkpoint
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import ExampleStore, Store, running_ids
 from parelm.data.stores.tokens import TokenStore, Writing, write_store
 from parelm.data.stores.writing import write_chats, write_items
 from parelm.data.tokenizers.base import Codec, Tokenizer
-from parelm.evaluation.chat_scores import attempt, questions_in, token_allowance
-from parelm.evaluation.inspection import inspect_adapter, inspect_tensors
+from parelm.evaluation.chat_scores import questions_in, token_allowance
+from parelm.evaluation.inspection import TensorFacts, inspect_adapter, inspect_tensors
 from parelm.evaluation.micronet_score import micronet_score
-from parelm.evaluation.perplexity import score
-from parelm.evaluation.speed import measure_speeds
+from parelm.evaluation.perplexity import Scores, perplexity_of, score, text_windows
 from parelm.inference.beam_search import BEAMS
 from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_for_run, load_frozen, load_to_read, weight_bytes
-from parelm.models.io.weight_store import reads_on_demand
+from parelm.models.io.loading import weight_bytes
 from parelm.models.native.electra import Electra
-from parelm.models.record import sparsity, tuning_of
+from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
 from parelm.report.gains import describe_gain
 from parelm.report.summary import Row
@@ -46,25 +41,30 @@ from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.kl import Reference
 from parelm.tasks.registry import task_named
 from parelm.tasks.scorer import Scorer, reported_replies
+from parelm.tasks.side_by_side import SHOWN_ANSWERS, Passage, answer_each, score_passages, time_in_turns
 
 log = logging.getLogger(__name__)
 
 REPORT_FORMAT = StoredFormat("parelm-report", 1)
 AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a laptop.
-OTHER_TOKENS, QUICK_TOKENS = 8192, 4096
+OTHER_TOKENS = 8192
+QUICK_TOKENS = 4096
 DECODING_BUDGET = 2.5e10  # Parameters × tokens of a chat model's own answers, for each score.
-_MOST_ANSWERS, _SHOWN_ANSWERS, _SHOWN_TOKENS = 100, 3, 64
-STREAMING_ROOM = 2e8  # Bytes, for the models that are held whole.
-_ROUNDS, _TIMING_SECONDS = 7, 3.0
-_SLOW_PARAMETERS, _SHORT_TIMING = 500_000_000, {"prompt_tokens": 32, "decode_tokens": 8}
+_MOST_ANSWERS = 100
+_DIVERGENCE_TOKENS = 512  # Where it takes a pass of its own.
+_LONGEST_DIVERGENCE_WINDOW = 256
+_TIMING_SECONDS = 2.0
 
-
-# Writes a model in an export format, as floats, for as long as its block lasts. It gives None if it cannot.
-Unquantized = Callable[[Bundle, str], AbstractContextManager[Path | None]]
+# Is shown the first and the last model's rows, once they have their validation scores and no others. It may raise.
+Check = Callable[[Row, Row], None]
+# Gives a model as a file of floats in an export format, opened in its runtime, if there can be one.
+ReferenceExport = Callable[[Bundle, str], Runtime | None]
 
 
 class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
+    # If not, only the originals and the exports are scored, and a stage that trains keeps its validation score.
+    each_stage: bool = True
     speed: bool = True
     quick: bool = False  # For a trial run: every score is on a few thousand tokens, and the report says so.
     # Text of another kind, which shows what a model has lost. False scores none.
@@ -83,114 +83,98 @@ class Subject:
     facts: dict[str, Any] = field(default_factory=dict)  # What training recorded.
 
 
+class _Running(NamedTuple):
+    row: Row
+    runtime: Runtime
+    context: int
+
+
 class Measurer:
     """`stores` holds the splits to score. This is the only place that sees the test split."""
 
     def __init__(
         self,
+        config: ReportConfig,
         stores: dict[str, Store],
         tokenizer: Tokenizer,
         max_tokens: int | None,
         device: torch.device,
         scratch: Path,
-        beams: int = BEAMS,
-        frozen: bool = False,
-        streams: bool = False,
+        open_model: Callable[[StrPath], Bundle],
     ) -> None:
-        """With `frozen`, the stages are adapters, and share one copy of their base, in its stored precision.
-
-        After a run that `streams` its weights, models that are not small read theirs on demand, and are not timed.
-        """
-        self._room = STREAMING_ROOM if streams else None
-        self._frozen, self._base = frozen, list[Bundle]()
-        self._fewest_answers = _SHOWN_ANSWERS
-        self._beams = beams
-        self._electra: Electra | None = None  # The last that was measured, whose generator tests its exports.
-        self._stores = stores
-        self._tokenizer = tokenizer
-        self._scratch = scratch
-        self._max_tokens = max_tokens
-        self._device = device
-        self._running: list[tuple[Row, Runtime]] = []
+        self._config, self._stores, self._tokenizer = config, stores, tokenizer
+        self._max_tokens, self._device, self._scratch, self._open = max_tokens, device, scratch, open_model
+        self._fewest_answers = SHOWN_ANSWERS
+        self._running: list[_Running] = []
 
     def report(
         self,
         originals: Sequence[Subject],
         stages: Sequence[Subject],
         exports: Sequence[Row],
-        timed: bool,
-        as_file: Unquantized,
+        reference_of: ReferenceExport,
+        check: Check | None = None,
     ) -> dict[str, Any]:
-        original_rows, stage_rows = (
-            [self._model_row(entry) for entry in group] for group in (originals, stages)
-        )
-        export_rows = [self._export_row(export, stage_rows[-1], stages[-1].context) for export in exports]
-        if timed:
-            self._add_speeds(stage_rows[-1], as_file)
+        files = [export for export in exports if export["agreement"] and export["format"] in ("gguf", "onnx")]
+        scored_stages = stages if self._config.each_stage else [] if files else stages[-1:]
+        original_rows = [self._model_row(subject, is_scored=True) for subject in originals]
+        stage_rows = [self._model_row(subject, subject in scored_stages) for subject in stages]
+        export_rows = [
+            self._export_row(one, stage_rows[-1], stages[-1].context, one in files) for one in exports
+        ]
+        # Only models of the last one's task can be compared with it.
+        compared = [one for one in self._running if one.row["task"] == stage_rows[-1]["task"]]
+        first, last = compared[0], compared[-1]
+        scorer = Scorer(self._stores["valid"], self._tokenizer, min(stage.context for stage in stages))
+        for name in sorted(self._stores, key=lambda name: name != "valid"):
+            self._score(name)
+            if name == "valid":
+                self._add_divergences(compared, scorer)
+            if name == "valid" and check is not None:
+                check(first.row, last.row)
+        if not scored_stages:  # The file holds the last stage's weights, so its scores stand for both.
+            shared = last.row.keys() & {*self._stores, "divergence", "closeness"}
+            stage_rows[-1] |= {key: last.row[key] for key in shared} | {"scored_as": last.row["name"]}
+            for row in export_rows:
+                row["parent"] = stage_rows[-1]["parent"]
+        references = self._add_speeds(first, reference_of) if self._config.speed else []
         by_name = {row["name"]: row for row in (*original_rows, *stage_rows)}
         for row in (*stage_rows, *export_rows):
             row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
-        # Only models of the last one's task can be compared with it.
-        self._running = [entry for entry in self._running if entry[0]["task"] == stage_rows[-1]["task"]]
-        (first, _), (last, _) = self._running[0], self._running[-1]
-        scorer = Scorer(self._stores["valid"], self._tokenizer, min(stage.context for stage in stages))
-        release_memory()
-        self._add_divergences(scorer)
-        release_memory()
-        answers = self._compared_answers(scorer) if content_of(scorer.store) == "chats" else []
-        samples = [
-            {"model": row["name"], "prompt": f"{answers[0]['prompt']}\n", "continuation": answers[0][when]}
-            if answers
-            else self._sample(row, runtime, scorer)
-            for when, (row, runtime) in self._compared().items()
-        ]
-        inspect = inspect_adapter if adapter_in(stages[-1].source) else inspect_tensors
+        if references and first.runtime.decodes_slowly and self._has_our_ids(first.runtime):
+            first = first._replace(runtime=references[0])
         return {
             "originals": original_rows,
             "stages": stage_rows,
             "exports": export_rows,
-            "overall": None if last is first else describe_gain(first, last),
-            "first_sample": None if last is first else samples[0],
-            "sample": samples[-1],
-            "tensors": [asdict(tensor) for tensor in inspect(stages[-1].source)],
-            **({"answers": answers} if answers else {}),
+            "overall": None if len(compared) == 1 else describe_gain(first.row, last.row),
+            **self._samples(
+                {"after": last} if len(compared) == 1 else {"before": first, "after": last}, scorer
+            ),
+            "tensors": [asdict(tensor) for tensor in self._tensors(stages[-1].source)],
         }
 
-    def _compared(self) -> dict[str, tuple[Row, Runtime]]:
-        first, last = self._running[0], self._running[-1]
-        return {"after": last} if first is last else {"before": first, "after": last}
+    def _tensors(self, source: StrPath) -> list[TensorFacts]:
+        return inspect_adapter(source) if adapter_in(source) else inspect_tensors(self._open(source))
 
-    def _compared_answers(self, scorer: Scorer) -> list[dict[str, str]]:
-        """The first and the last model's, to a few questions of the validation data."""
-        rows = []
-        for question in questions_in(scorer.items, self._fewest_answers):
-            row = {"prompt": question.messages[-2]["content"]}
-            for when, (_, runtime) in self._compared().items():
-                with runtime.ready_to_decode():
-                    tried = attempt(
-                        runtime, ChatTemplate(runtime.codec, self._tokenizer), question, _SHOWN_TOKENS
-                    )
-                row |= {"reference": tried.reference, when: tried.text + ("" if tried.stopped else " ...")}
-            rows.append(row)
-        return rows
-
-    def _open(self, source: StrPath) -> Bundle:
-        if comes_from_checkpoint(self._tokenizer):
-            return load_for_run(source, self._tokenizer)
-        if self._room is not None:
-            bundle = load_to_read(source, self._room, fine_tuned=False)
-            self._room -= 0 if reads_on_demand(bundle.model) else 4 * count_parameters(bundle.model)
-            return bundle
-        if not self._frozen:
-            return load_for_run(source, self._tokenizer)
-        shared = [
-            replace(base, model=sharing_weights(base.model)) for base in self._base if adapter_in(source)
+    def _samples(self, shown: dict[str, _Running], scorer: Scorer) -> dict[str, Any]:
+        """On conversations, the answers to a few questions of the validation data."""
+        answers: list[Row] = []
+        if content_of(scorer.store) == "chats":
+            for question in questions_in(scorer.items, self._fewest_answers):
+                found = answer_each([one.runtime for one in shown.values()], question, self._tokenizer)
+                answers.append(found | dict(zip(shown, found.pop("answers"), strict=True)))
+        samples = [
+            {"model": row["name"], "prompt": f"{answers[0]['prompt']}\n", "continuation": answers[0][when]}
+            if answers
+            else self._sample(row, runtime, scorer)
+            for when, (row, runtime, _) in shown.items()
         ]
-        bundle = load_frozen(source, *shared)
-        tuning = tuning_of(bundle.model)
-        if not self._running and tuning.base is not None and tuning.adapter is None:
-            self._base.append(bundle)
-        return bundle
+        return {
+            "first_sample": samples[0] if len(samples) > 1 else None,
+            "sample": samples[-1],
+            **({"answers": answers} if answers else {}),
+        }
 
     def _has_our_ids(self, runtime: Runtime) -> bool:
         """An original may have as many tokens as a run that trimmed some and learned others."""
@@ -216,22 +200,55 @@ class Measurer:
         with runtime.ready_to_decode():
             return asdict(Scorer(store, tokenizer, context, limit, decoded_replies=answers)(runtime))
 
-    def _add_divergences(self, scorer: Scorer) -> None:
-        """From the first model that has the run's vocabulary."""
-        (first, runtime), *others = (entry for entry in self._running if self._has_our_ids(entry[1]))
-        if others:
-            reference = Reference(runtime, scorer)
-            for row, runtime in others:
-                if reference.has_choices_of(runtime):
-                    row |= reference.distance_of(runtime, first["name"])
+    def _add_divergences(self, compared: Sequence[_Running], scorer: Scorer) -> None:
+        """From the first model that has the run's vocabulary, for those that scoring has not given one."""
+        alike = [one for one in compared if self._has_our_ids(one.runtime)]
+        if len(alike) < 2 or "divergence" in alike[-1].row:
+            return
+        release_memory()
+        if alike[0].runtime.task == "causal":
+            context = min(scorer.context, _LONGEST_DIVERGENCE_WINDOW)
+            self._score_together(alike, scorer.store, _DIVERGENCE_TOKENS + 1, context, adds_divergence=True)
+            return
+        first, *others = alike
+        reference = Reference(first.runtime, scorer, _DIVERGENCE_TOKENS)
+        for row, runtime, _ in others:
+            if reference.has_choices_of(runtime):
+                row |= reference.distance_of(runtime, first.row["name"])
+
+    def _score_together(
+        self, alike: Sequence[_Running], store: Store, limit: int | None, context: int, adds_divergence: bool
+    ) -> list[Row]:
+        """The scores of causal models with the run's vocabulary, whose one pass also gives their divergence."""
+        ids, sizes = running_ids(store), [len(token) for token in self._tokenizer.token_bytes]
+        scale = store.text_bytes_per_token_byte if isinstance(store, TokenStore) else 1.0
+        passages = []
+        for window, seen in text_windows(
+            ids, min(len(ids), limit or len(ids)), context, self._tokenizer.bos_id
+        ):
+            scored = [position >= seen for position in range(len(window) - 1)]
+            size = scale * sum(sizes[token] for token in window[1 + seen :])
+            passages.append([Passage(window, scored, size)] * len(alike))
+        compared = range(1, len(alike) if adds_divergence else 0)
+        found = score_passages([one.runtime for one in alike], passages, compared)
+        for index in compared:
+            alike[index].row["divergence"] = {"from": alike[0].row["name"], **found[index]["divergence"]}
+        return [row["scores"] for row in found]
+
+    def _electra_for(self, runtime: Runtime) -> Electra | None:
+        """The last that was opened, whose generator tests its exports."""
+        if isinstance(runtime, TorchRuntime):
+            return runtime.model if isinstance(runtime.model, Electra) else None
+        models = [one.runtime for one in self._running if isinstance(one.runtime, TorchRuntime)]
+        return self._electra_for(models[-1]) if models else None
 
     def _sample(self, row: Row, runtime: Runtime, scorer: Scorer) -> dict[str, str]:
-        electra = None if isinstance(runtime, TorchRuntime) else self._electra
+        electra = None if isinstance(runtime, TorchRuntime) else self._electra_for(runtime)
         return {"model": row["name"], **task_named(runtime.task).sample(runtime, scorer, electra)._asdict()}
 
-    def _model_row(self, subject: Subject) -> Row:
+    def _model_row(self, subject: Subject, is_scored: bool) -> Row:
         bundle = self._open(subject.source)
-        model = bundle.model.to(self._device)
+        model = bundle.model
         row: Row = {
             "name": subject.name,
             "parent": subject.parent,
@@ -240,53 +257,61 @@ class Measurer:
             "sparsity": sparsity(model),
             "bytes": weight_bytes(subject.source),
         }
-        self._electra = model if isinstance(model, Electra) else None
         if (challenge := micronet_score(model)) is not None:
             row["micronet"] = asdict(challenge)
-        return self._scored(row | subject.facts, TorchRuntime(bundle), subject.context)
+        row |= subject.facts
+        if is_scored:
+            model.to(self._device)
+            self._running.append(_Running(row, TorchRuntime(bundle), subject.context))
+        return row
 
-    def _export_row(self, export: Row, source: Row, context: int) -> Row:
+    def _export_row(self, export: Row, source: Row, context: int, is_scored: bool) -> Row:
         path, was_run = Path(export["path"]), export["agreement"] is not None
         row = {"name": path.name, "parent": source["name"], **export, "path": path.name, "run": was_run}
-        runs = was_run and export["format"] in ("gguf", "onnx")
         row |= {key: source[key] for key in ("task", "parameters", "sparsity")}
-        return self._scored(row, open_runtime(path), context) if runs else row
-
-    def _scored(self, row: Row, runtime: Runtime, context: int) -> Row:
-        log.info("Measuring %s", row["name"])
-        release_memory()
-        for name, store in self._stores.items():
-            limit = (
-                min(OTHER_TOKENS, self._max_tokens or OTHER_TOKENS) if name == "other" else self._max_tokens
-            )
-            if isinstance(store, ExampleStore) and store.content == "chats":
-                row[name] = self._chat_scores(store, runtime, context, row["parameters"])
-            elif self._has_our_ids(runtime):
-                scorer = Scorer(
-                    store,
-                    self._tokenizer,
-                    context,
-                    limit,
-                    beams=self._beams,
-                    decoded_replies=reported_replies(limit),
-                )
-                if name != "other" or runtime.task == "causal":
-                    row[name] = asdict(scorer(runtime, self._electra))
-            # The original of a trimmed model reads the same data in its own tokens.
-            elif isinstance(store, ExampleStore) and is_annotation(store.content):
-                assert isinstance(runtime.codec, Tokenizer)
-                folder = Path(tempfile.mkdtemp(dir=self._scratch)) / "examples"
-                own = write_items(folder, store.items(), runtime.codec, context, name)
-                limit = limit and limit * len(own) // len(store)
-                row[name] = asdict(
-                    Scorer(own, runtime.codec, context, limit, decoded_replies=reported_replies(limit))(
-                        runtime
-                    )
-                )
-            else:
-                row[name] = asdict(score(runtime, self._retokenized(store, limit, runtime.codec), context))
-        self._running.append((row, runtime))
+        if is_scored:
+            self._running.append(_Running(row, open_runtime(path), context))
         return row
+
+    def _score(self, name: str) -> None:
+        store, limit, running = self._stores[name], self._max_tokens, self._running
+        limit = min(OTHER_TOKENS, limit or OTHER_TOKENS) if name == "other" else limit
+        log.info("Scoring %s on the %s data", ", ".join(one.row["name"] for one in running), name)
+        release_memory()
+        # Many stages, or many tokens of a small model, are scored sooner in batches.
+        is_plain = all(
+            runtime.task == "causal" and not runtime.carries_state and self._has_our_ids(runtime)
+            for _, runtime, _ in running
+        )
+        if is_plain and name == "valid" and isinstance(store, TokenStore) and not self._config.each_stage:
+            context = running[-1].context
+            found = self._score_together(running, store, limit, context, adds_divergence=True)
+            for one, scores in zip(running, found, strict=True):
+                perplexity = perplexity_of(scores["loss"])
+                one.row[name] = asdict(
+                    Scores(**scores, perplexity=perplexity, context=context, stride=context)
+                )
+            return
+        for row, runtime, context in running:
+            if name != "other" or runtime.task == "causal":
+                row[name] = self._scores(name, limit, runtime, context, row["parameters"])
+
+    def _scores(self, name: str, limit: int | None, runtime: Runtime, context: int, parameters: int) -> Row:
+        store, replies = self._stores[name], reported_replies(limit)
+        if isinstance(store, ExampleStore) and store.content == "chats":
+            return self._chat_scores(store, runtime, context, parameters)
+        if self._has_our_ids(runtime):
+            beams = self._config.beams
+            scorer = Scorer(store, self._tokenizer, context, limit, beams=beams, decoded_replies=replies)
+            return asdict(scorer(runtime, self._electra_for(runtime)))
+        # The original of a trimmed model reads the same data in its own tokens.
+        if isinstance(store, ExampleStore) and is_annotation(store.content):
+            assert isinstance(runtime.codec, Tokenizer)
+            folder = Path(tempfile.mkdtemp(dir=self._scratch)) / "examples"
+            own = write_items(folder, store.items(), runtime.codec, context, name)
+            limit = limit and limit * len(own) // len(store)
+            return asdict(Scorer(own, runtime.codec, context, limit, decoded_replies=replies)(runtime))
+        return asdict(score(runtime, self._retokenized(store, limit, runtime.codec), context))
 
     def _retokenized(self, store: Store, limit: int | None, codec: Codec) -> TokenStore:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
@@ -301,21 +326,22 @@ class Measurer:
                 )
         return write_store(folder / "tokens", Split((folder / "text.jsonl",)), codec)
 
-    def _add_speeds(self, last: Row, as_file: Unquantized) -> None:
-        """A file is set against the first model in its own runtime, whose speed would otherwise count as a gain."""
-        first, original = next(entry for entry in self._running if entry[0]["task"] == last["task"])
-        timed = [(row, "speed", runtime) for row, runtime in self._running if not runtime.decodes_slowly]
+    def _add_speeds(self, first: _Running, reference_of: ReferenceExport) -> list[Runtime]:
+        """A file is set against the first model in its own runtime, whose speed would otherwise count as a gain.
+
+        Returns the first model in those runtimes.
+        """
+        files = [one for one in self._running if "format" in one.row]
+        alone = self._running if self._config.each_stage or not files else files
+        timed = [(row, "speed", runtime) for row, runtime, _ in alone]
         release_memory()
-        with ExitStack() as files:
-            for row in [row for row, _ in self._running if "format" in row and first is not last]:
-                assert isinstance(original, TorchRuntime)
-                if (path := files.enter_context(as_file(original.bundle, row["format"]))) is not None:
-                    release_memory()
-                    timed.append((row, "original_speed", open_runtime(path)))
-            lengths = _SHORT_TIMING if first["parameters"] > _SLOW_PARAMETERS else {}
-            runtimes = [runtime for *_, runtime in timed]
-            speeds = (
-                measure_speeds(runtimes, _ROUNDS, enough_seconds=_TIMING_SECONDS, **lengths) if timed else []
-            )
-            for (row, key, _), speed in zip(timed, speeds, strict=True):
-                row[key] = asdict(speed) | ({"of": first["name"]} if key == "original_speed" else {})
+        for row, *_ in files if first not in files else ():
+            is_first = row["parent"] == first.row["name"] and "training" in first.row
+            assert isinstance(first.runtime, TorchRuntime)
+            if not is_first and (reference := reference_of(first.runtime.bundle, row["format"])) is not None:
+                timed.append((row, "original_speed", reference))
+        speeds = time_in_turns([runtime for *_, runtime in timed], _TIMING_SECONDS, first.row["parameters"])
+        for (row, key, _), speed in zip(timed, speeds, strict=True):
+            if speed is not None:
+                row[key] = speed | ({"of": first.row["name"]} if key == "original_speed" else {})
+        return [runtime for _, key, runtime in timed if key == "original_speed"]

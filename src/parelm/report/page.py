@@ -22,7 +22,8 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 def render_page(title: str, report: dict[str, Any], metrics: Path) -> str:
     rows = rows_of(report)
-    colors = {row["name"]: COLORS[index % len(COLORS)] for index, row in enumerate(rows)}
+    named = (*report["originals"], *report["stages"], *report["exports"])
+    colors = {row["name"]: COLORS[index % len(COLORS)] for index, row in enumerate(named)}
     sections = {
         "Results": _results(report),
         "Quality against size and speed": _trade_offs(rows, colors),

@@ -30,7 +30,9 @@ _LAST_COLUMNS: dict[str, Callable[[Row], str]] = {
 
 
 def rows_of(report: dict[str, Any]) -> list[Row]:
-    return [*report.get("originals", []), *report["stages"], *report["exports"]]
+    """Without a stage that only repeats its file's scores."""
+    stages = [row for row in report["stages"] if "scored_as" not in row]
+    return [*report.get("originals", []), *stages, *report["exports"]]
 
 
 def last_scored(report: dict[str, Any]) -> Row:
@@ -72,7 +74,8 @@ def cell(column: Callable[[Row], str], row: Row) -> str:
 
 
 def findings_of(report: dict[str, Any]) -> list[str]:
-    rows, first = rows_of(report), report["stages"][0]
+    rows = rows_of(report)
+    first = max(report["stages"], key=lambda row: len(row.keys() & {"valid", "test", "other"}))
     unit = next(unit for unit in ("examples", "replies", "tokens") if unit in first["valid"])
     counts = " and ".join(f"{first[split][unit]:,} {split}" for split in ("valid", "test") if split in first)
     lines = [f"Scored on {counts} {unit}."]
@@ -100,7 +103,7 @@ def findings_of(report: dict[str, Any]) -> list[str]:
         lines += [
             f"{row['name']} takes {row['bytes']:,} of the {budget['size']:,} bytes allowed."
             for row in report["exports"]
-            if row["format"] not in ("hf", "peft")
+            if row["format"] not in ("hf", "peft") and budget.get("asked") != "the least"
         ]
     if budget and budget.get("max_loss") is not None:
         loss, _ = loss_between(rows[0], last_scored(report))

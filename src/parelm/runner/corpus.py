@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from parelm.compression.pruning.inherited import is_pruned_elsewhere
-from parelm.compression.quantization.gptq import GptqConfig
-from parelm.compression.tuning.lora import trains_only_adapters
+from parelm.compression.stack import trains_only_adapters
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic
 from parelm.data.batch import (
@@ -50,13 +49,14 @@ from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import (
     load_for_run,
     load_frozen,
-    load_lazily,
     load_task,
     load_tokenizer,
     own_folder,
 )
+from parelm.models.io.weight_store import read_whole
 from parelm.models.surgery.vocabulary import trim_to, with_template_of
 from parelm.recipes.schema import DataConfig, Recipe, StageConfig
+from parelm.runner.command import Originals
 from parelm.runner.labeling import write_held_out
 from parelm.runner.vocabulary import BPE_SAMPLE_CHARACTERS, fitted_to_text
 
@@ -370,9 +370,9 @@ def keeps_base_frozen(recipe: Recipe, stage: StageConfig) -> bool:
 
 
 def only_quantizes(stage: StageConfig) -> bool:
-    """Whether the stage is one pass of GPTQ over a model that exists, which needs one block of it at a time."""
-    is_gptq = len(stage.methods) == 1 and isinstance(stage.methods[0], GptqConfig)
-    return is_gptq and stage.steps == 0 and stage.head is None and stage.init is None
+    """Whether the stage is one calibrated pass over a model that exists, which needs one block of it at a time."""
+    streams = len(stage.methods) == 1 and stage.methods[0].streams_blocks
+    return streams and stage.steps == 0 and stage.head is None and stage.init is None
 
 
 def streams_weights(recipe: Recipe) -> bool:
@@ -381,13 +381,15 @@ def streams_weights(recipe: Recipe) -> bool:
 
 
 def load_outside_model(
-    recipe: Recipe, source: str, tokenizer: Tokenizer, frozen: bool = False, lazily: bool = False
+    recipe: Recipe, source: str, tokenizer: Tokenizer, originals: Originals, frozen: bool, lazily: bool
 ) -> Bundle:
     """A folder or hub model, with the run's chat template, and cut down to its tokenizer if the recipe trims that."""
     is_plain = not comes_from_checkpoint(tokenizer)
     bundle = load_frozen(source) if frozen and is_plain else None
     if lazily and is_plain:
-        bundle = load_lazily(source, fine_tuned=False)
+        bundle = originals.open(source, fine_tuned=False)
+    elif bundle is None and is_plain and originals.has(source):
+        read_whole((bundle := originals.open(source)).model)
     # An adapter would fill the zeros of a pruned base, so there it is merged as it trains.
     elif bundle is None or (
         any(stage.keep_zeros for stage in recipe.stages) and is_pruned_elsewhere(bundle.model)

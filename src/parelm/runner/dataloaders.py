@@ -144,7 +144,7 @@ class StageData:
             sorts = is_annotation(model.task) or content_of(train) == "chats"
             pads = sorts and not (isinstance(train, ExampleStore) and self._packs(train))
             rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if pads else _CALIBRATION_BATCH_TOKENS) // length)
-            stream = self._stream(train, "windows" if sorts else "random", rows, seed)
+            stream = self._stream(train, "windows", rows, seed)
             if model.task == "causal" and isinstance(train, TokenStore) and bos_id is not None:
                 stream = OpenedWindows(train.ids, self.context, rows, seed, bos_id)
             batches = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))

@@ -13,7 +13,6 @@ from parelm.exporters.hub_encoder import write_description
 from parelm.exporters.layout import exported
 from parelm.exporters.registry import obstacle_to, onnx_writer
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_lazily
 from parelm.models.io.origin import ORIGIN, Origin
 from parelm.models.task_model import body_of
 from parelm.report.model_card import model_card
@@ -22,13 +21,12 @@ from parelm.runtimes.onnx import data_file
 DIST = "dist"
 
 
-def _for_onnx(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bool:
+def _for_onnx(bundle: Bundle, file: Path, report: dict[str, Any], dist: Path) -> bool:
     """Only an encoder whose graph and tokenizer other programs can run as they ran the original's."""
     if (task := report["stages"][-1]["task"]) == "causal":
-        return _for_causal_onnx(model, file, report, dist)
+        return _for_causal_onnx(bundle, file, report, dist)
     if not is_annotation(task):
         return False
-    bundle = load_bundle(model)
     if not (
         onnx_writer().is_traced(bundle)
         and AnnotationEncoder(bundle.tokenizer, bundle.context).reads_as_transformers
@@ -42,11 +40,10 @@ def _for_onnx(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bo
     return True
 
 
-def _for_causal_onnx(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bool:
+def _for_causal_onnx(bundle: Bundle, file: Path, report: dict[str, Any], dist: Path) -> bool:
     """Only a model that transformers has a config for."""
     from parelm.exporters.onnx.hub_decoder import hub_graph
 
-    bundle = load_lazily(model)
     if obstacle_to(bundle, "hf") is not None or (graph := hub_graph(file, "model.onnx_data")) is None:
         return False
     with atomic(dist) as draft:
@@ -64,8 +61,7 @@ def _write_card(bundle: Bundle, report: dict[str, Any], folder: Path) -> None:
     (folder / "README.md").write_text(model_card(origin and Origin(**origin), report), encoding="utf-8")
 
 
-def _for_gguf(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bool:
-    bundle = load_lazily(model)
+def _for_gguf(bundle: Bundle, file: Path, report: dict[str, Any], dist: Path) -> bool:
     with atomic(dist) as draft:
         draft.mkdir()
         link(file, draft / file.name)
@@ -76,21 +72,21 @@ def _for_gguf(model: Path, file: Path, report: dict[str, Any], dist: Path) -> bo
     return True
 
 
-# By export format. Each writes the folder from the model's folder, its exported file and the report, if it can.
-_WRITERS: dict[str, Callable[[Path, Path, dict[str, Any], Path], bool]] = {
+# By export format. Each writes the folder from the model, its exported file and the report, if it can.
+_WRITERS: dict[str, Callable[[Bundle, Path, dict[str, Any], Path], bool]] = {
     "gguf": _for_gguf,
     "onnx": _for_onnx,
 }
 
 
-def write_dist(model: Path, run: Path, report: dict[str, Any]) -> bool:
+def write_dist(bundle: Bundle, run: Path, report: dict[str, Any]) -> bool:
     """For the first of the run's exports that has such a layout. Returns whether one has."""
     dist = run / DIST
     # Those of other exports would lie under a card that is not theirs.
     for stale in ("model.gguf", "onnx/model.onnx", "onnx/model.onnx_data"):
         remove(dist / stale)
     return any(
-        _WRITERS[export["format"]](model, run / export["path"], report, dist)
+        _WRITERS[export["format"]](bundle, run / export["path"], report, dist)
         for export in report["exports"]
         if export["format"] in _WRITERS
     )

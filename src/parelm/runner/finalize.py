@@ -1,19 +1,19 @@
 """What follows a run's last stage: its model folder, its exports and its report."""
 
 import copy
-import functools
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from parelm.compression.stack import sharing_weights
 from parelm.core.errors import RunError
-from parelm.core.files import atomic, link, read_json, write_text
+from parelm.core.files import StrPath, atomic, link, read_json, write_text
 from parelm.data.labeled.annotation import comes_from_checkpoint
 from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split, find_scoring_split
@@ -21,29 +21,50 @@ from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing, write_store
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.gguf.writer import write_gguf
-from parelm.exporters.registry import EXPORTERS, export_bundle, obstacle_to, onnx_writer
+from parelm.exporters.registry import EXPORTERS, export_bundle, obstacle_to, onnx_writer, shows_sound_layout
 from parelm.exporters.verify_tokens import MismatchError
+from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_task, load_to_read
+from parelm.models.io.loading import load_bundle, load_for_run, load_frozen, load_lazily, load_task
+from parelm.models.io.weight_store import read_whole, reads_on_demand
+from parelm.models.record import tuning_of
+from parelm.models.weights import count_parameters
 from parelm.recipes.schema import Recipe
-from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, STREAMING_ROOM, Measurer, Subject
+from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
 from parelm.report.page import render_page
+from parelm.runner.command import Command, Originals
 from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
 from parelm.runner.dist import DIST, write_dist
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
+from parelm.runtimes.base import Runtime
+from parelm.runtimes.llamacpp import llama_cpp_installed
 from parelm.runtimes.onnx import data_file
+from parelm.runtimes.opening import open_runtime
+
+_STREAMING_ROOM = (
+    2e8  # Bytes, for the models that are held whole where the others read their weights on demand.
+)
 
 
 def finish_run(
-    recipe: Recipe, corpus: Corpus, folder: RunFolder, device: torch.device, max_tokens: int | None
+    recipe: Recipe,
+    corpus: Corpus,
+    folder: RunFolder,
+    device: torch.device,
+    max_tokens: int | None,
+    command: Command,
 ) -> None:
     if not folder.model.is_dir():
         with atomic(folder.model) as draft:
             shutil.copytree(folder.stage(recipe.stages[-1].name), draft, copy_function=link)
-    exports = _export(recipe, folder)
-    _check_budget(recipe, folder, exports)
     originals, stages = _subjects(recipe, folder, corpus.tokenizer)
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+    models = _Models(recipe, corpus.tokenizer, command.originals, stages[-1].source)
+    with (
+        closing(_ReferenceExports(folder)) as references,
+        tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch,
+    ):
+        exports = _export(recipe, folder, models, references)
+        _check_budget(recipe, folder, exports)
         stores, is_causal = dict(corpus.held_out), load_task(folder.model) == "causal"
         # Its score is in bits per byte, which only a causal model has.
         other_name, other = _other_text(recipe, Path(scratch)) if is_causal else (None, None)
@@ -51,21 +72,10 @@ def finish_run(
             stores["other"] = write_store(
                 Path(scratch) / "tokens", other, corpus.tokenizer, Writing(enough_tokens=OTHER_TOKENS)
             )
-        # Timing needs the model as it will be used, merged and in float32.
-        frozen = not recipe.report.speed and all(keeps_base_frozen(recipe, stage) for stage in recipe.stages)
         measurer = Measurer(
-            stores,
-            corpus.tokenizer,
-            max_tokens,
-            device,
-            Path(scratch),
-            recipe.report.beams,
-            frozen,
-            streams_weights(recipe),
+            recipe.report, stores, corpus.tokenizer, max_tokens, device, Path(scratch), models.open
         )
-        report = measurer.report(
-            originals, stages, exports, recipe.report.speed, functools.partial(_unquantized, folder)
-        )
+        report = measurer.report(originals, stages, exports, references.open, command.check)
     report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
     report |= {"quick": True} if recipe.report.quick else {}
     labeled = [
@@ -73,7 +83,7 @@ def finish_run(
     ]
     if labeled:
         report["model_labeled"] = dict.fromkeys(labeled, recipe.data.labeled_by)
-    if write_dist(folder.model, folder.path, report):
+    if write_dist(models.result(), folder.path, report):
         dist = folder.path / DIST
         files = sorted(file.relative_to(dist).as_posix() for file in dist.rglob("*") if file.is_file())
         report |= {"dist": DIST, "dist_files": files}
@@ -87,41 +97,113 @@ def finish_run(
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-@contextmanager
-def _unquantized(folder: RunFolder, bundle: Bundle, export_format: str) -> Iterator[Path | None]:
-    """On the run's disk, as the system's temporary folder may be small."""
-    if obstacle_to(bundle, export_format) is not None:
-        yield None
-        return
-    path = folder.path / f".original.{export_format}"
-    try:
-        if export_format == "gguf":
-            write_gguf(bundle, path)
-        else:  # ONNX Runtime computes in float32.
-            on_cpu = (
-                bundle
-                if bundle.model.device.type == "cpu"
-                else replace(bundle, model=copy.deepcopy(bundle.model).cpu())
-            )
-            onnx_writer().write_onnx(on_cpu, path, half=False)
-        yield path
-    finally:
-        with suppress(OSError):  # Windows cannot delete a file that is still mapped.
-            path.unlink()
-            data_file(path).unlink()
+class _Models:
+    """Opens what the exports and the report read. The last stage's model is opened once for all of them."""
 
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, originals: Originals, last: StrPath) -> None:
+        self._tokenizer, self._originals, self._last = tokenizer, originals, last
+        self._outside, self._result, self._base = recipe.outside_models(), list[Bundle](), list[Bundle]()
+        # Timing needs the model as it will be used, merged and in float32.
+        self._frozen = not recipe.report.speed and all(
+            keeps_base_frozen(recipe, stage) for stage in recipe.stages
+        )
+        self._streams = streams_weights(recipe) or not (recipe.report.each_stage or self._frozen)
+        self._room, self._opened = _STREAMING_ROOM, dict[StrPath, Bundle]()
 
-def _export(recipe: Recipe, folder: RunFolder) -> list[dict[str, Any]]:
-    def opened(kind: str) -> Bundle:
-        if kind != "gguf":
-            return load_bundle(folder.model)
-        return load_to_read(folder.model, STREAMING_ROOM if streams_weights(recipe) else None)
+    def result(self) -> Bundle:
+        """Whole, or on demand, but with any adapter merged."""
+        if not self._result:
+            self._result.append(load_bundle(self._last) if self._frozen else self._load(self._last))
+        return self._result[0]
 
-    try:
-        return [
-            asdict(export_bundle(opened(kind), kind, folder.path / EXPORTERS[kind].name_in_run, replace=True))
-            for kind in dict.fromkeys(recipe.export)
+    def open(self, source: StrPath) -> Bundle:
+        if source == self._last and not self._frozen:
+            return self.result()
+        if source not in self._outside:
+            return self._load(source)
+        if source not in self._opened:
+            self._opened[source] = self._load(source)
+        return self._opened[source]
+
+    def _load(self, source: StrPath) -> Bundle:
+        if comes_from_checkpoint(self._tokenizer):
+            return load_for_run(source, self._tokenizer)
+        if self._streams:
+            is_outside = os.fspath(source) in self._outside
+            bundle = (self._originals.open if is_outside else load_lazily)(source, fine_tuned=False)
+            if 4 * count_parameters(bundle.model) <= self._room:
+                read_whole(bundle.model)
+                self._room -= 4 * count_parameters(bundle.model)
+            return bundle
+        return self._on_shared_base(source) if self._frozen else load_for_run(source, self._tokenizer)
+
+    def _on_shared_base(self, source: StrPath) -> Bundle:
+        """The stages are adapters, and share one copy of their base, in its stored precision."""
+        shared = [
+            replace(base, model=sharing_weights(base.model)) for base in self._base if adapter_in(source)
         ]
+        bundle = load_frozen(source, *shared)
+        tuning = tuning_of(bundle.model)
+        if not self._base and tuning.base is not None and tuning.adapter is None:
+            self._base.append(bundle)
+        return bundle
+
+
+class _ReferenceExports:
+    """The first model as a file of floats, written once for each format. It lies on the run's disk, as the system's
+    temporary folder may be small."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._opened = folder, dict[str, Runtime | None]()
+
+    def _path(self, export_format: str) -> Path:
+        return self._folder.path / f".original.{export_format}"
+
+    def open(self, bundle: Bundle, export_format: str) -> Runtime | None:
+        if export_format not in self._opened:
+            self._opened[export_format], path = None, self._path(export_format)
+            if obstacle_to(bundle, export_format) is not None:
+                return None
+            if export_format == "gguf":
+                write_gguf(bundle, path)
+            else:  # ONNX Runtime computes in float32.
+                is_at_hand = bundle.model.device.type == "cpu"
+                on_cpu = bundle if is_at_hand else replace(bundle, model=copy.deepcopy(bundle.model).cpu())
+                onnx_writer().write_onnx(on_cpu, path, half=False)
+            self._opened[export_format] = open_runtime(path)
+        return self._opened[export_format]
+
+    def close(self) -> None:
+        paths = list(map(self._path, self._opened))
+        self._opened.clear()
+        for path in paths:
+            with suppress(OSError):  # Windows cannot delete a file that is still mapped.
+                path.unlink()
+                data_file(path).unlink()
+
+
+def _export(
+    recipe: Recipe, folder: RunFolder, models: _Models, references: _ReferenceExports
+) -> list[dict[str, Any]]:
+    def export(kind: str) -> dict[str, Any]:
+        bundle, has_sound_layout = models.result(), False
+        if kind != "gguf" and (reads_on_demand(bundle.model) or adapter_in(folder.model)):
+            bundle = load_bundle(folder.model)
+        # Quantizing changes no shape, so the file that is timed as the original can show the layout too.
+        if (
+            kind == "gguf"
+            and streams_weights(recipe)
+            and len(recipe.outside_models()) == 1
+            and llama_cpp_installed()
+        ):
+            original = models.open(recipe.outside_models()[0])
+            reference = references.open(original, kind)
+            has_sound_layout = reference is not None and shows_sound_layout(original, reference)
+        path = folder.path / EXPORTERS[kind].name_in_run
+        return asdict(export_bundle(bundle, kind, path, replace=True, has_sound_layout=has_sound_layout))
+
+    try:
+        return list(map(export, dict.fromkeys(recipe.export)))
     except MismatchError as error:
         remedy = folder.command("export=[]")
         raise RunError(f"{error} The model is saved. For its report, run: {remedy}") from error

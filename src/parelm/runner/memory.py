@@ -8,11 +8,9 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from parelm.compression.calibration.base import widest_input
-from parelm.compression.calibration.spool import SPOOLED_ABOVE, spooled_bytes
+from parelm.compression.calibration.spool import SPOOLED_ABOVE
 from parelm.compression.pruning.inherited import is_pruned_elsewhere
-from parelm.compression.quantization.gptq import GptqConfig
-from parelm.compression.tuning.lora import trains_only_adapters
+from parelm.compression.stack import trains_only_adapters
 from parelm.core.devices import choose_device, memory_bytes
 from parelm.core.errors import UserError
 from parelm.core.files import size_on_disk
@@ -21,10 +19,10 @@ from parelm.data.chat.packing import CPU_PASS_TOKENS
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.base import LanguageModel, ModelConfig
-from parelm.models.blocks import blocks_of, every_block
+from parelm.models.blocks import every_block
 from parelm.models.io.weight_store import read_whole, reads_on_demand
 from parelm.models.record import record_of
-from parelm.models.weights import count_parameters, weights_of
+from parelm.models.weights import count_parameters
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.runner.run_folder import RunFolder
 from parelm.runtimes.llamacpp import llama_cpp_installed
@@ -39,8 +37,6 @@ _HOPELESS = 4  # Times the memory. Up to that, a system that grows its swap may 
 
 _USUAL_BLOCK_BYTES = 80  # For each token and unit of width: what a Llama's block keeps in float32.
 _MOST_CPU_ACTIVATIONS = 1.5e9
-
-_HESSIAN_COPIES = 3
 
 
 class _Large(Exception):
@@ -125,41 +121,29 @@ def load_what_is_held(model: LanguageModel, stage: StageConfig) -> None:
 def check_room_to_quantize(
     recipe: Recipe, stage: StageConfig, model: LanguageModel, folder: RunFolder
 ) -> None:
-    """The amounts are the least that the work can do with, so that a refusal is never a false alarm."""
-    (method,) = stage.methods
-    assert isinstance(method, GptqConfig)
-    streams = spooled_bytes(method.tokens + method.written_tokens, model.width, widest_input(model))
-    least, device = quantizing_bytes(model), choose_device(recipe.device)
+    (method,), device = stage.methods, choose_device(recipe.device)
+    least, streams, packed = method.needs(model)
     is_spooled = device.type == "cpu" and streams > SPOOLED_ABOVE
     if (needed := least + (0 if is_spooled else streams)) > (available := memory_bytes(device)):
-        remedy = "Lower gptq.tokens" if least < available else "Use a device with more, or a narrower model"
+        remedy = (
+            f"Lower {method.kind}.tokens"
+            if least < available
+            else "Use a device with more, or a narrower model"
+        )
         raise UserError(
             f"Quantizing needs at least {format_bytes(needed)} of memory, and {device} has "
             f"{format_bytes(available)}. {remedy}."
         )
-    weights = weights_of(model)
-    if method.size is None:
-        formats = method.formats(model)
-        packed = sum(formats[name].byte_cost(*weights[name].matrix.shape) for name in formats)
-    else:
-        packed = min(method.size, sum(max(costs.values()) for costs in method.candidates(model).values()))
     # The stage's folder and the run's model, each export, and the float16 file against which an export is checked.
     files = {"gguf", "onnx"}.intersection(recipe.export)
     is_checked = "onnx" in files or ("gguf" in files and llama_cpp_installed())
     needed = (2 + len(files)) * packed + (2 * count_parameters(model) if is_checked else 0)
     remedy = "Make room"
     if is_spooled and packed + streams > needed:
-        needed, remedy = packed + streams, "Lower gptq.tokens"
+        needed, remedy = packed + streams, f"Lower {method.kind}.tokens"
     saved = size_on_disk(folder.checkpoints) if folder.checkpoints.is_dir() else 0
     if needed > (free := shutil.disk_usage(folder.path).free + saved):
         raise UserError(
             f"The run needs at least {format_bytes(needed)} of disk, and {folder.path} has {format_bytes(free)} free. "
             f"{remedy}, or give an --out on another disk."
         )
-
-
-def quantizing_bytes(model: LanguageModel) -> int:
-    """A block, and the Hessian of its widest layer with its factors."""
-    is_lazy = reads_on_demand(model)
-    held = max(map(count_parameters, blocks_of(model)), default=0) if is_lazy else count_parameters(model)
-    return 4 * (held + _HESSIAN_COPIES * widest_input(model) ** 2)

@@ -30,6 +30,7 @@ from parelm.models.weights import count_parameters, weights_fingerprint
 from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.schema import Recipe
 from parelm.runner.builder import StageBuilder
+from parelm.runner.command import Originals
 from parelm.runner.corpus import (
     Corpus,
     keeps_base_frozen,
@@ -54,10 +55,15 @@ class Preflight:
 
 
 def preflight(
-    recipe: Recipe, corpus: Corpus, folder: RunFolder, device: torch.device, processes: int = 1
+    recipe: Recipe,
+    corpus: Corpus,
+    folder: RunFolder,
+    device: torch.device,
+    processes: int,
+    originals: Originals,
 ) -> Preflight:
     # By name: the outside models, then each stage's model in the shape that training would leave.
-    bundles = {source: _open_outside(recipe, corpus, source) for source in recipe.outside_models()}
+    bundles = {source: _open_outside(recipe, corpus, source, originals) for source in recipe.outside_models()}
     phases = {source: phase_reached(bundle.model) for source, bundle in bundles.items()}
     fingerprints = {source: weights_fingerprint(bundle.model) for source, bundle in bundles.items()}
 
@@ -92,9 +98,9 @@ def preflight(
     return Preflight(fingerprints, max(count_parameters(bundle.model) for bundle in bundles.values()))
 
 
-def _open_outside(recipe: Recipe, corpus: Corpus, source: str) -> Bundle:
+def _open_outside(recipe: Recipe, corpus: Corpus, source: str, originals: Originals) -> Bundle:
     frozen = all(keeps_base_frozen(recipe, stage) for stage in recipe.stages)
-    bundle = load_outside_model(recipe, source, corpus.tokenizer, frozen, lazily=streams_weights(recipe))
+    bundle = load_outside_model(recipe, source, corpus.tokenizer, originals, frozen, streams_weights(recipe))
     remedy = "Leave data.tokenizer.kind at auto, and use only models that share one tokenizer."
     require_same_ids(corpus.tokenizer, bundle.tokenizer, source, remedy)
     return bundle

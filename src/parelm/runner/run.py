@@ -2,7 +2,6 @@
 
 import gc
 import logging
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +21,12 @@ from parelm.evaluation.perplexity import token_limit
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
 from parelm.report.measuring import AUTO_BUDGET, QUICK_TOKENS, REPORT_FORMAT
+from parelm.runner.command import Command
 from parelm.runner.corpus import Corpus, Sources
 from parelm.runner.finalize import finish_run
 from parelm.runner.preflight import preflight
 from parelm.runner.run_folder import RunFolder
 from parelm.runner.stage import StageRunner
-from parelm.training.callbacks import Callback
 from parelm.training.distributed.launching import backend_for, device_for, launched_group, local_group
 from parelm.training.precision import choose_precision
 
@@ -60,20 +59,20 @@ class Job:
     is_large: bool
 
 
-def run_recipe(recipe: Recipe, out: Path, callbacks: Sequence[Callback] = ()) -> Run:
+def run_recipe(recipe: Recipe, out: Path, command: Command) -> Run:
     with launched_group(recipe.device, recipe.parallel) as group:
         folders = sorted(set(group.gather(str(out.absolute()))))
         if len(folders) == 1:
-            return run_in_group(recipe, out, group, callbacks)
+            return run_in_group(recipe, out, group, command)
         if len(folders) < group.size:
             raise UserError(
                 f"--out is {folders[0]} on one machine and {folders[1]} on another. Give all one path."
             )
     log.warning("The processes were given different --out folders, so each makes a run of its own")
-    return run_in_group(recipe, out, ALONE, callbacks)
+    return run_in_group(recipe, out, ALONE, command)
 
 
-def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Callback]) -> Run:
+def run_in_group(recipe: Recipe, out: Path, group: Group, command: Command) -> Run:
     """Rank zero holds the folder, prepares the data and makes the report. All of them train."""
     processes = recipe.parallel.processes if group.size == 1 else group.size
     last_rank = processes - 1 if group.size == 1 else group.local_rank
@@ -83,29 +82,30 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Ca
     if processes > group.size and '"__main__:' in recipe.model_dump_json():
         raise UserError("Worker processes cannot import a part from your script. Move it into a module.")
     folder = RunFolder(out)
-    recipe, is_older = (
-        (folder.as_begun(recipe), folder.began_before_0_7) if group.is_rank_zero else (recipe, False)
-    )
+    recipe = folder.repeated(recipe, command.typed) if group.is_rank_zero else recipe
+    is_older = group.is_rank_zero and folder.began_before_0_7
     with ExitStack() as held:
         with reading_leniently(is_older):
-            job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held))
+            job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held, command))
         if job is None:
             log.info("The run in %s has already finished", out)
         else:
             if group.size == processes or not job.stages:
-                train_stages(job, group, recipe, callbacks)
+                train_stages(job, group, recipe, command)
             else:
                 with local_group(
                     processes, backend_for(device, recipe.parallel), "parelm.runner.worker"
                 ) as local:
-                    train_stages(job, local, recipe, callbacks)
+                    train_stages(job, local, recipe, command)
             group.on_rank_zero(
-                lambda: finish_run(recipe, Corpus.at(job.places), folder, device, job.report_tokens)
+                lambda: finish_run(recipe, Corpus.at(job.places), folder, device, job.report_tokens, command)
             )
         return Run(out, group.on_rank_zero(lambda: REPORT_FORMAT.read(folder.report)), group.is_rank_zero)
 
 
-def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -> Job | None:
+def _begin(
+    recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack, command: Command
+) -> Job | None:
     sources = Sources(recipe, folder.began_as_text)
     inputs = sources.fingerprints()
     held.enter_context(folder.claimed())
@@ -117,10 +117,12 @@ def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -
         folder.restore_last_stage(recipe)
     places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers))
     _show_a_chat(recipe, Corpus.at(places))
-    checked = preflight(recipe, Corpus.at(places), folder, choose_device(recipe.device), processes)
+    checked = preflight(
+        recipe, Corpus.at(places), folder, choose_device(recipe.device), processes, command.originals
+    )
     if folder.begun:
         folder.check_inputs(checked.fingerprints, of="model")
-    folder.begin(recipe, inputs, checked.fingerprints)
+    folder.begin(recipe, inputs, checked.fingerprints, command.typed)
     report_tokens = token_limit(recipe.report.max_tokens, checked.most_parameters, AUTO_BUDGET)
     if recipe.report.quick:
         report_tokens = min(report_tokens or QUICK_TOKENS, QUICK_TOKENS)
@@ -147,7 +149,7 @@ def _show_a_chat(recipe: Recipe, corpus: Corpus) -> None:
 
 
 def train_stages(
-    job: Job | None, group: Group, recipe: Recipe | None = None, callbacks: Sequence[Callback] = ()
+    job: Job | None, group: Group, recipe: Recipe | None = None, command: Command | None = None
 ) -> None:
     """The other ranks take the job and the recipe from rank zero."""
     shared = group.on_rank_zero(lambda: job)
@@ -162,7 +164,9 @@ def train_stages(
         if device.type == "cuda" and group.size > 1:
             torch.cuda.set_device(device)
         corpus, folder = Corpus.at(shared.places), RunFolder(shared.out)
-        runners.append(StageRunner(chosen, corpus, folder, device, shared.report_tokens, group, callbacks))
+        runners.append(
+            StageRunner(chosen, corpus, folder, device, shared.report_tokens, group, command or Command())
+        )
 
     group.everywhere(get_ready)
     for index in shared.stages:

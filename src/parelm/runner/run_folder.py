@@ -1,21 +1,22 @@
 """A run folder: who may write to it, and whether a command resumes the run in it."""
 
+import json
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from parelm import __version__
-from parelm.compression.base import MethodConfig
 from parelm.core.errors import UserError
 from parelm.core.files import (
     NewerFormatError,
     StoredFormat,
     atomic,
+    checksum,
     link,
     locked,
     remove,
@@ -23,16 +24,18 @@ from parelm.core.files import (
     size_on_disk,
     write_text,
 )
+from parelm.exporters.registry import EXPORTERS
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
 from parelm.report.measuring import REPORT_FORMAT
-from parelm.runtimes.onnx import onnx_bytes
+from parelm.runtimes.onnx import data_file, onnx_bytes
 
 log = logging.getLogger(__name__)
 
 RUN_FORMAT = StoredFormat("parelm-run", 1)
 FACTS_FILE = "training.json"  # In a stage's model folder.
 _LOCK = ".lock"
+_SMALL_FILE = 1 << 20  # Bytes. Weights, which are larger, have a fingerprint of their own.
 _DATA_HEADERS = ("tokenizer/tokenizer.json", "*/**/tokens.bin", "*/**/*-bounds.bin")
 # These change neither what is trained nor the data that it is trained on.
 _FREE_TO_CHANGE: Any = {
@@ -111,27 +114,38 @@ class RunFolder:
 
     @property
     def began_before_0_7(self) -> bool:
-        """That release changed some defaults, and how some data is read. Such a run goes on as it began."""
+        """That release changed how some data is read. Such a run goes on as it began."""
         return self._header.is_file() and self.begun and "begun_by" not in RUN_FORMAT.read(self._header)
 
     def stored_recipe(self) -> Recipe | None:
         """That of the run which has begun here, if one has."""
         return load_recipe(self._recipe) if self._header.is_file() and self.begun else None
 
-    def as_begun(self, recipe: Recipe) -> Recipe:
-        """A run from before methods had defaults for trained models keeps the ones that it began with."""
-        stored = self.stored_recipe() if self.began_before_0_7 else None
-        if stored is None or stored.stage_names != recipe.stage_names:
-            return recipe
-        stages = []
-        for old, new in zip(stored.stages, recipe.stages, strict=True):
-            is_same = len(old.methods) == len(new.methods) and all(
-                map(_differs_only_in_defaults, old.methods, new.methods)
-            )
-            stages.append(new.model_copy(update={"methods": old.methods}) if is_same else new)
-        return recipe.model_copy(update={"stages": stages})
+    def repeated(self, recipe: Recipe, typed: dict[str, Any] | None) -> Recipe:
+        """The stored recipe if the command that began the run is typed again, whatever defaults have changed since.
 
-    def begin(self, recipe: Recipe, text: dict[str, str], models: dict[str, str]) -> None:
+        What is free to change comes from `recipe`.
+        """
+        stored = self.stored_recipe()
+        if stored is None or typed is None or RUN_FORMAT.read(self._header).get("typed") != _recorded(typed):
+            return recipe
+        changes = {key: getattr(recipe, key) for key, free in _FREE_TO_CHANGE.items() if free is True}
+        for key, free in _FREE_TO_CHANGE.items():
+            if free is not True and (old := getattr(stored, key)) and (new := getattr(recipe, key)):
+                changes[key] = old.model_copy(update={name: getattr(new, name) for name in free})
+        return stored.model_copy(update=changes)
+
+    def forget_run(self) -> None:
+        """Removes what an unfinished run has made, so that another can begin."""
+        stored = self.stored_recipe()
+        RUN_FORMAT.write(self._header, {"inputs": None})
+        exports = [self.path / EXPORTERS[kind].name_in_run for kind in stored.export] if stored else []
+        for path in (self.path / "stages", self.model, self.checkpoints, *exports, *map(data_file, exports)):
+            remove(path)
+
+    def begin(
+        self, recipe: Recipe, text: dict[str, str], models: dict[str, str], typed: dict[str, Any] | None
+    ) -> None:
         """Tie the folder to this recipe, and to the fingerprints of its data and outside models."""
         remove(self.report)
         values = recipe.model_dump(mode="json")
@@ -144,12 +158,10 @@ class RunFolder:
             "width": 110,
         }
         write_text(self._recipe, yaml.safe_dump(values, **style))
-        release = (
-            {}
-            if self.began_before_0_7
-            else {"begun_by": RUN_FORMAT.read(self._header).get("begun_by", __version__)}
-        )
-        RUN_FORMAT.write(self._header, {"inputs": {"text": text, "model": models}, **release})
+        header = RUN_FORMAT.read(self._header)
+        if not self.begun:
+            header |= {"begun_by": __version__, "typed": typed and _recorded(typed)}
+        RUN_FORMAT.write(self._header, header | {"inputs": {"text": text, "model": models}})
 
     def restore_last_stage(self, recipe: Recipe) -> None:
         """From the run's model, so that a stage which was deleted to save room is not trained into another."""
@@ -210,12 +222,28 @@ class RunFolder:
                 )
 
 
-def _differs_only_in_defaults(old: MethodConfig, new: MethodConfig) -> bool:
-    """Whether `new` is `old`, but for keys that had their plain default and now have a trained model's."""
-    plain = {key: field.default for key, field in type(old).model_fields.items()}
-    stated = {key for key in plain if getattr(old, key) != plain[key]}
-    renewed = type(old).model_construct(stated, **vars(old)).for_trained_model()
-    return new.model_dump() in (old.model_dump(), renewed.model_dump())
+def _recorded(typed: dict[str, Any]) -> dict[str, Any]:
+    """As JSON values, without the keys that are free to change."""
+
+    def is_free(key: str) -> bool:
+        first, second = (*key.split("."), "")[:2]
+        free = _FREE_TO_CHANGE.get(first, ())
+        return free is True or second in free
+
+    kept = {key: value for key, value in typed.items() if not is_free(key)}
+    return _with_checksums(json.loads(json.dumps(kept, default=str)))
+
+
+def _with_checksums(value: Any) -> Any:
+    """A small file that a recipe names, such as a pruning schedule, counts by its content too."""
+    if isinstance(value, dict):
+        return {key: _with_checksums(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_checksums, value))
+    with suppress(OSError, ValueError, RuntimeError):
+        if isinstance(value, str) and (path := Path(value).expanduser()).is_file():
+            return [value, checksum(path) if path.stat().st_size < _SMALL_FILE else None]
+    return value
 
 
 def _differences(old: Any, new: Any, place: str = "") -> Iterator[str]:

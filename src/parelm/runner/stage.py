@@ -3,23 +3,26 @@
 import functools
 import json
 import logging
+import math
 import shutil
-from collections.abc import Sequence
+import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from parelm.compression.base import MethodSetting, Phase
-from parelm.compression.calibration.written_text import write_rows
-from parelm.compression.stack import MethodStack
-from parelm.core.clock import Clock
+from parelm.compression.calibration.generated_text import generate_rows
+from parelm.compression.stack import MethodStack, start_methods
+from parelm.core.clock import Clock, Deadline
 from parelm.core.files import atomic
 from parelm.core.group import Group
 from parelm.data.labeled.annotation import comes_from_checkpoint
 from parelm.data.stores.tokens import TokenStore
+from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel
 from parelm.models.io.adapter_folder import adapter_in, write_adapter_folder
 from parelm.models.io.folder import Bundle, write_folder
@@ -30,6 +33,7 @@ from parelm.objectives.base import Objective, ObjectiveSetting
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.report.measuring import QUICK_TOKENS
 from parelm.runner.builder import StageBuilder
+from parelm.runner.command import Command
 from parelm.runner.corpus import (
     Corpus,
     keeps_base_frozen,
@@ -43,20 +47,24 @@ from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.scorer import Scorer
 from parelm.training.activation_checkpointing import checkpointing_activations
-from parelm.training.callbacks import Callback, callback_at
+from parelm.training.callbacks import callback_at
 from parelm.training.checkpoints import Checkpoints
 from parelm.training.compiling import compiling, repays_compiling
 from parelm.training.config import ValidationConfig
 from parelm.training.distributed.base import Parallel
 from parelm.training.distributed.strategies import share_stage
-from parelm.training.fit import fit
+from parelm.training.fit import Outcome, fit, require_finite_weights
 from parelm.training.loop import Trainer
 from parelm.training.meta.update import InnerLoop
 from parelm.training.metrics import MetricsLog
-from parelm.training.precision import Precision
+from parelm.training.precision import Precision, choose_precision
 from parelm.training.validation import Validator
 
 log = logging.getLogger(__name__)
+
+_GENERATING_SHARE = (
+    1 / 3
+)  # Of a stage's time, at most. Calibrating on a token takes twice as long as making it.
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,7 @@ class StageRunner:
     device: torch.device
     report_tokens: int | None
     group: Group
-    callbacks: Sequence[Callback] = ()
+    command: Command
 
     def run(self, index: int) -> None:
         recipe, tokenizer = self.recipe, self.corpus.tokenizer
@@ -102,14 +110,49 @@ class StageRunner:
         stage_data = builder.data(model)
         stream = builder.stream(stage_data)
         clock = builder.clock(stage_data, stream)
-        stream.read_ahead(self.device, recipe.data.workers)
-        stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
+        clock.deadline = self._deadline(stage)
         setting = self._method_setting(stage_data, initial, clock, blocks)
-        methods = MethodStack(model, stage.methods, setting, stage.keep_zeros)
+        methods = start_methods(model, stage.methods, setting, stage.keep_zeros)
         if recovers and at_once:
             facts["before_recovery"] = self._score(parallel, context)
+        size = count_parameters(model)
+        if clock.total or stage.meta is not None:
+            facts |= self._train(builder, stage_data, stream, clock, methods, parallel)
+        else:
+            log.info("%s: %s parameters, on %s", stage.name, f"{size:,}", self.device)
+            stream.close()
+            model.eval()
+            methods.finalize()
+            require_finite_weights(stage.name, parallel)
+            precision = choose_precision(recipe.precision, self.device)
+            facts["training"] = asdict(Outcome(0, 0, 0, 0, 0.0, precision))
+        if (adaptation := self._adaptation(index)) is not None:
+            facts["adaptation"] = adaptation.model_dump()
+        if recipe.report.quick and facts.keys() & {"held_out_tasks", "before_recovery"}:
+            facts["quick"] = True
+        # Quantizing a model does not change how much it reads.
+        keeps_context = stage.keep_context or stage.steps == 0
+        keeps_context |= comes_from_checkpoint(tokenizer)  # Its maximum length is part of what it is.
+        bundle = Bundle(parallel.finished(), tokenizer, initial.context if keeps_context else context)
+        self.group.on_rank_zero(lambda: self._save(stage, bundle, facts))
+        if blocks is not None:
+            shutil.rmtree(blocks, ignore_errors=True)  # Windows cannot delete files that are still mapped.
+
+    def _train(
+        self,
+        builder: StageBuilder,
+        data: StageData,
+        stream: Stream,
+        clock: Clock,
+        methods: MethodStack,
+        parallel: Parallel,
+    ) -> dict[str, Any]:
+        """Returns what the report is to know of it."""
+        recipe, stage, context, model = self.recipe, builder.stage, builder.context, data.model
+        stream.read_ahead(self.device, recipe.data.workers)
+        stream.seek(clock.step * stage.batches_in_step(len(self.corpus.tasks)))
         objective = self.group.rank_zero_first(lambda: self._objective(stage, model, clock))
-        precision = Precision(recipe.precision, self.device)
+        precision, is_trained = Precision(recipe.precision, self.device), isinstance(builder.start, str)
         trainer = Trainer(
             stage,
             model,
@@ -118,13 +161,13 @@ class StageRunner:
             stream,
             clock,
             precision,
-            continues or stage.fine_tunes,
+            is_trained or stage.fine_tunes,
             parallel,
             list(self.corpus.tasks),
         )
         if not self.group.is_rank_zero:
             # All ranks build the same model, but dropout should differ between their rows.
-            torch.manual_seed(seed + self.group.rank)
+            torch.manual_seed(builder.seed + self.group.rank)
         size = count_parameters(model)
         shared = (
             f", in {self.group.size} processes with {recipe.parallel.kind}" if self.group.size > 1 else ""
@@ -138,37 +181,38 @@ class StageRunner:
                 wrappers.enter_context(compiling(model, self.device))
             if checkpoints_activations(recipe, stage, model, self.corpus.train, self.device):
                 wrappers.enter_context(checkpointing_activations(model))
+            validator = Validator(
+                self._validation(stage),
+                trainer,
+                Bundle(model, self.corpus.tokenizer, context),
+                self.corpus.held_out["valid"],
+                trained_tokens=clock.total / clock.steps_per_epoch * len(self.corpus.train),
+            )
             outcome = fit(
                 stage.name,
                 trainer,
-                Validator(
-                    self._validation(stage),
-                    trainer,
-                    Bundle(model, tokenizer, context),
-                    self.corpus.held_out["valid"],
-                    trained_tokens=clock.total / clock.steps_per_epoch * len(self.corpus.train),
-                ),
-                Checkpoints(self.folder.checkpoints, recipe.checkpoint, index + 1, self.group),
+                validator,
+                Checkpoints(self.folder.checkpoints, recipe.checkpoint, builder.index + 1, self.group),
                 MetricsLog(self.folder.path, stage.name, recipe.logging, trainer),
-                [*map(callback_at, recipe.callbacks), *self.callbacks],
+                [*map(callback_at, recipe.callbacks), *self.command.callbacks],
             )
-        if (adaptation := self._adaptation(index)) is not None:
-            facts["adaptation"] = adaptation.model_dump()
+        facts: dict[str, Any] = {"training": asdict(outcome)}
+        if not recipe.report.each_stage and (scores := validator.scores_at(outcome.kept_step)) is not None:
+            facts["valid"] = scores
         if (meta := stage.meta) is not None and self.corpus.held_out_tasks:
             inner_loop = InnerLoop(meta.inner, model, objective, precision)
             steps = min(meta.adaptation_steps, clock.total) if recipe.report.quick else meta.adaptation_steps
             facts["held_out_tasks"] = self.group.on_rank_zero(
-                lambda: score_held_out_tasks(stage_data, inner_loop, self.report_tokens, seed, steps)
+                lambda: score_held_out_tasks(data, inner_loop, self.report_tokens, builder.seed, steps)
             )
-        if recipe.report.quick and facts.keys() & {"held_out_tasks", "before_recovery"}:
-            facts["quick"] = True
-        # Quantizing a model, or shrinking it in short windows, does not change how much it reads.
-        keeps_context = stage.keep_context or stage.steps == 0 or recipe.budget is not None
-        keeps_context |= comes_from_checkpoint(tokenizer)  # Its maximum length is part of what it is.
-        bundle = Bundle(parallel.finished(), tokenizer, initial.context if keeps_context else context)
-        self.group.on_rank_zero(lambda: self._save(stage, bundle, facts | {"training": asdict(outcome)}))
-        if blocks is not None:
-            shutil.rmtree(blocks, ignore_errors=True)  # Windows cannot delete files that are still mapped.
+        return facts
+
+    def _deadline(self, stage: StageConfig) -> Deadline | None:
+        budget, end = self.recipe.budget, self.command.deadline
+        planned = budget.estimate.stages.get(stage.name) if budget and budget.estimate else None
+        if end is None or planned is None or self.group.size > 1:  # Processes would not agree on the time.
+            return None
+        return Deadline(end, planned.later_seconds, planned.unit_seconds)
 
     def _validation(self, stage: StageConfig) -> ValidationConfig:
         asked = stage.validation.max_tokens
@@ -180,9 +224,14 @@ class StageRunner:
     def _method_setting(
         self, data: StageData, bundle: Bundle, clock: Clock, checkpoints: Path | None = None
     ) -> MethodSetting:
-        written_rows = functools.partial(write_rows, bundle, seed=self.recipe.seed)
+        def generate(tokens: int) -> Tensor:
+            until = math.inf
+            if (deadline := clock.deadline) is not None:
+                until = time.monotonic() + _GENERATING_SHARE * deadline.seconds_left(deadline.unit_seconds)
+            return generate_rows(bundle, tokens, self.recipe.seed, until=until)
+
         setting = data.method_setting(clock, self.recipe.seed)
-        return replace(setting, checkpoints=checkpoints, written_rows=written_rows)
+        return replace(setting, checkpoints=checkpoints, generate_rows=generate, deadline=clock.deadline)
 
     def _compiles(self, stage: StageConfig, model: LanguageModel, clock: Clock, context: int) -> bool:
         """`auto` keeps to plain passes over windows of one shape, which are compiled once."""
@@ -213,7 +262,9 @@ class StageRunner:
             if lazily:
                 return load_lazily(folder)
             return load_frozen(folder) if frozen and adapter_in(folder) else load_bundle(folder)
-        return load_outside_model(self.recipe, source, self.corpus.tokenizer, frozen, lazily)
+        return load_outside_model(
+            self.recipe, source, self.corpus.tokenizer, self.command.originals, frozen, lazily
+        )
 
     def _objective(self, stage: StageConfig, model: LanguageModel, clock: Clock) -> Objective:
         corpus, context = self.corpus, self.recipe.context_of(stage)
@@ -237,7 +288,7 @@ class StageRunner:
         if self.recipe.parallel.kind != "fsdp" or self.group.size == 1:  # Else it may not fit the device.
             model.to(self.device)
         setting = self._method_setting(builder.data(model), bundle, Clock(total=0))
-        MethodStack(model, builder.stage.methods, setting, builder.stage.keep_zeros).finalize()
+        start_methods(model, builder.stage.methods, setting, builder.stage.keep_zeros).finalize()
         return Parallel(model, self.group)
 
     def _score(self, parallel: Parallel, context: int) -> dict[str, Any]:

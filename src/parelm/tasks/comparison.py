@@ -4,16 +4,12 @@ import itertools
 import logging
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from parelm.core.errors import UserError
-from parelm.core.progress import ProgressBar
 from parelm.data.batch import MODEL_NOUNS, reads_rows
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.reading import with_detected_layout
@@ -23,20 +19,28 @@ from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.tokens import Writing
 from parelm.data.stores.writing import items_in, write_split
-from parelm.evaluation.chat_scores import attempt, questions_in
-from parelm.evaluation.speed import measure_speeds
+from parelm.evaluation.chat_scores import questions_in
 from parelm.inference.generate import Sampling, generate_text
 from parelm.inference.opening import opening_id
 from parelm.runtimes.base import Runtime
-from parelm.tasks.kl import Divergences, Reference
+from parelm.tasks.kl import Reference
 from parelm.tasks.registry import task_named
 from parelm.tasks.scorer import Scorer
+from parelm.tasks.side_by_side import (
+    SHOWN_ANSWERS,
+    SHOWN_TOKENS,
+    Passage,
+    answer_each,
+    decode_each,
+    score_passages,
+    time_in_turns,
+)
 
 log = logging.getLogger(__name__)
 
 _PASSAGE_CHARACTERS, _CHARACTERS_IN_TOKEN, _LONGEST_PASSAGE = 1200, 4, 1024
-_SHOWN, _SHOWN_TOKENS, _PROMPT_CHARACTERS = 3, 48, 80
-_ROUNDS, _TIMING_SECONDS = 7, 10.0
+_PROMPT_CHARACTERS = 80
+_TIMING_SECONDS = 10.0
 
 
 class Entry(NamedTuple):
@@ -53,12 +57,6 @@ class Comparison:
     data: str
     models: list[dict[str, Any]]
     answers: list[dict[str, Any]]
-
-
-class _Encoded(NamedTuple):
-    ids: list[int]
-    scored: list[bool]  # For each id but the first.
-    bytes: int
 
 
 def compare_models(
@@ -89,14 +87,10 @@ def compare_models(
     for row in rows:
         for distance in row.keys() & {"divergence", "closeness"}:
             row[distance]["from"] = entries[0].name
-    quick = [
-        (row, runtime) for row, runtime in zip(rows, runtimes, strict=True) if not runtime.decodes_slowly
-    ]
-    if timed and quick:
+    if timed:
         log.info("Timing them in turns")
-        speeds = measure_speeds([runtime for _, runtime in quick], _ROUNDS, enough_seconds=_TIMING_SECONDS)
-        for (row, _), speed in zip(quick, speeds, strict=True):
-            row["speed"] = asdict(speed)
+        for row, speed in zip(rows, time_in_turns(runtimes, _TIMING_SECONDS), strict=True):
+            row |= {"speed": speed} if speed else {}
     return Comparison(original.task, str(split), rows, answers)
 
 
@@ -116,7 +110,7 @@ def _of_causal(
     count = math.ceil(max_tokens * _CHARACTERS_IN_TOKEN / _PASSAGE_CHARACTERS)
     room = min(_LONGEST_PASSAGE, *(runtime.max_context or runtime.context for runtime in runtimes))
     if split.options.layout == "chats":
-        questions = questions_in(list(items_in(split)), max_tokens // _SHOWN_TOKENS or 1)
+        questions = questions_in(list(items_in(split)), max_tokens // SHOWN_TOKENS or 1)
         chats = [
             (question, [_chat(runtime, question, room) for runtime in runtimes]) for question in questions
         ]
@@ -129,54 +123,24 @@ def _of_causal(
                 room,
             )
         encoded = [each for _, each in fitting]
-        answers = [_answers(runtimes, fitting[index][0]) for index in evenly(range(len(fitting)), _SHOWN)]
+        answers = [
+            answer_each(runtimes, fitting[index][0]) for index in evenly(range(len(fitting)), SHOWN_ANSWERS)
+        ]
     elif split.is_running_text:
         texts = list(_passages(split, count))
         first_ids = list(map(opening_id, runtimes))
         encoded = [_fitting(runtimes, first_ids, text, room) for text in texts]
-        answers = [_continuations(runtimes, texts[index]) for index in evenly(range(len(texts)), _SHOWN)]
+        answers = [
+            _continuations(runtimes, texts[index]) for index in evenly(range(len(texts)), SHOWN_ANSWERS)
+        ]
     else:
         raise UserError(f"{split} holds neither running text nor conversations. Give one of those.")
     if not encoded:
         raise UserError(f"{split} holds nothing that every model can read. Check --data.")
-    return _scored(runtimes, encoded), answers
-
-
-def _scored(runtimes: Sequence[Runtime], encoded: list[list[_Encoded]]) -> list[dict[str, Any]]:
-    nats = [0.0] * len(runtimes)
-    divergences = {
-        index: Divergences()
-        for index, runtime in enumerate(runtimes)
-        if index and _shares_vocabulary(runtime, runtimes[0])
-    }
-    with ProgressBar("scoring", "passage", 0, len(encoded)) as progress:
-        for done, each in enumerate(encoded, start=1):
-            wanted = _log_probs(runtimes[0], each[0])
-            for index, (runtime, own) in enumerate(zip(runtimes, each, strict=True)):
-                found = _log_probs(runtime, own) if index else wanted
-                targets = torch.tensor(list(itertools.compress(own.ids[1:], own.scored)))
-                nats[index] -= float(found.gather(1, targets[:, None]).sum())
-                if index in divergences:
-                    # Another tool's file may split the text otherwise, or have another template.
-                    same_ids = found if own.ids == each[0].ids else _log_probs(runtime, each[0])
-                    divergences[index].add(wanted, same_ids)
-            progress.advance_to(done)
-    rows: list[dict[str, Any]] = []
-    for index, (total, own_passages) in enumerate(zip(nats, zip(*encoded, strict=True), strict=True)):
-        tokens, size = sum(sum(one.scored) for one in own_passages), sum(one.bytes for one in own_passages)
-        scores = {
-            "loss": total / tokens,
-            "bits_per_byte": total / math.log(2) / max(1, size),
-            "tokens": tokens,
-        }
-        rows.append({"scores": scores})
-        if index in divergences:
-            rows[-1]["divergence"] = asdict(divergences[index].summary())
-    return rows
-
-
-def _log_probs(runtime: Runtime, encoded: _Encoded) -> Tensor:
-    return runtime.window_logits(encoded.ids[:-1])[torch.tensor(encoded.scored)].float().log_softmax(-1)
+    compared = [
+        index for index in range(1, len(runtimes)) if _shares_vocabulary(runtimes[index], runtimes[0])
+    ]
+    return score_passages(runtimes, encoded, compared), answers
 
 
 def _passages(split: Split, count: int) -> Iterator[str]:
@@ -199,7 +163,7 @@ def _passages(split: Split, count: int) -> Iterator[str]:
     return (text for index, text in enumerate(filter(str.strip, all_passages())) if index in chosen)
 
 
-def _fitting(runtimes: Sequence[Runtime], first_ids: list[int], text: str, room: int) -> list[_Encoded]:
+def _fitting(runtimes: Sequence[Runtime], first_ids: list[int], text: str, room: int) -> list[Passage]:
     """The beginning of the text that every model has room for, after the token that opens a document."""
     while True:
         each = [
@@ -207,40 +171,24 @@ def _fitting(runtimes: Sequence[Runtime], first_ids: list[int], text: str, room:
             for runtime, first in zip(runtimes, first_ids, strict=True)
         ]
         if (longest := max(map(len, each))) <= room or len(text) == 1:
-            return [_Encoded(ids, [True] * (len(ids) - 1), len(text.encode())) for ids in each]
+            return [Passage(ids, [True] * (len(ids) - 1), len(text.encode())) for ids in each]
         text = text[: max(1, len(text) * (room - 1) // longest)]
 
 
-def _chat(runtime: Runtime, question: Conversation, room: int) -> _Encoded | None:
+def _chat(runtime: Runtime, question: Conversation, room: int) -> Passage | None:
     for ids, trained, _ in ChatTemplate(runtime.codec).rows(question, room):
         answer = runtime.codec.decode(itertools.compress(ids, trained))
-        return _Encoded(ids, list(map(bool, trained[1:])), len(answer.encode()))
+        return Passage(ids, list(map(bool, trained[1:])), len(answer.encode()))
     return None
-
-
-def _each(runtimes: Sequence[Runtime], answer: Callable[[Runtime], str]) -> list[str]:
-    found = []
-    for runtime in runtimes:
-        with runtime.ready_to_decode():
-            found.append(answer(runtime))
-    return found
-
-
-def _answers(runtimes: Sequence[Runtime], question: Conversation) -> dict[str, Any]:
-    def answer(runtime: Runtime) -> str:
-        tried = attempt(runtime, ChatTemplate(runtime.codec), question, _SHOWN_TOKENS)
-        return tried.text + ("" if tried.stopped else " ...")
-
-    return {"prompt": question.messages[-2]["content"], "answers": _each(runtimes, answer)}
 
 
 def _continuations(runtimes: Sequence[Runtime], text: str) -> dict[str, Any]:
     room = min(runtime.max_context or runtime.context for runtime in runtimes)
     prompt = text.strip()[: min(_PROMPT_CHARACTERS, room // 2)].rsplit(" ", 1)[0]
-    greedy = Sampling(max_tokens=_SHOWN_TOKENS, temperature=0)
+    greedy = Sampling(max_tokens=SHOWN_TOKENS, temperature=0)
     return {
         "prompt": prompt,
-        "answers": _each(runtimes, lambda one: "".join(generate_text(one, prompt, greedy))),
+        "answers": decode_each(runtimes, lambda one: "".join(generate_text(one, prompt, greedy))),
     }
 
 

@@ -1,7 +1,5 @@
 """How far one model's predictions are from another's, on the same tokens."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,15 +7,12 @@ import torch
 
 from parelm.data.batch import is_annotation
 from parelm.data.labeled.annotation import scheme_of
-from parelm.data.stores.examples import running_ids
 from parelm.runtimes.base import Runtime
 from parelm.tasks.headed.base import RowTask
 from parelm.tasks.language.replaced import electra_of, replaced_by
 from parelm.tasks.registry import task_named
 from parelm.tasks.scorer import Scorer
 
-_TOKENS = 512
-_LONGEST_WINDOW = 256
 _FEWEST_PASSAGES = 5
 _ROWS_AT_ONCE = 32  # Each is as long as the vocabulary.
 
@@ -65,25 +60,17 @@ class Divergences:
 
 
 class Reference:
-    """Holds one model's predictions for the start of some data."""
+    """Holds one model's predictions for the start of some data. A causal model's go passage by passage instead."""
 
-    def __init__(self, runtime: Runtime, scorer: Scorer, tokens: int = _TOKENS) -> None:
-        store, length = scorer.store, min(scorer.context, _LONGEST_WINDOW)
-        ids = running_ids(store)[:tokens].tolist()
-        self._windows = [ids[start : start + length] for start in range(0, len(ids), length)]
-        if (bos_id := runtime.codec.bos_id) is not None:
-            self._windows = [
-                [bos_id, *itertools.dropwhile(lambda token: token == bos_id, window[1:])]
-                for window in self._windows
-            ]
-        self._batch = None if runtime.task == "causal" else scorer.opening(runtime, tokens)
-        if self._batch is not None and runtime.task == "replaced":
+    def __init__(self, runtime: Runtime, scorer: Scorer, tokens: int) -> None:
+        self._batch = scorer.opening(runtime, tokens)
+        if runtime.task == "replaced":
             self._batch = replaced_by(electra_of(runtime), self._batch)
-        self._log_probs = list(self._predictions(runtime))
+        self._log_probs = runtime.predictions(self._batch)
         self._labels = _labels_of(runtime)
         self._task = task_named(runtime.task)
         self._outputs = None
-        if self._batch is not None and isinstance(self._task, RowTask):
+        if isinstance(self._task, RowTask):
             self._outputs = runtime.logits(self._batch)["logits"]
 
     def has_choices_of(self, runtime: Runtime) -> bool:
@@ -91,22 +78,13 @@ class Reference:
 
     def distance_of(self, runtime: Runtime, name: str) -> dict[str, Any]:
         """For a report's row: its `closeness` to the model called `name`, or else its `divergence`."""
-        if self._batch is not None and self._outputs is not None and isinstance(self._task, RowTask):
+        if self._outputs is not None and isinstance(self._task, RowTask):
             closeness = self._task.closeness(self._outputs, runtime.logits(self._batch)["logits"])
             if closeness is not None:
                 return {"closeness": {"from": name, **closeness}}
-        return {"divergence": {"from": name, **asdict(self.divergence_of(runtime))}}
-
-    def _predictions(self, runtime: Runtime) -> Iterator[torch.Tensor]:
-        if self._batch is not None:
-            return iter([runtime.predictions(self._batch)])
-        return (runtime.window_logits(window).log_softmax(-1) for window in self._windows)
-
-    def divergence_of(self, runtime: Runtime) -> Divergence:
         divergences = Divergences()
-        for wanted, found in zip(self._log_probs, self._predictions(runtime), strict=True):
-            divergences.add(wanted, found)
-        return divergences.summary()
+        divergences.add(self._log_probs, runtime.predictions(self._batch))
+        return {"divergence": {"from": name, **asdict(divergences.summary())}}
 
 
 def _labels_of(runtime: Runtime) -> list[str]:

@@ -32,7 +32,7 @@ class TrainingConfig(Config):
     methods: MethodList = Field(default_factory=list)
     steps: NonNegativeInt | None = None
     epochs: PositiveFloat | None = None
-    minutes: PositiveFloat | None = None
+    minutes: PositiveFloat | None = None  # With `epochs` too, the stage ends at whichever comes first.
     batch_size: Size = 8
     accumulation: Size = 1
     sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
@@ -52,8 +52,8 @@ class TrainingConfig(Config):
 
     @model_validator(mode="after")
     def _check_one_length(self) -> Self:
-        if sum(length is not None for length in (self.steps, self.epochs, self.minutes)) != 1:
-            raise ValueError("give the stage's length as exactly one of steps, epochs and minutes")
+        if (self.steps is None) == (self.epochs is None and self.minutes is None):
+            raise ValueError("give the stage's length as steps, or else as epochs, minutes or both")
         return self
 
     def batches_in_step(self, tasks: int) -> int:
@@ -68,4 +68,7 @@ class TrainingConfig(Config):
             total = NOMINAL_STEPS if self.epochs is None else math.ceil(self.epochs * steps_per_epoch)
         if fit_steps is not None and total > 0:
             return Clock(fit_steps, steps_per_epoch, span_scale=fit_steps / total)
-        return Clock(total, steps_per_epoch, time_limit=None if self.minutes is None else 60 * self.minutes)
+        if self.minutes is None:
+            return Clock(total, steps_per_epoch)
+        most_steps = None if self.epochs is None else total
+        return Clock(total, steps_per_epoch, time_limit=60 * self.minutes, most_steps=most_steps)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from parelm.core.errors import Interrupted, RunError
+from parelm.core.lazy_tensor import is_lazy
 from parelm.core.trees import all_finite
 from parelm.evaluation.task_scores import AnyScores
 from parelm.training.callbacks import Callback, Callbacks
 from parelm.training.checkpoints import Checkpoints
+from parelm.training.distributed.base import Parallel
 from parelm.training.loop import DIVERGENCE_REMEDY, Trainer
 from parelm.training.metrics import MetricsLog
 from parelm.training.progress import StageProgress
@@ -79,11 +81,17 @@ def fit(
     kept_step = validator.restore_best()
     trainer.model.eval()
     trainer.methods.finalize()
-    if trainer.parallel.group.highest(not all_finite(list(trainer.model.parameters())))[0]:
-        raise RunError(f"{stage} ended with weights that are not finite. {DIVERGENCE_REMEDY}")
+    require_finite_weights(stage, trainer.parallel)
     return Outcome(
         clock.step, kept_step, trainer.skipped_steps, trainer.tokens, clock.seconds, trainer.precision.name
     )
+
+
+def require_finite_weights(stage: str, parallel: Parallel) -> None:
+    """Those that are read on demand were checked when they were stored."""
+    held = [parameter for parameter in parallel.model.parameters() if not is_lazy(parameter)]
+    if parallel.group.highest(not all_finite(held))[0]:
+        raise RunError(f"{stage} ended with weights that are not finite. {DIVERGENCE_REMEDY}")
 
 
 def _resume(stage: str, trainer: Trainer, validator: Validator, checkpoints: Checkpoints) -> None:

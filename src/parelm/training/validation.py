@@ -1,7 +1,8 @@
 """Validation during training: the best model so far, and patience."""
 
+import json
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from parelm.core.devices import random_state, restore_random_state
@@ -47,6 +48,7 @@ class Validator:
         self._best_weights: dict[str, Any] | None = None
         self._best_cost: float | None = None
         self.best_step: int | None = None
+        self._scores: dict[str, dict[str, Any]] = {}  # The last step's and the best one's.
 
     @property
     def due(self) -> bool:
@@ -74,6 +76,8 @@ class Validator:
         # A discriminator's loss rises as its generator improves, so there the last model is the best.
         if trainer.methods.settled and self._runtime.task != "replaced":
             self._judge(cost)
+        kept = {key: found for key, found in self._scores.items() if key == str(self.best_step)}
+        self._scores = kept | {str(trainer.clock.step): asdict(scores)}
         trainer.parallel.group.wait()  # No worker may change shared weights while they are copied.
         return scores
 
@@ -114,6 +118,9 @@ class Validator:
         self._trainer.load_weights_state(self._best_weights)
         return self.best_step
 
+    def scores_at(self, step: int) -> dict[str, Any] | None:
+        return self._scores.get(str(step))
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "max_tokens": self._scorer.max_tokens,
@@ -122,6 +129,7 @@ class Validator:
             "best_loss": self._best_cost,
             "best_step": self.best_step,
             "best_weights": self._best_weights,
+            "scores": json.dumps(self._scores),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -129,5 +137,6 @@ class Validator:
         self._scorer = replace(self._scorer, max_tokens=state.get("max_tokens", self._unshared_limit))
         self._last_step, self._since_best = state["last_step"], state["since_best"]
         self._best_cost, self.best_step = state["best_loss"], state["best_step"]
+        self._scores = json.loads(state.get("scores", "{}"))
         # Windows cannot delete a file that is still mapped.
         self._best_weights = snapshot(state["best_weights"])

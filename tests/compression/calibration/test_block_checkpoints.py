@@ -207,6 +207,6 @@ def test_text_is_written_once_by_the_original_and_changes_the_result(short_text,
     training.stages_only(recipe(source), data=short_text, out=tmp_path / "plain")
     training.stages_only(plan, data=short_text, out=tmp_path / "whole")
     interrupted(2, plan, data=short_text, out=tmp_path / "broken")
-    monkeypatch.setattr("parelm.runner.stage.write_rows", lambda *_, **__: pytest.fail("It wrote again"))
+    monkeypatch.setattr("parelm.runner.stage.generate_rows", lambda *_, **__: pytest.fail("It wrote again"))
     training.stages_only(plan, data=short_text, out=tmp_path / "broken")
     assert stored(tmp_path / "broken") == stored(tmp_path / "whole") != stored(tmp_path / "plain")

@@ -9,7 +9,7 @@ from torch import nn
 
 import parelm
 from parelm.compression.base import MethodSetting
-from parelm.compression.stack import MethodStack
+from parelm.compression.stack import start_methods
 from parelm.core.clock import Clock
 from parelm.core.errors import Interrupted, RunError, UserError
 from parelm.optim.config import OptimizerConfig
@@ -139,7 +139,7 @@ def tied_masks(group, method):
     for layer in model:
         nn.init.ones_(layer.weight)
     clock, history = Clock(5), []
-    methods = MethodStack(model, TrainingConfig(steps=5, methods=method).methods, MethodSetting(clock))
+    methods = start_methods(model, TrainingConfig(steps=5, methods=method).methods, MethodSetting(clock))
     wrapped, optimizer = (
         nn.parallel.DistributedDataParallel(model),
         torch.optim.SGD(model.parameters(), 1e-12),

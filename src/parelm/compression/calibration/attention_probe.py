@@ -6,73 +6,79 @@ the branch measures both, as the two Kronecker factors of YAQA (Tseng et al., 20
 rest of the model.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from parelm.compression.calibration.blockwise import Call, input_of, run_block
 from parelm.compression.calibration.hessians import Statistics, require_finite
 from parelm.compression.calibration.regression import add_gram
+from parelm.core.lazy_tensor import in_memory
+from parelm.layers.products import rough_product
 from parelm.models.weights import Weight, dense_parts
 
 
-def probed_statistics(
-    block: nn.Module,
-    readers: dict[nn.Module, Weight],
-    writer: nn.Module,
-    hiddens: Sequence[Tensor],
-    calls: Sequence[Call],
-) -> list[Statistics]:
-    """For the layers that read the stream in the branch that `writer` ends."""
-    on_inputs: dict[nn.Module, Tensor] = {}
-    on_outputs: dict[nn.Module, Tensor] = {}
-    generator, tokens = torch.Generator().manual_seed(0), 0
-    for hidden, call in zip(hiddens, calls, strict=True):
-        tokens += hidden.shape[:-1].numel()
-        for layer, x, gradient in _probe(block, list(readers), writer, hidden, call, generator):
-            effects = gradient.square().sum(1, keepdim=True)
-            effects = (effects / effects.mean()).nan_to_num_(1.0).clamp_min_(1e-6)
-            # The root on each side, since a few tokens would otherwise be all of the sample.
-            shares = effects.sqrt()
-            on_inputs[layer] = add_gram(on_inputs.get(layer), x * (shares / shares.mean()).sqrt())
-            on_outputs[layer] = add_gram(on_outputs.get(layer), gradient / shares.sqrt())
-    for layer, weight in readers.items():
-        require_finite(on_inputs[layer], weight)
-        require_finite(on_outputs[layer], weight)
-    return [
-        Statistics(weight, [on_inputs[layer].div_(tokens)], [tokens], on_outputs[layer])
-        for layer, weight in readers.items()
-    ]
+class AttentionProbe:
+    """For the layers that read the stream in the branch that `writer` ends. It rides on the block's own passes."""
 
+    def __init__(self, block: nn.Module, readers: dict[nn.Module, Weight], writer: nn.Module) -> None:
+        self._block, self._readers, self._writer = block, readers, writer
+        self._on_inputs: dict[nn.Module, Tensor] = {}
+        self._on_outputs: dict[nn.Module, Tensor] = {}
+        self._generator, self._tokens = torch.Generator().manual_seed(0), 0
+        self._given: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._hidden = torch.empty(0)
 
-def _probe(
-    block: nn.Module,
-    readers: list[nn.Module],
-    writer: nn.Module,
-    hidden: Tensor,
-    call: Call,
-    generator: torch.Generator,
-) -> Iterator[tuple[nn.Module, Tensor, Tensor]]:
-    """Each reader's inputs and the gradient on its outputs, [tokens, ...] each."""
-    given: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A graph is kept only from the readers' outputs to the writer's input."""
+        with ExitStack() as hooks, torch.no_grad():
+            if self._readers:
+                hooks.enter_context(self._block.register_forward_pre_hook(self._enter))
+                hooks.enter_context(self._writer.register_forward_pre_hook(self._end_graph))
+            for layer in self._readers:
+                hooks.enter_context(layer.register_forward_hook(self._begin_graph))
+            yield
 
-    def begin_graph(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        given[layer] = arguments[0].detach(), output.detach().requires_grad_()
-        return given[layer][1].view_as(output)
+    def _enter(self, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        self._hidden = arguments[0]
 
-    with ExitStack() as hooks, torch.enable_grad():
-        for layer in readers:
-            hooks.enter_context(layer.register_forward_hook(begin_graph))
-        mixed = input_of(writer, run_block, block, hidden, call)
-    signs = torch.randint(2, hidden.shape, generator=generator).to(hidden).mul_(2).sub_(1)
-    # Whatever reads the stream normalizes it.
-    signs /= hidden.norm(dim=-1, keepdim=True).clamp_min(1e-6)
-    parts = dense_parts(writer)
-    assert parts is not None
-    gradients = torch.autograd.grad(
-        mixed, [output for _, output in given.values()], signs @ parts[0].detach()
-    )
-    for (layer, (x, _)), gradient in zip(given.items(), gradients, strict=True):
-        yield layer, x.flatten(0, -2), gradient.flatten(0, -2)
+    def _begin_graph(self, layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        torch.set_grad_enabled(True)
+        self._given[layer] = arguments[0].detach(), output.detach().requires_grad_()
+        return self._given[layer][1].view_as(output)
+
+    def _end_graph(self, _: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        torch.set_grad_enabled(False)
+        hidden, given, parts = self._hidden, self._given, dense_parts(self._writer)
+        assert parts is not None
+        self._given, self._hidden = {}, torch.empty(0)
+        signs = torch.randint(2, hidden.shape, generator=self._generator, dtype=torch.int8).to(hidden)
+        # Whatever reads the stream normalizes it.
+        signs.mul_(2).sub_(1).div_(hidden.norm(dim=-1, keepdim=True).clamp_min(1e-6))
+        gradients = torch.autograd.grad(
+            arguments[0],
+            [output for _, output in given.values()],
+            rough_product(signs, in_memory(parts[0].detach()).T),
+        )
+        self._tokens += hidden.shape[:-1].numel()
+        for (layer, (x, _)), gradient in zip(given.items(), gradients, strict=True):
+            self._add(layer, x.flatten(0, -2), gradient.flatten(0, -2))
+        return arguments[0].detach()
+
+    def _add(self, layer: nn.Module, x: Tensor, gradient: Tensor) -> None:
+        effects = torch.linalg.vector_norm(gradient, dim=1, keepdim=True).square()
+        effects = (effects / effects.mean()).nan_to_num_(1.0).clamp_min_(1e-6)
+        # The root on each side, since a few tokens would otherwise be all of the sample.
+        shares = effects.sqrt()
+        self._on_inputs[layer] = add_gram(self._on_inputs.get(layer), x * (shares / shares.mean()).sqrt())
+        self._on_outputs[layer] = add_gram(self._on_outputs.get(layer), gradient / shares.sqrt())
+
+    def results(self) -> Iterator[Statistics]:
+        for layer, weight in self._readers.items():
+            on_inputs, on_outputs = self._on_inputs.pop(layer), self._on_outputs.pop(layer)
+            require_finite(on_inputs, weight)
+            require_finite(on_outputs, weight)
+            yield Statistics(weight, [on_inputs.div_(self._tokens)], [self._tokens], on_outputs)

@@ -1,17 +1,19 @@
 """The sequential pipeline: statistics of each layer's inputs on some text, gathered a block at a time."""
 
+import functools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 import torch
 from pydantic import PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from parelm.compression.base import MethodConfig, MethodSetting
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints, Streams
-from parelm.compression.calibration.blockwise import input_of, recorded_calls, run_block_over
+from parelm.compression.calibration.blockwise import head_input, input_of, recorded_calls, run_block_over
 from parelm.compression.calibration.hessians import Hessians, Statistics
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.compression.calibration.spool import SPOOLED_ABOVE, Spool, spooled_bytes
@@ -27,12 +29,7 @@ from parelm.models.weights import Weight, head_parameter, weights_of
 
 log = logging.getLogger(__name__)
 
-# For the head's statistics, each token of which costs a pass through the whole model.
-_FEWEST_HEAD_TOKENS, _MOST_HEAD_TOKENS = 2048, 8192
-
-
-def head_tokens(tokens: int) -> int:
-    return max(_FEWEST_HEAD_TOKENS, min(_MOST_HEAD_TOKENS, tokens // 4))
+_MOST_HEAD_TOKENS = 8192  # A head's inputs lie in few directions, which more would show no better.
 
 
 class CalibratedConfig(MethodConfig):
@@ -52,14 +49,14 @@ class CalibratedConfig(MethodConfig):
         setting: MethodSetting,
         refit: bool = False,
         checkpoints: BlockCheckpoints | None = None,
-        written: Sequence[Batch] = (),
+        generated: Sequence[Batch] = (),
     ) -> Iterator[Statistics]:
         """Each weight with the Hessians of its layers. Change it before you ask for the next.
 
         With `refit`, a Transformer's weights first make up for the changes to those before them. Those that
-        `checkpoints` holds are restored, and left out. `written` are more batches, of the model's own text.
+        `checkpoints` holds are restored, and left out. `generated` are more batches, of self-generated text.
         """
-        inputs = interleaved(self.batches(model, setting), written)
+        inputs = interleaved(self.batches(model, setting), generated)
         assert isinstance(model, LanguageModel)
         blocks = blocks_of(model)
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
@@ -72,27 +69,60 @@ class CalibratedConfig(MethodConfig):
                 else ResidualReconstruction(backbone, inputs, spool)
             )
             done, streams = (0, []) if checkpoints is None else checkpoints.restore(spool)
-            # First, so that the blocks are calibrated on the embeddings that they will really get.
+            finished = set() if checkpoints is None else checkpoints.finished
+            outside = [
+                weight
+                for weight in weights
+                if weight.parameter not in in_blocks and weight.name not in finished
+            ]
+            # The blocks' own pass ends at the head, which then needs none to itself.
+            head = head_parameter(model) if backbone is not None and model.task == "causal" else None
             if not done:
-                outside = [weight for weight in weights if weight.parameter not in in_blocks]
-                if outside and blocks:  # A large vocabulary takes minutes, before the first block's progress.
-                    log.info("%s: starting with the embeddings and the head", self.kind)
-                yield from _outside_blocks(model, inputs, outside)
+                yield from _outside_blocks(
+                    model, inputs, [one for one in outside if one.parameter is not head]
+                )
                 if checkpoints is not None:
                     checkpoints.save([])
-            first = max(0, done - 1)
-            if first == len(blocks):
-                return
             walk.start(streams)
             del streams
-            with ProgressBar(self.kind, "block", first, len(blocks)) as progress:
-                for index in range(first, len(blocks)):
-                    release_memory()
-                    with loaded(blocks[index].parameters()):
-                        yield from walk.through(index, weights)
-                    if checkpoints is not None:
-                        checkpoints.save(walk.streams)
-                    progress.advance_to(index + 1)
+            yield from self._through_blocks(walk, blocks, max(0, done - 1), weights, setting, checkpoints)
+            if last := [weight for weight in outside if weight.parameter is head]:
+                states = map(functools.partial(head_input, model, blocks), inputs, walk.streams[-1])
+                _add_head_inputs(hessians := Hessians(last), head, states)
+                del walk, states
+                yield from hessians.results()
+
+    def _through_blocks(
+        self,
+        walk: "_PlainWalk | ResidualReconstruction",
+        blocks: Sequence[nn.Module],
+        first: int,
+        weights: Sequence[Weight],
+        setting: MethodSetting,
+        checkpoints: BlockCheckpoints | None,
+    ) -> Iterator[Statistics]:
+        """Where the deadline is at risk, the later blocks get fewer batches."""
+        batches = planned = len(walk.streams[0])
+        with ProgressBar(self.kind, "block", first, len(blocks)) as progress:
+            for index in range(first, len(blocks)):
+                began = time.monotonic()
+                walk.keep(batches)
+                release_memory()
+                with loaded(blocks[index].parameters()):
+                    yield from walk.through(index, weights)
+                if checkpoints is not None:
+                    checkpoints.save(walk.streams)
+                progress.advance_to(index + 1)
+                if setting.deadline is not None and (left := len(blocks) - 1 - index):
+                    seconds = time.monotonic() - began
+                    available = setting.deadline.seconds_left(seconds * len(blocks) * planned / batches)
+                    batches = max(1, min(batches, round(batches * available / (left * seconds))))
+        if batches < planned:
+            log.info(
+                "To keep to the deadline, the last blocks were calibrated on %d of %d batches",
+                batches,
+                planned,
+            )
 
 
 def interleaved(first: Sequence[Batch], second: Sequence[Batch]) -> list[Batch]:
@@ -115,16 +145,22 @@ def widest_input(model: nn.Module) -> int:
 def _outside_blocks(
     model: LanguageModel, inputs: list[Batch], weights: Sequence[Weight]
 ) -> Iterator[Statistics]:
-    hessians, head = Hessians(weights), head_parameter(model)
-    left = head_tokens(sum(batch.inputs.numel() for batch in inputs))
+    """From passes through the whole model, unless they are only looked up."""
+    head = head_parameter(model)
+    is_read = any(weight.parameter is head or not weight.is_embedding for weight in weights)
+    hessians = Hessians(weights)
     with hessians.watching(model):
-        for batch in inputs if weights else ():
-            hidden = model.read(batch).hidden
-            if head is not None:
-                hessians.add(head, hidden)
-            if (left := left - batch.inputs.numel()) <= 0:
-                break
+        _add_head_inputs(hessians, head, (model.read(batch).hidden for batch in inputs if is_read))
     return hessians.results()
+
+
+def _add_head_inputs(hessians: Hessians, head: Tensor | None, states: Iterable[Tensor]) -> None:
+    tokens = 0
+    for hidden in states:
+        if head is not None:
+            hessians.add(head, hidden)
+        if (tokens := tokens + hidden.shape[:-1].numel()) >= _MOST_HEAD_TOKENS:
+            break
 
 
 class _PlainWalk:
@@ -137,6 +173,10 @@ class _PlainWalk:
         recorded = [recorded_calls(self._model, self._blocks, batch) for batch in self._inputs]
         self._calls, self._chained = [one.calls for one in recorded], all(one.chained for one in recorded)
         self.streams = streams or [self._spool.keep(one.hidden for one in recorded)]
+
+    def keep(self, batches: int) -> None:
+        self._inputs, self._calls = self._inputs[:batches], self._calls[:batches]
+        self.streams = [stream[:batches] for stream in self.streams]
 
     def through(self, index: int, weights: Sequence[Weight]) -> Iterator[Statistics]:
         block, calls = self._blocks[index], [own[index] for own in self._calls]

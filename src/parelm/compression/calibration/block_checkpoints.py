@@ -1,6 +1,11 @@
-"""What a stage that only quantizes has finished, saved after each block, so that it resumes at the next."""
+"""What a stage that only quantizes has finished, so that it resumes at a later block.
+
+Codes are written after every block, since a model that reads its weights on demand then reads them from there. The
+hidden states are far larger, so they are written by the clock, and only then do the blocks so far count as saved.
+"""
 
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +17,7 @@ from torch import Tensor, nn
 from parelm.compression.calibration.spool import Spool
 from parelm.core.errors import UserError
 from parelm.core.files import NewerFormatError, StoredFormat, atomic, checksum, remove
-from parelm.core.lazy_tensor import LazyTensor
+from parelm.core.lazy_tensor import LazyTensor, in_memory, is_lazy
 from parelm.core.tensor_files import save_tensors
 from parelm.formats.base import Quantized
 from parelm.formats.registry import FORMATS
@@ -23,6 +28,7 @@ from parelm.models.weights import Weight, weights_of
 log = logging.getLogger(__name__)
 
 BLOCKS_FORMAT = StoredFormat("parelm-blocks", 1)
+_SECONDS_BETWEEN_SAVES = 60.0
 Streams = list[list[Tensor]]  # The hidden states between two blocks: of each model that runs, for each batch.
 
 
@@ -33,6 +39,11 @@ class BlockCheckpoints:
         self._folder, self._weights, self._record = folder, weights_of(model), record_of(model)
         self._unsaved: dict[str, tuple[str, dict[str, Tensor]]] = {}
         self._manifest = self._sound_manifest() or {"choices": None, "parts": [], "streams": None}
+        self._last_save = time.monotonic()
+
+    @property
+    def finished(self) -> set[str]:
+        return {name for part in self._manifest["parts"] for name in part["formats"]}
 
     def _sound_manifest(self) -> dict[str, Any] | None:
         if not (path := self._folder / "manifest.json").is_file():
@@ -90,10 +101,10 @@ class BlockCheckpoints:
         """The weight takes these values at once. They are saved with the rest of their part."""
         parts = pack_quantized(weight, quantized, self._record.masks.get(weight.name))
         self._unsaved[weight.name] = quantized.format.name, parts
-        self._apply(weight, quantized.format.name, parts)
+        self._apply(weight, quantized.format.name, parts, quantized)
 
     def save(self, streams: Streams) -> None:
-        number, earlier = len(self._manifest["parts"]), self._manifest["streams"]
+        number = len(self._manifest["parts"])
         tensors = {
             f"{name}:{key}": tensor
             for name, (_, parts) in self._unsaved.items()
@@ -101,20 +112,27 @@ class BlockCheckpoints:
         }
         formats = {name: number_format for name, (number_format, _) in self._unsaved.items()}
         part = self._write(f"part-{number:03d}.safetensors", tensors) | {"formats": formats}
+        self._manifest["parts"].append(part)
+        self._unsaved.clear()
+        self._read(part, only_lazy=True)  # Their codes are then in the file alone.
+        if not streams or time.monotonic() - self._last_save >= _SECONDS_BETWEEN_SAVES:
+            self._save_streams(number, streams)
+
+    def _save_streams(self, number: int, streams: Streams) -> None:
         hiddens = {
             f"{stream}/{batch}": hidden.cpu().contiguous()
             for stream, batches in enumerate(streams)
             for batch, hidden in enumerate(batches)
         }
-        written = self._write(f"streams-{number:03d}.safetensors", hiddens) | {
-            "batches": list(map(len, streams))
-        }
-        self._manifest |= {"parts": [*self._manifest["parts"], part], "streams": written}
+        earlier, written = (
+            self._manifest["streams"],
+            self._write(f"streams-{number:03d}.safetensors", hiddens),
+        )
+        self._manifest["streams"] = written | {"batches": list(map(len, streams))}
         BLOCKS_FORMAT.write(self._folder / "manifest.json", self._manifest)
         if earlier is not None:
             remove(self._folder / earlier["file"])
-        self._unsaved.clear()
-        self._read(part, only_lazy=True)  # Their codes are then in the file alone.
+        self._last_save = time.monotonic()
 
     def _write(self, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
         with atomic(self._folder / name) as draft:
@@ -132,11 +150,13 @@ class BlockCheckpoints:
                 self._apply(weight, number_format, parts)
 
     @torch.no_grad()
-    def _apply(self, weight: Weight, number_format: str, parts: dict[str, Tensor]) -> None:
+    def _apply(
+        self, weight: Weight, number_format: str, parts: dict[str, Tensor], unpacked: Quantized | None = None
+    ) -> None:
         parameter = weight.parameter
         quantized = unpack_quantized(weight, FORMATS[number_format], parts, isinstance(parameter, LazyTensor))
         self._record.quantized[weight.name] = quantized
         if isinstance(parameter, LazyTensor):
-            parameter.read_from(Dequantizing(weight, quantized))
-        else:
-            parameter.copy_(weight.shaped(quantized.values()))
+            parameter.read = Dequantizing(weight, quantized)
+        if not is_lazy(parameter):
+            in_memory(parameter).copy_(weight.shaped((unpacked or quantized).values()))

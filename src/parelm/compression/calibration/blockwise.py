@@ -1,7 +1,7 @@
 """Runs one block of a model at a time, on hidden states that were kept from the block before."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel
-from parelm.models.blocks import hidden_of, outputs_of, wrapped_forward
+from parelm.models.blocks import hidden_of, outputs_of, with_hidden, wrapped_forward
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # What a block is given besides the hidden states.
 
@@ -62,20 +62,31 @@ def recorded_calls(model: LanguageModel, blocks: Sequence[nn.Module], batch: Bat
     return Recorded(first[0], calls, all(chained))
 
 
-def calls_of(model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch) -> list[Call]:
-    """For blocks that stand alone. Only the first one runs, to show the form of an output."""
+def _skipping(blocks: Sequence[nn.Module], hidden: Tensor | None = None) -> AbstractContextManager[None]:
+    """Only the first block runs, to show the form of an output. All then give that, or else `hidden`."""
     outputs: list[Any] = []
 
     def once(forward: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any, **keywords: Any) -> Any:
             if not outputs:
                 outputs.append(forward(*arguments, **keywords))
-            return outputs[0]
+            return outputs[0] if hidden is None else with_hidden(outputs[0], hidden)
 
         return run
 
-    with wrapped_forward(blocks, once):
+    return wrapped_forward(blocks, once)
+
+
+def calls_of(model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch) -> list[Call]:
+    """For blocks that stand alone."""
+    with _skipping(blocks):
         return recorded_calls(model, blocks, batch).calls
+
+
+def head_input(model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch, leaving: Tensor) -> Tensor:
+    """What the head reads, if the last block gives `leaving`."""
+    with _skipping(blocks, leaving):
+        return model.read(batch).hidden
 
 
 def run_block(block: nn.Module, hidden: Tensor, call: Call) -> Tensor:

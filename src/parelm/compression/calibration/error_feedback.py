@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from parelm.layers.linear import linear
+from parelm.layers.products import product
 
 log = logging.getLogger(__name__)
 
@@ -92,4 +92,4 @@ def feed_errors_forward(columns: Tensor, factor: Tensor, settle: Callable[[int, 
             error = errors[index - start] = (columns[index] - settle(index, columns)) / factor[index, index]
             columns[index + 1 : stop].addr_(factor[index, index + 1 : stop], error, alpha=-1)
         if stop < len(columns):
-            columns[stop:] -= linear(factor[start:stop, stop:].T, errors.T)
+            columns[stop:] -= product(factor[start:stop, stop:].T, errors.T)

@@ -76,7 +76,7 @@ class Hessians:
         if parameter not in self._weights:
             return
         if self._last is None or self._last[0] is not inputs:  # Queries, keys and values read one tensor.
-            rows = inputs.flatten(0, -2)
+            rows = inputs.detach().flatten(0, -2)
             self._last = inputs, add_gram(None, rows)
         key = parameter, expert
         self._sums[key] = self._sums[key].add_(self._last[1]) if key in self._sums else self._last[1].clone()

@@ -7,20 +7,21 @@ how much it adds, so it is refitted to the original's output instead.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from parelm.compression.calibration.attention_probe import probed_statistics
+from parelm.compression.calibration.attention_probe import AttentionProbe
 from parelm.compression.calibration.block_checkpoints import Streams
 from parelm.compression.calibration.blockwise import Call, calls_of, input_of, run_block, run_block_over
 from parelm.compression.calibration.hessians import Hessians, Statistics, require_finite
 from parelm.compression.calibration.regression import regress, ridge_regress
 from parelm.compression.calibration.spool import Spool
 from parelm.data.batch import Batch
-from parelm.layers.linear import linear
-from parelm.models.blocks import inputs_of, outputs_of
+from parelm.layers.products import rough_product
+from parelm.models.blocks import hidden_of, inputs_of, outputs_of, with_hidden, wrapped_forward
 from parelm.models.families.base import Attention, Branch
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import Weight
@@ -63,6 +64,11 @@ class ResidualReconstruction:
         """For a model that is changed in place: from those streams, or else from the embeddings."""
         self._stream, self._ours = streams or (self._stream, self._embedded(self._original))
 
+    def keep(self, batches: int) -> None:
+        """Goes on with so many."""
+        self._inputs, self._calls = self._inputs[:batches], [calls[:batches] for calls in self._calls]
+        self._stream, self._ours = self._stream[:batches], self._ours[:batches]
+
     def through(self, index: int, weights: Sequence[Weight]) -> Iterator[Statistics]:
         """Each of `weights` that the block has, refitted, with its Hessian. Change it before you ask for the next."""
         return self._block_statistics(
@@ -91,11 +97,17 @@ class ResidualReconstruction:
         branches = backbone.branches(block)
         by_parameter: dict[Tensor, Weight] = {weight.parameter: weight for weight in weights}
         owned = set(block.parameters()) - {layer.weight for layer in backbone.output_projections(block)}
-        # A cut's block is not the original, and is only refitted.
-        probed = self._probed(block, branches[0], by_parameter, calls) if block is original else []
-        owned -= {statistics.weight.parameter for statistics in probed}
+        # A pruned block is not the original, and is only refitted.
+        readers = _attention_readers(block, branches[0], by_parameter) if block is original else {}
+        probe = AttentionProbe(block, readers, block.get_submodule(branches[0].output))
+        owned -= {weight.parameter for weight in readers.values()}
         hessians = Hessians([weight for weight in weights if weight.parameter in owned])
-        with hessians.watching(original):
+        first_branch, replayable = block.get_submodule(branches[0].module), list[Any]()
+        with (
+            hessians.watching(original),
+            probe.watching(),
+            _ends_in_its_output(original, branches[0], replayable),
+        ):
             self._stream, *goals = self._spool.keep_each(
                 self._through_original(span, batch) for batch in range(len(self._inputs))
             )
@@ -103,24 +115,29 @@ class ResidualReconstruction:
         # The block must end as the last of those that it stands for.
         for norm, last in zip(_norm_of_sum(block, branches[-1]), last_norm, strict=True):
             norm.load_state_dict(last.state_dict())
-        while probed:
-            yield probed.pop(0)
+        yield from probe.results()
         yield from hessians.results()
 
+        replay: AbstractContextManager[None] = nullcontext()
         for index, branch in enumerate(branches):
             layer, wanted = block.get_submodule(branch.output), goals.pop(0) if goals else self._stream
             if (weight := by_parameter.get(layer.get_parameter("weight"))) is None:
                 continue
-            given = zip(_given_to(layer, block, self._ours, calls), self._ours, wanted, strict=True)
+            if index > 0 and not self._is_fitted_alone(index, branch):
+                yield from self._refitted_last(block, branch, weight, calls, wanted, scale, replay)
+                return
+            features: Iterable[Tensor] = _given_to(layer, block, self._ours, calls)
+            if index == 0 and replayable:
+                features = self._spool.keep(features)
+                replay = _replaying(first_branch, layer, replayable[0], features)
+            given = zip(features, self._ours, wanted, strict=True)
             if self._is_fitted_alone(index, branch):
                 yield self._refitted(weight, (_Fit(x, layer(x), goal) for x, _, goal in given), 1.0)
-            elif index == 0:
-                fits = (_Fit(x, ours + scale * layer(x), goal) for x, ours, goal in given)
-                yield self._refitted(weight, fits, scale)
             else:
-                yield from self._refitted_last(block, branch, weight, calls, wanted, scale)
-                return
-        self._ours = self._spool.keep(run_block_over(block, self._ours, calls))
+                fits = (_Fit(x, ours.add(layer(x), alpha=scale), goal) for x, ours, goal in given)
+                yield self._refitted(weight, fits, scale)
+        with replay:
+            self._ours = self._spool.keep(run_block_over(block, self._ours, calls))
 
     def _is_fitted_alone(self, index: int, branch: Branch) -> bool:
         return branch.norm_after is not None or (
@@ -148,16 +165,6 @@ class ResidualReconstruction:
                 goals += last_sums
         return [hidden, *goals]
 
-    def _probed(
-        self, block: nn.Module, branch: Branch, weights: dict[Tensor, Weight], calls: Sequence[Call]
-    ) -> list[Statistics]:
-        layers = map(block.get_submodule, branch.inputs if isinstance(branch, Attention) else ())
-        readers = {
-            layer: weights[own] for layer in layers if (own := layer.get_parameter("weight")) in weights
-        }
-        writer = block.get_submodule(branch.output)
-        return probed_statistics(block, readers, writer, self._stream, calls) if readers else []
-
     def _refitted_last(
         self,
         block: nn.Module,
@@ -166,6 +173,7 @@ class ResidualReconstruction:
         calls: Sequence[Call],
         wanted: list[Tensor],
         scale: float,
+        replay: AbstractContextManager[None],
     ) -> Iterator[Statistics]:
         """The block runs whole, so that parallel branches and experts count too."""
         norms = _norm_of_sum(block, branch)
@@ -175,12 +183,13 @@ class ResidualReconstruction:
                 leaving = run_block(block, hidden, call)
             return features[0], sums[0] if norms else leaving
 
-        columns = self._spool.keep_each(map(inputs_and_stream, self._ours, calls))
+        with replay:
+            columns = self._spool.keep_each(map(inputs_and_stream, self._ours, calls))
         self._ours.clear()
         fits, unchanged = list(map(_Fit, *columns, wanted)), weight.matrix.clone()
         yield self._refitted(weight, fits, scale)
         change = scale * (weight.matrix - unchanged)
-        stream = [fit.found.add_(linear(fit.features, change)) for fit in fits]
+        stream = [fit.found.add_(rough_product(fit.features, change)) for fit in fits]
         self._ours = self._spool.keep(map(norms[0], stream)) if norms else stream
 
     def _refitted(self, weight: Weight, fits: Iterable[_Fit], scale: float) -> Statistics:
@@ -196,6 +205,36 @@ class ResidualReconstruction:
         require_finite(hessian, weight)
         weight.parameter.add_(weight.shaped(change))
         return Statistics(weight, [hessian], [sum(batch.inputs.numel() for batch in self._inputs)])
+
+
+def _attention_readers(
+    block: nn.Module, branch: Branch, weights: dict[Tensor, Weight]
+) -> dict[nn.Module, Weight]:
+    layers = map(block.get_submodule, branch.inputs if isinstance(branch, Attention) else ())
+    return {layer: weights[own] for layer in layers if (own := layer.get_parameter("weight")) in weights}
+
+
+@contextmanager
+def _ends_in_its_output(block: nn.Module, branch: Branch, forms: list[Any]) -> Iterator[None]:
+    """If the branch's module returns just what its output projection gave, `forms` gets the form of that."""
+
+    def compare(_: nn.Module, __: Any, output: Any) -> None:
+        if written and hidden_of(output) is written.pop():
+            forms[:] = [with_hidden(output, torch.empty(0))]
+
+    with (
+        outputs_of([block.get_submodule(branch.output)]) as written,
+        block.get_submodule(branch.module).register_forward_hook(compare),
+    ):
+        yield
+
+
+def _replaying(
+    module: nn.Module, writer: nn.Module, form: Any, features: Sequence[Tensor]
+) -> AbstractContextManager[None]:
+    """For one more pass over the batches, the module skips to its output projection, which alone has changed."""
+    remaining = iter(features)
+    return wrapped_forward([module], lambda _: lambda *_, **__: with_hidden(form, writer(next(remaining))))
 
 
 def _norm_of_sum(block: nn.Module, branch: Branch) -> list[nn.Module]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from parelm.compression.calibration.error_feedback import factor_in_place, for_factoring, typical_energy
-from parelm.layers.linear import linear
+from parelm.layers.products import Factor, product, rough_product
 
 _HELD_OUT = 8  # One token in so many, from the end of each batch.
 _RIDGE = 1e-5
@@ -22,17 +22,17 @@ _THRESHOLDS = (0.0, 0.01, 0.03, 0.1, 0.3, 0.6, 1.0, 1.5, 2.5, 5.0, 1e9)
 def summed_products(left: Tensor, right: Tensor) -> Tensor:
     """leftᵀ·right, of [tokens, ...] each."""
     columns = right.T.contiguous()
-    return linear(columns if left is right else left.T.contiguous(), columns)
+    return product(columns if left is right else left.T.contiguous(), columns)
 
 
 def add_gram(total: Tensor | None, x: Tensor) -> Tensor:
     """Adds xᵀ·x in place. Only the bands from the diagonal on are multiplied, which saves up to half."""
     width = x.shape[1]
     total = x.new_zeros(width, width) if total is None else total
-    columns, band = x.T.contiguous(), max(_NARROWEST_BAND, width // 8)
+    columns, band = Factor(x.T, width), max(_NARROWEST_BAND, width // 8)
     for start in range(0, width, band):
         stop = start + band
-        products = linear(columns[start:stop], columns[start:])
+        products = columns.times(columns, slice(start, stop), slice(start, None))
         total[start:stop, start:] += products
         total[stop:, start:stop] += products[:, band:].T
     return total
@@ -50,7 +50,8 @@ def ridge_regress(
     tokens = 0
     for x, y in batches:
         hessian, tokens = add_gram(hessian, x), tokens + len(x)
-        cross = x.T @ y if cross is None else cross.addmm_(x.T, y)
+        products = rough_product(x.T, y.T)
+        cross = products if cross is None else cross.add_(products)
     hessian /= tokens
     cross /= tokens
     if not (hessian.diagonal().isfinite().all() and cross.isfinite().all()):
@@ -77,7 +78,7 @@ def _best_gain(matrix: Tensor, hessian: Tensor, cross: Tensor) -> float:
     if len(matrix) > _PROBES:
         signs = torch.randint(2, (_PROBES, len(matrix)), generator=torch.Generator().manual_seed(0))
         probes = (2 * signs - 1).to(matrix) @ matrix / _PROBES**0.5
-    energy = float((probes @ hessian * probes).sum())
+    energy = float((product(probes, hessian) * probes).sum())
     return float((matrix * cross.T).sum()) / energy if energy > 0 else 0.0
 
 

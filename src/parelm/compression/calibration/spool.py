@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 SPOOLED_ABOVE = 3e8  # Bytes.
-_STREAMS = 4
+_STREAMS = 5
 
 
 def spooled_bytes(tokens: int, width: int, widest: int) -> int:

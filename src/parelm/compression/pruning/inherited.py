@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
-from parelm.core.lazy_tensor import in_memory, row_chunks
+from parelm.core.lazy_tensor import as_stored, in_memory
 from parelm.core.sharding import whole
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
@@ -16,6 +17,8 @@ from parelm.models.weights import Weight, weights_of
 _FEWEST_ZEROS = 0.05
 _MORE_ZEROS_THAN_QUANTIZING_LEAVES = 0.45
 _DISTINCT_SHARE = 0.9
+_SAMPLED_ABOVE = 1 << 16  # Values.
+_SAMPLED_ROWS = 127
 _RUN, _RUNS = 32, 4096  # Neighbors that would share a scale, and how many such runs are looked at.
 
 
@@ -42,12 +45,11 @@ def inherited_masks(model: nn.Module) -> dict[str, Tensor]:
 def _looks_pruned(weight: Weight) -> bool:
     if not weight.is_compressible or weight.parameter.numel() < _RUN:
         return False
-    chunks = row_chunks(whole(weight.parameter.detach()))
-    if (
-        sum(int(chunk.count_nonzero()) for _, chunk in chunks)
-        > (1 - _FEWEST_ZEROS) * weight.parameter.numel()
-    ):
-        return False  # As most are, which then need not be held whole.
+    values = as_stored(whole(weight.parameter.detach()))
+    if values.numel() > _SAMPLED_ABOVE and len(values) > _SAMPLED_ROWS:
+        values = values[torch.linspace(0, len(values) - 1, _SAMPLED_ROWS, device=values.device).long()]
+    if int(values.count_nonzero()) > (1 - _FEWEST_ZEROS / 2) * values.numel():
+        return False  # As most are, which then need not be read whole.
     matrix = in_memory(weight.matrix)
     if weight.is_embedding:  # Rows of zeros are padding, or tokens that are still to be learned.
         matrix = matrix[matrix.any(1)]

@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
-from parelm.compression.base import METHODS, Method, MethodSetting
+from parelm.compression.base import METHODS, MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.error_feedback import SPAN, feed_errors_forward, inverse_factor
 from parelm.compression.pruning.masks import drop_lowest, pruned_count
@@ -48,8 +48,8 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
         super().rehearse(model)
 
     @torch.no_grad()
-    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
-        """Prunes at once. The masks are then held like any others."""
+    def apply(self, model: nn.Module, setting: MethodSetting) -> None:
+        """The masks are then held like any others."""
         masks = record_of(model).masks
         prune = self._sparsegpt if self.algorithm == "sparsegpt" else self._wanda
         for weight, hessians, *_ in self.statistics(model, self.chosen_weights(model), setting):
@@ -61,7 +61,6 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
                 matrix.copy_(values * kept)
                 alive.copy_(kept)
             masks[weight.name] = mask
-        return Method()
 
     def _wanda(self, matrix: Tensor, alive: Tensor, hessian: Tensor, name: str) -> tuple[Tensor, Tensor]:
         """|weight| · ‖input‖, ranked within each output."""

@@ -10,7 +10,7 @@ import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
-from parelm.compression.base import METHODS, Method, MethodSetting, Phase
+from parelm.compression.base import METHODS, MethodSetting, Phase
 from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.compression.pruning.importance import block_influence, unit_importance
@@ -102,17 +102,11 @@ class StructuredConfig(CalibratedConfig):
                 f"{self.kind} would remove nothing, because its shares round down to 0. Raise them."
             )
 
-    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
-        """Cuts at once. Any steps of the stage then train the smaller model."""
+    def apply(self, model: nn.Module, setting: MethodSetting) -> None:
         backbone, batches = Backbone.for_pruning(model), self.batches(model, setting, _RANKING_SHARE)
         ranking = rank(
             backbone, batches, bool(self.heads or self.ffn or self.width), bool(self.layers), self.keep_sinks
         )
-        self.cut(model, setting, ranking)
-        return Method()
-
-    def cut(self, model: nn.Module, setting: MethodSetting, ranking: Ranking) -> None:
-        backbone = Backbone.for_pruning(model)
         with evaluation_mode(model):
             original = Backbone(sharing_weights(model))
             sources = self._remove_blocks(backbone, ranking.blocks.clone())

@@ -14,7 +14,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from parelm.compression.base import METHODS, Method, MethodSetting, Phase
+from parelm.compression.base import METHODS, MethodSetting, Phase
 from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.compression.calibration.regression import add_gram
@@ -50,8 +50,7 @@ class SurgeonConfig(CalibratedConfig):
         alike = [[_Ranking.in_order(branch) for branch in block] for block in _branches(backbone)]
         _cut(backbone, alike, self._counts(backbone, alike))
 
-    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
-        """Cuts at once. Any steps of the stage then train the smaller model."""
+    def apply(self, model: nn.Module, setting: MethodSetting) -> None:
         backbone, batches = _backbone(model), self.batches(model, setting)
         with evaluation_mode(model):
             original, branches = Backbone(sharing_weights(model)), _branches(backbone)
@@ -74,7 +73,6 @@ class SurgeonConfig(CalibratedConfig):
                 }
                 weights = [weight for weight in weights_of(model).values() if weight.parameter in outputs]
                 ResidualReconstruction(original, batches).refit(backbone, weights, list(counts))
-        return Method()
 
     def _counts(self, backbone: Backbone, rankings: list[list["_Ranking"]]) -> dict[int, list[int]]:
         """For each block that stays, how many groups each branch keeps: all that cost more than one price."""

@@ -4,6 +4,7 @@ The parameters hold the quantized values, and master weights take their place on
 So any layer works unchanged, and a tied weight is quantized once.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,6 +33,13 @@ class FakeQuantize(Method):
         self._weights: list[Weight] = [weights[name] for name in formats]
         self._master_weights = {weight.name: torch.empty_like(weight.parameter) for weight in self._weights}
         self.after_step()
+
+    @classmethod
+    def holding(cls, model: nn.Module, names: Iterable[str]) -> "FakeQuantize":
+        """Keeps those weights on the grids that the model's record has for them."""
+        held = {name: record_of(model).quantized[name] for name in names}
+        formats = {name: codes.format for name, codes in held.items()}
+        return cls(model, formats, {name: codes.scales for name, codes in held.items()})
 
     @torch.no_grad()
     def _quantize(self, weight: Weight) -> Quantized:

@@ -5,21 +5,22 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
-from parelm.compression.base import METHODS, Method, MethodSetting
-from parelm.compression.calibration.base import CalibratedConfig
+from parelm.compression.base import METHODS, Method, MethodSetting, Needs
+from parelm.compression.calibration.base import CalibratedConfig, widest_input
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.compression.calibration.error_feedback import typical_energy
+from parelm.compression.calibration.generated_text import as_batches
 from parelm.compression.calibration.hessians import Statistics
-from parelm.compression.calibration.written_text import as_batches
-from parelm.compression.quantization.allocation import Option, allocate
+from parelm.compression.calibration.spool import spooled_bytes
+from parelm.compression.quantization.allocation import Option, allocate, total_of
 from parelm.compression.quantization.fake_quantize import FakeQuantize
-from parelm.compression.quantization.rounding import Rounding
+from parelm.compression.quantization.rounding import error_feedback, quantize_both_ways, quantize_rows
 from parelm.compression.quantization.sensitivity import estimate_sensitivities
 from parelm.compression.quantization.targets import GgufTargetsConfig, block_limit
 from parelm.core.config import ByteSize
@@ -31,16 +32,18 @@ from parelm.data.batch import Batch
 from parelm.formats.base import Quantized
 from parelm.formats.blocks import BlockFormat
 from parelm.formats.gguf import GGUF_FORMATS, FormatName
+from parelm.layers.products import approximate_products
 from parelm.models.base import LanguageModel
+from parelm.models.blocks import blocks_of
 from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.record import record_of
-from parelm.models.weights import Weight, head_parameter, weights_of
+from parelm.models.weights import Weight, count_parameters, head_parameter, weights_of
 
 log = logging.getLogger(__name__)
 
 _MOST_SENSITIVITY_TOKENS = 8192
-# A run stores its choices, and resumes only with the same. So this list stays as it is when formats are added.
-_USUAL_CHOICES = ("q8_0", "q4_0", "q5_0", "q4_1", "q5_1", "iq4_nl", "q3_k", "q6_k", "q4_k", "q5_k")
+_HESSIAN_COPIES = 3
 _EMBEDDING_DAMPING = 0.2
 # A Hessian's sampling noise is damped in proportion to each input's own energy, and to the typical energy.
 _NOISE_SHARES = 0.5, 1.0
@@ -61,13 +64,16 @@ def sensitivity_tokens(tokens: int) -> int:
 
 @METHODS.register
 class GptqConfig(GgufTargetsConfig, CalibratedConfig):
+    streams_blocks: ClassVar[bool] = True
     kind: str = "gptq"
     # The bytes that its tensors may take together. Each then gets one of `choices`, by its sensitivity.
     size: ByteSize | None = None
-    choices: list[FormatName] = Field(default_factory=lambda: list(_USUAL_CHOICES), min_length=1)
+    # With `size`, no more bytes are spent once the estimated KL divergence is down to so many nats a token.
+    divergence: PositiveFloat | None = None
+    choices: list[FormatName] = Field(default_factory=lambda: list(GGUF_FORMATS), min_length=1)
     # Whether layers that read one input share a format, so that a runtime can fuse them.
     together: bool = False
-    # Of text that a causal model writes itself, beside `tokens`. It keeps the model faithful on other text.
+    # Of self-generated text, beside `tokens`. It keeps the model faithful on other text.
     written_tokens: NonNegativeInt = 0
     refit: bool = True
     damping: NonNegativeFloat = 0.05
@@ -95,6 +101,8 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
 
     def formats(self, model: nn.Module) -> dict[str, BlockFormat]:
         """With a `size`, the smallest that each tensor could get."""
+        if self.size is None and self.divergence is not None:
+            raise UserError("gptq.divergence chooses the formats within gptq.size. Give that too.")
         if self.size is None:
             return super().formats(model)
         if any(getattr(self, key) != GptqConfig.model_fields[key].default for key in _FIXED_FORMAT_KEYS):
@@ -105,67 +113,96 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         if (least := sum(min(costs.values()) for costs in candidates.values())) > self.size:
             raise UserError(
                 f"gptq.size is {self.size:,} bytes, and these tensors take at least {least:,}. "
-                "Raise it, or cut the model first with `structured`."
+                "Raise it, or prune the model first with `structured`."
             )
         return self.checked(
             model, {name: min(costs, key=costs.__getitem__) for name, costs in candidates.items()}
         )
 
+    def needs(self, model: nn.Module) -> Needs:
+        assert isinstance(model, LanguageModel)
+        if self.size is None:
+            weights = weights_of(model)
+            result = sum(
+                form.byte_cost(*weights[name].matrix.shape) for name, form in self.formats(model).items()
+            )
+        else:
+            result = min(self.size, sum(max(costs.values()) for costs in self.candidates(model).values()))
+        activations = spooled_bytes(self.tokens + self.written_tokens, model.width, widest_input(model))
+        return Needs(quantizing_bytes(model), activations, result)
+
     @torch.no_grad()
-    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
-        """Quantizes at once. Any steps of the stage then train under fake quantization, with these scales."""
+    @approximate_products()
+    def apply(self, model: nn.Module, setting: MethodSetting) -> None:
         formats, dampings, outliers = self.formats(model), dict[str, float](), dict[str, Tensor]()
         weights = [weight for name, weight in weights_of(model).items() if name in formats]
         checkpoints = None if setting.checkpoints is None else BlockCheckpoints(setting.checkpoints, model)
         _center_head(model, weights)
-        written = self._written(model, setting, checkpoints)
+        generated = self._generated(model, setting, checkpoints)
         if self.size is not None:
-            choose = functools.partial(self._measured, model, weights, setting, written, self.size)
+            choose = functools.partial(self._measured, model, weights, setting, generated, self.size)
             names, dampings, outliers = choose() if checkpoints is None else _saved(choose, checkpoints)
             formats = {name: GGUF_FORMATS[names[name]] for name in formats}
-        masks, scales = record_of(model).masks, {}
-        for statistics in self.statistics(model, weights, setting, self.refit, checkpoints, written):
+        record = record_of(model)
+        for statistics in self.statistics(model, weights, setting, self.refit, checkpoints, generated):
             weight, damping = statistics.weight, self.damping
             if weight.is_embedding:
                 measured = dampings.get(weight.name, _EMBEDDING_DAMPING)
                 damping = measured if self.embedding_damping is None else self.embedding_damping
             quantized = _quantize(
-                statistics, formats[weight.name], damping, masks.get(weight.name), outliers.get(weight.name)
+                statistics,
+                formats[weight.name],
+                damping,
+                record.masks.get(weight.name),
+                outliers.get(weight.name),
             )
             if checkpoints is None:
                 weight.parameter.copy_(weight.shaped(quantized.values()))
-                scales[weight.name] = quantized.scales
+                record.quantized[weight.name] = quantized
             else:
                 checkpoints.put(weight, quantized)
             del statistics, quantized  # Before the next Hessian is gathered.
-        # With checkpoints no step follows, so no master weights are needed.
-        return FakeQuantize(model, dict(formats), scales) if checkpoints is None else Method()
+
+    def build(self, model: nn.Module, setting: MethodSetting) -> Method:
+        """Any steps train under fake quantization, with the scales that `apply` found."""
+        if not setting.clock.total:
+            return Method()
+        return FakeQuantize.holding(model, self.formats(model))
 
     def rehearse(self, model: nn.Module) -> None:
         super().rehearse(model)
         if self.written_tokens and getattr(model, "task", None) != "causal":
-            raise UserError("Only a causal model can write text to calibrate on. Drop gptq.written_tokens.")
+            raise UserError(
+                "Only a causal model can generate text to calibrate on. Drop gptq.written_tokens."
+            )
 
-    def _written(
+    def _generated(
         self, model: nn.Module, setting: MethodSetting, checkpoints: BlockCheckpoints | None
     ) -> list[Batch]:
         if not self.written_tokens:
             return []
-        if not isinstance(model, LanguageModel) or (written_rows := setting.written_rows) is None:
+        if not isinstance(model, LanguageModel) or (generate_rows := setting.generate_rows) is None:
             raise UserError("gptq.written_tokens needs the model's tokenizer, so it works only in a recipe.")
 
-        def write() -> list[list[int]]:
-            return written_rows(self.written_tokens).tolist()
+        def generate() -> list[list[int]]:
+            return generate_rows(self.written_tokens).tolist()
 
-        rows = write() if checkpoints is None else checkpoints.once("written", write)
+        rows = generate() if checkpoints is None else checkpoints.once("written", generate)
         return as_batches(torch.tensor(rows, device=model.device))
 
     def _measured(
-        self, model: nn.Module, weights: list[Weight], setting: MethodSetting, written: list[Batch], size: int
+        self,
+        model: nn.Module,
+        weights: list[Weight],
+        setting: MethodSetting,
+        generated: list[Batch],
+        size: int,
     ) -> _Measured:
         share = sensitivity_tokens(total := self.tokens + self.written_tokens) / total
-        rows = [row for batch in written for row in batch.rows()]
-        batches = [*self.batches(model, setting, share), *rows[: round(share * len(rows))]]
+        batches = self.batches(model, setting, share)
+        if generated:
+            rows = torch.cat([batch.inputs for batch in generated])
+            batches += as_batches(rows[: max(1, round(share * len(rows)))])
         assert isinstance(model, LanguageModel)
         log.info("Estimating the sensitivity of %d matrices", len(weights))
         candidates, losses, first_readers, dampings, outliers = self.candidates(model), {}, {}, {}, {}
@@ -187,13 +224,19 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             group = options.setdefault(leader, dict.fromkeys(costs, Option(0, 0.0)))
             for choice, loss in losses[name].items():
                 group[choice] = Option(group[choice].bytes + costs[choice], group[choice].cost + loss)
-        chosen, spent = allocate(options, size), Counter[str]()
+        chosen, spent = allocate(options, size, self.divergence or 0.0), Counter[str]()
         for name, leader in leaders.items():
             spent[chosen[leader].name] += candidates[name][chosen[leader]]
-        log.info(
-            "Formats: %s", ", ".join(f"{name} {format_bytes(amount)}" for name, amount in spent.most_common())
-        )
+        listed = ", ".join(f"{name} {format_bytes(amount)}" for name, amount in spent.most_common())
+        log.info("Formats: %s; estimated KL divergence %.3g", listed, total_of(options, chosen).cost)
         return _Measured({name: chosen[leader].name for name, leader in leaders.items()}, dampings, outliers)
+
+
+def quantizing_bytes(model: nn.Module) -> int:
+    """A block, and the Hessian of its widest layer with its factors."""
+    is_lazy = reads_on_demand(model)
+    held = max(map(count_parameters, blocks_of(model)), default=0) if is_lazy else count_parameters(model)
+    return 4 * (held + _HESSIAN_COPIES * widest_input(model) ** 2)
 
 
 def _saved(measure: Callable[[], _Measured], checkpoints: BlockCheckpoints) -> _Measured:
@@ -245,12 +288,15 @@ def _quantize(
         hessian.diagonal().mul_(1 + on_diagonal * noise)
         if outliers is not None:
             hessian.addmm_(outliers.T.to(hessian), outliers.to(hessian), alpha=typical)
-        rounding = Rounding(hessian, number_format, ridge / typical_energy(hessian), weight.name)
+        weighting = error_feedback(hessian, number_format, ridge / typical_energy(hessian), weight.name)
         if output_hessian is None:
-            layers.append(rounding.quantize(matrix, kept))
+            layers.append(quantize_rows(matrix, number_format, weighting, kept))
         else:
+            rows_noise = (len(matrix) / tokens) ** 0.5
             layers.append(
-                rounding.quantize_both_ways(matrix, output_hessian, (len(matrix) / tokens) ** 0.5, kept)
+                quantize_both_ways(
+                    matrix, number_format, weighting, output_hessian, rows_noise, kept, weight.name
+                )
             )
     if not weight.is_experts:
         return layers[0]

@@ -26,7 +26,7 @@ from parelm.core.allocator import release_memory
 from parelm.core.lazy_tensor import loaded
 from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch
-from parelm.formats.blocks import BlockFormat
+from parelm.formats.blocks import BlockFormat, Weighting
 from parelm.layers.linear import linear
 from parelm.models.base import LanguageModel, capped, evaluation_mode, normalized
 from parelm.models.blocks import hidden_of, wrapped_forward
@@ -35,6 +35,7 @@ from parelm.models.weights import Weight, dense_parts, head_parameter
 
 # Each matrix is tried on so many rows, and runs of inputs, drawn by their share of the cost.
 _ROWS, _RUNS, _RUN = 64, 4, 256
+_TOKENS_AT_ONCE = 512
 _FACTORED_INPUTS = 2048  # At once. Feedback between such parts is left out, which saves most of the time.
 # For q4_1 and q5_1, llama.cpp holds the sum of each 32 inputs in float16. Other text may give larger ones.
 _LARGEST_INPUT_SUM = torch.finfo(torch.float16).max / 8
@@ -140,7 +141,8 @@ class Sensitivity:
                 and self.largest_input_sum > _LARGEST_INPUT_SUM
             ):
                 return math.inf
-            rounded = number_format.search_codes(sample, importance).values().to(sample.device)
+            weighting = Weighting.without_feedback(importance, number_format.group)
+            rounded = number_format.search(sample, weighting).values().to(sample.device)
             total = (rounded - sample).square().mean(0) @ counted + self.input_quantization[
                 number_format.block
             ]
@@ -230,7 +232,7 @@ class _Watcher:
 
 
 class _Pass:
-    """One row's way through blocks that keep no graph, and are run again one by one for the backward pass."""
+    """Some rows' way through blocks that keep no graph, and are run again one by one for the backward pass."""
 
     def __init__(self) -> None:
         self.entering: list[Tensor] = []
@@ -260,7 +262,7 @@ def estimate_sensitivities(
     blocks = [] if backbone is None else backbone.blocks
     passes, tokens = [], 0
     with evaluation_mode(model), watcher.watching():
-        with ProgressBar("sensitivity", "row", 0, len(rows := _scored_rows(batches))) as progress:
+        with ProgressBar("sensitivity", "pass", 0, len(rows := _in_passes(batches, model.task))) as progress:
             for row in rows:
                 passes.append(one := _Pass())
                 with torch.enable_grad(), wrapped_forward(blocks, one.wrap):
@@ -289,8 +291,14 @@ def estimate_sensitivities(
     yield from watcher.finished(watcher.found, tokens)
 
 
-def _scored_rows(batches: Sequence[Batch]) -> list[Batch]:
-    return [row for batch in batches for row in batch.rows() if row.scored_tokens]
+def _in_passes(batches: Sequence[Batch], task: str) -> list[Batch]:
+    """Short rows of a causal model go together, as far as their logits stay small. Any other goes alone."""
+    parts = []
+    for batch in batches:
+        rows, length = batch.inputs.shape
+        count = math.ceil(rows / max(1, _TOKENS_AT_ONCE // length)) if task == "causal" else rows
+        parts += [batch.part(index, count) for index in range(count)]
+    return [part for part in parts if part.scored_tokens]
 
 
 def _predictions(model: LanguageModel, row: Batch, watcher: _Watcher) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from parelm.models.record import tuning_of
 
 @METHODS.register
 class MovingAverageConfig(MethodConfig):
+    changes_weights: ClassVar[bool] = False
     kind: str = "moving_average"
     decay: ProperFraction = 0.9999  # The most. It starts lower, so that the first weights are soon forgotten.
 

@@ -2,17 +2,15 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.compression.base import METHODS, Method, MethodConfig, MethodSetting
+from parelm.compression.base import METHODS, Method, MethodSetting
 from parelm.compression.targets import TargetedConfig
-from parelm.compression.tuning.ema import MovingAverageConfig
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError, warn_once
 from parelm.layers.lora import Factors, held_factors, hold, look_up_trained_rows, with_trained_rows
@@ -28,6 +26,8 @@ from parelm.models.weights import Weight, dense_parts
 class LoraConfig(TargetedConfig):
     """By default on every linear layer but the output head."""
 
+    adds_adapters: ClassVar[bool] = True
+    changes_weights: ClassVar[bool] = False
     kind: str = "lora"
     rank: PositiveInt = 16
     alpha: PositiveFloat | None = None  # The term is scaled by alpha / rank. By default twice the rank.
@@ -65,12 +65,6 @@ class LoraConfig(TargetedConfig):
 
     def build(self, model: nn.Module, setting: MethodSetting) -> "Lora":
         return Lora(self, model, merges=bool(record_of(model).masks or record_of(model).quantized))
-
-
-def trains_only_adapters(configs: Sequence[MethodConfig]) -> bool:
-    """Whether these methods leave the model's own weights as they are."""
-    has_lora = any(isinstance(config, LoraConfig) for config in configs)
-    return has_lora and all(isinstance(config, LoraConfig | MovingAverageConfig) for config in configs)
 
 
 class Lora(Method):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import UserError, warn_once
-from parelm.core.lazy_tensor import row_chunks
+from parelm.core.lazy_tensor import as_stored, row_chunks
 from parelm.exporters.gguf.architecture import Decoder
 from parelm.exporters.gguf.metadata import architecture_metadata, general_metadata
 from parelm.exporters.gguf.rope import rope_of
@@ -226,7 +226,7 @@ def _packed(weight: Weight, decoder: Decoder, placement: Placement, number_forma
 
 def _unpacked(weight: Weight, placement: Placement, dtype: torch.dtype) -> Tensor:
     values = torch.empty(weight.parameter.shape, dtype=dtype)
-    for rows, chunk in row_chunks(weight.parameter.detach()):
+    for rows, chunk in row_chunks(as_stored(weight.parameter.detach())):
         values[rows] = chunk
     return _selected(weight.as_stack(values), placement.rows, placement.columns)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from parelm.core.lazy_tensor import LazyTensor, Reader
+from parelm.core.lazy_tensor import LazyTensor, Reader, Stored
 from parelm.formats.base import Quantized
 from parelm.models.record import record_of
 
@@ -24,7 +24,7 @@ def stored_parameter(stored: Tensor) -> nn.Parameter:
     """As float32. A vector is too small to be worth reading again."""
     if stored.ndim < 2 or not stored.numel():
         return nn.Parameter(stored.to(torch.float32, copy=True))
-    return lazy_parameter(stored.shape, lambda rows: stored[rows].float().contiguous())
+    return lazy_parameter(stored.shape, Stored(stored))
 
 
 def replace_parameters(model: nn.Module, replacements: Mapping[Tensor, nn.Parameter]) -> None:

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from parelm.tasks.scorer import Scorer
 
 _PROMPT_TOKENS = 12
-_SAMPLE, SHORT_SAMPLE = 80, 24  # Tokens.
+_SAMPLE_TOKENS = 80
+_SHORT_SAMPLE_TOKENS = 24
 
 
 class Causal(Task):
@@ -69,7 +70,9 @@ class Causal(Task):
         store = scorer.store
         ids = store.columns[0][0] if isinstance(store, ExampleStore) else store.ids[:_PROMPT_TOKENS]
         prompt = scorer.tokenizer.decode(ids[: min(_PROMPT_TOKENS, runtime.context)].tolist())
-        sampling = Sampling(max_tokens=SHORT_SAMPLE if runtime.decodes_slowly else _SAMPLE, seed=0)
+        sampling = Sampling(
+            max_tokens=_SHORT_SAMPLE_TOKENS if runtime.decodes_slowly else _SAMPLE_TOKENS, seed=0
+        )
         return Sample(prompt, "".join(generate_text(runtime, prompt, sampling)))
 
     def _answer(self, runtime: Runtime, prompt: str, options: Sampling) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat
 
@@ -10,9 +10,12 @@ from parelm.core.config import Config, ProperFraction, parse
 from parelm.core.errors import UserError
 from parelm.exporters.gguf.mixtures import MIXTURES
 from parelm.models.io.loading import weight_bytes
-from parelm.planner.file_size import FileFormat
 from parelm.recipes.budget import BudgetConfig, Preference
-from parelm.recipes.schema import DataConfig
+from parelm.recipes.schema import DataConfig, Recipe
+
+FileFormat = Literal["gguf", "onnx"]
+FIELDS = ("text_field", "label_field", "pair_field")
+_EARLIER_MINUTES = 25.0  # What releases before 0.8 stored where no minutes were given.
 
 
 def _as_share(value: Any) -> Any:
@@ -31,14 +34,14 @@ class Request(Config):
     size: int | str | None
     specialize: bool
     prefer: Preference = "quality"
-    minutes: PositiveFloat
+    minutes: PositiveFloat | None = None
+    quick: bool = False
     format: FileFormat | None
     seed: NonNegativeInt
     device: str
     max_loss: Annotated[PositiveFloat | None, BeforeValidator(_as_share)] = None
     replay: Annotated[ProperFraction | None, BeforeValidator(_as_share)] = None
     keep: bool = False
-    asked: str | None = None  # Set with `size`, once that has been worked out.
 
     @property
     def mixture(self) -> str | None:
@@ -66,6 +69,38 @@ class Request(Config):
             return "the default" if self.size is None else self.mixture
         return "the least" + ("" if self.size is None else f", up to {self.mixture or self.amount()}")
 
-    def budget(self) -> BudgetConfig:
-        fields = self.model_dump(include={"minutes", "specialize", "prefer", "max_loss", "asked"})
-        return parse(BudgetConfig, fields | {"size": self.amount(), "replay": self.replay or 0.0}, "budget")
+    def budget(self, size: int) -> BudgetConfig:
+        fields = self.model_dump(include={"minutes", "quick", "specialize", "prefer", "max_loss"})
+        fields |= {"size": size, "asked": self.description(), "replay": self.replay or 0.0}
+        return parse(BudgetConfig, fields, "budget")
+
+    def change_from(self, stored: Recipe) -> str | None:
+        """The first flag that differs from the command which planned that recipe, with both values."""
+        if (budget := stored.budget) is None:
+            return "it was not made by shrink"
+        is_earlier = budget.estimate is not None and not budget.estimate.stages
+        had_default = is_earlier and self.minutes is None and budget.minutes == _EARLIER_MINUTES
+        flags = {
+            "the model": (stored.stages[0].model, self.model),
+            "--max-loss": (budget.max_loss, self.max_loss),
+            "--size": (budget.asked or budget.size, self.description() or self.amount()),
+            "--minutes": (None if had_default else budget.minutes, self.minutes),
+            "--quick": (budget.quick, self.quick),
+            "--specialize": (budget.specialize, self.specialize),
+            "--replay": (budget.replay or None, self.replay or None),
+            "--prefer": (budget.prefer, self.prefer),
+            "--seed": (stored.seed, self.seed),
+            "--format": (", ".join(stored.export), self.format or ", ".join(stored.export)),
+        }
+        changes = (
+            f"{flag} was {_spelled(old)} and is now {_spelled(new)}"
+            for flag, (old, new) in flags.items()
+            if old != new
+        )
+        return next(changes, None)
+
+
+def _spelled(value: object) -> str:
+    if value is None or value is False:
+        return "not given"
+    return "given" if value is True else str(value)

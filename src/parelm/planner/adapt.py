@@ -60,16 +60,13 @@ def adaptation_recipe(
     train = splits["train"].as_trained(bundle.tokenizer)
     data = data | train.options.model_dump(include={"text_field", "label_field", "pair_field"})
     recorded = Adaptation.of(model)
-    inner_loop = None if RunFolder(out).began_before_0_7 else recorded
     if is_annotation(bundle.model.task):
         examples = sum(1 for _ in items_in(train.whole()))
         stage |= _task_settings(bundle.model, recorded, examples)
-        stage |= {} if inner_loop is None else _as_meta_trained(inner_loop, examples)
+        stage |= {} if recorded is None else _as_meta_trained(recorded, examples)
         return in_windows_of(bundle.context, _HELD_OUT if examples >= _FEWEST_TO_HOLD_OUT else 0)
-    if inner_loop is not None:
-        stage |= _as_meta_trained(inner_loop, inner_loop.batch_size) | {
-            "optimizer": _inner_optimizer(inner_loop)
-        }
+    if recorded is not None:
+        stage |= _as_meta_trained(recorded, recorded.batch_size) | {"optimizer": _inner_optimizer(recorded)}
     if not train.is_running_text:
         return in_windows_of(bundle.context)
     tokens = sum(map(len, bundle.tokenizer.encode_batch(list(train.texts(_SAMPLE_CHARACTERS)))))

@@ -1,6 +1,7 @@
-"""Text that a causal model writes itself. It is as broad as what the model learned from, which no one corpus is."""
+"""Self-generated text. It is as broad as what the model learned from, which no one corpus is."""
 
 import math
+import time
 
 import torch
 from torch import Tensor
@@ -13,17 +14,23 @@ from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate, shared_length
 from parelm.data.tokenizers.base import Codec
 from parelm.inference.opening import opening_id
+from parelm.layers.products import approximate_products
 from parelm.models.base import LanguageModel, evaluation_mode
 from parelm.models.blocks import blocks_of
+from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import count_parameters
 from parelm.runtimes.pytorch import TorchRuntime
 
-ROW_TOKENS, _BATCH_TOKENS = 128, 2048
-_CACHE_BYTES, _MEMORY_SHARE, _MOST_ROWS = (1e9, 2e9), 1 / 3, 256
+ROW_TOKENS = 128
+_BATCH_TOKENS = 2048
+_LEAST_CACHE_BYTES = 4e8
+_USUAL_CACHE_BYTES = 2e9
+_MEMORY_SHARE = 1 / 3
+_MOST_ROWS = 256
 
 
-def openings_of(codec: Codec, first_id: int) -> list[list[int]]:
+def prefixes_of(codec: Codec, first_id: int) -> list[list[int]]:
     """How its texts begin. A chat model writes the user's turn as well as the answer (Xu et al., 2024)."""
     plain = [first_id]
     if not codec.chat_settings.get("chat_template"):
@@ -42,38 +49,46 @@ def openings_of(codec: Codec, first_id: int) -> list[list[int]]:
 
 def rows_at_once(model: LanguageModel, length: int = ROW_TOKENS) -> int:
     """Each step reads all the weights, so as many as the keys and values leave room for."""
-    row_bytes = 8 * max(1, len(blocks_of(model))) * model.width * length
-    parameters, (least, usual) = count_parameters(model), _CACHE_BYTES
-    room = min(max(least, min(parameters, usual), parameters / 2), _MEMORY_SHARE * memory_bytes(model.device))
+    row_bytes = 8.0 * max(1, len(blocks_of(model))) * model.width * length
+    config = model.config.config if isinstance(model, HuggingFaceModel) else {}
+    if isinstance(key_heads := config.get("num_key_value_heads"), int):
+        head_size = config.get("head_dim") or model.width / config["num_attention_heads"]
+        row_bytes *= key_heads * head_size / model.width
+    parameters = count_parameters(model)
+    room = max(_LEAST_CACHE_BYTES, min(parameters, _USUAL_CACHE_BYTES), parameters / 2)
+    room = min(room, _MEMORY_SHARE * memory_bytes(model.device))
     return max(1, min(_MOST_ROWS, int(room / row_bytes)))
 
 
 @torch.no_grad()
-def write_rows(bundle: Bundle, tokens: int, seed: int, length: int = ROW_TOKENS) -> Tensor:
-    """[rows, length] on the CPU, drawn from the model's own distribution. The rows take its openings in turn.
+def generate_rows(
+    bundle: Bundle, tokens: int, seed: int, length: int = ROW_TOKENS, until: float = math.inf
+) -> Tensor:
+    """[rows, length] on the CPU, drawn from the model's own distribution. The rows take its prefixes in turn.
 
-    A row goes on past an end token, as the model's training text did.
+    A row goes on past an end token, as the model's training text did. No more rows are begun after the time `until`.
     """
     with evaluation_mode(model := bundle.model):
-        openings = openings_of(bundle.tokenizer, opening_id(TorchRuntime(bundle)))
-    length = min(length + max(map(len, openings)) - 1, bundle.context)
+        prefixes = prefixes_of(bundle.tokenizer, opening_id(TorchRuntime(bundle)))
+    length = min(length + max(map(len, prefixes)) - 1, bundle.context)
     ids = torch.full((math.ceil(tokens / length), length), -1)
     for index, row in enumerate(ids):
-        opening = openings[index % len(openings)][:length]
-        row[: len(opening)] = torch.tensor(opening)
-    generator = torch.Generator().manual_seed(seed)
-    batches = ids.tensor_split(math.ceil(len(ids) / rows_at_once(model, length)))
-    with evaluation_mode(model), ProgressBar("writing", "token", 0, ids.numel()) as progress:
-        done = 0
-        for batch in batches:
+        prefix = prefixes[index % len(prefixes)][:length]
+        row[: len(prefix)] = torch.tensor(prefix)
+    generator, done = torch.Generator().manual_seed(seed), 0
+    progress = ProgressBar("generating", "token", 0, ids.numel())
+    with evaluation_mode(model), approximate_products(), progress:
+        for batch in ids.tensor_split(math.ceil(len(ids) / rows_at_once(model, length))):
             state = None
             for position in range(1, length):
                 output = model(batch[:, position - 1 : position].to(model.device), state, remember=True)
                 state, drawn = output.state, _drawn(model.next_log_probs(output), generator)
                 batch[:, position] = torch.where(batch[:, position] < 0, drawn, batch[:, position])
-                progress.advance_to(done + len(batch) * (position + 1))
-            done += batch.numel()
-    return ids
+                progress.advance_to(done * length + len(batch) * (position + 1))
+            done += len(batch)
+            if time.monotonic() > until:
+                break
+    return ids[:done]
 
 
 def as_batches(rows: Tensor) -> list[Batch]:

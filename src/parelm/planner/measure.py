@@ -1,0 +1,201 @@
+"""Facts about a model, its data and this machine, from which a plan is made."""
+
+import hashlib
+import json
+import lzma
+import math
+import platform
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import platformdirs
+import torch
+
+from parelm.compression.calibration.base import widest_input
+from parelm.core.devices import thread_count
+from parelm.core.errors import UserError
+from parelm.core.files import read_json, write_text
+from parelm.data.chat.conversations import Conversation
+from parelm.data.chat.encoding import Cuts
+from parelm.data.chat.rendering import ChatTemplate, shared_length
+from parelm.data.collate import evenly
+from parelm.data.labeled.annotation import scheme_of
+from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.labeled.matching import label_names
+from parelm.data.sources.splits import Split
+from parelm.data.stores.writing import items_in
+from parelm.inference.opening import opening_id
+from parelm.models.base import LanguageModel
+from parelm.models.blocks import blocks_of
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.folder import Bundle
+from parelm.models.native.transformer import TransformerConfig
+from parelm.models.task_model import TaskModel
+from parelm.models.weights import count_parameters, weights_of
+from parelm.runtimes.pytorch import TorchRuntime
+from parelm.training.precision import Precision
+
+WINDOW = 512  # Tokens of running text in a row.
+_FEWEST_WINDOWS = 8
+_SAMPLE_CHARACTERS = 200_000
+_SAMPLE_EXAMPLES = 2000
+_SAMPLE_CHATS = 500
+_SHORT_ANSWER = 16  # Tokens a conversation.
+_IN_DOMAIN_SHARE = 2 / 3  # Of LZMA's bits.
+# Seconds for a token's forward pass through a parameter, on one core of a recent laptop.
+_NOMINAL_PACE = 1.6e-11
+
+
+class Counts(NamedTuple):
+    """A model's sizes."""
+
+    parameters: int
+    working: (
+        int  # The parameters that a token passes through. An embedding that is no head is only looked up.
+    )
+    in_blocks: int
+    widest_input: int
+    width: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, model: LanguageModel) -> "Counts":
+        total, in_blocks = count_parameters(model), sum(map(count_parameters, blocks_of(model)))
+        looked_up = model.input_table().weight.numel() if isinstance(model, TaskModel) else 0
+        return cls(total, total - looked_up, in_blocks, widest_input(model), model.width, model.vocab_size)
+
+
+def typical_weight(model: LanguageModel) -> float:
+    """The median matrix's root mean square. Models differ tenfold in it, and so must their learning rates."""
+    matrices = [weight.matrix for weight in weights_of(model).values() if weight.parameter.ndim > 1]
+    return float(
+        torch.stack([matrix.square().mean().sqrt() for matrix in matrices if matrix.numel()]).median()
+    )
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """Of the training data, estimated from a sample."""
+
+    tokens: int  # That a model computes in an epoch.
+    row_tokens: int  # Of a window, or of a typical example.
+    context: int
+    trained_share: float = 1.0  # Of the tokens. In a conversation only the answers have a loss.
+    is_chats: bool = False
+    has_short_answers: bool = False  # Such as labels, which are too few tokens to learn a language from.
+    is_labeled: bool = False
+
+
+def measure_text(text: Split, bundle: Bundle) -> DataFacts:
+    sample = [piece.text for piece in text.first(_SAMPLE_CHARACTERS).pieces()]
+    scale = sum(len(piece.text) for piece in text.pieces()) / max(1, sum(map(len, sample)))
+    tokens = int(scale * sum(map(len, bundle.tokenizer.encode_batch(sample))))
+    context = min(WINDOW, bundle.context, max(_FEWEST_WINDOWS, tokens // _FEWEST_WINDOWS))
+    return DataFacts(tokens, context, context)
+
+
+def measure_chats(data: Split, bundle: Bundle) -> DataFacts:
+    """A prefix that all share is computed once in a packed batch, so it does not count."""
+    conversations: list[Conversation] = list(items_in(data))
+    sample = [conversations[index] for index in evenly(range(len(conversations)), _SAMPLE_CHATS)]
+    template, cuts, rows, answer_tokens = ChatTemplate(bundle.tokenizer), Cuts(bundle.context), [], 0
+    for conversation in sample:
+        found = template.rows(conversation, bundle.context)
+        cuts.add(conversation, found)
+        rows += [row.ids for row in found]
+        answer_tokens += sum(sum(row.trained) for row in found)
+    cuts.require_some(str(data))
+    if not rows:
+        raise UserError(f"{data} has no conversation left to train on. Give more.")
+    packs = isinstance(bundle.model, HuggingFaceModel) and bundle.model.packs(max(map(len, rows)))
+    shared = shared_length(min(rows), max(rows)) if packs else 0
+    tokens = sum(max(1, len(row) - shared) for row in rows)
+    return DataFacts(
+        tokens * len(conversations) // len(sample),
+        tokens // len(rows),
+        bundle.context,
+        min(1.0, max(1, answer_tokens) / tokens),
+        is_chats=True,
+        has_short_answers=answer_tokens < _SHORT_ANSWER * len(sample),
+    )
+
+
+def measure_examples(examples: list[Any], bundle: Bundle) -> DataFacts:
+    sample = [examples[index]._replace(labels=()) for index in evenly(range(len(examples)), _SAMPLE_EXAMPLES)]
+    rows = AnnotationEncoder(bundle.tokenizer, bundle.context).examples(sample)
+    length = sum(len(row.columns["x"]) + len(row.columns.get("y", ())) for row in rows) / len(sample)
+    return DataFacts(int(length * len(examples)), math.ceil(length), bundle.context, is_labeled=True)
+
+
+def measure_labeled(data: Split, bundle: Bundle) -> DataFacts:
+    names = label_names(list(items_in(data.whole())), bundle.model.task)
+    if unknown := set(names) - set(scheme_of(bundle.tokenizer).labels):
+        raise UserError(
+            f"{data} has the label '{min(unknown)}', which the model lacks. Give its own data, or adapt it first."
+        )
+    return measure_examples(list(items_in(data)), bundle)
+
+
+@torch.no_grad()
+def is_in_domain(original: Bundle, train: Split) -> bool:
+    """Whether the model takes far fewer bits a byte than LZMA, which stands for what the text teaches by itself."""
+    text, model, length = "\n".join(train.texts(1_000_000)), original.model.eval(), 1000
+    first = opening_id(TorchRuntime(original))
+    nats = size = 0.0
+    for start in evenly(range(max(1, len(text) // length)), 3):
+        own = original.tokenizer.encode(text[start * length : (start + 1) * length])[: original.context - 1]
+        ids = torch.tensor([[first, *own]], device=model.device)
+        if own:
+            nats -= float(model.target_log_probs(model(ids[:, :-1]), ids[:, 1:]).sum())
+            size += len(original.tokenizer.decode(own).encode())
+    compressed_bits = 8 * len(lzma.compress(text.encode()))
+    return nats / math.log(2) * len(text.encode()) < _IN_DOMAIN_SHARE * compressed_bits * size
+
+
+class Pace(NamedTuple):
+    """Seconds for a token's forward pass through a parameter."""
+
+    device: float
+    cpu: float  # Where codes are searched, and files are written and run.
+
+    @classmethod
+    def nominal(cls) -> "Pace":
+        """For the estimate of a plan that no timing may enter."""
+        return cls(_NOMINAL_PACE / thread_count(), _NOMINAL_PACE / thread_count())
+
+    @classmethod
+    def timed(cls, device: torch.device) -> "Pace":
+        return cls(_kept_timing(device), _kept_timing(torch.device("cpu")))
+
+
+def _kept_timing(device: torch.device) -> float:
+    """It is taken once for a machine, so that a run makes the plan that its dry run showed."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    machine = platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability()
+    key = hashlib.sha256(repr((*machine, name, thread_count(), str(torch.__version__))).encode()).hexdigest()
+    path = platformdirs.user_cache_path("parelm") / f"pace-{key[:16]}.json"
+    with suppress(UserError, KeyError, TypeError, ValueError):
+        if 0 < (seconds := float(read_json(path)["seconds"])) < math.inf:
+            return seconds
+    seconds = time_a_step(device)
+    with suppress(OSError):  # The home folder may be read-only.
+        write_text(path, json.dumps({"seconds": seconds}))
+    return seconds
+
+
+def time_a_step(device: torch.device) -> float:
+    """A small Transformer's forward and backward pass, in the precision of training. That counts as three passes."""
+    with torch.random.fork_rng(devices=[]):
+        model = TransformerConfig(layers=2, width=512, heads=8).build(256).to(device)
+    ids = torch.zeros(2 if device.type == "cpu" else 32, WINDOW, dtype=torch.long, device=device)
+    precision, timings = Precision("auto", device), []
+    for _ in range(5):
+        began = time.perf_counter()
+        with torch.enable_grad(), precision.autocast():
+            total = model(ids).hidden.float().square().mean()
+            gradients = torch.autograd.grad(total, list(model.parameters()))
+        float(gradients[0].sum())  # Reading it waits for a GPU.
+        timings.append(time.perf_counter() - began)
+    return min(timings) / (3 * ids.numel() * count_parameters(model))

@@ -1,0 +1,396 @@
+"""`shrink` from top to bottom: measure, plan, run, resume."""
+
+import hashlib
+import json
+import logging
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parelm.compression.calibration.generated_text import generate_rows
+from parelm.compression.quantization.gptq import quantizing_bytes
+from parelm.compression.quantization.targets import require_half_range
+from parelm.core.config import parse
+from parelm.core.devices import choose_device, memory_bytes
+from parelm.core.errors import RunError, UserError
+from parelm.core.files import write_text
+from parelm.core.units import format_bytes
+from parelm.data.batch import MODEL_NOUNS, is_annotation
+from parelm.data.chat.chatml import with_chat_template
+from parelm.data.sources.finding import require_data
+from parelm.data.sources.splits import Split
+from parelm.inference.opening import opening_id
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_task
+from parelm.models.surgery.vocabulary import with_template_of
+from parelm.models.weights import weights_of
+from parelm.planner import max_loss
+from parelm.planner.decoders import choose_size, decoder_job, trainable_parameters
+from parelm.planner.encoders import encoder_job, read_examples, takes_encoder
+from parelm.planner.file_size import (
+    DEFAULT_BITS,
+    MOST_BITS,
+    FileFormat,
+    Sizes,
+    UnreachableSize,
+    choose_format,
+    llama_cpp_size,
+)
+from parelm.planner.measure import (
+    DataFacts,
+    Pace,
+    is_in_domain,
+    measure_chats,
+    measure_labeled,
+    measure_text,
+)
+from parelm.planner.schedule import Design, Schedule, deadline_minutes, schedule, training_work
+from parelm.recipes.budget import BudgetConfig, Estimate
+from parelm.recipes.request import FIELDS, Request
+from parelm.recipes.schema import Recipe
+from parelm.report.gains import loss_between
+from parelm.report.summary import last_scored
+from parelm.runner.command import Command, Originals
+from parelm.runner.corpus import is_chat_model, splits_of
+from parelm.runner.run import Run, run_recipe
+from parelm.runner.run_folder import RunFolder
+from parelm.runtimes.pytorch import TorchRuntime
+
+log = logging.getLogger(__name__)
+
+OWN_TEXT, REPLAY_TEXT = "written.jsonl", "replay.jsonl"  # Self-generated, in the run's folder.
+_STARTING_SECONDS = 4.0  # Of a deadline, for the imports before any of this runs and the printing after.
+_PROGRAM_BYTES = 600_000_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `shrink` would do. `recipe` is one for `train`. The rest are estimates, in bytes and minutes."""
+
+    recipe: dict[str, Any]
+    size: int
+    minutes: float
+    memory: int
+
+
+def plan_only(request: Request) -> Plan:
+    shrinking = _Shrinking(request)
+    size = shrinking.size()
+    if shrinking.searches:
+        size = min(size, shrinking.sizes().at(max_loss.FIRST_BITS))
+        log.warning(
+            "--max-loss finds its size by trial runs. This is the plan at the first size that it would try"
+        )
+    recipe = shrinking.plan(size, shrinking.final_minutes)
+    assert recipe.budget is not None and recipe.budget.estimate is not None
+    estimate, deadline = recipe.budget.estimate, deadline_minutes(recipe.budget, trains=True)
+    minutes = max(estimate.minutes, deadline or 0.0) if shrinking.searches else estimate.minutes
+    return Plan(recipe.model_dump(mode="json"), estimate.size, minutes, estimate.memory)
+
+
+def shrink_model(request: Request, out: Path) -> Run:
+    began, folder = time.monotonic(), RunFolder(out)
+    folder.check_usable()
+    if (stored := folder.stored_recipe()) is not None:
+        recipe, originals = _resumed(stored, request, out), Originals()
+    else:
+        shrinking = _Shrinking(request)
+        size = shrinking.search(folder) if shrinking.searches else shrinking.size()
+        recipe, originals = shrinking.plan(size, shrinking.final_minutes), shrinking.originals
+        del shrinking  # It may hold a whole model.
+        recipe = _with_generated_text(recipe, folder, originals, _deadline(recipe, began))
+    if request.keep:
+        recipe = recipe.model_copy(
+            update={"checkpoint": recipe.checkpoint.model_copy(update={"keep_finished": True})}
+        )
+    command = Command(originals=originals, deadline=_deadline(recipe, began))
+    if request.max_loss is None:
+        return run_recipe(recipe, out, command)
+    if max_loss.aim_of(recipe) is not None:
+        return _run_within_loss(recipe, request, folder, command)
+    run = run_recipe(recipe, out, command)
+    shutil.rmtree(out / "trials", ignore_errors=True)
+    if (loss := loss_between(run.report["originals"][0], last_scored(run.report))[0]) > request.max_loss:
+        raise RunError(
+            f"The file loses {loss:.2%} on the validation data, though its trial kept to the limit. "
+            f"It and its report are in {out}. For one that loses less, give a larger --size and a new --out."
+        )
+    return run
+
+
+class _Shrinking:
+    """A request with its original, which is opened once and never changed."""
+
+    def __init__(self, request: Request) -> None:
+        request.amount()  # A size that cannot be read is refused before anything is loaded.
+        _check_request(request)
+        self.request, self.device, self.originals = request, choose_device(request.device), Originals()
+        self.original = self.originals.open(request.model)
+        for weight in weights_of(self.original.model).values():
+            if weight.is_compressible:
+                require_half_range(weight)
+        self.format: FileFormat = choose_format(self.original, request.format)
+        may_prune = request.specialize or self.original.model.task != "causal"
+        # No estimate says what pruning loses, so such a plan finds its size by trial runs, in half of the time.
+        self.searches = request.max_loss is not None and may_prune
+        whole = deadline_minutes(request.budget(1), trains=True) if self.searches else None
+        self.final_minutes = whole and whole / 2
+
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.original, self.format)
+
+    def size(self) -> int:
+        """The most that the file may take."""
+        if (mixture := self.request.mixture) is not None:
+            size = llama_cpp_size(self.original, mixture)
+            log.info("llama.cpp's %s file of this model would take %s", mixture.upper(), format_bytes(size))
+            return size
+        return self.request.amount() or self.sizes().at(
+            DEFAULT_BITS if self.request.max_loss is None else MOST_BITS
+        )
+
+    def plan(self, size: int, minutes: float | None = None) -> Recipe:
+        """`minutes` replace the request's. With no data, the recipe has none, and says how much is to be generated."""
+        request, budget = self.request, self.request.budget(size)
+        if takes_encoder(self.original):
+            design = encoder_job(request.model, self.original, read_examples(request, self.original), budget)
+        else:
+            design = self._design_decoder(budget, minutes)
+        job = design.job
+        if budget.max_loss is not None and not self.searches:
+            job.quantizing["methods"][0]["divergence"] = max_loss.first_aim(budget.max_loss)
+        minutes = minutes or deadline_minutes(budget, trains=job.training is not None)
+        pace = Pace.nominal() if minutes is None else Pace.timed(self.device)
+        planned = schedule(job, budget, minutes, pace, memory_bytes(self.device))
+        _warn_of(planned, minutes, self.device)
+        estimate = Estimate(
+            size=design.size,
+            minutes=round(planned.seconds / 60, 1),
+            memory=self._memory(design, planned),
+            own_text_tokens=planned.generated_tokens,
+            reason=design.reason,
+            stages=planned.estimates,
+        )
+        names = ", then ".join(stage["name"] for stage in planned.stages)
+        log.info("Plan for %s: %s. %s", format_bytes(size), names, design.reason)
+        data = design.data(planned.scored_tokens)
+        if request.data.path is None:
+            data["hold_out"] = round(planned.scored_tokens / planned.generated_tokens, 3)
+        values = {
+            "seed": request.seed,
+            "device": request.device,
+            "data": data,
+            "stages": planned.stages,
+            "export": [self.format],
+            "budget": budget.model_copy(update={"estimate": estimate}),
+            "report": {"max_tokens": planned.scored_tokens + 1, "each_stage": False},
+        }
+        return parse(Recipe, values, "plan")
+
+    def _design_decoder(self, budget: BudgetConfig, minutes: float | None) -> Design:
+        request, (original, train, data) = self.request, self._read_data()
+        is_causal = original.model.task == "causal"
+        # A narrower model cannot be taught its original's hidden states, so it must be one that learns from the data.
+        may_narrow = request.specialize and is_causal and data is not None and not data.has_short_answers
+        in_domain = may_narrow and train is not None and is_in_domain(original, train)
+
+        def trainable() -> float | None:
+            # What the original knows of the text is worth more than further training. And a short trial of
+            # --max-loss must have the shape of the run that it stands for.
+            if not (request.specialize and is_causal) or data is None or in_domain or self.searches:
+                return None
+            available = minutes or deadline_minutes(budget, trains=True) or 0.0
+            return trainable_parameters(training_work(data, budget, available, Pace.timed(self.device)), data)
+
+        text = train if request.specialize else None
+        sizing = choose_size(original, budget.size, self.format, text, may_narrow, trainable)
+        fresh_starts = is_causal and opening_id(TorchRuntime(original)) == original.tokenizer.start_id
+        job = decoder_job(request.model, original, sizing, data, budget, self.format, in_domain, fresh_starts)
+        keys = request.data.model_dump() | (
+            {} if train is None else train.options.model_dump(include=set(FIELDS))
+        )
+        keys |= {"layout": "chats"} if data is not None and data.is_chats else {}
+        keys |= {"replay_share": budget.replay} if budget.replay else {}
+        keys["context"] = job.row_tokens if data is None else data.context
+        keys["tokenizer"] = {"kind": "model", "trim": sizing.trim, "learn": sizing.learn}
+        reason = sizing.reason
+        if budget.max_loss is not None and not self.searches:
+            reason = "Each matrix gets the fewest bits that keep to the loss, so the file may be far smaller."
+        elif sizing.pruning:
+            reason += f" Of {job.original.parameters:,} parameters, {job.student.parameters:,} stay."
+        size = min(budget.size, sizing.least(["q8_0"]))
+        return Design(job, size, reason, lambda _: keys, quantizing_bytes(sizing.bundle.model))
+
+    def _read_data(self) -> tuple[Bundle, Split | None, DataFacts | None]:
+        """The original as it will read the training data, that data, and its facts."""
+        request, original, task = self.request, self.original, self.original.model.task
+        if request.data.path is None:
+            return original, None, None
+        takes_chats = (lambda: is_chat_model(request.model, request.specialize)) if task == "causal" else None
+        train = splits_of(request.data, task if is_annotation(task) else None, takes_chats)["train"]
+        train = train.as_trained(original.tokenizer)
+        if train.options.layout == "chats":
+            tokenizer = with_chat_template(original.tokenizer)
+            original = replace(
+                with_template_of(self.originals.open(request.model), tokenizer), tokenizer=tokenizer
+            )
+            return original, train, measure_chats(train, original)
+        if is_annotation(task):
+            return original, train, measure_labeled(train, original)
+        if task == "causal" and train.is_running_text:
+            return original, train, measure_text(train, original)
+        raise UserError(
+            "shrink plans for a task model, or for a causal model and text or conversations. Give any other to its own "
+            "recipe, as in: parelm train mlm --model MODEL 'methods=[{kind: gptq, size: 20MB}]' steps=0 export=onnx"
+        )
+
+    @staticmethod
+    def _memory(design: Design, planned: Schedule) -> int:
+        job = design.job
+        # Pruning holds the whole original, and a copy of the layers that it changes.
+        pruning = 8 * job.original.parameters if job.training is not None else 0
+        logits = 16 * job.row_tokens * job.original.vocabulary
+        return _PROGRAM_BYTES + logits + max(pruning, planned.training_bytes, 2 * design.held_bytes)
+
+    def search(self, folder: RunFolder) -> int:
+        """The least size that keeps to the loss. Each trial is a short run of its own, so the search resumes too."""
+        request = self.request
+        assert request.max_loss is not None and self.final_minutes is not None
+        minutes = self.final_minutes / max_loss.TRIALS
+
+        def trial(size: int) -> float:
+            name = hashlib.sha256(repr((request.model_dump(exclude={"size"}), size)).encode()).hexdigest()[
+                :12
+            ]
+            own = RunFolder(folder.path / "trials" / name)
+            log.info("Trying %s", format_bytes(size))
+            with _quietly():
+                try:
+                    recipe = own.stored_recipe() or self.plan(size, minutes)
+                except UnreachableSize:
+                    return math.inf
+                report = recipe.report.model_copy(update={"speed": False, "other_text": False})
+                data = recipe.data.model_copy(update={"test": None})
+                recipe = recipe.model_copy(update={"export": [], "report": report, "data": data})
+                command = Command(originals=self.originals, deadline=time.monotonic() + 60 * minutes)
+                with folder.claimed():
+                    recipe = _with_generated_text(recipe, own, self.originals, command.deadline)
+                    found = run_recipe(recipe, own.path, command).report
+            return max_loss.trial_bound(found["originals"][0], found["stages"][-1])
+
+        most = None if request.size is None else self.size()
+        return max_loss.smallest_size(trial, self.sizes(), request.max_loss, most)
+
+
+def _check_request(request: Request) -> None:
+    if request.replay and not request.specialize:
+        raise UserError("--replay keeps a specialist from forgetting. Add --specialize, or leave it out.")
+    if request.replay and (task := load_task(request.model)) != "causal":
+        raise UserError(
+            f"This is {MODEL_NOUNS[task]}, which cannot generate text to replay. Leave --replay out."
+        )
+    if request.data.path is not None:
+        require_data(request.data.path)
+        return
+    if (task := load_task(request.model)) != "causal":
+        raise UserError(f"This is {MODEL_NOUNS[task]}, which cannot generate its own text. Give --data.")
+    if request.specialize:
+        raise UserError("--specialize learns from your text. Give --data.")
+    if given := [key for key in ("layout", "encoding", *FIELDS) if getattr(request.data, key) is not None]:
+        raise UserError(f"--{given[0].replace('_', '-')} describes data, and there is none. Give --data.")
+
+
+def _warn_of(planned: Schedule, minutes: float | None, device: torch.device) -> None:
+    if minutes is not None and (overrun := planned.seconds / 60 - minutes) > 0.1 * minutes:
+        log.warning("Even the shortest plan takes about %.1f minutes more than were given", overrun)
+    if len(planned.stages) > 1 and planned.stages[-2].get("steps") == 0:
+        name = planned.stages[-2]["name"]
+        log.warning("No time is left to train in '%s', so the model will be poorer. Raise --minutes", name)
+    if planned.training_bytes > memory_bytes(device):
+        needed = format_bytes(planned.training_bytes)
+        log.warning("Training may need %s, more than this device has. A smaller --size needs less", needed)
+
+
+def _deadline(recipe: Recipe, began: float) -> float | None:
+    assert recipe.budget is not None
+    minutes = deadline_minutes(recipe.budget, trains=len(recipe.stages) > 1)
+    return None if minutes is None else began + 60 * minutes - _STARTING_SECONDS
+
+
+def _with_generated_text(
+    recipe: Recipe, folder: RunFolder, originals: Originals, deadline: float | None
+) -> Recipe:
+    """As the data of a plan that was given none, or for a specialist to replay."""
+    assert recipe.budget is not None and recipe.budget.estimate is not None
+    if not (tokens := recipe.budget.estimate.own_text_tokens):
+        return recipe
+    key, name = ("replay", REPLAY_TEXT) if recipe.budget.replay else ("path", OWN_TEXT)
+    path = (folder.path / name).absolute()
+    with folder.claimed():
+        if not folder.begun:
+            log.info("The model generates %s", "text to replay" if key == "replay" else "its own data")
+            until = math.inf if deadline is None else (time.monotonic() + deadline) / 2
+            write_text(path, _generated_documents(recipe, originals, tokens, until))
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={key: str(path)})})
+
+
+def _generated_documents(recipe: Recipe, originals: Originals, tokens: int, until: float) -> str:
+    """JSON lines, one for each row. Special tokens are spelled out, so that a chat stays one."""
+    source = str(recipe.stages[0].model)
+    bundle = originals.open(source)
+    bundle.model.to(choose_device(recipe.device))
+    tokenizer, texts = bundle.tokenizer, []
+    # Calibration may generate more with the run's own seed, and must not repeat these.
+    for row in generate_rows(bundle, tokens, recipe.seed + (1 << 20), until=until).tolist():
+        text = tokenizer.backend.decode(row[row[0] == tokenizer.start_id :], skip_special_tokens=False)
+        texts.append(text.replace("\ufffd", ""))
+    if not any(map(str.strip, texts)):
+        raise UserError(f"{source} generates nothing by itself. Give --data.")
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts if text.strip())
+
+
+def _run_within_loss(recipe: Recipe, request: Request, folder: RunFolder, command: Command) -> Run:
+    """The file is checked before its report is made. If it loses too much, the run starts again with more bits."""
+    assert request.max_loss is not None
+    command = replace(command, check=max_loss.checker(request.max_loss))
+    while True:
+        try:
+            return run_recipe(recipe, folder.path, command)
+        except max_loss.TooMuchLoss as excess:
+            with folder.claimed():
+                folder.forget_run()
+            recipe = max_loss.with_more_bits(recipe, excess, has_size=request.size is not None)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A trial's plan is short on purpose, so what the planner has to say of it would mislead."""
+    planner = logging.getLogger("parelm.planner")
+    level = planner.level
+    planner.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        planner.setLevel(level)
+
+
+def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
+    """A run keeps the recipe that it began with, if what was typed is the same."""
+    if change := request.change_from(stored):
+        raise UserError(f"{out} holds another run: {change}. Repeat that command, or give a new --out.")
+    text = request.data.model_dump(include={"path", "valid", "test", "encoding", *FIELDS})
+    text |= {key: text[key] or getattr(stored.data, key) for key in ("encoding", *FIELDS)}
+    if text["path"] is None:
+        if not (out / OWN_TEXT).is_file():
+            raise UserError(f"{out} holds a run that was given data. Give the same --data, or a new --out.")
+        text["path"] = str((out / OWN_TEXT).absolute())
+    if request.replay:
+        text["replay"] = str((out / REPLAY_TEXT).absolute())
+    return stored.model_copy(update={"device": request.device, "data": stored.data.model_copy(update=text)})

@@ -1,0 +1,106 @@
+"""Scores, times and samples several models on the same work. A run's report and `compare` both use this."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from parelm.core.progress import ProgressBar
+from parelm.data.chat.conversations import Conversation
+from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.evaluation.chat_scores import attempt
+from parelm.evaluation.speed import measure_speeds
+from parelm.runtimes.base import Runtime
+from parelm.tasks.kl import Divergences
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+SHOWN_ANSWERS = 3
+SHOWN_TOKENS = 48
+_ROUNDS = 7
+_SLOW_PARAMETERS = 500_000_000
+_SHORT_TIMING = {"prompt_tokens": 16, "decode_tokens": 4}
+
+
+class Passage(NamedTuple):
+    ids: list[int]
+    scored: list[bool]  # For each id but the first.
+    bytes: float
+
+
+def score_passages(
+    runtimes: Sequence[Runtime], passages: Sequence[Sequence[Passage]], compared: Collection[int]
+) -> list[Row]:
+    """Each of `passages` is given in the tokens of every causal model, which reads it once.
+
+    A row has the model's `scores`, and for the indices in `compared`, its `divergence` from the first model.
+    """
+    nats, divergences = [0.0] * len(runtimes), {index: Divergences() for index in compared}
+    with ProgressBar("scoring", "passage", 0, len(passages)) as progress:
+        for done, versions in enumerate(passages, start=1):
+            wanted = _log_probs(runtimes[0], versions[0])
+            for index, (runtime, own) in enumerate(zip(runtimes, versions, strict=True)):
+                found = _log_probs(runtime, own) if index else wanted
+                targets = torch.tensor(list(itertools.compress(own.ids[1:], own.scored)))
+                nats[index] -= float(found.gather(1, targets[:, None]).double().sum())
+                if index in divergences:
+                    # Another tool's file may split the text otherwise, or have another template.
+                    same_ids = found if own.ids == versions[0].ids else _log_probs(runtime, versions[0])
+                    divergences[index].add(wanted, same_ids)
+            progress.advance_to(done)
+    rows: list[Row] = []
+    for index, (total, own_passages) in enumerate(zip(nats, zip(*passages, strict=True), strict=True)):
+        tokens, size = sum(sum(one.scored) for one in own_passages), sum(one.bytes for one in own_passages)
+        scores = {
+            "loss": total / tokens,
+            "bits_per_byte": total / math.log(2) / max(1, size),
+            "tokens": tokens,
+        }
+        rows.append({"scores": scores})
+        if index in divergences:
+            rows[-1]["divergence"] = asdict(divergences[index].summary())
+    return rows
+
+
+def _log_probs(runtime: Runtime, passage: Passage) -> Tensor:
+    logits = runtime.window_logits(passage.ids[:-1])
+    return (logits if all(passage.scored) else logits[torch.tensor(passage.scored)]).float().log_softmax(-1)
+
+
+def time_in_turns(runtimes: Sequence[Runtime], seconds: float, parameters: int = 0) -> list[Row | None]:
+    """A model that reads its weights on demand has no speed. Models of many `parameters` get a short prompt."""
+    quick = [runtime for runtime in runtimes if not runtime.decodes_slowly]
+    lengths = _SHORT_TIMING if parameters > _SLOW_PARAMETERS else {}
+    speeds = iter(measure_speeds(quick, _ROUNDS, enough_seconds=seconds, **lengths) if quick else ())
+    return [None if runtime.decodes_slowly else asdict(next(speeds)) for runtime in runtimes]
+
+
+def decode_each(runtimes: Sequence[Runtime], decode: Callable[[Runtime], str]) -> list[str]:
+    found = []
+    for runtime in runtimes:
+        with runtime.ready_to_decode():
+            found.append(decode(runtime))
+    return found
+
+
+def answer_each(
+    runtimes: Sequence[Runtime], question: Conversation, tokenizer: Tokenizer | None = None
+) -> Row:
+    """The `prompt`, its `reference`, and each model's `answers`. The template is `tokenizer`'s, or else its own."""
+    references = []
+
+    def answer(runtime: Runtime) -> str:
+        tried = attempt(runtime, ChatTemplate(runtime.codec, tokenizer), question, SHOWN_TOKENS)
+        references.append(tried.reference)
+        return tried.text + ("" if tried.stopped else " ...")
+
+    answers = decode_each(runtimes, answer)
+    return {"prompt": question.messages[-2]["content"], "reference": references[-1], "answers": answers}
