@@ -1,6 +1,7 @@
 """Integers of any width up to 31 bits, packed end to end."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,10 @@ def _pieces(bits: int) -> tuple[int, int, list[tuple[int, int, int]]]:
     return values, values * bits // 8, overlaps
 
 
+def _working_type(bits: int) -> type[np.integer[Any]]:
+    return np.uint8 if bits <= 8 else np.int32
+
+
 def _in_rows(flat: Tensor, width: int) -> Tensor:
     return (functional.pad(flat, (0, short)) if (short := -len(flat) % width) else flat).view(-1, width)
 
@@ -35,7 +40,7 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
     packed = np.zeros((len(source), size), np.uint8)
     for start in range(0, len(source), _CHUNK // period):
         rows = slice(start, start + _CHUNK // period)
-        numbers = source[rows].astype(np.int32) & (1 << bits) - 1
+        numbers = source[rows].astype(_working_type(bits)) & (1 << bits) - 1
         for value, byte, shift in overlaps:
             moved = numbers[:, value] << shift if shift >= 0 else numbers[:, value] >> -shift
             packed[rows, byte] |= moved.astype(np.uint8)
@@ -43,14 +48,15 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
+    """As uint8 if they fit, and else as int32."""
     if len(packed) != math.ceil(count * bits / 8):
         raise ValueError(f"{len(packed)} bytes cannot hold exactly {count} values of {bits} bits")
     period, size, overlaps = _pieces(bits)
     source = _in_rows(packed, size).numpy()
-    values = np.zeros((len(source), period), np.int32)
+    values = np.zeros((len(source), period), _working_type(bits))
     for start in range(0, len(source), _CHUNK // period):
         rows = slice(start, start + _CHUNK // period)
-        octets = source[rows].astype(np.int32)
+        octets = source[rows].astype(values.dtype, copy=False)
         for value, byte, shift in overlaps:
             values[rows, value] |= octets[:, byte] >> shift if shift >= 0 else octets[:, byte] << -shift
         values[rows] &= (1 << bits) - 1

@@ -2,10 +2,8 @@
 
 import functools
 import math
-import os
 from abc import abstractmethod
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from parelm.core.background import on_threads
 from parelm.formats.base import NumberFormat, Quantized
 
 Bytes = NDArray[np.uint8]
-Codes = NDArray[np.int32]
+Codes = NDArray[Any]  # Unsigned.
 
 # How far past the outermost level a group's extreme is tried, in gaps between levels.
 _PAST_LOWEST = torch.linspace(-1.2, 1.3, 14)
@@ -76,24 +75,12 @@ def kernels() -> ModuleType:
     return kernels
 
 
-@functools.cache
-def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """A forked `process` has none of its parent's threads."""
-    return ThreadPoolExecutor(threads, "parelm-search")
-
-
 def over_rows(kernel: Callable[..., None], search: Search, *others: Any) -> None:
     """On as many threads as PyTorch has. Rows are independent, so their number changes no result."""
     rows, threads, lanes = len(search.matrix), torch.get_num_threads(), kernels().LANES
     arrays = tuple(tensor.numpy() for tensor in search)
-    share = lanes * math.ceil(rows / lanes / (_SHARES_FOR_THREAD * threads))
-    if threads == 1 or share >= rows:
-        kernel(0, rows, arrays, *others)
-        return
-    starts = range(0, rows, share)
-    list(
-        _pool(threads, os.getpid()).map(lambda at: kernel(at, min(at + share, rows), arrays, *others), starts)
-    )
+    share = lanes * max(1, math.ceil(rows / lanes / (_SHARES_FOR_THREAD * threads)))
+    on_threads(lambda at: kernel(at, min(at + share, rows), arrays, *others), range(0, rows, share))
 
 
 def reciprocal(step: Tensor) -> Tensor:
@@ -200,7 +187,8 @@ class BlockFormat(NumberFormat):
         """[rows, bytes]."""
         rows, blocks = quantized.scales.shape[:2]
         scales = quantized.scales.cpu().contiguous().numpy().reshape(rows, blocks, -1).view(np.uint8)
-        unsigned = (quantized.codes.cpu().int() - self.lowest_code(quantized.scales)).numpy()
+        unsigned = (quantized.codes.cpu() - self.lowest_code(quantized.scales)).numpy()
+        unsigned = unsigned.view(np.uint8) if unsigned.dtype == np.int8 else unsigned
         fields = self.block_bytes(scales, unsigned.reshape(rows, blocks, -1))
         return np.concatenate(fields, -1).reshape(rows, -1)
 

@@ -67,7 +67,7 @@ class Q8Format(SmallBlockFormat):
         return scaled.round_().clamp_(-127, 127)  # The kernels negate codes, and −128 has no opposite.
 
     def block_bytes(self, scales: Bytes, codes: Codes) -> list[Bytes]:
-        return [scales, (codes - 128).astype(np.int8).view(np.uint8)]
+        return [scales, codes.astype(np.uint8) ^ np.uint8(128)]
 
 
 class NonLinearLevels(BlockFormat):

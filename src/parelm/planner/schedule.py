@@ -22,11 +22,11 @@ TRAINING_MINUTES = 10.0  # The deadline of a plan that trains, if none is given.
 QUICK_TRAINING_MINUTES = 3.0
 
 # Calibration tokens. The default is the knee of KL divergence against tokens.
-QUICK_TOKENS = 3072
+QUICK_TOKENS = 2048
 USUAL_TOKENS = 16_384
 _BATCH_TOKENS = 1024  # Every count of tokens is a multiple of this.
 _MOST_TOKENS_PER_INPUT = 100  # Of the widest layer. Its Hessian is then as good as exact.
-_SCORING_WORK = 4e11  # For each split, in passes.
+_SCORING_WORK = 2.8e11  # For each split, in passes.
 _MOST_SCORED_TOKENS = 16_384
 _FEWEST_LABELED_TOKENS = 8192  # To score. An example gives one verdict, where a window gives hundreds.
 _TOKENS_FOR_LOSS = 90  # Divided by a limit on the loss, so many make its standard error 15% of that limit.
@@ -191,7 +191,7 @@ def _report(job: Job, budget: BudgetConfig, total: float, pace: Pace) -> tuple[i
     original, student = job.original, job.student
     # The original and the file each read two or three splits.
     token_seconds = 2.5 * (original.working * pace.device + _FILE_PASSES * student.working * pace.cpu)
-    wanted = min(_MOST_SCORED_TOKENS, _SCORING_WORK / original.working / (2 if budget.quick else 1))
+    wanted = min(_MOST_SCORED_TOKENS, _SCORING_WORK / original.working / (4 if budget.quick else 1))
     wanted = min(wanted, _SMALL_SHARE * total / token_seconds)
     if job.data is not None and job.data.is_labeled:
         wanted = max(wanted, _FEWEST_LABELED_TOKENS, 30 * job.row_tokens)

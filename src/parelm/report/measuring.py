@@ -53,7 +53,7 @@ DECODING_BUDGET = 2.5e10  # Parameters × tokens of a chat model's own answers, 
 _MOST_ANSWERS = 100
 _DIVERGENCE_TOKENS = 512  # Where it takes a pass of its own.
 _LONGEST_DIVERGENCE_WINDOW = 256
-_TIMING_SECONDS = 2.0
+_TIMING_SECONDS = 1.5
 
 # Is shown the first and the last model's rows, once they have their validation scores and no others. It may raise.
 Check = Callable[[Row, Row], None]

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parelm.core.files import StrPath
+from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_lazily
+from parelm.models.io.loading import load_lazily, load_tokenizer
 from parelm.models.io.weight_store import reads_on_demand
 from parelm.report.measuring import Check
 from parelm.training.callbacks import Callback
@@ -26,6 +27,9 @@ class Originals:
 
     def has(self, source: StrPath) -> bool:
         return os.fspath(source) in self._opened
+
+    def tokenizer(self, source: StrPath) -> Tokenizer:
+        return self._opened[os.fspath(source)].tokenizer if self.has(source) else load_tokenizer(source)
 
     def open(self, source: StrPath, fine_tuned: bool = True) -> Bundle:
         """As `load_lazily`."""

@@ -255,12 +255,12 @@ class Sources:
         ready = {name: store.checksum for name, store in self._ready.items()}
         return ready | {name: split.fingerprint() for name, split in self.splits.items()}
 
-    def tokenize(self, folder: Path, writing: Writing) -> dict[str, Path]:
+    def tokenize(self, folder: Path, writing: Writing, originals: Originals | None = None) -> dict[str, Path]:
         """Whatever `folder` lacks. Returns the places from which `Corpus.at` opens it."""
         places = {name: store.folder for name, store in self._ready.items()}
         places |= {name: folder / name for name in ("tokenizer", *self.splits)}
         if not places["tokenizer"].is_dir():
-            made = self._tokenizer()
+            made = self._tokenizer(originals or Originals())
             with atomic(places["tokenizer"]) as draft:
                 draft.mkdir()
                 made.save(draft)
@@ -281,7 +281,7 @@ class Sources:
         log.info("Tokens: %s; vocabulary %s", sizes, f"{tokenizer.vocab_size:,}")
         return places
 
-    def _tokenizer(self) -> Tokenizer:
+    def _tokenizer(self, originals: Originals) -> Tokenizer:
         data = self._recipe.data
         masks = [MASK] if any(map(reads_masks, self._tasks)) else []
         holds_chats = self.prepared is None and self.splits["train"].options.layout == "chats"
@@ -295,7 +295,7 @@ class Sources:
         train = self.splits["train"]
         if not train.options.is_paired and data.pairs != PairsConfig():
             raise UserError("data.pairs is for an encoder-decoder's sources and targets. Drop it.")
-        tokenizer = self._pretrained_tokenizer(train)
+        tokenizer = self._pretrained_tokenizer(train, originals)
         if tokenizer is None:
             most = BPE_SAMPLE_CHARACTERS if data.tokenizer.kind in ("auto", "bpe") else None
             tokenizer = train_tokenizer(
@@ -335,7 +335,7 @@ class Sources:
             masks = [MASK] if gained_mask else []
         return tokenizer.with_tokens(masks)
 
-    def _pretrained_tokenizer(self, train: Split) -> Tokenizer | None:
+    def _pretrained_tokenizer(self, train: Split, originals: Originals) -> Tokenizer | None:
         config = self._recipe.data.tokenizer
         source = config.source or next(iter(self._recipe.outside_models()), None)
         if config.kind == "model" and source is None:
@@ -354,7 +354,7 @@ class Sources:
             )
         if config.lowercase:
             raise UserError(f"{source} brings its own tokenizer, so drop data.tokenizer.lowercase.")
-        tokenizer = load_tokenizer(source).with_tokens(config.extra_tokens or ())
+        tokenizer = originals.tokenizer(source).with_tokens(config.extra_tokens or ())
         if train.options.layout == "chats":
             tokenizer = with_chat_template(tokenizer, self._recipe.data.chat_template)
         return fitted_to_text(tokenizer, train, config.trim, config.learn)

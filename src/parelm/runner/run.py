@@ -115,11 +115,9 @@ def _begin(
         if folder.has_finished(recipe):
             return None
         folder.restore_last_stage(recipe)
-    places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers))
-    _show_a_chat(recipe, Corpus.at(places))
-    checked = preflight(
-        recipe, Corpus.at(places), folder, choose_device(recipe.device), processes, command.originals
-    )
+    places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers), command.originals)
+    _show_a_chat(recipe, corpus := Corpus.at(places))
+    checked = preflight(recipe, corpus, folder, choose_device(recipe.device), processes, command.originals)
     if folder.begun:
         folder.check_inputs(checked.fingerprints, of="model")
     folder.begin(recipe, inputs, checked.fingerprints, command.typed)

@@ -15,7 +15,7 @@ from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.evaluation.chat_scores import attempt
-from parelm.evaluation.speed import measure_speeds
+from parelm.evaluation.speed import PROMPT_TOKENS, measure_speeds
 from parelm.runtimes.base import Runtime
 from parelm.tasks.kl import Divergences
 
@@ -26,8 +26,8 @@ Row = dict[str, Any]
 SHOWN_ANSWERS = 3
 SHOWN_TOKENS = 48
 _ROUNDS = 7
-_SLOW_PARAMETERS = 500_000_000
-_SHORT_TIMING = {"prompt_tokens": 16, "decode_tokens": 4}
+_TIMED_WORK = 1e10  # Parameters × tokens of a prompt.
+_SHORTEST_PROMPT = 16
 
 
 class Passage(NamedTuple):
@@ -78,8 +78,8 @@ def _log_probs(runtime: Runtime, passage: Passage) -> Tensor:
 def time_in_turns(runtimes: Sequence[Runtime], seconds: float, parameters: int = 0) -> list[Row | None]:
     """A model that reads its weights on demand has no speed. Models of many `parameters` get a short prompt."""
     quick = [runtime for runtime in runtimes if not runtime.decodes_slowly]
-    lengths = _SHORT_TIMING if parameters > _SLOW_PARAMETERS else {}
-    speeds = iter(measure_speeds(quick, _ROUNDS, enough_seconds=seconds, **lengths) if quick else ())
+    prompt = max(_SHORTEST_PROMPT, min(PROMPT_TOKENS, int(_TIMED_WORK / max(1, parameters)) // 16 * 16))
+    speeds = iter(measure_speeds(quick, _ROUNDS, prompt, prompt // 4, seconds) if quick else ())
     return [None if runtime.decodes_slowly else asdict(next(speeds)) for runtime in runtimes]
 
 

@@ -17,7 +17,7 @@ from parelm.compression.calibration.blockwise import head_input, input_of, recor
 from parelm.compression.calibration.hessians import Hessians, Statistics
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.compression.calibration.spool import SPOOLED_ABOVE, Spool, spooled_bytes
-from parelm.core.allocator import release_memory
+from parelm.core.allocator import SMALL_PROCESS, release_memory
 from parelm.core.errors import UserError
 from parelm.core.lazy_tensor import loaded
 from parelm.core.progress import ProgressBar
@@ -107,7 +107,7 @@ class CalibratedConfig(MethodConfig):
             for index in range(first, len(blocks)):
                 began = time.monotonic()
                 walk.keep(batches)
-                release_memory()
+                release_memory(above=SMALL_PROCESS)
                 with loaded(blocks[index].parameters()):
                     yield from walk.through(index, weights)
                 if checkpoints is not None:

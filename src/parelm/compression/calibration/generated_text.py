@@ -22,7 +22,7 @@ from parelm.models.io.folder import Bundle
 from parelm.models.weights import count_parameters
 from parelm.runtimes.pytorch import TorchRuntime
 
-ROW_TOKENS = 128
+ROW_TOKENS = 64
 _BATCH_TOKENS = 2048
 _LEAST_CACHE_BYTES = 4e8
 _USUAL_CACHE_BYTES = 2e9

@@ -22,7 +22,8 @@ from parelm.compression.calibration.error_feedback import typical_energy, upper_
 from parelm.compression.calibration.hessians import require_finite
 from parelm.compression.calibration.regression import add_gram
 from parelm.compression.pruning.importance import drawn_from
-from parelm.core.allocator import release_memory
+from parelm.core.allocator import SMALL_PROCESS, release_memory
+from parelm.core.background import on_threads
 from parelm.core.lazy_tensor import loaded
 from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch
@@ -148,7 +149,8 @@ class Sensitivity:
             ]
             return float(total) / 2 / max(1, self.tokens)
 
-        return {number_format: cost(number_format) for number_format in formats}
+        formats = list(formats)
+        return dict(zip(formats, on_threads(cost, formats), strict=True))
 
 
 def _excess_share(costs: Tensor) -> Tensor:
@@ -275,7 +277,7 @@ def estimate_sensitivities(
                 progress.advance_to(len(passes))
         with ProgressBar("sensitivity", "block", 0, len(blocks)) as progress:
             for done, block in enumerate(reversed(blocks), start=1):
-                release_memory()
+                release_memory(above=SMALL_PROCESS)
                 with loaded(block.parameters()):
                     for one in passes:
                         entering = one.entering[-1] if done == len(blocks) else one.entering.pop()

@@ -288,6 +288,10 @@ class Tokenizer(Codec):
         size = max(by_id) + 1 - len(self.settings.get(RESPELLINGS, ()))
         return [by_id.get(index, f"<unused{index}>") for index in range(size)]
 
+    @property
+    def vocab_size(self) -> int:
+        return len(self.tokens)
+
     @cached_property
     def merges(self) -> list[list[str]]:
         """A BPE's pairs, in order of rank."""
@@ -328,7 +332,7 @@ class Tokenizer(Codec):
     @cached_property
     def token_bytes(self) -> list[bytes]:
         byte_of = {character: byte for byte, character in enumerate(byte_alphabet())}
-        added = {entry["id"]: entry for entry in self.definition["added_tokens"]}
+        added, alphabet = {entry["id"]: entry for entry in self.definition["added_tokens"]}, set(byte_of)
 
         def detokenize(index: int, token: str) -> bytes:
             if self.family == "word":
@@ -343,8 +347,8 @@ class Tokenizer(Codec):
                 return b""
             if index in added and self.family != "sentencepiece":
                 return token.encode()
-            if self.family == "byte_level" and set(token) <= byte_of.keys():
-                return bytes(byte_of[character] for character in token)
+            if self.family == "byte_level" and alphabet.issuperset(token):
+                return bytes(map(byte_of.__getitem__, token))
             if self.family == "sentencepiece":
                 is_byte = _BYTE_TOKEN.fullmatch(token)
                 return bytes.fromhex(is_byte[1]) if is_byte else token.replace("▁", " ").encode()

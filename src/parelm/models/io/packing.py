@@ -170,15 +170,16 @@ class _StoredCodes:
             return self._all()[rows]
         packed = self.parts["codes"].view(self.rows, -1)[rows]
         unsigned = unpack_bits(packed.flatten(), number_format.bits, len(packed) * self.columns)
-        codes = unsigned.add_(number_format.lowest_code(scales))
-        return codes.to(number_format.code_type).view(len(packed), self.columns)
+        # A byte may overflow as it becomes signed, and again with the lowest code, which comes out right.
+        codes = unsigned.to(number_format.code_type).add_(number_format.lowest_code(scales))
+        return codes.view(len(packed), self.columns)
 
     def _all(self) -> Tensor:
         weight, number_format, parts = self._weight, self._format, self.parts
         shape = weight.parameter.shape
         kept = _mask(parts, shape) if "mask" in parts else None
         count = self.rows * self.columns if kept is None else int(kept.count_nonzero())
-        unsigned = unpack_bits(parts["codes"], number_format.bits, count)
+        unsigned = unpack_bits(parts["codes"], number_format.bits, count).int()
         if kept is not None:
             unsigned = torch.zeros(shape, dtype=torch.int32).masked_scatter_(kept, unsigned)
         codes = weight.as_matrix(unsigned.view(shape)) + number_format.lowest_code(parts["scales"])

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from parelm.tasks.scorer import Scorer
 
 _PROMPT_TOKENS = 12
-_SAMPLE_TOKENS = 80
+_SAMPLE_TOKENS = 48
 _SHORT_SAMPLE_TOKENS = 24
 
 
