@@ -254,6 +254,9 @@ class Recipe(Config):
         ]
         return start.for_context(max(length or 0 for length in lengths))
 
+    def with_leniency(self, lenient: bool) -> Self:
+        return self.model_copy(update={"data": self.data.with_leniency(lenient)})
+
     def context_of(self, stage: StageConfig) -> int:
         return stage.context or self.data.context
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from parelm.core.errors import UserError
 from parelm.data.readers.documents import read_pieces
+from parelm.data.readers.options import ReadOptions
 
 TEXT = "Zoë 🙂 reads.\n\nA second line\n"
 documents = st.lists(
@@ -19,7 +20,7 @@ documents = st.lists(
 
 def read(path, field=None):
     found = []
-    for piece in read_pieces([path], field):
+    for piece in read_pieces([path], ReadOptions(text_field=field)):
         found = [*found, piece.text] if piece.opens_document else [*found[:-1], found[-1] + piece.text]
     return found
 
@@ -45,7 +46,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, name, content):
 
 def test_a_long_file_is_read_whole_in_pieces(tmp_path):
     (tmp_path / "a.txt").write_bytes((TEXT * 9000).replace("\n", "\r\n").encode())
-    assert len(list(read_pieces([tmp_path / "a.txt"]))) > 3
+    assert len(list(read_pieces([tmp_path / "a.txt"], ReadOptions()))) > 3
     assert read(tmp_path / "a.txt") == [TEXT * 9000]
 
 

@@ -136,7 +136,7 @@ def test_a_folder_from_save_to_disk_has_its_splits_and_class_names_and_not_its_c
 def test_records_under_an_unknown_suffix_are_not_prose(content, remedy, tmp_path):
     (tmp_path / "a.dat").write_bytes(content)
     with pytest.raises(UserError, match=rf"a\.dat.*{remedy}"):
-        list(read_pieces([tmp_path / "a.dat"]))
+        list(read_pieces([tmp_path / "a.dat"], ReadOptions()))
 
 
 def test_prose_and_code_are_read_under_any_suffix_and_records_in_a_text_file_are_remarked_on(
@@ -144,10 +144,10 @@ def test_prose_and_code_are_read_under_any_suffix_and_records_in_a_text_file_are
 ):
     for text in (tiny.story(50), "def f(a, b):\n\treturn {'a': b}\n" * 9, "Hello, text\nWell, no.\n" * 9):
         (tmp_path / "a.dat").write_text(text, "utf-8")
-        assert [piece.text for piece in read_pieces([tmp_path / "a.dat"])] == [text]
+        assert [piece.text for piece in read_pieces([tmp_path / "a.dat"], ReadOptions())] == [text]
     assert not caplog.text
     (tmp_path / "a.txt").write_text('{"text": "One"}\n')
-    assert [piece.text for piece in read_pieces([tmp_path / "a.txt"])] == ['{"text": "One"}\n']
+    assert [piece.text for piece in read_pieces([tmp_path / "a.txt"], ReadOptions())] == ['{"text": "One"}\n']
     assert "seems to hold records" in caplog.text
 
 
@@ -225,10 +225,32 @@ def test_another_encoding_is_read_once_it_is_named(encoding, text, tmp_path):
         read(tmp_path, encoding="klingon")
 
 
+@pytest.mark.parametrize(
+    ("layout", "name", "content"),
+    [
+        ("lines", "a.txt", "Привет\n"),
+        ("lines", "a.json", '[{"text": "Привет"}]'),
+        ("pairs", "a.tsv", "Привет\tHello there\n"),
+        ("chats", "a.jsonl", '{"prompt": "Привет", "completion": "Hello"}\n'),
+        ("tags", "a.conll", "Привет\tO\n"),
+        ("dialogues", "a.jsonl", '{"turns": ["Привет", "Hello"]}\n'),
+        (
+            "rankings",
+            "a.json",
+            '{"data": [{"paragraphs": [{"context": "Привет", "qas": [{"question": "Who?"}]}]}]}',
+        ),
+    ],
+)
+def test_every_reader_takes_the_encoding_from_the_options(layout, name, content, tmp_path):
+    (tmp_path / name).write_bytes(content.encode("cp1251"))
+    split = Split((tmp_path / name,), ReadOptions(layout=layout, encoding="cp1251"))
+    assert "Привет" in repr(list(split.records()))
+
+
 def test_a_huge_record_comes_in_small_pieces_and_has_the_tokens_of_the_whole(tmp_path, monkeypatch):
     text, tokenizer = tiny.story(8000), tiny.tokenizer()
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
-    pieces = [piece.text for piece in read_pieces([tmp_path / "a.jsonl"])]
+    pieces = [piece.text for piece in read_pieces([tmp_path / "a.jsonl"], ReadOptions())]
     assert "".join(pieces) == text
     assert max(map(len, pieces)) < len(text) / 2
     whole = tokenizer.encode(text)

@@ -131,7 +131,7 @@ def test_a_line_is_read_whole_or_as_a_pair_of_halves(tmp_path):
 def test_parquet_holds_documents_or_ids_and_a_broken_one_is_named(tmp_path):
     path = tmp_path / "a.parquet"
     _parquet(path, [{"text": letter, "ids": [number, 9]} for number, letter in enumerate("abc")])
-    assert [piece.text for piece in read_pieces([path])] == list("abc")
+    assert [piece.text for piece in read_pieces([path], ReadOptions())] == list("abc")
     assert [record.source for record in read_records(path, ReadOptions(source_field="ids"))] == [
         [0, 9],
         [1, 9],
@@ -139,7 +139,7 @@ def test_parquet_holds_documents_or_ids_and_a_broken_one_is_named(tmp_path):
     ]
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(UserError, match=r"a\.parquet"):
-        list(read_pieces([path]))
+        list(read_pieces([path], ReadOptions()))
 
 
 @pytest.mark.parametrize("kind", ["json", "tfrecord"])

@@ -93,7 +93,9 @@ def test_a_table_may_have_any_delimiter_a_title_and_capitals(delimiter, title, t
     assert [record[0][:2] for record in records(tmp_path / "b.csv", saved("Text", "Label"), "classes")] == [
         ([a], [b]) for a, b in PAIRS
     ]
-    assert [piece.text for piece in read_pieces([tmp_path / "b.csv"], "label")] == [b for _, b in PAIRS]
+    assert [piece.text for piece in read_pieces([tmp_path / "b.csv"], ReadOptions(text_field="label"))] == [
+        b for _, b in PAIRS
+    ]
     assert ("taken for a title" in caplog.text) == bool(title)
 
 
@@ -114,7 +116,7 @@ def test_a_json_array_round_trips_wherever_its_blocks_end(tmp_path_factory, rows
     path.write_text(json.dumps(rows, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "BLOCK_SIZE", 7)
-        assert [row.content for row in read_rows(path)] == rows
+        assert [row.content for row in read_rows(path, ReadOptions())] == rows
 
 
 def test_chat_messages_are_text_or_a_history_and_its_reply(tmp_path):
@@ -124,7 +126,9 @@ def test_chat_messages_are_text_or_a_history_and_its_reply(tmp_path):
     ]
     content = json.dumps([{"messages": chat}]).encode()
     assert records(tmp_path / "a.json", content, "pairs") == [("User: Hi", "Hello")]
-    assert [piece.text for piece in read_pieces([tmp_path / "a.json"])] == ["User: Hi\nAssistant: Hello"]
+    assert [piece.text for piece in read_pieces([tmp_path / "a.json"], ReadOptions())] == [
+        "User: Hi\nAssistant: Hello"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -207,12 +211,15 @@ def test_a_title_that_looks_like_a_row_or_a_header_is_still_a_title(title, tmp_p
         ["Hi"],
         ["a"],
     )
-    assert [piece.text for piece in read_pieces([tmp_path / "a.csv"])] == ["Hi"]
+    assert [piece.text for piece in read_pieces([tmp_path / "a.csv"], ReadOptions())] == ["Hi"]
 
 
 def test_a_space_after_each_comma_and_an_empty_last_column_are_no_data(tmp_path):
     (tmp_path / "a.csv").write_text('id, text\n1, "Well" she said\n2, Yes\n')
-    assert [piece.text for piece in read_pieces([tmp_path / "a.csv"])] == ['"Well" she said', "Yes"]
+    assert [piece.text for piece in read_pieces([tmp_path / "a.csv"], ReadOptions())] == [
+        '"Well" she said',
+        "Yes",
+    ]
     assert records(tmp_path / "a.tsv", b"Yes\tJa\t\nNo\tNein\t\n", "pairs") == [("Yes", "Ja"), ("No", "Nein")]
     with pytest.raises(UserError, match="3 column"):
         records(tmp_path / "b.tsv", b"Yes\tJa\t\nNo\tNein\tNon\n", "pairs")

@@ -65,7 +65,7 @@ def _records(path: Path, options: ReadOptions) -> Iterator[Row]:
     named = [field for field in (options.source_field, options.target_field) if field is not None]
     if len(named) == 1 or options.text_field is not None:
         raise UserError("For conversations, name both source_field and target_field, and no text_field.")
-    for place, record in read_rows(path, named or FIELD_NAMES):
+    for place, record in read_rows(path, options, named or FIELD_NAMES):
         if content_suffix(path) in COLUMNAR_SUFFIXES:
             record = _without_nulls(record)
         if isinstance(record, list):
@@ -85,11 +85,11 @@ def _without_nulls(value: Any, nested: bool = False) -> Any:
     return [_without_nulls(item, True) for item in value] if isinstance(value, list) else value
 
 
-def _first_conversation(path: Path) -> dict[str, Any] | None:
+def _first_conversation(path: Path, options: ReadOptions) -> dict[str, Any] | None:
     """A sound one, if one of the first records is."""
     if not holds_rows(path):
         return None
-    rows = itertools.islice(read_rows(path, (*TEXTS, *FIELD_NAMES)), _RECORDS_LOOKED_AT)
+    rows = itertools.islice(read_rows(path, options, (*TEXTS, *FIELD_NAMES)), _RECORDS_LOOKED_AT)
     records = [row.content for row in rows if layout_of(row.content)]
     return min(records, key=lambda record: _fault_of(record) is not None, default=None)
 
@@ -112,7 +112,7 @@ def with_detected_layout(
     filled = [path for path in files if path.stat().st_size]
     if options.text_field is not None or options.reader is not None or not filled:
         return options
-    firsts = {path: record for path in filled if (record := _first_conversation(path)) is not None}
+    firsts = {path: record for path in filled if (record := _first_conversation(path, options)) is not None}
     if not firsts:
         return options
     path, record = next(iter(firsts.items()))

@@ -66,15 +66,15 @@ def read_class_items(path: Path, options: ReadOptions, labelled: bool | None) ->
     if options.reader is not None:
         rows = _from_reader(path, options)
     elif content_suffix(path) in TABLE_SUFFIXES:
-        rows = named_by_header(table := open_table(path, names), names)
+        rows = named_by_header(table := open_table(path, options, names), names)
     elif holds_rows(path):
-        rows = _rows(path, names)
+        rows = _rows(path, options, names)
     elif labelled:
         wanted = "a query and a passage" if retrieves(layout) else "a text and a label"
         raise UserError(f"{path} is plain text. Give a CSV, TSV or JSONL file with {wanted} in each row.")
     else:
-        require_prose(path)
-        yield from _from_lines(path, layout)
+        require_prose(path, options)
+        yield from _from_lines(path, options.encoding, layout)
         return
     delimiter = None if table is None else table.delimiter
     for number, (place, content) in enumerate(rows):
@@ -94,8 +94,12 @@ def read_class_items(path: Path, options: ReadOptions, labelled: bool | None) ->
         )
 
 
-def _rows(path: Path, names: Sequence[str]) -> Iterator[Row]:
-    return read_squad(path) if is_squad(path) else read_rows(path, names)
+def _rows(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Row]:
+    return (
+        read_squad(path, options.encoding)
+        if is_squad(path, options.encoding)
+        else read_rows(path, options, names)
+    )
 
 
 def _names(options: ReadOptions) -> list[str]:
@@ -111,7 +115,11 @@ def _names(options: ReadOptions) -> list[str]:
 
 def fields_in(path: Path, options: ReadOptions, with_unused: bool = False) -> dict[str, str]:
     """Those that a file is read by in training."""
-    row = next(_rows(path, _names(options)), None) if options.reader is None and holds_rows(path) else None
+    row = (
+        next(_rows(path, options, _names(options)), None)
+        if options.reader is None and holds_rows(path)
+        else None
+    )
     if row is None or not isinstance(row.content, dict):
         return {}
     text, pair, label, negatives = _fields_of(row, options, options.wants_labels)
@@ -128,7 +136,7 @@ def as_trained(
     """Unless others are named, the fields that a model was trained on, where the file has them or will."""
     if not trained or options.reader is not None or not holds_rows(path):
         return options
-    row = next(_rows(path, [*_names(options), *trained.values()]), None)
+    row = next(_rows(path, options, [*_names(options), *trained.values()]), None)
     present = set(map(plain, row.content)) if row is not None and isinstance(row.content, dict) else set()
     found = {
         key: name
@@ -146,11 +154,11 @@ def _from_reader(path: Path, options: ReadOptions) -> Iterator[Row]:
         yield Row(f"{path}, record {number}", dict(zip(names, parts, strict=False)))
 
 
-def _from_lines(path: Path, layout: str) -> Iterator[Item]:
+def _from_lines(path: Path, encoding: str | None, layout: str) -> Iterator[Item]:
     def written(found: Sequence[Example]) -> str:
         return f"{_cell(found[0].words[0])}\t{_cell(value_of(found[0], layout))}\n"
 
-    for number, line in enumerate(read_lines(path), start=1):
+    for number, line in enumerate(read_lines(path, encoding), start=1):
         example = Example(f"{path}, line {number}", [line.strip()])
         yield (
             Item(example.place, [example], written)

@@ -70,17 +70,19 @@ def _split(text: str) -> tuple[list[str], str]:
     return cells, " " if len(cells) > 1 else "\t"
 
 
-def _is_conllu(path: Path) -> bool:
-    first = next((line for line in read_lines(path) if line.strip() and not line.startswith("#")), "")
+def _is_conllu(path: Path, encoding: str | None) -> bool:
+    first = next(
+        (line for line in read_lines(path, encoding) if line.strip() and not line.startswith("#")), ""
+    )
     cells, _ = _split(first.rstrip("\n"))
     looks_so = len(cells) >= CONLLU_COLUMNS and _CONLLU_ID.fullmatch(cells[0]) is not None
     return looks_so or content_suffix(path) == ".conllu"
 
 
-def read_sentences(path: Path) -> Iterator[Sentence]:
+def read_sentences(path: Path, encoding: str | None) -> Iterator[Sentence]:
     """A block of comments alone is a sentence with no words."""
-    sentence = Sentence(path, _is_conllu(path))
-    for number, text in enumerate(read_lines(path), start=1):
+    sentence = Sentence(path, _is_conllu(path, encoding))
+    for number, text in enumerate(read_lines(path, encoding), start=1):
         if text.strip():
             sentence.lines.append(_line(sentence, number, text.rstrip("\n")))
         elif sentence.lines:

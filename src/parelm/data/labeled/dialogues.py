@@ -8,16 +8,17 @@ from typing import NamedTuple
 from parelm.core.errors import UserError, warn_once
 from parelm.data.labeled.annotation import SPEAKERS, Dialogue
 from parelm.data.readers.fields import CHATS, turns_in, value_of
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import read_rows
 
 _USERS = ("user", "human", "customer")
 _SYSTEMS = ("system", "assistant", "bot", "agent")
 
 
-def read_dialogues(path: Path) -> Iterator[Dialogue]:
+def read_dialogues(path: Path, options: ReadOptions) -> Iterator[Dialogue]:
     """Plain strings take turns, from the system's, as in MetaLWOz. With no domain given, it is the file's name."""
     name = path.name.partition(".")[0]
-    for number, (place, content) in enumerate(read_rows(path), start=1):
+    for number, (place, content) in enumerate(read_rows(path, options), start=1):
         turns = value_of(content, ("turns", "dialogue", *CHATS))
         if not isinstance(turns, list) or not turns:
             raise UserError(f'{place} has no turns. Give each dialogue as {{"turns": ["Hello", ...]}}.')
@@ -67,7 +68,7 @@ class Episode(NamedTuple):
 
 def read_episodes(path: Path, dialogues: Mapping[str, Dialogue]) -> Iterator[Episode]:
     """MetaLWOz's test specification."""
-    for place, content in read_rows(path):
+    for place, content in read_rows(path, ReadOptions()):
         target, support, turn = (
             value_of(content, (key,)) for key in ("target_dlg", "support_dlgs", "predict_turn")
         )

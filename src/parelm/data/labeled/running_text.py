@@ -30,7 +30,7 @@ def is_running_text(path: Path, options: ReadOptions) -> bool:
         or (holds_rows(path) and suffix != ".tsv")
     ):
         return True
-    lines = [line.strip() for line in itertools.islice(read_lines(path), _SAMPLE_LINES)]
+    lines = [line.strip() for line in itertools.islice(read_lines(path, options.encoding), _SAMPLE_LINES)]
     filled = [line for line in lines if line and not line.startswith("#")]
     if not filled:
         return False

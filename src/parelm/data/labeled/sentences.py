@@ -25,9 +25,11 @@ class Item(NamedTuple):
     header: str = ""  # Of its table.
 
 
-def read_sentence_items(path: Path, layout: Annotation, labelled: bool | None) -> Iterator[Item]:
+def read_sentence_items(
+    path: Path, layout: Annotation, labelled: bool | None, encoding: str | None
+) -> Iterator[Item]:
     """Unless `labelled`, the file need not have the columns that are to be predicted. With None it may have tags."""
-    sentences = read_sentences(path)
+    sentences = read_sentences(path, encoding)
     opening = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
     if labelled is None:
         first = next((sentence for sentence in opening if sentence.words), None)

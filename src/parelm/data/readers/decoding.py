@@ -34,20 +34,6 @@ _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
 }
 
 
-class EncodedFile(type(Path())):  # type: ignore[misc]  # Path itself has subclasses only from Python 3.12.
-    """A file whose encoding the user has named."""
-
-    encoding: str
-
-
-def in_encoding(path: Path, encoding: str | None) -> Path:
-    if encoding is None:
-        return path
-    file = EncodedFile(path)
-    file.encoding = encoding
-    return file
-
-
 def content_name(path: Path) -> str:
     """`a.jsonl` for `a.JSONL.gz`."""
     name = Path(path.name.lower())
@@ -99,9 +85,11 @@ def _encoding_of(path: Path, named: str | None, _version: object, verbatim: bool
     return found.encoding if found and (not is_wide or re.search("[ \t\n]", str(found))) else "utf-8"
 
 
-def read_blocks(path: Path, verbatim: bool = False) -> Iterator[str]:
-    """The file's text in blocks, with every line end as `\\n`. With `verbatim`, CR and NUL are only text."""
-    named = getattr(path, "encoding", None)
+def read_blocks(path: Path, named: str | None = None, verbatim: bool = False) -> Iterator[str]:
+    """The file's text in blocks, with every line end as `\\n`. With `verbatim`, CR and NUL are only text.
+
+    `named` is the encoding that the user gave, which applies unless the file is Unicode.
+    """
     encoding = _encoding_of(path, named, version_of(path), verbatim)
     if is_guess := named is None and encoding == "cp1252":
         warn_once(
@@ -132,9 +120,9 @@ def read_blocks(path: Path, verbatim: bool = False) -> Iterator[str]:
             ) from None
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Files that were joined end to end may each have begun with a byte-order mark."""
-    return (line.removeprefix("\ufeff") for line in as_lines(read_blocks(path), path))
+    return (line.removeprefix("\ufeff") for line in as_lines(read_blocks(path, encoding), path))
 
 
 def as_lines(blocks: Iterable[str], path: Path) -> Iterator[str]:

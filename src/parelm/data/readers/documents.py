@@ -8,7 +8,7 @@ from typing import NamedTuple
 from parelm.core.errors import UserError
 from parelm.data.readers.decoding import BLOCK_SIZE, read_blocks
 from parelm.data.readers.fields import CHATS, TEXTS, chat_lines, checked_text, choose_field
-from parelm.data.readers.options import ReaderConfig
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.prose import require_prose
 from parelm.data.readers.rows import holds_rows, read_rows
 
@@ -24,29 +24,25 @@ class Piece(NamedTuple):
     opens_document: bool
 
 
-def read_pieces(
-    paths: Iterable[Path], text_field: str | None = None, reader: ReaderConfig | None = None
-) -> Iterator[Piece]:
+def read_pieces(paths: Iterable[Path], options: ReadOptions) -> Iterator[Piece]:
     for path in paths:
-        for blocks in read_documents(path, text_field, reader):
+        for blocks in read_documents(path, options):
             for index, text in enumerate(_recut(blocks)):
                 yield Piece(text, opens_document=index == 0)
 
 
-def read_documents(
-    path: Path, text_field: str | None, reader: ReaderConfig | None
-) -> Iterator[Iterable[str]]:
+def read_documents(path: Path, options: ReadOptions) -> Iterator[Iterable[str]]:
     """Each as its blocks of text."""
-    if reader is not None:
+    if (reader := options.reader) is not None:
         for document in reader.read(path):
             if not isinstance(document, str):
                 raise UserError(f"{reader.kind} gave {document!r:.60} for {path}, where a string is needed.")
             yield _in_blocks(document)
     elif holds_rows(path):
-        yield from map(_in_blocks, _row_texts(path, text_field))
+        yield from map(_in_blocks, _row_texts(path, options))
     else:
-        require_prose(path)
-        yield read_blocks(path)
+        require_prose(path, options)
+        yield read_blocks(path, options.encoding)
 
 
 def in_pieces(text: str) -> Iterator[str]:
@@ -73,8 +69,9 @@ def _recut(blocks: Iterable[str]) -> Iterator[str]:
         yield held
 
 
-def _row_texts(path: Path, text_field: str | None) -> Iterator[str]:
-    for place, content in read_rows(path, TEXTS if text_field is None else [text_field]):
+def _row_texts(path: Path, options: ReadOptions) -> Iterator[str]:
+    text_field = options.text_field
+    for place, content in read_rows(path, options, TEXTS if text_field is None else [text_field]):
         if isinstance(content, dict):
             text_field = choose_field(list(content), text_field, (*TEXTS, *CHATS), place, "--text-field")
             if text_field is None:

@@ -16,9 +16,9 @@ _ARRAY = re.compile(r'\s*\[\s*[{"\]]')
 _LONGEST_LITERAL = 16  # An error this near the end of what has been read may only be a token that goes on.
 
 
-def read_json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    opening = next((block for block in read_blocks(path) if block.strip()), "")
-    return _from_array(path) if _ARRAY.match(opening) else _from_lines(path)
+def read_json_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    opening = next((block for block in read_blocks(path, encoding) if block.strip()), "")
+    return _from_array(path, encoding) if _ARRAY.match(opening) else _from_lines(path, encoding)
 
 
 def _broken(place: str, error: Exception) -> UserError:
@@ -28,8 +28,8 @@ def _broken(place: str, error: Exception) -> UserError:
     )
 
 
-def _from_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(read_lines(path), start=1):
+def _from_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(read_lines(path, encoding), start=1):
         if line.strip():
             place = f"{path}, line {number}"
             try:
@@ -44,8 +44,8 @@ def _from_lines(path: Path) -> Iterator[tuple[str, Any]]:
 class _Cursor:
     """A place in a file, of which only the record at hand is held."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._blocks = path, read_blocks(path)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path, self._blocks = path, read_blocks(path, encoding)
         self._text, self._at, self._line = "", 0, 1
 
     @property
@@ -91,8 +91,8 @@ class _Cursor:
                 return content
 
 
-def _from_array(path: Path) -> Iterator[tuple[str, Any]]:
-    cursor = _Cursor(path)
+def _from_array(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    cursor = _Cursor(path, encoding)
     cursor.takes("[")
     for number in itertools.count(1):
         if cursor.takes("]"):

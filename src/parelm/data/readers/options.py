@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
 
@@ -52,6 +52,18 @@ class ReadOptions(Config):
     labeled_by: str | None = None
     ignore_labels: bool = False  # Whether it labels them whatever they have.
     reader: AnyReader | None = None
+    _lenient: bool = False  # It is private, so that no recipe can set it or store it.
+
+    @property
+    def lenient(self) -> bool:
+        """Whether a repeated header counts as a row, and records under an unknown suffix as prose."""
+        return self._lenient
+
+    def with_leniency(self, lenient: bool) -> Self:
+        """A run that began before 0.7 must find its data as it was read then, or it could not resume."""
+        options = self.model_copy()
+        options._lenient = lenient
+        return options
 
     @property
     def is_paired(self) -> bool:
@@ -79,6 +91,5 @@ class ReadOptions(Config):
         if self.ignore_labels and self.labeled_by is None:
             raise UserError("data.ignore_labels needs a model to label the examples. Give data.labeled_by.")
         usual = task if is_annotation(task) else "pairs" if task == "seq2seq" else "text"
-        return ReadOptions(
-            **{key: getattr(self, key) for key in ReadOptions.model_fields} | {"layout": self.layout or usual}
-        )
+        values = {key: getattr(self, key) for key in ReadOptions.model_fields}
+        return ReadOptions(**values | {"layout": self.layout or usual}).with_leniency(self.lenient)

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.readers.as_released import is_lenient
 from parelm.data.readers.decoding import content_suffix, opened, read_blocks
 from parelm.data.readers.fields import KNOWN_NAMES
+from parelm.data.readers.options import ReadOptions
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".xml", ".raw", ".tokens")
 SENTENCE_SUFFIXES = (".conllu", ".conllup", ".conll", ".bio", ".iob", ".iob2")
@@ -28,7 +28,7 @@ _SAMPLE_LINES, _FEWEST_LINES = 50, 5
 _HEADER_NAMES = KNOWN_NAMES | {"prompt", "completion", "instruction", "response", "answer"}
 
 
-def require_prose(path: Path) -> None:
+def require_prose(path: Path, options: ReadOptions) -> None:
     """A file that is named as text is taken at its word, with a warning."""
     with opened(path) as file:
         head = file.read(16)
@@ -39,9 +39,9 @@ def require_prose(path: Path) -> None:
             f"{path} is read as prose, columns and all. To learn its labels, use a recipe such as `tag`"
         )
         return
-    if (suffix := _suffix_for(next(read_blocks(path), ""))) is None:
+    if (suffix := _suffix_for(next(read_blocks(path, options.encoding), ""))) is None:
         return
-    if content_suffix(path) not in TEXT_SUFFIXES and not is_lenient():
+    if content_suffix(path) not in TEXT_SUFFIXES and not options.lenient:
         raise UserError(
             f"{path} holds records, and not prose. To read them, end its name in {suffix}. To learn it just as it "
             "is written, end it in .txt."

@@ -50,7 +50,7 @@ def holds_ids(path: Path, options: ReadOptions) -> bool:
         return False
     if content_suffix(path) not in KEYED_SUFFIXES:
         return False
-    first = next(read_rows(path), None)
+    first = next(read_rows(path, options), None)
     if first is None or not isinstance(first.content, dict):
         return False
     content = _flattened(first)
@@ -67,7 +67,7 @@ def read_items(path: Path, options: ReadOptions, labelled: bool | None) -> Itera
         return read_class_items(path, options, labelled)
     if options.layout == "tags" and not labelled and is_running_text(path, options):
         return read_running_text(path, options)
-    return read_sentence_items(path, options.layout, labelled)
+    return read_sentence_items(path, options.layout, labelled, options.encoding)
 
 
 def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
@@ -75,7 +75,7 @@ def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
         if options.reader is not None and not (reads_rows(options.layout) or options.labeled_by):
             raise UserError(f"A reader of your own gives texts or pairs, and not {options.layout}. Drop it.")
         if options.layout == "dialogues":
-            return (Record(dialogue.place, [dialogue]) for dialogue in read_dialogues(path))
+            return (Record(dialogue.place, [dialogue]) for dialogue in read_dialogues(path, options))
         return (
             Record(item.place, item.examples)
             for item in read_items(path, options, options.wants_labels)
@@ -118,7 +118,7 @@ def _fields_of(row: Row, options: ReadOptions, needs_target: bool) -> tuple[Any,
 
 
 def _id_records(path: Path, options: ReadOptions) -> Iterator[Record]:
-    for row in read_rows(path):
+    for row in read_rows(path, options):
         source, target = _fields_of(row, options, options.is_paired)
         if not _is_ids(source) or not (target is None or _is_ids(target)):
             raise UserError(f"{row.place} does not hold lists of token ids, as the first does. Correct it.")
@@ -126,7 +126,7 @@ def _id_records(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 
 def _lines(path: Path, options: ReadOptions) -> Iterator[Record]:
-    documents = read_documents(path, options.text_field, options.reader)
+    documents = read_documents(path, options)
     lines = (line for blocks in documents for line in as_lines(blocks, path))
     for number, line in enumerate(lines, start=1):
         if line.strip():
@@ -145,7 +145,9 @@ def _pairs(path: Path, options: ReadOptions) -> Iterator[Record]:
                 raise UserError(f"{options.reader.kind} gave {pair!r:.60} for {path}, and not two strings.")
             yield Record(f"{path}, pair {number}", *pair)
         return
-    for row in read_rows(path) if content_suffix(path) in KEYED_SUFFIXES else _columns(path, options):
+    for row in (
+        read_rows(path, options) if content_suffix(path) in KEYED_SUFFIXES else _columns(path, options)
+    ):
         source, target = _fields_of(row, options, needs_target=True)
         source = checked_text(source, row.place, "data.source_field").strip()
         target = checked_text(target, row.place, "data.target_field").strip()
@@ -172,12 +174,12 @@ def _columns(path: Path, options: ReadOptions) -> Iterator[Row]:
     """A row with the fields' names is the header. Without one, the columns are named 1, 2 and so on."""
     named = [field for field in (options.source_field, options.target_field) if field]
     names = [field for field in named if not field.isdecimal()] or ([] if named else [*SOURCES, *TARGETS])
-    table = open_table(path, names, tabs_first=True)
+    table = open_table(path, options, names, tabs_first=True)
     for place, header in itertools.islice(table.rows(), 1 if table.is_named or (named and names) else 0):
         if named or all(choose_field(header, None, candidates, place) for candidates in (SOURCES, TARGETS)):
             yield from named_by_header(table, names)
             return
-    table = open_table(path, (), tabs_first=True)
+    table = open_table(path, options, (), tabs_first=True)
     for place, first in itertools.islice(table.rows(), 1):
         rows = table.rows()
         if named:

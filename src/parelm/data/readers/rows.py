@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import warn_once
-from parelm.data.readers.as_released import is_lenient
 from parelm.data.readers.columnar import COLUMNAR_SUFFIXES, read_columnar
 from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.fields import plain
 from parelm.data.readers.json_rows import read_json_records
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.tables import TABLE_SUFFIXES, Table, open_table
 from parelm.data.readers.tfrecord import read_tfrecord
 
@@ -29,19 +29,24 @@ def holds_rows(path: Path) -> bool:
     return content_suffix(path) in (*KEYED_SUFFIXES, *TABLE_SUFFIXES)
 
 
-def read_rows(path: Path, names: Collection[str] = ()) -> Iterator[Row]:
+def read_rows(path: Path, options: ReadOptions, names: Collection[str] = ()) -> Iterator[Row]:
     """`names` are the fields that may be wanted, by which a table's header is known."""
     suffix = content_suffix(path)
     if suffix in TABLE_SUFFIXES:
-        return named_by_header(open_table(path, names), names)
-    readers = {**dict.fromkeys(COLUMNAR_SUFFIXES, read_columnar), ".tfrecord": read_tfrecord}
-    read = readers.get(suffix, read_json_records)
-    return (Row(*row) for row in read(path) if not _is_header(row[1], path))
+        return named_by_header(open_table(path, options, names), names)
+    if suffix in COLUMNAR_SUFFIXES:
+        rows = read_columnar(path)
+    elif suffix == ".tfrecord":
+        rows = read_tfrecord(path)
+    else:
+        rows = read_json_records(path, options.encoding)
+    keeps_headers = options.lenient
+    return (Row(*row) for row in rows if keeps_headers or not _is_header(row[1], path))
 
 
 def _is_header(content: Any, path: Path) -> bool:
     """One that became a record when joined tables were converted."""
-    if not isinstance(content, dict) or len(content) < 2 or is_lenient():
+    if not isinstance(content, dict) or len(content) < 2:
         return False
     if is_header := all(
         isinstance(value, str) and plain(value) == plain(key) for key, value in content.items()
@@ -65,7 +70,11 @@ def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
         keys = first_keys = _keys(header)
         for where, cells in rows:
             # The file that was joined on may have had its columns in another order.
-            if plain(cells[0]) in counts and Counter(map(plain, cells)) == counts and not is_lenient():
+            if (
+                plain(cells[0]) in counts
+                and Counter(map(plain, cells)) == counts
+                and not table.options.lenient
+            ):
                 _remark_on_repeated_header(table.path)
                 spelled = {plain(name): name for name in header}
                 keys = _keys([spelled[plain(cell)] for cell in cells]) if len(counts) == len(header) else keys

@@ -12,15 +12,17 @@ from parelm.data.readers.rows import Row
 _OPENING = re.compile(r'\s*\{.{0,200}"data"\s*:\s*\[.{0,1000}"paragraphs"\s*:', re.DOTALL)
 
 
-def is_squad(path: Path) -> bool:
-    return content_suffix(path) == ".json" and _OPENING.match(next(read_blocks(path), "")) is not None
+def is_squad(path: Path, encoding: str | None) -> bool:
+    return (
+        content_suffix(path) == ".json" and _OPENING.match(next(read_blocks(path, encoding), "")) is not None
+    )
 
 
-def read_squad(path: Path) -> Iterator[Row]:
+def read_squad(path: Path, encoding: str | None) -> Iterator[Row]:
     try:
         pairs = [
             {"question": asked["question"], "context": paragraph["context"]}
-            for article in json.loads("".join(read_blocks(path)))["data"]
+            for article in json.loads("".join(read_blocks(path, encoding)))["data"]
             for paragraph in article["paragraphs"]
             for asked in paragraph["qas"]
         ]

@@ -11,6 +11,7 @@ from parelm.core.errors import UserError, warn_once
 from parelm.data.readers.decoding import content_suffix, read_lines
 from parelm.data.readers.fields import KNOWN_NAMES, plain
 from parelm.data.readers.limits import LONGEST_RECORD
+from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES, as_csv
 
 TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
@@ -20,6 +21,7 @@ _SAMPLE_LINES = 200
 
 class Table(NamedTuple):
     path: Path
+    options: ReadOptions
     delimiter: str
     title_lines: int
     is_named: bool  # Whether its first row has one of the names that were looked for.
@@ -51,11 +53,13 @@ class Table(NamedTuple):
             ) from None
 
     def _lines(self) -> Iterator[str]:
-        return itertools.islice(_lines_of(self.path), self.title_lines, None)
+        return itertools.islice(_lines_of(self.path, self.options.encoding), self.title_lines, None)
 
 
-def _lines_of(path: Path) -> Iterator[str]:
-    return read_lines(as_csv(path) if content_suffix(path) in WORKBOOK_SUFFIXES else path)
+def _lines_of(path: Path, encoding: str | None) -> Iterator[str]:
+    if content_suffix(path) in WORKBOOK_SUFFIXES:
+        return read_lines(as_csv(path), "utf-8")
+    return read_lines(path, encoding)
 
 
 def _has_bare_quotes(lines: Iterable[str]) -> bool:
@@ -77,12 +81,12 @@ def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
         return [[""]]
 
 
-def open_table(path: Path, names: Collection[str], tabs_first: bool = False) -> Table:
+def open_table(path: Path, options: ReadOptions, names: Collection[str], tabs_first: bool = False) -> Table:
     """The header is the row with one of `names` and the most known names, if only titles come before it.
 
     With `tabs_first`, a tab in the first line settles the delimiter.
     """
-    lines = [line[: 1 << 16] for line in itertools.islice(_lines_of(path), _SAMPLE_LINES)]
+    lines = [line[: 1 << 16] for line in itertools.islice(_lines_of(path, options.encoding), _SAMPLE_LINES)]
     filled = [number for number, line in enumerate(lines) if line.strip(" \t\n,;")]
     first, wanted = lines[filled[0]] if filled else "", set(map(plain, names))
     delimiters = ",\t;" if content_suffix(path) == ".csv" else "\t,;"
@@ -102,7 +106,7 @@ def open_table(path: Path, names: Collection[str], tabs_first: bool = False) -> 
         if titled and not wanted.isdisjoint(map(plain, header)) and (len(header) > 1 or titles < 2):
             is_plain = not titles and len(header) > 1 and all(header)
             alike = sum(len(row) == len(header) for row in body)
-            fits[Table(path, delimiter, start, True)] = is_plain, known, -titles, len(header), alike
+            fits[Table(path, options, delimiter, start, True)] = is_plain, known, -titles, len(header), alike
     if not fits:
         even = [
             delimiter
@@ -114,7 +118,7 @@ def open_table(path: Path, names: Collection[str], tabs_first: bool = False) -> 
             warn_once(
                 f"{path} has no header, and its columns may be parted by any of {even}. Taking {delimiter!r}"
             )
-        return Table(path, delimiter, 0, False)
+        return Table(path, options, delimiter, 0, False)
     table = max(fits, key=fits.__getitem__)
     if table.title_lines > filled[0]:
         warn_once(

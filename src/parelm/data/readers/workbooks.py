@@ -11,14 +11,14 @@ from typing import Any
 
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import lasting_scratch, version_of
-from parelm.data.readers.decoding import in_encoding, opened
+from parelm.data.readers.decoding import opened
 from parelm.data.readers.limits import check_expansion
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
 
 def as_csv(path: Path) -> Path:
-    """Of the first visible sheet that holds anything."""
+    """The first visible sheet that holds anything, in UTF-8."""
     converted, (read, *others) = _converted(path, version_of(path))
     if others:
         warn_once(f"{path}: reading the sheet '{read}', and not {others}. To read those, save each as a file")
@@ -52,7 +52,7 @@ def _converted(path: Path, _version: object) -> tuple[Path, list[str]]:
         raise UserError(
             f"Cannot read {path} as an Excel workbook: {error}. Save it again, with no password, or as CSV."
         ) from None
-    return in_encoding(converted, "utf-8"), names
+    return converted, names
 
 
 def _rows(sheet: Any) -> Iterator[list[str]]:

@@ -11,7 +11,7 @@ from typing import get_args
 from parelm.core.errors import UserError, warn_once
 from parelm.data.batch import RowLayout
 from parelm.data.readers.columnar import without_dataset_paperwork
-from parelm.data.readers.decoding import content_name, content_suffix, in_encoding
+from parelm.data.readers.decoding import content_name, content_suffix
 from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.prose import SENTENCE_SUFFIXES, TEXT_SUFFIXES
@@ -43,16 +43,11 @@ _ONLY_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)  # N
 
 
 def list_files(data: str, options: ReadOptions | None = None) -> list[Path]:
-    options = options or ReadOptions()
-    return [in_encoding(file, options.encoding) for file in _files_at(data, options)]
-
-
-def _files_at(data: str, options: ReadOptions) -> list[Path]:
     path = data_root(data)
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _data_files_in(path, options)
+        return _data_files_in(path, options or ReadOptions())
     matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if found := without_dataset_paperwork(_outside_runs([file for file in matched if file.is_file()])):
         entered = {folder for file in matched for folder in file.parents}

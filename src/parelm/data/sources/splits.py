@@ -112,7 +112,7 @@ class Split:
 
     def pieces(self) -> Iterator[Piece]:
         position = 0
-        for piece in read_pieces(self.files, self.options.text_field, self.options.reader):
+        for piece in read_pieces(self.files, self.options):
             if self.stop is not None and position >= self.stop:
                 return
             text = piece.text[

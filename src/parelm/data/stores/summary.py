@@ -47,7 +47,7 @@ def _fields(split: Split) -> dict[str, str]:
     wanted = [name for key, usual in roles.items() for name in (getattr(options, key), *usual) if name]
     if options.layout == "pairs" and content_suffix(path) not in KEYED_SUFFIXES:
         return {}  # Such a table need have no header.
-    row = next(read_rows(path, wanted), None)
+    row = next(read_rows(path, options, wanted), None)
     names = list(row.content) if row is not None and isinstance(row.content, dict) else []
     found = {
         key: choose_field(names, None, _candidates(getattr(options, key), usual), "")
