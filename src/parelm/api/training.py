@@ -16,7 +16,6 @@ from parelm.core.clock import Clock
 from parelm.core.config import ByteSize, Config, parse
 from parelm.core.errors import UserError, warning_afresh
 from parelm.core.files import StrPath
-from parelm.data.readers.as_released import reading_leniently
 from parelm.data.stores.prepared import Prepared
 from parelm.planner.adapting import adaptation_recipe
 from parelm.planner.request import Request
@@ -103,8 +102,8 @@ def adapt(
     load = functools.partial(
         _recipe, overrides=overrides, model=None, paths={}, flags={"seed": seed, "device": device}
     )
-    with reading_leniently(RunFolder(folder).began_before_0_7):
-        recipe = adaptation_recipe(source, text, folder, load)
+    lenient = RunFolder(folder).began_before_0_7
+    recipe = adaptation_recipe(source, text, folder, lambda values: load(values).with_leniency(lenient))
     return run_recipe(recipe, folder)
 
 

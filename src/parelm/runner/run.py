@@ -15,7 +15,6 @@ from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
 from parelm.data.chat.encoding import marked
-from parelm.data.readers.as_released import reading_leniently
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing
 from parelm.evaluation.perplexity import token_limit
@@ -83,12 +82,9 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Ca
     if processes > group.size and '"__main__:' in recipe.model_dump_json():
         raise UserError("Worker processes cannot import a part from your script. Move it into a module.")
     folder = RunFolder(out)
-    recipe, is_older = (
-        (folder.as_begun(recipe), folder.began_before_0_7) if group.is_rank_zero else (recipe, False)
-    )
+    recipe = folder.as_begun(recipe) if group.is_rank_zero else recipe
     with ExitStack() as held:
-        with reading_leniently(is_older):
-            job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held))
+        job = group.on_rank_zero(lambda: _begin(recipe, folder, processes, held))
         if job is None:
             log.info("The run in %s has already finished", out)
         else:
@@ -106,7 +102,7 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, callbacks: Sequence[Ca
 
 
 def _begin(recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack) -> Job | None:
-    sources = Sources(recipe, folder.began_as_text)
+    sources = Sources(recipe, folder.began_as_text, lenient=folder.began_before_0_7)
     inputs = sources.fingerprints()
     held.enter_context(folder.claimed())
     if folder.begun:
