@@ -1,5 +1,6 @@
 """Prints docs/reference/keys.md: every key of a recipe, from the schema."""
 
+import inspect
 import json
 import typing
 from collections.abc import Iterator
@@ -10,7 +11,9 @@ from pydantic.fields import FieldInfo
 
 from parelm.compression.base import METHODS
 from parelm.core.registry import PartConfig
+from parelm.data.readers.options import TEXT_LAYOUTS, LayoutName
 from parelm.models.base import MODELS
+from parelm.models.heads import HeadConfig, head_configs
 from parelm.objectives.base import OBJECTIVES
 from parelm.recipes.schema import Recipe
 
@@ -30,9 +33,20 @@ def _title(config: type[BaseModel]) -> str:
     return config.__name__.removesuffix("Config")
 
 
+def _heads() -> list[type[HeadConfig]]:
+    """In the order in which they are defined."""
+    return sorted(
+        head_configs().values(), key=lambda head: (head.__module__, inspect.getsourcelines(head)[1])
+    )
+
+
 def _values(annotation: Any, met: list[type[BaseModel]]) -> str:
     """`met` gains the nested settings that are still to be listed."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is HeadConfig:
+        return ", ".join(_values(head, met) for head in _heads())
+    if annotation == LayoutName:
+        return ", ".join(f"`{name}`" for name in (*TEXT_LAYOUTS, *(head().task for head in _heads())))
     if _is_config(annotation):
         if issubclass(annotation, PartConfig) and not annotation.model_fields["kind"].default:
             return f"a {_title(annotation).lower()}"

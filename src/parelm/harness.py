@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from parelm.core.errors import UserError
-from parelm.data.batch import MODEL_NOUNS
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.task_spec import spec_of
 from parelm.inference.generate import Sampling, continue_ids, detokenized
 from parelm.runtimes.opening import ModelSource, open_runtime
 
@@ -46,7 +46,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         )
         if runtime.task != "causal":
             raise UserError(
-                f"This is {MODEL_NOUNS[runtime.task]}, and the harness's tasks need a causal model."
+                f"This is {spec_of(runtime.task).noun}, and the harness's tasks need a causal model."
             )
         self._name, self._codec = str(pretrained), runtime.codec
         self.max_length = int(

@@ -11,12 +11,16 @@ import parelm
 from parelm.cli.main import app
 from parelm.compression.base import METHODS
 from parelm.models.base import MODELS
+from parelm.models.heads import HeadConfig, head_configs
 from parelm.objectives.base import OBJECTIVES
 from parelm.recipes.builtins import builtin_names
 from parelm.recipes.schema import Recipe
 
 
 def config_keys(annotation, prefix):
+    if annotation is HeadConfig:
+        for head in head_configs().values():
+            yield from config_keys(head, prefix)
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield f"{prefix}.{name}"

@@ -9,7 +9,8 @@ from torch.nn import functional
 from parelm.core.clock import Clock
 from parelm.data.batch import real_tokens
 from parelm.data.stores.examples import open_store
-from parelm.objectives.base import OBJECTIVES, PLAIN_OBJECTIVES, ObjectiveSetting
+from parelm.data.task_spec import spec_of
+from parelm.objectives.base import OBJECTIVES, ObjectiveSetting
 
 from support import labelled
 
@@ -44,7 +45,7 @@ def test_a_pointwise_loss_is_that_of_each_row_alone(layout, tmp_path):
     logits = bundle.model.head.labels(alone(bundle.model, batch.inputs, batch.present))
     chances = logits.sigmoid().where(batch.values == 1, 1 - logits.sigmoid())
     wanted = (logits - batch.values).square() if layout == "numbers" else -chances.log()
-    found = built(PLAIN_OBJECTIVES[layout], bundle, tmp_path)(bundle.model, batch, None).terms["label_loss"]
+    found = built(spec_of(layout).objective, bundle, tmp_path)(bundle.model, batch, None).terms["label_loss"]
     assert found.total.item() == pytest.approx(wanted.mean(1).sum().item(), rel=1e-4)
 
 

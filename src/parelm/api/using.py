@@ -25,6 +25,7 @@ from parelm.exporters.registry import Export
 from parelm.inference.chat import ANSWER_TOKENS, Chat
 from parelm.inference.generate import Sampling
 from parelm.models.io.folder import Bundle
+from parelm.models.task_model import DialogueModel
 from parelm.runner.episodes import find_episodes, predict_replies
 from parelm.runner.exporting import check_destination, export_model
 from parelm.runner.held_out_tasks import Adaptation
@@ -71,8 +72,7 @@ def predict(
     with ExitStack() as files:
         require_data(path := os.fspath(files.enter_context(saving()).data(data)))
         runtime = open_runtime(source, device)
-        if runtime.task == "dialogues":
-            assert isinstance(runtime, TorchRuntime)
+        if isinstance(runtime, TorchRuntime) and isinstance(runtime.model, DialogueModel):
             warn_of_unused(fields | {"prompt_name": prompt_name}, "a dialogue model")
             return predict_replies(runtime.bundle, find_episodes(path, None, encoding), Adaptation())
         options = parse(ReadOptions, fields | {"encoding": encoding}, "options")

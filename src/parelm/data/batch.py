@@ -1,56 +1,40 @@
-"""What a model is given in one pass, and the tasks that it can be for."""
+"""What a model is given in one pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeGuard, get_args
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from parelm.data.task_spec import is_labeled, layout_for, reads_rows, spec_of
+
 IGNORED = -100  # A target that adds nothing to any loss or count.
 
-# What a task model predicts, which is also how its data is laid out.
-RowLayout = Literal["classes", "label_sets", "numbers", "embeddings", "rankings"]  # A text or two to a row.
-Annotation = Literal[RowLayout, "tags", "roles", "trees", "dialogues"]
-# What a model predicts: the next token, masked tokens, which tokens were replaced, a source's target, or that.
-TaskName = Literal["causal", "masked", "replaced", "seq2seq", Annotation]
-MODEL_NOUNS: dict[TaskName, str] = {
-    "causal": "a causal model",
-    "masked": "a masked language model",
-    "replaced": "an ELECTRA model",
-    "seq2seq": "an encoder-decoder",
-    "classes": "a classifier",
-    "label_sets": "a multi-label classifier",
-    "numbers": "a regression model",
-    "embeddings": "an embedder",
-    "rankings": "a reranker",
-    "tags": "a tagger",
-    "roles": "a role tagger",
-    "trees": "a parser",
-    "dialogues": "a dialogue model",
-}
+TaskName = str  # The `name` of a task in `parelm.tasks`.
 
 
-def is_annotation(task: str | None) -> TypeGuard[Annotation]:
-    return task in get_args(Annotation)
+class _Nouns:
+    def __getitem__(self, task: TaskName) -> str:
+        return spec_of(task).noun
 
 
-def reads_rows(task: str | None) -> bool:
-    return task in get_args(RowLayout)
+MODEL_NOUNS = _Nouns()
+is_annotation = is_labeled
 
 
-def retrieves(task: str | None) -> bool:
-    return task in ("embeddings", "rankings")
+def retrieves(task: TaskName) -> bool:
+    return is_labeled(task) and layout_for(task).retrieves
 
 
 def decodes(task: TaskName) -> bool:
-    return task in ("causal", "seq2seq", "dialogues")
+    return spec_of(task).decodes
 
 
 def reads_masks(task: TaskName) -> bool:
-    return task in ("masked", "replaced")
+    return spec_of(task).reads_masks
 
 
 @dataclass(frozen=True)
@@ -130,7 +114,7 @@ def padded(rows: Sequence[ArrayLike], filler: int) -> tuple[Tensor, Tensor | Non
 def asking_everywhere(task: TaskName, ids: Tensor, present: Tensor | None = None) -> Batch:
     """To try or time a bidirectional model: each token is a word, and every third has a mark."""
     targets = (~real_tokens(ids, present)).long() * IGNORED
-    if not is_annotation(task):
+    if not is_labeled(task):
         return Batch(ids, targets, present=present)
     positions, count = torch.arange(ids.shape[1]).expand_as(ids), 1 if reads_rows(task) else None
     marks = (positions % 3 == 0).long()

@@ -3,38 +3,20 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from parelm.core.errors import UserError
-from parelm.data.batch import (
-    IGNORED,
-    MODEL_NOUNS,
-    Annotation,
-    Batch,
-    TaskName,
-    is_annotation,
-    padded,
-    reads_masks,
-    real_tokens,
-)
-from parelm.data.labeled.batches import AnnotatedBatches
+from parelm.data.batch import IGNORED, Batch, TaskName, padded, real_tokens
 from parelm.data.masking import Masker, MaskingConfig
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.stores.id_files import Ids
 from parelm.data.stores.tokens import TokenStore
+from parelm.data.task_spec import spec_of
 from parelm.data.tokenizers.base import Tokenizer
 
-_CONTENTS: dict[TaskName, tuple[str, ...]] = {
-    "causal": ("text", "sequences", "chats"),
-    "masked": ("text", "sequences", "masked"),
-    "replaced": ("text", "sequences", "masked"),
-    "seq2seq": ("pairs",),
-    **{task: (task,) for task in get_args(Annotation)},
-}
 _NOUNS = {"text": "running text", "sequences": "lines", "masked": "already masked", "chats": "conversations"}
 
 
@@ -57,18 +39,18 @@ class Collator:
         answers_only: bool = True,
         packs: bool = True,
     ) -> None:
-        content = content_of(store)
-        if content not in _CONTENTS[task]:
+        content, spec = content_of(store), spec_of(task)
+        if content not in (spec.contents if spec.layout is None else (task,)):
             raise UserError(
-                f"The data is {_NOUNS.get(content, content)}, which {MODEL_NOUNS[task]} cannot learn from. Give other "
+                f"The data is {_NOUNS.get(content, content)}, which {spec.noun} cannot learn from. Give other "
                 "data, another data.layout or another kind of model."
             )
         self._task, self._store, self._tokenizer = task, store, tokenizer
         self._holds_chats, self._answers_only, self._packs = content == "chats", answers_only, packs
-        self._annotated = None
-        if is_annotation(task) and isinstance(store, ExampleStore):
-            self._annotated = AnnotatedBatches(store, tokenizer)
-        masks_afresh = reads_masks(task) and content != "masked"
+        self._labeled = None
+        if spec.layout is not None and isinstance(store, ExampleStore):
+            self._labeled = spec.layout.batches(store, tokenizer)
+        masks_afresh = spec.reads_masks and content != "masked"
         self._masker = Masker(masking or MaskingConfig(), tokenizer) if masks_afresh else None
         # An encoder that was trained between [CLS] and [SEP] needs them around every window.
         self._frame = () if tokenizer.bos_id is None else (tokenizer.bos_id, tokenizer.eos_id)
@@ -82,13 +64,13 @@ class Collator:
         return self._masked([np.concatenate([before, window, after]) for window in windows], None, generator)
 
     def of_examples(self, numbers: Sequence[int], generator: np.random.Generator) -> Batch:
-        if self._annotated is not None:
-            return self._annotated(numbers, [generator] * len(numbers))
+        if self._labeled is not None:
+            return self._labeled(numbers, [generator] * len(numbers))
         assert isinstance(self._store, ExampleStore)
         xs, *rest = ([column[number] for number in numbers] for column in self._store.columns)
         if self._holds_chats:
             return self._chats(xs, rest[0])
-        if reads_masks(self._task):
+        if spec_of(self._task).reads_masks:
             return self._masked(xs, rest[0] if rest else None, generator)
         filler, texts = self._tokenizer.pad_id, rest[0] if rest else xs
         inputs, present = padded([row[:-1] for row in texts], filler)
@@ -131,7 +113,7 @@ class Collator:
         store = self._store
         if isinstance(store, TokenStore):
             return range(0, min(len(store), max_tokens or len(store)), self.window_length(context))
-        if self._annotated is not None or self._holds_chats:
+        if self._labeled is not None or self._holds_chats:
             units = evenly(
                 range(store.count), math.ceil(store.count * (max_tokens or len(store)) / len(store))
             )
@@ -143,8 +125,8 @@ class Collator:
 
     def for_scoring(self, units: Sequence[int], context: int) -> Batch:
         """Each unit has random numbers of its own, so that its score does not depend on the batch."""
-        if self._annotated is not None:
-            return self._annotated(units, [np.random.default_rng([unit]) for unit in units])
+        if self._labeled is not None:
+            return self._labeled(units, [np.random.default_rng([unit]) for unit in units])
         if self._holds_chats:
             return self.of_examples(units, np.random.default_rng(0))
         store, parts = self._store, []

@@ -24,7 +24,7 @@ from parelm.models.io.loading import load_bundle
 from parelm.models.io.origin import ORIGIN, Origin
 from parelm.models.pooling import Dense
 from parelm.models.surgery.structure import describe_structure
-from parelm.models.task_model import TaskModel
+from parelm.models.task_model import Embedder, TaskModel
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.registry import task_named
 
@@ -53,7 +53,7 @@ def write_description(bundle: Bundle, folder: Path) -> None:
     (model, body), scheme = _parts(bundle), scheme_of(bundle.tokenizer)
     _write_json(folder / "config.json", _config(model, body, scheme))
     _write_tokenizer(bundle, model.config.token_types, folder)
-    if model.task == "embeddings":
+    if isinstance(model, Embedder):
         _write_modules(bundle, scheme, folder)
     elif model.task == "rankings" and scheme.prompts:
         _write_json(folder / "modules.json", [_module(0, "Transformer", "")])
@@ -187,7 +187,7 @@ def has_hub_layout(bundle: Bundle) -> bool:
         return False
     if body.family is None or body.family.sequence_head is None or model.bottleneck is not None:
         return False
-    if model.task == "embeddings":
+    if isinstance(model, Embedder):
         return True
     return comes_from_checkpoint(bundle.tokenizer) and (_head_of(model, body).dense is None) != bool(
         model.config.pooler
@@ -210,7 +210,7 @@ def check_hub_encoder(bundle: Bundle) -> None:
         )
     model, body = _parts(bundle)
     widths = {layer.linear.out_features for layer in model.pooler.modules() if isinstance(layer, Dense)}
-    if model.task != "embeddings" and widths - {body.width}:
+    if not isinstance(model, Embedder) and widths - {body.width}:
         raise UserError(
             "The head's dense layer is wider than the pruned encoder, which transformers cannot build."
         )
@@ -222,7 +222,7 @@ def write_and_compare_hub_encoder(bundle: Bundle, folder: Path) -> Agreement:
     folder.mkdir()
     write_description(bundle, folder)
     tensors = dict(body.named_parameters())
-    if model.task == "embeddings":
+    if isinstance(model, Embedder):
         tensors = {name.removeprefix(f"{body.body_name}."): tensor for name, tensor in tensors.items()}
     else:
         names = head_names(_head_of(model, body))

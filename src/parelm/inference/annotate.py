@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from parelm.core.errors import UserError
-from parelm.data.batch import IGNORED, Batch, reads_rows
+from parelm.data.batch import IGNORED, Batch
 from parelm.data.labeled.annotation import Example
 from parelm.data.labeled.batches import word_batch
 from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.task_spec import reads_rows
 from parelm.inference.structured_decoding import Scores
 from parelm.runtimes.base import BATCH_TOKENS, Runtime
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.batch import MODEL_NOUNS
 from parelm.data.chat.conversations import BadRecord, Conversation, Message, messages_from, tools_from
 from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.task_spec import spec_of
 from parelm.inference.generate import Sampling, continue_ids, detokenized, with_model_defaults
 from parelm.runtimes.base import Runtime
 
@@ -23,7 +23,9 @@ class Chat:
         self, runtime: Runtime, sampling: Sampling, system: str | None = None, tools: Sequence[Any] = ()
     ) -> None:
         if runtime.task != "causal":
-            raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which cannot chat. Use `parelm generate`.")
+            raise UserError(
+                f"This is {spec_of(runtime.task).noun}, which cannot chat. Use `parelm generate`."
+            )
         if unused := sampling.model_fields_set & {"beams", "length_penalty", "echo"}:
             raise UserError(f"A chat has no use for {min(unused)}. Leave it out.")
         self._runtime, self._template = runtime, ChatTemplate(runtime.codec)

@@ -1,15 +1,18 @@
 """The heads of task models. Each maps the states of words, [rows, words, width], to named logits."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SerializeAsAny
 from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.core.config import Config, OneOrMany, ProperFraction, Size, expand_bare_kind
-from parelm.data.batch import IGNORED, Annotation, Batch, TaskName
+from parelm.core.errors import suggest
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.data.labeled.annotation import UPOS
+from parelm.data.task_spec import head_for, task_specs
 from parelm.layers.bottleneck import BottleneckConfig
 from parelm.layers.linear import Linear
 from parelm.models.base import normalized
@@ -18,6 +21,9 @@ from parelm.models.pooling import Pooling
 IMPOSSIBLE = -1e4  # A logit that float16 can still hold.
 
 Logits = dict[str, Tensor]
+# What the last axis of `logits` holds: one choice among labels, a yes or no for each, numbers, or a vector.
+# A head whose predictions are more than its `logits` has `other`.
+OutputKind = Literal["softmax", "sigmoid", "number", "vector", "other"]
 
 
 class Head(nn.Module):
@@ -25,12 +31,33 @@ class Head(nn.Module):
 
 
 class HeadConfig(Config):
-    task: ClassVar[Annotation]
+    """A task names its head's config, and a subclass gives `kind` its default."""
+
+    if TYPE_CHECKING:
+        kind: str = ""
+    outputs: ClassVar[OutputKind] = "softmax"
     dropout: ProperFraction = 0.1
     bottleneck: BottleneckConfig | None = None
 
     def build(self, width: int, labels: int) -> Head:
         return Labeller(width, labels)
+
+    @property
+    def task(self) -> TaskName:
+        return next(name for name, spec in task_specs().items() if spec.head is type(self))
+
+    @classmethod
+    def decisions(cls, found: Logits, batch: Batch) -> Tensor:
+        """[words, choices] log-probabilities.
+
+        A number is a choice of two, and a vector's coordinates are choices. So a change in either can be measured.
+        """
+        if cls.outputs in ("sigmoid", "number"):
+            return yes_or_no(found["logits"])
+        if cls.outputs == "vector":
+            vectors = functional.normalize(found["logits"].flatten(0, 1), dim=-1)
+            return normalized(vectors * vectors.shape[1] ** 0.5)
+        return normalized(found["logits"][batch.targets != IGNORED])
 
 
 class PooledConfig(HeadConfig):
@@ -40,32 +67,23 @@ class PooledConfig(HeadConfig):
 
 
 class ClassifierConfig(PooledConfig):
-    task: ClassVar[Annotation] = "classes"
     kind: Literal["classifier"] = "classifier"
 
 
 class MultiLabelConfig(PooledConfig):
-    task: ClassVar[Annotation] = "label_sets"
+    outputs: ClassVar[OutputKind] = "sigmoid"
     kind: Literal["multi_label"] = "multi_label"
 
 
 class RegressorConfig(PooledConfig):
-    task: ClassVar[Annotation] = "numbers"
+    outputs: ClassVar[OutputKind] = "number"
     kind: Literal["regressor"] = "regressor"
-
-
-class RerankerConfig(PooledConfig):
-    task: ClassVar[Annotation] = "rankings"
-    kind: Literal["reranker"] = "reranker"
-
-    def build(self, width: int, labels: int) -> Head:
-        return Labeller(width, 1)
 
 
 class EmbedderConfig(HeadConfig):
     """The vectors of several poolings are joined end to end."""
 
-    task: ClassVar[Annotation] = "embeddings"
+    outputs: ClassVar[OutputKind] = "vector"
     kind: Literal["embedder"] = "embedder"
     dropout: ProperFraction = 0.0
     bottleneck: None = None
@@ -75,13 +93,19 @@ class EmbedderConfig(HeadConfig):
         return Vectors()
 
 
+class RerankerConfig(PooledConfig):
+    outputs: ClassVar[OutputKind] = "number"
+    kind: Literal["reranker"] = "reranker"
+
+    def build(self, width: int, labels: int) -> Head:
+        return Labeller(width, 1)
+
+
 class TaggerConfig(HeadConfig):
-    task: ClassVar[Annotation] = "tags"
     kind: Literal["tagger"] = "tagger"
 
 
 class RoleTaggerConfig(HeadConfig):
-    task: ClassVar[Annotation] = "roles"
     kind: Literal["role_tagger"] = "role_tagger"
     pair_width: Size | None = 256  # Of a layer that reads each word beside the predicate.
 
@@ -94,7 +118,7 @@ class RoleTaggerConfig(HeadConfig):
 
 
 class ParserConfig(HeadConfig):
-    task: ClassVar[Annotation] = "trees"
+    outputs: ClassVar[OutputKind] = "other"
     kind: Literal["parser"] = "parser"
     arc_width: Size = 128
     label_width: Size = 32
@@ -103,9 +127,15 @@ class ParserConfig(HeadConfig):
     def build(self, width: int, labels: int) -> Head:
         return Biaffine(self, width, labels)
 
+    @classmethod
+    def decisions(cls, found: Logits, batch: Batch) -> Tensor:
+        """A choice is a head and a label together."""
+        arcs = normalized(found["arc_logits"][batch.targets != IGNORED])
+        return (super().decisions(found, batch) + arcs[..., None]).flatten(1)
+
 
 class DialogueConfig(HeadConfig):
-    task: ClassVar[Annotation] = "dialogues"
+    outputs: ClassVar[OutputKind] = "other"
     kind: Literal["dialogue"] = "dialogue"
     bottleneck: None = None
 
@@ -113,21 +143,24 @@ class DialogueConfig(HeadConfig):
         return Labeller(width, 1)
 
 
-AnyHead = Annotated[
-    Annotated[
-        ClassifierConfig
-        | MultiLabelConfig
-        | RegressorConfig
-        | EmbedderConfig
-        | RerankerConfig
-        | TaggerConfig
-        | RoleTaggerConfig
-        | ParserConfig
-        | DialogueConfig,
-        Field(discriminator="kind"),
-    ],
-    BeforeValidator(expand_bare_kind),
-]
+def head_configs() -> dict[str, type[HeadConfig]]:
+    """By kind."""
+    heads = (spec.head for spec in task_specs().values() if spec.head is not None)
+    return {head.model_fields["kind"].default: head for head in heads}
+
+
+def _parse_head(value: Any) -> HeadConfig:
+    if isinstance(value, HeadConfig):
+        return value
+    value, known = expand_bare_kind(value), head_configs()
+    if not isinstance(value, Mapping) or not isinstance(kind := value.get("kind"), str):
+        raise ValueError(f"a head needs a 'kind': {', '.join(sorted(known))}")
+    if kind not in known:
+        raise ValueError(f"unknown head '{kind}'. {suggest(kind, known)}")
+    return known[kind].model_validate(value)
+
+
+AnyHead = Annotated[SerializeAsAny[HeadConfig], BeforeValidator(_parse_head)]
 
 
 class Labeller(Head):
@@ -200,19 +233,5 @@ def yes_or_no(logits: Tensor) -> Tensor:
 
 
 def decisions(found: Logits, batch: Batch, task: TaskName) -> Tensor:
-    """[words, choices] log-probabilities. A parser's choice is a head and a label together.
-
-    A number is a choice of two, and a vector's coordinates are choices. So a change in either can be measured too.
-    """
-    if task in ("label_sets", "numbers", "rankings"):
-        return yes_or_no(found["logits"])
-    if task == "embeddings":
-        vectors = functional.normalize(found["logits"].flatten(0, 1), dim=-1)
-        return normalized(vectors * vectors.shape[1] ** 0.5)
-    scored = batch.targets != IGNORED
-    labels = normalized(found["logits"][scored])
-    return (
-        (labels + normalized(found["arc_logits"][scored])[..., None]).flatten(1)
-        if "arc_logits" in found
-        else labels
-    )
+    """For a runtime, which may know no more of its model than the task."""
+    return head_for(task).decisions(found, batch)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, TaskName, decodes, real_tokens
+from parelm.data.batch import IGNORED, Batch, TaskName, real_tokens
 from parelm.data.labeled.annotation import scheme_of
+from parelm.data.task_spec import spec_of
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.layers.bottleneck import Bottleneck
 from parelm.layers.linear import Linear
@@ -23,7 +24,7 @@ from parelm.models.base import (
     ModelConfig,
     Output,
 )
-from parelm.models.heads import AnyHead, EmbedderConfig, Head, Logits, PooledConfig, decisions, yes_or_no
+from parelm.models.heads import AnyHead, EmbedderConfig, Head, Logits, PooledConfig, yes_or_no
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.pooling import PoolerLayer, build_pooler, pool
 from parelm.models.record import record_of
@@ -51,7 +52,7 @@ class TaskModelConfig(ModelConfig):
         return self.on(self.body.build(vocab_size))
 
     def on(self, body: LanguageModel) -> "TaskModel":
-        return {"dialogues": DialogueModel, "embeddings": Embedder}.get(self.task(), TaskModel)(self, body)
+        return (spec_of(self.task()).model_class or TaskModel)(self, body)
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,11 @@ class TaskModel(LanguageModel):
         super().__init__(config, body.vocab_size, body.width)
         if body.task not in self._body_tasks or body.carries_state:
             raise UserError(
-                f"The model is {MODEL_NOUNS[body.task]} ({body.config.kind}), and the head '{config.head.kind}' "
+                f"The model is {spec_of(body.task).noun} ({body.config.kind}), and the head '{config.head.kind}' "
                 f"needs {self._usual_body}. Give that as the model."
             )
         narrowing, table = config.head.bottleneck, body.input_table()
-        if not decodes(self.task):
+        if not spec_of(self.task).decodes:
             body.drop_head()
         self.marks = nn.Embedding(config.segments, table.embedding_dim) if config.segments else None
         if self.marks is not None:
@@ -150,10 +151,10 @@ class TaskModel(LanguageModel):
 
     def predictions(self, output: Output, batch: Batch) -> Tensor:
         found = self.head(output.hidden, batch)
-        if self.task in ("numbers", "rankings"):
+        if self._config.head.outputs == "number":
             # Only its gradient is of use, and a sigmoid would flatten that.
             return yes_or_no(found["logits"] - found["logits"].detach())
-        return decisions(found, batch, self.task)
+        return self._config.head.decisions(found, batch)
 
     def input_table(self) -> nn.Embedding:
         return self.body.input_table()
@@ -169,7 +170,7 @@ class TaskModel(LanguageModel):
 
     def huggingface_layout(self) -> HuggingFaceLayout:
         raise UserError(
-            f"transformers and llama.cpp have no counterpart of {MODEL_NOUNS[self.task]} of ours."
+            f"transformers and llama.cpp have no counterpart of {spec_of(self.task).noun} of ours."
         )
 
     def relabel(self, labels: list[str]) -> None:

@@ -1,21 +1,27 @@
 """The losses of classifiers, taggers and parsers."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from parelm.core.config import ProperFraction
-from parelm.data.batch import IGNORED, Batch, TaskName
+from parelm.data.batch import IGNORED, Batch
 from parelm.models.base import LanguageModel, normalized
 from parelm.models.task_model import TaskModel
-from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
+from parelm.objectives.base import (
+    OBJECTIVES,
+    Objective,
+    ObjectiveSetting,
+    PlainObjectiveConfig,
+    Result,
+    Term,
+)
 
 
 @OBJECTIVES.register
-class ClassifyConfig(ObjectiveConfig):
-    tasks: ClassVar[tuple[TaskName, ...]] = ("classes",)
+class ClassifyConfig(PlainObjectiveConfig):
     kind: str = "classify"
     label_smoothing: ProperFraction = 0.0
 
@@ -25,7 +31,6 @@ class ClassifyConfig(ObjectiveConfig):
 
 @OBJECTIVES.register
 class TagConfig(ClassifyConfig):
-    tasks: ClassVar[tuple[TaskName, ...]] = ("tags", "roles")
     kind: str = "tag"
     # With `sentences`, each counts alike, whatever its length.
     average: Literal["words", "sentences"] = "words"
@@ -35,8 +40,7 @@ class TagConfig(ClassifyConfig):
 
 
 @OBJECTIVES.register
-class ParseConfig(ObjectiveConfig):
-    tasks: ClassVar[tuple[TaskName, ...]] = ("trees",)
+class ParseConfig(PlainObjectiveConfig):
     kind: str = "parse"
     tag_weight: NonNegativeFloat = 1.0  # Of the loss on parts of speech, for a head that predicts them.
 

@@ -14,6 +14,7 @@ from parelm.core.clock import Clock
 from parelm.core.registry import PartConfig, Registry
 from parelm.data.batch import Batch, TaskName
 from parelm.data.stores.examples import Store
+from parelm.data.task_spec import spec_of, task_specs
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import LanguageModel, Output
 from parelm.models.io.folder import Bundle
@@ -96,20 +97,19 @@ class ObjectiveConfig(PartConfig):
         return []
 
 
-PLAIN_OBJECTIVES: dict[TaskName, str] = {
-    "causal": "causal",
-    "masked": "masked",
-    "replaced": "electra",
-    "seq2seq": "seq2seq",
-    "classes": "classify",
-    "label_sets": "multi_label",
-    "numbers": "regress",
-    "embeddings": "embed",
-    "rankings": "rerank",
-    "tags": "tag",
-    "roles": "tag",
-    "trees": "parse",
-    "dialogues": "reply",
-}
+class PlainObjectiveConfig(ObjectiveConfig):
+    """Trains the tasks that name it as their `objective`."""
+
+    @property
+    def tasks(self) -> tuple[TaskName, ...]:  # type: ignore[override]
+        return tuple(name for name, spec in task_specs().items() if spec.objective == self.kind)
+
+
+class _PlainObjectives:
+    def __getitem__(self, task: TaskName) -> str:
+        return spec_of(task).objective
+
+
+PLAIN_OBJECTIVES = _PlainObjectives()
 OBJECTIVES = Registry("objective", ObjectiveConfig, package="parelm.objectives", group="parelm.objectives")
 AnyObjective = Annotated[SerializeAsAny[ObjectiveConfig], BeforeValidator(OBJECTIVES.parse)]

@@ -1,22 +1,21 @@
 """A dialogue model's two heads: the words of the true reply, and the choice of it among distractors."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from parelm.data.batch import IGNORED, Batch, TaskName
+from parelm.data.batch import IGNORED, Batch
 from parelm.models.base import LanguageModel
 from parelm.models.task_model import DialogueModel, chooses_rightly
 from parelm.objectives.annotations import losses_and_hits
-from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
+from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveSetting, PlainObjectiveConfig, Result, Term
 from parelm.objectives.cross_entropy import label_loss
 
 
 @OBJECTIVES.register
-class ReplyConfig(ObjectiveConfig):
-    tasks: ClassVar[tuple[TaskName, ...]] = ("dialogues",)
+class ReplyConfig(PlainObjectiveConfig):
     kind: str = "reply"
     language_weight: PositiveFloat = 2.0
     choice_weight: NonNegativeFloat = 1.0

@@ -1,25 +1,22 @@
 """The losses of task models whose targets are numbers: sets of labels, values, and the relevance of passages."""
 
-from typing import ClassVar
-
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional
 
-from parelm.data.batch import Batch, TaskName
+from parelm.data.batch import Batch
 from parelm.data.labeled.annotation import RELEVANT, scheme_of
 from parelm.models.pooling import COSINE_SCALE, similarities
 from parelm.models.task_model import TaskModel
 from parelm.objectives.annotations import OnCodes
-from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Term
+from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveSetting, PlainObjectiveConfig, Term
 
 
 @OBJECTIVES.register
-class MultiLabelLossConfig(ObjectiveConfig):
+class MultiLabelLossConfig(PlainObjectiveConfig):
     """Binary cross-entropy."""
 
-    tasks: ClassVar[tuple[TaskName, ...]] = ("label_sets",)
     kind: str = "multi_label"
 
     def build(self, setting: ObjectiveSetting) -> Objective:
@@ -30,15 +27,13 @@ class MultiLabelLossConfig(ObjectiveConfig):
 class RerankConfig(MultiLabelLossConfig):
     """Binary cross-entropy, against each pair's relevance."""
 
-    tasks: ClassVar[tuple[TaskName, ...]] = ("rankings",)
     kind: str = "rerank"
 
 
 @OBJECTIVES.register
-class RegressConfig(ObjectiveConfig):
+class RegressConfig(PlainObjectiveConfig):
     """The squared error."""
 
-    tasks: ClassVar[tuple[TaskName, ...]] = ("numbers",)
     kind: str = "regress"
 
     def build(self, setting: ObjectiveSetting) -> Objective:
@@ -46,10 +41,9 @@ class RegressConfig(ObjectiveConfig):
 
 
 @OBJECTIVES.register
-class EmbedConfig(ObjectiveConfig):
+class EmbedConfig(PlainObjectiveConfig):
     """Each query picks its passage from those of its batch (Henderson et al., 2017)."""
 
-    tasks: ClassVar[tuple[TaskName, ...]] = ("embeddings",)
     kind: str = "embed"
     scale: PositiveFloat | None = None  # Of the similarities. By default 20 for cosines, and else 1.
 

@@ -18,9 +18,10 @@ from pydantic import (
 from parelm.core.clock import Clock
 from parelm.core.config import Config, Length, OneOrMany, ProperFraction
 from parelm.core.errors import UserError
-from parelm.data.batch import TaskName, is_annotation
+from parelm.data.batch import TaskName
 from parelm.data.labeled.annotation import InputsConfig
 from parelm.data.readers.options import ReadOptions
+from parelm.data.task_spec import is_labeled, spec_of
 from parelm.data.tokenizers.pairs import PairsConfig
 from parelm.data.tokenizers.training import TokenizerConfig
 from parelm.exporters.registry import ExportFormat
@@ -28,7 +29,7 @@ from parelm.models.base import MODELS, ModelConfig
 from parelm.models.heads import AnyHead
 from parelm.models.io.initial_weights import Init
 from parelm.models.io.loading import load_task, own_folder
-from parelm.objectives.base import OBJECTIVES, PLAIN_OBJECTIVES
+from parelm.objectives.base import OBJECTIVES
 from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import ReportConfig
 from parelm.training.callbacks import CallbackPath
@@ -61,7 +62,7 @@ def _saved_task(source: str, is_needed: bool) -> TaskName | None:
     with suppress(UserError):
         if own_folder(source) is not None:
             return load_task(source)
-        if is_needed and is_annotation(task := load_task(source)):
+        if is_needed and is_labeled(task := load_task(source)):
             return task
     return None
 
@@ -227,7 +228,7 @@ class Recipe(Config):
                 task = task or next(iter(stage.objective.tasks), None)
             elif task is not None:
                 self.stages[index] = stage.model_copy(
-                    update={"objective": OBJECTIVES.parse(PLAIN_OBJECTIVES[task])}
+                    update={"objective": OBJECTIVES.parse(spec_of(task).objective)}
                 )
             if task is not None:
                 tasks[stage.name] = task

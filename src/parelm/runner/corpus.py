@@ -12,15 +12,7 @@ from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.tuning.lora import trains_only_adapters
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic
-from parelm.data.batch import (
-    MODEL_NOUNS,
-    Annotation,
-    TaskName,
-    is_annotation,
-    reads_masks,
-    reads_rows,
-    retrieves,
-)
+from parelm.data.batch import TaskName
 from parelm.data.chat.chatml import has_template, with_chat_template
 from parelm.data.collate import content_of
 from parelm.data.labeled.annotation import (
@@ -32,7 +24,7 @@ from parelm.data.labeled.annotation import (
     with_scheme,
 )
 from parelm.data.labeled.classes import fields_in
-from parelm.data.labeled.matching import label_names, matched
+from parelm.data.labeled.matching import matched
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import files_by_split, list_files
 from parelm.data.sources.splits import Split, find_splits
@@ -42,6 +34,7 @@ from parelm.data.stores.prepared import open_prepared
 from parelm.data.stores.summary import describe
 from parelm.data.stores.tokens import Writing
 from parelm.data.stores.writing import items_in, write_split
+from parelm.data.task_spec import is_labeled, layout_for, reads_rows, spec_of
 from parelm.data.tokenizers.base import MASK, Tokenizer
 from parelm.data.tokenizers.pairs import PairsConfig, with_pairs
 from parelm.data.tokenizers.training import train_tokenizer
@@ -209,17 +202,13 @@ class Sources:
         self._recipe, self._tasks = recipe, _tasks_of(recipe, not began_as_text)
         data = recipe.data.with_leniency(lenient)
         self.prepared = None if data.path is None else open_prepared(data.path)
-        task = next((task for task in sorted(self._tasks) if task == "seq2seq" or is_annotation(task)), None)
-        if is_annotation(task) and len(self._tasks) > 1:
-            nouns = " and ".join(MODEL_NOUNS[task] for task in sorted(self._tasks))
+        task = next((task for task in sorted(self._tasks) if spec_of(task).usual_layout != "text"), None)
+        if is_labeled(task) and len(self._tasks) > 1:
+            nouns = " and ".join(spec_of(task).noun for task in sorted(self._tasks))
             raise UserError(f"The recipe has {nouns}, which read unlike data. Give each a run of its own.")
-        if (
-            self.prepared is not None
-            and is_annotation(task)
-            and not has_scheme(self.prepared.tokenizer, task)
-        ):
+        if self.prepared is not None and is_labeled(task) and not has_scheme(self.prepared.tokenizer, task):
             raise UserError(
-                f"{data.path} was not prepared for {MODEL_NOUNS[task]}. Give `prepare` this --recipe."
+                f"{data.path} was not prepared for {spec_of(task).noun}. Give `prepare` this --recipe."
             )
         if data.tasks:
             self.splits = _splits_by_task(data, task)
@@ -288,7 +277,7 @@ class Sources:
 
     def _tokenizer(self) -> Tokenizer:
         data = self._recipe.data
-        masks = [MASK] if any(map(reads_masks, self._tasks)) else []
+        masks = [MASK] if any(spec_of(task).reads_masks for task in self._tasks) else []
         holds_chats = self.prepared is None and self.splits["train"].options.layout == "chats"
         if data.chat_template is not None and not holds_chats:
             raise UserError(
@@ -308,13 +297,13 @@ class Sources:
             )
             tokenizer = with_chat_template(tokenizer, data.chat_template) if holds_chats else tokenizer
         tokenizer = self._with_mask(tokenizer, masks) if masks else tokenizer
-        if is_annotation(train.options.layout):
+        if is_labeled(train.options.layout):
             return self._with_scheme(tokenizer, train.options.layout)
         if data.inputs != InputsConfig():
             raise UserError("data.inputs is for a parser or a dialogue model. Drop it.")
         return with_pairs(tokenizer, data.pairs, data.context) if train.options.is_paired else tokenizer
 
-    def _with_scheme(self, tokenizer: Tokenizer, layout: Annotation) -> Tokenizer:
+    def _with_scheme(self, tokenizer: Tokenizer, layout: str) -> Tokenizer:
         """Labels come from all that is learned from, and never from what is only scored."""
         learned = (
             split for name, split in self.splits.items() if name == "train" or name.startswith("supports/")
@@ -322,11 +311,9 @@ class Sources:
         others = (tokenizer, *(load_tokenizer(source, layout) for source in self._recipe.outside_models()))
         inherited = next((scheme_of(other) for other in others if has_scheme(other, layout)), None)
         scheme, labels = inherited or Scheme(layout=layout), set[str]()
-        for split in () if retrieves(layout) else learned:
-            items = matched(list(items_in(split)), scheme)
-            labels.update(label_names(items, layout))
-            if layout == "numbers" and items and not scheme.labels:
-                labels.update(f"value_{number:03d}" for number in range(len(items[0].labels)))
+        if not layout_for(layout).retrieves:
+            for split in learned:
+                labels.update(layout_for(layout).output_names(matched(list(items_in(split)), scheme), scheme))
         train = self.splits["train"]
         fields = fields_in(train.files[0], train.options) if reads_rows(layout) else None
         return with_scheme(tokenizer, layout, self._recipe.data.inputs, labels, inherited, fields)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from parelm.core.config import parse
 from parelm.core.errors import UserError
-from parelm.data.batch import MODEL_NOUNS
 from parelm.data.collate import Collator
 from parelm.data.labeled.annotation import Dialogue
 from parelm.data.labeled.dialogues import Episode, read_episodes
@@ -17,9 +16,11 @@ from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in, write_items
 from parelm.data.streams import Examples
+from parelm.data.task_spec import spec_of
 from parelm.evaluation.dialogue_scores import ReplyScores, score_replies
 from parelm.inference.reply import Retriever, reply_to
 from parelm.models.io.folder import Bundle
+from parelm.models.task_model import DialogueModel
 from parelm.objectives.dialogue import Replying
 from parelm.runner.held_out_tasks import Adaptation
 from parelm.tasks.base import Prediction
@@ -48,9 +49,9 @@ def find_episodes(data: str, specification: Path | None, encoding: str | None = 
 
 def _replies(bundle: Bundle, episodes: Sequence[Episode], adaptation: Adaptation | None) -> Iterator[str]:
     """With no `adaptation`, by retrieval."""
-    if adaptation is not None and bundle.model.task != "dialogues":
+    if adaptation is not None and not isinstance(bundle.model, DialogueModel):
         raise UserError(
-            f"This is {MODEL_NOUNS[bundle.model.task]}, which cannot reply. Give a dialogue model, or --retrieval."
+            f"This is {spec_of(bundle.model.task).noun}, which cannot reply. Give a dialogue model, or --retrieval."
         )
     for target, turn, support in episodes:
         if turn == len(target.turns):
@@ -75,7 +76,7 @@ def _adapted(
         store = write_items(
             Path(scratch) / "support", support, bundle.tokenizer, bundle.context, support[0].place
         )
-        collator = Collator("dialogues", store, bundle.tokenizer)
+        collator = Collator(bundle.model.task, store, bundle.tokenizer)
         stream = Examples(store, collator, adaptation.batch_size, seed=0, at_random=False)
         return inner_loop.adapted(next(stream) for _ in range(adaptation.steps))
 

@@ -14,6 +14,7 @@ from parelm.evaluation.dialogue_scores import score_replies
 from parelm.inference.reply import Retriever
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import own_folder
+from parelm.models.task_model import DialogueModel
 from parelm.objectives.dialogue import ReplyConfig
 from parelm.optim.inner import InnerOptimizerConfig
 from parelm.runner.dataloaders import StageData
@@ -56,7 +57,7 @@ def score_held_out_tasks(
 ) -> dict[str, Any]:
     corpus, model = stage_data.corpus, stage_data.model
     bundle, found = Bundle(model, corpus.tokenizer, stage_data.context), {}
-    runtime, talks = TorchRuntime(bundle), model.task == "dialogues"
+    runtime, talks = TorchRuntime(bundle), isinstance(model, DialogueModel)
     for name, (support, query) in corpus.held_out_tasks.items():
         scorer = Scorer(
             query,

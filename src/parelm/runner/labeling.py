@@ -4,13 +4,13 @@ import logging
 from pathlib import Path
 
 from parelm.core.errors import UserError
-from parelm.data.batch import MODEL_NOUNS
 from parelm.data.labeled.annotation import scheme_of
 from parelm.data.labeled.encoding import AnnotationEncoder
 from parelm.data.labeled.matching import has_labels, matched
 from parelm.data.sources.splits import Split
 from parelm.data.stores.tokens import Writing
 from parelm.data.stores.writing import items_in, write_items
+from parelm.data.task_spec import layout_for, spec_of
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.recipes.schema import Recipe
 from parelm.runtimes.opening import open_runtime
@@ -34,10 +34,10 @@ def write_held_out(
                 len(row.columns["x"]) for row in AnnotationEncoder(tokenizer, context).examples(examples)
             )
             # An embedder's text is stored with its neighbor, which takes as many tokens again.
-            examples = task.some_of(examples, limit / tokens / (1 + (task.name == "embeddings")))
+            examples = task.some_of(examples, limit / tokens / len(layout_for(task.name).token_columns))
         runtime = open_runtime(model, recipe.device)
         if runtime.task != task.name:
-            raise UserError(f"{model} is {MODEL_NOUNS[runtime.task]}. Give data.labeled_by {task.noun}.")
+            raise UserError(f"{model} is {spec_of(runtime.task).noun}. Give data.labeled_by {task.noun}.")
         log.info("Labeling %d held-out examples of %s with %s", len(examples), split, model)
         examples = task.label(runtime, examples, min(context, runtime.context))
     write_items(folder, examples, tokenizer, context, str(split), writing, model_labeled=needs_labels)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import read_json
-from parelm.data.batch import is_annotation
+from parelm.data.task_spec import head_for, is_labeled
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.onnx import OnnxRuntime, State
@@ -34,7 +34,7 @@ class HubOnnxRuntime(OnnxRuntime):
         config = read_json(folder / "config.json") if folder and (folder / "config.json").is_file() else {}
         is_causal = any(name.startswith(_PAST) for name in self._inputs)
         self.task = "causal" if is_causal or like is None else like.task
-        if is_annotation(self.task) or folder is None:
+        if is_labeled(self.task) or folder is None:
             if like is None or like.name == "llama.cpp":
                 raise UserError(
                     f"{path} was not written by parelm, and has no tokenizer.json beside it. Put the model's there, "
@@ -53,13 +53,10 @@ class HubOnnxRuntime(OnnxRuntime):
                 f"{path} was not written by parelm, and is no causal model with a cache. Compare it with its "
                 "original: parelm compare ORIGINAL FILE"
             )
-        wanted = "sentence_embedding" if self.task == "embeddings" else "logits"
+        embeds = is_labeled(self.task) and head_for(self.task).outputs == "vector"
+        wanted = "sentence_embedding" if embeds else "logits"
         unknown = [name for name in self._inputs if name not in _KNOWN_INPUTS and not name.startswith(_PAST)]
-        if (
-            unknown
-            or wanted not in self._all_outputs
-            or not (self.task == "causal" or is_annotation(self.task))
-        ):
+        if unknown or wanted not in self._all_outputs or not (self.task == "causal" or is_labeled(self.task)):
             fault = f"takes '{unknown[0]}'" if unknown else f"gives no '{wanted}' of a causal or a task model"
             raise UserError(
                 f"{path} {fault}, so parelm cannot run it. Export the model with `parelm export`."

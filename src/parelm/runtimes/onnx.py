@@ -13,7 +13,8 @@ from torch import Tensor
 from parelm.core.devices import thread_count
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat, published_name
-from parelm.data.batch import IGNORED, Batch, is_annotation, reads_rows, real_tokens
+from parelm.data.batch import IGNORED, Batch, real_tokens
+from parelm.data.task_spec import head_for, is_labeled, reads_rows
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.heads import Logits, decisions
 from parelm.models.native.electra import two_classes
@@ -103,7 +104,7 @@ class OnnxRuntime(Runtime):
         return torch.cat(losses).view(inputs.shape), carried
 
     def predictions(self, batch: Batch) -> Tensor:
-        if is_annotation(self.task):
+        if is_labeled(self.task):
             return decisions(self.logits(batch), batch, self.task)
         scored = batch.targets != IGNORED
         if batch.source is not None:
@@ -119,7 +120,7 @@ class OnnxRuntime(Runtime):
         return two_classes(logits) if self.task == "replaced" else logits.log_softmax(-1)
 
     def logits(self, batch: Batch) -> Logits:
-        if self.task == "embeddings":
+        if head_for(self.task).outputs == "vector":
             return {"logits": self._vectors(batch)}
         given: dict[str, Any] = {
             "input_ids": batch.inputs,

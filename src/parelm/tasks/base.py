@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from parelm.core.errors import UserError
-from parelm.data.batch import MODEL_NOUNS, TaskName, asking_everywhere, probe_rows
+from parelm.data.batch import asking_everywhere, probe_rows
 from parelm.data.readers.options import ReadOptions
+from parelm.data.task_spec import TaskSpec
 from parelm.evaluation.task_scores import AnyScores
 from parelm.inference.generate import Sampling
 from parelm.models.native.electra import Electra
-from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.runtimes.base import Runtime
 
 if TYPE_CHECKING:
@@ -57,25 +57,15 @@ class Prediction:
     examples: list[dict[str, Any]]  # The same as values: one, or one for each predicate or passage.
 
 
-class Task(ABC):
-    """The layers below know a task by its `name`, which is also the layout of a task model's data."""
+class Task(TaskSpec, ABC):
+    """The layers below see only its `TaskSpec`."""
 
-    name: TaskName
     pipeline_tag: ClassVar[str | None] = None  # The hub's name for it.
     quality: ClassVar[Quality]
     columns: ClassVar[tuple[Column, ...]]
     decoding_options: ClassVar[frozenset[str]] = frozenset()  # Those of `Sampling` that it has a use for.
     # Of its log-probabilities, when an export's error is set against them.
     least_spread: ClassVar[float] = 1e-6
-
-    @property
-    def noun(self) -> str:
-        return MODEL_NOUNS[self.name]
-
-    @property
-    def objective(self) -> str:
-        """The kind that trains it on its data alone."""
-        return PLAIN_OBJECTIVES[self.name]
 
     @abstractmethod
     def score(self, scorer: "Scorer", runtime: Runtime, electra: Electra | None) -> AnyScores:

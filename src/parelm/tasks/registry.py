@@ -1,17 +1,14 @@
-"""Finds the task files. A module with `TASKS` joins by being in this package."""
+"""Finds a task by its name. A module with `TASKS` joins by being in this package."""
 
-import functools
-
-from parelm.core.registry import import_modules
+from parelm.data.task_spec import spec_of, task_specs
 from parelm.tasks.base import Task
 
 
-@functools.cache
-def tasks() -> dict[str, Task]:
-    return {
-        task.name: task for module in import_modules("parelm.tasks") for task in getattr(module, "TASKS", ())
-    }
-
-
 def task_named(name: str) -> Task:
-    return tasks()[name]
+    task = spec_of(name)
+    assert isinstance(task, Task)
+    return task
+
+
+def tasks() -> dict[str, Task]:
+    return {name: task_named(name) for name in task_specs()}

@@ -8,7 +8,6 @@ from typing import cast
 
 from parelm.core.config import Config, Count, Length, Size
 from parelm.core.errors import UserError
-from parelm.data.batch import MODEL_NOUNS
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
@@ -20,6 +19,7 @@ from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.stores.prepared import Prepared, open_prepared
 from parelm.data.stores.tokens import TokenStore, Writing
 from parelm.data.stores.writing import write_chats, write_split
+from parelm.data.task_spec import is_labeled, layout_for, spec_of
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.evaluation.perplexity import check_windows, score
 from parelm.evaluation.task_scores import AnyScores
@@ -56,7 +56,7 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
     context = runtime.context if request.context is None else request.context
     check_windows(runtime, context, request.stride, request.separate_windows)
     if request.beams is not None and runtime.task != "seq2seq":
-        raise UserError(f"This is {MODEL_NOUNS[runtime.task]}, which has no use for beams. Leave them out.")
+        raise UserError(f"This is {spec_of(runtime.task).noun}, which has no use for beams. Leave them out.")
     with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
         if isinstance(source, Prepared):
             store = _held_out(source, runtime, Path(scratch), context)
@@ -65,7 +65,11 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
             store = write_split(
                 Path(scratch) / "tokens", source.as_trained(runtime.codec), runtime.codec, context, writing
             )
-        if isinstance(store, ExampleStore) and runtime.task in ("classes", "label_sets"):
+        if (
+            isinstance(store, ExampleStore)
+            and is_labeled(runtime.task)
+            and layout_for(runtime.task).has_classes
+        ):
             _require_known_class(store, runtime, data)
         if runtime.task == "causal" and isinstance(store, TokenStore):
             windows = request.stride, request.max_tokens, request.separate_windows

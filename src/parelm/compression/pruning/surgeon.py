@@ -24,6 +24,7 @@ from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch, real_tokens
 from parelm.models.base import evaluation_mode
 from parelm.models.blocks import inputs_of, outputs_of
+from parelm.models.heads import OutputKind
 from parelm.models.surgery.backbone import Backbone, indices_of
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import weights_of
@@ -123,7 +124,7 @@ class SurgeonConfig(CalibratedConfig):
 
 
 def _backbone(model: nn.Module) -> Backbone:
-    if not isinstance(model, TaskModel) or model.task in ("dialogues", "trees"):
+    if not isinstance(model, TaskModel) or model.config.head.outputs == "other":
         raise UserError(
             "surgeon cuts a classifier, a tagger, an embedder or a reranker. For others, use structured."
         )
@@ -309,7 +310,7 @@ def _curvatures(
         for number, batch in enumerate(map(model.sequences, batches), start=1):
             with inputs_of(layers) as inputs, outputs_of(layers) as outputs, torch.enable_grad():
                 logits = model.logits(batch)["logits"][batch.targets != IGNORED]
-                direction = _fisher_direction(logits.detach(), model.task, generator)
+                direction = _fisher_direction(logits.detach(), model.config.head.outputs, generator)
                 gradients = torch.autograd.grad(logits, [*outputs, *inputs], direction)
             real = real_tokens(batch.inputs, batch.present)
             for index, curvature in enumerate(found.values()):
@@ -320,14 +321,14 @@ def _curvatures(
     return found
 
 
-def _fisher_direction(logits: Tensor, task: str, generator: torch.Generator) -> Tensor:
+def _fisher_direction(logits: Tensor, outputs: OutputKind, generator: torch.Generator) -> Tensor:
     """Noise whose covariance is the curvature of the distillation loss at the outputs. It needs no labels."""
     signs = (2.0 * torch.randint(2, logits.shape, generator=generator) - 1).to(logits)
-    if task == "embeddings":
+    if outputs == "vector":
         return signs / logits.norm(dim=1, keepdim=True).clamp_min(1e-12)
-    if task in ("numbers", "rankings"):
+    if outputs == "number":
         return signs
-    if task == "label_sets":
+    if outputs == "sigmoid":
         return signs * ((logits / _TEMPERATURE).sigmoid() * (-logits / _TEMPERATURE).sigmoid()).sqrt()
     probabilities = (logits / _TEMPERATURE).softmax(1)
     noise = signs * probabilities.sqrt()

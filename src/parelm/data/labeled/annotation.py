@@ -1,28 +1,20 @@
 """Labelled examples, and the scheme by which a task model reads them. The scheme is kept with the tokenizer."""
 
-import logging
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt
 
 from parelm.core.config import Config
-from parelm.core.errors import UserError
-from parelm.data.batch import Annotation
+from parelm.core.errors import UserError, suggest
+from parelm.data.task_spec import is_labeled, labeled_tasks, layout_for
 from parelm.data.tokenizers.base import Tokenizer
 
-log = logging.getLogger(__name__)
+_SETTING = "annotation"  # Stored tokenizers keep the scheme under this key.
 
-_SETTING = "annotation"
-
-# Universal Dependencies' parts of speech and relations.
+# Universal Dependencies' parts of speech.
 _UPOS = "ADJ ADP ADV AUX CCONJ DET INTJ NOUN NUM PART PRON PROPN PUNCT SCONJ SYM VERB X"
 UPOS = _UPOS.split()
-_RELATIONS = (
-    "acl advcl advmod amod appos aux case cc ccomp clf compound conj cop csubj dep det discourse dislocated "
-    "expl fixed flat goeswith iobj list mark nmod nsubj nummod obj obl orphan parataxis punct reparandum root "
-    "vocative xcomp"
-)
 SPEAKERS = ("system", "user")
 NO_LABEL = ""  # Stands for the empty set, among a multi-label classifier's labels.
 RELEVANT = 0.5  # The least relevance, from 0 to 1, of a passage that answers its query.
@@ -45,6 +37,15 @@ class Example(NamedTuple):
     prompt: str | None = None  # What an embedder reads before one text, if not its default.
 
 
+def word_starts(example: Example) -> tuple[str, list[int]]:
+    """A sentence's text, and the character at which each word begins."""
+    text, starts, end = example.text or " ".join(example.words), [], 0
+    for word in example.words:
+        starts.append(text.index(word, end))
+        end = starts[-1] + len(word)
+    return text, starts
+
+
 class Dialogue(NamedTuple):
     place: str
     id: str
@@ -63,8 +64,14 @@ class InputsConfig(Config):
     candidates: int | None = Field(None, ge=2, le=1 << 10)  # The true reply and its distractors.
 
 
+def _check_task(name: str) -> str:
+    if not is_labeled(name):
+        raise ValueError(f"unknown task '{name}'. {suggest(name, labeled_tasks())}")
+    return name
+
+
 class Scheme(Config):
-    layout: Annotation
+    layout: Annotated[str, AfterValidator(_check_task)]
     labels: list[str] = Field(default_factory=list)
     words: Literal["forms", "tags", "both"] = "forms"
     history: int = 5
@@ -87,13 +94,7 @@ class Scheme(Config):
 
     @property
     def segments(self) -> int:
-        """The kinds of mark that a token may bear: a predicate's, a speaker's, or a part of speech."""
-        marks = {
-            "roles": 2,
-            "dialogues": 1 + len(SPEAKERS),
-            "trees": (1 + len(UPOS)) * (self.words == "both"),
-        }
-        return marks.get(self.layout, 0)
+        return layout_for(self.layout).segments(self)
 
     def replies_in(self, dialogue: Dialogue) -> list[int]:
         turns = range(1, len(dialogue.turns[: self.turns]))
@@ -104,7 +105,7 @@ def scheme_of(tokenizer: Tokenizer) -> Scheme:
     return Scheme.model_validate(tokenizer.settings[_SETTING])
 
 
-def has_scheme(tokenizer: Tokenizer, layout: Annotation) -> bool:
+def has_scheme(tokenizer: Tokenizer, layout: str) -> bool:
     return bool(tokenizer.settings.get(_SETTING, {}).get("layout") == layout)
 
 
@@ -121,32 +122,20 @@ def under_scheme(tokenizer: Tokenizer, scheme: Scheme | None) -> Tokenizer:
 
 def with_scheme(
     tokenizer: Tokenizer,
-    layout: Annotation,
+    layout: str,
     inputs: InputsConfig,
     labels: Collection[str],
     inherited: Scheme | None = None,
     fields: dict[str, str] | None = None,
 ) -> Tokenizer:
-    """New labels follow those of a trained model. Classes with none in common are another task, and replace them."""
+    """`labels` are the data's, and `inherited` is the scheme of a trained model."""
     chosen = inputs.model_dump(exclude_none=True)
-    allowed = {"trees": {"words"}, "dialogues": InputsConfig.model_fields.keys() - {"words"}}.get(
-        layout, set()
-    )
-    if meaningless := chosen.keys() - allowed:
+    if meaningless := chosen.keys() - layout_for(layout).inputs:
         raise UserError(f"data.inputs.{min(meaningless)} has no meaning for {layout}. Drop it.")
     scheme = inherited or Scheme(layout=layout)
     if chosen.get("words", scheme.words) != scheme.words and inherited is not None:
         raise UserError(f"The model was trained to read {scheme.words}. Drop data.inputs.words.")
-    known = scheme.labels
-    if layout in ("classes", "label_sets") and known and len(labels) > 1 and set(labels).isdisjoint(known):
-        log.warning("The model knows none of these classes, so they replace its %d", len(known))
-        known = []
-    found = {*labels, *(_RELATIONS.split() if layout == "trees" else ())}
-    if layout in ("tags", "roles") and not scheme.from_checkpoint:
-        found.add("O")
-    listed = [] if layout == "dialogues" else [*known, *sorted(found - set(known))]
-    if len(listed) == 1 and layout in ("classes", "tags", "roles"):
-        raise UserError(f"Every label in the training data is '{listed[0]}'. Give examples of another.")
+    listed = layout_for(layout).model_labels(scheme, labels)
     return under_scheme(
         tokenizer, scheme.model_copy(update=chosen | {"labels": listed, "fields": fields or {}})
     )

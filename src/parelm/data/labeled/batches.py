@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 
 from parelm.data.batch import IGNORED, Batch, padded, real_tokens
 from parelm.data.labeled.annotation import UPOS, scheme_of
-from parelm.data.stores.examples import ExampleStore
 from parelm.data.tokenizers.base import Tokenizer
+
+if TYPE_CHECKING:
+    from parelm.data.stores.examples import ExampleStore
 
 _DRAWS = 32  # For a distractor, of which the first that fits is taken.
 
@@ -62,20 +65,26 @@ def reply_batch(rows: Rows, replies: Sequence[ArrayLike], tokenizer: Tokenizer) 
     )
 
 
-class AnnotatedBatches:
+class LabeledBatches:
     """A store numbers its labels in its own way. One that the model lacks becomes 0, so scorers go by name."""
 
-    def __init__(self, store: ExampleStore, tokenizer: Tokenizer) -> None:
+    def __init__(self, store: "ExampleStore", tokenizer: Tokenizer) -> None:
         self._store, self._tokenizer, self._scheme = store, tokenizer, scheme_of(tokenizer)
         numbers = {label: number for number, label in enumerate(self._scheme.labels)}
         self._model_labels = np.array([numbers.get(label, 0) for label in store.labels] or [0])
 
     def __call__(self, numbers: Sequence[int], generators: Sequence[np.random.Generator]) -> Batch:
         """`generators` has one for each row."""
+        rows = map(self._store.row, numbers)
+        relabelled = [row | {"labels": self._model_labels[row["labels"]]} for row in rows]
+        return word_batch(relabelled, self._tokenizer.pad_id)
+
+
+class DialogueBatches(LabeledBatches):
+    """Each true reply comes with distractors, which are drawn afresh."""
+
+    def __call__(self, numbers: Sequence[int], generators: Sequence[np.random.Generator]) -> Batch:
         rows = [self._store.row(number) for number in numbers]
-        if self._scheme.layout != "dialogues":
-            relabelled = [row | {"labels": self._model_labels[row["labels"]]} for row in rows]
-            return word_batch(relabelled, self._tokenizer.pad_id)
         others = self._scheme.candidates - 1
         drawn = [
             self._distractor(row, generator)

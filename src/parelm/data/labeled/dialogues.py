@@ -1,12 +1,15 @@
 """Reads dialogues, one to a JSON record: MetaLWOz's, Schema-Guided Dialogue's and chat messages."""
 
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.labeled.annotation import SPEAKERS, Dialogue
+from parelm.data.labeled.annotation import NO_LABEL, SPEAKERS, Dialogue, Scheme
+from parelm.data.labeled.batches import DialogueBatches
+from parelm.data.labeled.encoding import AnnotationEncoder, Encoded
+from parelm.data.labeled.layout import Item, Layout
 from parelm.data.readers.fields import CHATS, turns_in, value_of
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import read_rows
@@ -15,7 +18,32 @@ _USERS = ("user", "human", "customer")
 _SYSTEMS = ("system", "assistant", "bot", "agent")
 
 
-def read_dialogues(path: Path, options: ReadOptions) -> Iterator[Dialogue]:
+class Dialogues(Layout):
+    suffixes = ((".jsonl", ".ndjson", ".parquet"), (".arrow", ".feather"), (".json",), (".txt",))
+    example_type = Dialogue
+    token_columns = "xy"
+    batches = DialogueBatches
+    inputs = frozenset({"history", "turns", "speaker", "candidates"})
+
+    def read(self, path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
+        """Replies are never written back into the file's own format."""
+        return (Item(dialogue.place, [dialogue], lambda _: "") for dialogue in _read_dialogues(path, options))
+
+    def encode(self, encoder: AnnotationEncoder, examples: Sequence[Dialogue]) -> list[Encoded]:
+        return encoder.dialogues(examples)
+
+    def label_names(self, examples: Sequence[Dialogue]) -> list[str]:
+        """The domains, within which distractors are drawn."""
+        return sorted({dialogue.domain for dialogue in examples} - {NO_LABEL})
+
+    def model_labels(self, scheme: Scheme, found: Collection[str]) -> list[str]:
+        return []
+
+    def segments(self, scheme: Scheme) -> int:
+        return 1 + len(SPEAKERS)
+
+
+def _read_dialogues(path: Path, options: ReadOptions) -> Iterator[Dialogue]:
     """Plain strings take turns, from the system's, as in MetaLWOz. With no domain given, it is the file's name."""
     name = path.name.partition(".")[0]
     for number, (place, content) in enumerate(read_rows(path, options), start=1):

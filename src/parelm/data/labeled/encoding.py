@@ -3,22 +3,21 @@
 import bisect
 import itertools
 import zlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import tokenizers
 
 from parelm.core.errors import UserError
-from parelm.data.batch import reads_rows
-from parelm.data.labeled.annotation import UPOS, Dialogue, Example, scheme_of
-from parelm.data.labeled.running_text import word_starts
+from parelm.data.labeled.annotation import Dialogue, Example, scheme_of, word_starts
+from parelm.data.task_spec import layout_for
 from parelm.data.tokenizers.base import LONGEST_AT_ONCE, Tokenizer
 
 _REPLY_SHARE = 3  # A reply may fill one part in so many of the context, and its history the rest.
 _TOKENS_WITHOUT_LEADING_SPACE = ("word", "wordpiece", "fastbpe")
 
 Columns = dict[str, list[int]]
+Targets = Callable[[Example], Columns]
 
 
 class Encoded(NamedTuple):
@@ -26,6 +25,10 @@ class Encoded(NamedTuple):
 
     columns: Columns
     shortened: bool = False
+
+
+def _no_targets(example: Example) -> Columns:
+    return {}
 
 
 def _ends_of(text: str) -> str:
@@ -39,9 +42,10 @@ class AnnotationEncoder:
 
     def __init__(self, tokenizer: Tokenizer, context: int, labels: Sequence[str] = ()) -> None:
         self.scheme = scheme_of(tokenizer)
+        self._layout = layout_for(self.scheme.layout)
         self.longest_reply = max(1, context // _REPLY_SHARE - 1)
         self._tokenizer, self._context = tokenizer, context
-        self._numbers = {label: number for number, label in enumerate(labels)}
+        self.numbers = {label: number for number, label in enumerate(labels)}
         self._before, self._after = (
             ([], []) if tokenizer.bos_id is None else ([tokenizer.bos_id], [tokenizer.eos_id])
         )
@@ -49,10 +53,9 @@ class AnnotationEncoder:
         self._unknown = tokenizer.pad_id if tokenizer.unknown_id is None else tokenizer.unknown_id
         bare = tokenizer.family in _TOKENS_WITHOUT_LEADING_SPACE or tokenizer.adds_leading_space
         self._space = "" if bare else " "
-        # A classifier that was trained here reads a single text as a tagger reads a word, with a space before it.
         is_framed = bool(self._before) and tokenizer.frame == (self._before, self._after)
         self.reads_as_transformers = self.scheme.from_checkpoint or (
-            reads_rows(self.scheme.layout) and is_framed and (self.scheme.layout != "classes" or bare)
+            self._layout.reads_rows and is_framed and (bare or not self._layout.leads_with_space)
         )
 
     def _pieces(self, groups: Sequence[Sequence[str]]) -> list[list[list[int]]]:
@@ -60,11 +63,11 @@ class AnnotationEncoder:
         rows = (row or [self._unknown] for row in self._tokenizer.encode_batch(texts))
         return [list(itertools.islice(rows, len(group))) for group in groups]
 
-    def examples(self, examples: Sequence[Example]) -> list[Encoded]:
-        if self.scheme.layout == "embeddings":
-            return list(map(self._embedded, examples))
-        if reads_rows(self.scheme.layout):
-            return self._rows(examples)
+    def examples(self, examples: Sequence[Any]) -> list[Encoded]:
+        return self._layout.encode(self, examples)
+
+    def words(self, examples: Sequence[Example], targets: Targets = _no_targets) -> list[Encoded]:
+        """Sentences with a label for each word. `targets` gives any further columns."""
         if self.scheme.from_checkpoint:
             return self._sentences(examples)
         for example in examples:
@@ -74,7 +77,10 @@ class AnnotationEncoder:
                     "train one with data.inputs.words=forms."
                 )
         read = [example.tags if self.scheme.words == "tags" else example.words for example in examples]
-        return list(map(self._example, examples, self._pieces(read)))
+        return [
+            self._example(example, pieces, targets(example))
+            for example, pieces in zip(examples, self._pieces(read), strict=True)
+        ]
 
     def _texts(self, texts: Sequence[Sequence[str]]) -> list[Encoded]:
         """Of a text or a pair each."""
@@ -87,7 +93,7 @@ class AnnotationEncoder:
         for pieces in self._pieces(texts):
             if len(pieces) == 2:
                 pieces[1].insert(0, self._tokenizer.eos_id)
-            columns, shortened = self._example(Example("", ()), pieces)
+            columns, shortened = self._example(Example("", ()), pieces, {})
             encoded.append(Encoded({"x": columns["x"], "words": columns["words"][:1]}, shortened))
         return encoded
 
@@ -95,25 +101,16 @@ class AnnotationEncoder:
         types = {"segments": encoding.type_ids} if self.scheme.token_types else {}
         return Encoded({"x": encoding.ids, "words": [0], **types}, bool(encoding.overflowing))
 
-    def _targets(self, example: Example) -> Columns:
-        """Numbers are stored as the bits of float32. A set of labels is a 0 or a 1 for each of the model's."""
-        if self.scheme.layout == "classes":
-            return {"labels": [self._numbers[label] for label in example.labels] or [0]}
-        if self.scheme.layout == "label_sets":
-            values = [float(label in example.labels) for label in self.scheme.labels]
-        else:
-            values = list(map(float, example.labels)) or [0.0] * max(1, len(self.scheme.labels))
-        return {"labels": [0], "values": np.array(values, np.float32).view(np.uint32).tolist()}
-
-    def _rows(self, examples: Sequence[Example]) -> list[Encoded]:
+    def rows(self, examples: Sequence[Example], targets: Targets) -> list[Encoded]:
+        """A text or a pair each, with the columns that `targets` gives."""
         prompt = self.scheme.prompt_for()
         texts = self._texts([[prompt + example.words[0], *example.words[1:]] for example in examples])
         return [
-            Encoded(columns | self._targets(example), shortened)
+            Encoded(columns | targets(example), shortened)
             for example, (columns, shortened) in zip(examples, texts, strict=True)
         ]
 
-    def _embedded(self, example: Example) -> Encoded:
+    def embedded(self, example: Example, targets: Targets) -> Encoded:
         """A query is `x` and its passage `y`. `words` counts the tokens of each that pooling leaves out."""
         if len(example.words) == 2:
             prompts = [self.scheme.prompt_for("query"), self.scheme.prompt_for("passage")]
@@ -127,9 +124,7 @@ class AnnotationEncoder:
             for prompt in prompts
         ]
         ids = {name: text.columns["x"] for name, text in zip("xy", found, strict=False)}
-        return Encoded(
-            ids | {"words": skipped} | self._targets(example), any(text.shortened for text in found)
-        )
+        return Encoded(ids | {"words": skipped} | targets(example), any(text.shortened for text in found))
 
     def _sentences(self, examples: Sequence[Example]) -> list[Encoded]:
         """Each as one text. The words that lie past the context are in neither `words` nor `labels`."""
@@ -146,11 +141,11 @@ class AnnotationEncoder:
                 for place in places
                 if place < len(tokens) or not shortened
             ]
-            labels = [self._numbers[label] for label in example.labels[: len(words)]] or [0] * len(words)
+            labels = [self.numbers[label] for label in example.labels[: len(words)]] or [0] * len(words)
             found.append(Encoded(columns | {"words": words, "labels": labels}, shortened))
         return found
 
-    def _example(self, example: Example, pieces: list[list[int]]) -> Encoded:
+    def _example(self, example: Example, pieces: list[list[int]], targets: Columns) -> Encoded:
         """Where they do not fit, the longest words lose their last pieces. No word is ever dropped."""
         most, shortened = min(self._room, max(map(len, pieces))), sum(map(len, pieces)) > self._room
         while most > 1 and sum(min(most, len(word)) for word in pieces) > self._room:
@@ -160,13 +155,11 @@ class AnnotationEncoder:
         columns = {
             "x": [*self._before, *itertools.chain(*pieces), *self._after],
             "words": list(itertools.accumulate(lengths[:-1], initial=lead)),
-            "labels": [self._numbers[label] for label in example.labels] or [0] * len(pieces),
+            "labels": [self.numbers[label] for label in example.labels] or [0] * len(pieces),
+            **targets,
         }
-        if self.scheme.layout == "trees":
-            tags = [UPOS.index(tag) if tag in UPOS else len(UPOS) for tag in example.tags]
-            columns |= {"heads": list(example.heads) or [0] * len(pieces), "tags": tags}
-        if self.scheme.segments:
-            marks = example.predicate or [(tag + 1) % self.scheme.segments for tag in columns["tags"]]
+        if segments := self.scheme.segments:
+            marks = example.predicate or [(tag + 1) % segments for tag in columns["tags"]]
             spread = (mark for mark, length in zip(marks, lengths, strict=True) for _ in range(length))
             columns["segments"] = [*[0] * lead, *spread, *[0] * len(self._after)]
         return Encoded(columns, shortened)
@@ -194,7 +187,7 @@ class AnnotationEncoder:
             "x": [self._tokenizer.start_id, *ids[-room:]],
             "segments": [0, *marks[-room:]],
             "y": pieces[turn][: self.longest_reply],
-            "labels": [self._numbers.get(dialogue.domain, 0)],
+            "labels": [self.numbers.get(dialogue.domain, 0)],
             "dialogue": [zlib.crc32("\n".join([dialogue.id, *dialogue.turns]).encode())],
         }
         return Encoded(columns, len(pieces[turn]) > self.longest_reply)

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.batch import retrieves
 from parelm.data.labeled.annotation import NO_LABEL, Dialogue, Example, Scheme
-from parelm.data.labeled.queries import with_candidates, with_short_texts
+from parelm.data.task_spec import layout_for
 
 _SHOWN = 4
 
@@ -19,35 +18,18 @@ def has_labels(items: Sequence[Any]) -> bool:
 
 
 def label_names(items: Sequence[Any], layout: str) -> list[str]:
-    """Of the classes or tags, or the dialogues' domains. Numbers have none."""
-    if layout == "numbers" or retrieves(layout):
-        return []
-    found = {
-        label for item in items for label in ([item.domain] if isinstance(item, Dialogue) else item.labels)
-    }
-    return sorted(found - {NO_LABEL})
+    return layout_for(layout).label_names(items)
 
 
 def matched(items: list[Any], scheme: Scheme) -> list[Any]:
     """With the model's names for the labels, relevance from 0 to 1, and what retrieval needs besides."""
-    if not items or scheme.layout == "dialogues":
+    if not items:
         return items
     if not has_labels(items) and any(item.labels for item in items):
         place = next(item.place for item in items if not item.labels)
         warn_once(f"{place} has no label, so the labels of the files beside it are not used either")
         items = [item._replace(labels=()) for item in items]
-    if retrieves(scheme.layout):
-        return _for_retrieval(items, scheme.layout)
-    if scheme.layout == "numbers":
-        _check_counts(items, len(scheme.labels) or len(items[0].labels))
-    if scheme.layout == "label_sets":
-        items = _from_indicators(items, scheme.labels)
-    if scheme.layout in ("classes", "label_sets", "tags"):
-        items = _with_one_spelling(items, scheme.labels)
-    if scheme.from_checkpoint and scheme.layout in ("classes", "label_sets"):
-        names = _names_for(label_names(items, scheme.layout), scheme.labels)
-        return [item._replace(labels=[names.get(label, label) for label in item.labels]) for item in items]
-    return items
+    return layout_for(scheme.layout).matched(items, scheme)
 
 
 def _spelled_plainly(label: str) -> str:
@@ -57,7 +39,7 @@ def _spelled_plainly(label: str) -> str:
     return label.casefold() if len(label) > 1 else label
 
 
-def _with_one_spelling(items: list[Example], known: Sequence[str]) -> list[Example]:
+def with_one_spelling(items: list[Example], known: Sequence[str]) -> list[Example]:
     """Labels that are spelled alike become the model's, or else the commonest of them."""
     counts = Counter(label for item in items for label in item.labels)
     chosen: dict[str, str] = {}
@@ -71,24 +53,7 @@ def _with_one_spelling(items: list[Example], known: Sequence[str]) -> list[Examp
     return [item._replace(labels=[renamed.get(label, label) for label in item.labels]) for item in items]
 
 
-def _for_retrieval(items: list[Example], layout: str) -> list[Example]:
-    if has_labels(items):
-        highest = max(1.0, *(float(item.labels[0]) for item in items))
-        items = [item._replace(labels=[repr(max(0.0, float(item.labels[0])) / highest)]) for item in items]
-    elif layout == "embeddings":
-        return with_short_texts(items)
-    return with_candidates(items) if layout == "rankings" else items
-
-
-def _check_counts(items: list[Example], outputs: int) -> None:
-    for item in items:
-        if item.labels and len(item.labels) != outputs:
-            raise UserError(
-                f"{item.place} has {len(item.labels)} number(s) for {outputs} output(s). Give one for each."
-            )
-
-
-def _from_indicators(items: list[Example], known: Sequence[str]) -> list[Example]:
+def from_indicators(items: list[Example], known: Sequence[str]) -> list[Example]:
     """Rows may hold a 0 or a 1 for every label, in place of the labels that apply."""
     count = len(items[0].labels)
     if count < 2 or not all(len(item.labels) == count and set(item.labels) <= {"0", "1"} for item in items):
@@ -100,7 +65,7 @@ def _from_indicators(items: list[Example], known: Sequence[str]) -> list[Example
     return [item._replace(labels=labels or [NO_LABEL]) for item, labels in zip(items, chosen, strict=True)]
 
 
-def _names_for(given: Sequence[str], known: Sequence[str]) -> dict[str, str]:
+def names_for(given: Sequence[str], known: Sequence[str]) -> dict[str, str]:
     """Data sets number their classes, or write them in another case, where a checkpoint has names."""
     if not set(given).isdisjoint(known):
         return {}

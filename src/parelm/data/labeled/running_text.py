@@ -1,4 +1,4 @@
-"""Running text for a tagger: a text to a line or a row, split into words as BERT splits it."""
+"""A tagger's data may also be running text: a text to a line or a row, split into words as BERT splits it."""
 
 import functools
 import itertools
@@ -7,20 +7,35 @@ from pathlib import Path
 
 from tokenizers import Regex, pre_tokenizers
 
-from parelm.data.labeled.annotation import Example
+from parelm.data.labeled.annotation import Example, Scheme
 from parelm.data.labeled.bio import is_tag
-from parelm.data.labeled.classes import read_class_items
-from parelm.data.labeled.sentences import Item
+from parelm.data.labeled.classes import Classes
+from parelm.data.labeled.layout import Item
+from parelm.data.labeled.matching import with_one_spelling
+from parelm.data.labeled.sentences import TaggedSentences
 from parelm.data.readers.decoding import content_suffix, read_lines
 from parelm.data.readers.fields import SHORT_TEXTS, plain
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.prose import SENTENCE_SUFFIXES
-from parelm.data.readers.rows import holds_rows
+from parelm.data.readers.rows import ORIGINAL_SUFFIXES, PLAIN_ROW_SUFFIXES, holds_rows
 
 _SAMPLE_LINES = 200
 
 
-def is_running_text(path: Path, options: ReadOptions) -> bool:
+class Tags(TaggedSentences):
+    suffixes = (*TaggedSentences.suffixes, PLAIN_ROW_SUFFIXES, ORIGINAL_SUFFIXES)
+    takes_plain_text = True
+
+    def read(self, path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
+        if not labelled and _is_running_text(path, options):
+            return _read_running_text(path, options)
+        return super().read(path, options, labelled)
+
+    def matched(self, examples: list[Example], scheme: Scheme) -> list[Example]:
+        return with_one_spelling(examples, scheme.labels)
+
+
+def _is_running_text(path: Path, options: ReadOptions) -> bool:
     """As against a word to a line, whose lines have equally many columns and mostly end in a tag."""
     if (suffix := content_suffix(path)) in SENTENCE_SUFFIXES:
         return False
@@ -64,22 +79,13 @@ def sentence_in(text: str, place: str) -> Example:
     return Example(place, _words_in(text), text=text)
 
 
-def word_starts(example: Example) -> tuple[str, list[int]]:
-    """A sentence's text, and the character at which each word begins."""
-    text, starts, end = example.text or " ".join(example.words), [], 0
-    for word in example.words:
-        starts.append(text.index(word, end))
-        end = starts[-1] + len(word)
-    return text, starts
-
-
-def read_running_text(path: Path, options: ReadOptions) -> Iterator[Item]:
+def _read_running_text(path: Path, options: ReadOptions) -> Iterator[Item]:
     """Predictions are written with a word to a line."""
 
     def written(found: Sequence[Example]) -> str:
         lines = (zip(example.words, example.labels, strict=True) for example in found)
         return "".join("".join(f"{word}\t{tag}\n" for word, tag in pairs) + "\n" for pairs in lines)
 
-    for item in read_class_items(path, options.model_copy(update={"layout": "classes"}), labelled=False):
+    for item in Classes().read(path, options, labelled=False):
         sentences = [sentence_in(text, item.place) for example in item.examples for text in example.words]
         yield Item(item.place, [sentence for sentence in sentences if sentence.words], written)

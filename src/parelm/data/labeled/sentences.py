@@ -2,57 +2,117 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.batch import Annotation
-from parelm.data.labeled.annotation import Example
+from parelm.data.labeled.annotation import UPOS, Example, Scheme
 from parelm.data.labeled.bio import PREDICATE, as_bio, is_tag
 from parelm.data.labeled.conll import Sentence, read_sentences
+from parelm.data.labeled.encoding import AnnotationEncoder, Columns, Encoded
+from parelm.data.labeled.layout import Item, Layout, require_several
+from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.prose import SENTENCE_SUFFIXES
 
 _SAMPLE_SENTENCES = 20
 _FORM, _UPOS, _HEAD, _DEPREL, _ROLESET, _FIRST_ROLE = 1, 3, 6, 7, 10, 11
+# Those of Universal Dependencies.
+_RELATIONS = (
+    "acl advcl advmod amod appos aux case cc ccomp clf compound conj cop csubj dep det discourse dislocated "
+    "expl fixed flat goeswith iobj list mark nmod nsubj nummod obj obl orphan parataxis punct reparandum root "
+    "vocative xcomp"
+)
+
+SentenceReader = Callable[[Sentence, bool], Item]
 
 
-class Item(NamedTuple):
-    """One record of a file: its examples, and its text once they have been given other labels."""
+class Sentences(Layout):
+    """A word to a line, with its labels in columns."""
 
-    place: str
-    examples: list[Example]
-    written: Callable[[Sequence[Example]], str]
-    header: str = ""  # Of its table.
+    suffixes: tuple[tuple[str, ...], ...] = (SENTENCE_SUFFIXES, (".txt", ".tsv"))
+
+    @abstractmethod
+    def _reader(self, sample: list[Sentence], labelled: bool) -> SentenceReader:
+        """For a file that begins with these sentences."""
+
+    def read(self, path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
+        sentences = read_sentences(path, options.encoding)
+        opening = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
+        sample = [sentence for sentence in opening if sentence.words]
+        if labelled is None:
+            labelled = bool(sample) and any(
+                all(map(is_tag, sample[0].column(at))) for at in range(1, sample[0].width)
+            )
+        read, unused = self._reader(sample, labelled) if sample else _tree, []
+        for sentence in itertools.chain(opening, sentences):
+            item = read(sentence, labelled) if sentence.words else _as_it_is(sentence)
+            unused += [sentence.place()] if sentence.words and not item.examples else []
+            yield item
+        if unused and labelled:
+            warn_once(
+                f"{unused[0]} and {len(unused) - 1} more sentences have no labelled predicate, and are left out"
+            )
+
+    def encode(self, encoder: AnnotationEncoder, examples: Sequence[Example]) -> list[Encoded]:
+        return encoder.words(examples)
 
 
-def read_sentence_items(
-    path: Path, layout: Annotation, labelled: bool | None, encoding: str | None
-) -> Iterator[Item]:
-    """Unless `labelled`, the file need not have the columns that are to be predicted. With None it may have tags."""
-    sentences = read_sentences(path, encoding)
-    opening = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
-    if labelled is None:
-        first = next((sentence for sentence in opening if sentence.words), None)
-        labelled = first is not None and any(
-            all(map(is_tag, first.column(at))) for at in range(1, first.width)
+class TaggedSentences(Sentences):
+    def _reader(self, sample: list[Sentence], labelled: bool) -> SentenceReader:
+        """The tags are in the last column that can hold them."""
+        first, (counted, words) = sample[0], _word_column(sample, labelled)
+        tagged = [
+            column for column in range(words + 1, first.width) if all(map(is_tag, first.column(column)))
+        ]
+        if (
+            not (labelled or tagged or counted)
+            and first.width > 1
+            and first.words[0].separator == " "
+            and len(sample) == 1
+        ):
+            raise UserError(
+                f"{first.place()} looks like running text. Give a word to a line, and a blank line after each sentence."
+            )
+        return functools.partial(_tagged, first.width, words, max(tagged, default=first.width - labelled))
+
+    def model_labels(self, scheme: Scheme, found: Collection[str]) -> list[str]:
+        return require_several(
+            super().model_labels(scheme, found if scheme.from_checkpoint else {*found, "O"})
         )
-    read, unused = _reader_of([sentence for sentence in opening if sentence.words], layout, labelled), []
-    for sentence in itertools.chain(opening, sentences):
-        item = read(sentence, labelled) if sentence.words else _as_it_is(sentence)
-        unused += [sentence.place()] if sentence.words and not item.examples else []
-        yield item
-    if unused and labelled:
-        warn_once(
-            f"{unused[0]} and {len(unused) - 1} more sentences have no labelled predicate, and are left out"
-        )
 
 
-def _reader_of(
-    sample: list[Sentence], layout: Annotation, labelled: bool
-) -> Callable[[Sentence, bool], Item]:
-    """The words are in the first column, unless that counts them. The tags are in the last that can hold them."""
-    if layout == "trees" or not sample:
+class Roles(TaggedSentences):
+    def _reader(self, sample: list[Sentence], labelled: bool) -> SentenceReader:
+        _, words = _word_column(sample, labelled)
+        return _propositions if sample[0].is_conllu else functools.partial(_role_columns, words)
+
+    def segments(self, scheme: Scheme) -> int:
+        return 2  # A word is the predicate's, or it is not.
+
+
+class Trees(Sentences):
+    inputs = frozenset({"words"})
+
+    def _reader(self, sample: list[Sentence], labelled: bool) -> SentenceReader:
         return _tree
+
+    def encode(self, encoder: AnnotationEncoder, examples: Sequence[Example]) -> list[Encoded]:
+        def targets(example: Example) -> Columns:
+            tags = [UPOS.index(tag) if tag in UPOS else len(UPOS) for tag in example.tags]
+            return {"heads": list(example.heads) or [0] * len(example.words), "tags": tags}
+
+        return encoder.words(examples, targets)
+
+    def model_labels(self, scheme: Scheme, found: Collection[str]) -> list[str]:
+        return super().model_labels(scheme, {*found, *_RELATIONS.split()})
+
+    def segments(self, scheme: Scheme) -> int:
+        return 1 + len(UPOS) if scheme.words == "both" else 0
+
+
+def _word_column(sample: list[Sentence], labelled: bool) -> tuple[bool, int]:
+    """Whether the first column counts the words, and the column that holds them."""
     counted = any(
         all(
             sentence.width > 2 - (not labelled)
@@ -61,20 +121,7 @@ def _reader_of(
         )
         for start in (0, 1)
     )
-    words, first = int(counted and any(len(sentence.words) > 1 for sentence in sample)), sample[0]
-    if layout == "roles":
-        return _propositions if first.is_conllu else functools.partial(_role_columns, words)
-    tagged = [column for column in range(words + 1, first.width) if all(map(is_tag, first.column(column)))]
-    if (
-        not (labelled or tagged or counted)
-        and first.width > 1
-        and first.words[0].separator == " "
-        and len(sample) == 1
-    ):
-        raise UserError(
-            f"{first.place()} looks like running text. Give a word to a line, and a blank line after each sentence."
-        )
-    return functools.partial(_tagged, first.width, words, max(tagged, default=first.width - labelled))
+    return counted, int(counted and any(len(sentence.words) > 1 for sentence in sample))
 
 
 def _as_it_is(sentence: Sentence) -> Item:

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
 
 from parelm.core.config import Config
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, suggest
 from parelm.core.registry import PartConfig, Registry
-from parelm.data.batch import Annotation, TaskName, is_annotation, reads_rows
+from parelm.data.batch import TaskName
+from parelm.data.task_spec import is_labeled, labeled_tasks, reads_rows, spec_of, takes_plain_text
 
 # Running text; a sequence to a line; a source and a target to a record; or each line cut in two to make those.
-# Then conversations. The others are the data of task models.
-Layout = Literal["text", "lines", "pairs", "halves", "chats", Annotation]
+# Then conversations. Each labeled task has a layout too, under its own name.
+TEXT_LAYOUTS = ("text", "lines", "pairs", "halves", "chats")
 FieldName = Annotated[str, Field(coerce_numbers_to_str=True)]  # Or a column's number.
 
 
@@ -39,8 +40,17 @@ def _check_encoding(name: str) -> str:
     return name
 
 
+def _check_layout(name: str) -> str:
+    if name not in TEXT_LAYOUTS and not is_labeled(name):
+        raise ValueError(f"unknown layout '{name}'. {suggest(name, [*TEXT_LAYOUTS, *labeled_tasks()])}")
+    return name
+
+
+LayoutName = Annotated[str, AfterValidator(_check_layout)]
+
+
 class ReadOptions(Config):
-    layout: Layout | None = None  # By default, the one that the model needs.
+    layout: LayoutName | None = None  # By default, the one that the model needs.
     # Of text files that are not Unicode.
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
     text_field: str | None = None
@@ -76,7 +86,7 @@ class ReadOptions(Config):
 
     def for_task(self, task: TaskName | None) -> "ReadOptions":
         """Only the keys of this class, with the layout filled in."""
-        if is_annotation(task) and self.layout not in (None, task):
+        if is_labeled(task) and self.layout not in (None, task):
             raise UserError(f"This model reads {task}, and the layout is given as {self.layout}. Drop that.")
         if self.label_field is not None and not reads_rows(task):
             raise UserError(
@@ -84,12 +94,12 @@ class ReadOptions(Config):
             )
         if self.pair_field is not None and not reads_rows(task):
             raise UserError("A pair field is for a classifier, an embedder or a reranker. Leave it out.")
-        if self.labeled_by is not None and not (reads_rows(task) or task == "tags"):
+        if self.labeled_by is not None and not takes_plain_text(task):
             raise UserError(
                 "data.labeled_by is for a classifier, a tagger, an embedder or a reranker. Drop it."
             )
         if self.ignore_labels and self.labeled_by is None:
             raise UserError("data.ignore_labels needs a model to label the examples. Give data.labeled_by.")
-        usual = task if is_annotation(task) else "pairs" if task == "seq2seq" else "text"
+        usual = "text" if task is None else spec_of(task).usual_layout
         values = {key: getattr(self, key) for key in ReadOptions.model_fields}
         return ReadOptions(**values | {"layout": self.layout or usual}).with_leniency(self.lenient)

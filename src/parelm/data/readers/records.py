@@ -6,12 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.batch import is_annotation, reads_rows
 from parelm.data.chat.reading import read_conversations
-from parelm.data.labeled.classes import read_class_items
-from parelm.data.labeled.dialogues import read_dialogues
-from parelm.data.labeled.running_text import is_running_text, read_running_text
-from parelm.data.labeled.sentences import Item, read_sentence_items
+from parelm.data.labeled.layout import Item
 from parelm.data.readers.decoding import as_lines, content_suffix
 from parelm.data.readers.documents import read_documents
 from parelm.data.readers.fields import (
@@ -28,6 +24,7 @@ from parelm.data.readers.fields import (
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import KEYED_SUFFIXES, Row, named_by_header, read_rows
 from parelm.data.readers.tables import Table, open_table
+from parelm.data.task_spec import is_labeled, layout_for, reads_rows
 
 _ROWS_COMPARED = 200
 
@@ -46,7 +43,7 @@ def _is_ids(value: Any) -> bool:
 
 def holds_ids(path: Path, options: ReadOptions) -> bool:
     """By its first record. One that has text too is read as text, unless `source_field` names the ids."""
-    if options.reader or options.text_field or is_annotation(options.layout) or options.layout == "chats":
+    if options.reader or options.text_field or is_labeled(options.layout) or options.layout == "chats":
         return False
     if content_suffix(path) not in KEYED_SUFFIXES:
         return False
@@ -62,25 +59,15 @@ def holds_ids(path: Path, options: ReadOptions) -> bool:
 
 
 def read_items(path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
-    assert is_annotation(options.layout)
-    if reads_rows(options.layout):
-        return read_class_items(path, options, labelled)
-    if options.layout == "tags" and not labelled and is_running_text(path, options):
-        return read_running_text(path, options)
-    return read_sentence_items(path, options.layout, labelled, options.encoding)
+    return layout_for(options.layout).read(path, options, labelled)
 
 
 def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
-    if is_annotation(options.layout):
+    if is_labeled(options.layout):
         if options.reader is not None and not (reads_rows(options.layout) or options.labeled_by):
             raise UserError(f"A reader of your own gives texts or pairs, and not {options.layout}. Drop it.")
-        if options.layout == "dialogues":
-            return (Record(dialogue.place, [dialogue]) for dialogue in read_dialogues(path, options))
-        return (
-            Record(item.place, item.examples)
-            for item in read_items(path, options, options.wants_labels)
-            if item.examples
-        )
+        items = read_items(path, options, options.wants_labels)
+        return (Record(item.place, item.examples) for item in items if item.examples)
     if options.layout == "chats":
         return (Record(chat.place, [chat]) for chat in read_conversations(path, options))
     if holds_ids(path, options):

@@ -14,10 +14,14 @@ from parelm.data.readers.json_rows import read_json_records
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.tables import TABLE_SUFFIXES, Table, open_table
 from parelm.data.readers.tfrecord import read_tfrecord
+from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES
 
 KEYED_SUFFIXES = (".jsonl", ".ndjson", ".json", ".tfrecord", *COLUMNAR_SUFFIXES)
 # Those that are looked for in a folder.
 ROW_SUFFIXES = (".jsonl", ".ndjson", *COLUMNAR_SUFFIXES, *TABLE_SUFFIXES)
+# Beside other data these are often its source or its cache, which would put every row in twice.
+ORIGINAL_SUFFIXES = (*WORKBOOK_SUFFIXES, ".arrow", ".feather")
+PLAIN_ROW_SUFFIXES = tuple(suffix for suffix in ROW_SUFFIXES if suffix not in ORIGINAL_SUFFIXES)
 
 
 class Row(NamedTuple):

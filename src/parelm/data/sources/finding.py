@@ -6,33 +6,20 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import get_args
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.batch import RowLayout
 from parelm.data.readers.columnar import without_dataset_paperwork
 from parelm.data.readers.decoding import content_name, content_suffix
 from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.prose import SENTENCE_SUFFIXES, TEXT_SUFFIXES
-from parelm.data.readers.rows import ROW_SUFFIXES
-from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES
+from parelm.data.readers.prose import TEXT_SUFFIXES
+from parelm.data.readers.rows import ORIGINAL_SUFFIXES, PLAIN_ROW_SUFFIXES, ROW_SUFFIXES
 from parelm.data.sources.archives import data_root
+from parelm.data.task_spec import is_labeled, layout_for
 
 log = logging.getLogger(__name__)
 
 _DATA_SUFFIXES = (*TEXT_SUFFIXES, *ROW_SUFFIXES)
-# Beside other data these are often its source or its cache, which would put every row in twice.
-_ORIGINALS = (*WORKBOOK_SUFFIXES, ".arrow", ".feather")
-_ROWS = tuple(suffix for suffix in ROW_SUFFIXES if suffix not in _ORIGINALS)
-# For each layout, the kinds of file that a folder is searched for, until one is found.
-_PREFERRED: dict[str | None, list[tuple[str, ...]]] = {
-    **{layout: [_ROWS, _ORIGINALS, (".json",), (".txt",)] for layout in get_args(RowLayout)},
-    **{layout: [SENTENCE_SUFFIXES, (".txt", ".tsv")] for layout in ("roles", "trees")},
-    "tags": [SENTENCE_SUFFIXES, (".txt", ".tsv"), _ROWS, _ORIGINALS],
-    "chats": [_ROWS, _ORIGINALS, (".json",)],
-    "dialogues": [(".jsonl", ".ndjson", ".parquet"), (".arrow", ".feather"), (".json",), (".txt",)],
-}
 _SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNORECASE)
 _BESIDE_SHARDS = re.compile(r"md(-\d+)?\.yml|vocabs\.json|.*\.index")
 _LITTER = ("._", "~$")  # What macOS and an open Excel leave beside a file.
@@ -111,12 +98,20 @@ def _shards_or_json(files: list[Path], surely_shards: bool) -> list[Path]:
     return shards if surely_shards or (shards and not named) else every_json
 
 
+def _preferred_suffixes(layout: str | None) -> tuple[tuple[str, ...], ...]:
+    """The kinds of file that a folder is searched for, until one is found."""
+    if is_labeled(layout):
+        return layout_for(layout).suffixes
+    if layout == "chats":
+        return PLAIN_ROW_SUFFIXES, ORIGINAL_SUFFIXES, (".json",)
+    return (*TEXT_SUFFIXES, *PLAIN_ROW_SUFFIXES), ORIGINAL_SUFFIXES
+
+
 def _data_files_in(folder: Path, options: ReadOptions) -> list[Path]:
     files = without_dataset_paperwork(_outside_runs(_visible_files(folder)))
     reader, others = options.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
     files = [file for file in files if not _PAPERWORK.match(file.name)]
-    for_text = [(*TEXT_SUFFIXES, *_ROWS), _ORIGINALS]
-    choices = _PREFERRED.get(options.layout, for_text) if reader is None else [reader.suffixes]
+    choices = _preferred_suffixes(options.layout) if reader is None else (reader.suffixes,)
     matching = ([file for file in files if not kinds or content_suffix(file) in kinds] for kinds in choices)
     found: list[Path] = next(filter(None, matching), [])
     surely_shards = any(file.name == "md.yml" or content_suffix(file) == ".tfrecord" for file in files)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
-from parelm.data.batch import is_annotation, reads_rows, retrieves
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.labeled.annotation import Dialogue, Example, scheme_of
 from parelm.data.labeled.classes import as_trained
@@ -20,6 +19,7 @@ from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import Record, holds_ids, read_records
 from parelm.data.sources.archives import data_root
 from parelm.data.sources.finding import files_by_split, list_files
+from parelm.data.task_spec import is_labeled, layout_for, reads_rows
 from parelm.data.tokenizers.base import Codec, Tokenizer, whole_or_in_pieces
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class Split:
             texts = list(filter(None, parts))
             if self.options.layout == "chats":
                 texts = [message["content"] for message in parts[0][0].messages]
-            elif is_annotation(self.options.layout):
+            elif is_labeled(self.options.layout):
                 texts = _texts_of(parts[0], tags)
             for text in texts:
                 characters += len(text)
@@ -159,7 +159,7 @@ def find_splits(
             files[name] = list_files(path, options)
     if is_chat_model is not None:
         options = with_detected_layout([*itertools.chain(*files.values())], options, is_chat_model)
-    if is_annotation(options.layout) and valid is None:
+    if is_labeled(options.layout) and valid is None:
         train_on_validation_files(files, data)
     splits = splits_from(files, data, options, hold_out)
     if len(files) > 1:
@@ -213,6 +213,6 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
     boundary = int(length * (1 - share))
     layout = split.options.layout
     # A query's passages lie together, and must stay so.
-    if (reads_rows(layout) or layout == "chats") and not retrieves(layout):
+    if layout == "chats" or (reads_rows(layout) and not layout_for(layout).retrieves):
         return split.parted(length - boundary)[::-1]
     return replace(split, stop=boundary), replace(split, start=boundary)

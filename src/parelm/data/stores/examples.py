@@ -3,25 +3,20 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from parelm.core.files import StoredFormat
-from parelm.data.batch import Annotation
 from parelm.data.chat.conversations import Conversation
-from parelm.data.labeled.annotation import Dialogue, Example
 from parelm.data.stores.id_files import Ids, open_ids, remedy_for
 from parelm.data.stores.tokens import TokenStore
+from parelm.data.task_spec import is_labeled, layout_for
 
 EXAMPLES_FORMAT = StoredFormat("parelm-examples", 4)
 OFFSET_TYPE = np.dtype("<u8")
 AS_WRITTEN = "references.jsonl"
-
-_PAIRED = ("pairs", "dialogues", "embeddings")
-
-Content = Literal["sequences", "masked", "pairs", "chats", Annotation]
 
 
 class Column:
@@ -49,7 +44,8 @@ class ExampleStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with EXAMPLES_FORMAT.reading(folder / "examples.json", remedy_for(folder)) as header:
-            self.content: Content = header["content"]
+            # It is `sequences`, `masked`, `pairs`, `chats`, or the name of a labeled task.
+            self.content: str = header["content"]
             self.checksum: str = header["checksum"]
             self.count: int = header["examples"]
             self.longest: int = header["longest"]
@@ -61,9 +57,10 @@ class ExampleStore:
                 for name, shards in header["shards"].items()
             }
         self.columns = list(self.named.values())
-        self._read_columns = [
-            self.named[name] for name in ("xy" if self.content in _PAIRED else "x") if name in self.named
-        ]
+        read = "xy" if self.content == "pairs" else "x"
+        if is_labeled(self.content):
+            read = layout_for(self.content).token_columns
+        self._read_columns = [self.named[name] for name in read if name in self.named]
 
     def row(self, number: int) -> dict[str, NDArray[np.integer]]:
         return {name: column[number] for name, column in self.named.items()}
@@ -84,7 +81,7 @@ class ExampleStore:
 
     def items(self) -> list[Any]:
         """Of a task: the examples, or the dialogues, as they were written. Of chats: each row's conversation."""
-        kind: Any = {"dialogues": Dialogue, "chats": Conversation}.get(self.content, Example)
+        kind = Conversation if self.content == "chats" else layout_for(self.content).example_type
         return [kind(*fields) for fields in self.references() or ()]
 
 

@@ -1,12 +1,12 @@
 """One line on what a split's files were found to hold."""
 
-from parelm.data.batch import reads_rows
 from parelm.data.labeled.classes import fields_in
 from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.fields import CHATS, SOURCES, TARGETS, TEXTS, choose_field
 from parelm.data.readers.rows import KEYED_SUFFIXES, holds_rows, read_rows
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import ExampleStore, Store
+from parelm.data.task_spec import reads_rows
 
 _SHOWN = 6
 

@@ -16,7 +16,7 @@ import numpy as np
 from parelm.core.background import mapped_ahead
 from parelm.core.errors import UserError
 from parelm.core.files import atomic, checksums_of
-from parelm.data.batch import IGNORED, is_annotation
+from parelm.data.batch import IGNORED
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.encoding import Cuts
 from parelm.data.chat.reading import read_conversations
@@ -29,6 +29,7 @@ from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import AS_WRITTEN, EXAMPLES_FORMAT, OFFSET_TYPE, ExampleStore, Store
 from parelm.data.stores.id_files import IdWriter, id_type
 from parelm.data.stores.tokens import Writing, write_store
+from parelm.data.task_spec import is_labeled
 from parelm.data.tokenizers.base import Codec, Tokenizer
 from parelm.data.tokenizers.pairs import Framing
 
@@ -60,7 +61,7 @@ def write_split(
         raise UserError(
             "A GGUF file is scored on running text or chats only. Give those, or the model's folder."
         )
-    if is_annotation(split.options.layout):
+    if is_labeled(split.options.layout):
         return write_items(
             folder, matched([*items_in(split)], scheme_of(codec)), codec, context, str(split), writing
         )
@@ -152,8 +153,7 @@ class _TaskEncoder:
         )
 
     def __call__(self, items: list[Any]) -> _Encoded:
-        talks = self._encoder.scheme.layout == "dialogues"
-        found = self._encoder.dialogues(items) if talks else self._encoder.examples(items)
+        found = self._encoder.examples(items)
         placeless = [item._replace(place="") for item in items]  # A store that is shared should name no path.
         return _Encoded(
             [encoded.columns for encoded in found], sum(encoded.shortened for encoded in found), placeless

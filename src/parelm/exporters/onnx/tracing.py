@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from parelm.compression.stack import sharing_weights
 from parelm.data.labeled.annotation import Scheme
+from parelm.data.task_spec import reads_rows
 from parelm.exporters.onnx.graph import Graph, Value
 from parelm.exporters.onnx.layers import LayerWriter
 from parelm.models.blocks import wrapped_forward
@@ -81,7 +82,7 @@ def _product(layer: nn.Linear, x: Tensor) -> Tensor:
 
 def _traced(model: TaskModel, scheme: Scheme) -> onnx.ModelProto:
     inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if model.config.token_types else [])]
-    outputs = {"logits": {0: "rows", 1: "length"} if model.task == "tags" else {0: "rows"}}
+    outputs = {"logits": {0: "rows"} if reads_rows(model.task) else {0: "rows", 1: "length"}}
     if isinstance(model, Embedder):
         outputs = {"last_hidden_state": {0: "rows", 1: "length"}, "sentence_embedding": {0: "rows"}}
     axes = {name: {0: "rows", 1: "length"} for name in inputs} | outputs

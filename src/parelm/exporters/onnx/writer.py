@@ -9,8 +9,8 @@ import onnx
 from onnx import helper
 
 from parelm.core.errors import UserError
-from parelm.data.batch import is_annotation, reads_rows
 from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
+from parelm.data.task_spec import is_labeled, reads_rows
 from parelm.exporters.onnx.decoders import check_transformer
 from parelm.exporters.onnx.encoders import check_bidirectional
 from parelm.exporters.onnx.graph import ExternalData
@@ -28,7 +28,7 @@ from parelm.models.native.encoder_decoder import EncoderDecoder
 from parelm.models.native.transformer import Transformer
 from parelm.models.record import record_of
 from parelm.models.surgery.structure import describe_structure
-from parelm.models.task_model import TaskModel, body_of
+from parelm.models.task_model import DialogueModel, Embedder, TaskModel, body_of
 from parelm.models.weights import count_parameters, weights_of
 from parelm.runtimes.onnx import ONNX_FORMAT, data_file
 
@@ -54,13 +54,13 @@ def is_traced(bundle: Bundle) -> bool:
 
 def check_onnx(bundle: Bundle) -> None:
     model, body = bundle.model, body_of(bundle.model)
-    if model.task == "dialogues":
+    if isinstance(model, DialogueModel):
         raise UserError("ONNX export does not take a dialogue model.")
     if is_traced(bundle):
         if edits := [edit for edit in describe_structure(model) if edit["edit"] != "narrowed"]:
             what = edits[0]["edit"].replace("_", " ")
             raise UserError(f"{edits[0]['module']} is {what}, which the hub's ONNX graph has no place for.")
-    elif model.task == "embeddings":
+    elif isinstance(model, Embedder):
         raise UserError("ONNX export takes an embedder only if its body is a Hugging Face encoder.")
     elif isinstance(body, HuggingFaceModel):
         (check_transformer if body.task == "causal" else check_bidirectional)(body)
@@ -86,7 +86,7 @@ def write_onnx(
             "ONNX Runtime has no kernel for some of these formats, so those tensors are written as floats"
         )
     writer = LayerWriter(
-        model, half, packed, by_row=is_annotation(model.task) and not exact, seven_bits=is_traced(bundle)
+        model, half, packed, by_row=is_labeled(model.task) and not exact, seven_bits=is_traced(bundle)
     )
     versions = _OPSETS
     if is_traced(bundle):

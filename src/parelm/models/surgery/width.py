@@ -10,7 +10,7 @@ from parelm.models.base import LanguageModel, ModelConfig
 from parelm.models.hf import HuggingFaceConfig, HuggingFaceModel
 from parelm.models.native.transformer import Transformer
 from parelm.models.surgery.backbone import Backbone
-from parelm.models.task_model import TaskModel
+from parelm.models.task_model import Embedder, TaskModel
 
 
 def can_rotate(backbone: Backbone) -> bool:
@@ -40,7 +40,7 @@ def build_narrower(backbone: Backbone, width: int, rotates: bool) -> LanguageMod
     with torch.random.fork_rng(devices=[]):
         narrow = config.build(model.vocab_size).to(model.device).train(model.training)
     old, new = (dict(side.named_parameters(remove_duplicate=False)) for side in (model, narrow))
-    if model.task == "embeddings" and narrow.width != model.width:
+    if isinstance(model, Embedder) and narrow.width != model.width:
         raise UserError(
             "A narrower embedder would give shorter vectors, which match none that are stored. Remove layers, "
             "heads or FFN channels."

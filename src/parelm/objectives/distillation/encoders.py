@@ -11,6 +11,7 @@ from torch.nn import functional
 from parelm.data.batch import IGNORED, Batch, real_tokens
 from parelm.data.collate import Collator
 from parelm.data.labeled.annotation import scheme_of
+from parelm.data.task_spec import head_for, reads_rows
 from parelm.models.base import LanguageModel, evaluation_mode, normalized
 from parelm.models.blocks import blocks_of, outputs_of
 from parelm.models.heads import yes_or_no
@@ -50,7 +51,7 @@ class TaughtEncoder(Objective):
     ) -> None:
         self._task, self._teacher, self._teaching = task, teacher.eval().requires_grad_(False), teaching
         # transformers' pipeline reads a tag from every token, and ours only from a word's first.
-        self._tags_every_token = teacher.task == "tags" and scheme_of(setting.tokenizer).from_checkpoint
+        self._tags_every_token = not reads_rows(teacher.task) and scheme_of(setting.tokenizer).from_checkpoint
         collator = Collator(teacher.task, setting.train, setting.tokenizer)
         units = collator.scoring_units(setting.context, _PROBED_TOKENS)
         tokens = _PROBED_TOKENS * max(1, _FEWEST_PROBED // len(units))
@@ -110,17 +111,17 @@ class TaughtEncoder(Objective):
 
     def _distance(self, ours: Tensor, theirs: Tensor, variance: Tensor) -> Tensor:
         """Summed over the decisions."""
-        task, temperature = self._teacher.task, self._teaching.temperature
-        if task in ("numbers", "rankings"):
+        outputs, temperature = head_for(self._teacher.task).outputs, self._teaching.temperature
+        if outputs == "number":
             return ((ours - theirs).square() / variance).mean(1).sum()
-        if task == "embeddings":
+        if outputs == "vector":
             errors = (ours - theirs).square().sum(1) / theirs.square().sum(1).clamp_min(1e-12)
             given, wanted = (functional.normalize(vectors, dim=1) for vectors in (ours, theirs))
             return (
                 errors.sum()
                 + _SIMILARITY_WEIGHT * (given @ given.T - wanted @ wanted.T).square().mean(1).sum()
             )
-        as_log_probs = yes_or_no if task == "label_sets" else normalized
+        as_log_probs = yes_or_no if outputs == "sigmoid" else normalized
         given, wanted = as_log_probs(ours / temperature), as_log_probs(theirs / temperature)
         return functional.kl_div(given, wanted, reduction="sum", log_target=True) * temperature**2
 

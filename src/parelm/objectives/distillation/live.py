@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -13,20 +13,13 @@ from parelm.core.config import ByteSize, Fraction
 from parelm.core.derivatives import checkpointed, needs_second_order
 from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
-from parelm.data.batch import IGNORED, MODEL_NOUNS, Batch, TaskName, is_annotation, reads_rows
+from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.data.chat.packing import in_rows
+from parelm.data.task_spec import head_for, is_labeled, labeled_tasks, spec_of, takes_plain_text
 from parelm.models.base import LanguageModel, Output, chunk_rows
 from parelm.models.blocks import blocks_of, outputs_of
-from parelm.models.task_model import TaskModel, body_of
-from parelm.objectives.base import (
-    OBJECTIVES,
-    PLAIN_OBJECTIVES,
-    Objective,
-    ObjectiveConfig,
-    ObjectiveSetting,
-    Result,
-    Term,
-)
+from parelm.models.task_model import Embedder, TaskModel, body_of
+from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveConfig, ObjectiveSetting, Result, Term
 from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient, scored_rows
 from parelm.objectives.cross_entropy import label_loss
 from parelm.objectives.distillation.encoders import TaughtEncoder, Teaching
@@ -69,7 +62,7 @@ class DistillConfig(AnnealedConfig):
         teacher = others[self.teacher]
         if teacher.task != model.task:
             raise UserError(
-                f"{self.teacher} is {MODEL_NOUNS[teacher.task]}, and cannot teach {MODEL_NOUNS[model.task]}. "
+                f"{self.teacher} is {spec_of(teacher.task).noun}, and cannot teach {spec_of(model.task).noun}. "
                 "Choose a teacher of the student's kind."
             )
         if (
@@ -78,7 +71,7 @@ class DistillConfig(AnnealedConfig):
             and model.config.labels != teacher.config.labels
         ):
             raise UserError(f"{self.teacher} has other labels than this run. Train it on this data first.")
-        if model.task == "embeddings" and model.width != teacher.width:
+        if isinstance(model, Embedder) and model.width != teacher.width:
             raise UserError(
                 f"{self.teacher} gives vectors of {teacher.width} numbers, and the student of {model.width}. "
                 "Choose a student of the teacher's width."
@@ -97,12 +90,12 @@ class DistillConfig(AnnealedConfig):
 
     def matches_outputs(self, task: TaskName) -> bool:
         """The outputs of these tasks are no one distribution, and so have no divergence."""
-        return reads_rows(task) and task != "classes"
+        return head_for(task).outputs in ("sigmoid", "number", "vector")
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         teacher = setting.load_model(self.teacher).model.to(setting.device)
-        if is_annotation(setting.task):
-            task = OBJECTIVES.parse(PLAIN_OBJECTIVES[setting.task]).build(setting)
+        if is_labeled(setting.task):
+            task = OBJECTIVES.parse(spec_of(setting.task).objective).build(setting)
             if self.matches_outputs(setting.task):
                 assert isinstance(teacher, TaskModel)
                 return TaughtEncoder(task, teacher, setting, self.teaching(setting.clock))
@@ -119,20 +112,18 @@ class DistillConfig(AnnealedConfig):
 class DistillEncoderConfig(DistillConfig):
     """For an encoder that was cut from its teacher, or quantized. It trains without dropout."""
 
-    tasks: ClassVar[tuple[TaskName, ...]] = (
-        "classes",
-        "label_sets",
-        "numbers",
-        "embeddings",
-        "rankings",
-        "tags",
-    )
     kind: str = "distill_encoder"
     weight: Fraction = 1.0
     temperature: PositiveFloat = 2.0
     divergence: Literal["forward_kl"] = "forward_kl"
     hidden_weight: NonNegativeFloat = 1.0
     cache: ByteSize | None = None  # Of the teacher's outputs, kept in memory for later epochs.
+
+    @property
+    def tasks(self) -> tuple[TaskName, ...]:  # type: ignore[override]
+        return tuple(
+            task for task in labeled_tasks() if takes_plain_text(task) and head_for(task).outputs != "other"
+        )
 
     def teaching(self, clock: Clock) -> Teaching:
         return super().teaching(clock)._replace(cache_bytes=self.cache or 0, dropout=False)

@@ -13,16 +13,16 @@ from parelm.core.errors import UserError, suggest
 from parelm.data.batch import Batch, asking_everywhere, probe_rows
 from parelm.data.collate import evenly
 from parelm.data.labeled.annotation import Example, Scheme, scheme_of
-from parelm.data.labeled.classes import value_of
+from parelm.data.labeled.classes import Rows
+from parelm.data.labeled.layout import Layout
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.records import read_items
 from parelm.data.sources.splits import find_scoring_split
 from parelm.evaluation.task_scores import AnyScores
 from parelm.inference.annotate import Annotated, Outputs, batch_outputs, outputs_for
 from parelm.inference.generate import Sampling
 from parelm.inference.structured_decoding import Scores
 from parelm.models.base import normalized
-from parelm.models.heads import decisions
+from parelm.models.heads import HeadConfig
 from parelm.models.native.electra import Electra
 from parelm.runtimes.base import Runtime
 from parelm.tasks.base import Prediction, Sample, Task
@@ -34,6 +34,8 @@ _ITEMS_AT_ONCE = 1024
 
 
 class HeadedTask(Task):
+    layout: Layout
+    head: type[HeadConfig]
     least_spread = 1.0  # The log-probabilities of a few classes may well be alike.
     if_empty = "Check --data."
 
@@ -99,7 +101,9 @@ class HeadedTask(Task):
         split = find_scoring_split(data, options.for_task(self.name)).as_trained(
             runtime.codec, labelled=False
         )
-        items = (item for path in split.files for item in read_items(path, split.options, labelled=False))
+        items = (
+            item for path in split.files for item in self.layout.read(path, split.options, labelled=False)
+        )
         return self._predictions(runtime, items, prompt, str(split))
 
     def _prompt(self, scheme: Scheme, name: str | None) -> str | None:
@@ -132,17 +136,19 @@ class HeadedTask(Task):
 
     def probe(self, runtime: Runtime, ids: Sequence[int]) -> Tensor:
         batch = asking_everywhere(self.name, *probe_rows(ids))
-        return decisions(runtime.logits(batch), batch, self.name)
+        return self.head.decisions(runtime.logits(batch), batch)
 
 
 class RowTask(HeadedTask):
     """Of a text, or a pair of texts, as a whole."""
 
+    layout: Rows
+
     def texts_of(self, example: Example) -> dict[str, Any]:
         return dict(zip(("text", "text_pair"), example.words, strict=False))
 
     def _shown(self, runtime: Runtime, example: Example, context: int | None = None) -> str:
-        value = value_of(self.annotate(runtime, [example], context)[0].found, self.name)
+        value = self.layout.value_of(self.annotate(runtime, [example], context)[0].found)
         return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
     def sample(self, runtime: Runtime, scorer: "Scorer", electra: Electra | None = None) -> Sample:

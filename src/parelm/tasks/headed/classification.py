@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 
 from parelm.data.labeled.annotation import Example, Scheme
+from parelm.data.labeled.classes import Classes
 from parelm.evaluation.annotation_scores import ClassScores, score_classes
 from parelm.inference.annotate import Annotated, Outputs
+from parelm.models.heads import ClassifierConfig
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
 from parelm.tasks.headed.base import RowTask, label_losses, log_probs_of
 
 
 class Classification(RowTask):
     name = "classes"
+    noun = "a classifier"
+    layout = Classes()
+    head = ClassifierConfig
+    objective = "classify"
     pipeline_tag = "text-classification"
     quality = Quality("accuracy", "accuracy", "higher", is_share=True)
     columns = (

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from parelm.data.collate import evenly
 from parelm.data.labeled.annotation import scheme_of
-from parelm.data.labeled.dialogues import dialogue_in
+from parelm.data.labeled.dialogues import Dialogues, dialogue_in
 from parelm.evaluation.dialogue_scores import DialogueScores, Turn, judge, score_dialogues, turns_of
 from parelm.inference.generate import Sampling, detokenized
 from parelm.inference.reply import reply_ids, reply_to
+from parelm.models.heads import DialogueConfig
 from parelm.models.io.folder import Bundle
 from parelm.models.native.electra import Electra
 from parelm.models.task_model import DialogueModel
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
 
 class Dialogue(Task):
     name = "dialogues"
+    noun = "a dialogue model"
+    layout = Dialogues()
+    head = DialogueConfig
+    model_class = DialogueModel
+    objective = "reply"
+    decodes = True
     quality = Quality("perplexity", "reply perplexity", "lower")
     columns = (
         Column("perplexity", "reply perplexity", ".2f", WITH_RECOVERY),

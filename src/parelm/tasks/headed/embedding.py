@@ -10,12 +10,14 @@ from torch.nn import functional
 
 from parelm.core.errors import UserError
 from parelm.data.labeled.annotation import Example, Scheme, scheme_of
-from parelm.data.labeled.classes import value_of
+from parelm.data.labeled.classes import Embeddings
 from parelm.data.labeled.queries import by_query
 from parelm.evaluation.retrieval_scores import Ranking, RetrievalScores, score_rankings
 from parelm.inference.annotate import Annotated, Outputs, outputs_for
+from parelm.models.heads import EmbedderConfig
 from parelm.models.native.electra import Electra
 from parelm.models.pooling import COSINE_SCALE, similarities
+from parelm.models.task_model import Embedder
 from parelm.runtimes.base import Runtime
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
 from parelm.tasks.headed.base import as_labels
@@ -27,6 +29,11 @@ if TYPE_CHECKING:
 
 class Embedding(RetrievalTask):
     name = "embeddings"
+    noun = "an embedder"
+    layout = Embeddings()
+    head = EmbedderConfig
+    model_class = Embedder
+    objective = "embed"
     pipeline_tag = "sentence-similarity"
     quality = Quality("recall_at_1", "recall at 1", "higher", is_share=True)
     columns = (
@@ -44,7 +51,7 @@ class Embedding(RetrievalTask):
     def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
         found = annotated.found
         return self.texts_of(found) | {
-            "score" if len(found.words) == 2 else "embedding": value_of(found, self.name)
+            "score" if len(found.words) == 2 else "embedding": self.layout.value_of(found)
         }
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float]:

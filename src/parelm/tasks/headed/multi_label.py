@@ -6,15 +6,20 @@ from typing import Any
 import numpy as np
 
 from parelm.data.labeled.annotation import NO_LABEL, Example, Scheme
-from parelm.data.labeled.classes import value_of
+from parelm.data.labeled.classes import LabelSets
 from parelm.evaluation.annotation_scores import LabelSetScores, score_label_sets
 from parelm.inference.annotate import Annotated, Outputs
+from parelm.models.heads import MultiLabelConfig
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
 from parelm.tasks.headed.base import RowTask
 
 
 class MultiLabel(RowTask):
     name = "label_sets"
+    noun = "a multi-label classifier"
+    layout = LabelSets()
+    head = MultiLabelConfig
+    objective = "multi_label"
     pipeline_tag = "text-classification"
     quality = Quality("f1", "F1", "higher", is_share=True)
     columns = (
@@ -38,7 +43,7 @@ class MultiLabel(RowTask):
 
     def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
         probabilities = dict(zip(scheme.labels, annotated.probabilities, strict=True))
-        labels = value_of(annotated.found, self.name)
+        labels = self.layout.value_of(annotated.found)
         return self.texts_of(annotated.found) | {"labels": labels, "probabilities": probabilities}
 
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from parelm.data.batch import IGNORED, asking_everywhere, probe_rows
 from parelm.data.labeled.annotation import UPOS, Example, Scheme
+from parelm.data.labeled.sentences import Trees
 from parelm.evaluation.annotation_scores import TreeScores, score_trees
 from parelm.inference.annotate import Annotated, Outputs
 from parelm.inference.structured_decoding import best_tree
 from parelm.models.base import normalized
-from parelm.models.heads import decisions
+from parelm.models.heads import ParserConfig
 from parelm.runtimes.base import Runtime
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
 from parelm.tasks.headed.base import HeadedTask, label_losses, log_probs_of
@@ -23,6 +24,10 @@ _ROOT = "root"
 
 class Parsing(HeadedTask):
     name = "trees"
+    noun = "a parser"
+    layout = Trees()
+    head = ParserConfig
+    objective = "parse"
     quality = Quality("las", "LAS", "higher", is_share=True)
     columns = (Column("las", "LAS", ".1%", WITH_RECOVERY), Column("uas", "UAS", ".1%"))
 
@@ -53,7 +58,7 @@ class Parsing(HeadedTask):
         batch = asking_everywhere(self.name, *probe_rows(ids))
         found = runtime.logits(batch)
         tags = [normalized(found["tag_logits"][batch.targets != IGNORED])] if "tag_logits" in found else []
-        return torch.cat([decisions(found, batch, self.name), *tags], 1).log_softmax(1)
+        return torch.cat([self.head.decisions(found, batch), *tags], 1).log_softmax(1)
 
 
 TASKS = [Parsing()]

@@ -6,15 +6,20 @@ from typing import Any
 from torch import Tensor
 
 from parelm.data.labeled.annotation import Example, Scheme
-from parelm.data.labeled.classes import value_of
+from parelm.data.labeled.classes import Numbers
 from parelm.evaluation.annotation_scores import NumberScores, score_numbers
 from parelm.inference.annotate import Annotated, Outputs
+from parelm.models.heads import RegressorConfig
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
 from parelm.tasks.headed.base import RowTask, as_labels
 
 
 class Regression(RowTask):
     name = "numbers"
+    noun = "a regression model"
+    layout = Numbers()
+    head = RegressorConfig
+    objective = "regress"
     pipeline_tag = "text-classification"
     quality = Quality("pearson", "Pearson", "higher")
     columns = (
@@ -30,7 +35,7 @@ class Regression(RowTask):
         return score_numbers(gold, found)
 
     def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
-        return self.texts_of(annotated.found) | {"score": value_of(annotated.found, self.name)}
+        return self.texts_of(annotated.found) | {"score": self.layout.value_of(annotated.found)}
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float]:
         return {"mean_difference": float((ours - theirs).abs().mean())}

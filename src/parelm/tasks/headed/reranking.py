@@ -8,10 +8,11 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.data.labeled.annotation import Example, Scheme
-from parelm.data.labeled.classes import value_of
+from parelm.data.labeled.classes import Rankings
 from parelm.data.labeled.queries import by_query
 from parelm.evaluation.retrieval_scores import Ranking, RetrievalScores, score_rankings
 from parelm.inference.annotate import Annotated, Outputs, outputs_for
+from parelm.models.heads import RerankerConfig
 from parelm.models.native.electra import Electra
 from parelm.runtimes.base import Runtime
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 
 class Reranking(RetrievalTask):
     name = "rankings"
+    noun = "a reranker"
+    layout = Rankings()
+    head = RerankerConfig
+    objective = "rerank"
     pipeline_tag = "text-ranking"
     quality = Quality("mrr", "MRR", "higher", is_share=True)
     columns = (
@@ -43,7 +48,7 @@ class Reranking(RetrievalTask):
         return Annotated(example._replace(labels=as_labels(scores)), [], 1.0)
 
     def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
-        return self.texts_of(annotated.found) | {"score": value_of(annotated.found, self.name)}
+        return self.texts_of(annotated.found) | {"score": self.layout.value_of(annotated.found)}
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float]:
         return {"mean_difference": float((ours - theirs).abs().mean())}

@@ -4,21 +4,27 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from parelm.data.batch import TaskName
-from parelm.data.labeled.annotation import Example, Scheme, scheme_of
+from parelm.data.labeled.annotation import Example, Scheme, scheme_of, word_starts
 from parelm.data.labeled.bio import PREDICATE, as_spans, spans_of
-from parelm.data.labeled.running_text import sentence_in, word_starts
+from parelm.data.labeled.layout import Layout
+from parelm.data.labeled.running_text import Tags, sentence_in
+from parelm.data.labeled.sentences import Roles
 from parelm.evaluation.annotation_scores import SpanScores, score_spans
 from parelm.inference.annotate import Annotated, Outputs
 from parelm.inference.generate import Sampling
 from parelm.inference.structured_decoding import best_tags
+from parelm.models.heads import HeadConfig, RoleTaggerConfig, TaggerConfig
 from parelm.runtimes.base import Runtime
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
 from parelm.tasks.headed.base import HeadedTask, label_losses, log_probs_of
 
 
 class Tagging(HeadedTask):
-    name: TaskName = "tags"
+    name = "tags"
+    noun = "a tagger"
+    layout: Layout = Tags()
+    head: type[HeadConfig] = TaggerConfig
+    objective = "tag"
     pipeline_tag = "token-classification"
     quality = Quality("f1", "F1", "higher", is_share=True)
     columns = (
@@ -65,6 +71,9 @@ class Tagging(HeadedTask):
 
 class RoleTagging(Tagging):
     name = "roles"
+    noun = "a role tagger"
+    layout = Roles()
+    head = RoleTaggerConfig
     if_empty = "Mark each predicate with B-V, or with a 1 in a column of 0s."
 
     def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> SpanScores:

@@ -29,6 +29,10 @@ _SAMPLE, SHORT_SAMPLE = 80, 24  # Tokens.
 
 class Causal(Task):
     name = "causal"
+    noun = "a causal model"
+    objective = "causal"
+    contents = ("text", "sequences", "chats")
+    decodes = True
     pipeline_tag = "text-generation"
     quality = Quality("bits_per_byte", "bits/byte", "lower")
     columns = (

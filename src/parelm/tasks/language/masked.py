@@ -27,6 +27,10 @@ SHOWN_TOKENS = 64
 
 class Masked(Task):
     name = "masked"
+    noun = "a masked language model"
+    objective = "masked"
+    contents = ("text", "sequences", "masked")
+    reads_masks = True
     quality = Quality("loss", "masked loss", "lower")
     columns = (Column("loss", "masked loss", ".4f", WITH_RECOVERY), Column("accuracy", "accuracy", ".1%"))
 

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 class Replaced(Task):
     name = "replaced"
+    noun = "an ELECTRA model"
+    objective = "electra"
+    contents = ("text", "sequences", "masked")
+    reads_masks = True
     quality = Quality("auc", "AUC", "higher")
     columns = (
         Column("auc", "AUC", ".3f", WITH_RECOVERY),

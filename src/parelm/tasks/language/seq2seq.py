@@ -32,6 +32,11 @@ _SOURCES_AT_ONCE = 64
 
 class Seq2Seq(Task):
     name = "seq2seq"
+    noun = "an encoder-decoder"
+    objective = "seq2seq"
+    text_layout = "pairs"
+    contents = ("pairs",)
+    decodes = True
     quality = Quality("bleu", "BLEU", "higher")
     columns = (
         Column("loss", "target loss", ".4f", ("before_recovery", "valid")),

@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 
 from parelm.core.errors import UserError
-from parelm.data.batch import Annotation, asking_everywhere, padded
-from parelm.data.labeled.annotation import Scheme, under_scheme
+from parelm.data.batch import TaskName, asking_everywhere, padded
+from parelm.data.labeled.annotation import Scheme, scheme_of, under_scheme
+from parelm.data.task_spec import head_for, layout_for
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.families.base import Family, TaskHead
 from parelm.models.families.registry import families, family_of
 from parelm.models.heads import (
     AnyHead,
-    ClassifierConfig,
-    MultiLabelConfig,
-    RegressorConfig,
-    RerankerConfig,
     TaggerConfig,
 )
 from parelm.models.hf import HuggingFaceModel, auto_class, quiet_transformers
@@ -28,18 +25,15 @@ from parelm.models.io.hub import from_pretrained, json_file, pretrained_settings
 from parelm.models.io.pretrained import check_finite, check_stored_tensors, note_origin, refuse_quantized
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
 from parelm.models.pooling import ACTIVATIONS, DenseConfig, LayerNormConfig, PoolerLayer
-from parelm.models.task_model import TaskModel, TaskModelConfig
+from parelm.models.task_model import Embedder, TaskModel, TaskModelConfig
 
 _HEAD_NAME = re.compile(
     r"For((?:Sequence|Token)Classification|QuestionAnswering|MultipleChoice|\w+Classification)"
 )
 _LANGUAGE_HEADS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
-_BY_PROBLEM: dict[str | None, Annotation] = {
+_BY_PROBLEM: dict[str | None, TaskName] = {
     "regression": "numbers",
     "multi_label_classification": "label_sets",
-}
-_HEADS: dict[str, Any] = {
-    config.task: config for config in (ClassifierConfig, MultiLabelConfig, RegressorConfig, RerankerConfig)
 }
 _BODY_REMEDY = (
     "To use its encoder under a new head, give it to a recipe, as in: parelm train classify --model MODEL"
@@ -47,7 +41,7 @@ _BODY_REMEDY = (
 
 
 class Checkpoint(NamedTuple):
-    task: Annotation
+    task: TaskName
     settings: dict[str, Any]  # Its config.json.
     family: Family
     modules: Modules
@@ -80,7 +74,7 @@ def checkpoint_of(source: str) -> Checkpoint | None:
     return Checkpoint("embeddings" if modules.head else _task_of(name, settings), settings, family, modules)
 
 
-def _task_of(name: str, settings: dict[str, Any]) -> Annotation:
+def _task_of(name: str, settings: dict[str, Any]) -> TaskName:
     """Cross-encoders, old and new, have one output and mostly state no problem."""
     if name.endswith("ForTokenClassification"):
         return "tags"
@@ -103,7 +97,7 @@ def checkpoint_tokenizer(source: str, checkpoint: Checkpoint) -> Tokenizer:
         steps = [tokenizers.normalizers.Lowercase(), tokenizer.backend.normalizer]
         tokenizer.backend.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step])
     names = sorted((int(index), str(name)) for index, name in settings["id2label"].items())
-    labels = [] if task in ("embeddings", "rankings") else [name for _, name in names]
+    labels = [] if layout_for(task).retrieves else [name for _, name in names]
     if len(set(labels)) < len(labels):
         raise UserError(f"Two outputs of {source} have one name. Rename one under id2label in config.json.")
     activation = (modules.activation or _stated_activation(settings) or "Sigmoid").rpartition(".")[2]
@@ -177,7 +171,7 @@ def head_names(head: TaskHead) -> dict[str, str]:
 
 
 def _described(
-    source: str, task: Annotation, head: TaskHead, network: Any
+    source: str, task: TaskName, head: TaskHead, network: Any
 ) -> tuple[AnyHead, list[PoolerLayer]]:
     layers: list[PoolerLayer] = []
     if head.dense is not None:
@@ -196,7 +190,7 @@ def _described(
     if task == "tags":
         return TaggerConfig(), layers
     averages = head.pooling_key is not None and getattr(network.config, head.pooling_key) == "mean"
-    return _HEADS[task](pooling="mean" if averages else "first"), layers
+    return head_for(task).model_validate({"pooling": "mean" if averages else "first"}), layers
 
 
 def _body(source: str, network: Any, vocab_size: int) -> HuggingFaceModel:
@@ -236,8 +230,8 @@ class _Probe:
     """What transformers' own class gives for a padded batch, taken before its head is moved."""
 
     @torch.no_grad()
-    def __init__(self, network: Any, tokenizer: Tokenizer, task: Annotation) -> None:
-        self.scheme = Scheme.model_validate(tokenizer.settings["annotation"])
+    def __init__(self, network: Any, tokenizer: Tokenizer, task: TaskName) -> None:
+        self.scheme = scheme_of(tokenizer)
         ordinary = (
             torch.arange(4, 12).remainder(min(tokenizer.vocab_size, network.config.vocab_size)).tolist()
         )
@@ -249,7 +243,7 @@ class _Probe:
     @torch.no_grad()
     def check(self, source: str, model: TaskModel) -> None:
         batch = self._batch
-        if model.task == "embeddings":
+        if isinstance(model, Embedder):
             found = model(batch.inputs, present=batch.present, segments=batch.segments).hidden
         else:
             found = model.logits(batch)["logits"].view_as(self._expected)
