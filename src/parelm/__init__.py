@@ -30,15 +30,15 @@ if TYPE_CHECKING:
     from parelm.data.batch import Batch
     from parelm.data.readers.options import ReaderConfig
     from parelm.data.stores.prepared import Prepared
-    from parelm.evaluation.annotation_scores import (
+    from parelm.evaluation.chat_scores import ChatScores
+    from parelm.evaluation.dialogue_scores import DialogueScores, ReplyScores
+    from parelm.evaluation.labeled_scores import (
         ClassScores,
         LabelSetScores,
         NumberScores,
         SpanScores,
         TreeScores,
     )
-    from parelm.evaluation.chat_scores import ChatScores
-    from parelm.evaluation.dialogue_scores import DialogueScores, ReplyScores
     from parelm.evaluation.perplexity import Scores
     from parelm.evaluation.retrieval_scores import RetrievalScores
     from parelm.evaluation.task_scores import DetectionScores, MaskedScores, TargetScores

@@ -12,8 +12,8 @@ from parelm.compression.base import Method
 from parelm.core.clock import Clock
 from parelm.data.batch import IGNORED
 from parelm.objectives.adversary import Adversary, AdversaryConfig
-from parelm.objectives.annotations import Labelling, Parsing
 from parelm.objectives.dialogue import ReplyConfig, Replying
+from parelm.objectives.labeled import Labelling, Parsing
 from parelm.training.distributed.base import Parallel
 from parelm.training.meta.config import MetaConfig
 from parelm.training.meta.update import InnerLoop, MetaLearning

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from parelm.data.labeled.annotation import RELEVANT
-from parelm.evaluation.annotation_scores import mean_or_zero, spearman
+from parelm.evaluation.labeled_scores import mean_or_zero, spearman
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from torch import Tensor
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED, Batch
 from parelm.data.stores.examples import ExampleStore, Store
-from parelm.evaluation.annotation_scores import (
+from parelm.evaluation.dialogue_scores import DialogueScores
+from parelm.evaluation.labeled_scores import (
     ClassScores,
     LabelSetScores,
     NumberScores,
     SpanScores,
     TreeScores,
 )
-from parelm.evaluation.dialogue_scores import DialogueScores
 from parelm.evaluation.perplexity import Scores
 from parelm.evaluation.retrieval_scores import RetrievalScores
 from parelm.runtimes.base import Runtime

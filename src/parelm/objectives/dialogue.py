@@ -9,9 +9,9 @@ from torch import Tensor
 from parelm.data.batch import IGNORED, Batch
 from parelm.models.base import LanguageModel
 from parelm.models.task_model import DialogueModel, chooses_rightly
-from parelm.objectives.annotations import losses_and_hits
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveSetting, PlainObjectiveConfig, Result, Term
 from parelm.objectives.cross_entropy import label_loss
+from parelm.objectives.labeled import losses_and_hits
 
 
 @OBJECTIVES.register

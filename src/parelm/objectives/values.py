@@ -9,8 +9,8 @@ from parelm.data.batch import Batch
 from parelm.data.labeled.annotation import RELEVANT, scheme_of
 from parelm.models.pooling import COSINE_SCALE, similarities
 from parelm.models.task_model import TaskModel
-from parelm.objectives.annotations import OnCodes
 from parelm.objectives.base import OBJECTIVES, Objective, ObjectiveSetting, PlainObjectiveConfig, Term
+from parelm.objectives.labeled import OnCodes
 
 
 @OBJECTIVES.register

@@ -7,12 +7,12 @@ from parelm.data.batch import IGNORED
 from parelm.data.labeled.annotation import Example
 from parelm.data.labeled.layout import Item, Layout
 from parelm.data.readers.rows import read_rows
-from parelm.evaluation.annotation_scores import score_classes
-from parelm.inference.annotate import Annotated
+from parelm.evaluation.labeled_scores import score_classes
+from parelm.inference.labeling import Labeled
 from parelm.layers.linear import Linear
 from parelm.models.heads import IMPOSSIBLE, Head, HeadConfig, OutputKind, yes_or_no
-from parelm.objectives.annotations import OnCodes, losses_and_hits
 from parelm.objectives.base import OBJECTIVES, PlainObjectiveConfig, Term
+from parelm.objectives.labeled import OnCodes, losses_and_hits
 from parelm.tasks.base import Column, Quality, Sample
 from parelm.tasks.headed.base import HeadedTask, log_probs_of
 
@@ -86,7 +86,7 @@ class Pointing(HeadedTask):
     def decode(self, outputs, example, scheme):
         log_probs = log_probs_of(outputs["logits"])
         losses = [-float(log_probs[example.words.index(label)]) for label in example.labels]
-        return Annotated(example._replace(labels=[example.words[log_probs.argmax()]]), losses, 1.0)
+        return Labeled(example._replace(labels=[example.words[log_probs.argmax()]]), losses, 1.0)
 
     def measure(self, gold, found):
         return score_classes(gold, found)

@@ -18,8 +18,8 @@ from parelm.data.labeled.layout import Layout
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import find_scoring_split
 from parelm.evaluation.task_scores import AnyScores
-from parelm.inference.annotate import Annotated, Outputs, batch_outputs, outputs_for
 from parelm.inference.generate import Sampling
+from parelm.inference.labeling import Labeled, Outputs, batch_outputs, outputs_for
 from parelm.inference.structured_decoding import Scores
 from parelm.models.base import normalized
 from parelm.models.heads import HeadConfig
@@ -40,16 +40,16 @@ class HeadedTask(Task):
     if_empty = "Check --data."
 
     @abstractmethod
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated: ...
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled: ...
 
-    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> AnyScores:
+    def measure(self, gold: Sequence[Example], found: Sequence[Labeled]) -> AnyScores:
         raise NotImplementedError
 
-    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
+    def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
         """One example of `predict --json`."""
-        fields = annotated.found._asdict().items()
+        fields = labeled.found._asdict().items()
         listed = {name: list(value) for name, value in fields if value and isinstance(value, list | tuple)}
-        return listed | {"probability": annotated.confidence}
+        return listed | {"probability": labeled.confidence}
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float] | None:
         """How near two models' outputs are, where those are no probabilities."""
@@ -57,7 +57,7 @@ class HeadedTask(Task):
 
     def annotate(
         self, runtime: Runtime, examples: Sequence[Example], context: int | None = None
-    ) -> list[Annotated]:
+    ) -> list[Labeled]:
         scheme, outputs = scheme_of(runtime.tokenizer), outputs_for(runtime, examples, context)
         return [self.decode(own, example, scheme) for own, example in zip(outputs, examples, strict=True)]
 
@@ -67,12 +67,12 @@ class HeadedTask(Task):
 
     def label(self, runtime: Runtime, examples: Sequence[Example], context: int) -> list[Example]:
         """With the model's labels, against which another model's scores are its agreement with this one."""
-        return [annotated.found for annotated in self.annotate(runtime, examples, context)]
+        return [labeled.found for labeled in self.annotate(runtime, examples, context)]
 
     def score(self, scorer: "Scorer", runtime: Runtime, electra: Electra | None) -> AnyScores:
         scheme = scheme_of(runtime.tokenizer)
 
-        def work(batch: Batch, units: Sequence[int]) -> list[tuple[int, Annotated]]:
+        def work(batch: Batch, units: Sequence[int]) -> list[tuple[int, Labeled]]:
             outputs = zip(units, batch_outputs(runtime, batch), strict=True)
             return [(unit, self.decode(own, scorer.items[unit], scheme)) for unit, own in outputs]
 

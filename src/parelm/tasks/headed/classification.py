@@ -8,8 +8,8 @@ import numpy as np
 
 from parelm.data.labeled.annotation import Example, Scheme
 from parelm.data.labeled.classes import Classes
-from parelm.evaluation.annotation_scores import ClassScores, score_classes
-from parelm.inference.annotate import Annotated, Outputs
+from parelm.evaluation.labeled_scores import ClassScores, score_classes
+from parelm.inference.labeling import Labeled, Outputs
 from parelm.models.heads import ClassifierConfig
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
 from parelm.tasks.headed.base import RowTask, label_losses, log_probs_of
@@ -28,21 +28,21 @@ class Classification(RowTask):
         Column("macro_f1", "macro F1", ".1%"),
     )
 
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled:
         log_probs = log_probs_of(outputs["logits"])
-        return Annotated(
+        return Labeled(
             example._replace(labels=[scheme.labels[log_probs.argmax()]]),
             label_losses(log_probs, example.labels, scheme),
             math.exp(log_probs.max()),
             probabilities=np.exp(log_probs[0]).tolist(),
         )
 
-    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> ClassScores:
+    def measure(self, gold: Sequence[Example], found: Sequence[Labeled]) -> ClassScores:
         return score_classes(gold, found)
 
-    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
-        found = annotated.found
-        return self.texts_of(found) | {"label": found.labels[0], "probability": annotated.confidence}
+    def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
+        found = labeled.found
+        return self.texts_of(found) | {"label": found.labels[0], "probability": labeled.confidence}
 
 
 TASKS = [Classification()]

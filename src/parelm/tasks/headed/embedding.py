@@ -13,7 +13,7 @@ from parelm.data.labeled.annotation import Example, Scheme, scheme_of
 from parelm.data.labeled.classes import Embeddings
 from parelm.data.labeled.queries import by_query
 from parelm.evaluation.retrieval_scores import Ranking, RetrievalScores, score_rankings
-from parelm.inference.annotate import Annotated, Outputs, outputs_for
+from parelm.inference.labeling import Labeled, Outputs, outputs_for
 from parelm.models.heads import EmbedderConfig
 from parelm.models.native.electra import Electra
 from parelm.models.pooling import COSINE_SCALE, similarities
@@ -42,14 +42,14 @@ class Embedding(RetrievalTask):
         Column("spearman", "Spearman", ".3f"),
     )
 
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled:
         """A text gets its vector, and a pair its similarity."""
         vectors = torch.from_numpy(outputs["logits"])
         found = vectors if len(vectors) == 1 else similarities(vectors[:1], vectors[1:], scheme.similarity)
-        return Annotated(example._replace(labels=as_labels(found[0].numpy())), [], 1.0)
+        return Labeled(example._replace(labels=as_labels(found[0].numpy())), [], 1.0)
 
-    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
-        found = annotated.found
+    def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
+        found = labeled.found
         return self.texts_of(found) | {
             "score" if len(found.words) == 2 else "embedding": self.layout.value_of(found)
         }

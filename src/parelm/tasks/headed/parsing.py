@@ -10,8 +10,8 @@ from torch import Tensor
 from parelm.data.batch import IGNORED, asking_everywhere, probe_rows
 from parelm.data.labeled.annotation import UPOS, Example, Scheme
 from parelm.data.labeled.sentences import Trees
-from parelm.evaluation.annotation_scores import TreeScores, score_trees
-from parelm.inference.annotate import Annotated, Outputs
+from parelm.evaluation.labeled_scores import TreeScores, score_trees
+from parelm.inference.labeling import Labeled, Outputs
 from parelm.inference.structured_decoding import best_tree
 from parelm.models.base import normalized
 from parelm.models.heads import ParserConfig
@@ -31,7 +31,7 @@ class Parsing(HeadedTask):
     quality = Quality("las", "LAS", "higher", is_share=True)
     columns = (Column("las", "LAS", ".1%", WITH_RECOVERY), Column("uas", "UAS", ".1%"))
 
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled:
         """The root's one word is labelled `root`, and no other is."""
         found, count = {name: log_probs_of(logits) for name, logits in outputs.items()}, len(example.words)
         words, arcs = np.arange(count), found["arc_logits"][:, : count + 1]
@@ -48,9 +48,9 @@ class Parsing(HeadedTask):
             log_probs = found["logits"][words, given.heads] + arcs[words, given.heads][:, None]
             return label_losses(log_probs, given.labels, scheme)
 
-        return Annotated(tree, losses(example), math.exp(-sum(losses(tree))), "tag_logits" in found)
+        return Labeled(tree, losses(example), math.exp(-sum(losses(tree))), "tag_logits" in found)
 
-    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> TreeScores:
+    def measure(self, gold: Sequence[Example], found: Sequence[Labeled]) -> TreeScores:
         return score_trees(gold, found)
 
     def probe(self, runtime: Runtime, ids: Sequence[int]) -> Tensor:

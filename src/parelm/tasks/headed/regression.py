@@ -7,8 +7,8 @@ from torch import Tensor
 
 from parelm.data.labeled.annotation import Example, Scheme
 from parelm.data.labeled.classes import Numbers
-from parelm.evaluation.annotation_scores import NumberScores, score_numbers
-from parelm.inference.annotate import Annotated, Outputs
+from parelm.evaluation.labeled_scores import NumberScores, score_numbers
+from parelm.inference.labeling import Labeled, Outputs
 from parelm.models.heads import RegressorConfig
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
 from parelm.tasks.headed.base import RowTask, as_labels
@@ -28,14 +28,14 @@ class Regression(RowTask):
         Column("spearman", "Spearman", ".3f"),
     )
 
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
-        return Annotated(example._replace(labels=as_labels(outputs["logits"][0])), [], 1.0)
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled:
+        return Labeled(example._replace(labels=as_labels(outputs["logits"][0])), [], 1.0)
 
-    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> NumberScores:
+    def measure(self, gold: Sequence[Example], found: Sequence[Labeled]) -> NumberScores:
         return score_numbers(gold, found)
 
-    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
-        return self.texts_of(annotated.found) | {"score": self.layout.value_of(annotated.found)}
+    def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
+        return self.texts_of(labeled.found) | {"score": self.layout.value_of(labeled.found)}
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float]:
         return {"mean_difference": float((ours - theirs).abs().mean())}

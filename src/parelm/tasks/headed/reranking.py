@@ -11,7 +11,7 @@ from parelm.data.labeled.annotation import Example, Scheme
 from parelm.data.labeled.classes import Rankings
 from parelm.data.labeled.queries import by_query
 from parelm.evaluation.retrieval_scores import Ranking, RetrievalScores, score_rankings
-from parelm.inference.annotate import Annotated, Outputs, outputs_for
+from parelm.inference.labeling import Labeled, Outputs, outputs_for
 from parelm.models.heads import RerankerConfig
 from parelm.models.native.electra import Electra
 from parelm.runtimes.base import Runtime
@@ -37,7 +37,7 @@ class Reranking(RetrievalTask):
         Column("spearman", "Spearman", ".3f"),
     )
 
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled:
         if len(example.words) < 2:
             raise UserError(
                 f"{example.place} is one text, and a reranker scores a query with a passage. Give `parelm predict` "
@@ -45,10 +45,10 @@ class Reranking(RetrievalTask):
             )
         (logits,) = outputs["logits"]
         scores = np.exp(-np.logaddexp(0, -logits)) if scheme.activation == "sigmoid" else logits
-        return Annotated(example._replace(labels=as_labels(scores)), [], 1.0)
+        return Labeled(example._replace(labels=as_labels(scores)), [], 1.0)
 
-    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
-        return self.texts_of(annotated.found) | {"score": self.layout.value_of(annotated.found)}
+    def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
+        return self.texts_of(labeled.found) | {"score": self.layout.value_of(labeled.found)}
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float]:
         return {"mean_difference": float((ours - theirs).abs().mean())}

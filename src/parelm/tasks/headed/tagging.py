@@ -9,9 +9,9 @@ from parelm.data.labeled.bio import PREDICATE, as_spans, spans_of
 from parelm.data.labeled.layout import Layout
 from parelm.data.labeled.running_text import Tags, sentence_in
 from parelm.data.labeled.sentences import Roles
-from parelm.evaluation.annotation_scores import SpanScores, score_spans
-from parelm.inference.annotate import Annotated, Outputs
+from parelm.evaluation.labeled_scores import SpanScores, score_spans
 from parelm.inference.generate import Sampling
+from parelm.inference.labeling import Labeled, Outputs
 from parelm.inference.structured_decoding import best_tags
 from parelm.models.heads import HeadConfig, RoleTaggerConfig, TaggerConfig
 from parelm.runtimes.base import Runtime
@@ -33,23 +33,23 @@ class Tagging(HeadedTask):
         Column("recall", "span recall", ".1%"),
     )
 
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled:
         """A checkpoint's words each take their likeliest tag, as in transformers. Those that it did not read are O."""
         log_probs = log_probs_of(outputs["logits"])
         best = log_probs.argmax(1) if scheme.from_checkpoint else best_tags(log_probs, scheme.labels)
         labels = [scheme.labels[index] for index in best]
-        return Annotated(
+        return Labeled(
             example._replace(labels=labels + ["O"] * (len(example.words) - len(labels))),
             label_losses(log_probs, example.labels, scheme),
             math.exp(-sum(label_losses(log_probs, labels, scheme))),
         )
 
-    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> SpanScores:
+    def measure(self, gold: Sequence[Example], found: Sequence[Labeled]) -> SpanScores:
         return score_spans(gold, found)
 
-    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
+    def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
         """Running text also gets its spans, by their characters."""
-        found, values = annotated.found, super().as_values(annotated, scheme)
+        found, values = labeled.found, super().as_values(labeled, scheme)
         if not found.text:
             return values
         text, starts = word_starts(found)
@@ -76,7 +76,7 @@ class RoleTagging(Tagging):
     head = RoleTaggerConfig
     if_empty = "Mark each predicate with B-V, or with a 1 in a column of 0s."
 
-    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> SpanScores:
+    def measure(self, gold: Sequence[Example], found: Sequence[Labeled]) -> SpanScores:
         return score_spans(gold, found, left_out=PREDICATE)
 
     def _answer(self, runtime: Runtime, prompt: str, options: Sampling) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from parelm.data.labeled.annotation import NO_LABEL, Example
 from parelm.data.labeled.bio import as_spans, spans_of
-from parelm.inference.annotate import Annotated
+from parelm.inference.labeling import Labeled
 from parelm.models.heads import IMPOSSIBLE
 
 
@@ -84,12 +84,12 @@ def spearman(left: np.ndarray, right: np.ndarray) -> float:
     return pearson(ranks(left), ranks(right))
 
 
-def _loss(found: Sequence[Annotated]) -> float:
+def _loss(found: Sequence[Labeled]) -> float:
     losses = [loss for judgement in found for loss in judgement.losses]
     return fmean(losses) if losses else -IMPOSSIBLE  # The model has none of the labels.
 
 
-def _agreements(gold: Sequence[Example], found: Sequence[Annotated], field: str) -> list[bool]:
+def _agreements(gold: Sequence[Example], found: Sequence[Labeled], field: str) -> list[bool]:
     return [
         ours == theirs
         for wanted, given in zip(gold, found, strict=True)
@@ -97,7 +97,7 @@ def _agreements(gold: Sequence[Example], found: Sequence[Annotated], field: str)
     ]
 
 
-def _label_counts(gold: Sequence[Example], found: Sequence[Annotated]) -> tuple[Counter[str], Counter[str]]:
+def _label_counts(gold: Sequence[Example], found: Sequence[Labeled]) -> tuple[Counter[str], Counter[str]]:
     """For each label: how often it was rightly given, and how often it was wanted or given."""
     sets = [
         (set(wanted.labels) - {NO_LABEL}, set(given.found.labels) - {NO_LABEL})
@@ -107,13 +107,13 @@ def _label_counts(gold: Sequence[Example], found: Sequence[Annotated]) -> tuple[
     return right, Counter(label for pair in sets for labels in pair for label in sorted(labels))
 
 
-def score_classes(gold: Sequence[Example], found: Sequence[Annotated]) -> ClassScores:
+def score_classes(gold: Sequence[Example], found: Sequence[Labeled]) -> ClassScores:
     right, both = _label_counts(gold, found)
     macro_f1 = mean_or_zero(2 * right[label] / both[label] for label in both)
     return ClassScores(_loss(found), right.total() / len(gold), macro_f1, len(gold))
 
 
-def score_label_sets(gold: Sequence[Example], found: Sequence[Annotated]) -> LabelSetScores:
+def score_label_sets(gold: Sequence[Example], found: Sequence[Labeled]) -> LabelSetScores:
     right, both = _label_counts(gold, found)
     return LabelSetScores(
         loss=_loss(found),
@@ -124,9 +124,9 @@ def score_label_sets(gold: Sequence[Example], found: Sequence[Annotated]) -> Lab
     )
 
 
-def score_numbers(gold: Sequence[Example], found: Sequence[Annotated]) -> NumberScores:
+def score_numbers(gold: Sequence[Example], found: Sequence[Labeled]) -> NumberScores:
     wanted = np.array([example.labels for example in gold], float)
-    given = np.array([annotated.found.labels for annotated in found], float)
+    given = np.array([labeled.found.labels for labeled in found], float)
     return NumberScores(
         loss=float(np.square(wanted - given).mean()),
         mean_error=float(np.abs(wanted - given).mean()),
@@ -136,7 +136,7 @@ def score_numbers(gold: Sequence[Example], found: Sequence[Annotated]) -> Number
     )
 
 
-def score_trees(gold: Sequence[Example], found: Sequence[Annotated]) -> TreeScores:
+def score_trees(gold: Sequence[Example], found: Sequence[Labeled]) -> TreeScores:
     attached, related = (_agreements(gold, found, field) for field in ("heads", "labels"))
     labelled = [head and label for head, label in zip(attached, related, strict=True)]
     tags = (tag for example in gold for tag in example.tags)
@@ -148,9 +148,7 @@ def score_trees(gold: Sequence[Example], found: Sequence[Annotated]) -> TreeScor
     return TreeScores(_loss(found), *shares, len(attached), len(gold))
 
 
-def score_spans(
-    gold: Sequence[Example], found: Sequence[Annotated], left_out: str | None = None
-) -> SpanScores:
+def score_spans(gold: Sequence[Example], found: Sequence[Labeled], left_out: str | None = None) -> SpanScores:
     """`left_out` is a kind of span that does not count."""
     tags = [
         [as_spans(example.labels) for example in side] for side in (gold, [given.found for given in found])

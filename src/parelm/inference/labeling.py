@@ -20,7 +20,7 @@ Outputs = dict[str, Scores]  # Of one example, by the head's names: [words, ...]
 _SHORTEST_SHARE = 0.8  # Of the longest example in a batch, so that little is padding.
 
 
-class Annotated(NamedTuple):
+class Labeled(NamedTuple):
     found: Example  # With the model's labels in place of any that it came with.
     losses: list[float]  # Of the labels that it came with, where the model has those.
     confidence: float  # The probability of all that was found.
