@@ -18,6 +18,8 @@ import yaml
 from fastembed import TextEmbedding
 from fastembed.common.model_description import ModelSource, PoolingType
 from fastembed.rerank.cross_encoder import TextCrossEncoder
+from parelm.planner.request import Request
+from parelm.planner.shrinking import plan
 from typer.testing import CliRunner
 
 import parelm
@@ -27,8 +29,6 @@ from parelm.exporters import verify
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.planner import encoder_sizing
 from parelm.planner import encoders as planner
-from parelm.planner.request import Request
-from parelm.planner.shrinking import plan
 from parelm.report.summary import findings_of, table_of
 
 from support import encoders, labelled, tiny

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import gguf
 import pytest
+from parelm.planner.loss_search import smallest_size
+from parelm.planner.named_sizes import Sizes
 from typer.testing import CliRunner
 
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
 from parelm.planner.file_size import fast_choices
-from parelm.planner.loss_search import smallest_size
-from parelm.planner.named_sizes import Sizes
 from parelm.report.gains import loss_between
 from parelm.report.headlines import headlines
 

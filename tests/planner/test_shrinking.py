@@ -5,6 +5,9 @@ import re
 import pytest
 import torch
 import yaml
+from parelm.planner.shrinking import Request, plan
+from parelm.planner.sizing import choose_size
+from parelm.planner.throughput import Throughput
 
 import parelm
 from parelm.core.errors import RunError, UserError
@@ -15,9 +18,6 @@ from parelm.models.weights import count_parameters
 from parelm.planner import stages
 from parelm.planner.file_size import CHOICES
 from parelm.planner.shapes import pruning_plans
-from parelm.planner.shrinking import Request, plan
-from parelm.planner.sizing import choose_size
-from parelm.planner.throughput import Throughput
 from parelm.recipes.loading import load_recipe
 
 from support import families, tiny, training

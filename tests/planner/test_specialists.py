@@ -2,18 +2,18 @@
 
 import pytest
 import torch
+from parelm.planner.model_profile import ModelProfile
+from parelm.planner.shape_search import search_shape
+from parelm.planner.sizing import choose_size
+from parelm.planner.stages import TimeBudget, trainable_parameters
+from parelm.planner.teacher import knows_text
+from parelm.planner.throughput import TRAINING_PASSES, Throughput
 
 import parelm
 from parelm.compression.calibration.generated_text import generate_rows
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import count_parameters
-from parelm.planner.model_profile import ModelProfile
-from parelm.planner.shape_search import search_shape
 from parelm.planner.shapes import Shape, fewer_heads, other_depths, other_widths, pruning_plans, token_weights
-from parelm.planner.sizing import choose_size
-from parelm.planner.stages import TimeBudget, trainable_parameters
-from parelm.planner.teacher import knows_text
-from parelm.planner.throughput import TRAINING_PASSES, Throughput
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.schema import DataConfig
 from parelm.runner.corpus import splits_of

@@ -8,7 +8,7 @@ import torch
 
 import parelm
 from parelm.core.errors import UserError
-from parelm.data.labeled.annotation import Dialogue
+from parelm.data.labeled.scheme import Dialogue
 from parelm.inference.reply import Retriever
 
 from support import labelled, tiny

@@ -6,8 +6,8 @@ import random
 import torch
 
 from parelm.data.collate import Collator
-from parelm.data.labeled.annotation import InputsConfig, with_scheme
 from parelm.data.labeled.matching import label_names
+from parelm.data.labeled.scheme import InputsConfig, with_scheme
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in, write_split

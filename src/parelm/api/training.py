@@ -16,7 +16,6 @@ from parelm.core.clock import Clock
 from parelm.core.config import ByteSize, Config, parse
 from parelm.core.errors import UserError, warning_afresh
 from parelm.core.files import StrPath
-from parelm.data.readers.as_released import reading_leniently
 from parelm.data.stores.prepared import Prepared
 from parelm.planner.adapt import adaptation_recipe
 from parelm.planner.shrink import Plan, plan_only, shrink_model
@@ -28,7 +27,6 @@ from parelm.runner.command import Command
 from parelm.runner.in_memory import name_of, saving
 from parelm.runner.prepare import prepare_shards
 from parelm.runner.run import Run, run_recipe
-from parelm.runner.run_folder import RunFolder
 from parelm.training.callbacks import Callback
 
 
@@ -103,8 +101,7 @@ def adapt(
         text = {**text_paths(saved, data, valid, test), **fields}
     flags = {"seed": seed, "device": device}
     load = functools.partial(_recipe, overrides=overrides, model=None, paths={}, flags=flags)
-    with reading_leniently(RunFolder(folder).began_before_0_7):
-        recipe = adaptation_recipe(source, text, folder, load)
+    recipe = adaptation_recipe(source, text, folder, load)
     return run_recipe(recipe, folder, Command({"adapt": source, **fields, **dict(_pairs(overrides, flags))}))
 
 

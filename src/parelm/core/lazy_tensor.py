@@ -111,7 +111,7 @@ def is_lazy(tensor: Any) -> bool:
 
 
 def as_stored(tensor: Tensor) -> Tensor:
-    """The ordinary tensor behind a lazy one, in its own type, if there is one on its device. It must not be written to."""
+    """The ordinary tensor behind a lazy one, in its own type, if its device has one. It is only to be read."""
     if not isinstance(tensor, LazyTensor):
         return tensor
     if tensor.held is not None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from parelm.data.batch import IGNORED, Batch
-from parelm.data.labeled.annotation import Dialogue, Scheme
+from parelm.data.labeled.scheme import Dialogue, Scheme
 from parelm.evaluation.perplexity import perplexity_of
 from parelm.models.task_model import DialogueModel, chooses_rightly
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parelm.data.labeled.annotation import RELEVANT
-from parelm.evaluation.annotation_scores import mean_or_zero, spearman
+from parelm.data.labeled.scheme import RELEVANT
+from parelm.evaluation.labeled_scores import mean_or_zero, spearman
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from parelm.data.batch import IGNORED, Batch, asking_everywhere, is_annotation
+from parelm.data.batch import IGNORED, Batch, asking_everywhere
+from parelm.data.task_spec import is_labeled
 from parelm.runtimes.base import Runtime
 
 PROMPT_TOKENS = 256
@@ -95,7 +96,7 @@ def _time_bidirectional(
     """The prompt is what the encoder reads, with one prediction. A decoder's source has `lead` tokens."""
     prompt, began = ids[:, :prompt_tokens], time.perf_counter()
     if runtime.task != "seq2seq":
-        if is_annotation(runtime.task):
+        if is_labeled(runtime.task):
             runtime.logits(asking_everywhere(runtime.task, prompt))
         else:
             runtime.predictions(Batch(prompt, prompt.masked_fill(torch.arange(prompt_tokens) > 0, IGNORED)))

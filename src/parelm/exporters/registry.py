@@ -12,7 +12,7 @@ from typing import Literal
 
 from parelm.core.errors import UserError, suggest
 from parelm.core.files import atomic, new_output, remove, size_on_disk
-from parelm.data.batch import is_annotation
+from parelm.data.task_spec import is_labeled
 from parelm.exporters.gguf.writer import check_gguf, lost_window, remarks_on_gguf, write_gguf
 from parelm.exporters.hf import compare_huggingface, write_huggingface
 from parelm.exporters.hub_encoder import check_hub_encoder, has_hub_layout, write_and_compare_hub_encoder
@@ -158,7 +158,7 @@ def _export_onnx(bundle: Bundle, path: Path, half: bool) -> Agreement:
     try:
         return _write_and_compare(bundle, path, half, write, OnnxRuntime)
     except MismatchError:
-        if not (is_annotation(bundle.model.task) and record_of(bundle.model).quantized):
+        if not (is_labeled(bundle.model.task) and record_of(bundle.model).quantized):
             raise
     log.warning(
         "This model's activations are too uneven for the fastest kernel, so the file takes a slower one"
@@ -198,7 +198,7 @@ def _write_and_compare(
     is_quantized = quantizes_activations or bool(record_of(bundle.model).quantized)
 
     def check_layout() -> None:
-        """On a reference export without quantization noise, which could hide a wrong layout. Float16 is mostly exact enough."""
+        """On a reference export, as quantization noise could hide a wrong layout. Float16 is mostly exact enough."""
         with tempfile.TemporaryDirectory(
             prefix=".reference-", dir=path.parent, ignore_cleanup_errors=True
         ) as scratch:

@@ -25,6 +25,8 @@ class Quantized:
     @staticmethod
     def joined(parts: Sequence["Quantized"], dim: int = 0) -> "Quantized":
         """Runs of rows, or with a `dim` of 1, runs of whole blocks."""
+        if len(parts) == 1:
+            return parts[0]
         codes, scales = [part.codes for part in parts], [part.scales for part in parts]
         return Quantized(parts[0].format, torch.cat(codes, dim), torch.cat(scales, dim))
 

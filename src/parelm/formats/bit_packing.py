@@ -37,6 +37,11 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
     """Unsigned integers of `bits` bits each, end to end, lowest bit first."""
     period, size, overlaps = _pieces(bits)
     source = _in_rows(values.reshape(-1).cpu(), period).numpy()
+    if (
+        bits == 4 and source.itemsize == 1
+    ):  # Most codes are such, and two at a time they take no strided writes.
+        pairs = source.view("<u2")[:, 0]
+        return torch.from_numpy((pairs & 15 | pairs >> 4 & 240).astype(np.uint8))
     packed = np.zeros((len(source), size), np.uint8)
     for start in range(0, len(source), _CHUNK // period):
         rows = slice(start, start + _CHUNK // period)
@@ -51,6 +56,11 @@ def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     """As uint8 if they fit, and else as int32."""
     if len(packed) != math.ceil(count * bits / 8):
         raise ValueError(f"{len(packed)} bytes cannot hold exactly {count} values of {bits} bits")
+    if bits == 4:
+        pairs = packed.numpy().astype("<u2")
+        return torch.from_numpy(
+            ((pairs | pairs << 4) & 0x0F0F).astype("<u2", copy=False).view(np.uint8)[:count]
+        )
     period, size, overlaps = _pieces(bits)
     source = _in_rows(packed, size).numpy()
     values = np.zeros((len(source), period), _working_type(bits))

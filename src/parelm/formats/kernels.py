@@ -1,4 +1,4 @@
-"""The search for a matrix's codes, with error feedback. Numba compiles it on first use, so installing needs no compiler.
+"""The search for a matrix's codes. Numba compiles it on first use, so installing needs no compiler.
 
 Rows are independent, so a tile of them fills the lanes of a vector, and goes through the inputs a group at a time.
 Each group tries several steps, and keeps the one that loses least. `blocks.Search` describes the arrays.

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from parelm.core.errors import UserError
 from parelm.data.batch import padded
-from parelm.data.labeled.annotation import SPEAKERS, Dialogue
-from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.labeled.encoding import LabeledEncoder
+from parelm.data.labeled.scheme import SPEAKERS, Dialogue
 from parelm.inference.generate import Sampling, sample, seeded_generator
 from parelm.models.io.folder import Bundle
 from parelm.models.task_model import body_of
@@ -17,7 +17,7 @@ GREEDY = Sampling(temperature=0)
 
 
 def reply_ids(bundle: Bundle, dialogue: Dialogue, turn: int, sampling: Sampling = GREEDY) -> Iterator[int]:
-    model, encoder = bundle.model, AnnotationEncoder(bundle.tokenizer, bundle.context)
+    model, encoder = bundle.model, LabeledEncoder(bundle.tokenizer, bundle.context)
     row, generator = encoder.reply(dialogue, turn).columns, seeded_generator(sampling)
     ids, segments, state, said = row["x"], row["segments"], None, list[int]()
     for _ in range(min(sampling.max_tokens, encoder.longest_reply)):

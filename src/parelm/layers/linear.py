@@ -1,16 +1,25 @@
 """A linear layer that takes the fastest product for its weights, wherever and however they are held."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.core.lazy_tensor import as_stored, is_lazy
-from parelm.layers.products import product, uses_bf16
+from parelm.core.lazy_tensor import as_stored, is_lazy, row_chunks
+from parelm.layers.products import in_int8, int8_product, product, uses_bf16
 from parelm.layers.widening import HALF_TYPES, widened_linear
+
+_INT8_COPY = "int8_copy"
+_FEWEST_INT8_WEIGHTS = 1 << 18  # With fewer, rounding the activations takes longer than it saves.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`. A weight that is read on demand gets no gradient."""
+    if (rounded := getattr(weight, _INT8_COPY, None)) is not None:
+        result = int8_product(x, *rounded)
+        return result if bias is None else result + bias
     if is_lazy(weight := as_stored(weight)):
         return functional.linear(x, weight, bias)
     if x.dtype == torch.float32 and uses_bf16(x):
@@ -19,6 +28,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dtype in HALF_TYPES and x.dtype == torch.float32:
         return widened_linear(x, weight, bias)
     return product(x, weight, bias)
+
+
+@contextmanager
+def int8_copies(model: nn.Module) -> Iterator[None]:
+    """Meanwhile its large layers read a byte for each weight, which is what decoding spends its time on."""
+    weights = {layer.weight for layer in model.modules() if isinstance(layer, Linear)}
+    weights = {weight for weight in weights if weight.numel() >= _FEWEST_INT8_WEIGHTS}
+    try:
+        for weight in weights:
+            chunks = (
+                in_int8(chunk.float()) for _, chunk in row_chunks(weight.detach(), _FEWEST_INT8_WEIGHTS)
+            )
+            setattr(weight, _INT8_COPY, tuple(map(torch.cat, zip(*chunks, strict=True))))
+        yield
+    finally:
+        for weight in weights:
+            vars(weight).pop(_INT8_COPY, None)
 
 
 class Linear(nn.Linear):

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parelm.layers.products import product
+from parelm.layers.products import product, suits_onednn
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 _TILE_ELEMENTS = 1 << 20
-_MANY_ROWS = 64  # From here on the product takes longer than reading its tile.
 
 
 def _tiles(matrix: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -26,10 +25,10 @@ def through(x: Tensor, matrix: Tensor) -> Tensor:
     """[tokens, inputs] and [outputs, inputs] to [tokens, outputs], in the type of `x`."""
     result = x.new_empty(len(x), len(matrix))
     for rows, tile in _tiles(matrix, x.dtype):
-        if len(x) < _MANY_ROWS:
-            torch.mm(x, tile.T, out=result[:, rows])
-        else:
+        if suits_onednn(x, tile):
             result[:, rows] = product(x, tile)
+        else:
+            torch.mm(x, tile.T, out=result[:, rows])
     return result
 
 

@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.errors import UserError
-from parelm.data.batch import is_annotation
 from parelm.data.stores.writing import items_in
+from parelm.data.task_spec import is_labeled, spec_of
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.loading import load_bundle, own_folder
-from parelm.models.task_model import body_of
-from parelm.objectives.base import PLAIN_OBJECTIVES
+from parelm.models.task_model import Embedder, body_of
 from parelm.recipes.schema import Recipe
 from parelm.runner.corpus import is_chat_model, splits_of
 from parelm.runner.held_out_tasks import Adaptation
-from parelm.runner.run_folder import RunFolder
 
 _STEPS, _ROWS = 60, 4
 _LONGEST_WINDOW, _SHORTEST_WINDOW, _FEWEST_WINDOWS = 256, 4, 8
@@ -39,7 +37,7 @@ def adaptation_recipe(
     stage: dict[str, Any] = {
         "name": "adapt",
         "model": model,
-        "objective": PLAIN_OBJECTIVES[bundle.model.task],
+        "objective": spec_of(bundle.model.task).objective,
         "steps": _STEPS,
         "batch_size": _ROWS,
         "keep_context": True,
@@ -55,12 +53,12 @@ def adaptation_recipe(
         )
 
     draft = in_windows_of(bundle.context)
-    detects = bundle.model.task == "causal" and not RunFolder(out).began_as_text
+    detects = bundle.model.task == "causal"
     splits = splits_of(draft.data, bundle.model.task, (lambda: is_chat_model(model)) if detects else None)
     train = splits["train"].as_trained(bundle.tokenizer)
     data = data | train.options.model_dump(include={"text_field", "label_field", "pair_field"})
     recorded = Adaptation.of(model)
-    if is_annotation(bundle.model.task):
+    if is_labeled(bundle.model.task):
         examples = sum(1 for _ in items_in(train.whole()))
         stage |= _task_settings(bundle.model, recorded, examples)
         stage |= {} if recorded is None else _as_meta_trained(recorded, examples)
@@ -84,7 +82,7 @@ def _task_settings(model: LanguageModel, recorded: Adaptation | None, examples: 
     if recorded is not None:
         optimizer = _inner_optimizer(recorded)
     # Labels that are new start from nothing.
-    if model.task != "embeddings":
+    if not isinstance(model, Embedder):
         optimizer["groups"] = [{"match": "head.labels", "kind": "adamw", "lr": _RATES["labels"]}]
     steps = max(_STEPS, _TASK_EPOCHS * examples // _TASK_ROWS)
     return {"optimizer": optimizer, "steps": steps, "batch_size": min(_TASK_ROWS, examples)}

@@ -1,4 +1,4 @@
-"""The job for a Hugging Face encoder with a head: its vocabulary, its width, its share of the blocks, and its training."""
+"""The job for a Hugging Face encoder with a head: its vocabulary, its shape, and how it is trained."""
 
 import logging
 import math
@@ -15,20 +15,20 @@ from parelm.compression.quantization.gptq import GptqConfig, quantizing_bytes
 from parelm.compression.stack import phase_reached, sharing_weights
 from parelm.core.devices import memory_bytes
 from parelm.core.errors import UserError
-from parelm.data.batch import reads_rows, retrieves
-from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
 from parelm.data.labeled.matching import has_labels, label_names, matched
+from parelm.data.labeled.scheme import comes_from_checkpoint, scheme_of
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
+from parelm.data.task_spec import layout_for, takes_plain_text
 from parelm.formats.gguf import Q4_0, Q8_0
 from parelm.models.blocks import blocks_of
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.surgery.vocabulary import trim_to
-from parelm.models.task_model import TaskModel
+from parelm.models.task_model import Embedder, TaskModel
 from parelm.models.weights import weights_of
 from parelm.planner.file_size import UnreachableSize, overhead_bytes
 from parelm.planner.measure import Counts, DataFacts, measure_examples, typical_weight
@@ -60,7 +60,7 @@ def takes_encoder(bundle: Bundle) -> bool:
     model = bundle.model
     return (
         isinstance(model, TaskModel)
-        and (reads_rows(model.task) or model.task == "tags")
+        and takes_plain_text(model.task)
         and isinstance(model.body, HuggingFaceModel)
         and model.body.family is not None
     )
@@ -159,7 +159,7 @@ def encoder_job(source: str, original: Bundle, examples: Examples, budget: Budge
         # For a model that we trained, the usual share is the one that its own training held out.
         if not examples.has_labels or comes_from_checkpoint(original.tokenizer):
             # A query needs other passages to be told from, also where there is time to score only a few.
-            least = _MOST_HELD_OUT / 2 if retrieves(model.task) else 0.0
+            least = _MOST_HELD_OUT / 2 if layout_for(model.task).retrieves else 0.0
             keys["hold_out"] = min(_MOST_HELD_OUT, max(least, float(f"{scored_tokens / facts.tokens:.2g}")))
         return keys
 
@@ -241,7 +241,7 @@ def _widest_shape(bundle: Bundle, budget: BudgetConfig) -> EncoderShape:
     is_cramped = shape is None or (shape.keep < _NARROWING_BELOW and budget.prefer == "quality")
     # A small ELECTRA's embedding has a width of its own, so a narrower stream would gain nothing there.
     follows_width = model.input_table().weight.shape[1] == Backbone(model).body.width
-    if is_cramped and follows_width and model.task != "embeddings" and _can_prune(model):
+    if is_cramped and follows_width and not isinstance(model, Embedder) and _can_prune(model):
         for width in _WIDTH_SHARES:
             if shape is not None and (
                 2 * shape.fixed <= budget.size or shape.keep >= shape.left_by_narrowing

@@ -1,4 +1,4 @@
-"""How large a model's exported file would be, found from its shapes, or for ONNX by writing one. It changes no weight."""
+"""How large a model's exported file would be, found from its shapes. It changes no weight."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import UserError
 from parelm.core.units import format_bytes
-from parelm.data.batch import is_annotation
+from parelm.data.task_spec import is_labeled
 from parelm.exporters.gguf.mixtures import mixture_size
 from parelm.exporters.gguf.writer import gguf_size, repeated_weights
 from parelm.exporters.registry import check_export, obstacle_to, onnx_writer
@@ -89,7 +89,7 @@ def llama_cpp_size(bundle: Bundle, mixture: str) -> int:
 
 
 def choose_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
-    if asked is not None or is_annotation(bundle.model.task):
+    if asked is not None or is_labeled(bundle.model.task):
         check_export(bundle, asked or "onnx")
         return asked or "onnx"
     if (no_gguf := obstacle_to(bundle, "gguf")) is None:

@@ -1,7 +1,7 @@
 """`--max-loss`: the smallest size whose loss stays within a limit.
 
-A plan that only quantizes aims at a KL divergence, which the sensitivities predict, and its file is then checked. A plan
-that may prune finds its size by short runs at several sizes.
+A plan that only quantizes aims at a KL divergence, which the sensitivities predict, and its file is then checked.
+A plan that may prune finds its size by short runs at several sizes.
 """
 
 import logging

@@ -21,12 +21,12 @@ from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.encoding import Cuts
 from parelm.data.chat.rendering import ChatTemplate, shared_length
 from parelm.data.collate import evenly
-from parelm.data.labeled.annotation import scheme_of
-from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.labeled.encoding import LabeledEncoder
 from parelm.data.labeled.matching import label_names
+from parelm.data.labeled.scheme import scheme_of
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
-from parelm.inference.opening import opening_id
+from parelm.inference.first_token import first_token_id
 from parelm.models.base import LanguageModel
 from parelm.models.blocks import blocks_of
 from parelm.models.hf import HuggingFaceModel
@@ -124,7 +124,7 @@ def measure_chats(data: Split, bundle: Bundle) -> DataFacts:
 
 def measure_examples(examples: list[Any], bundle: Bundle) -> DataFacts:
     sample = [examples[index]._replace(labels=()) for index in evenly(range(len(examples)), _SAMPLE_EXAMPLES)]
-    rows = AnnotationEncoder(bundle.tokenizer, bundle.context).examples(sample)
+    rows = LabeledEncoder(bundle.tokenizer, bundle.context).examples(sample)
     length = sum(len(row.columns["x"]) + len(row.columns.get("y", ())) for row in rows) / len(sample)
     return DataFacts(int(length * len(examples)), math.ceil(length), bundle.context, is_labeled=True)
 
@@ -142,7 +142,7 @@ def measure_labeled(data: Split, bundle: Bundle) -> DataFacts:
 def is_in_domain(original: Bundle, train: Split) -> bool:
     """Whether the model takes far fewer bits a byte than LZMA, which stands for what the text teaches by itself."""
     text, model, length = "\n".join(train.texts(1_000_000)), original.model.eval(), 1000
-    first = opening_id(TorchRuntime(original))
+    first = first_token_id(TorchRuntime(original))
     nats = size = 0.0
     for start in evenly(range(max(1, len(text) // length)), 3):
         own = original.tokenizer.encode(text[start * length : (start + 1) * length])[: original.context - 1]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from parelm.compression.calibration.spool import spooled_bytes
+from parelm.compression.calibration.activation_cache import activation_bytes
 from parelm.compression.quantization.gptq import sensitivity_tokens
 from parelm.planner.measure import WINDOW, Counts, DataFacts, Pace
 from parelm.recipes.budget import BudgetConfig, StageEstimate
@@ -212,7 +212,7 @@ def _quantizing(
     wanted = float(QUICK_TOKENS if budget.quick else USUAL_TOKENS)
     if math.isfinite(seconds) and not budget.quick and job.training is None:
         # Their activations are read fast only while the system can cache them.
-        wanted = memory / 3 / spooled_bytes(1, student.width, student.widest_input)
+        wanted = memory / 3 / activation_bytes(1, student.width, student.widest_input)
     wanted = min(wanted, _MOST_TOKENS_PER_INPUT * student.widest_input)
     if job.data is not None and not job.generates:
         wanted = min(wanted, job.data.tokens + _BATCH_TOKENS - 1)

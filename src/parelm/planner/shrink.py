@@ -22,11 +22,11 @@ from parelm.core.devices import choose_device, memory_bytes
 from parelm.core.errors import RunError, UserError
 from parelm.core.files import write_text
 from parelm.core.units import format_bytes
-from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.chat.chatml import with_chat_template
 from parelm.data.sources.finding import require_data
 from parelm.data.sources.splits import Split
-from parelm.inference.opening import opening_id
+from parelm.data.task_spec import is_labeled, spec_of
+from parelm.inference.first_token import first_token_id
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_task
 from parelm.models.surgery.vocabulary import with_template_of
@@ -211,7 +211,7 @@ class _Shrinking:
 
         text = train if request.specialize else None
         sizing = choose_size(original, budget.size, self.format, text, may_narrow, trainable)
-        fresh_starts = is_causal and opening_id(TorchRuntime(original)) == original.tokenizer.start_id
+        fresh_starts = is_causal and first_token_id(TorchRuntime(original)) == original.tokenizer.start_id
         job = decoder_job(request.model, original, sizing, data, budget, self.format, in_domain, fresh_starts)
         keys = request.data.model_dump() | (
             {} if train is None else train.options.model_dump(include=set(FIELDS))
@@ -234,7 +234,7 @@ class _Shrinking:
         if request.data.path is None:
             return original, None, None
         takes_chats = (lambda: is_chat_model(request.model, request.specialize)) if task == "causal" else None
-        train = splits_of(request.data, task if is_annotation(task) else None, takes_chats)["train"]
+        train = splits_of(request.data, task if is_labeled(task) else None, takes_chats)["train"]
         train = train.as_trained(original.tokenizer)
         if train.options.layout == "chats":
             tokenizer = with_chat_template(original.tokenizer)
@@ -242,7 +242,7 @@ class _Shrinking:
                 with_template_of(self.originals.open(request.model), tokenizer), tokenizer=tokenizer
             )
             return original, train, measure_chats(train, original)
-        if is_annotation(task):
+        if is_labeled(task):
             return original, train, measure_labeled(train, original)
         if task == "causal" and train.is_running_text:
             return original, train, measure_text(train, original)
@@ -294,13 +294,13 @@ def _check_request(request: Request) -> None:
         raise UserError("--replay keeps a specialist from forgetting. Add --specialize, or leave it out.")
     if request.replay and (task := load_task(request.model)) != "causal":
         raise UserError(
-            f"This is {MODEL_NOUNS[task]}, which cannot generate text to replay. Leave --replay out."
+            f"This is {spec_of(task).noun}, which cannot generate text to replay. Leave --replay out."
         )
     if request.data.path is not None:
         require_data(request.data.path)
         return
     if (task := load_task(request.model)) != "causal":
-        raise UserError(f"This is {MODEL_NOUNS[task]}, which cannot generate its own text. Give --data.")
+        raise UserError(f"This is {spec_of(task).noun}, which cannot generate its own text. Give --data.")
     if request.specialize:
         raise UserError("--specialize learns from your text. Give --data.")
     if given := [key for key in ("layout", "encoding", *FIELDS) if getattr(request.data, key) is not None]:

@@ -14,13 +14,13 @@ import torch
 from parelm.core.allocator import release_memory
 from parelm.core.config import Config, Count, TokenLimit
 from parelm.core.files import StoredFormat, StrPath
-from parelm.data.batch import is_annotation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import ExampleStore, Store, running_ids
 from parelm.data.stores.tokens import TokenStore, Writing, write_store
 from parelm.data.stores.writing import write_chats, write_items
+from parelm.data.task_spec import is_labeled
 from parelm.data.tokenizers.base import Codec, Tokenizer
 from parelm.evaluation.chat_scores import questions_in, token_allowance
 from parelm.evaluation.inspection import TensorFacts, inspect_adapter, inspect_tensors
@@ -305,7 +305,7 @@ class Measurer:
             scorer = Scorer(store, self._tokenizer, context, limit, beams=beams, decoded_replies=replies)
             return asdict(scorer(runtime, self._electra_for(runtime)))
         # The original of a trimmed model reads the same data in its own tokens.
-        if isinstance(store, ExampleStore) and is_annotation(store.content):
+        if isinstance(store, ExampleStore) and is_labeled(store.content):
             assert isinstance(runtime.codec, Tokenizer)
             folder = Path(tempfile.mkdtemp(dir=self._scratch)) / "examples"
             own = write_items(folder, store.items(), runtime.codec, context, name)

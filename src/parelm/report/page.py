@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.units import format_bytes
-from parelm.data.batch import decodes
+from parelm.data.task_spec import spec_of
 from parelm.report.charts import COLORS, Axis, Chart, Point
 from parelm.report.headlines import headlines
 from parelm.report.summary import Row, findings_of, rows_of, table_of
@@ -83,7 +83,7 @@ def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
 
     size = chart(Axis("size on disk", format_bytes, True), lambda row: row["bytes"], scored)
     timed = [row for row in scored if "speed" in row]
-    work = "decode" if decodes(task) else "prompt"
+    work = "decode" if spec_of(task).decodes else "prompt"
     speed = chart(
         Axis(f"{'decoded' if work == 'decode' else 'prompt'} tokens a second", "{:,.0f}".format, True),
         lambda row: row["speed"][work]["median"],

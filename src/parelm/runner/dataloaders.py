@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from parelm.compression.base import MethodSetting
 from parelm.core.clock import Clock
 from parelm.core.errors import UserError
-from parelm.data.batch import Batch, is_annotation, reads_masks
+from parelm.data.batch import Batch
 from parelm.data.collate import Collator, content_of, in_reading_order
 from parelm.data.sources.tasks import Episodes
 from parelm.data.stores.examples import ExampleStore, Store
@@ -24,6 +24,7 @@ from parelm.data.streams import (
     Stream,
     TwoLengths,
 )
+from parelm.data.task_spec import is_labeled, spec_of
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel, expects_begin_token
 from parelm.models.native.electra import Electra
@@ -120,11 +121,11 @@ class StageData:
             )
         if isinstance(train, ExampleStore):
             return Examples(train, collator, rows, seed, sampling == "random", sorts=not self._packs(train))
-        length = collator.window_length(self.context) if reads_masks(task) else self.context
+        length = collator.window_length(self.context) if spec_of(task).reads_masks else self.context
         stream = STREAMS[sampling](train.ids, length, rows, seed)
         share = 1.0 if expects_begin_token(self.model, tokenizer) else self.stage.fresh_starts
         stream.opening = Opening(tokenizer.start_id, share)
-        stream.collator = collator if reads_masks(task) else None
+        stream.collator = collator if spec_of(task).reads_masks else None
         return stream
 
     def _packs(self, train: ExampleStore) -> bool:
@@ -141,7 +142,7 @@ class StageData:
 
         def drawn(tokens: int) -> Iterator[Batch]:
             # A task's examples go in batches of like length, or else the padding would outweigh them.
-            sorts = is_annotation(model.task) or content_of(train) == "chats"
+            sorts = is_labeled(model.task) or content_of(train) == "chats"
             pads = sorts and not (isinstance(train, ExampleStore) and self._packs(train))
             rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if pads else _CALIBRATION_BATCH_TOKENS) // length)
             stream = self._stream(train, "windows", rows, seed)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.files import atomic, link, remove
-from parelm.data.batch import is_annotation
-from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.labeled.encoding import LabeledEncoder
+from parelm.data.task_spec import is_labeled
 from parelm.exporters.gguf.modelfile import modelfile
 from parelm.exporters.hf import write_settings
 from parelm.exporters.hub_encoder import write_description
@@ -25,11 +25,11 @@ def _for_onnx(bundle: Bundle, file: Path, report: dict[str, Any], dist: Path) ->
     """Only an encoder whose graph and tokenizer other programs can run as they ran the original's."""
     if (task := report["stages"][-1]["task"]) == "causal":
         return _for_causal_onnx(bundle, file, report, dist)
-    if not is_annotation(task):
+    if not is_labeled(task):
         return False
     if not (
         onnx_writer().is_traced(bundle)
-        and AnnotationEncoder(bundle.tokenizer, bundle.context).reads_as_transformers
+        and LabeledEncoder(bundle.tokenizer, bundle.context).reads_as_transformers
     ):
         return False
     with atomic(dist) as draft:

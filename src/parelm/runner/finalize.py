@@ -14,7 +14,7 @@ import torch
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import RunError
 from parelm.core.files import StrPath, atomic, link, read_json, write_text
-from parelm.data.labeled.annotation import comes_from_checkpoint
+from parelm.data.labeled.scheme import comes_from_checkpoint
 from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.examples import ExampleStore

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from parelm.compression.calibration.spool import SPOOLED_ABOVE
+from parelm.compression.calibration.activation_cache import CACHED_ABOVE
 from parelm.compression.pruning.inherited import is_pruned_elsewhere
 from parelm.compression.stack import trains_only_adapters
 from parelm.core.devices import choose_device, memory_bytes
@@ -123,8 +123,8 @@ def check_room_to_quantize(
 ) -> None:
     (method,), device = stage.methods, choose_device(recipe.device)
     least, streams, packed = method.needs(model)
-    is_spooled = device.type == "cpu" and streams > SPOOLED_ABOVE
-    if (needed := least + (0 if is_spooled else streams)) > (available := memory_bytes(device)):
+    is_on_disk = device.type == "cpu" and streams > CACHED_ABOVE
+    if (needed := least + (0 if is_on_disk else streams)) > (available := memory_bytes(device)):
         remedy = (
             f"Lower {method.kind}.tokens"
             if least < available
@@ -139,7 +139,7 @@ def check_room_to_quantize(
     is_checked = "onnx" in files or ("gguf" in files and llama_cpp_installed())
     needed = (2 + len(files)) * packed + (2 * count_parameters(model) if is_checked else 0)
     remedy = "Make room"
-    if is_spooled and packed + streams > needed:
+    if is_on_disk and packed + streams > needed:
         needed, remedy = packed + streams, f"Lower {method.kind}.tokens"
     saved = size_on_disk(folder.checkpoints) if folder.checkpoints.is_dir() else 0
     if needed > (free := shutil.disk_usage(folder.path).free + saved):

@@ -16,10 +16,10 @@ from parelm.compression.stack import (
 )
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
-from parelm.data.batch import MODEL_NOUNS, is_annotation
 from parelm.data.collate import Collator
 from parelm.data.sources.finding import list_files
 from parelm.data.stores.examples import ExampleStore
+from parelm.data.task_spec import is_labeled, spec_of
 from parelm.data.tokenizers.base import require_same_ids
 from parelm.evaluation.task_scores import check_lengths
 from parelm.exporters.registry import check_export
@@ -27,7 +27,6 @@ from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters, weights_fingerprint
-from parelm.objectives.base import PLAIN_OBJECTIVES
 from parelm.recipes.schema import Recipe
 from parelm.runner.builder import StageBuilder
 from parelm.runner.command import Originals
@@ -109,10 +108,10 @@ def _open_outside(recipe: Recipe, corpus: Corpus, source: str, originals: Origin
 def _check_objective(builder: StageBuilder, model: LanguageModel, teachers: dict[str, LanguageModel]) -> None:
     objective = builder.stage.objective
     if objective.tasks and model.task not in objective.tasks:
-        other = "give the stage a head" if is_annotation(objective.tasks[0]) else "use another model"
+        other = "give the stage a head" if is_labeled(objective.tasks[0]) else "use another model"
         raise UserError(
-            f"The model is {MODEL_NOUNS[model.task]}, which the objective '{objective.kind}' cannot train. "
-            f"Set objective={PLAIN_OBJECTIVES[model.task]}, or {other}."
+            f"The model is {spec_of(model.task).noun}, which the objective '{objective.kind}' cannot train. "
+            f"Set objective={spec_of(model.task).objective}, or {other}."
         )
     train = builder.corpus.train
     if (

@@ -20,7 +20,7 @@ from parelm.compression.stack import MethodStack, start_methods
 from parelm.core.clock import Clock, Deadline
 from parelm.core.files import atomic
 from parelm.core.group import Group
-from parelm.data.labeled.annotation import comes_from_checkpoint
+from parelm.data.labeled.scheme import comes_from_checkpoint
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel

@@ -5,7 +5,7 @@ from typing import Literal
 
 from parelm.core.errors import UserError
 from parelm.data.chat.rendering import ChatTemplate
-from parelm.data.labeled.annotation import has_scheme, scheme_of
+from parelm.data.labeled.scheme import has_scheme, scheme_of
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
 from parelm.data.tokenizers.base import Tokenizer

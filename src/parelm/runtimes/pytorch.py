@@ -9,7 +9,8 @@ from torch import Tensor
 
 from parelm.core.devices import memory_bytes
 from parelm.core.lazy_tensor import loaded
-from parelm.data.batch import Batch, reads_rows
+from parelm.data.batch import Batch
+from parelm.data.task_spec import reads_rows
 from parelm.models.heads import Logits, decisions
 from parelm.models.io.folder import Bundle
 from parelm.models.io.weight_store import reads_on_demand

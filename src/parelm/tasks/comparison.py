@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError
-from parelm.data.batch import MODEL_NOUNS, reads_rows
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.chat.rendering import ChatTemplate
@@ -19,9 +18,10 @@ from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.tokens import Writing
 from parelm.data.stores.writing import items_in, write_split
+from parelm.data.task_spec import spec_of, takes_plain_text
 from parelm.evaluation.chat_scores import questions_in
+from parelm.inference.first_token import first_token_id
 from parelm.inference.generate import Sampling, generate_text
-from parelm.inference.opening import opening_id
 from parelm.runtimes.base import Runtime
 from parelm.tasks.kl import Reference
 from parelm.tasks.registry import task_named
@@ -66,10 +66,10 @@ def compare_models(
     for name, _, runtime in entries[1:]:
         if runtime.task != original.task:
             raise UserError(
-                f"{name} is {MODEL_NOUNS[runtime.task]}, and {entries[0].name} is {MODEL_NOUNS[original.task]}. "
+                f"{name} is {spec_of(runtime.task).noun}, and {entries[0].name} is {spec_of(original.task).noun}. "
                 "Compare models of one task."
             )
-    if reads_rows(original.task) or original.task == "tags":  # Then the data needs no labels.
+    if takes_plain_text(original.task):  # Then the data needs no labels.
         options = options.model_copy(update={"labeled_by": entries[0].name})
     split = find_scoring_split(data, options.for_task(original.task))
     if original.task == "causal" and options.layout is None:
@@ -128,7 +128,7 @@ def _of_causal(
         ]
     elif split.is_running_text:
         texts = list(_passages(split, count))
-        first_ids = list(map(opening_id, runtimes))
+        first_ids = list(map(first_token_id, runtimes))
         encoded = [_fitting(runtimes, first_ids, text, room) for text in texts]
         answers = [
             _continuations(runtimes, texts[index]) for index in evenly(range(len(texts)), SHOWN_ANSWERS)

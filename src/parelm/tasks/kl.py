@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from parelm.data.batch import is_annotation
-from parelm.data.labeled.annotation import scheme_of
+from parelm.data.labeled.scheme import scheme_of
+from parelm.data.task_spec import is_labeled
 from parelm.runtimes.base import Runtime
 from parelm.tasks.headed.base import RowTask
 from parelm.tasks.language.replaced import electra_of, replaced_by
@@ -88,4 +88,4 @@ class Reference:
 
 
 def _labels_of(runtime: Runtime) -> list[str]:
-    return scheme_of(runtime.tokenizer).labels if is_annotation(runtime.task) else []
+    return scheme_of(runtime.tokenizer).labels if is_labeled(runtime.task) else []

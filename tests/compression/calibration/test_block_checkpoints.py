@@ -194,7 +194,7 @@ def test_too_little_memory_or_disk_is_said_before_any_work(short_text, tmp_path,
 def test_streams_on_the_disk_give_the_same_bytes_and_resume(family, refit, short_text, tmp_path, monkeypatch):
     plan = recipe(families.checkpoint(tmp_path / "source", family)[0], refit=refit)
     training.stages_only(plan, data=short_text, out=tmp_path / "held")
-    monkeypatch.setattr(base, "SPOOLED_ABOVE", 0)
+    monkeypatch.setattr(base, "CACHED_ABOVE", 0)
     interrupted(2, plan, data=short_text, out=tmp_path / "spooled")
     training.stages_only(plan, data=short_text, out=tmp_path / "spooled")
     assert stored(tmp_path / "spooled") == stored(tmp_path / "held")

@@ -3,7 +3,7 @@ import torch
 
 import parelm
 from parelm.compression.calibration import generated_text
-from parelm.compression.calibration.generated_text import as_batches, prefixes_of, generate_rows
+from parelm.compression.calibration.generated_text import as_batches, generate_rows, prefixes_of
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED
 from parelm.runtimes.pytorch import TorchRuntime

@@ -12,10 +12,10 @@ from seqeval.metrics.sequence_labeling import get_entities
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED
 from parelm.data.collate import Collator
-from parelm.data.labeled.annotation import Example, InputsConfig, scheme_of, with_scheme
 from parelm.data.labeled.bio import as_bio, spans_of
 from parelm.data.labeled.dialogues import dialogue_in
-from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.labeled.encoding import LabeledEncoder
+from parelm.data.labeled.scheme import Example, InputsConfig, scheme_of, with_scheme
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import read_items
 from parelm.data.sources.splits import Split, find_splits
@@ -149,7 +149,7 @@ def test_sorted_classes_are_all_held_out_from(tmp_path):
 
 @given(st.lists(st.text("abcé .", min_size=1, max_size=12), min_size=1, max_size=10), st.integers(3, 30))
 def test_every_word_keeps_its_first_piece_however_short_the_context(words, context):
-    encoder = AnnotationEncoder(with_scheme(WORDS, "tags", InputsConfig(), ["B-X"]), context)
+    encoder = LabeledEncoder(with_scheme(WORDS, "tags", InputsConfig(), ["B-X"]), context)
     ((columns, shortened),) = encoder.examples([Example("", words)])
     pieces = WORDS.encode_batch([f" {word}" for word in words])
     assert [columns["x"][at] for at in columns["words"]] == [word[0] for word in pieces]

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from parelm.core.errors import UserError
-from parelm.data.labeled.annotation import Example, Scheme
 from parelm.data.labeled.matching import matched
 from parelm.data.labeled.queries import Bm25, by_query
+from parelm.data.labeled.scheme import Example, Scheme
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import read_items
 

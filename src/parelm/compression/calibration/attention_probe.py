@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.calibration.hessians import Statistics, require_finite
-from parelm.compression.calibration.regression import add_gram
+from parelm.compression.calibration.regression import Gram
 from parelm.core.lazy_tensor import in_memory
-from parelm.layers.products import rough_product
+from parelm.layers.products import add_rough_product
 from parelm.models.weights import Weight, dense_parts
 
 
@@ -25,8 +25,8 @@ class AttentionProbe:
 
     def __init__(self, block: nn.Module, readers: dict[nn.Module, Weight], writer: nn.Module) -> None:
         self._block, self._readers, self._writer = block, readers, writer
-        self._on_inputs: dict[nn.Module, Tensor] = {}
-        self._on_outputs: dict[nn.Module, Tensor] = {}
+        self._on_inputs = {layer: Gram() for layer in readers}
+        self._on_outputs = {layer: Gram() for layer in readers}
         self._generator, self._tokens = torch.Generator().manual_seed(0), 0
         self._given: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self._hidden = torch.empty(0)
@@ -61,7 +61,9 @@ class AttentionProbe:
         gradients = torch.autograd.grad(
             arguments[0],
             [output for _, output in given.values()],
-            rough_product(signs, in_memory(parts[0].detach()).T),
+            add_rough_product(
+                torch.zeros(arguments[0].shape, device=signs.device), signs, in_memory(parts[0].detach()).T
+            ),
         )
         self._tokens += hidden.shape[:-1].numel()
         for (layer, (x, _)), gradient in zip(given.items(), gradients, strict=True):
@@ -73,12 +75,12 @@ class AttentionProbe:
         effects = (effects / effects.mean()).nan_to_num_(1.0).clamp_min_(1e-6)
         # The root on each side, since a few tokens would otherwise be all of the sample.
         shares = effects.sqrt()
-        self._on_inputs[layer] = add_gram(self._on_inputs.get(layer), x * (shares / shares.mean()).sqrt())
-        self._on_outputs[layer] = add_gram(self._on_outputs.get(layer), gradient / shares.sqrt())
+        self._on_inputs[layer].add(x * (shares / shares.mean()).sqrt())
+        self._on_outputs[layer].add(gradient / shares.sqrt())
 
     def results(self) -> Iterator[Statistics]:
         for layer, weight in self._readers.items():
-            on_inputs, on_outputs = self._on_inputs.pop(layer), self._on_outputs.pop(layer)
+            on_inputs, on_outputs = self._on_inputs.pop(layer).total(), self._on_outputs.pop(layer).total()
             require_finite(on_inputs, weight)
             require_finite(on_outputs, weight)
             yield Statistics(weight, [on_inputs.div_(self._tokens)], [self._tokens], on_outputs)

@@ -12,11 +12,11 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from parelm.compression.base import MethodConfig, MethodSetting
+from parelm.compression.calibration.activation_cache import CACHED_ABOVE, ActivationCache, activation_bytes
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints, Streams
 from parelm.compression.calibration.blockwise import head_input, input_of, recorded_calls, run_block_over
 from parelm.compression.calibration.hessians import Hessians, Statistics
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
-from parelm.compression.calibration.spool import SPOOLED_ABOVE, Spool, spooled_bytes
 from parelm.core.allocator import SMALL_PROCESS, release_memory
 from parelm.core.errors import UserError
 from parelm.core.lazy_tensor import loaded
@@ -62,13 +62,13 @@ class CalibratedConfig(MethodConfig):
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
         with evaluation_mode(model):
             backbone = Backbone.if_known(model) if refit else None
-            spool = _spool(model, inputs, setting)
+            cache = _cache(model, inputs, setting)
             walk = (
-                _PlainWalk(model, inputs, spool)
+                _PlainWalk(model, inputs, cache)
                 if backbone is None
-                else ResidualReconstruction(backbone, inputs, spool)
+                else ResidualReconstruction(backbone, inputs, cache)
             )
-            done, streams = (0, []) if checkpoints is None else checkpoints.restore(spool)
+            done, streams = (0, []) if checkpoints is None else checkpoints.restore(cache)
             finished = set() if checkpoints is None else checkpoints.finished
             outside = [
                 weight
@@ -133,9 +133,11 @@ def interleaved(first: Sequence[Batch], second: Sequence[Batch]) -> list[Batch]:
     return [batch for _, batch in sorted(placed, key=lambda entry: entry[0])]
 
 
-def _spool(model: LanguageModel, inputs: list[Batch], setting: MethodSetting) -> Spool:
-    size = spooled_bytes(sum(batch.inputs.numel() for batch in inputs), model.width, widest_input(model))
-    return Spool(setting.checkpoints if model.device.type == "cpu" and size > SPOOLED_ABOVE else None)
+def _cache(model: LanguageModel, inputs: list[Batch], setting: MethodSetting) -> ActivationCache:
+    size = activation_bytes(sum(batch.inputs.numel() for batch in inputs), model.width, widest_input(model))
+    return ActivationCache(
+        setting.checkpoints if model.device.type == "cpu" and size > CACHED_ABOVE else None
+    )
 
 
 def widest_input(model: nn.Module) -> int:
@@ -166,13 +168,13 @@ def _add_head_inputs(hessians: Hessians, head: Tensor | None, states: Iterable[T
 class _PlainWalk:
     """Each block is calibrated on what the changed blocks before it give."""
 
-    def __init__(self, model: LanguageModel, inputs: list[Batch], spool: Spool) -> None:
-        self._model, self._blocks, self._inputs, self._spool = model, blocks_of(model), inputs, spool
+    def __init__(self, model: LanguageModel, inputs: list[Batch], cache: ActivationCache) -> None:
+        self._model, self._blocks, self._inputs, self._cache = model, blocks_of(model), inputs, cache
 
     def start(self, streams: Streams) -> None:
         recorded = [recorded_calls(self._model, self._blocks, batch) for batch in self._inputs]
         self._calls, self._chained = [one.calls for one in recorded], all(one.chained for one in recorded)
-        self.streams = streams or [self._spool.keep(one.hidden for one in recorded)]
+        self.streams = streams or [self._cache.keep(one.hidden for one in recorded)]
 
     def keep(self, batches: int) -> None:
         self._inputs, self._calls = self._inputs[:batches], self._calls[:batches]
@@ -184,10 +186,10 @@ class _PlainWalk:
         hessians = Hessians([weight for weight in weights if weight.parameter in owned])
         # With something between the blocks, only the whole model knows what this one reads.
         if not self._chained:
-            hiddens = self._spool.keep(input_of(block, self._model.read, batch) for batch in self._inputs)
+            hiddens = self._cache.keep(input_of(block, self._model.read, batch) for batch in self._inputs)
         with hessians.watching(block):
             for _ in run_block_over(block, hiddens, calls):
                 pass
         yield from hessians.results()
         # Again, so that the next block sees the changed one.
-        self.streams = [self._spool.keep(run_block_over(block, hiddens, calls))]
+        self.streams = [self._cache.keep(run_block_over(block, hiddens, calls))]

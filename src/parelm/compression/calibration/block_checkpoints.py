@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from parelm.compression.calibration.spool import Spool
+from parelm.compression.calibration.activation_cache import ActivationCache
 from parelm.core.errors import UserError
 from parelm.core.files import NewerFormatError, StoredFormat, atomic, checksum, remove
 from parelm.core.lazy_tensor import LazyTensor, in_memory, is_lazy
@@ -82,7 +82,7 @@ class BlockCheckpoints:
             name: tensor.clone() for name, tensor in stored.items()
         }  # A mapped file could not be removed on Windows.
 
-    def restore(self, spool: Spool) -> tuple[int, Streams]:
+    def restore(self, cache: ActivationCache) -> tuple[int, Streams]:
         """Gives the model the finished parts. Returns their number, and the streams after the last."""
         for part in self._manifest["parts"]:
             self._read(part)
@@ -93,7 +93,7 @@ class BlockCheckpoints:
             next(iter(self._weights.values())).parameter.device,
         )
         return len(self._manifest["parts"]), [
-            spool.keep(tensors[f"{stream}/{batch}"].to(device, copy=True) for batch in range(batches))
+            cache.keep(tensors[f"{stream}/{batch}"].to(device, copy=True) for batch in range(batches))
             for stream, batches in enumerate(entry["batches"])
         ]
 

@@ -17,9 +17,21 @@ SPAN = 128  # Inputs whose errors are passed on to the rest in one product.
 _PANEL = 256
 
 
+def diagonal_blocks(hessian: Tensor) -> list[tuple[int, Tensor]]:
+    """Each with its first input. A Hessian that is not square holds only those, one under the other."""
+    width = max(1, hessian.shape[1])
+    starts = range(0, len(hessian), width)
+    return [(start, hessian[start : start + width, : len(hessian) - start]) for start in starts]
+
+
+def energies(hessian: Tensor) -> Tensor:
+    """Its diagonal."""
+    return torch.cat([hessian.new_empty(0), *(block.diagonal() for _, block in diagonal_blocks(hessian))])
+
+
 def typical_energy(hessian: Tensor) -> float:
     """The mean square of an input. A few huge inputs are common, and must not set the damping of all."""
-    energy = hessian.diagonal()
+    energy = energies(hessian)
     return float(energy.clamp_max(10 * energy.median()).mean() or energy.mean()) or 1.0
 
 

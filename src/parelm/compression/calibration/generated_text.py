@@ -2,18 +2,20 @@
 
 import math
 import time
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
-from parelm.core.devices import memory_bytes
+from parelm.core.devices import has_fast_bf16, has_fast_int8, memory_bytes
 from parelm.core.errors import RunError, UserError
 from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate, shared_length
 from parelm.data.tokenizers.base import Codec
-from parelm.inference.opening import opening_id
+from parelm.inference.first_token import first_token_id
+from parelm.layers.linear import int8_copies
 from parelm.layers.products import approximate_products
 from parelm.models.base import LanguageModel, evaluation_mode
 from parelm.models.blocks import blocks_of
@@ -47,6 +49,12 @@ def prefixes_of(codec: Codec, first_id: int) -> list[list[int]]:
     return [asking, asking, plain]
 
 
+def _decodes_in_int8(model: LanguageModel) -> bool:
+    """Without fast bf16, every step would widen all the weights to float32."""
+    is_faster = has_fast_int8(model.device) and not has_fast_bf16(model.device)
+    return is_faster and count_parameters(model) <= _USUAL_CACHE_BYTES
+
+
 def rows_at_once(model: LanguageModel, length: int = ROW_TOKENS) -> int:
     """Each step reads all the weights, so as many as the keys and values leave room for."""
     row_bytes = 8.0 * max(1, len(blocks_of(model))) * model.width * length
@@ -69,7 +77,7 @@ def generate_rows(
     A row goes on past an end token, as the model's training text did. No more rows are begun after the time `until`.
     """
     with evaluation_mode(model := bundle.model):
-        prefixes = prefixes_of(bundle.tokenizer, opening_id(TorchRuntime(bundle)))
+        prefixes = prefixes_of(bundle.tokenizer, first_token_id(TorchRuntime(bundle)))
     length = min(length + max(map(len, prefixes)) - 1, bundle.context)
     ids = torch.full((math.ceil(tokens / length), length), -1)
     for index, row in enumerate(ids):
@@ -77,7 +85,8 @@ def generate_rows(
         row[: len(prefix)] = torch.tensor(prefix)
     generator, done = torch.Generator().manual_seed(seed), 0
     progress = ProgressBar("generating", "token", 0, ids.numel())
-    with evaluation_mode(model), approximate_products(), progress:
+    copies = int8_copies(model) if _decodes_in_int8(model) else nullcontext()
+    with evaluation_mode(model), approximate_products(), copies, progress:
         for batch in ids.tensor_split(math.ceil(len(ids) / rows_at_once(model, length))):
             state = None
             for position in range(1, length):

@@ -1,5 +1,6 @@
 """The Hessian of a linear layer's squared error: the mean of x·xᵀ over its inputs."""
 
+import copy
 import functools
 import logging
 import math
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parelm.compression.calibration.regression import add_gram
+from parelm.compression.calibration.error_feedback import energies
+from parelm.compression.calibration.regression import Gram
 from parelm.core.errors import RunError, UserError
 from parelm.layers.linear import linear
 from parelm.models.weights import Weight, dense_parts, is_experts
@@ -33,7 +35,7 @@ _MOST_UNSEEN_INPUTS = 1 << 14  # More than any convolution has, so they are expe
 
 
 def require_finite(hessian: Tensor, weight: Weight) -> None:
-    if not hessian.diagonal().isfinite().all():  # No other entry can be larger.
+    if not energies(hessian).isfinite().all():  # No other entry can be larger.
         raise RunError(f"The inputs of {weight.name} are not finite. Check the model with `parelm eval`.")
 
 
@@ -43,9 +45,9 @@ class Hessians:
     def __init__(self, weights: Sequence[Weight]) -> None:
         self._weights = {weight.parameter: weight for weight in weights}
         # By parameter and expert. A plain layer is its own expert 0.
-        self._sums: dict[tuple[Tensor, int], Tensor] = {}
-        self._counts: dict[tuple[Tensor, int], int] = {}
-        self._last: tuple[Tensor, Tensor] | None = None
+        self._grams: dict[tuple[Tensor, int], Gram] = {}
+        self._followers: set[tuple[Tensor, int]] = set()
+        self._last: tuple[Tensor, Gram] | None = None
 
     def watching(self, root: nn.Module) -> ExitStack:
         hooks = ExitStack()
@@ -75,15 +77,23 @@ class Hessians:
     def add(self, parameter: Tensor, inputs: Tensor, expert: int = 0) -> None:
         if parameter not in self._weights:
             return
-        if self._last is None or self._last[0] is not inputs:  # Queries, keys and values read one tensor.
-            rows = inputs.detach().flatten(0, -2)
-            self._last = inputs, add_gram(None, rows)
         key = parameter, expert
-        self._sums[key] = self._sums[key].add_(self._last[1]) if key in self._sums else self._last[1].clone()
-        self._counts[key] = self._counts.get(key, 0) + inputs.shape[:-1].numel()
+        last = self._last[1] if self._last is not None and self._last[0] is inputs else None
+        # Queries, keys and values read one tensor, and so share the sum of the first, for as long as they do.
+        if key not in self._grams:
+            self._grams[key] = last or Gram()
+            self._followers |= {key} if last else set()
+        if key in self._followers:
+            if self._grams[key] is last:
+                return
+            self._grams[key] = copy.deepcopy(self._grams[key])
+            self._followers.remove(key)
+        self._grams[key].add(inputs.detach().flatten(0, -2))
+        self._last = inputs, self._grams[key]
 
     def results(self) -> Iterator[Statistics]:
         self._last = None
+        counts = {key: gram.tokens for key, gram in self._grams.items()}
         for parameter, weight in self._weights.items():
             if parameter.ndim > 2 and not weight.is_experts and weight.inputs > _MOST_UNSEEN_INPUTS:
                 raise UserError(
@@ -91,7 +101,7 @@ class Hessians:
                 )
             layers = len(parameter) if weight.is_experts else 1
             fewest = _FEWEST_TOKENS_PER_INPUT * weight.inputs if weight.is_experts else 1
-            seen = [self._counts.get((parameter, expert), 0) >= fewest for expert in range(layers)]
+            seen = [counts.get((parameter, expert), 0) >= fewest for expert in range(layers)]
             if weight.is_experts and not all(seen):
                 log.info(
                     "%s: %d of %d experts saw too few tokens to calibrate on, and are compressed plainly",
@@ -104,11 +114,14 @@ class Hessians:
             yield Statistics(
                 weight,
                 [self._mean(weight, expert) if seen[expert] else identity for expert in range(layers)],
-                [self._counts[parameter, expert] if seen[expert] else math.inf for expert in range(layers)],
+                [counts[parameter, expert] if seen[expert] else math.inf for expert in range(layers)],
             )
 
     def _mean(self, weight: Weight, expert: int) -> Tensor:
-        key = weight.parameter, expert
-        hessian = self._sums.pop(key).div_(self._counts[key])
+        gram = self._grams.pop((weight.parameter, expert))
+        # It is the caller's to change, so one that another layer still needs is copied.
+        hessian = (
+            gram.total() / gram.tokens if gram in self._grams.values() else gram.total().div_(gram.tokens)
+        )
         require_finite(hessian, weight)
         return hessian

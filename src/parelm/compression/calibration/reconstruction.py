@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from parelm.compression.calibration.activation_cache import ActivationCache
 from parelm.compression.calibration.attention_probe import AttentionProbe
 from parelm.compression.calibration.block_checkpoints import Streams
 from parelm.compression.calibration.blockwise import Call, calls_of, input_of, run_block, run_block_over
 from parelm.compression.calibration.hessians import Hessians, Statistics, require_finite
 from parelm.compression.calibration.regression import regress, ridge_regress
-from parelm.compression.calibration.spool import Spool
+from parelm.core.lazy_tensor import in_memory
 from parelm.data.batch import Batch
-from parelm.layers.products import rough_product
+from parelm.layers.products import add_rough_product
 from parelm.models.blocks import hidden_of, inputs_of, outputs_of, with_hidden, wrapped_forward
 from parelm.models.families.base import Attention, Branch
 from parelm.models.surgery.backbone import Backbone
@@ -39,9 +40,11 @@ class ResidualReconstruction:
     """Make it before the model's embedding changes. `original` may be the very model that is changed."""
 
     @torch.no_grad()
-    def __init__(self, original: Backbone, inputs: Sequence[Batch], spool: Spool | None = None) -> None:
-        self._original, self._inputs, self._repairs_cut = original, inputs, False
-        self._spool = spool or Spool()
+    def __init__(
+        self, original: Backbone, inputs: Sequence[Batch], cache: ActivationCache | None = None
+    ) -> None:
+        self._original, self._inputs, self._repairs_pruning = original, inputs, False
+        self._cache = cache or ActivationCache()
         self._stream = self._embedded(original)
         # A Transformer's positions and masks depend on a batch's shape and padding alone.
         kinds = [(batch.inputs.shape, id(batch.present)) for batch in inputs]
@@ -52,7 +55,7 @@ class ResidualReconstruction:
         self._calls = list(zip(*(calls[kind] for kind in kinds), strict=True))
 
     def _embedded(self, backbone: Backbone) -> list[Tensor]:
-        return self._spool.keep(
+        return self._cache.keep(
             input_of(backbone.blocks[0], backbone.model.read, batch) for batch in self._inputs
         )
 
@@ -78,7 +81,7 @@ class ResidualReconstruction:
     @torch.no_grad()
     def refit(self, pruned: Backbone, weights: Sequence[Weight], sources: Sequence[int]) -> None:
         """`sources` gives each block's index in the original. A block also stands for those removed after it."""
-        self._repairs_cut = True
+        self._repairs_pruning = True
         self._ours = self._embedded(pruned)
         for index in range(sources[0]):
             self._stream = list(
@@ -108,7 +111,7 @@ class ResidualReconstruction:
             probe.watching(),
             _ends_in_its_output(original, branches[0], replayable),
         ):
-            self._stream, *goals = self._spool.keep_each(
+            self._stream, *goals = self._cache.keep_each(
                 self._through_original(span, batch) for batch in range(len(self._inputs))
             )
         last_norm = _norm_of_sum(self._original.blocks[span[-1]], branches[-1])
@@ -128,7 +131,7 @@ class ResidualReconstruction:
                 return
             features: Iterable[Tensor] = _given_to(layer, block, self._ours, calls)
             if index == 0 and replayable:
-                features = self._spool.keep(features)
+                features = self._cache.keep(features)
                 replay = _replaying(first_branch, layer, replayable[0], features)
             given = zip(features, self._ours, wanted, strict=True)
             if self._is_fitted_alone(index, branch):
@@ -137,7 +140,7 @@ class ResidualReconstruction:
                 fits = (_Fit(x, ours.add(layer(x), alpha=scale), goal) for x, ours, goal in given)
                 yield self._refitted(weight, fits, scale)
         with replay:
-            self._ours = self._spool.keep(run_block_over(block, self._ours, calls))
+            self._ours = self._cache.keep(run_block_over(block, self._ours, calls))
 
     def _is_fitted_alone(self, index: int, branch: Branch) -> bool:
         return branch.norm_after is not None or (
@@ -184,13 +187,13 @@ class ResidualReconstruction:
             return features[0], sums[0] if norms else leaving
 
         with replay:
-            columns = self._spool.keep_each(map(inputs_and_stream, self._ours, calls))
+            columns = self._cache.keep_each(map(inputs_and_stream, self._ours, calls))
         self._ours.clear()
         fits, unchanged = list(map(_Fit, *columns, wanted)), weight.matrix.clone()
         yield self._refitted(weight, fits, scale)
         change = scale * (weight.matrix - unchanged)
-        stream = [fit.found.add_(rough_product(fit.features, change)) for fit in fits]
-        self._ours = self._spool.keep(map(norms[0], stream)) if norms else stream
+        stream = [add_rough_product(fit.found.contiguous(), fit.features, change) for fit in fits]
+        self._ours = self._cache.keep(map(norms[0], stream)) if norms else stream
 
     def _refitted(self, weight: Weight, fits: Iterable[_Fit], scale: float) -> Statistics:
         def weighted(fit: _Fit) -> tuple[Tensor, Tensor]:
@@ -199,12 +202,16 @@ class ResidualReconstruction:
             lacking = (fit.wanted - fit.found) * (share / scale)
             return (fit.features * share).flatten(0, -2), lacking.flatten(0, -2)
 
-        pairs = map(weighted, fits)
-        # What a cut has lost, the rest may well explain.
-        change, hessian = regress(pairs) if self._repairs_cut else ridge_regress(pairs, weight.matrix)
+        pairs, tokens = map(weighted, fits), sum(batch.inputs.numel() for batch in self._inputs)
+        # What pruning has lost, the rest may well explain.
+        change, hessian = (
+            regress(pairs)
+            if self._repairs_pruning
+            else ridge_regress(pairs, in_memory(weight.matrix), tokens)
+        )
         require_finite(hessian, weight)
         weight.parameter.add_(weight.shaped(change))
-        return Statistics(weight, [hessian], [sum(batch.inputs.numel() for batch in self._inputs)])
+        return Statistics(weight, [hessian], [tokens])
 
 
 def _attention_readers(

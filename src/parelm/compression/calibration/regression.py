@@ -1,20 +1,26 @@
 """Least squares that keeps only as much of its fit as holds on tokens that it has not seen."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from parelm.compression.calibration.error_feedback import factor_in_place, for_factoring, typical_energy
-from parelm.layers.products import Factor, product, rough_product
+from parelm.compression.calibration.error_feedback import (
+    diagonal_blocks,
+    energies,
+    factor_in_place,
+    for_factoring,
+    typical_energy,
+)
+from parelm.layers.products import Factor, product
 
 _HELD_OUT = 8  # One token in so many, from the end of each batch.
 _RIDGE = 1e-5
 _RIDGE_PER_INPUT = 8.0  # In tokens. What quantization has lost is mostly noise, which no fit should follow.
 _ALWAYS_FITTED = 2048  # Inputs.
 _NARROWEST_BAND = 192
-_PROBES = 256
+_PROBES = 64
 # What a direction must explain to count, relative to what it would explain of pure noise.
 _THRESHOLDS = (0.0, 0.01, 0.03, 0.1, 0.3, 0.6, 1.0, 1.5, 2.5, 5.0, 1e9)
 
@@ -25,43 +31,65 @@ def summed_products(left: Tensor, right: Tensor) -> Tensor:
     return product(columns if left is right else left.T.contiguous(), columns)
 
 
-def add_gram(total: Tensor | None, x: Tensor) -> Tensor:
-    """Adds xᵀ·x in place. Only the bands from the diagonal on are multiplied, which saves up to half."""
-    width = x.shape[1]
-    total = x.new_zeros(width, width) if total is None else total
-    columns, band = Factor(x.T, width), max(_NARROWEST_BAND, width // 8)
-    for start in range(0, width, band):
-        stop = start + band
-        products = columns.times(columns, slice(start, stop), slice(start, None))
-        total[start:stop, start:] += products
-        total[stop:, start:stop] += products[:, band:].T
-    return total
+class Gram:
+    """Sums xᵀ·x over batches. Only the bands from the diagonal on are multiplied, which saves up to half.
+
+    With a `block`, it keeps only the diagonal blocks of that width, one under the other: [inputs, block].
+    """
+
+    def __init__(self, block: int | None = None) -> None:
+        self._block, self._total, self.tokens = block, torch.empty(0), 0
+
+    def add(self, x: Tensor) -> Factor:
+        """Returns xᵀ, for another product."""
+        width = x.shape[1]
+        if not self.tokens:
+            self._total = x.new_zeros(width, min(width, self._block or width))
+        columns, self.tokens = Factor(x.T, width), self.tokens + len(x)
+        for first, block in diagonal_blocks(self._total):
+            for start, stop in _bands(len(block)):
+                rows, others = slice(first + start, first + stop), slice(first + start, first + len(block))
+                columns.add_times(block[start:stop, start:], columns, rows, others)
+        return columns
+
+    def total(self) -> Tensor:
+        """The sum itself, and no copy."""
+        for _, block in diagonal_blocks(self._total):
+            for start, stop in _bands(len(block)):
+                block[stop:, start:stop] = block[start:stop, stop:].T
+        return self._total
+
+
+def _bands(width: int) -> list[tuple[int, int]]:
+    band = max(_NARROWEST_BAND, width // 8)
+    return [(start, min(start + band, width)) for start in range(0, width, band)]
 
 
 def ridge_regress(
-    batches: Iterable[tuple[Tensor, Tensor]], matrix: Tensor | None = None
+    batches: Iterable[tuple[Tensor, Tensor]], matrix: Tensor, tokens: int
 ) -> tuple[Tensor, Tensor]:
     """As `regress`, for a weak relation. It takes one Cholesky factor, and so suits wide layers.
 
     The fit is shrunk toward the best multiple of `matrix`, since quantization changes a branch's gain as a whole.
+    With fewer `tokens` than inputs, most of a wide layer's Hessian would be noise. It then gets only that gain, and
+    only the Hessian's diagonal blocks.
     """
-    hessian: Any = None
-    cross: Any = None
-    tokens = 0
+    is_fitted = matrix.shape[1] <= max(tokens, _ALWAYS_FITTED)
+    gram, gain = Gram(None if is_fitted else _ALWAYS_FITTED), _Gain(matrix)
+    cross = matrix.new_zeros(matrix.shape[::-1] if is_fitted else 0)
     for x, y in batches:
-        hessian, tokens = add_gram(hessian, x), tokens + len(x)
-        products = rough_product(x.T, y.T)
-        cross = products if cross is None else cross.add_(products)
-    hessian /= tokens
-    cross /= tokens
-    if not (hessian.diagonal().isfinite().all() and cross.isfinite().all()):
-        return torch.zeros_like(cross.T), hessian
-    prior = torch.zeros_like(cross.T) if matrix is None else _best_gain(matrix, hessian, cross) * matrix
-    # With so few tokens, the fit would gain far less than its time could elsewhere.
-    if len(hessian) > max(tokens, _ALWAYS_FITTED):
+        columns = gram.add(x)
+        gain.add(x, y)
+        if is_fitted:
+            columns.add_times(cross, columns.partner(y.T))
+    hessian, cross = gram.total().div_(tokens), cross.div_(tokens)
+    energy = energies(hessian)
+    if not (energy.isfinite().all() and math.isfinite(gain.best)):
+        return torch.zeros_like(matrix), hessian
+    prior = gain.best * matrix
+    if not is_fitted:
         return prior, hessian
     damped = for_factoring(hessian).clone()
-    energy = hessian.diagonal()
     ridge = (_RIDGE_PER_INPUT * len(energy) / tokens + _RIDGE) * (energy + _RIDGE * typical_energy(hessian))
     lower, failed = factor_in_place(damped, ridge.to(damped.device))
     if failed:
@@ -72,14 +100,24 @@ def ridge_regress(
     return torch.linalg.solve_triangular(lower.T, halfway, upper=True).T.to(hessian.device), hessian
 
 
-def _best_gain(matrix: Tensor, hessian: Tensor, cross: Tensor) -> float:
-    """g with y ≈ g·x·matrixᵀ. The energy of many outputs is estimated from random sums of them (Hutchinson)."""
-    probes = matrix
-    if len(matrix) > _PROBES:
-        signs = torch.randint(2, (_PROBES, len(matrix)), generator=torch.Generator().manual_seed(0))
-        probes = (2 * signs - 1).to(matrix) @ matrix / _PROBES**0.5
-    energy = float((product(probes, hessian) * probes).sum())
-    return float((matrix * cross.T).sum()) / energy if energy > 0 else 0.0
+class _Gain:
+    """g with y ≈ g·x·matrixᵀ. Many outputs are stood for by random sums of them (Hutchinson)."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self._signs = torch.eye(min(len(matrix), _PROBES), device=matrix.device)
+        if len(matrix) > _PROBES:
+            signs = torch.randint(2, (_PROBES, len(matrix)), generator=torch.Generator().manual_seed(0))
+            self._signs = (2 * signs - 1).to(matrix)
+        self._probes, self._sums = self._signs @ matrix, matrix.new_zeros(2)
+
+    def add(self, x: Tensor, y: Tensor) -> None:
+        outputs = product(x, self._probes)
+        self._sums += torch.stack([(outputs * product(y, self._signs)).sum(), outputs.square().sum()])
+
+    @property
+    def best(self) -> float:
+        agreement, energy = self._sums.tolist()
+        return agreement / energy if energy else 0.0
 
 
 def regress(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

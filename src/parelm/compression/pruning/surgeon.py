@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from parelm.compression.base import METHODS, MethodSetting, Phase
 from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
-from parelm.compression.calibration.regression import add_gram
+from parelm.compression.calibration.regression import Gram
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import RunError, UserError
 from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch, real_tokens
 from parelm.models.base import evaluation_mode
 from parelm.models.blocks import inputs_of, outputs_of
+from parelm.models.heads import OutputKind
 from parelm.models.surgery.backbone import Backbone, indices_of
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import weights_of
@@ -121,7 +122,7 @@ class SurgeonConfig(CalibratedConfig):
 
 
 def _backbone(model: nn.Module) -> Backbone:
-    if not isinstance(model, TaskModel) or model.task in ("dialogues", "trees"):
+    if not isinstance(model, TaskModel) or model.config.head.outputs == "other":
         raise UserError(
             "surgeon cuts a classifier, a tagger, an embedder or a reranker. For others, use structured."
         )
@@ -212,8 +213,7 @@ class _Curvature:
 
     def __init__(self, branch: _Branch) -> None:
         self._branch, self._tokens = branch, 0
-        self._xx: Any = None
-        self._gg: Any = None
+        self._xx, self._gg = Gram(), Gram()
         self._x: Any = 0.0
         self._shares: Any = 0.0
         self._switches: Any = 0.0  # For each unit, the Fisher information of a factor on it.
@@ -222,7 +222,8 @@ class _Curvature:
         """A token counts for more if the outputs depend on it more."""
         norms = g.norm(dim=1, keepdim=True)
         shares = 0.5 + 0.5 * norms / norms.mean().clamp_min(1e-30)
-        self._xx, self._gg = add_gram(self._xx, x * shares.sqrt()), add_gram(self._gg, g)
+        self._xx.add(x * shares.sqrt())
+        self._gg.add(g)
         self._x, self._shares = self._x + (x * shares).sum(0), self._shares + shares.sum()
         self._switches += (x * gradient_of_x).unflatten(1, (-1, self._branch.unit)).sum(2).square().sum(0)
         self._tokens += len(x)
@@ -230,7 +231,7 @@ class _Curvature:
     def _moments(self) -> tuple[Tensor, Tensor]:
         """The inputs' mean, which a bias can take over, and their damped covariance."""
         mean = (self._x / self._shares).cpu() * (self._branch.layer.bias is not None)
-        covariance = (self._xx / self._shares).cpu().addr_(mean, mean, alpha=-1)
+        covariance = (self._xx.total() / self._shares).cpu().addr_(mean, mean, alpha=-1)
         if not covariance.diagonal().isfinite().all():
             raise RunError("The model's activations are not finite. Check it with `parelm predict`.")
         # With few tokens for each input, any input would seem to be explained by the others.
@@ -243,7 +244,7 @@ class _Curvature:
         """Removes the cheapest units in rounds, each time letting the others make up for them."""
         branch, size = self._branch, self._branch.unit
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(self._moments()[1]))
-        values, vectors = torch.linalg.eigh(self._gg.cpu().double())
+        values, vectors = torch.linalg.eigh(self._gg.total().cpu().double())
         weight = (vectors * values.clamp_min(0).sqrt()).T.float() @ branch.layer.weight.cpu()
         selectivity, left = self._selectivity(weight), torch.arange(branch.units)
         order, costs = [], []
@@ -273,9 +274,9 @@ class _Curvature:
         """How much more a unit matters than if it fired regardless of the gradient. The root, as that is noisy."""
         size = self._branch.unit
         columns = weight.T.reshape(-1, size, len(weight))
-        expected = (columns @ columns.mT * _diagonal_blocks((self._xx / self._shares).cpu(), size)).sum(
-            (1, 2)
-        )
+        expected = (
+            columns @ columns.mT * _diagonal_blocks((self._xx.total() / self._shares).cpu(), size)
+        ).sum((1, 2))
         return (self._switches.cpu() / expected.clamp_min(1e-30)).sqrt()
 
     @torch.no_grad()
@@ -307,7 +308,7 @@ def _curvatures(
         for number, batch in enumerate(map(model.sequences, batches), start=1):
             with inputs_of(layers) as inputs, outputs_of(layers) as outputs, torch.enable_grad():
                 logits = model.logits(batch)["logits"][batch.targets != IGNORED]
-                direction = _fisher_direction(logits.detach(), model.task, generator)
+                direction = _fisher_direction(logits.detach(), model.config.head.outputs, generator)
                 gradients = torch.autograd.grad(logits, [*outputs, *inputs], direction)
             real = real_tokens(batch.inputs, batch.present)
             for index, curvature in enumerate(found.values()):
@@ -318,14 +319,14 @@ def _curvatures(
     return found
 
 
-def _fisher_direction(logits: Tensor, task: str, generator: torch.Generator) -> Tensor:
+def _fisher_direction(logits: Tensor, outputs: OutputKind, generator: torch.Generator) -> Tensor:
     """Noise whose covariance is the curvature of the distillation loss at the outputs. It needs no labels."""
     signs = (2.0 * torch.randint(2, logits.shape, generator=generator) - 1).to(logits)
-    if task == "embeddings":
+    if outputs == "vector":
         return signs / logits.norm(dim=1, keepdim=True).clamp_min(1e-12)
-    if task in ("numbers", "rankings"):
+    if outputs == "number":
         return signs
-    if task == "label_sets":
+    if outputs == "sigmoid":
         return signs * ((logits / _TEMPERATURE).sigmoid() * (-logits / _TEMPERATURE).sigmoid()).sqrt()
     probabilities = (logits / _TEMPERATURE).softmax(1)
     noise = signs * probabilities.sqrt()

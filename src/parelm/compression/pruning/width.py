@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.compression.calibration.blockwise import Call, calls_of, input_of, run_block, run_block_over
-from parelm.compression.calibration.regression import add_gram
+from parelm.compression.calibration.regression import Gram
 from parelm.core.errors import warn_once
 from parelm.data.batch import Batch
 from parelm.models.blocks import outputs_of
@@ -45,16 +45,15 @@ def cut_width(backbone: Backbone, width: int, batches: Sequence[Batch], refit: b
 
 def _stream_energy(backbone: Backbone, batches: Sequence[Batch]) -> Tensor:
     """The second moment of the states' directions, which is all that a norm lets through."""
-    blocks, total = backbone.blocks, None
+    blocks, gram = backbone.blocks, Gram()
     for batch in batches:
         embedded = input_of(blocks[0], backbone.model.read, batch)
         with outputs_of(blocks) as states:
             backbone.model.read(batch)
         shares = [_EMBEDDING_SHARE, *[(1 - _EMBEDDING_SHARE) / len(states)] * len(states)]
         for state, share in zip((embedded, *states), shares, strict=True):
-            total = add_gram(total, share**0.5 * functional.normalize(state.flatten(0, -2), dim=1))
-    assert total is not None
-    return total.cpu()
+            gram.add(share**0.5 * functional.normalize(state.flatten(0, -2), dim=1))
+    return gram.total().cpu()
 
 
 def _basis(energy: Tensor, width: int, rotates: bool) -> Tensor:

@@ -12,12 +12,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting, Needs
+from parelm.compression.calibration.activation_cache import activation_bytes
 from parelm.compression.calibration.base import CalibratedConfig, widest_input
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
-from parelm.compression.calibration.error_feedback import typical_energy
+from parelm.compression.calibration.error_feedback import diagonal_blocks, typical_energy
 from parelm.compression.calibration.generated_text import as_batches
 from parelm.compression.calibration.hessians import Statistics
-from parelm.compression.calibration.spool import spooled_bytes
 from parelm.compression.quantization.allocation import Option, allocate, total_of
 from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.compression.quantization.rounding import error_feedback, quantize_both_ways, quantize_rows
@@ -25,7 +25,7 @@ from parelm.compression.quantization.sensitivity import estimate_sensitivities
 from parelm.compression.quantization.targets import GgufTargetsConfig, block_limit
 from parelm.core.config import ByteSize
 from parelm.core.errors import UserError
-from parelm.core.lazy_tensor import LazyTensor, row_chunks
+from parelm.core.lazy_tensor import LazyTensor, in_memory, row_chunks
 from parelm.core.patterns import settings_by_name
 from parelm.core.units import format_bytes
 from parelm.data.batch import Batch
@@ -128,7 +128,7 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             )
         else:
             result = min(self.size, sum(max(costs.values()) for costs in self.candidates(model).values()))
-        activations = spooled_bytes(self.tokens + self.written_tokens, model.width, widest_input(model))
+        activations = activation_bytes(self.tokens + self.written_tokens, model.width, widest_input(model))
         return Needs(quantizing_bytes(model), activations, result)
 
     @torch.no_grad()
@@ -285,19 +285,29 @@ def _quantize(
         noise = (weight.inputs / tokens) ** 0.5
         on_diagonal, on_all = (0.0, 1.0) if weight.is_embedding else _NOISE_SHARES
         ridge = (damping + on_all * noise) * (typical := typical_energy(hessian))
-        hessian.diagonal().mul_(1 + on_diagonal * noise)
-        if outliers is not None:
-            hessian.addmm_(outliers.T.to(hessian), outliers.to(hessian), alpha=typical)
-        weighting = error_feedback(hessian, number_format, ridge / typical_energy(hessian), weight.name)
-        if output_hessian is None:
-            layers.append(quantize_rows(matrix, number_format, weighting, kept))
-        else:
-            rows_noise = (len(matrix) / tokens) ** 0.5
-            layers.append(
-                quantize_both_ways(
-                    matrix, number_format, weighting, output_hessian, rows_noise, kept, weight.name
+        parts = []
+        for first, block in diagonal_blocks(hessian):
+            columns = slice(first, first + len(block))
+            block.diagonal().mul_(1 + on_diagonal * noise)
+            if outliers is not None:
+                directions = outliers[:, columns].to(block)
+                block.addmm_(directions.T, directions, alpha=typical)
+            weighting = error_feedback(block, number_format, ridge / typical_energy(block), weight.name)
+            if len(block) < len(hessian):
+                part = in_memory(matrix)[:, columns]
+                parts.append(
+                    quantize_rows(part, number_format, weighting, None if kept is None else kept[:, columns])
                 )
-            )
+            elif output_hessian is None:
+                parts.append(quantize_rows(matrix, number_format, weighting, kept))
+            else:
+                rows_noise = (len(matrix) / tokens) ** 0.5
+                parts.append(
+                    quantize_both_ways(
+                        matrix, number_format, weighting, output_hessian, rows_noise, kept, weight.name
+                    )
+                )
+        layers.append(Quantized.joined(parts, dim=1))
     if not weight.is_experts:
         return layers[0]
     codes, scales = (

@@ -13,7 +13,6 @@ from parelm.compression.calibration.error_feedback import upper_factor
 from parelm.core.lazy_tensor import in_memory, row_chunks
 from parelm.formats.base import Quantized
 from parelm.formats.blocks import BlockFormat, Weighting
-from parelm.layers.products import product
 
 _BANDS = 8
 _BAND_ROWS = 64  # A band is a multiple of these, which fill the search's vectors.
@@ -84,7 +83,7 @@ def quantize_both_ways(
     band = _BAND_ROWS * math.ceil(len(order) / _BANDS / _BAND_ROWS)
     for start in range(0, len(order), band):
         here = slice(start, start + band)
-        carried = product(factor[:start, here].T, errors[:start].T)
+        carried = factor[:start, here].T @ errors[:start]
         wanted = errors[here] + torch.linalg.solve_triangular(factor[here, here].T, carried, upper=False)
         parts.append(
             number_format.search(wanted, weighting, None if kept is None else kept.cpu()[order[here]])

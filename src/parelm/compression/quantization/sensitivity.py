@@ -8,6 +8,7 @@ In a causal model one token, an attention sink, can cost a layer a hundred times
 Error feedback can cancel most of that, so such outliers are handed to GPTQ and not paid for in bits.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -18,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.calibration.blockwise import Call, run_block
-from parelm.compression.calibration.error_feedback import typical_energy, upper_factor
+from parelm.compression.calibration.error_feedback import diagonal_blocks, typical_energy, upper_factor
 from parelm.compression.calibration.hessians import require_finite
-from parelm.compression.calibration.regression import add_gram
+from parelm.compression.calibration.regression import Gram
 from parelm.compression.pruning.importance import drawn_from
 from parelm.core.allocator import SMALL_PROCESS, release_memory
 from parelm.core.background import on_threads
@@ -37,7 +38,9 @@ from parelm.models.weights import Weight, dense_parts, head_parameter
 # Each matrix is tried on so many rows, and runs of inputs, drawn by their share of the cost.
 _ROWS, _RUNS, _RUN = 64, 4, 256
 _TOKENS_AT_ONCE = 512
-_FACTORED_INPUTS = 2048  # At once. Feedback between such parts is left out, which saves most of the time.
+# The width of the Hessian's diagonal blocks, for few tokens and for more. Leaving out the feedback between such blocks
+# saves most of the time.
+_NARROW_BLOCK, _WIDE_BLOCK = 1024, 2048
 # For q4_1 and q5_1, llama.cpp holds the sum of each 32 inputs in float16. Other text may give larger ones.
 _LARGEST_INPUT_SUM = torch.finfo(torch.float16).max / 8
 _RUNTIME_BLOCKS = (32, 256)  # Integer kernels round their inputs too: to 8 bits, in their format's blocks.
@@ -56,7 +59,7 @@ class Sensitivity:
     weight: Weight
     outliers: list[Tensor] | None = None  # Rows of ‖g‖·x that `hessian` leaves out, if it may leave out any.
     rows: Any = 0.0  # Of g², for each output.
-    hessian: Any = None  # Of ‖g‖²·x·xᵀ, if it is a linear layer's.
+    gram: Gram = field(default_factory=Gram)  # Of ‖g‖²·x·xᵀ, if it is a linear layer's.
     looked_up: Any = 0.0  # Of the squared gradient on each row, where it is an embedding's or an expert's.
     input_quantization: dict[int, Any] = field(default_factory=lambda: dict.fromkeys(_RUNTIME_BLOCKS, 0.0))
     largest_input_sum: float = 0.0
@@ -71,7 +74,7 @@ class Sensitivity:
             self.outliers.append(inputs[excess > 0] * (effects * excess)[excess > 0, None].sqrt())
             squares = squares * (1 - (1 - _UNCANCELED_SHARE) * excess)[:, None]
         weighted = inputs * squares.sum(1, keepdim=True).sqrt()
-        self.hessian = add_gram(self.hessian, weighted)
+        self.gram.add(weighted)
         self.rows = self.rows + nn.functional.pad(
             squares.sum(0), (0, len(self.weight.matrix) - squares.shape[1])
         )
@@ -85,9 +88,13 @@ class Sensitivity:
                 errors = (sizes.amax(1, keepdim=True) / 127 / 12**0.5).minimum(sizes)
                 self.input_quantization[block] += (errors * input_gradient.reshape(-1, block)).square().sum()
 
+    @functools.cached_property
+    def hessian(self) -> Tensor | None:
+        return self.gram.total() if self.gram.tokens else None
+
     def outlier_directions(self) -> Tensor | None:
         """R, on the CPU. Adding Rᵀ·R times its typical energy to a Hessian gives the outliers their weight."""
-        if not self.outliers or not len(rows := torch.cat(self.outliers).cpu()):
+        if not self.outliers or self.hessian is None or not len(rows := torch.cat(self.outliers).cpu()):
             return None
         _, sizes, directions = torch.linalg.svd(
             rows / typical_energy(self.hessian) ** 0.5, full_matrices=False
@@ -119,9 +126,8 @@ class Sensitivity:
         costs = torch.full((self.weight.inputs,), self._lookup_energy, device=matrix.device)
         if self.hessian is not None:
             require_finite(self.hessian, self.weight)
-            for start in range(0, len(costs), _FACTORED_INPUTS):
-                part = slice(start, start + _FACTORED_INPUTS)
-                energy, hessian = self.hessian.diagonal()[part], self.hessian[part, part] * (1 - self._doubt)
+            for start, block in diagonal_blocks(self.hessian):
+                energy, hessian = block.diagonal(), block * (1 - self._doubt)
                 hessian.diagonal().copy_(energy)
                 order = energy.argsort(descending=True, stable=True)
                 factor = upper_factor(hessian, damping + self.lookup_damping, self.weight.name, order)
@@ -177,9 +183,10 @@ def _own_view(_: nn.Module, arguments: tuple[Any, ...]) -> Tensor:
 class _Watcher:
     """Records what the linear layers read and give, and turns gradients on those into sensitivities."""
 
-    def __init__(self, model: LanguageModel, weights: Sequence[Weight]) -> None:
+    def __init__(self, model: LanguageModel, weights: Sequence[Weight], tokens: int) -> None:
+        block = _NARROW_BLOCK if tokens < _WIDE_BLOCK else _WIDE_BLOCK
         self.found: dict[Tensor, Sensitivity] = {
-            weight.parameter: Sensitivity(weight, [] if model.task == "causal" else None)
+            weight.parameter: Sensitivity(weight, [] if model.task == "causal" else None, gram=Gram(block))
             for weight in weights
         }
         self.seen: list[tuple[Sensitivity, Tensor, Tensor]] = []
@@ -259,7 +266,8 @@ def estimate_sensitivities(
     model: LanguageModel, weights: Sequence[Weight], batches: Sequence[Batch]
 ) -> Iterator[Sensitivity]:
     """Of a known family a block at a time, from the last, so that only one block's Hessians are held."""
-    watcher, generator = _Watcher(model, weights), torch.Generator().manual_seed(0)
+    watcher = _Watcher(model, weights, sum(batch.tokens for batch in batches))
+    generator = torch.Generator().manual_seed(0)
     backbone = Backbone.if_known(model)
     blocks = [] if backbone is None else backbone.blocks
     passes, tokens = [], 0

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from parelm.data.labeled.annotation import RELEVANT, Example
+from parelm.data.labeled.scheme import RELEVANT, Example
 
 CANDIDATES = 5  # Passages for a query that comes with no wrong ones.
 _MADE_CANDIDATES = 3

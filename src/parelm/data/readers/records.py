@@ -6,12 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.batch import is_annotation, reads_rows
 from parelm.data.chat.reading import read_conversations
-from parelm.data.labeled.classes import read_class_items
-from parelm.data.labeled.dialogues import read_dialogues
-from parelm.data.labeled.running_text import is_running_text, read_running_text
-from parelm.data.labeled.sentences import Item, read_sentence_items
+from parelm.data.labeled.layout import Item
 from parelm.data.readers.decoding import as_lines, content_suffix
 from parelm.data.readers.documents import read_documents
 from parelm.data.readers.fields import (
@@ -28,6 +24,7 @@ from parelm.data.readers.fields import (
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.rows import KEYED_SUFFIXES, Row, named_by_header, read_rows
 from parelm.data.readers.tables import Table, open_table
+from parelm.data.task_spec import is_labeled, layout_for, reads_rows
 
 _ROWS_COMPARED = 200
 
@@ -46,11 +43,11 @@ def _is_ids(value: Any) -> bool:
 
 def holds_ids(path: Path, options: ReadOptions) -> bool:
     """By its first record. One that has text too is read as text, unless `source_field` names the ids."""
-    if options.reader or options.text_field or is_annotation(options.layout) or options.layout == "chats":
+    if options.reader or options.text_field or is_labeled(options.layout) or options.layout == "chats":
         return False
     if content_suffix(path) not in KEYED_SUFFIXES:
         return False
-    first = next(read_rows(path), None)
+    first = next(read_rows(path, options), None)
     if first is None or not isinstance(first.content, dict):
         return False
     content = _flattened(first)
@@ -62,25 +59,15 @@ def holds_ids(path: Path, options: ReadOptions) -> bool:
 
 
 def read_items(path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
-    assert is_annotation(options.layout)
-    if reads_rows(options.layout):
-        return read_class_items(path, options, labelled)
-    if options.layout == "tags" and not labelled and is_running_text(path, options):
-        return read_running_text(path, options)
-    return read_sentence_items(path, options.layout, labelled)
+    return layout_for(options.layout).read(path, options, labelled)
 
 
 def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
-    if is_annotation(options.layout):
+    if is_labeled(options.layout):
         if options.reader is not None and not (reads_rows(options.layout) or options.labeled_by):
             raise UserError(f"A reader of your own gives texts or pairs, and not {options.layout}. Drop it.")
-        if options.layout == "dialogues":
-            return (Record(dialogue.place, [dialogue]) for dialogue in read_dialogues(path))
-        return (
-            Record(item.place, item.examples)
-            for item in read_items(path, options, options.wants_labels)
-            if item.examples
-        )
+        items = read_items(path, options, options.wants_labels)
+        return (Record(item.place, item.examples) for item in items if item.examples)
     if options.layout == "chats":
         return (Record(chat.place, [chat]) for chat in read_conversations(path, options))
     if holds_ids(path, options):
@@ -118,7 +105,7 @@ def _fields_of(row: Row, options: ReadOptions, needs_target: bool) -> tuple[Any,
 
 
 def _id_records(path: Path, options: ReadOptions) -> Iterator[Record]:
-    for row in read_rows(path):
+    for row in read_rows(path, options):
         source, target = _fields_of(row, options, options.is_paired)
         if not _is_ids(source) or not (target is None or _is_ids(target)):
             raise UserError(f"{row.place} does not hold lists of token ids, as the first does. Correct it.")
@@ -126,7 +113,7 @@ def _id_records(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 
 def _lines(path: Path, options: ReadOptions) -> Iterator[Record]:
-    documents = read_documents(path, options.text_field, options.reader)
+    documents = read_documents(path, options)
     lines = (line for blocks in documents for line in as_lines(blocks, path))
     for number, line in enumerate(lines, start=1):
         if line.strip():
@@ -145,7 +132,9 @@ def _pairs(path: Path, options: ReadOptions) -> Iterator[Record]:
                 raise UserError(f"{options.reader.kind} gave {pair!r:.60} for {path}, and not two strings.")
             yield Record(f"{path}, pair {number}", *pair)
         return
-    for row in read_rows(path) if content_suffix(path) in KEYED_SUFFIXES else _columns(path, options):
+    for row in (
+        read_rows(path, options) if content_suffix(path) in KEYED_SUFFIXES else _columns(path, options)
+    ):
         source, target = _fields_of(row, options, needs_target=True)
         source = checked_text(source, row.place, "data.source_field").strip()
         target = checked_text(target, row.place, "data.target_field").strip()
@@ -172,12 +161,12 @@ def _columns(path: Path, options: ReadOptions) -> Iterator[Row]:
     """A row with the fields' names is the header. Without one, the columns are named 1, 2 and so on."""
     named = [field for field in (options.source_field, options.target_field) if field]
     names = [field for field in named if not field.isdecimal()] or ([] if named else [*SOURCES, *TARGETS])
-    table = open_table(path, names, tabs_first=True)
+    table = open_table(path, options, names, tabs_first=True)
     for place, header in itertools.islice(table.rows(), 1 if table.is_named or (named and names) else 0):
         if named or all(choose_field(header, None, candidates, place) for candidates in (SOURCES, TARGETS)):
             yield from named_by_header(table, names)
             return
-    table = open_table(path, (), tabs_first=True)
+    table = open_table(path, options, (), tabs_first=True)
     for place, first in itertools.islice(table.rows(), 1):
         rows = table.rows()
         if named:

@@ -1,12 +1,12 @@
 """One line on what a split's files were found to hold."""
 
-from parelm.data.batch import reads_rows
 from parelm.data.labeled.classes import fields_in
 from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.fields import CHATS, SOURCES, TARGETS, TEXTS, choose_field
 from parelm.data.readers.rows import KEYED_SUFFIXES, holds_rows, read_rows
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import ExampleStore, Store
+from parelm.data.task_spec import reads_rows
 
 _SHOWN = 6
 
@@ -47,7 +47,7 @@ def _fields(split: Split) -> dict[str, str]:
     wanted = [name for key, usual in roles.items() for name in (getattr(options, key), *usual) if name]
     if options.layout == "pairs" and content_suffix(path) not in KEYED_SUFFIXES:
         return {}  # Such a table need have no header.
-    row = next(read_rows(path, wanted), None)
+    row = next(read_rows(path, options, wanted), None)
     names = list(row.content) if row is not None and isinstance(row.content, dict) else []
     found = {
         key: choose_field(names, None, _candidates(getattr(options, key), usual), "")

@@ -7,7 +7,7 @@ from pathlib import Path
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import StrPath, read_json
 from parelm.data.batch import TaskName
-from parelm.data.labeled.annotation import comes_from_checkpoint, scheme_of
+from parelm.data.labeled.scheme import comes_from_checkpoint, scheme_of
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import MODELS
 from parelm.models.hf import (

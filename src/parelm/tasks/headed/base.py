@@ -12,17 +12,17 @@ from torch import Tensor
 from parelm.core.errors import UserError, suggest
 from parelm.data.batch import Batch, asking_everywhere, probe_rows
 from parelm.data.collate import evenly
-from parelm.data.labeled.annotation import Example, Scheme, scheme_of
-from parelm.data.labeled.classes import value_of
+from parelm.data.labeled.classes import Rows
+from parelm.data.labeled.layout import Layout
+from parelm.data.labeled.scheme import Example, Scheme, scheme_of
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.records import read_items
 from parelm.data.sources.splits import find_scoring_split
 from parelm.evaluation.task_scores import AnyScores
-from parelm.inference.annotate import Annotated, Outputs, batch_outputs, outputs_for
 from parelm.inference.generate import Sampling
+from parelm.inference.labeling import Labeled, Outputs, batch_outputs, outputs_for
 from parelm.inference.structured_decoding import Scores
 from parelm.models.base import normalized
-from parelm.models.heads import decisions
+from parelm.models.heads import HeadConfig
 from parelm.models.native.electra import Electra
 from parelm.runtimes.base import Runtime
 from parelm.tasks.base import Prediction, Sample, Task
@@ -34,28 +34,30 @@ _ITEMS_AT_ONCE = 1024
 
 
 class HeadedTask(Task):
+    layout: Layout
+    head: type[HeadConfig]
     least_spread = 1.0  # The log-probabilities of a few classes may well be alike.
     if_empty = "Check --data."
 
     @abstractmethod
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated: ...
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled: ...
 
-    def measure(self, gold: Sequence[Example], found: Sequence[Annotated]) -> AnyScores:
+    def measure(self, gold: Sequence[Example], found: Sequence[Labeled]) -> AnyScores:
         raise NotImplementedError
 
-    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
+    def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
         """One example of `predict --json`."""
-        fields = annotated.found._asdict().items()
+        fields = labeled.found._asdict().items()
         listed = {name: list(value) for name, value in fields if value and isinstance(value, list | tuple)}
-        return listed | {"probability": annotated.confidence}
+        return listed | {"probability": labeled.confidence}
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float] | None:
         """How near two models' outputs are, where those are no probabilities."""
         return None
 
-    def annotate(
+    def infer(
         self, runtime: Runtime, examples: Sequence[Example], context: int | None = None
-    ) -> list[Annotated]:
+    ) -> list[Labeled]:
         scheme, outputs = scheme_of(runtime.tokenizer), outputs_for(runtime, examples, context)
         return [self.decode(own, example, scheme) for own, example in zip(outputs, examples, strict=True)]
 
@@ -65,12 +67,12 @@ class HeadedTask(Task):
 
     def label(self, runtime: Runtime, examples: Sequence[Example], context: int) -> list[Example]:
         """With the model's labels, against which another model's scores are its agreement with this one."""
-        return [annotated.found for annotated in self.annotate(runtime, examples, context)]
+        return [labeled.found for labeled in self.infer(runtime, examples, context)]
 
     def score(self, scorer: "Scorer", runtime: Runtime, electra: Electra | None) -> AnyScores:
         scheme = scheme_of(runtime.tokenizer)
 
-        def work(batch: Batch, units: Sequence[int]) -> list[tuple[int, Annotated]]:
+        def work(batch: Batch, units: Sequence[int]) -> list[tuple[int, Labeled]]:
             outputs = zip(units, batch_outputs(runtime, batch), strict=True)
             return [(unit, self.decode(own, scorer.items[unit], scheme)) for unit, own in outputs]
 
@@ -78,7 +80,7 @@ class HeadedTask(Task):
         return self.measure([scorer.items[unit] for unit in units], found)
 
     def sample(self, runtime: Runtime, scorer: "Scorer", electra: Electra | None = None) -> Sample:
-        found = self.annotate(runtime, [scorer.items[0]._replace(labels=())], scorer.context)[0].found
+        found = self.infer(runtime, [scorer.items[0]._replace(labels=())], scorer.context)[0].found
         notes = [
             f"{label} of {head}" for label, head in zip(found.labels, found.heads, strict=False)
         ] or found.labels
@@ -99,7 +101,9 @@ class HeadedTask(Task):
         split = find_scoring_split(data, options.for_task(self.name)).as_trained(
             runtime.codec, labelled=False
         )
-        items = (item for path in split.files for item in read_items(path, split.options, labelled=False))
+        items = (
+            item for path in split.files for item in self.layout.read(path, split.options, labelled=False)
+        )
         return self._predictions(runtime, items, prompt, str(split))
 
     def _prompt(self, scheme: Scheme, name: str | None) -> str | None:
@@ -115,7 +119,7 @@ class HeadedTask(Task):
         scheme, read, header = scheme_of(runtime.tokenizer), 0, ""
         while some := list(itertools.islice(items, _ITEMS_AT_ONCE)):
             examples = [example._replace(prompt=prompt) for item in some for example in item.examples]
-            found = iter(self.annotate(runtime, examples))
+            found = iter(self.infer(runtime, examples))
             for item in some:
                 own = list(itertools.islice(found, len(item.examples)))
                 if read and item.header != header:
@@ -132,17 +136,19 @@ class HeadedTask(Task):
 
     def probe(self, runtime: Runtime, ids: Sequence[int]) -> Tensor:
         batch = asking_everywhere(self.name, *probe_rows(ids))
-        return decisions(runtime.logits(batch), batch, self.name)
+        return self.head.decisions(runtime.logits(batch), batch)
 
 
 class RowTask(HeadedTask):
     """Of a text, or a pair of texts, as a whole."""
 
+    layout: Rows
+
     def texts_of(self, example: Example) -> dict[str, Any]:
         return dict(zip(("text", "text_pair"), example.words, strict=False))
 
     def _shown(self, runtime: Runtime, example: Example, context: int | None = None) -> str:
-        value = value_of(self.annotate(runtime, [example], context)[0].found, self.name)
+        value = self.layout.value_of(self.infer(runtime, [example], context)[0].found)
         return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
     def sample(self, runtime: Runtime, scorer: "Scorer", electra: Electra | None = None) -> Sample:

@@ -7,11 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from parelm.core.errors import UserError
-from parelm.data.labeled.annotation import Example, Scheme
-from parelm.data.labeled.classes import value_of
+from parelm.data.labeled.classes import Rankings
 from parelm.data.labeled.queries import by_query
+from parelm.data.labeled.scheme import Example, Scheme
 from parelm.evaluation.retrieval_scores import Ranking, RetrievalScores, score_rankings
-from parelm.inference.annotate import Annotated, Outputs, outputs_for
+from parelm.inference.labeling import Labeled, Outputs, outputs_for
+from parelm.models.heads import RerankerConfig
 from parelm.models.native.electra import Electra
 from parelm.runtimes.base import Runtime
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 
 class Reranking(RetrievalTask):
     name = "rankings"
+    noun = "a reranker"
+    layout = Rankings()
+    head = RerankerConfig
+    objective = "rerank"
     pipeline_tag = "text-ranking"
     quality = Quality("mrr", "MRR", "higher", is_share=True)
     columns = (
@@ -32,7 +37,7 @@ class Reranking(RetrievalTask):
         Column("spearman", "Spearman", ".3f"),
     )
 
-    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Annotated:
+    def decode(self, outputs: Outputs, example: Example, scheme: Scheme) -> Labeled:
         if len(example.words) < 2:
             raise UserError(
                 f"{example.place} is one text, and a reranker scores a query with a passage. Give `parelm predict` "
@@ -40,10 +45,10 @@ class Reranking(RetrievalTask):
             )
         (logits,) = outputs["logits"]
         scores = np.exp(-np.logaddexp(0, -logits)) if scheme.activation == "sigmoid" else logits
-        return Annotated(example._replace(labels=as_labels(scores)), [], 1.0)
+        return Labeled(example._replace(labels=as_labels(scores)), [], 1.0)
 
-    def as_values(self, annotated: Annotated, scheme: Scheme) -> dict[str, Any]:
-        return self.texts_of(annotated.found) | {"score": value_of(annotated.found, self.name)}
+    def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
+        return self.texts_of(labeled.found) | {"score": self.layout.value_of(labeled.found)}
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float]:
         return {"mean_difference": float((ours - theirs).abs().mean())}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from parelm.data.collate import evenly
-from parelm.data.labeled.annotation import Example
 from parelm.data.labeled.queries import by_query
+from parelm.data.labeled.scheme import Example
 from parelm.tasks.headed.base import RowTask
 
 if TYPE_CHECKING:

@@ -24,12 +24,16 @@ if TYPE_CHECKING:
     from parelm.tasks.scorer import Scorer
 
 _PROMPT_TOKENS = 12
-_SAMPLE_TOKENS = 48
+_SAMPLE_TOKENS = 40
 _SHORT_SAMPLE_TOKENS = 24
 
 
 class Causal(Task):
     name = "causal"
+    noun = "a causal model"
+    objective = "causal"
+    contents = ("text", "sequences", "chats")
+    decodes = True
     pipeline_tag = "text-generation"
     quality = Quality("bits_per_byte", "bits/byte", "lower")
     columns = (

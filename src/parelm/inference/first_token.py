@@ -11,7 +11,7 @@ _PROBE = (
 _MOST_HARM = 1.0  # Nats a token.
 
 
-def opening_id(runtime: Runtime) -> int:
+def first_token_id(runtime: Runtime) -> int:
     """The codec's own, unless that is an end token which the model never read first. Then it is a line break.
 
     Granite 4's loss doubles after such a token.

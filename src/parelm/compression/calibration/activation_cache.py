@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SPOOLED_ABOVE = 3e8  # Bytes.
+CACHED_ABOVE = 3e8  # Bytes.
 _STREAMS = 5
 
 
-def spooled_bytes(tokens: int, width: int, widest: int) -> int:
+def activation_bytes(tokens: int, width: int, widest: int) -> int:
     """The most that is held at once: some streams, and the inputs of the widest layer."""
     return 4 * tokens * (_STREAMS * width + widest)
 
 
 @dataclass(frozen=True)
-class Spool:
+class ActivationCache:
     """With a folder, the tensors are mapped from nameless files there, which the system may page out."""
 
     folder: Path | None = None

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from parelm.core.errors import UserError
-from parelm.data.batch import IGNORED, Batch, reads_rows
-from parelm.data.labeled.annotation import Example
+from parelm.data.batch import IGNORED, Batch
 from parelm.data.labeled.batches import word_batch
-from parelm.data.labeled.encoding import AnnotationEncoder
+from parelm.data.labeled.encoding import LabeledEncoder
+from parelm.data.labeled.scheme import Example
+from parelm.data.task_spec import reads_rows
 from parelm.inference.structured_decoding import Scores
 from parelm.runtimes.base import BATCH_TOKENS, Runtime
 
@@ -19,7 +20,7 @@ Outputs = dict[str, Scores]  # Of one example, by the head's names: [words, ...]
 _SHORTEST_SHARE = 0.8  # Of the longest example in a batch, so that little is padding.
 
 
-class Annotated(NamedTuple):
+class Labeled(NamedTuple):
     found: Example  # With the model's labels in place of any that it came with.
     losses: list[float]  # Of the labels that it came with, where the model has those.
     confidence: float  # The probability of all that was found.
@@ -39,7 +40,7 @@ def outputs_for(runtime: Runtime, examples: Sequence[Example], context: int | No
     """`context` is that of a store, which has already said what it cuts."""
     tokenizer = runtime.tokenizer
     bare = [example._replace(labels=()) for example in examples]
-    encoded = AnnotationEncoder(tokenizer, context or runtime.context).examples(bare)
+    encoded = LabeledEncoder(tokenizer, context or runtime.context).examples(bare)
     lengths = [max(len(row.columns["x"]), len(row.columns.get("y", ()))) for row in encoded]
     for example, length in zip(examples, lengths, strict=True):
         if runtime.max_context is not None and length > runtime.max_context:
