@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from llama_cpp import Llama
 
 from parelm.runtimes.llamacpp import LlamaRuntime
 
@@ -33,22 +32,23 @@ def bits_per_byte(model: Path, text_file: Path) -> float:
 
 
 def divergences(models: list[Path], original: Path, text_file: Path, count: int = PASSAGES) -> list[float]:
-    """KL(original ‖ model) in nats a token, on the same passages."""
-    threads = {"n_threads": torch.get_num_threads(), "n_threads_batch": torch.get_num_threads()}
-    llamas = [
-        Llama(str(path), n_ctx=1024, logits_all=True, verbose=False, **threads)
-        for path in (original, *models)
-    ]
+    """KL(original ‖ model) in nats a token, on the same passages. The original's predictions are kept beside it."""
 
-    def log_probs(llama: Llama, ids: list[int]) -> torch.Tensor:
-        llama.reset()
-        llama.eval([llama.token_eos(), *ids[:-1]])
-        return torch.from_numpy(llama.scores[: len(ids)]).log_softmax(-1)
+    def log_probs(model: Path) -> Iterator[torch.Tensor]:
+        runtime = LlamaRuntime(model)
+        for passage in passages(text_file, count):
+            ids = runtime.codec.encode_plain(passage, opens=True)
+            yield runtime.window_logits([runtime.codec.eos_id, *ids[:-1]]).log_softmax(-1)
 
-    by_token = []
-    for passage in passages(text_file, count):
-        wanted, *others = (
-            log_probs(llama, llama.tokenize(passage.encode(), add_bos=False)) for llama in llamas
+    kept = original.with_suffix(f".{text_file.parent.name}-{text_file.stem}-{count}.pt")
+    if not kept.exists() or kept.stat().st_mtime < original.stat().st_mtime:
+        torch.save(list(log_probs(original)), kept)
+    wanted = torch.load(kept, mmap=True)
+    return [
+        float(
+            torch.cat(
+                [(p.exp() * (p - q)).sum(-1) for p, q in zip(wanted, log_probs(model), strict=True)]
+            ).mean()
         )
-        by_token.append(torch.stack([(wanted.exp() * (wanted - found)).sum(-1) for found in others]))
-    return torch.cat(by_token, 1).mean(1).tolist()
+        for model in models
+    ]

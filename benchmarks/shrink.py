@@ -7,13 +7,12 @@ import parelm
 from parelm.evaluation.speed import measure_speeds
 from parelm.runtimes.llamacpp import LlamaRuntime
 
-from large_models import peers_file
 from passages import bits_per_byte, divergences
+from quantizing import peers_file
 from targets import arguments, at_least, at_most, finish, rows_of, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 TEXTS = {"WikiText": "wikitext-2-raw/test.txt", "Shakespeare": "tinyshakespeare/input.txt"}
-MINUTES = 7
 
 
 class Case(NamedTuple):
@@ -43,10 +42,9 @@ def pythia(data: Path, out: Path) -> list[bool]:
 def for_speed(data: Path, out: Path) -> list[bool]:
     """`--prefer speed` in 85 MB, against llama.cpp's calibrated Q4_0 of 92."""
     text = data / "wikitext-2-raw/valid.txt"
-    rows_of(parelm.shrink(SMOLLM, data=text, size="85MB", prefer="speed", minutes=10, out=out / "run"))
-    if not (original := out / "f16.gguf").exists():
-        parelm.export(SMOLLM, original)
-    files = [out / "run/model.gguf", peers_file(original, text, ["Q4_0"])]
+    rows_of(parelm.shrink(SMOLLM, data=text, size="85MB", prefer="speed", out=out / "run"))
+    original, peer, _ = peers_file(SMOLLM, ("Q4_0",), text, out)
+    files = [out / "run/model.gguf", peer]
     ours, theirs = (speed.decode.median for speed in measure_speeds(list(map(LlamaRuntime, files)), rounds=9))
     our_kl, their_kl = divergences(files, original, data / TEXTS["WikiText"])
     return [
@@ -66,7 +64,7 @@ def main() -> None:
         model, megabytes, targets = CASES[name]
         text, out = args.data / "wikitext-2-raw/valid.txt", args.out / name
         with timed():
-            rows_of(parelm.shrink(model, data=text, size=f"{megabytes}MB", minutes=MINUTES, out=out))
+            rows_of(parelm.shrink(model, data=text, size=f"{megabytes}MB", out=out))
         file = out / "model.gguf"
         verdicts.append(at_most(f"{name}: MB", file.stat().st_size / 1e6, megabytes))
         for title, target in targets.items():

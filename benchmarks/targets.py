@@ -68,7 +68,7 @@ def at_most(what: str, value: float, target: float) -> bool:
 
 
 def _verdict(met: bool, line: str) -> bool:
-    print("met   " if met else "MISSED", line)
+    print("met   " if met else "MISSED", line, flush=True)
     return met
 
 

@@ -51,6 +51,15 @@ def _fresh_start():
     warn_once.cache_clear()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    """So that no test reads or leaves a timing in the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("cache")
+        patch.setattr("platformdirs.user_cache_path", lambda _: folder)
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     return Path(os.environ["PARELM_DATA"])

@@ -1,6 +1,7 @@
-"""The public interface only grows."""
+"""What the user docs show is public, and keeps working."""
 
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -53,10 +54,26 @@ def interface():
             yield from config_keys(config, f"{noun} {kind}")
 
 
-def test_the_interface_is_as_listed():
-    listed, present = (
-        set(Path(__file__).with_name("interface.txt").read_text().splitlines()),
-        set(interface()),
+def words_by_page():
+    """Of the code in the user docs."""
+    root = Path(__file__).parents[2]
+    pages = [root / "README.md", *(root / "docs").glob("*/*.md")]
+    code = (re.findall(r"```.*?```|`[^`]+`", page.read_text("utf-8"), re.DOTALL) for page in pages)
+    return [set(re.findall(r"[\w-]+", " ".join(spans))) for spans in code]
+
+
+def is_shown(name, pages):
+    """Every recipe key is, in the generated reference. Any other name must be on one page with its owner."""
+    kind, _, rest = name.partition(" ")
+    if kind == "command":  # The reference has some flags once for all commands.
+        rest = rest.split()[-1]
+    return kind not in ("python", "command") or any(
+        set(re.findall(r"[\w-]+", rest)) <= page for page in pages
     )
+
+
+def test_the_interface_is_as_listed():
+    listed, pages = set(Path(__file__).with_name("interface.txt").read_text().splitlines()), words_by_page()
+    present = set(interface())
     assert not listed - present, "released names must keep working"
-    assert not present - listed, "list new names, once you mean to keep them"
+    assert not {name for name in present if is_shown(name, pages)} - listed, "list what the docs now show"

@@ -1,6 +1,6 @@
 import pytest
 
-from parelm.core.clock import Clock
+from parelm.core.clock import Clock, Deadline
 from parelm.core.config import parse
 from parelm.core.errors import UserError
 from parelm.training.config import TrainingConfig, ValidationConfig
@@ -34,6 +34,27 @@ def test_a_timed_stage_ends_when_its_time_is_spent():
     while not clock.finished:
         clock.advance(2.0 if clock.step < 10 else 4.0)
     assert clock.seconds == 60
+
+
+@pytest.mark.parametrize(("step_seconds", "steps"), [(1.0, 20), (5.0, 12)])
+def test_a_stage_ends_at_its_epochs_or_its_minutes(step_seconds, steps):
+    clock = TrainingConfig(epochs=2, minutes=1).clock(batches_per_epoch=10)
+    while not clock.finished:
+        clock.advance(step_seconds)
+    assert clock.step == steps
+
+
+@pytest.mark.parametrize("slowdown", [1, 2, 3])
+@pytest.mark.parametrize("busy_from", [0, 100, 300])
+def test_a_stage_leaves_later_work_its_time_on_a_machine_that_gets_busier(slowdown, busy_from, monkeypatch):
+    now = 0.0
+    monkeypatch.setattr("parelm.core.clock.time.monotonic", lambda: now)
+    clock = TrainingConfig(minutes=9).clock(batches_per_epoch=10)
+    clock.deadline = Deadline(end=600, later_seconds=60, unit_seconds=0.5)
+    while not clock.finished:
+        now += (seconds := 0.5 * (slowdown if now >= busy_from else 1))
+        clock.advance(seconds)
+    assert now + 60 * slowdown == pytest.approx(600, abs=2)
 
 
 def test_a_slow_first_step_does_not_hurry_a_timed_stage():

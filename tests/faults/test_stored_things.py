@@ -170,6 +170,6 @@ def test_an_earlier_releases_adaptation_to_records_under_another_name_still_resu
         patch.setattr("parelm.data.readers.options.ReadOptions.lenient", True)
         first = parelm.adapt(trained, out=tmp_path / "run", **arguments)
     tiny.as_if_begun_before_0_7(first.folder)
-    assert parelm.adapt(trained, out=first.folder, **arguments).report == first.report
+    assert parelm.train(first.folder / "recipe.yaml", out=first.folder).report == first.report
     with pytest.raises(UserError, match="holds records, and not prose"):
         parelm.adapt(trained, out=tmp_path / "new", **arguments)

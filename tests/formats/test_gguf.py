@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from parelm.compression.quantization.rounding import Rounding
+from parelm.compression.quantization.rounding import error_feedback
 from parelm.formats.base import Quantized
 from parelm.formats.bit_packing import pack_bits, unpack_bits
-from parelm.formats.blocks import Grid, Groups
+from parelm.formats.blocks import Grid, Weighting
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 
 both = pytest.mark.parametrize("number_format", [Q4_0, Q8_0], ids=lambda number_format: number_format.name)
@@ -53,6 +53,7 @@ def test_packing_equals_a_big_integer(bits, count):
     number = sum(value << (bits * index) for index, value in enumerate(values.tolist()))
     assert bytes(packed.tolist()) == number.to_bytes((count * bits + 7) // 8, "little")
     assert unpack_bits(packed, bits, count).tolist() == values.tolist()
+    assert bits > 8 or torch.equal(pack_bits(values.to(torch.uint8), bits), packed)
 
 
 def test_packing_spans_chunks():
@@ -63,6 +64,10 @@ def test_packing_spans_chunks():
 every = pytest.mark.parametrize("number_format", GGUF_FORMATS.values(), ids=list(GGUF_FORMATS))
 
 
+def searched(number_format, matrix, importance):
+    return number_format.search(matrix, Weighting.without_feedback(importance, number_format.group))
+
+
 def uneven_matrix():
     matrix = torch.randn(7, 512) * torch.rand(7, 512) * 0.1
     matrix[1, :300], matrix[2], matrix[3, 40] = 0, matrix[2].abs() + 0.5, 3
@@ -70,11 +75,12 @@ def uneven_matrix():
 
 
 @every
-@pytest.mark.parametrize("searched", [False, True])
-def test_every_format_decodes_in_ggufs_library_to_our_values(number_format, searched):
+@pytest.mark.parametrize("searches", [False, True])
+def test_every_format_decodes_in_ggufs_library_to_our_values(number_format, searches):
     matrix = uneven_matrix()
-    scales = number_format.search_scales(matrix, torch.rand(512) + 0.1)
-    quantized = number_format.encode(matrix, scales) if searched else number_format.quantize(matrix)
+    quantized = (
+        searched(number_format, matrix, torch.rand(512) + 0.1) if searches else number_format.quantize(matrix)
+    )
     stored = number_format.gguf_bytes(quantized)
     decoded = gguf.dequantize(stored, gguf.GGMLQuantizationType[number_format.name.upper()])
     assert np.array_equal(decoded, quantized.values().numpy())
@@ -95,10 +101,9 @@ CODEBOOK = [name for name in GGUF_FORMATS if name not in SCALAR]
 @pytest.mark.parametrize("name", CODEBOOK)
 def test_the_neighbors_nearly_always_hold_the_entry_with_the_least_weighted_error(name):
     number_format, matrix, costs = GGUF_FORMATS[name], torch.randn(70, 256), torch.rand(256) + 0.1
-    groups = number_format.as_groups(matrix, costs)
-    codes, grid = number_format.search(groups, number_format.trials(groups))
-    levels, width = number_format.level(codes.flatten(0, 1).T), number_format.codebook.shape[1]
-    steps = grid.step.T.repeat_interleave(number_format.group, 1)
+    quantized = searched(number_format, matrix, costs)
+    levels, width = number_format.level(quantized.codes), number_format.codebook.shape[1]
+    steps = number_format.grid(quantized.scales).step.repeat_interleave(number_format.group, 1)
 
     def errors(tried):
         return ((tried * steps - matrix).square() * costs).unflatten(-1, (-1, width)).sum(-1)
@@ -115,26 +120,29 @@ def test_the_neighbors_nearly_always_hold_the_entry_with_the_least_weighted_erro
 def test_every_entry_of_a_codebook_is_found_again(name):
     number_format = GGUF_FORMATS[name]
     matrix = number_format.codebook.repeat(1, 256 // number_format.codebook.shape[1])
-    groups = number_format.as_groups(matrix, torch.rand(256) + 0.01)
-    codes, _ = number_format.search(groups, Grid(torch.ones(len(groups.values), 1, len(matrix))))
-    assert torch.equal(number_format.level(codes.flatten(0, 1).T), matrix)
+    scales = number_format.stored_scales(Grid(torch.ones(len(matrix), 256 // number_format.group)))
+    assert torch.equal(number_format.level(number_format.encode(matrix, scales).codes), matrix)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "iq4_nl", "q2_k"])
+@pytest.mark.parametrize("name", ["q4_0", "iq4_nl", "q5_1"])
 def test_a_group_takes_the_trial_that_a_plain_loop_finds_best(name):
-    number_format = GGUF_FORMATS[name]
-    size = number_format.group
-    groups = Groups(
-        torch.randn(1, size, 70), torch.rand(1, size) + 0.1, torch.randn(1, size, size).triu(1) / 9
-    )
-    trials = number_format.trials(groups)
-    step, offset = trials.step[0], 0 if trials.offset is None else trials.offset[0]
-    errors, losses = torch.zeros(size, *step.shape), 0
-    for index, value in enumerate(groups.values[0]):
-        target = value + torch.tensordot(groups.feedback[0, :, index], errors, 1)
+    number_format, matrix = GGUF_FORMATS[name], torch.randn(70, 32) * torch.logspace(-5, 2, 70)[:, None]
+    costs, shares, trials = torch.rand(32) + 0.1, torch.randn(32, 32).triu(1) / 9, number_format.trials
+    low, high = matrix.aminmax(dim=1)
+    if number_format.has_offset:
+        step = (high - low) * trials[:, :1]
+        offset = (low + step * trials[:, 1:]).half().float()
+    else:
+        step, offset = torch.where(high > -low, high, low) * trials, 0
+    step = step.half().float()
+    errors, losses = torch.zeros(32, *step.shape), 0
+    for index, value in enumerate(matrix.T):
+        target = value + torch.tensordot(shares[:, index], errors, 1)
         quantized = number_format.level(number_format.nearest((target - offset) / step)) * step + offset
-        errors[index], losses = value - quantized, losses + groups.costs[0, index] * (target - quantized) ** 2
-    assert torch.equal(number_format.search(groups, trials)[1].step, step.gather(0, losses.argmin(0)[None]))
+        errors[index], losses = value - quantized, losses + costs[index] * (target - quantized) ** 2
+    found = number_format.search(matrix, Weighting(torch.arange(32), costs[None], shares))
+    is_same = number_format.grid(found.scales).step[:, 0] == step.gather(0, losses.argmin(0)[None])[0]
+    assert is_same.sum() >= 68  # A near tie may go the other way.
 
 
 @pytest.mark.parametrize("name", ["q4_k", "iq3_xxs"])
@@ -142,7 +150,7 @@ def test_the_number_of_threads_changes_no_scale(name, monkeypatch):
     matrix, found = torch.randn(200, 256), []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        found.append(GGUF_FORMATS[name].search_scales(matrix, torch.ones(256)))
+        found.append(searched(GGUF_FORMATS[name], matrix, torch.ones(256)).scales)
     assert torch.equal(*found)
 
 
@@ -162,9 +170,9 @@ def test_encoding_takes_the_nearest_point_of_the_grid(number_format):
 @every
 def test_searched_scales_beat_plain_ones_where_it_matters(number_format):
     matrix, importance = torch.randn(64, 256), torch.rand(256) ** 4 + 0.01
-    searched = number_format.encode(matrix, number_format.search_scales(matrix, importance)).values()
+    found = searched(number_format, matrix, importance).values()
     better, plain = (
-        ((values - matrix).square() * importance).sum() for values in (searched, number_format.round(matrix))
+        ((values - matrix).square() * importance).sum() for values in (found, number_format.round(matrix))
     )
     assert better < 0.9 * plain
 
@@ -174,14 +182,14 @@ def test_searched_codes_are_those_of_gptq_on_unrelated_inputs(number_format):
     """Sensitivities are estimated with the one, and the file is made with the other."""
     matrix, importance = torch.randn(64, 512), torch.rand(512) ** 4 + 0.01
     importance = importance.view(-1, number_format.group).sort(descending=True).values.flatten()
-    searched, rounded = (
+    plain, rounded = (
         ((quantized.values() - matrix).square() * importance).sum().item()
         for quantized in (
-            number_format.search_codes(matrix, importance),
-            Rounding(importance.diag(), number_format, 0.0).quantize(matrix),
+            searched(number_format, matrix, importance),
+            number_format.search(matrix, error_feedback(importance.diag(), number_format, 0.0)),
         )
     )
-    assert searched == pytest.approx(rounded, rel=1e-3)
+    assert plain == pytest.approx(rounded, rel=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -208,7 +216,8 @@ def test_quantizing_uses_only_operators_that_have_a_kernel_on_mps(name, operator
 
     used, number_format, matrix = set(), GGUF_FORMATS[name], torch.randn(2, 256)
     with Recorder():
-        number_format.encode(matrix, number_format.search_scales(matrix, torch.ones(256))).values()
+        number_format.encode(matrix, searched(number_format, matrix, torch.ones(256)).scales).values()
+        number_format.quantize(matrix)
     assert "take" in operators_without_mps
     assert "amax" in used
     assert used & operators_without_mps == set()

@@ -18,8 +18,6 @@ import yaml
 from fastembed import TextEmbedding
 from fastembed.common.model_description import ModelSource, PoolingType
 from fastembed.rerank.cross_encoder import TextCrossEncoder
-from parelm.planner.request import Request
-from parelm.planner.shrinking import plan
 from typer.testing import CliRunner
 
 import parelm
@@ -27,8 +25,8 @@ from parelm.cli.main import app
 from parelm.core.errors import UserError
 from parelm.exporters import verify
 from parelm.exporters.verify_tokens import MismatchError
-from parelm.planner import encoder_sizing
 from parelm.planner import encoders as planner
+from parelm.recipes.loading import load_recipe
 from parelm.report.summary import findings_of, table_of
 
 from support import encoders, labelled, tiny
@@ -62,15 +60,9 @@ def shrunk(texts, tmp_path_factory):
 
 
 def planned(source, data, size, **options):
-    usual = {
-        "specialize": False,
-        "prefer": "quality",
-        "minutes": 5,
-        "format": None,
-        "seed": 0,
-        "device": "cpu",
-    }
-    return plan(Request(model=str(source), data={"path": str(data)}, size=size, **usual | options))
+    return load_recipe(
+        parelm.shrink(source, data=data, size=size, device="cpu", dry_run=True, **options).recipe
+    )
 
 
 def smallest_size(source, data):
@@ -135,7 +127,7 @@ def test_the_same_command_finds_the_run_finished_and_another_preference_is_refus
     result = CliRunner().invoke(app, [*map(str, command), "--json"])
     assert json.loads(result.stdout)["exports"] == run.report["exports"]
     assert "same label" in CliRunner().invoke(app, list(map(str, command))).stdout
-    with pytest.raises(UserError, match="another model, budget"):
+    with pytest.raises(UserError, match="--prefer was quality and is now speed"):
         parelm.shrink(source, data=texts, size=SIZES["classes"], out=run.folder, minutes=5, prefer="speed")
 
 
@@ -227,7 +219,7 @@ def test_noise_on_one_probe_costs_the_fastest_kernel_and_on_most_the_file(
     run, path = shrunk("classes")[1], tmp_path / "model.onnx"
     monkeypatch.setattr(verify, "compare_logits", with_noise)
     with pytest.raises(MismatchError) if len(noisy) > 1 else nullcontext():
-        assert parelm.export(run.folder / "stages/round", path, format="onnx").agreement.logit_error > 0.15
+        assert parelm.export(run.folder / "stages/quantize", path, format="onnx").agreement.logit_error > 0.15
     assert path.exists() == (len(noisy) == 1)
     assert "takes a slower one" in caplog.text
 
@@ -239,7 +231,7 @@ def test_speed_spends_the_room_on_fewer_weights_of_more_bits(shrunk, texts):
     )
     assert speed.stages[0].methods[1].keep < 0.7 * quality.stages[0].methods[1].keep
     assert (speed.stages[1].methods[0].bits, speed.stages[1].methods[0].size) == (8, None)
-    assert [stage.name for stage in planned(source, texts, "150kB").stages] == ["round", "recover"]
+    assert [stage.name for stage in planned(source, texts, "150kB").stages] == ["quantize"]
 
 
 def test_the_smallest_size_that_is_named_is_reached(shrunk, texts, tmp_path):
@@ -258,7 +250,7 @@ def test_where_the_embedding_would_fill_the_file_the_width_is_cut(task, family, 
     monkeypatch.setattr(planner, "_MOST_EPOCHS", 3)
     source = encoders.checkpoint(tmp_path / "source", task, family, hidden_size=128, num_attention_heads=4)
     with monkeypatch.context() as patch:
-        patch.setattr(encoder_sizing, "_WIDTH_CUTS", ())
+        patch.setattr(planner, "_WIDTH_SHARES", ())
         size = smallest_size(source, texts) - 1
     run = parelm.shrink(source, data=texts, size=size, out=tmp_path / "run", minutes=5)
     config = json.loads((run.folder / "dist/config.json").read_text("utf-8"))
@@ -285,10 +277,10 @@ def test_the_width_is_cut_no_further_than_all_blocks_need(texts, tmp_path, monke
     shape = {"hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": 20_000}
     source = encoders.checkpoint(tmp_path / "source", "classes", "bert", **shape)
     with monkeypatch.context() as patch:
-        patch.setattr(encoder_sizing, "_WIDTH_CUTS", ())
+        patch.setattr(planner, "_WIDTH_SHARES", ())
         size = smallest_size(source, texts) - 1
     (cut,) = planned(source, texts, size).stages[0].methods
-    assert cut.width == encoder_sizing._WIDTH_CUTS[0]
+    assert cut.width == planner._WIDTH_SHARES[0]
 
 
 @pytest.mark.parametrize(("prefer", "cut"), [("quality", "structured"), ("speed", "freeze")])
@@ -297,7 +289,7 @@ def test_speed_keeps_the_width_while_anything_fits(prefer, cut, texts, tmp_path,
         tmp_path / "source", "classes", "roberta", hidden_size=128, num_attention_heads=4, num_hidden_layers=8
     )
     with monkeypatch.context() as patch:
-        patch.setattr(encoder_sizing, "_WIDTH_CUTS", ())
+        patch.setattr(planner, "_WIDTH_SHARES", ())
         size = smallest_size(source, texts)
     assert planned(source, texts, size, prefer=prefer).stages[0].methods[0].kind == cut
 

@@ -98,7 +98,7 @@ def test_shrink_has_the_original_write_it_and_resumes_without_writing_again(text
     (run.folder / "report.json").unlink()
     parelm.shrink(source, replay=0.3, **options)
     assert (run.folder / "replay.jsonl").read_text("utf-8") == written
-    with pytest.raises(UserError, match="another model, budget"):
+    with pytest.raises(UserError, match=r"--replay was 0\.3 and is now not given"):
         parelm.shrink(source, **options)
 
 

@@ -19,6 +19,7 @@ from parelm.core.trees import snapshot
 from parelm.models.record import record_of
 from parelm.recipes.loading import load_recipe
 from parelm.runner import run as runner
+from parelm.runner.command import Command
 from parelm.runner.run_folder import RunFolder
 from parelm.training.distributed.launching import _connected, _sharing_this_machine
 from parelm.training.loop import Trainer
@@ -135,7 +136,7 @@ def watched_run(group, recipe, data, out, stop_after=None, base_from=None):
 
     folder = RunFolder(out)
     with ExitStack() as held, patch.object(Trainer, "steps", watched):
-        job = group.on_rank_zero(lambda: runner._begin(recipe, folder, group.size, held))
+        job = group.on_rank_zero(lambda: runner._begin(recipe, folder, group.size, held, Command()))
         if base_from is not None and group.is_rank_zero:
             shutil.copytree(base_from / "stages/base", out / "stages/base")
             job.stages.remove(0)

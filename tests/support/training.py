@@ -13,6 +13,7 @@ from parelm.data.streams import STREAMS
 from parelm.objectives.cross_entropy import Labels
 from parelm.recipes.loading import load_recipe
 from parelm.runner import run as runner
+from parelm.runner.command import Command
 from parelm.runner.run_folder import RunFolder
 from parelm.training.config import TrainingConfig
 from parelm.training.loop import Trainer
@@ -55,5 +56,5 @@ def stages_only(recipe, data, out):
     """The last stage's model folder. A tiny run's report takes longer than its stages."""
     recipe, folder = load_recipe(recipe, [("data.path", str(data))]), RunFolder(out)
     with ExitStack() as held:
-        runner.train_stages(runner._begin(recipe, folder, 1, held), ALONE, recipe)
+        runner.train_stages(runner._begin(recipe, folder, 1, held, Command()), ALONE, recipe)
     return folder.stage(recipe.stages[-1].name)

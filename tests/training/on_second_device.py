@@ -69,7 +69,7 @@ def test_quantizing_holds_one_block_there_and_does_as_well_as_on_the_cpu(
     plan = tiny.recipe(model=str(source), steps=0, methods=[method])
     on_cpu = parelm.train(plan, data=short_text, out=tmp_path / "cpu").report
     monkeypatch.setattr(BlockCheckpoints, "put", put)
-    monkeypatch.setattr("parelm.report.measuring.STREAMING_ROOM", 0)
+    monkeypatch.setattr("parelm.runner.finalize._STREAMING_ROOM", 0)
     on_device = parelm.train(plan, {"device": NAME}, data=short_text, out=tmp_path / "device").report
     assert max(map(len, held)) == 1
     ours, theirs = (report["stages"][0]["divergence"]["nats"] for report in (on_device, on_cpu))

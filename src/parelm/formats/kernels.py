@@ -108,7 +108,8 @@ def _make_storable(tried: Any, units: Any, multipliers: Any) -> None:
             store(tried, trial, (whole + shift) * gain * unit)
         else:  # Veltkamp's split keeps 11 bits, and the smallest numbers are multiples of 2⁻²⁴.
             scaled = wanted * 8193.0
-            half = rint((scaled - (scaled - wanted)) * 2.0**24) * 2.0**-24
+            small = rint(wanted * 2.0**24) * 2.0**-24
+            half = where_greater(absolute(wanted), 2.0**-14, scaled - (scaled - wanted), small)
             store(tried, trial, minimum(maximum(half, -_LARGEST_HALF), _LARGEST_HALF))
 
 

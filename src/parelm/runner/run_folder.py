@@ -127,7 +127,14 @@ class RunFolder:
         What is free to change comes from `recipe`.
         """
         stored = self.stored_recipe()
-        if stored is None or typed is None or RUN_FORMAT.read(self._header).get("typed") != _recorded(typed):
+        if stored is None or typed is None:
+            return recipe
+        if "typed" in (header := RUN_FORMAT.read(self._header)):
+            is_same = header["typed"] == _recorded(typed)
+        else:  # Before 0.8 a run kept no record of that, so what the recipe states stands for it.
+            stated = recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_unset=True)
+            is_same = _contains(stored.model_dump(mode="json"), stated)
+        if not is_same:
             return recipe
         changes = {key: getattr(recipe, key) for key, free in _FREE_TO_CHANGE.items() if free is True}
         for key, free in _FREE_TO_CHANGE.items():
@@ -244,6 +251,14 @@ def _with_checksums(value: Any) -> Any:
         if isinstance(value, str) and (path := Path(value).expanduser()).is_file():
             return [value, checksum(path) if path.stat().st_size < _SMALL_FILE else None]
     return value
+
+
+def _contains(whole: Any, part: Any) -> bool:
+    if isinstance(whole, dict) and isinstance(part, dict):
+        return all(key in whole and _contains(whole[key], value) for key, value in part.items())
+    if isinstance(whole, list) and isinstance(part, list):
+        return len(whole) == len(part) and all(map(_contains, whole, part))
+    return bool(whole == part)
 
 
 def _differences(old: Any, new: Any, place: str = "") -> Iterator[str]:

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from parelm.compression.calibration.attention_probe import probed_statistics
+from parelm.compression.calibration.attention_probe import AttentionProbe
 from parelm.models.weights import weights_of
 
 
@@ -22,9 +22,13 @@ def test_the_tokens_that_others_read_count_and_outputs_that_are_added_up_can_can
     block, hidden = Attending(), torch.randn(50, 20, 8)
     hidden[:, 0, 4:] = hidden[:, 1:, :4] = 0
     readers = {block.values: weights_of(block)["values.weight"]}
-    ((_, (hessian,), (tokens,), outputs),) = probed_statistics(
-        block, readers, block.output, [hidden], [((), {})]
-    )
+    probe, wanted = AttentionProbe(block, readers, block.output), block(hidden)
+    with probe.watching():
+        found = block(hidden)
+    assert torch.equal(found, wanted)
+    assert not found.requires_grad
+    assert not torch.is_grad_enabled()
+    ((_, (hessian,), (tokens,), outputs),) = probe.results()
     assert tokens == 1000
     assert hessian.diagonal()[:4].min() > 50 * hessian.diagonal()[4:].max() > 0
     assert torch.allclose(outputs, outputs[0, 0].expand(4, 4))

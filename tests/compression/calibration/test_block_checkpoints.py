@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import parelm
-from parelm.compression.calibration import base
+from parelm.compression.calibration import base, block_checkpoints
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.compression.quantization import gptq, sensitivity
 from parelm.core import progress
@@ -44,6 +44,11 @@ def interrupted(before_part, *arguments, **keywords):
             training.stages_only(*arguments, **keywords)
 
 
+@pytest.fixture(autouse=True)
+def _saving_every_block(monkeypatch):
+    monkeypatch.setattr(block_checkpoints, "_SECONDS_BETWEEN_SAVES", 0)
+
+
 @pytest.fixture
 def quantized(monkeypatch):
     """The weights, as they are quantized."""
@@ -66,9 +71,33 @@ def test_any_family_resumes_to_the_same_bytes(model_type, short_text, tmp_path, 
     interrupted(3, recipe(source), data=short_text, out=tmp_path / "broken")
     quantized.clear()
     training.stages_only(recipe(source), data=short_text, out=tmp_path / "broken")
-    assert [weight.name for weight in quantized] == [name for name in names if ".2." in name or ".3." in name]
+    later = [name for name in names[:-1] if ".2." in name or ".3." in name]
+    assert [weight.name for weight in quantized] == [*later, names[-1]]  # The head comes last.
     assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken")
     assert not list(tmp_path.glob("broken/checkpoints/*"))
+
+
+def test_blocks_since_the_last_saved_activations_are_done_again(short_text, tmp_path, monkeypatch, quantized):
+    plan = recipe(families.checkpoint(tmp_path / "source")[0])
+    training.stages_only(plan, data=short_text, out=tmp_path / "unbroken")
+    interrupted(2, plan, data=short_text, out=tmp_path / "broken")
+    monkeypatch.setattr(block_checkpoints, "_SECONDS_BETWEEN_SAVES", 1e9)
+    interrupted(2, plan, data=short_text, out=tmp_path / "broken")
+    assert [path.name for path in tmp_path.glob("broken/*/*/streams-*")] == ["streams-001.safetensors"]
+    quantized.clear()
+    training.stages_only(plan, data=short_text, out=tmp_path / "broken")
+    assert ".1." in quantized[0].name
+    assert stored(tmp_path / "broken") == stored(tmp_path / "unbroken")
+
+
+def test_in_bf16_it_resumes_to_the_same_bytes_too(short_text, tmp_path, monkeypatch):
+    plan = recipe(families.checkpoint(tmp_path / "source")[0])
+    for is_fast in (False, True):
+        monkeypatch.setattr("parelm.layers.products.has_fast_bf16", lambda _, is_fast=is_fast: is_fast)
+        training.stages_only(plan, data=short_text, out=tmp_path / str(is_fast))
+    interrupted(2, plan, data=short_text, out=tmp_path / "broken")
+    training.stages_only(plan, data=short_text, out=tmp_path / "broken")
+    assert stored(tmp_path / "broken") == stored(tmp_path / "True") != stored(tmp_path / "False")
 
 
 def test_outlier_tokens_reach_the_blocks_after_a_stop(short_text, tmp_path, monkeypatch):
@@ -122,7 +151,7 @@ def test_only_the_block_at_hand_is_in_memory(short_text, tmp_path, monkeypatch):
     training.stages_only(
         recipe(families.checkpoint(tmp_path / "source")[0]), data=short_text, out=tmp_path / "run"
     )
-    assert held == [set()] * 2 + [{str(block)} for block in range(families.LAYERS) for _ in range(7)]
+    assert held == [set(), *({str(block)} for block in range(families.LAYERS) for _ in range(7)), set()]
 
 
 @pytest.mark.slow
@@ -130,7 +159,7 @@ def test_only_the_block_at_hand_is_in_memory(short_text, tmp_path, monkeypatch):
 def test_the_result_is_as_near_the_original_as_with_the_whole_model(model_type, text, tmp_path, monkeypatch):
     plan = recipe(families.checkpoint(tmp_path / "source", model_type)[0], tokens=512)
     lazily = parelm.train(plan, data=text, out=tmp_path / "lazily")
-    monkeypatch.setattr("parelm.runner.corpus.load_lazily", load_bundle)
+    monkeypatch.setattr("parelm.runner.command.load_lazily", lambda source, _: load_bundle(source))
     whole = parelm.train(plan, data=text, out=tmp_path / "whole")
     found, wanted = (run.report["stages"][0]["divergence"]["nats"] for run in (lazily, whole))
     assert found == pytest.approx(wanted, rel=0.25)

@@ -61,5 +61,5 @@ def test_each_id_but_the_first_is_a_target():
 def test_a_model_that_cannot_write_is_refused_before_any_work(text, tmp_path):
     source = tiny.bundle("bert").save(tmp_path / "model")
     plan = tiny.recipe(model=str(source), objective="masked", methods=[{"kind": "gptq", "written_tokens": 9}])
-    with pytest.raises(UserError, match="Only a causal model can write"):
+    with pytest.raises(UserError, match="Only a causal model can generate"):
         parelm.train(plan, data=text, out=tmp_path / "run")

@@ -1,5 +1,7 @@
 """GPTQ, SparseGPT and Wanda."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -7,14 +9,23 @@ import parelm
 from parelm.compression.base import MethodSetting
 from parelm.compression.calibration.base import CalibratedConfig
 from parelm.compression.calibration.error_feedback import feed_errors_forward, inverse_factor
-from parelm.compression.quantization.rounding import Rounding, activation_order
-from parelm.core.clock import Clock
+from parelm.compression.quantization.rounding import (
+    activation_order,
+    error_feedback,
+    quantize_both_ways,
+    quantize_rows,
+)
+from parelm.core.clock import Clock, Deadline
 from parelm.core.errors import RunError, UserError
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0
 from parelm.models.record import record_of
-from parelm.models.weights import weights_of
+from parelm.models.weights import head_parameter, weights_of
 
 from support import examples, tiny, training
+
+
+def gptq(matrix, hessian, number_format, damping, name="a matrix"):
+    return quantize_rows(matrix, number_format, error_feedback(hessian, number_format, damping, name))
 
 
 def correlated_inputs(count=2000, width=256):
@@ -39,7 +50,7 @@ def test_each_input_is_settled_from_the_least_squares_optimum_given_those_before
 @pytest.mark.parametrize("number_format", GGUF_FORMATS.values(), ids=list(GGUF_FORMATS))
 def test_error_feedback_lowers_the_error_on_fresh_inputs_and_stays_on_the_grid(number_format):
     (seen, fresh), matrix = correlated_inputs().chunk(2), torch.randn(40, 256)
-    quantized = Rounding(seen.T @ seen / 1000, number_format, 0.01).quantize(matrix)
+    quantized = gptq(matrix, seen.T @ seen / 1000, number_format, 0.01)
     values, scales = quantized.values(), quantized.scales
     assert (fresh @ (values - matrix).T).norm() < 0.4 * (
         fresh @ (number_format.round(matrix) - matrix).T
@@ -51,7 +62,7 @@ def test_error_feedback_lowers_the_error_on_fresh_inputs_and_stays_on_the_grid(n
 def test_rounding_equals_gptq_column_by_column_on_the_scales_that_it_chose(name):
     number_format, inputs, matrix = GGUF_FORMATS[name], correlated_inputs(width=512), torch.randn(9, 512)
     hessian = inputs.T @ inputs / 2000
-    quantized = Rounding(hessian, number_format, 0.1).quantize(matrix)
+    quantized = gptq(matrix, hessian, number_format, 0.1)
     order, steps = (
         activation_order(hessian.diagonal(), number_format),
         number_format.grid(quantized.scales).step,
@@ -69,13 +80,14 @@ def test_rounding_equals_gptq_column_by_column_on_the_scales_that_it_chose(name)
 
 @pytest.mark.parametrize("name", ["q4_0", "iq2_xs"])
 def test_rows_that_make_up_for_each_other_lower_the_error_of_what_reads_them(name):
-    (seen, fresh), matrix = correlated_inputs().chunk(2), torch.randn(256, 256)
-    reader, rounding = correlated_inputs(300), Rounding(seen.T @ seen / 1000, GGUF_FORMATS[name], 0.01)
+    (seen, fresh), matrix = correlated_inputs().chunk(2), torch.randn(512, 256)
+    reader, number_format = correlated_inputs(600, 512), GGUF_FORMATS[name]
+    weighting = error_feedback(seen.T @ seen / 1000, number_format, 0.01)
     errors = [
         (fresh @ (quantized.values() - matrix).T @ reader.T).norm()
         for quantized in (
-            rounding.quantize_both_ways(matrix, reader.T @ reader, 0.3),
-            rounding.quantize(matrix),
+            quantize_both_ways(matrix, number_format, weighting, reader.T @ reader, 0.3),
+            quantize_rows(matrix, number_format, weighting),
         )
     ]
     assert errors[0] < 0.7 * errors[1]
@@ -83,9 +95,9 @@ def test_rows_that_make_up_for_each_other_lower_the_error_of_what_reads_them(nam
 
 def test_independent_rows_are_rounded_as_they_would_be_alone_and_keep_their_zeros():
     inputs, matrix, kept = correlated_inputs(), torch.randn(100, 256), torch.rand(100, 256) < 0.7
-    rounding = Rounding(inputs.T @ inputs / 2000, Q4_0, 0.01)
-    found = rounding.quantize_both_ways(matrix, torch.rand(100).diag(), 0.1, kept).values()
-    assert (found == rounding.quantize(matrix, kept).values()).all(1).sum() >= 95
+    weighting = error_feedback(inputs.T @ inputs / 2000, Q4_0, 0.01)
+    found = quantize_both_ways(matrix, Q4_0, weighting, torch.rand(100).diag(), 0.1, kept).values()
+    assert (found == quantize_rows(matrix, Q4_0, weighting, kept).values()).all(1).sum() >= 95
     assert not found[~kept].any()
 
 
@@ -97,7 +109,7 @@ def test_poor_statistics_still_give_finite_weights_and_are_reported(fault, caplo
         if fault == "one repeated line"
         else inputs * (torch.arange(64) > (9 if fault == "dead channels" else 99))
     )
-    values = Rounding(inputs.T @ inputs, Q4_0, 0.0, "blocks.3.up").quantize(matrix).values()
+    values = gptq(matrix, inputs.T @ inputs, Q4_0, 0.0, "blocks.3.up").values()
     assert (values - matrix).norm() < 0.3 * matrix.norm()
     assert "blocks.3.up: its inputs are too alike, so damping was raised" in caplog.text
 
@@ -133,6 +145,35 @@ def test_each_block_is_calibrated_on_what_the_changed_blocks_before_it_give(fami
         model(batch.inputs)
     inputs = torch.cat(seen)
     assert torch.allclose(found[last], inputs.T @ inputs / len(inputs), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
+@torch.no_grad()
+def test_the_head_is_calibrated_on_what_the_changed_blocks_give(family):
+    model, batches = tiny.model(family).eval(), [tiny.batch(seed=seed) for seed in range(2)]
+    matrices = [weight for weight in weights_of(model).values() if weight.is_compressible]
+    setting = MethodSetting(Clock(0), None, lambda _: iter(batches))
+    for statistics in CalibratedConfig().statistics(model, matrices, setting, refit=True):
+        if not statistics.weight.is_embedding:
+            statistics.weight.parameter.mul_(0.8)
+    weight, (hessian,), *_ = statistics
+    hidden = torch.cat([model(batch.inputs).hidden.flatten(0, 1) for batch in batches])
+    assert weight.parameter is head_parameter(model)
+    assert torch.allclose(hessian, hidden.T @ hidden / len(hidden), atol=1e-4)
+
+
+def test_a_calibration_that_falls_behind_its_deadline_drops_batches(monkeypatch):
+    """A batch takes a second in each block, which is twice what was planned."""
+    model, batches, now = tiny.model(layers=6), [tiny.batch(seed=seed) for seed in range(8)], 0.0
+    monkeypatch.setattr("time.monotonic", lambda: now + 1e-9 * next(ticks))
+    ticks, counts = itertools.count(), []
+    last = [weight for name, weight in weights_of(model).items() if name.endswith("down.weight")]
+    setting = MethodSetting(Clock(0), None, lambda _: iter(batches), deadline=Deadline(30, 1, 24))
+    for statistics in CalibratedConfig().statistics(model, last, setting, refit=True):
+        counts.append(statistics.tokens[0] // batches[0].inputs.numel())
+        now += counts[-1]
+    assert counts[0] == 8
+    assert 26 <= now <= 28
 
 
 def divergence(model, original, batch):

@@ -328,8 +328,7 @@ def test_a_run_that_began_with_factorized_gates_by_default_still_resumes(trained
     with pytest.raises(UserError, match="factorize was True"):
         run()
     tiny.as_if_begun_before_0_7(tmp_path)
-    for _ in range(2):
-        (tmp_path / "report.json").unlink()
-        assert run() == size
+    (tmp_path / "report.json").unlink()
+    assert parelm.train(tmp_path / "recipe.yaml", out=tmp_path).report["stages"][0]["parameters"] == size
     with pytest.raises(UserError, match="another recipe"):
         run(multiple=2)

@@ -26,7 +26,7 @@ def outputs(model):
 
 def cut(model, **settings):
     setting = MethodSetting(Clock(0), None, lambda _: (batch_for(model, seed) for seed in range(3)))
-    SurgeonConfig(**settings).build(model, setting)
+    SurgeonConfig(**settings).apply(model, setting)
     return model
 
 

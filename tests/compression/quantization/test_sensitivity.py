@@ -10,13 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parelm
+from parelm.compression.calibration.error_feedback import diagonal_blocks
 from parelm.compression.calibration.hessians import Statistics
-from parelm.compression.calibration.regression import add_gram, regress, ridge_regress
+from parelm.compression.calibration.regression import Gram, regress, ridge_regress
 from parelm.compression.quantization.allocation import Option, allocate
 from parelm.compression.quantization.gptq import _quantize
 from parelm.compression.quantization.sensitivity import Sensitivity, estimate_sensitivities
 from parelm.core.errors import UserError
+from parelm.formats.blocks import Weighting
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
+from parelm.layers.products import approximate_products
 from parelm.models.record import record_of
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import weights_of
@@ -38,16 +41,51 @@ def test_regression_finds_a_true_relation_among_inputs_of_any_size():
     assert torch.allclose(moments / sizes / sizes[:, None], (x / sizes).T @ (x / sizes) / 400, atol=1e-4)
 
 
-def test_a_gram_matrix_in_bands_is_the_whole_product():
-    x = torch.randn(50, 700)
-    assert torch.allclose(add_gram(add_gram(None, x[:20]), x[20:]), x.T @ x, atol=1e-4)
+@pytest.mark.parametrize("block", [None, 300])
+def test_a_gram_matrix_in_bands_is_the_whole_product_or_its_diagonal_blocks(block):
+    x, gram = torch.randn(50, 700), Gram(block)
+    for part in x.split(20):
+        gram.add(part)
+    wanted = torch.block_diag(*(part.T @ part for part in x.split(block or 700, 1)))
+    assert torch.allclose(
+        torch.block_diag(*(part for _, part in diagonal_blocks(gram.total()))), wanted, atol=1e-4
+    )
+
+
+def test_an_approximate_gram_matrix_is_near_and_positive_semidefinite():
+    x, gram = torch.randn(200, 400) * torch.logspace(-3, 3, 400), Gram()
+    with approximate_products():
+        gram.add(x)
+    sizes = x.norm(dim=0)
+    found, wanted = (matrix / sizes / sizes[:, None] for matrix in (gram.total(), x.T @ x))
+    assert (found - wanted).abs().max() < 0.01
+    assert torch.linalg.eigvalsh(found.double())[0] > -1e-5
+
+
+def test_a_wide_layer_is_quantized_by_the_diagonal_blocks_of_its_hessian():
+    model = tiny.model(ffn_width=160)
+    weight, x, gram = (
+        weights_of(model)["blocks.0.ffn.down.weight"],
+        torch.randn(99, 8) @ torch.randn(8, 160),
+        Gram(64),
+    )
+    gram.add(x)
+    whole = torch.block_diag(*(part for _, part in diagonal_blocks(gram.total())))
+    found, wanted = (
+        _quantize(Statistics(weight, [hessian], [99]), Q4_0, 0.05, None, None)
+        for hessian in (gram.total(), whole)
+    )
+    assert (found.codes == wanted.codes).float().mean() > 0.99
+    assert (found.codes != Q4_0.quantize(weight.matrix).codes).float().mean() > 0.1
 
 
 def test_ridge_regression_is_least_squares_with_eight_more_tokens_for_each_input():
     x, y = torch.randn(400, 40) * 10 ** torch.linspace(-1, 1, 40), torch.randn(400, 8)
     prior = (8 * 40 * x.square().mean(0)).sqrt().diag()
     wanted = torch.linalg.lstsq(torch.cat([x, prior]), torch.cat([y, torch.zeros(40, 8)])).solution.T
-    assert torch.allclose(ridge_regress(zip(x.chunk(3), y.chunk(3), strict=True))[0], wanted, atol=1e-3)
+    assert torch.allclose(
+        ridge_regress(zip(x.chunk(3), y.chunk(3), strict=True), torch.zeros(8, 40), 400)[0], wanted, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
@@ -104,7 +142,7 @@ def test_the_estimated_sensitivity_of_each_matrix_is_near_the_real_one(family):
         )
         sensitivity.hessian = None if sensitivity.hessian is None else energy.diag()
         quantized = copy.deepcopy(model)
-        values = Q4_0.encode(weight.matrix, Q4_0.search_scales(weight.matrix, energy)).values()
+        values = Q4_0.search(weight.matrix, Weighting.without_feedback(energy, 32)).values()
         quantized.get_parameter(weight.name).data.copy_(weight.shaped(values))
         ratios.append(sensitivity.costs([Q4_0], 0.0)[Q4_0] / divergence(quantized, model, batch.inputs))
     assert 0.8 < torch.tensor(ratios).median() < 1.25
@@ -198,6 +236,22 @@ def test_allocation_fits_and_is_near_the_best_of_all_combinations(tensors, spare
     assert found.cost <= 1.5 * min(allocation.cost for allocation in every if allocation.bytes <= budget)
 
 
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.floats(0.1, 100)), min_size=1, max_size=5), st.floats(0.01, 0.99)
+)
+def test_allocation_stops_at_a_cost_that_is_low_enough(tensors, share):
+    options = {
+        str(index): {bits: Option(size * bits, weight / 4**bits) for bits in (4, 5, 6, 8)}
+        for index, (size, weight) in enumerate(tensors)
+    }
+    enough = share * sum(choices[4].cost for choices in options.values())
+    chosen = [options[name][bits] for name, bits in allocate(options, 10**6, enough).items()]
+    every = itertools.product(*(choices.values() for choices in options.values()))
+    least = min(sum(one.bytes for one in all_) for all_ in every if sum(one.cost for one in all_) <= enough)
+    assert sum(one.cost for one in chosen) <= enough
+    assert sum(one.bytes for one in chosen) <= 1.25 * least
+
+
 @torch.no_grad()
 def test_inputs_whose_sum_would_overflow_float16_rule_out_the_formats_with_an_offset():
     model = tiny.model("qwen2").eval()
@@ -218,7 +272,7 @@ def test_inputs_whose_sum_would_overflow_float16_rule_out_the_formats_with_an_of
 @pytest.mark.parametrize("inputs", [40, 2100], ids=["fitted", "too wide to fit"])
 def test_a_branch_that_has_only_lost_gain_gets_it_back_from_few_tokens(inputs, outputs):
     x, matrix = torch.randn(30, inputs), torch.randn(outputs, inputs)
-    change, _ = ridge_regress([(x, 0.2 * x @ matrix.T)], matrix)
+    change, _ = ridge_regress([(x, 0.2 * x @ matrix.T)], matrix, 30)
     assert (change - 0.2 * matrix).norm() < 0.03 * (0.2 * matrix).norm()
 
 
@@ -228,4 +282,4 @@ def test_ridge_regression_toward_a_matrix_is_least_squares_from_its_best_multipl
     start = (own * y).sum() / own.square().sum() * matrix
     prior = (8 * 40 * x.square().mean(0)).sqrt().diag()
     wanted = torch.linalg.lstsq(torch.cat([x, prior]), torch.cat([y, prior @ start.T])).solution.T
-    assert torch.allclose(ridge_regress([(x, y)], matrix)[0], wanted, atol=1e-3)
+    assert torch.allclose(ridge_regress([(x, y)], matrix, 400)[0], wanted, atol=1e-3)

@@ -58,12 +58,12 @@ class AttentionProbe:
         signs = torch.randint(2, hidden.shape, generator=self._generator, dtype=torch.int8).to(hidden)
         # Whatever reads the stream normalizes it.
         signs.mul_(2).sub_(1).div_(hidden.norm(dim=-1, keepdim=True).clamp_min(1e-6))
+        on_mixed = torch.zeros(arguments[0].shape, device=signs.device)
+        add_rough_product(on_mixed, signs, in_memory(parts[0].detach()).T)
         gradients = torch.autograd.grad(
             arguments[0],
             [output for _, output in given.values()],
-            add_rough_product(
-                torch.zeros(arguments[0].shape, device=signs.device), signs, in_memory(parts[0].detach()).T
-            ),
+            on_mixed,
         )
         self._tokens += hidden.shape[:-1].numel()
         for (layer, (x, _)), gradient in zip(given.items(), gradients, strict=True):

@@ -204,11 +204,10 @@ class ResidualReconstruction:
 
         pairs, tokens = map(weighted, fits), sum(batch.inputs.numel() for batch in self._inputs)
         # What pruning has lost, the rest may well explain.
-        change, hessian = (
-            regress(pairs)
-            if self._repairs_pruning
-            else ridge_regress(pairs, in_memory(weight.matrix), tokens)
-        )
+        if self._repairs_pruning:
+            change, hessian = regress(pairs)
+        else:
+            change, hessian = ridge_regress(pairs, in_memory(weight.matrix), tokens)
         require_finite(hessian, weight)
         weight.parameter.add_(weight.shaped(change))
         return Statistics(weight, [hessian], [tokens])

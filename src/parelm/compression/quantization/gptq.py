@@ -42,7 +42,7 @@ from parelm.models.weights import Weight, count_parameters, head_parameter, weig
 
 log = logging.getLogger(__name__)
 
-_MOST_SENSITIVITY_TOKENS = 8192
+_MOST_SENSITIVITY_TOKENS = 2048
 _HESSIAN_COPIES = 3
 _EMBEDDING_DAMPING = 0.2
 # A Hessian's sampling noise is damped in proportion to each input's own energy, and to the typical energy.

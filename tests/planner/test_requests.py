@@ -7,16 +7,17 @@ from pathlib import Path
 
 import gguf
 import pytest
-from parelm.planner.loss_search import smallest_size
-from parelm.planner.named_sizes import Sizes
 from typer.testing import CliRunner
 
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
-from parelm.planner.file_size import fast_choices
+from parelm.planner import max_loss
+from parelm.planner.file_size import Sizes, fast_choices
+from parelm.planner.max_loss import smallest_size
 from parelm.report.gains import loss_between
 from parelm.report.headlines import headlines
+from parelm.report.summary import last_scored
 
 from support import chats, families, tiny
 
@@ -45,7 +46,7 @@ def test_a_model_alone_is_enough_and_leaves_a_folder_to_ship(tmp_path, monkeypat
     assert "in llama.cpp too" in lines[1]
     assert "ollama create tiny-chat -f runs/Tiny-Chat/dist/Modelfile" in lines[-3]
     assert (run / "dist/model.gguf").samefile(run / "model.gguf")
-    assert (run / "model/model.safetensors").samefile(run / "stages/round/model.safetensors")
+    assert (run / "model/model.safetensors").samefile(run / "stages/quantize/model.safetensors")
     assert lines[0] in (run / "dist/README.md").read_text("utf-8")
     assert str(tmp_path) not in (run / "dist/README.md").read_text("utf-8")
     assert "<|im_start|>user" in (run / "written.jsonl").read_text("utf-8")
@@ -86,7 +87,7 @@ def test_a_causal_onnx_folder_runs_under_the_hubs_names(
 
 def test_a_large_models_weights_lie_beside_its_graph_and_count_toward_its_size(text, tmp_path, monkeypatch):
     monkeypatch.setattr("parelm.exporters.onnx.writer._MOST_IN_GRAPH", 0)
-    monkeypatch.setattr("parelm.report.measuring.STREAMING_ROOM", 0)
+    monkeypatch.setattr("parelm.runner.finalize._STREAMING_ROOM", 0)
     source, _ = families.checkpoint(tmp_path / "source")
     run = parelm.shrink(source, data=text, format="onnx", size="220kB", out=tmp_path / "run", **QUICK)
     files = {file.name: file.stat().st_size for file in run.folder.glob("*onnx*")}
@@ -100,7 +101,7 @@ def test_a_large_models_weights_lie_beside_its_graph_and_count_toward_its_size(t
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(original, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "first writes" in printed("shrink", original.folder, "--dry-run")
+    assert "first generates" in printed("shrink", original.folder, "--dry-run")
     plan = json.loads(
         printed("shrink", original.folder, "--size", "Q4_K_M", "--prefer", "speed", "--dry-run", "--json")
     )
@@ -130,7 +131,7 @@ def test_the_file_keeps_to_the_loss_and_the_run_resumes(original, text, tmp_path
     assert run.report["exports"][0]["bytes"] < parelm.shrink(original, size="q8_0", dry_run=True).size
     assert not (tmp_path / "trials").exists()
     assert parelm.shrink(original, data=text, max_loss=0.03, out=tmp_path, **QUICK).report == run.report
-    with pytest.raises(UserError, match="another model, budget"):
+    with pytest.raises(UserError, match=r"--max-loss was 0\.03 and is now 0\.02"):
         parelm.shrink(original, data=text, max_loss="2%", out=tmp_path, **QUICK)
 
 
@@ -144,7 +145,7 @@ def test_the_search_ends_near_the_smallest_size_that_keeps_to_the_limit(limit, s
         return 0.06 * math.exp(-slope * (SIZES.bits(size) - 4.5))
 
     tried = []
-    found = smallest_size(lambda size: tried.append(size) or loss(size), SIZES, limit, None, False)
+    found = smallest_size(lambda size: tried.append(size) or loss(size), SIZES, limit, None)
     assert found in tried
     assert loss(found) <= limit < loss(found * 0.93)
     assert len(tried) <= 4
@@ -154,12 +155,11 @@ def test_the_search_says_which_cannot_hold_and_what_can():
     with pytest.raises(
         UserError, match=r"cannot both hold. A file of 600 B loses up to 9.00%, and .* takes [789]\d\d B"
     ):
-        smallest_size(lambda size: 0.09 if size < 700 else 0.018, SIZES, 0.02, 600, False)
+        smallest_size(lambda size: 0.09 if size < 700 else 0.018, SIZES, 0.02, 600)
     with pytest.raises(UserError, match=r"Even at 1.11 kB the loss is up to 5.00%"):
-        smallest_size(lambda _: 0.05, SIZES, 0.02, None, False)
+        smallest_size(lambda _: 0.05, SIZES, 0.02, None)
     assert (
-        smallest_size(lambda size: 0.001 if size > 150 else math.inf, Sizes(612, 50, 1000), 0.02, None, True)
-        < 300
+        smallest_size(lambda size: 0.001 if size > 150 else math.inf, Sizes(612, 50, 1000), 0.02, None) < 300
     )
 
 
@@ -196,18 +196,31 @@ def test_what_cannot_be_meant_is_refused_before_anything_is_written(options, mes
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
-def test_an_unfinished_search_leaves_its_text_only_to_the_same_model_and_seed(
-    original, tmp_path, monkeypatch
+def test_a_file_that_loses_too_much_is_made_again_with_more_bits(
+    original, text, tmp_path, monkeypatch, caplog
 ):
-    def stop(*_):
-        raise KeyboardInterrupt
+    monkeypatch.setattr(max_loss, "_ESTIMATE_MARGIN", 0.2)
+    caplog.set_level("INFO", "parelm")
+    run = parelm.shrink(original, data=text, test=text, max_loss="0.3%", out=tmp_path, **QUICK)
+    assert caplog.text.count("and 0.3% is allowed") > 1
+    assert caplog.text.count("on the test data") == 1
+    assert loss_between(run.report["originals"][0], last_scored(run.report))[0] < 0.003
 
-    monkeypatch.setattr("parelm.planner.running.run_recipe", stop)
 
-    def written(seed):
-        with pytest.raises(KeyboardInterrupt):
-            parelm.shrink(original, max_loss="5%", seed=seed, out=tmp_path, **QUICK)
-        return (tmp_path / "written.jsonl").read_bytes()
+def test_a_size_that_cannot_keep_to_the_loss_is_refused_and_leaves_the_folder_free(original, text, tmp_path):
+    size = parelm.shrink(original, dry_run=True).size
+    with pytest.raises(UserError, match="cannot both hold"):
+        parelm.shrink(original, data=text, max_loss="0.1%", size=size, out=tmp_path, **QUICK)
+    assert not list(tmp_path.glob("model*"))
+    assert parelm.shrink(original, data=text, size=size, out=tmp_path, **QUICK).report["exports"]
 
-    assert written(0) == written(0) != written(1)
+
+def test_a_plan_of_an_earlier_release_resumes_under_the_command_that_made_it(original, text, tmp_path):
+    recipe = parelm.shrink(original, data=text, size="1MB", quick=True, dry_run=True).recipe
+    recipe["stages"][0] |= {"name": "round", "keep_context": False}
+    recipe["budget"] |= {"minutes": 25.0, "quick": False, "estimate": {"size": 1, "minutes": 1, "memory": 1}}
+    del recipe["report"]["each_stage"]
+    report = parelm.train(recipe, out=tmp_path).report
+    assert parelm.shrink(original, data=text, size="1MB", out=tmp_path).report == report
+    with pytest.raises(UserError, match=r"--minutes was 25\.0 and is now 3"):
+        parelm.shrink(original, data=text, size="1MB", minutes=3, out=tmp_path)

@@ -1,24 +1,26 @@
 """`shrink` meets its budget."""
 
 import re
+from dataclasses import asdict
 
 import pytest
-import torch
 import yaml
-from parelm.planner.shrinking import Request, plan
-from parelm.planner.sizing import choose_size
-from parelm.planner.throughput import Throughput
 
 import parelm
 from parelm.core.errors import RunError, UserError
 from parelm.core.units import parse_bytes
+from parelm.data.stores.examples import open_store
+from parelm.evaluation.perplexity import score
 from parelm.exporters.gguf.writer import write_gguf
 from parelm.exporters.onnx.writer import write_onnx
+from parelm.models.io import loading
 from parelm.models.weights import count_parameters
-from parelm.planner import stages
-from parelm.planner.file_size import CHOICES
+from parelm.planner import measure
+from parelm.planner.decoders import choose_size
+from parelm.planner.file_size import CHOICES, overhead_bytes
 from parelm.planner.shapes import pruning_plans
 from parelm.recipes.loading import load_recipe
+from parelm.runtimes.opening import open_runtime
 
 from support import families, tiny, training
 
@@ -65,16 +67,16 @@ def test_the_planned_size_is_the_files(family, file_format, tmp_path):
         sizing = choose_size(tiny.bundle(family, **settings), budget, file_format)
         bundle = tiny.bundle(family, **settings)
         quantization = {"kind": "gptq", "size": budget - sizing.overhead, "choices": CHOICES[file_format]}
-        methods = [method | {"tokens": 400} for method in (sizing.cut.method(), quantization)]
-        training.compress(bundle.model, *methods[not sizing.cut :], steps=0)
+        methods = [method | {"tokens": 400} for method in (sizing.pruning.method(), quantization)]
+        training.compress(bundle.model, *methods[not sizing.pruning :], steps=0)
         (write_gguf if file_format == "gguf" else write_onnx)(bundle, tmp_path / "file")
         assert 0.9 * budget < (tmp_path / "file").stat().st_size <= budget
 
 
 @pytest.mark.parametrize("family", ["own", "gpt2"])
-def test_a_deeper_cut_always_has_fewer_parameters(family):
+def test_each_shape_of_the_ladder_has_fewer_parameters(family):
     model = tiny.model(family, **{"layers": 7, "ffn_width": 300} if family == "own" else {})
-    sizes = [count_parameters(cut.shape_of(model)) for cut in pruning_plans(model)]
+    sizes = [count_parameters(plan.shape_of(model)) for plan in pruning_plans(model)]
     assert sizes == sorted(set(sizes), reverse=True)
     assert (sizes[0], len(sizes)) == (count_parameters(model), 16 if family == "own" else 9)
 
@@ -108,7 +110,7 @@ def test_a_faithful_run_learns_from_the_original_alone_and_its_recipe_runs_again
     run = shrink(original, short_text, tmp_path / "first", "12%", format="onnx")
     (exported,), recipe = run.report["exports"], load_recipe(run.folder / "recipe.yaml")
     assert exported["bytes"] <= 0.12 * (original.folder / "model/model.safetensors").stat().st_size
-    assert recipe.stage_names == ["cut", "round", "recover"]
+    assert recipe.stage_names == ["prune", "quantize"]
     assert all(stage.steps == 0 or stage.objective.weight == 1 for stage in recipe.stages)
     assert exported["valid"]["loss"] < 1.05 * run.report["originals"][0]["valid"]["loss"]
     assert parelm.load(run).tokenizer.tokens == parelm.load(original).tokenizer.tokens
@@ -139,47 +141,18 @@ def test_the_same_command_resumes_its_plan_and_another_is_refused(
         with pytest.raises(KeyboardInterrupt):
             shrink(original, short_text, tmp_path, "130kB", minutes=0.01)
     planned = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
-    monkeypatch.setattr("parelm.planner.shrinking.plan", interrupt)
-    with pytest.raises(UserError, match="another model, budget"):
+    monkeypatch.setattr("parelm.planner.shrink.schedule", interrupt)
+    with pytest.raises(UserError, match="--size was 130000 and is now 120000"):
         shrink(original, short_text, tmp_path, "120kB", minutes=0.01)
     assert shrink(original, short_text, tmp_path, 130_000, minutes=0.01).report["budget"] == planned["budget"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("idle_channels", [False, True])
-def test_a_trial_chooses_between_two_bits_and_a_cut(idle_channels, text, tmp_path, caplog):
-    """Random weights all matter, so that a cut loses most. Channels that do nothing can go for nothing."""
-    shape = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 1024, "num_hidden_layers": 1}
-    bundle = parelm.load(families.checkpoint(tmp_path / "source", **shape)[0])
-    with torch.no_grad():
-        for name, parameter in bundle.model.named_parameters():
-            parameter *= 0.3 if parameter.ndim > 1 else 1
-            if idle_channels and "down_proj" in name:
-                parameter[:, 256:] *= 1e-3
-    caplog.set_level("INFO", "parelm")
-    size = int(count_parameters(bundle.model) * 3.1 / 8)
-    recipe = plan(
-        Request(
-            model=str(bundle.save(tmp_path / "model")),
-            data={"path": str(text)},
-            size=size,
-            specialize=False,
-            minutes=30,
-            format="gguf",
-            seed=0,
-            device="cpu",
-        )
-    )
-    assert caplog.text.count("gives a KL divergence") == 2
-    assert (recipe.stage_names[0] == "cut") == idle_channels
-
-
-def test_with_no_time_for_a_trial_two_bits_fit_the_size_without_a_cut(short_text, tmp_path):
+def test_a_model_that_fits_in_two_bits_is_not_pruned(short_text, tmp_path):
     shape = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "num_hidden_layers": 1}
     source, network = families.checkpoint(tmp_path / "source", **shape)
     size = int(count_parameters(network) * 2.8 / 8)
     run = shrink(source, short_text, tmp_path / "run", size, minutes=0.001)
-    assert [stage["name"] for stage in run.report["stages"]] == ["round"]
+    assert [stage["name"] for stage in run.report["stages"]] == ["quantize"]
     assert 0.97 * size < (run.folder / "model.gguf").stat().st_size <= size
 
 
@@ -201,46 +174,60 @@ def test_an_embedding_matrix_that_no_format_fits_is_still_trimmed(short_text, tm
     assert "No time is left to train" in caplog.text
 
 
-def test_more_minutes_buy_more_tokens_and_the_model_writes_what_the_text_lacks(text, tmp_path, monkeypatch):
-    source = tiny.bundle(**SHAPE).save(tmp_path / "model")
-    monkeypatch.setattr(Throughput, "of", lambda *_: Throughput(forward=3e-8, decoding=3e-8))
-
-    def planned(minutes):
-        settings = {"size": "1MB", "specialize": False, "format": None, "seed": 0, "device": "cpu"}
-        recipe = plan(Request(model=str(source), data={"path": str(text)}, minutes=minutes, **settings))
-        return recipe.stages[0].methods[0]
-
-    short, long, longest = map(planned, (0.1, 5, 500))
-    assert (short.tokens, short.written_tokens) == (2048, 0)
-    assert 2048 < long.tokens + long.written_tokens < longest.tokens + longest.written_tokens <= 100 * 192
-    assert longest.written_tokens > longest.tokens == long.tokens
+def test_without_minutes_nothing_is_timed_and_the_file_is_the_same(original, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "_kept_timing", interrupt)
+    first, second = (parelm.shrink(original, data=text, quick=True, out=tmp_path / name) for name in "ab")
+    assert (first.folder / "model.gguf").read_bytes() == (second.folder / "model.gguf").read_bytes()
+    with pytest.raises(UserError, match="--quick was given and is now not given"):
+        parelm.shrink(original, data=text, out=first.folder)
 
 
-@pytest.mark.parametrize(
-    ("memory", "reason"), [(10**10, "would not help"), (3 * 10**7, "would not fit in memory")]
-)
-def test_a_plan_takes_its_minutes_or_says_why_not(memory, reason, text, tmp_path, monkeypatch, caplog):
-    source = tiny.bundle(**SHAPE).save(tmp_path / "model")
-    monkeypatch.setattr(Throughput, "of", lambda *_: Throughput(forward=3e-8, decoding=3e-8))
-    monkeypatch.setattr(stages, "memory_bytes", lambda _: memory)
-    monkeypatch.setattr(stages.TimeBudget, "_recovery_is_worthwhile", lambda _: False)
-    caplog.set_level("INFO", "parelm")
+def test_a_run_makes_the_plan_that_its_dry_run_showed(original, short_text, tmp_path, monkeypatch):
+    timings = iter([1e-9, 1e-11])
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(measure, "time_a_step", lambda _: next(timings))
+    monkeypatch.setattr("parelm.runner.run.train_stages", interrupt)
+    plan = shrink(original, short_text, None, "60kB", specialize=True, dry_run=True)
+    with pytest.raises(KeyboardInterrupt):
+        shrink(original, short_text, tmp_path / "run", "60kB", specialize=True)
+    assert load_recipe(tmp_path / "run/recipe.yaml").model_dump(mode="json") == plan.recipe
+    (kept,) = (tmp_path / "cache").iterdir()
+    kept.write_text("{")
+    assert shrink(original, short_text, None, "60kB", specialize=True, dry_run=True).recipe != plan.recipe
 
-    def planned_minutes(minutes):
-        settings = {"size": "1MB", "specialize": False, "format": None, "seed": 0, "device": "cpu"}
-        request = Request(model=str(source), data={"path": str(text)}, minutes=minutes, **settings)
-        return plan(request).budget.estimate.minutes
 
-    assert planned_minutes(4) == pytest.approx(4, rel=0.1)
-    assert "early" not in caplog.text
-    assert planned_minutes(500) < 450
-    assert f"More tokens {reason}, so the run will end about" in caplog.text
+@pytest.mark.llama
+def test_the_original_is_opened_once_and_only_it_and_the_file_are_scored(text, tmp_path, monkeypatch):
+    source, opened, real = families.checkpoint(tmp_path / "source")[0], [], loading.load_pretrained
+    monkeypatch.setattr(loading, "load_pretrained", lambda *arguments: opened.append(1) or real(*arguments))
+    run = parelm.shrink(source, data=text, quick=True, out=tmp_path / "run")
+    (before,), (stage,), (file,) = (run.report[key] for key in ("originals", "stages", "exports"))
+    assert len(opened) == 1
+    assert (stage["scored_as"], stage["valid"]) == ("model.gguf", file["valid"])
+    for model, row in ((source, before), (run.folder / "model.gguf", file)):
+        scores, tokens = row["valid"], load_recipe(run.folder / "recipe.yaml").report.max_tokens
+        wanted = score(
+            open_runtime(model), open_store(run.folder / "data/valid"), scores["context"], None, tokens
+        )
+        assert scores == pytest.approx(asdict(wanted), rel=1e-3)
+    assert file["divergence"]["tokens"] == file["valid"]["tokens"]
+    assert not list(run.folder.glob(".original*"))
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2"])
+def test_sizing_an_onnx_file_changes_no_weight(family):
+    bundle = tiny.bundle(family)
+    before = {name: tensor.clone() for name, tensor in bundle.model.state_dict().items()}
+    assert overhead_bytes(bundle, "onnx") > 0
+    assert tiny.same_tensors(bundle.model.state_dict(), before)
 
 
 def test_a_short_text_does_not_shorten_the_context(tmp_path):
     (tmp_path / "few.txt").write_text(tiny.story(20), "utf-8")
-    run = shrink(tiny.bundle().save(tmp_path / "model"), tmp_path / "few.txt", tmp_path / "run", "1MB")
-    assert run.report["stages"][-1]["training"]["steps"] > 0
+    run = shrink(
+        tiny.bundle().save(tmp_path / "model"), tmp_path / "few.txt", tmp_path / "run", "1MB", specialize=True
+    )
+    assert run.report["stages"][0]["training"]["steps"] > 0
     assert parelm.load(run).context == 128
 
 
@@ -270,7 +257,7 @@ def test_sizes_are_read_as_people_write_them():
 def test_a_small_specialist_is_narrower_has_tokens_of_its_own_and_fits(tmp_path):
     source = tiny.bundle(layers=4, width=192, heads=6, kv_heads=3, ffn_width=512).save(tmp_path / "model")
     (tmp_path / "new.txt").write_text("The kettle sings, and a wanderer sleeps.\n" * 60)
-    run = shrink(source, tmp_path / "new.txt", tmp_path / "run", "200kB", specialize=True, minutes=0.3)
+    run = shrink(source, tmp_path / "new.txt", tmp_path / "run", "200kB", specialize=True)
     model, tokenizer = parelm.load(run).model, parelm.load(run).tokenizer
     assert (model.width < 192, model.config.heads < 6) == (True, True)
     assert len(tokenizer.encode("The kettle sings, and a wanderer sleeps.\n")) == 9

@@ -1,0 +1,74 @@
+"""Repeating a command runs its stored recipe, whatever defaults have changed since."""
+
+import json
+
+import pytest
+import yaml
+
+import parelm
+from parelm.core.errors import UserError
+from parelm.recipes.loading import load_recipe
+from parelm.runner.run_folder import _recorded
+
+from support import examples, tiny
+
+
+def release(monkeypatch, lr):
+    """Its built-in recipe has this learning rate."""
+    text = yaml.safe_dump(tiny.recipe(steps=4, optimizer={"lr": lr}))
+    monkeypatch.setattr("parelm.recipes.loading.builtin_text", lambda _: text)
+
+
+def stop_at_step_two(progress):
+    if progress.step == 2:
+        raise KeyboardInterrupt
+
+
+def test_a_later_release_finishes_a_run_with_the_settings_that_it_began_with(text, tmp_path, monkeypatch):
+    release(monkeypatch, 0.01)
+    whole = parelm.train("lm", ["batch_size=2"], data=text, out=tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        parelm.train("lm", ["batch_size=2"], data=text, out=tmp_path / "run", callbacks=[stop_at_step_two])
+    release(monkeypatch, 0.02)
+    for changed in (["batch_size=3"], []):
+        with pytest.raises(UserError, match="another recipe"):
+            parelm.train("lm", changed, data=text, out=tmp_path / "run")
+    run = parelm.train("lm", ["batch_size=2", "export=hf"], data=text, out=tmp_path / "run", save_every=1)
+    assert tiny.same_tensors(tiny.stored_weights(run.folder), tiny.stored_weights(whole.folder))
+    assert (run.folder / "hf").is_dir()
+
+
+def test_a_run_with_no_record_of_its_command_keeps_the_defaults_of_its_day(trained, text, tmp_path):
+    def run(**settings):
+        recipe = tiny.recipe(steps=0, methods=[{"kind": "gptq", "tokens": 64, **settings}])
+        return parelm.train(recipe, model=trained, data=text, out=tmp_path).report
+
+    report = run(choices=["q4_0", "q8_0"])
+    header = json.loads((tmp_path / "run.json").read_text())
+    del header["typed"]
+    (tmp_path / "run.json").write_text(json.dumps(header))
+    assert run() == report
+    with pytest.raises(UserError, match="tokens was 64 and is now 32"):
+        run(tokens=32)
+
+
+def test_a_file_that_the_command_names_counts_by_its_content(tmp_path):
+    template = tmp_path / "schedule.yaml"
+    template.write_text(examples.SCHEDULE.read_text("utf-8"), "utf-8")
+    typed = {"methods": [{"kind": "distiller", "file": str(template)}]}
+    before = _recorded(typed)
+    template.write_text("version: 1", "utf-8")
+    assert _recorded(typed) != before
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lengths"),
+    [
+        ([("minutes", 2)], (None, None, 2)),
+        ([("epochs", 3), ("minutes", 2)], (None, 3, 2)),
+        ([("minutes", 2), ("epochs", 3), ("steps", 5)], (5, None, None)),
+    ],
+)
+def test_a_length_replaces_the_recipes_but_epochs_and_minutes_go_together(overrides, lengths):
+    (stage,) = load_recipe(tiny.recipe(steps=4), overrides).stages
+    assert (stage.steps, stage.epochs, stage.minutes) == lengths
