@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from parelm.tasks.comparison import Comparison
     from parelm.training.callbacks import Progress
 
-__version__ = "0.7.4"
+__version__ = "0.8.0"
 
 __all__ = [
     "Attachment",

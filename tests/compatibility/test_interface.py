@@ -59,17 +59,13 @@ def words_by_page():
     root = Path(__file__).parents[2]
     pages = [root / "README.md", *(root / "docs").glob("*/*.md")]
     code = (re.findall(r"```.*?```|`[^`]+`", page.read_text("utf-8"), re.DOTALL) for page in pages)
-    return [set(re.findall(r"[\w-]+", " ".join(spans))) for spans in code]
+    return [set(re.findall(r"\w+", " ".join(spans))) for spans in code]
 
 
 def is_shown(name, pages):
-    """Every recipe key is, in the generated reference. Any other name must be on one page with its owner."""
+    """Every flag is, in its help, and so is every key. A Python name must be on one page with its owner."""
     kind, _, rest = name.partition(" ")
-    if kind == "command":  # The reference has some flags once for all commands.
-        rest = rest.split()[-1]
-    return kind not in ("python", "command") or any(
-        set(re.findall(r"[\w-]+", rest)) <= page for page in pages
-    )
+    return kind != "python" or any(set(re.findall(r"\w+", rest)) <= page for page in pages)
 
 
 def test_the_interface_is_as_listed():

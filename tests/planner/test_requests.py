@@ -197,11 +197,11 @@ def test_what_cannot_be_meant_is_refused_before_anything_is_written(options, mes
 
 
 def test_a_file_that_loses_too_much_is_made_again_with_more_bits(
-    original, text, tmp_path, monkeypatch, caplog
+    original, text, short_text, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(max_loss, "_ESTIMATE_MARGIN", 0.2)
     caplog.set_level("INFO", "parelm")
-    run = parelm.shrink(original, data=text, test=text, max_loss="0.3%", out=tmp_path, **QUICK)
+    run = parelm.shrink(original, data=text, test=short_text, max_loss="0.3%", out=tmp_path, **QUICK)
     assert caplog.text.count("and 0.3% is allowed") > 1
     assert caplog.text.count("on the test data") == 1
     assert loss_between(run.report["originals"][0], last_scored(run.report))[0] < 0.003

@@ -68,7 +68,7 @@ def _choose(builder: Any, a: Any, b: Any, if_greater: Any, otherwise: Any) -> An
 
 
 def _as_operator(function: Any, operation: Any) -> None:
-    @overload(function)  # type: ignore[untyped-decorator]
+    @overload(function)
     def implement(a, b):  # type: ignore[no-untyped-def]  # Numba compares the two signatures.
         return (lambda a, b: operation(a, b)) if _vector in (a, b) else None
 

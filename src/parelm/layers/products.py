@@ -14,7 +14,10 @@ _FEWEST_PRODUCTS = 1 << 23  # Below this, the convolution's set-up costs more th
 _FEWEST_ROWS = 64
 _FEWEST_INT8_ROWS = 384  # With fewer, rounding the factors takes longer than the product.
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+# Older releases of PyTorch do not name the processor.
+_IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get(
+    "cpu_name", ""
+)
 _APPROXIMATES = ContextVar("approximates", default=False)
 
 

@@ -102,7 +102,7 @@ def choose_size(
     plans = pruning_plans(original.model, may_narrow)
     formats = (SAFE_CHOICES if plans[-1] else CHOICES)[file_format]
     bare = None if text is None else _without_words(original)
-    smallest = sized(bare or original, plans[-1], bare and bare.tokenizer.vocab_size)
+    smallest = sized(bare or original, plans[-1], None if bare is None else bare.tokenizer.vocab_size)
     if smallest.least(formats) > size:
         least = min(smallest.least(formats), whole.least(CHOICES[file_format] if text is None else formats))
         raise _unreachable(original, size, least, file_format, may_trim=text is None)

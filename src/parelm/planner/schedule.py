@@ -23,9 +23,10 @@ QUICK_TRAINING_MINUTES = 3.0
 
 # Calibration tokens. The default is the knee of KL divergence against tokens.
 QUICK_TOKENS = 2048
-USUAL_TOKENS = 16_384
+USUAL_TOKENS = 8192
 _BATCH_TOKENS = 1024  # Every count of tokens is a multiple of this.
 _MOST_TOKENS_PER_INPUT = 100  # Of the widest layer. Its Hessian is then as good as exact.
+_MOST_PRUNING_TOKENS = 32_768
 _SCORING_WORK = 2.8e11  # For each split, in passes.
 _MOST_SCORED_TOKENS = 16_384
 _FEWEST_LABELED_TOKENS = 8192  # To score. An example gives one verdict, where a window gives hundreds.
@@ -256,7 +257,7 @@ def _training_stages(
     methods, pruning_seconds = [], 0.0
     for method, passes, share in job.pruning:
         token_seconds = passes * job.original.working * pace.device
-        tokens = _affordable(share * seconds, token_seconds, min(2 * USUAL_TOKENS, data_tokens))
+        tokens = _affordable(share * seconds, token_seconds, min(_MOST_PRUNING_TOKENS, data_tokens))
         methods.append(method | {"tokens": tokens} if passes else method)
         pruning_seconds += tokens * token_seconds
     seconds -= pruning_seconds

@@ -60,14 +60,10 @@ class AttentionProbe:
         signs.mul_(2).sub_(1).div_(hidden.norm(dim=-1, keepdim=True).clamp_min(1e-6))
         on_mixed = torch.zeros(arguments[0].shape, device=signs.device)
         add_rough_product(on_mixed, signs, in_memory(parts[0].detach()).T)
-        gradients = torch.autograd.grad(
-            arguments[0],
-            [output for _, output in given.values()],
-            on_mixed,
-        )
+        gradients = torch.autograd.grad(arguments[0], [output for _, output in given.values()], on_mixed)
         self._tokens += hidden.shape[:-1].numel()
-        for (layer, (x, _)), gradient in zip(given.items(), gradients, strict=True):
-            self._add(layer, x.flatten(0, -2), gradient.flatten(0, -2))
+        for layer, gradient in zip(given, gradients, strict=True):
+            self._add(layer, given[layer][0].flatten(0, -2), gradient.flatten(0, -2))
         return arguments[0].detach()
 
     def _add(self, layer: nn.Module, x: Tensor, gradient: Tensor) -> None:
