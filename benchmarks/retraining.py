@@ -42,27 +42,27 @@ def plans() -> dict[str, list[dict]]:
     tuning = {"optimizer": OPTIMIZER | {"lr": 1e-3}, "precondition": 0}
     taught = {"kind": "distill", "teacher": "teacher", "weight": 0.5}
     four_bits = {"bits": 4, "embedding_bits": 4}
-    rounding = {"name": "round", "methods": [{"kind": "gptq", **four_bits}], "steps": 0}
+    rounding = {"name": "quantize", "methods": [{"kind": "gptq", **four_bits}], "steps": 0}
     return {
-        "one-shot": [stage("cut", 1, cut(FINAL)), rounding],
-        "deeper": [stage("cut", 1, cut(DEEPER))],
-        "muon": [stage("cut", 1, cut(FINAL), optimizer=OPTIMIZER | {"kind": "muon"})],
+        "one-shot": [stage("prune", 1, cut(FINAL)), rounding],
+        "deeper": [stage("prune", 1, cut(DEEPER))],
+        "muon": [stage("prune", 1, cut(FINAL), optimizer=OPTIMIZER | {"kind": "muon"})],
         "stepwise": [
             stage("halfway", FIRST_SHARE, cut(HALFWAY), optimizer=OPTIMIZER | {"lr": 0.01}),
-            stage("cut", rest, cut(FINAL, HALFWAY)),
+            stage("prune", rest, cut(FINAL, HALFWAY)),
         ],
         "gates": [
             stage("gated", FIRST_SHARE, cut(FINAL | {"ffn": WHOLE["ffn"]}), gates, schedule=held),
-            stage("cut", rest),
+            stage("prune", rest),
         ],
         "teacher": [
             stage("teacher", FIRST_SHARE, **tuning),
-            stage("cut", rest, cut(FINAL), objective=taught),
+            stage("prune", rest, cut(FINAL), objective=taught),
         ],
         "qat": [
-            stage("cut", 0.8, cut(FINAL), schedule={"kind": "linear", "decay": "120%"}),
+            stage("prune", 0.8, cut(FINAL), schedule={"kind": "linear", "decay": "120%"}),
             stage(
-                "round",
+                "quantize",
                 0.2,
                 {"kind": "qat", **four_bits},
                 optimizer=OPTIMIZER | {"lr": 0.2 * OPTIMIZER["lr"]},

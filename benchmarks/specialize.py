@@ -17,7 +17,7 @@ MINUTES = 30
 DIALOGUE_TARGETS = {9: (0.70, 8, 6), 20: (0.65, 3, 1)}
 NO_WORSE_THAN_Q4_0 = 1.09, 1, 1
 SHAKESPEARE_MEGABYTES, SHAKESPEARE_HELD_OUT = 27, 0.1
-PLOTTED_MINUTES = {3: 20, 9: MINUTES, 20: MINUTES, 40: MINUTES}  # By megabytes.
+PLOTTED_MINUTES = {3: 20, 9: 10, 20: MINUTES, 40: MINUTES}  # By megabytes.
 SHORT_CHARACTERS, SHORT_TEST = 60_000, slice(100_000, 130_000)
 SCRATCH = {"kind": "transformer", "layers": 8, "width": 256, "heads": 4}  # It fits in 9 MB at 8 bits.
 
@@ -35,7 +35,7 @@ def control(name: str, data: Path) -> dict:
         stages = [
             stage | {"model": SCRATCH, "short_windows": 0.75, "validation": validation},
             {
-                "name": "round",
+                "name": "quantize",
                 "methods": [{"kind": "gptq", "size": "8.8MB"}],
                 "steps": 0,
                 "fresh_starts": 0.5,

@@ -6,9 +6,9 @@ from pathlib import Path
 STYLE = "text{font:12px sans-serif}.rule{stroke:#ddd}.title{font-size:14px;font-weight:bold}"
 
 
-def results_table(page: str) -> list[list[str]]:
-    """The first table under Results, with its header and without markup."""
-    section = (Path(__file__).parents[1] / page).read_text("utf-8").partition("## Results")[2].splitlines()
+def results_table(page: str, heading: str = "Results") -> list[list[str]]:
+    """The first table under that heading, with its header and without markup."""
+    section = (Path(__file__).parents[1] / page).read_text("utf-8").partition(f"## {heading}")[2].splitlines()
     table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), section))
     header, _, *rows = (
         [cell.replace("`", "").strip(" *") for cell in line.split("|")[1:-1]] for line in table

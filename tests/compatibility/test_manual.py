@@ -109,7 +109,12 @@ def test_links_lead_to_a_page_and_a_heading(page):
 
 
 @pytest.mark.parametrize(
-    ("script", "name"), [("kl_plot.py", "kl.svg"), ("specialist_plot.py", "specialists.svg")]
+    ("script", "name"),
+    [
+        ("kl_plot.py", "kl.svg"),
+        ("calibration_plot.py", "calibration.svg"),
+        ("specialist_plot.py", "specialists.svg"),
+    ],
 )
 def test_a_plot_is_its_results_table(script, name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
