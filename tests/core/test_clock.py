@@ -57,6 +57,18 @@ def test_a_stage_leaves_later_work_its_time_on_a_machine_that_gets_busier(slowdo
     assert now + 60 * slowdown == pytest.approx(600, abs=2)
 
 
+@pytest.mark.parametrize(("unit_seconds", "ends"), [(0.01, 600 - 4 * 60), (None, 540), (9.0, 540)])
+def test_a_plan_that_is_wrong_about_the_steps_does_not_waste_the_time(unit_seconds, ends, monkeypatch):
+    now = 0.0
+    monkeypatch.setattr("parelm.core.clock.time.monotonic", lambda: now)
+    clock = TrainingConfig(minutes=10).clock(batches_per_epoch=10)
+    clock.deadline = Deadline(600, 60, unit_seconds)
+    while not clock.finished:
+        now += (seconds := 50 if clock.step == 1 else 0.5)  # The second step stalls.
+        clock.advance(seconds)
+    assert now == pytest.approx(ends, abs=2)
+
+
 def test_a_slow_first_step_does_not_hurry_a_timed_stage():
     clock, fractions = TrainingConfig(minutes=1).clock(batches_per_epoch=10), []
     for seconds in (10, 0.05, 0.05):

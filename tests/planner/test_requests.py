@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
+from parelm.models.io.loading import load_lazily
 from parelm.planner import max_loss
 from parelm.planner.file_size import Sizes, fast_choices
 from parelm.planner.max_loss import smallest_size
@@ -133,6 +134,13 @@ def test_the_file_keeps_to_the_loss_and_the_run_resumes(original, text, tmp_path
     assert parelm.shrink(original, data=text, max_loss=0.03, out=tmp_path, **QUICK).report == run.report
     with pytest.raises(UserError, match=r"--max-loss was 0\.03 and is now 0\.02"):
         parelm.shrink(original, data=text, max_loss="2%", out=tmp_path, **QUICK)
+
+
+def test_a_size_that_needs_pruning_is_checked_by_trials(original, text):
+    size = int(0.95 * Sizes.of(load_lazily(original.folder), "gguf").least)
+    stages = parelm.shrink(original, data=text, max_loss="50%", size=size, dry_run=True).recipe["stages"]
+    assert [stage["name"] for stage in stages] == ["prune", "quantize"]
+    assert stages[-1]["methods"][0]["divergence"] is None
 
 
 SIZES = Sizes(least=300, overhead=50, weights=1000)

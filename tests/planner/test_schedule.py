@@ -87,3 +87,9 @@ def test_a_teacher_is_tuned_where_it_leaves_its_student_two_epochs(tokens, is_ta
     objectives = [stage.get("objective") for stage in planned(job, 10).stages]
     assert objectives == (["causal", "distill", None] if is_taught else ["causal", None])
     assert len(planned(job, 10, memory=10**9).stages) == 2
+    estimates = planned(job, 10).estimates.values()
+    assert max(one.later_seconds for one in estimates) < 100  # The student's training can be cut short.
+
+
+def test_a_limit_on_the_loss_leaves_time_to_make_the_file_again():
+    assert planned(QUANTIZING, 10, max_loss=0.03).seconds < 0.6 * planned(QUANTIZING, 10).seconds

@@ -1,6 +1,7 @@
 """Repeating a command runs its stored recipe, whatever defaults have changed since."""
 
 import json
+from pathlib import Path
 
 import pytest
 import yaml
@@ -8,7 +9,7 @@ import yaml
 import parelm
 from parelm.core.errors import UserError
 from parelm.recipes.loading import load_recipe
-from parelm.runner.run_folder import _recorded
+from parelm.runner.run_folder import RunFolder, _recorded
 
 from support import examples, tiny
 
@@ -50,6 +51,28 @@ def test_a_run_with_no_record_of_its_command_keeps_the_defaults_of_its_day(train
     assert run() == report
     with pytest.raises(UserError, match="tokens was 64 and is now 32"):
         run(tokens=32)
+    with pytest.raises(UserError, match="tokens was 64 and is now 16384"):
+        parelm.train(tiny.recipe(steps=0, methods=[{"kind": "gptq"}]), model=trained, data=text, out=tmp_path)
+
+
+@pytest.mark.parametrize("killed_at", ["model", "stages", "model.gguf"])
+def test_a_run_that_is_killed_while_it_is_forgotten_is_still_that_run(killed_at, text, tmp_path, monkeypatch):
+    def rename(path, target):
+        if path.name == killed_at:
+            raise KeyboardInterrupt
+        return real(path, target)
+
+    real, recipe = Path.rename, tiny.recipe(steps=2) | {"export": "gguf"}
+    weights = tiny.stored_weights(parelm.train(recipe, data=text, out=tmp_path).folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", rename)
+        with pytest.raises(KeyboardInterrupt):
+            RunFolder(tmp_path).forget_run()
+    with pytest.raises(UserError, match="another recipe"):
+        parelm.train(tiny.recipe(steps=3), data=text, out=tmp_path)
+    assert tiny.same_tensors(
+        tiny.stored_weights(parelm.train(recipe, data=text, out=tmp_path).folder), weights
+    )
 
 
 def test_a_file_that_the_command_names_counts_by_its_content(tmp_path):

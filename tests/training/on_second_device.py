@@ -17,8 +17,8 @@ from support.second_device import DEVICE, NAME
 @pytest.fixture(autouse=True)
 def _short_samples(monkeypatch):
     """Each decoded token costs as much here as a whole batch."""
-    monkeypatch.setattr("parelm.tasks.language.causal._SAMPLE", 4)
-    monkeypatch.setattr("parelm.tasks.language.causal.SHORT_SAMPLE", 4)
+    monkeypatch.setattr("parelm.tasks.language.causal._SAMPLE_TOKENS", 4)
+    monkeypatch.setattr("parelm.tasks.language.causal._SHORT_SAMPLE_TOKENS", 4)
     monkeypatch.setattr("parelm.runner.stage.generate_rows", functools.partial(generate_rows, length=8))
 
 

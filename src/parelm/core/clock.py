@@ -14,6 +14,8 @@ _RELATIVE_SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(%|epochs?)")
 # Stands in for the length of a timed stage until its pace is known.
 NOMINAL_STEPS = 1000
 _RECENT_STEPS = 9  # Their median passes over the one that a validation has made long.
+_FEWEST_RECENT_STEPS = 3
+_MOST_SLOWDOWN = 4.0  # Beyond it, the plan was wrong about this stage, which says nothing of the others.
 
 
 def _read_span(value: Any) -> Any:
@@ -33,11 +35,13 @@ class Deadline:
 
     end: float  # By `time.monotonic`.
     later_seconds: float  # Planned for all that follows the stage.
-    unit_seconds: float  # Planned for a step, or for a calibration's pass through all blocks.
+    # Planned for a step, or for a calibration's pass through all blocks. None if later work runs on other hardware.
+    unit_seconds: float | None
 
-    def seconds_left(self, unit_seconds: float) -> float:
+    def seconds_left(self, unit_seconds: float = 0.0) -> float:
         """For this stage. If a unit now takes longer than was planned, so will all that follows."""
-        return self.end - time.monotonic() - self.later_seconds * unit_seconds / self.unit_seconds
+        slowdown = unit_seconds / self.unit_seconds if self.unit_seconds else 1.0
+        return self.end - time.monotonic() - self.later_seconds * min(max(1.0, slowdown), _MOST_SLOWDOWN)
 
 
 @dataclass
@@ -102,7 +106,7 @@ class Clock:
             self._recent.append(seconds)
             pace = max(self.seconds - self.first_seconds, 1e-9) / (self.step - 1)
             steps = (self.time_limit - self.seconds) / pace
-            if self.deadline is not None:
+            if self.deadline is not None and len(self._recent) >= _FEWEST_RECENT_STEPS:
                 recent = statistics.median(self._recent)
                 steps = min(steps, self.deadline.seconds_left(recent) / max(pace, recent))
             self.total = self.step + max(0, round(steps))

@@ -8,14 +8,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_model
 
+# Numba's cache of compiled kernels is keyed by these features, so the number of lanes may depend on nothing else.
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # A kernel holds four sums at once, which then take half of the registers.
-LANES = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
+LANES = 64 if "+avx512f" in _FEATURES else 16
 
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 

@@ -23,6 +23,7 @@ _CONFIDENCE = 1.65  # Standard errors: 95%, on one side.
 # On new text, the logarithm of the perplexity rises by up to so many times the KL divergence on the validation data.
 _NEW_TEXT_MARGIN = 1.5
 _ESTIMATE_MARGIN = 1.2  # By which the sensitivities may fall short of that divergence.
+_LONGEST_KEPT_AIM = 0.8  # A further try aims at this share of the last one's divergence, or at less.
 _AIM = 0.9  # The share of the limit that a further try aims at.
 # Of the loss's logarithm. A bit more leaves a quarter of the error, in the matrices that get it.
 _NATS_PER_BIT = 1.2
@@ -85,9 +86,8 @@ def with_more_bits(recipe: Recipe, excess: TooMuchLoss, has_size: bool) -> Recip
         )
     if is_full:
         raise _unreachable(excess.bytes, excess.bound, limit)
-    method = stage.methods[0].model_copy(
-        update={"divergence": float(f"{aim * _AIM * limit / excess.bound:.3g}")}
-    )
+    aim *= min(_LONGEST_KEPT_AIM, _AIM * limit / excess.bound)
+    method = stage.methods[0].model_copy(update={"divergence": float(f"{aim:.3g}")})
     return recipe.model_copy(update={"stages": [stage.model_copy(update={"methods": [method]})]})
 
 

@@ -136,18 +136,21 @@ def schedule(job: Job, budget: BudgetConfig, minutes: float | None, pace: Pace, 
     data_tokens = 0 if job.data is None else job.data.tokens
     spent = _FIXED_SECONDS + _TOKENIZING_SECONDS * data_tokens * (1 + budget.specialize) + report_seconds
 
-    share = 1.0 if job.training is None else _SMALL_SHARE
+    generating = _GENERATION_PASSES * job.original.working * pace.device
+    spent += generating * scored if job.data is None else 0.0
+
+    # A file that loses too much is made again, which takes the other half of the time.
+    share = _SMALL_SHARE if job.training is not None else 1.0 if budget.max_loss is None else 0.5
     quantizing, calibrated = _quantizing(job, budget, share * (total - spent), pace, memory)
     spent += quantizing.seconds
 
-    generating = _GENERATION_PASSES * job.original.working * pace.device
     generated = 0
     if job.data is None and job.training is None:
-        generated = calibrated + scored  # `_quantizing` has counted their time.
+        generated = calibrated + scored
     elif job.data is None:
         data_tokens = _affordable(_GENERATING_SHARE * total, generating, job.student.working)
         generated = data_tokens + scored
-        spent += generating * generated
+        spent += generating * data_tokens
     elif budget.replay:
         epoch = round(data_tokens * budget.replay / (1 - budget.replay))
         generated = _affordable(min(_GENERATING_SHARE, budget.replay) * total, generating, epoch)
@@ -162,9 +165,9 @@ def schedule(job: Job, budget: BudgetConfig, minutes: float | None, pace: Pace, 
     estimates = {
         one.stage["name"]: StageEstimate(
             unit_seconds=float(f"{one.unit_seconds:.3g}"),
-            later_seconds=round(report_seconds + sum(later.seconds for later in planned[index + 1 :]), 1),
+            later_seconds=round(report_seconds + (0.0 if one is quantizing else quantizing.seconds), 1),
         )
-        for index, one in enumerate(planned)
+        for one in planned
     }
     stages = [one.stage | job.common | {"keep_context": True} for one in planned]
     stages[0]["model"] = job.source

@@ -51,7 +51,7 @@ from parelm.planner.measure import (
     measure_labeled,
     measure_text,
 )
-from parelm.planner.schedule import Design, Schedule, deadline_minutes, schedule, training_work
+from parelm.planner.schedule import QUICK_TOKENS, Design, Schedule, deadline_minutes, schedule, training_work
 from parelm.recipes.budget import BudgetConfig, Estimate
 from parelm.recipes.request import FIELDS, Request
 from parelm.recipes.schema import Recipe
@@ -67,6 +67,7 @@ log = logging.getLogger(__name__)
 
 OWN_TEXT, REPLAY_TEXT = "written.jsonl", "replay.jsonl"  # Self-generated, in the run's folder.
 _STARTING_SECONDS = 4.0  # Of a deadline, for the imports before any of this runs and the printing after.
+_LATE_SHARE = 0.1  # Of the minutes. A smaller overrun is not worth a warning.
 _PROGRAM_BYTES = 600_000_000
 
 
@@ -82,7 +83,7 @@ class Plan:
 
 def plan_only(request: Request) -> Plan:
     shrinking = _Shrinking(request)
-    size = shrinking.size()
+    size = shrinking.size
     if shrinking.searches:
         size = min(size, shrinking.sizes().at(max_loss.FIRST_BITS))
         log.warning(
@@ -102,7 +103,7 @@ def shrink_model(request: Request, out: Path) -> Run:
         recipe, originals = _resumed(stored, request, out), Originals()
     else:
         shrinking = _Shrinking(request)
-        size = shrinking.search(folder) if shrinking.searches else shrinking.size()
+        size = shrinking.search(folder) if shrinking.searches else shrinking.size
         recipe, originals = shrinking.plan(size, shrinking.final_minutes), shrinking.originals
         del shrinking  # It may hold a whole model.
         recipe = _with_generated_text(recipe, folder, originals, _deadline(recipe, began))
@@ -110,18 +111,13 @@ def shrink_model(request: Request, out: Path) -> Run:
         recipe = recipe.model_copy(
             update={"checkpoint": recipe.checkpoint.model_copy(update={"keep_finished": True})}
         )
-    command = Command(originals=originals, deadline=_deadline(recipe, began))
+    command = Command(originals=originals, deadline=(deadline := _deadline(recipe, began)))
     if request.max_loss is None:
-        return run_recipe(recipe, out, command)
-    if max_loss.aim_of(recipe) is not None:
-        return _run_within_loss(recipe, request, folder, command)
-    run = run_recipe(recipe, out, command)
-    shutil.rmtree(out / "trials", ignore_errors=True)
-    if (loss := loss_between(run.report["originals"][0], last_scored(run.report))[0]) > request.max_loss:
-        raise RunError(
-            f"The file loses {loss:.2%} on the validation data, though its trial kept to the limit. "
-            f"It and its report are in {out}. For one that loses less, give a larger --size and a new --out."
-        )
+        run = run_recipe(recipe, out, command)
+    else:
+        run = _run_within_loss(recipe, request, folder, command)
+    if deadline is not None and (overrun := time.monotonic() - deadline) > _LATE_SHARE * (deadline - began):
+        log.warning("This took %.1f minutes more than were given", overrun / 60)
     return run
 
 
@@ -137,16 +133,18 @@ class _Shrinking:
             if weight.is_compressible:
                 require_half_range(weight)
         self.format: FileFormat = choose_format(self.original, request.format)
-        may_prune = request.specialize or self.original.model.task != "causal"
+        self.size = self._size()
         # No estimate says what pruning loses, so such a plan finds its size by trial runs, in half of the time.
-        self.searches = request.max_loss is not None and may_prune
+        self.searches = request.max_loss is not None and (
+            request.specialize or self.original.model.task != "causal" or self.size < self.sizes().least
+        )
         whole = deadline_minutes(request.budget(1), trains=True) if self.searches else None
         self.final_minutes = whole and whole / 2
 
     def sizes(self) -> Sizes:
         return Sizes.of(self.original, self.format)
 
-    def size(self) -> int:
+    def _size(self) -> int:
         """The most that the file may take."""
         if (mixture := self.request.mixture) is not None:
             size = llama_cpp_size(self.original, mixture)
@@ -285,7 +283,7 @@ class _Shrinking:
                     found = run_recipe(recipe, own.path, command).report
             return max_loss.trial_bound(found["originals"][0], found["stages"][-1])
 
-        most = None if request.size is None else self.size()
+        most = None if request.size is None else self.size
         return max_loss.smallest_size(trial, self.sizes(), request.max_loss, most)
 
 
@@ -308,7 +306,7 @@ def _check_request(request: Request) -> None:
 
 
 def _warn_of(planned: Schedule, minutes: float | None, device: torch.device) -> None:
-    if minutes is not None and (overrun := planned.seconds / 60 - minutes) > 0.1 * minutes:
+    if minutes is not None and (overrun := planned.seconds / 60 - minutes) > _LATE_SHARE * minutes:
         log.warning("Even the shortest plan takes about %.1f minutes more than were given", overrun)
     if len(planned.stages) > 1 and planned.stages[-2].get("steps") == 0:
         name = planned.stages[-2]["name"]
@@ -348,7 +346,8 @@ def _generated_documents(recipe: Recipe, originals: Originals, tokens: int, unti
     bundle.model.to(choose_device(recipe.device))
     tokenizer, texts = bundle.tokenizer, []
     # Calibration may generate more with the run's own seed, and must not repeat these.
-    for row in generate_rows(bundle, tokens, recipe.seed + (1 << 20), until=until).tolist():
+    seed, scored = recipe.seed + (1 << 20), 0 if recipe.data.path else int(recipe.report.max_tokens)
+    for row in generate_rows(bundle, tokens, seed, until=until, fewest=scored + QUICK_TOKENS).tolist():
         text = tokenizer.backend.decode(row[row[0] == tokenizer.start_id :], skip_special_tokens=False)
         texts.append(text.replace("\ufffd", ""))
     if not any(map(str.strip, texts)):
@@ -357,16 +356,31 @@ def _generated_documents(recipe: Recipe, originals: Originals, tokens: int, unti
 
 
 def _run_within_loss(recipe: Recipe, request: Request, folder: RunFolder, command: Command) -> Run:
-    """The file is checked before its report is made. If it loses too much, the run starts again with more bits."""
-    assert request.max_loss is not None
-    command = replace(command, check=max_loss.checker(request.max_loss))
+    """The limit on the loss comes before the deadline, since a hurried model would lose more."""
+    limit, out = request.max_loss, folder.path
+    assert limit is not None and recipe.budget is not None
+    if max_loss.aim_of(recipe) is not None:
+        command = replace(command, check=max_loss.checker(limit))
+    elif command.deadline is not None:  # Trials may have taken more than their half.
+        assert recipe.budget.estimate is not None
+        needed = time.monotonic() + 60 * recipe.budget.estimate.minutes
+        command = replace(command, deadline=max(command.deadline, needed))
     while True:
         try:
-            return run_recipe(recipe, folder.path, command)
+            run = run_recipe(recipe, out, command)
+            break
         except max_loss.TooMuchLoss as excess:
             with folder.claimed():
                 folder.forget_run()
             recipe = max_loss.with_more_bits(recipe, excess, has_size=request.size is not None)
+            command = replace(command, deadline=None)
+    shutil.rmtree(out / "trials", ignore_errors=True)
+    if (loss := loss_between(run.report["originals"][0], last_scored(run.report))[0]) > limit:
+        raise RunError(
+            f"The file loses {loss:.2%} on the validation data, which is over the limit. It and its report "
+            f"are in {out}. For one that loses less, give a larger --size and a new --out."
+        )
+    return run
 
 
 @contextmanager

@@ -13,7 +13,7 @@ class StageEstimate(Config):
     """What a stage needs to keep to a deadline."""
 
     unit_seconds: PositiveFloat  # Of a step, or of a calibration's pass through all blocks.
-    later_seconds: float  # Of all that follows the stage.
+    later_seconds: float  # Of the work after the stage that cannot be cut short.
 
 
 class Estimate(Config):

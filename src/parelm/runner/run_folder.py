@@ -133,7 +133,10 @@ class RunFolder:
             is_same = header["typed"] == _recorded(typed)
         else:  # Before 0.8 a run kept no record of that, so what the recipe states stands for it.
             stated = recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_unset=True)
-            is_same = _contains(stored.model_dump(mode="json"), stated)
+            # The default of `choices` is the one that has changed since.
+            is_same = _contains(stored.model_dump(mode="json"), stated) and all(
+                ".choices" in change.split()[0] for change in _changes(stored, recipe)
+            )
         if not is_same:
             return recipe
         changes = {key: getattr(recipe, key) for key, free in _FREE_TO_CHANGE.items() if free is True}
@@ -145,10 +148,14 @@ class RunFolder:
     def forget_run(self) -> None:
         """Removes what an unfinished run has made, so that another can begin."""
         stored = self.stored_recipe()
-        RUN_FORMAT.write(self._header, {"inputs": None})
         exports = [self.path / EXPORTERS[kind].name_in_run for kind in stored.export] if stored else []
-        for path in (self.path / "stages", self.model, self.checkpoints, *exports, *map(data_file, exports)):
-            remove(path)
+        # Each is gone at once and the header goes last, so a command that is killed here leaves a run that resumes.
+        remove(forgotten := self.path / ".forgotten")
+        for path in (self.model, self.path / "stages", self.checkpoints, *exports, *map(data_file, exports)):
+            with suppress(FileNotFoundError):
+                path.rename(forgotten)
+            remove(forgotten)
+        RUN_FORMAT.write(self._header, {"inputs": None})
 
     def begin(
         self, recipe: Recipe, text: dict[str, str], models: dict[str, str], typed: dict[str, Any] | None
@@ -178,11 +185,7 @@ class RunFolder:
 
     def check_recipe(self, recipe: Recipe) -> None:
         # Parsed again, so that keys added by later releases take their defaults on both sides.
-        old, new = (
-            version.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
-            for version in (load_recipe(self._recipe), recipe)
-        )
-        if changes := list(_differences(old, new)):
+        if changes := _changes(load_recipe(self._recipe), recipe):
             raise UserError(
                 f"{self.path} holds a run of another recipe: {'; '.join(changes[:3])}. "
                 f"Give a new --out, or resume that run with: {self.command()}"
@@ -259,6 +262,10 @@ def _contains(whole: Any, part: Any) -> bool:
     if isinstance(whole, list) and isinstance(part, list):
         return len(whole) == len(part) and all(map(_contains, whole, part))
     return bool(whole == part)
+
+
+def _changes(old: Recipe, new: Recipe) -> list[str]:
+    return list(_differences(*(one.model_dump(mode="json", exclude=_FREE_TO_CHANGE) for one in (old, new))))
 
 
 def _differences(old: Any, new: Any, place: str = "") -> Iterator[str]:

@@ -212,7 +212,9 @@ class StageRunner:
         planned = budget.estimate.stages.get(stage.name) if budget and budget.estimate else None
         if end is None or planned is None or self.group.size > 1:  # Processes would not agree on the time.
             return None
-        return Deadline(end, planned.later_seconds, planned.unit_seconds)
+        return Deadline(
+            end, planned.later_seconds, planned.unit_seconds if self.device.type == "cpu" else None
+        )
 
     def _validation(self, stage: StageConfig) -> ValidationConfig:
         asked = stage.validation.max_tokens
@@ -227,7 +229,7 @@ class StageRunner:
         def generate(tokens: int) -> Tensor:
             until = math.inf
             if (deadline := clock.deadline) is not None:
-                until = time.monotonic() + _GENERATING_SHARE * deadline.seconds_left(deadline.unit_seconds)
+                until = time.monotonic() + _GENERATING_SHARE * deadline.seconds_left()
             return generate_rows(bundle, tokens, self.recipe.seed, until=until)
 
         setting = data.method_setting(clock, self.recipe.seed)

@@ -35,6 +35,11 @@ def test_the_keys_and_values_leave_most_of_a_small_devices_memory_free(monkeypat
     assert 150_000 < sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) <= 200_000
 
 
+def test_a_deadline_that_has_passed_still_leaves_the_fewest_tokens(monkeypatch):
+    monkeypatch.setattr(generated_text, "_MOST_ROWS", 2)
+    assert generate_rows(tiny.bundle(), 400, seed=0, length=4, until=0, fewest=20).shape == (6, 4)
+
+
 def test_a_chat_model_mostly_writes_from_where_a_user_would():
     tokenizer = chats.tokenizer(chats.PLAIN)
     asking, _, plain = prefixes_of(tokenizer, tokenizer.start_id)

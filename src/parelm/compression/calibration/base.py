@@ -103,6 +103,7 @@ class CalibratedConfig(MethodConfig):
     ) -> Iterator[Statistics]:
         """Where the deadline is at risk, the later blocks get fewer batches."""
         batches = planned = len(walk.streams[0])
+        last_seconds = pass_seconds = 0.0
         with ProgressBar(self.kind, "block", first, len(blocks)) as progress:
             for index in range(first, len(blocks)):
                 began = time.monotonic()
@@ -110,12 +111,15 @@ class CalibratedConfig(MethodConfig):
                 release_memory(above=SMALL_PROCESS)
                 with loaded(blocks[index].parameters()):
                     yield from walk.through(index, weights)
+                # Dropped batches cannot be taken up again, so one slow block must not count.
+                latest = time.monotonic() - began
+                seconds, last_seconds = min(latest, last_seconds), latest
                 if checkpoints is not None:
                     checkpoints.save(walk.streams)
                 progress.advance_to(index + 1)
-                if setting.deadline is not None and (left := len(blocks) - 1 - index):
-                    seconds = time.monotonic() - began
-                    available = setting.deadline.seconds_left(seconds * len(blocks) * planned / batches)
+                if setting.deadline is not None and seconds and (left := len(blocks) - 1 - index):
+                    pass_seconds = max(pass_seconds, seconds * len(blocks))
+                    available = setting.deadline.seconds_left(pass_seconds)
                     batches = max(1, min(batches, round(batches * available / (left * seconds))))
         if batches < planned:
             log.info(

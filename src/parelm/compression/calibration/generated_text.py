@@ -70,11 +70,12 @@ def rows_at_once(model: LanguageModel, length: int = ROW_TOKENS) -> int:
 
 @torch.no_grad()
 def generate_rows(
-    bundle: Bundle, tokens: int, seed: int, length: int = ROW_TOKENS, until: float = math.inf
+    bundle: Bundle, tokens: int, seed: int, length: int = ROW_TOKENS, until: float = math.inf, fewest: int = 0
 ) -> Tensor:
     """[rows, length] on the CPU, drawn from the model's own distribution. The rows take its prefixes in turn.
 
-    A row goes on past an end token, as the model's training text did. No more rows are begun after the time `until`.
+    A row goes on past an end token, as the model's training text did. Once there are the `fewest` tokens, no more
+    rows are begun after the time `until`.
     """
     with evaluation_mode(model := bundle.model):
         prefixes = prefixes_of(bundle.tokenizer, first_token_id(TorchRuntime(bundle)))
@@ -95,7 +96,7 @@ def generate_rows(
                 batch[:, position] = torch.where(batch[:, position] < 0, drawn, batch[:, position])
                 progress.advance_to(done * length + len(batch) * (position + 1))
             done += len(batch)
-            if time.monotonic() > until:
+            if done * length >= fewest and time.monotonic() > until:
                 break
     return ids[:done]
 
