@@ -71,7 +71,7 @@ def test_a_named_model_brings_its_tokenizer():
         ("student.objective.teacher=quantize", "has not run by then"),
         ("student.name=teacher", "two stages are named"),
         ("teacher.name=../up", "name: .* use only letters"),
-        ("teacher.steps=null", "exactly one of steps"),
+        ("teacher.steps=null", "length as steps, or else"),
         ("teacher.model=null", "first stage needs a model"),
         ("export=[gguf", "not valid YAML"),
         ("steps", "KEY=VALUE"),

@@ -236,7 +236,7 @@ def test_shrink_works_on_rendered_chats(source, specialize, folder, tmp_path):
         out=tmp_path,
     )
     cut, file = run.report["stages"][0], run.report["exports"][0]
-    assert (cut["name"], file["bytes"] <= 52_000, file["valid"]["answers"] > 0) == ("cut", True, True)
+    assert (cut["name"], file["bytes"] <= 52_000, file["valid"]["answers"] > 0) == ("prune", True, True)
     assert cut["training"]["steps"] > 0
     assert ("teacher_loss" in tiny.metrics(tmp_path)[0]) != specialize
     assert b"<|im_start|>assistant" in (tmp_path / "model.gguf").read_bytes()

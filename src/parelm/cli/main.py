@@ -1,6 +1,8 @@
 """The `parelm` command, and its exit statuses: 0 done, 1 failed, 2 bad input, 130 interrupted."""
 
+import atexit
 import functools
+import gc
 import inspect
 import io
 import logging
@@ -150,4 +152,5 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
             # Else a pipe has the ANSI code page.
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    atexit.register(gc.freeze)  # The last collection would take a second, to free what is about to go anyway.
     app(prog_name="parelm", windows_expand_args=False)  # A quoted glob is ours to expand.

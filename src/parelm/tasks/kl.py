@@ -14,7 +14,7 @@ from parelm.tasks.registry import task_named
 from parelm.tasks.scorer import Scorer
 
 _FEWEST_PASSAGES = 5
-_ROWS_AT_ONCE = 32  # Each is as long as the vocabulary.
+ROWS_AT_ONCE = 32  # Each is as long as the vocabulary.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Divergences:
             wanted, found = wanted[:, :choices].log_softmax(1), found[:, :choices].log_softmax(1)
         nats = [
             torch.where(ours.isinf(), 0, ours.exp() * (ours - theirs)).sum(1)
-            for ours, theirs in zip(wanted.split(_ROWS_AT_ONCE), found.split(_ROWS_AT_ONCE), strict=True)
+            for ours, theirs in zip(wanted.split(ROWS_AT_ONCE), found.split(ROWS_AT_ONCE), strict=True)
         ]
         self._nats.append(torch.cat(nats).double())
         self._same += int((wanted.argmax(1) == found.argmax(1)).sum())

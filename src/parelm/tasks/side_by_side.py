@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from parelm.core.allocator import SMALL_PROCESS, release_memory
 from parelm.core.progress import ProgressBar
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate
@@ -17,7 +18,7 @@ from parelm.data.tokenizers.base import Tokenizer
 from parelm.evaluation.chat_scores import attempt
 from parelm.evaluation.speed import PROMPT_TOKENS, measure_speeds
 from parelm.runtimes.base import Runtime
-from parelm.tasks.kl import Divergences
+from parelm.tasks.kl import ROWS_AT_ONCE, Divergences
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,10 @@ def score_passages(
                     # Another tool's file may split the text otherwise, or have another template.
                     same_ids = found if own.ids == versions[0].ids else _log_probs(runtime, versions[0])
                     divergences[index].add(wanted, same_ids)
+                    del same_ids
+                del found  # Each is as large as a small model.
+            del wanted
+            release_memory(above=SMALL_PROCESS)
             progress.advance_to(done)
     rows: list[Row] = []
     for index, (total, own_passages) in enumerate(zip(nats, zip(*passages, strict=True), strict=True)):
@@ -72,7 +77,10 @@ def score_passages(
 
 def _log_probs(runtime: Runtime, passage: Passage) -> Tensor:
     logits = runtime.window_logits(passage.ids[:-1])
-    return (logits if all(passage.scored) else logits[torch.tensor(passage.scored)]).float().log_softmax(-1)
+    logits = (logits if all(passage.scored) else logits[torch.tensor(passage.scored)]).float()
+    for rows in logits.split(ROWS_AT_ONCE):
+        rows.copy_(rows.log_softmax(-1))
+    return logits
 
 
 def time_in_turns(runtimes: Sequence[Runtime], seconds: float, parameters: int = 0) -> list[Row | None]:

@@ -274,6 +274,7 @@ def estimate_sensitivities(
     with evaluation_mode(model), watcher.watching():
         with ProgressBar("sensitivity", "pass", 0, len(rows := _in_passes(batches, model.task))) as progress:
             for row in rows:
+                release_memory()
                 passes.append(one := _Pass())
                 with torch.enable_grad(), wrapped_forward(blocks, one.wrap):
                     log_probs = _predictions(model, row, watcher)
@@ -281,7 +282,6 @@ def estimate_sensitivities(
                 one.gradient, one.leaving = watcher.backward(loss, None, one.leaving), None
                 tokens += len(log_probs)
                 del log_probs, loss
-                release_memory()
                 progress.advance_to(len(passes))
         with ProgressBar("sensitivity", "block", 0, len(blocks)) as progress:
             for done, block in enumerate(reversed(blocks), start=1):

@@ -45,7 +45,7 @@ class ExampleStore:
         self.folder = folder
         with EXAMPLES_FORMAT.reading(folder / "examples.json", remedy_for(folder)) as header:
             # It is `sequences`, `masked`, `pairs`, `chats`, or the name of a labeled task.
-            self.content: str = header["content"]
+            self.content = str(header["content"])
             self.checksum: str = header["checksum"]
             self.count: int = header["examples"]
             self.longest: int = header["longest"]
