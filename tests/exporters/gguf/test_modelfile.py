@@ -1,6 +1,7 @@
 import pytest
 
-from parelm.exporters.gguf.modelfile import layout_of, modelfile
+import parelm
+from parelm.exporters.gguf.modelfile import layout_of, modelfile, modelfile_of
 
 from support import chats, tiny
 
@@ -29,7 +30,7 @@ def test_a_chat_template_becomes_one_of_gos_with_its_default_system_message():
         "<|im_start|>assistant",
         '"""',
         'PARAMETER stop "<|im_end|>"',
-        "PARAMETER num_ctx 4096",
+        "PARAMETER num_ctx 8192",
         "PARAMETER repeat_penalty 1",
     ]
 
@@ -60,3 +61,9 @@ def test_a_template_with_no_plain_form_is_left_to_ollama_with_a_warning(caplog):
 
 def test_a_base_model_is_given_the_prompt_as_it_is():
     assert "TEMPLATE {{ .Prompt }}\n" in modelfile(tiny.tokenizer(), "model.gguf", 512)
+
+
+@pytest.mark.parametrize(("positions", "stated"), [(512, 512), (8192, 8192), (262_144, 32_768)])
+def test_a_hub_model_keeps_its_own_context(positions, stated, tmp_path):
+    bundle = parelm.load(chats.checkpoint(tmp_path, max_position_embeddings=positions))
+    assert f"PARAMETER num_ctx {stated}\n" in modelfile_of(bundle, "model.gguf")

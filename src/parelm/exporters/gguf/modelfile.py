@@ -11,11 +11,15 @@ from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.tokenizers.base import Codec
 from parelm.data.tokenizers.generation import sampling_of
+from parelm.exporters.gguf.architecture import Decoder
+from parelm.exporters.layout import exported
+from parelm.models.io.folder import Bundle
 
 log = logging.getLogger(__name__)
 
 _MARK = "\ufdd2"  # A noncharacter, which stands for any message's text.
-_LONGEST_CONTEXT = 4096  # Ollama reserves the memory for all of it.
+# Ollama reserves the cache for all of it, which for 262,144 positions is many times a small model's weights.
+_LONGEST_CONTEXT = 32_768
 
 
 class Layout(NamedTuple):
@@ -27,6 +31,11 @@ class Layout(NamedTuple):
     before_answer: str
     after_answer: str
     prompt: str  # After the last question.
+
+
+def modelfile_of(bundle: Bundle, file_name: str) -> str:
+    """With the context that the GGUF file states. The bundle's own is only the window in which it is scored."""
+    return modelfile(bundle.tokenizer, file_name, Decoder.of(exported(bundle)).context)
 
 
 def modelfile(codec: Codec, file_name: str, context: int) -> str:
