@@ -15,6 +15,8 @@ from parelm.data.task_spec import is_labeled, labeled_tasks, reads_rows, spec_of
 # Running text; a sequence to a line; a source and a target to a record; or each line cut in two to make those.
 # Then conversations. Each labeled task has a layout too, under its own name.
 TEXT_LAYOUTS = ("text", "lines", "pairs", "halves", "chats")
+# The edition of the rules by which files are found, read and split: 0 before release 0.7, and 1 before 0.8.
+READING_RULES = 2
 FieldName = Annotated[str, Field(coerce_numbers_to_str=True)]  # Or a column's number.
 
 
@@ -62,18 +64,29 @@ class ReadOptions(Config):
     labeled_by: str | None = None
     ignore_labels: bool = False  # Whether it labels them whatever they have.
     reader: AnyReader | None = None
-    _lenient: bool = False  # It is private, so that no recipe can set it or store it.
+    _rules: int = READING_RULES  # It is private, so that no recipe can set it or store it.
+
+    @property
+    def rules(self) -> int:
+        return self._rules
+
+    def under_rules(self, rules: int) -> Self:
+        """A run must find and split its data as it did when it began, or it could not resume."""
+        options = self.model_copy()
+        options._rules = rules
+        return options
 
     @property
     def lenient(self) -> bool:
         """Whether a repeated header counts as a row, and records under an unknown suffix as prose."""
-        return self._lenient
+        return self.rules < 1
+
+    @property
+    def before_0_8(self) -> bool:
+        return self.rules < 2
 
     def with_leniency(self, lenient: bool) -> Self:
-        """A run that began before 0.7 must find its data as it was read then, or it could not resume."""
-        options = self.model_copy()
-        options._lenient = lenient
-        return options
+        return self.under_rules(0) if lenient else self
 
     @property
     def is_paired(self) -> bool:
@@ -102,4 +115,4 @@ class ReadOptions(Config):
             raise UserError("data.ignore_labels needs a model to label the examples. Give data.labeled_by.")
         usual = "text" if task is None else spec_of(task).usual_layout
         values = {key: getattr(self, key) for key in ReadOptions.model_fields}
-        return ReadOptions(**values | {"layout": self.layout or usual}).with_leniency(self.lenient)
+        return ReadOptions(**values | {"layout": self.layout or usual}).under_rules(self.rules)
