@@ -6,22 +6,26 @@ import hashlib
 import itertools
 import json
 import os
+import secrets
 import shlex
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 from filelock import FileLock, Timeout
 
 from parelm.core.errors import UserError
 
 StrPath = str | os.PathLike[str]
 _REMEMBERED_ABOVE = 1 << 24  # Bytes.
+_CLOCK_TICK_SECONDS = 2.0  # Of the coarsest file system's timestamps.
 
 
 def remove(path: Path) -> None:
@@ -80,7 +84,7 @@ def atomic(target: Path) -> Iterator[Path]:
         yield draft
         for path in [*(draft.rglob("*") if draft.is_dir() else ()), draft]:
             flush(path)
-        _publish(draft, target)
+        publish(draft, target)
     finally:
         remove(draft)
 
@@ -91,33 +95,72 @@ def published_name(path: Path) -> Path:
     return path.with_name(path.stem[1:]) if is_draft else path
 
 
-def _publish(draft: Path, target: Path) -> None:
+def publish(draft: Path, target: Path) -> None:
+    """Moves a file or folder into place. A folder that is there already keeps its other entries."""
     if draft.is_dir() and target.is_dir():
         try:
             target.rmdir()  # Only an empty folder goes, and then one rename does it all.
         except OSError:
             # Headers come last, because they mark a folder as whole.
             for entry in sorted(draft.iterdir(), key=lambda entry: entry.suffix == ".json"):
-                _publish(entry, target / entry.name)
+                publish(entry, target / entry.name)
             return
     draft.replace(target)
     flush(target.parent)
+
+
+def with_sidecar(path: Path) -> list[Path]:
+    """A large ONNX graph names a file of weights beside it, which therefore has its final name from the start."""
+    return [path, path.with_name(f"{path.name}_data")] if path.suffix.lower() == ".onnx" else [path]
 
 
 @contextmanager
 def new_output(target: Path) -> Iterator[Path]:
     """As `atomic`, for a path that the user named: it is locked, must be new or empty, and nothing is replaced."""
     target = target.resolve()
+    clear_abandoned(target.parent)
+    with _lock_beside(target):
+        _, *sidecars = with_sidecar(target)
+        for path in (target, *sidecars):
+            require_new_or_empty(path)
+        with atomic(target) as draft:
+            try:
+                yield draft
+            except BaseException:
+                for sidecar in sidecars:
+                    remove(sidecar)
+                raise
+            _refuse_to_overwrite(draft, target)
+
+
+@contextmanager
+def _lock_beside(target: Path) -> Iterator[None]:
+    """Only a kill leaves its file behind."""
     lock_file = target.with_name(f".{target.name}.lock")
     with locked(lock_file, target, "command"):
         try:
-            require_new_or_empty(target)
-            with atomic(target) as draft:
-                yield draft
-                _refuse_to_overwrite(draft, target)
+            yield
         finally:
             with suppress(OSError):  # Windows cannot delete an open file, so there filelock does it.
                 lock_file.unlink()
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Deletes the drafts and scratch folders that killed commands left there. A living command holds its lock."""
+    for lock_file in folder.glob(".?*.lock"):
+        target = folder / lock_file.stem[1:]
+        with suppress(UserError, OSError):
+            if _unfinished_parts(
+                target
+            ):  # Other programs have lock files too, and those are not even opened.
+                with _lock_beside(target):
+                    for path in _unfinished_parts(target):
+                        remove(path)
+
+
+def _unfinished_parts(target: Path) -> list[Path]:
+    sidecars = [] if target.exists() else with_sidecar(target)[1:]
+    return [path for path in (target.with_name(f".{target.name}.partial"), *sidecars) if path.exists()]
 
 
 def _refuse_to_overwrite(draft: Path, target: Path) -> None:
@@ -147,11 +190,25 @@ def discard(target: Path) -> None:
     remove(doomed)
 
 
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A temporary folder, by default in the system's. After a kill, the next one that is made there deletes it."""
+    parent = Path(parent or tempfile.gettempdir()).resolve()
+    clear_abandoned(parent)
+    name = f"parelm-{secrets.token_hex(8)}"
+    with _lock_beside(parent / name):
+        (scratch := parent / f".{name}.partial").mkdir(mode=0o700)
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)  # Windows cannot delete a file that is still mapped.
+
+
 def lasting_scratch() -> Path:
     """A new temporary folder, which lasts as long as the process."""
-    scratch = tempfile.mkdtemp(prefix="parelm-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    return Path(scratch).resolve()
+    held = ExitStack()
+    atexit.register(held.close)
+    return held.enter_context(scratch_folder())
 
 
 def shell_line(*words: StrPath) -> str:
@@ -189,6 +246,22 @@ def version_of(path: Path) -> tuple[int, ...] | None:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def kept_checksum(path: Path) -> str:
+    """A large file is read once on a machine, and again only when its inode, size or times have changed."""
+    status = path.stat()
+    # A file that was written just now could change again without getting a later time.
+    if status.st_size <= _REMEMBERED_ABOVE or time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
+        return checksum(path)
+    key = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+    note, version = platformdirs.user_cache_path("parelm") / "checksums" / key, str(version_of(path))
+    with suppress(UserError, KeyError):
+        return str(read_json(note)[version])
+    found = checksum(path)
+    with suppress(OSError):  # The home folder may be read-only.
+        write_text(note, json.dumps({version: found}))
+    return found
 
 
 def checksums_of(folder: Path, *patterns: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,3 +49,5 @@ class Command:
     originals: Originals = field(default_factory=Originals)
     deadline: float | None = None  # By `time.monotonic`.
     check: Check | None = None
+    # Is given the report of a model that lost much, and says what to change in this command.
+    remedy: Callable[[dict[str, Any]], str] | None = None

@@ -24,6 +24,7 @@ from parelm.core.files import (
     size_on_disk,
     write_text,
 )
+from parelm.core.outputs import Outputs
 from parelm.exporters.registry import EXPORTERS
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
@@ -60,6 +61,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.report = path / "report.json"
+        self.outputs = Outputs(path)
         self._header = path / "run.json"
         self._recipe = path / "recipe.yaml"
 
