@@ -1,14 +1,18 @@
 """Answers a conversation through the model's own template."""
 
+import bisect
+import codecs
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.chat.conversations import BadRecord, Conversation, Message, messages_from, tools_from
+from parelm.data.chat.conversations import Conversation, Message, messages_from
 from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.chat.tools import tools_from
+from parelm.data.chat.values import BadRecord
 from parelm.data.task_spec import spec_of
-from parelm.inference.generate import Sampling, continue_ids, detokenized, with_model_defaults
+from parelm.inference.generate import Sampling, continue_ids, with_model_defaults
 from parelm.runtimes.base import Runtime
 
 log = logging.getLogger(__name__)
@@ -51,14 +55,16 @@ class Chat:
 
     def _streamed(self, messages: list[Message], prompt: list[int]) -> Iterator[str]:
         ids: list[int] = []
+        codec, silent = self._runtime.codec, self._template.silent_ids
+        spelled = {index: token for token, index in codec.special_tokens.items() if index not in silent}
 
-        def drawn() -> Iterator[int]:
+        def drawn() -> Iterator[bytes]:
             for token in continue_ids(self._runtime, prompt, self._sampling, self._template.end_ids):
                 ids.append(token)
-                yield token
+                yield spelled[token].encode() if token in spelled else codec.token_bytes[token]
 
         text = ""
-        for piece in detokenized(self._runtime.codec, drawn()):
+        for piece in codecs.iterdecode(drawn(), "utf-8", "replace"):
             if piece := piece if text else piece.lstrip():
                 text += piece
                 yield piece
@@ -72,13 +78,17 @@ class Chat:
         messages = conversation.messages
         system = messages[:1] if messages[0]["role"] == "system" else []
         later_questions = [index for index, message in enumerate(messages) if message["role"] == "user"][1:]
+
+        def from_question(start: int) -> list[int]:
+            return self._template.prompt_ids(conversation._replace(messages=[*system, *messages[start:]]))
+
         ids = self._template.prompt_ids(conversation)
-        while len(ids) > wanted and later_questions:
+        if len(ids) > wanted and later_questions:
             warn_once(
                 f"The chat has outgrown the model's {room} tokens, so it no longer reads the oldest turns"
             )
-            kept = [*system, *messages[later_questions.pop(0) :]]
-            ids = self._template.prompt_ids(conversation._replace(messages=kept))
+            first = bisect.bisect_left(later_questions, True, key=lambda at: len(from_question(at)) <= wanted)
+            ids = from_question(later_questions[min(first, len(later_questions) - 1)])
         if len(ids) >= room and not self._runtime.carries_state:
             raise UserError(
                 f"The message makes a prompt of {len(ids)} tokens, and the model reads {room}. Shorten it."

@@ -179,3 +179,77 @@ def test_a_template_whose_end_marker_the_model_lacks_is_refused(tmp_path):
     (tmp_path / "other.jinja").write_text(chats.PLAIN.replace("im_end", "eot_id"))
     with pytest.raises(UserError, match=r"ends an answer with <\|eot_id\|>"):
         with_chat_template(chats.tokenizer(), str(tmp_path / "other.jinja"))
+
+
+def trained_text(template, *messages, tools=None, tokens=()):
+    tokenizer = chats.tokenizer(template).with_tokens(tokens)
+    rows = ChatTemplate(tokenizer).rows(Conversation("here", list(messages), tools))
+    return [marked(row.ids, row.trained, tokenizer) for row in rows]
+
+
+_STRIPS = chats.PLAIN.replace("m.content", "m.content.split('</think>')[-1] | trim")
+_OPENS = "{% if add_generation_prompt %}<think>\n{% endif %}"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": "<think>\nIt is Yes.\n</think>\n\nYes."},
+        *({"content": "Yes.", key: "It is Yes."} for key in ("reasoning_content", "reasoning", "thinking")),
+    ],
+    ids=["inline", "reasoning_content", "reasoning", "thinking"],
+)
+@pytest.mark.parametrize(
+    "template",
+    [
+        chats.PLAIN,
+        chats.PLAIN + _OPENS,
+        _STRIPS,
+        _STRIPS + _OPENS,
+        _STRIPS + _OPENS.replace("<think>\n", "<think>\n\n</think>\n\n"),
+        chats.TEMPLATES["thinking"],
+        _THINKING.replace("THOUGHT", _OWN_THOUGHT).replace("OPENING", ""),
+    ],
+    ids=["plain", "opens", "strips", "strips and opens", "closes", "writes an empty one", "has a key"],
+)
+@pytest.mark.parametrize("tokens", [(), ("<think>", "</think>")], ids=["text", "special"])
+def test_reasoning_is_trained_whatever_the_template_does_with_it(template, answer, tokens):
+    (text,) = trained_text(template, TALK.messages[0], {"role": "assistant"} | answer, tokens=tokens)
+    assert text.replace("[[", "").endswith("assistant\n<think>\nIt is Yes.\n</think>\n\nYes.<|im_end|>]]")
+    assert "It is Yes." in text.partition("[[")[2]
+
+
+def test_the_reasoning_of_an_earlier_turn_is_trained_too():
+    messages = [message | {"reasoning": f"Hm {turn}."} for turn, message in enumerate(TALK.messages)]
+    first, second = trained_text(_STRIPS + _OPENS, *messages)
+    assert ("[[Hm 1." in first, "Hm 1." in second, "[[Hm 3." in second) == (True, False, True)
+
+
+_CALLS = "{{ tools | tojson if tools }}" + chats.PLAIN.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}({{ SPELLED }}){% endfor %}",
+)
+
+
+@pytest.mark.parametrize(
+    "spelled", ["c.function.arguments | tojson", "c.function.arguments", "'' + c.function.arguments"]
+)
+def test_arguments_are_json_whether_the_template_takes_an_object_or_a_string(spelled):
+    (text,) = trained_text(_CALLS.replace("SPELLED", spelled), *WITH_TOOLS.messages, tools=WITH_TOOLS.tools)
+    assert '[[weigh({"what": "bread"})<|im_end|>]]' in text
+
+
+def test_text_that_the_template_drops_beside_a_call_is_refused():
+    template = _CALLS.replace("SPELLED", "1").replace("m.content", "m.content if not m.tool_calls")
+    with pytest.raises(UserError, match="here has text in an answer beside a tool call"):
+        trained_text(template, WITH_TOOLS.messages[0], WITH_TOOLS.messages[1] | {"content": "One moment."})
+
+
+def test_ones_own_special_token_is_whole_and_a_mark_for_calls_only_in_an_answer():
+    tokenizer = chats.tokenizer(chats.PLAIN + "{% if tools %}<call>{% endif %}").with_tokens(
+        ["<mood>", "<call>"]
+    )
+    (row,) = ChatTemplate(tokenizer).rows(Conversation("", chats.messages("<mood><call>", "<mood><call>")))
+    mood, call = (tokenizer.special_tokens[token] for token in ("<mood>", "<call>"))
+    ((prompt, answer),) = trained_runs(row)
+    assert (mood in prompt, call in prompt, answer) == (True, False, [mood, call, tokenizer.eos_id])

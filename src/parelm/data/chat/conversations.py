@@ -1,13 +1,13 @@
 """One record of any common layout, as the messages and tools that a chat template takes."""
 
-import ast
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from parelm.data.chat.tools import tool_call, tools_from
+from parelm.data.chat.values import BadRecord, Fields, is_blank, parsed, require_shallow, text_of
 from parelm.data.readers.fields import plain, value_of
 
 Message = dict[str, Any]
@@ -20,17 +20,23 @@ _ROLES = {
 }
 _ROLE_KEYS = ("role", "from", "speaker")
 _TEXT_KEYS = ("content", "value", "text", "utterance")
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_PASSED_ON = ("name", "tool_call_id", *REASONING_KEYS)
+_WEIGHT_KEYS = ("weight", "loss_weight", "sample_weight", "train", "training", "loss", "loss_mask")
+_RECORD_WEIGHT_KEYS = _WEIGHT_KEYS[:3]
+_WEIGHTS = dict.fromkeys(("0", "0.0", "false"), 0) | dict.fromkeys(("1", "1.0", "true"), 1)
+_SYSTEM_KEYS = ("system", "system_prompt", "system_message")
+_INPUTS = ("input", "context")
+# The fields that make up a prompt, in the order in which they are joined.
+_PROMPT_PARTS = (
+    *("instruction", "prompt", *_INPUTS, "passage", "document", "documents", "article"),
+    *("question", "query", "choices", "options"),
+)
 _MESSAGE_LISTS = {"messages": "messages", "conversation": "messages", "conversations": "ShareGPT"}
 _OUTPUTS = ("output", "response")
 _COMPLETIONS = ("completion", "response")
 FIELD_NAMES = (*_MESSAGE_LISTS, "instruction", "prompt", "completion", *_OUTPUTS)
-
-
-class BadRecord(Exception):
-    """Its text completes a sentence that begins with the record's place."""
 
 
 class Conversation(NamedTuple):
@@ -51,8 +57,9 @@ class Conversation(NamedTuple):
 
     def with_answers(self, answers: list[int]) -> "Conversation":
         """It ends with the last of them, and any other answer becomes context."""
+        kept = set(answers)
         messages = [
-            message | {"weight": 0} if message["role"] == "assistant" and index not in answers else message
+            message | {"weight": 0} if message["role"] == "assistant" and index not in kept else message
             for index, message in enumerate(self.messages[: max(answers) + 1])
         ]
         return self._replace(messages=messages)
@@ -82,29 +89,38 @@ def layout_of(record: Any) -> str | None:
 
 def conversations_in(record: Any, place: str) -> list[Conversation]:
     """One, except that Self-Instruct gives an instruction several `instances`. Raises BadRecord."""
-    layout = layout_of(record)
-    if layout is None:
+    return conversations_from(Fields(record), place)
+
+
+def conversations_from(fields: Fields, place: str, layout: str | None = None) -> list[Conversation]:
+    """Afterwards, `fields` knows which of them were read."""
+    record = fields.record
+    if (layout := layout or layout_of(record)) is None:
         found = f"the fields {list(record)[:12]}" if isinstance(record, dict) else "no fields"
         raise BadRecord(f"has no conversation in {found}")
+    require_shallow(record)
     _refuse_media(record)
+    written: list[Any] = []
     if layout == "Alpaca":
-        instances = _list(record, ("instances",)) or [record]
-        threads = [[*_history(record), *_exchange(record, instance)] for instance in instances]
+        instances = [Fields(instance) for instance in fields.list_of("instances")] or [fields]
+        threads = [[*_history(fields), *_exchange(fields, instance)] for instance in instances]
     elif layout == "prompt and completion":
-        prompt = _side(value_of(record, ("prompt",)), "user")
-        for addition in (_text(value_of(record, (key,))) for key in ("input", "context")):
-            if addition.strip() and addition not in prompt[-1]["content"]:
-                prompt[-1] |= {"content": f"{prompt[-1]['content']}\n\n{addition}"}
-        context = [
-            message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt
-        ]
-        threads = [[*context, *_side(value_of(record, _COMPLETIONS), "assistant")]]
+        threads = [[*_history(fields), *_completed(fields)]]
     else:
-        threads = [messages_from(_list(record, (str(_field_of_messages(record)),)))]
-    system = _text(value_of(record, ("system", "system_prompt")))
+        written = fields.list_of(str(_field_of_messages(record)))
+        threads = [messages_from(written)]
+        _refuse_sources_beside(threads[0], fields)
+        for index in Conversation(place, threads[0]).answers:
+            fields.beside_answers += [pair for pair in written[index].items() if not is_blank(pair[1])]
+    settings = parsed(fields.get("chat_template_kwargs") or {}, "a field 'chat_template_kwargs'")
+    if not isinstance(settings, dict) or not all(map(is_blank, settings.values())):
+        raise BadRecord("has 'chat_template_kwargs', which parelm cannot give to the chat template")
+    if _weight(fields, _RECORD_WEIGHT_KEYS) == 0:
+        raise BadRecord("has a 'weight' or 'loss_weight' of 0, so there is nothing to learn from it")
+    system = fields.text(*_SYSTEM_KEYS)
     # Some files list the tools in their system message.
-    holders = [record, *_list(record, (name,))] if (name := _field_of_messages(record)) else [record]
-    tools = tools_from([tool for holder in holders for tool in _list(holder, ("tools", "functions"))])
+    holders = [fields, *map(Fields, written)]
+    tools = tools_from([tool for holder in holders for tool in holder.list_of("tools", "functions")])
     return [_checked(Conversation(place, _with_system(messages, system), tools)) for messages in threads]
 
 
@@ -120,61 +136,22 @@ def map_strings(change: Callable[[str], str], value: Any) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _is_blank(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
-    if isinstance(value, float):
-        return math.isnan(value)
-    return value is None or value == [] or (isinstance(value, str) and value.strip() in ("", "[]"))
-
-
-def _parsed(value: Any, what: str) -> Any:
-    """A table's cell holds a list or an object as JSON, or as Python prints it."""
-    if not isinstance(value, str):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise BadRecord(f"has {what} that is not valid JSON: {value[:40]!r}")
-
-
-def _list(record: Any, names: tuple[str, ...]) -> list[Any]:
-    value = value_of(record, names)
-    found = [] if _is_blank(value) else _parsed(value, f"a field '{names[0]}'")
-    if not isinstance(found, list):
-        raise BadRecord(f"has a field '{names[0]}' that is no list")
-    return found
-
-
 def _refuse_media(record: dict[str, Any]) -> None:
-    if media := [name for name in _MEDIA_KEYS if not _is_blank(value_of(record, (name,)))]:
+    if media := [name for name in _MEDIA_KEYS if not is_blank(value_of(record, (name,)))]:
         raise BadRecord(f"has an image or other media ('{media[0]}'), and the model reads only text")
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return "".join(map(_text_of_part, value))
-    if isinstance(value, str):
-        if re.search("[\ud800-\udfff]", value):
-            raise BadRecord("escapes half of a surrogate pair")
-        return value
-    if _is_blank(value):
-        return ""
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    raise BadRecord(f"has {str(value)[:40]} where text is expected")
-
-
-def _text_of_part(part: Any) -> str:
-    if isinstance(part, str):
-        return _text(part)
-    kind, text = value_of(part, ("type",)) or "text", value_of(part, ("text",))
-    if kind not in _TEXT_PARTS:
-        raise BadRecord(f"has a part of type '{kind}', and the model reads only text")
-    if text is None:
-        raise BadRecord(f"has a part with no text: {str(part)[:40]}")
-    return _text(text)
+def _refuse_sources_beside(messages: list[Message], fields: Fields) -> None:
+    """Answers that rest on a text which the model never reads would teach it to invent."""
+    for name in ("context", "documents"):
+        value = fields.get(name)
+        texts = value if isinstance(value, list) else [value]
+        is_quoted = all(
+            isinstance(text, str) and any(text.strip() in message["content"] for message in messages)
+            for text in texts
+        )
+        if not (is_blank(value) or is_quoted):
+            raise BadRecord(f"has the field '{name}' beside its messages, where it belongs inside one")
 
 
 def _message(written: Any) -> Message:
@@ -185,73 +162,99 @@ def _message(written: Any) -> Message:
     if role is None:
         raise BadRecord(f"has the unknown role '{name}' (known are system, user, assistant and tool)")
     _refuse_media(written)
-    content, calls = value_of(written, _TEXT_KEYS), _list(written, ("tool_calls",))
+    fields = Fields(written)
+    content, calls = fields.get(*_TEXT_KEYS), fields.list_of("tool_calls")
     if plain(str(name)) == "function_call":  # ShareGPT's.
-        called = _parsed(content, "a function call")
+        called = parsed(content, "a function call")
         content, calls = "", called if isinstance(called, list) else [called]
     elif (called := written.get("function_call")) is not None:  # OpenAI's older form.
         calls = [*calls, called]
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
-    message: Message = {"role": role, "content": _text(content)}
-    message |= {key: _text(written[key]) for key in _PASSED_ON if not _is_blank(written.get(key))}
+    message: Message = {"role": role, "content": text_of(content, "content")}
+    message |= {key: text_of(written[key], key) for key in _PASSED_ON if not is_blank(written.get(key))}
     if calls:
-        message["tool_calls"] = [_tool_call(call) for call in calls]
-    if (weight := written.get("weight")) not in (None, 0, 1):
-        raise BadRecord(f"gives a message the weight {weight!r}, where only 0 and 1 are possible")
-    is_context = weight == 0 or any(written.get(key) is False for key in ("train", "training", "loss"))
+        message["tool_calls"] = [tool_call(call) for call in calls]
+    if not is_blank(fields.get("train_detail")):
+        raise BadRecord("has 'train_detail', and a message is learned whole or not at all")
+    if role != "assistant" and _weight(fields, ("loss_weight",)) == 1:
+        raise BadRecord(f"gives a {role} message a 'loss_weight', and only answers are learned")
+    is_context = _weight(fields, _WEIGHT_KEYS) == 0 or fields.get("masked") is True
     return message | {"weight": 0} if is_context else message
 
 
-def _function(entry: Any, what: str) -> dict[str, Any]:
-    """With or without the wrapper {"type": "function", "function": ...}."""
-    entry = _parsed(entry, what)
-    function = (entry.get("function") or entry) if isinstance(entry, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRecord(f"has {what} with no name")
-    return function
+def _weight(fields: Fields, keys: tuple[str, ...]) -> int | None:
+    """0 if any of these keys says so, and None if none is there."""
+    weights = []
+    for key in keys:
+        if not is_blank(value := fields.get(key)):
+            if (weight := _WEIGHTS.get(plain(str(value)))) is None:
+                raise BadRecord(f"has the '{key}' {str(value)[:40]}, where only 0 and 1 are possible")
+            weights.append(weight)
+    return min(weights, default=None)
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    """Templates expect the arguments as an object, and OpenAI's files have them as a string."""
-    function = _function(call, "a tool call")
-    arguments = _parsed(function.get("arguments") or {}, "a tool call")
-    known_as = {"id": call["id"]} if isinstance(call, dict) and call.get("id") else {}
-    return {**known_as, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def tools_from(tools: list[Any]) -> list[dict[str, Any]] | None:
-    return [{"type": "function", "function": _function(tool, "a tool")} for tool in tools] or None
-
-
-def _side(value: Any, role: str) -> list[Message]:
+def _side(fields: Fields, names: tuple[str, ...], role: str) -> list[Message]:
     """A prompt or a completion is a text, or a list of messages."""
+    value = fields.get(*names)
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", value):
-        value = _parsed(value, "a list of messages")
+        value = parsed(value, "a list of messages")
     if isinstance(value, list) and any(value_of(item, _ROLE_KEYS) for item in value):
         return messages_from(value)
-    return [{"role": role, "content": _text(value)}]
+    if role == "user":
+        return [{"role": role, "content": fields.text(*names)}]
+    beside = {key: fields.get(key) for key in (*REASONING_KEYS, "tool_calls")}
+    return [_message({"role": role, "content": fields.text(*names)} | beside)]
 
 
-def _history(record: dict[str, Any]) -> list[Message]:
-    pairs = _list(record, ("history",))
+def _history(fields: Fields) -> list[Message]:
+    pairs = fields.list_of("history")
+    if pairs and all(isinstance(pair, dict) for pair in pairs):
+        return messages_from(pairs)
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise BadRecord("has a history that is no list of [question, answer] pairs")
     return [
-        {"role": role, "content": _text(text)}
+        {"role": role, "content": text_of(text, "history")}
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
 
 
-def _exchange(record: dict[str, Any], instance: Any) -> list[Message]:
-    parts = [
-        value_of(record, ("instruction",)),
-        *(value_of(instance, (key,)) for key in ("input", "context")),
-    ]
-    question = "\n\n".join(text for text in map(_text, parts) if text.strip())
-    answer = _text(value_of(instance, _OUTPUTS))
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+def _exchange(fields: Fields, instance: Fields) -> list[Message]:
+    question = _whole_prompt(instance, "instruction", fields.text("instruction"))
+    return [{"role": "user", "content": question}, *_side(instance, _OUTPUTS, "assistant")]
+
+
+def _completed(fields: Fields) -> list[Message]:
+    prompt = _side(fields, ("prompt",), "user")
+    prompt[-1] |= {"content": _whole_prompt(fields, "prompt", prompt[-1]["content"])}
+    context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
+    return [*context, *_side(fields, _COMPLETIONS, "assistant")]
+
+
+def _whole_prompt(fields: Fields, lead_name: str, lead: str) -> str:
+    """The instruction or the prompt, joined with the fields beside it that add to it."""
+    parts = []
+    for name in _PROMPT_PARTS:
+        if name == lead_name:
+            parts.append(lead)
+            continue
+        value = value_of(fields.record, (name,))
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = "\n".join(value)
+        if name not in _INPUTS and (not isinstance(value, str) or _quotes(value, lead)):
+            continue  # It is metadata, or the whole prompt in another program's format.
+        fields.get(name)
+        text = text_of(value, name)
+        if (lead_name == "instruction" and name in _INPUTS) or not _quotes(lead, text):
+            parts.append(text)
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _quotes(whole: str, part: str) -> bool:
+    """Whether it holds that text, and not merely its letters inside a word."""
+    part = part.strip()
+    return bool(part and part in whole and re.search(rf"(?<!\w){re.escape(part)}(?!\w)", whole, re.ASCII))
 
 
 def _with_system(messages: list[Message], system: str) -> list[Message]:

@@ -3,20 +3,31 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.chat.conversations import FIELD_NAMES, BadRecord, Conversation, conversations_in, layout_of
+from parelm.data.chat.conversations import (
+    FIELD_NAMES,
+    REASONING_KEYS,
+    Conversation,
+    conversations_from,
+    conversations_in,
+    layout_of,
+)
+from parelm.data.chat.earlier import as_read_before_0_8
+from parelm.data.chat.unread import Unread
+from parelm.data.chat.values import BadRecord, Fields
 from parelm.data.readers.columnar import COLUMNAR_SUFFIXES
 from parelm.data.readers.decoding import content_suffix
-from parelm.data.readers.fields import CHATS, TEXTS, choose_field, value_of
+from parelm.data.readers.fields import CHATS, TEXTS, choose_field, plain, value_of
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.rows import Row, holds_rows, read_rows
+from parelm.data.readers.rows import holds_rows, read_rows
 
 _MOST_SKIPPED = 0.1  # More bad records than this share are no accidents, but a layout that is misread.
 _RECORDS_LOOKED_AT = 20
-_UNREAD_FIELDS = ("documents", "chat_template_kwargs")  # Other programs would render these.
+_PROMPTED, _SIDES = "prompt and completion", ("prompt", "completion")
 _LAYOUTS = (
     "A record needs `messages`, ShareGPT's `conversations`, `instruction` and `output`, or `prompt` and "
     "`completion`. Name any other two fields with data.source_field and data.target_field."
@@ -30,20 +41,22 @@ def read_conversations(
     if options.reader is None and not holds_rows(path):
         raise UserError(f"{path} is plain text. Give conversations as JSON, JSON lines, Parquet or CSV.")
     records, skipped, unanswered, first_fault, has_layout = 0, 0, 0, "", False
-    for place, record in _records(path, options):
-        records, has_layout = records + 1, has_layout or layout_of(record) is not None
+    unread = Unread(path, options.source_field is not None)
+    for place, fields, layout in _records(path, options):
+        records, has_layout = records + 1, has_layout or layout is not None
         try:
-            conversations = conversations_in(record, place)
+            conversations = conversations_from(fields, place, layout)
         except BadRecord as fault:
             skipped, first_fault = skipped + 1, first_fault or f"{place} {fault}"
             continue
-        if unread := [name for name in _UNREAD_FIELDS if value_of(record, (name,))]:
-            warn_once(f"{path}: the field '{unread[0]}' is not given to the chat template")
+        unread.add(fields, conversations[0])
         if layouts is not None:
-            layouts[str(layout_of(record))] += len(conversations)
+            layouts[str(layout)] += len(conversations)
         for conversation in conversations:
             unanswered += conversation.answers[-1] < len(conversation.messages) - 1
             yield conversation.with_answers(conversation.answers)
+    if not options.before_0_8:
+        unread.check()
     if skipped > _MOST_SKIPPED * records:
         remedy = "Correct or remove them." if has_layout else _LAYOUTS
         raise UserError(f"{first_fault}. In all, {skipped:,} of {records:,} records cannot be used. {remedy}")
@@ -53,14 +66,25 @@ def read_conversations(
         warn_once(f"{path}: {unanswered:,} conversations go on after their last answer, and that is left out")
 
 
-def _records(path: Path, options: ReadOptions) -> Iterator[Row]:
+def unread_fields(path: Path, options: ReadOptions) -> list[str]:
+    """Those of the file's first records that hold something, and are no part of their conversations."""
+    names: dict[str, None] = {}
+    for place, fields, layout in itertools.islice(_records(path, options), _RECORDS_LOOKED_AT):
+        with suppress(BadRecord):
+            conversations_from(fields, place, layout)
+            names |= dict.fromkeys(fields.unread)
+    return list(names)
+
+
+def _records(path: Path, options: ReadOptions) -> Iterator[tuple[str, Fields, str | None]]:
+    """Each with its place and its layout."""
     if options.reader is not None:
         for number, pair in enumerate(options.reader.read(path), start=1):
             if isinstance(pair, str):
                 raise UserError(
                     f"{options.reader.kind} gave one text for {path}. Give a prompt and its answer."
                 )
-            yield Row(f"{path}, pair {number}", dict(zip(("prompt", "completion"), pair, strict=True)))
+            yield f"{path}, pair {number}", Fields(dict(zip(_SIDES, pair, strict=True))), _PROMPTED
         return
     named = [field for field in (options.source_field, options.target_field) if field is not None]
     if len(named) == 1 or options.text_field is not None:
@@ -68,12 +92,27 @@ def _records(path: Path, options: ReadOptions) -> Iterator[Row]:
     for place, record in read_rows(path, options, named or FIELD_NAMES):
         if content_suffix(path) in COLUMNAR_SUFFIXES:
             record = _without_nulls(record)
+        layout: str | None
         if isinstance(record, list):
             record = {"messages": record}
         if named and isinstance(record, dict):
-            prompt, completion = (record[choose_field(list(record), name, (), place)] for name in named)
-            record = {"prompt": prompt, "completion": completion, "system": value_of(record, ("system",))}
-        yield Row(place, record)
+            chosen = [str(choose_field(list(record), name, (), place)) for name in named]
+            fields, layout = _with_sides(record, chosen), _PROMPTED
+        else:
+            fields, layout = Fields(record), layout_of(record)
+        yield (
+            place,
+            Fields(as_read_before_0_8(fields.record, layout)) if options.before_0_8 else fields,
+            layout,
+        )
+
+
+def _with_sides(record: dict[str, Any], chosen: list[str]) -> Fields:
+    """The two chosen fields become the prompt and the whole answer. The others keep their meaning."""
+    others = {name: value for name, value in record.items() if name not in chosen}
+    replaced = (*_SIDES, *REASONING_KEYS)
+    set_aside = {name: others.pop(name) for name in list(others) if plain(name) in replaced}
+    return Fields(others | dict(zip(_SIDES, (record[name] for name in chosen), strict=True)), set_aside)
 
 
 def _without_nulls(value: Any, nested: bool = False) -> Any:

@@ -5,15 +5,21 @@ second adds is what the model must write. That needs no `{% generation %}` mark,
 earlier turns, each answer is still learned after the very prompt that it would follow in use.
 """
 
+import json
+import math
 import re
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
 
 import tokenizers
 
 from parelm.core.errors import UserError, warn_once
-from parelm.data.chat.conversations import Conversation, Message, map_strings
+from parelm.data.chat import thoughts
+from parelm.data.chat.conversations import REASONING_KEYS, Conversation, Message, map_strings
+from parelm.data.chat.sequences import Answer, Row, Sequencer
+from parelm.data.chat.sequences import shared_length as shared_length
 from parelm.data.tokenizers.base import Codec
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
@@ -41,27 +47,26 @@ _CHATML = r"""{%- set has_system = messages[0]['role'] == 'system' -%}
 """
 # A noncharacter. Put inside a special token that was typed in a message, it keeps that apart from the template's.
 _TYPED = "\ufdd0"
-_OPENS_THOUGHT, _CLOSES_THOUGHT = "<think>", "</think>"
 _HEADER_TAIL = 4  # Characters.
 _PROBE = "\ufdd1probe\ufdd1"
+_NUMBERED_PROBE = "parelmprobe{}x"  # No template respells these letters.
+_USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
+_PLAIN_PROBES = [
+    Conversation("", [_USER, _ANSWER, _USER]),
+    Conversation("", [{"role": "system", "content": "."}, _USER]),
+]
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+_TOOL_PROBE = Conversation(
+    "",
+    [_USER, _ANSWER | {"content": "", "tool_calls": [_CALL]}, {"role": "tool", "content": "."}],
+    [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}],
+)
 _OTHER_TEMPLATE = "To train with another template, set data.chat_template to chatml or a Jinja file."
 
 
 def chatml(codec: Codec) -> str:
     begins = codec.bos_id is not None and codec.bos_id != codec.special_tokens.get(CHATML_TOKENS[0])
     return "{{- bos_token -}}\n" + _CHATML if begins else _CHATML
-
-
-class Row(NamedTuple):
-    ids: list[int]
-    trained: list[int]  # 1 for each id of an answer, with the token that ends it.
-    conversation: Conversation  # Its `answers` are those that this row trains.
-
-
-class Answer(NamedTuple):
-    turn: int
-    prompt: str
-    text: str  # The prompt, and then the answer with its end token.
 
 
 class ChatTemplate:
@@ -78,10 +83,7 @@ class ChatTemplate:
         self._named = {
             key: token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str)
         }
-        # The longest first, as a tokenizer matches them.
-        anyone = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
-        self._special_pattern = re.compile(f"({anyone})")
-        self._special_start = re.compile(f"(?=(?:{anyone}))(.)", re.DOTALL)
+        self._special_pattern = re.compile(f"({_any_of(self._special)})")
         self._owners_ends = [token for token, index in owner.special_tokens.items() if index in owner.end_ids]
         self._eos = next((token for token, index in self._special.items() if index == codec.eos_id), "")
 
@@ -142,132 +144,125 @@ class ChatTemplate:
 
     def prompt_text(self, conversation: Conversation) -> str:
         """The same as text, in which any special token that a message spells is marked."""
-        escaped = self._escaped(conversation)
-        prompt = self._text(escaped, escaped.messages, True)
-        self._check_nothing_is_dropped(escaped, prompt)
-        return prompt
+        prepared = self._prepared(conversation)
+        return self._prompt(prepared, prepared.messages)
 
     def texts(self, conversation: Conversation) -> list[str]:
-        """What a tokenizer has to spell."""
-        return [answers[0].text.replace(_TYPED, "") for answers in self._grouped(self._answers(conversation))]
+        """What a tokenizer has to spell, as one text. A template may keep only the last answer's reasoning."""
+        prepared, (*earlier, last) = self._prepared(conversation), conversation.answers
+        text = self._answer(prepared, prepared.messages[: last + 1]).text
+        reasoning = (thoughts.thought_and_text(prepared.messages[turn])[0] for turn in earlier)
+        return ["\n".join([text, *filter(None, reasoning)]).replace(_TYPED, "")]
 
     def fixed_texts(self) -> list[str]:
         """The template's own words, in as many of its branches as it accepts."""
-        user, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
-        tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
-        probes = [
-            Conversation("", [user, answer, user]),
-            Conversation("", [{"role": "system", "content": "."}, user]),
-            Conversation(
-                "", [user, answer | {"tool_calls": [call]}, {"role": "tool", "content": "."}], [tool]
-            ),
-        ]
-        texts = []
-        for probe in probes:
-            try:
-                texts.append(self._text(probe, probe.messages, True))
-            except UserError:
-                continue
-        return texts
+        calling = _with_arguments_as_text(_TOOL_PROBE) if self._takes_arguments_as_text else _TOOL_PROBE
+        return list(filter(None, map(self._probed, [*_PLAIN_PROBES, calling])))
+
+    def _probed(self, probe: Conversation) -> str:
+        with suppress(UserError):
+            return self._text(probe, probe.messages, True)
+        return ""
+
+    @cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Most templates write an object as JSON. Some paste a string in, and fail on an object or print Python."""
+        as_object, arguments = self._probed(_TOOL_PROBE), {"a": 1}
+        if as_object and repr(arguments) not in as_object:
+            return False
+        return json.dumps(arguments) in self._probed(_with_arguments_as_text(_TOOL_PROBE))
+
+    @cached_property
+    def _turn_tokens(self) -> set[str]:
+        """Those that open or end a turn, and those with a name such as `pad_token`."""
+        written = self._special_pattern.findall("".join(map(self._probed, _PLAIN_PROBES)))
+        tokens = {*written, *self._named.values(), *self._owners_ends, self._eos}
+        return (tokens & self._special.keys()) - {thoughts.OPENS, thoughts.CLOSES}
+
+    @cached_property
+    def own_tokens(self) -> set[str]:
+        """The special tokens to which the template gives a meaning. Any other is the user's, for use in messages."""
+        texts = "\n".join([str(self._templates), *self.fixed_texts()])
+        return self._turn_tokens | set(self._special_pattern.findall(texts))
+
+    @cached_property
+    def silent_ids(self) -> set[int]:
+        """The special tokens that are no part of an answer's text."""
+        return {self._special[token] for token in self._turn_tokens}
 
     def rows(self, conversation: Conversation, context: int | None = None) -> list[Row]:
         """One, unless the template rewrites earlier turns. It ends before an answer that passes `context`."""
-        fitting, ids = [], {}
-        for answer in self._answers(conversation):
-            ids[answer.turn] = self._encode(answer.text)
-            if context is not None and len(ids[answer.turn]) > context:
-                break
-            fitting.append(answer)
-        rows, joined = [], []
-        for answer in fitting:
-            if (apart := self._row_apart(answer, ids[answer.turn], conversation, context)) is None:
-                joined.append(answer)
-            else:
-                rows.append(apart)
-        for answers in reversed(self._grouped(joined)):
-            whole = ids[answers[0].turn]
-            trained = [0] * len(whole)
-            for answer in answers:
-                # A token that still straddles the prompt's end counts as the answer's.
-                start = max(1, shared_length(self._encode(answer.prompt), whole))
-                trained[start : len(ids[answer.turn])] = [1] * (len(ids[answer.turn]) - start)
-            rows.append(Row(whole, trained, conversation.with_answers([answer.turn for answer in answers])))
-        return sorted(rows, key=lambda row: row.conversation.answers[-1])
+        prepared = self._prepared(conversation)
+        render = partial(self._answer, prepared)
+        return Sequencer(
+            conversation, prepared.messages, render, self._encode, self.codec.decode, context or math.inf
+        ).rows()
 
-    def _row_apart(
-        self, answer: Answer, ids: list[int], conversation: Conversation, context: int | None
-    ) -> Row | None:
-        """Where a token would straddle the prompt's end, the prompt keeps the ids that it has in use."""
-        prompt = self._encode(answer.prompt)
-        if ids[: len(prompt)] == prompt:
-            return None
-        written = self._encode(answer.text[len(answer.prompt) :])
-        apart = prompt + written
-        if self.codec.decode(apart) != self.codec.decode(ids) or len(apart) > (context or len(apart)):
-            return None
-        return Row(apart, [0] * len(prompt) + [1] * len(written), conversation.with_answers([answer.turn]))
-
-    @staticmethod
-    def _grouped(answers: list[Answer]) -> list[list[Answer]]:
-        """Each group's first text begins with all the others."""
-        groups: list[list[Answer]] = []
-        for answer in reversed(answers):
-            group = next((group for group in groups if group[0].text.startswith(answer.text)), None)
-            if group is None:
-                groups.append([answer])
-            else:
-                group.append(answer)
-        return groups
-
-    def _answers(self, conversation: Conversation) -> list[Answer]:
-        escaped = self._escaped(conversation)
-        return [self._answer(escaped, turn) for turn in conversation.answers]
-
-    def _answer(self, conversation: Conversation, turn: int) -> Answer:
-        before, message = conversation.messages[:turn], conversation.messages[turn]
-        prompt, whole = (
-            self._text(conversation, before, True),
-            self._text(conversation, [*before, message], False),
-        )
-        self._check_nothing_is_dropped(conversation._replace(messages=before), prompt)
-        if whole.startswith(prompt):
-            written = whole[len(prompt) :]
-        else:  # The prompt has more than a finished turn keeps, such as an opened thought.
-            probed = self._text(conversation, [*before, {"role": "assistant", "content": _PROBE}], False)
-            before_answer = probed.partition(_PROBE)[0]
-            header = whole[: shared_length(before_answer, whole)]
-            if len(header) < len(before_answer) and _CLOSES_THOUGHT in whole[len(header) :]:
-                prompt = header  # It has a thought of its own, where the usual prompt has an empty one.
-            # A space between the header and the answer is the model's to write, if the prompt stops before it.
-            owes_space = prompt.endswith(header.rstrip()[-_HEADER_TAIL:]) and prompt != header
-            written = whole[len(header.rstrip() if owes_space else header) :]
-        if prompt.rstrip().endswith(_OPENS_THOUGHT) and _CLOSES_THOUGHT not in written:
+    def _answer(self, conversation: Conversation, messages: list[Message]) -> Answer:
+        """The last of these messages, with its reasoning, whatever the template does with that."""
+        *before, message = messages
+        prompt, written = self._prompt_and_written(conversation, before, message)
+        thought, text = thoughts.thought_and_text(message)
+        kept, said = _squeezed(written), _squeezed(text)
+        # The answer's own words do not count for a thought that happens to be among them.
+        has_thought = _squeezed(thought) in (kept.rpartition(said)[0] if said and said in kept else kept)
+        if text != message["content"] and (not has_thought or thoughts.opens_twice(prompt, written, message)):
+            apart = thoughts.under_every_key(message | {"content": text.lstrip()}, thought)
+            return self._answer(conversation, [*before, apart])
+        if not has_thought:
+            prompt, written = thoughts.with_thought(prompt, written, thought)
+        elif prompt.rstrip().endswith(thoughts.OPENS) and thoughts.CLOSES not in written:
             # Or else the answer would be taken for the thought.
-            written = f"\n{_CLOSES_THOUGHT}\n\n{written}"
+            written = f"\n{thoughts.CLOSES}\n\n{written}"
         stops = [(written.find(end), end) for end in self._ends if end in written]
         at, end = min(stops) if stops else (len(written.rstrip()), self._eos)
         if not end:
             raise UserError(f"The model has no special token with which to end an answer. {_OTHER_TEMPLATE}")
         if any(call["function"]["name"] not in written[:at] for call in message.get("tool_calls", ())):
             raise self._left_out(conversation, "tool calls")
-        thoughts = [message.get(key, "").strip() for key in ("reasoning_content", "reasoning", "thinking")]
-        kept, said = ("".join(text.split()) for text in (prompt[-16:] + written[:at], message["content"]))
-        if said not in kept or any(thought not in written for thought in thoughts):
-            warn_once(
-                "The chat template changes some answers, or drops their reasoning. They count as it writes them"
-            )
-        return Answer(turn, prompt, prompt + written[:at] + end)
+        spellings = (text, json.dumps(text.strip(), ensure_ascii=False)[1:-1])
+        if not any(_squeezed(spelling) in _squeezed(prompt[-16:] + written[:at]) for spelling in spellings):
+            beside = " beside a tool call" if "tool_calls" in message else ""
+            raise self._left_out(conversation, f"text in an answer{beside}")
+        return Answer(prompt, written[:at] + end, end)
 
-    def _check_nothing_is_dropped(self, conversation: Conversation, prompt: str) -> None:
+    def _prompt_and_written(
+        self, conversation: Conversation, before: list[Message], message: Message
+    ) -> tuple[str, str]:
+        prompt, whole = (
+            self._prompt(conversation, before),
+            self._text(conversation, [*before, message], False),
+        )
+        if whole.startswith(prompt):
+            return prompt, whole[len(prompt) :]
+        # The prompt has more than a finished turn keeps, such as an opened thought.
+        probed = self._text(conversation, [*before, {"role": "assistant", "content": _PROBE}], False)
+        before_answer = probed.partition(_PROBE)[0]
+        header = whole[: shared_length(before_answer, whole)]
+        if len(header) < len(before_answer) and thoughts.CLOSES in whole[len(header) :]:
+            prompt = header  # It has a thought of its own, where the usual prompt has an empty one.
+        # A space between the header and the answer is the model's to write, if the prompt stops before it.
+        owes_space = prompt.endswith(header.rstrip()[-_HEADER_TAIL:]) and prompt != header
+        return prompt, whole[len(header.rstrip() if owes_space else header) :]
+
+    def _prompt(self, conversation: Conversation, messages: list[Message]) -> str:
+        """It is refused if the template drops anything of it."""
+        prompt = self._text(conversation, messages, True)
         if any(tool["function"]["name"] not in prompt for tool in conversation.tools or ()):
             raise self._left_out(conversation, "tools")
-        for index, message in enumerate(conversation.messages):
-            if message["role"] != "assistant" and message["content"].strip() not in prompt:
-                # It may only be spelled another way, as in JSON.
-                changed = [*conversation.messages[:index], message | {"content": _PROBE}]
-                if self._text(conversation, [*changed, *conversation.messages[index + 1 :]], True) == prompt:
-                    raise self._left_out(conversation, f"a {message['role']} message")
+        probes, place = {}, 0
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                continue
+            if (found := prompt.find(message["content"].strip(), place)) < 0:
+                probes[index] = message | {"content": _NUMBERED_PROBE.format(index)}
+            place = max(place, found)
+        if probes:  # They may only be spelled another way, as in JSON.
+            changed = [probes.get(index, message) for index, message in enumerate(messages)]
+            shown = re.findall(_NUMBERED_PROBE.format(r"(\d+)"), self._text(conversation, changed, True))
+            if dropped := probes.keys() - set(map(int, shown)):
+                raise self._left_out(conversation, f"a {messages[min(dropped)]['role']} message")
+        return prompt
 
     @staticmethod
     def _left_out(conversation: Conversation, what: str) -> UserError:
@@ -276,13 +271,30 @@ class ChatTemplate:
             f"{_OTHER_TEMPLATE}"
         )
 
-    def _escaped(self, conversation: Conversation) -> Conversation:
-        def escape(text: str) -> str:
-            return self._special_start.sub(rf"\1{_TYPED}", text)
+    @cached_property
+    def _typed_patterns(self) -> list[re.Pattern[str]]:
+        """For any text, and for an answer, which may well hold the template's marks for a thought or a call."""
+        return [
+            re.compile(f"(?=(?:{_any_of(tokens)}))(.)", re.DOTALL)
+            for tokens in (self.own_tokens, self._turn_tokens)
+        ]
 
-        return Conversation(
-            conversation.place, *map_strings(escape, [conversation.messages, conversation.tools])
-        )
+    def _prepared(self, conversation: Conversation) -> Conversation:
+        """As the template takes it. Where a message spells one of the template's tokens, that stays text."""
+        if (
+            any("tool_calls" in message for message in conversation.messages)
+            and self._takes_arguments_as_text
+        ):
+            conversation = _with_arguments_as_text(conversation)
+        in_any, in_answer = (partial(pattern.sub, rf"\1{_TYPED}") for pattern in self._typed_patterns)
+        messages = []
+        for message in conversation.messages:
+            if any(message.get(key) for key in REASONING_KEYS):
+                message = thoughts.under_every_key(
+                    message, thoughts.thought_and_text(message | {"content": ""})[0]
+                )
+            messages.append(map_strings(in_answer if message["role"] == "assistant" else in_any, message))
+        return Conversation(conversation.place, messages, map_strings(in_any, conversation.tools))
 
     def _encode(self, text: str) -> list[int]:
         """No begin token is added: a template writes its own."""
@@ -303,6 +315,24 @@ class ChatTemplate:
         return ids + self.codec.encode(pending)
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+def _any_of(tokens: Iterable[str]) -> str:
+    """A pattern that tries the longest first, as a tokenizer does."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _with_arguments_as_text(conversation: Conversation) -> Conversation:
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    messages = [
+        message | {"tool_calls": list(map(changed, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+        for message in conversation.messages
+    ]
+    return conversation._replace(messages=messages)
