@@ -34,7 +34,7 @@ class Tuning:
     base: str | None = None  # The model that it was opened as, if an adapter is to stay apart from it.
     adapter: str | None = None  # The folder or hub name of the adapter that it has.
     frozen: frozenset[str] = frozenset()  # Parameters that cannot change, and that checkpoints leave out.
-    new_tokens: list[int] = field(default_factory=list)  # Those that a new chat template has brought.
+    new_tokens: list[int] = field(default_factory=list)  # Those that the model was never trained on.
     adapted_tokens: set[int] = field(default_factory=set)  # Those whose rows its adapter has replaced.
 
 

@@ -100,13 +100,15 @@ def measure_chats(data: Split, bundle: Bundle) -> DataFacts:
     """A prefix that all share is computed once in a packed batch, so it does not count."""
     conversations: list[Conversation] = list(items_in(data))
     sample = [conversations[index] for index in evenly(range(len(conversations)), _SAMPLE_CHATS)]
-    template, cuts, rows, answer_tokens = ChatTemplate(bundle.tokenizer), Cuts(bundle.context), [], 0
+    context = bundle.model.max_context or bundle.context
+    template, cuts, rows, answer_tokens = ChatTemplate(bundle.tokenizer), Cuts(context), [], 0
     for conversation in sample:
-        found = template.rows(conversation, bundle.context)
+        found = template.rows(conversation, context)
         cuts.add(conversation, found)
         rows += [row.ids for row in found]
         answer_tokens += sum(sum(row.trained) for row in found)
-    cuts.require_some(str(data))
+    # A sample cannot tell the share exactly, so then the run refuses as it tokenizes.
+    (cuts.require_most if len(sample) == len(conversations) else cuts.require_some)(str(data))
     if not rows:
         raise UserError(f"{data} has no conversation left to train on. Give more.")
     packs = isinstance(bundle.model, HuggingFaceModel) and bundle.model.packs(max(map(len, rows)))
@@ -115,7 +117,7 @@ def measure_chats(data: Split, bundle: Bundle) -> DataFacts:
     return DataFacts(
         tokens * len(conversations) // len(sample),
         tokens // len(rows),
-        bundle.context,
+        context,
         min(1.0, max(1, answer_tokens) / tokens),
         is_chats=True,
         has_short_answers=answer_tokens < _SHORT_ANSWER * len(sample),

@@ -9,6 +9,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     NonNegativeInt,
     PlainSerializer,
     PositiveInt,
@@ -29,6 +30,7 @@ from parelm.models.base import MODELS, ModelConfig
 from parelm.models.heads import AnyHead
 from parelm.models.io.initial_weights import Init
 from parelm.models.io.loading import load_task, own_folder
+from parelm.models.io.positions import positions_of
 from parelm.objectives.base import OBJECTIVES
 from parelm.recipes.budget import BudgetConfig
 from parelm.report.measuring import ReportConfig
@@ -39,6 +41,8 @@ from parelm.training.config import TrainingConfig
 from parelm.training.distributed.base import ParallelConfig
 from parelm.training.metrics import LoggingConfig
 from parelm.training.precision import PrecisionName
+
+_USUAL_CONTEXT = 1024  # Of `auto`, for running text and for a model that states no limit.
 
 
 def _read_model(value: Any) -> Any:
@@ -79,7 +83,7 @@ class DataConfig(ReadOptions):
     support: PositiveInt | None = None  # The examples of each of those that it may learn from.
     hold_out: ProperFraction = 0.05  # Used when there is no validation split.
     tokenizer: TokenizerConfig = TokenizerConfig()
-    context: Length = 256
+    context: Length = 256  # Or `auto`, which is the default for conversations. See `Recipe._choose_context`.
     chat_template: str | None = None  # `chatml` or a Jinja file, in place of the model's own.
     pairs: PairsConfig = PairsConfig()
     inputs: InputsConfig = InputsConfig()
@@ -247,6 +251,28 @@ class Recipe(Config):
             if isinstance(self.start_of(index), str) or stage.fine_tunes:
                 stage.methods[:] = [method.for_trained_model() for method in stage.methods]
         return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _choose_context(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """With `auto`, a conversation may be as long as the models can read, since it costs only its own length."""
+        data = values.get("data") if isinstance(values, dict) else None
+        if not isinstance(data, dict):
+            return validate(values)
+        is_chats = data.get("layout") == "chats"
+        if data.get("context", "auto" if is_chats else None) != "auto":
+            return validate(values)
+        recipe = validate(values | {"data": data | {"context": _USUAL_CONTEXT}})
+        has_new_model = any(isinstance(stage.model, ModelConfig) for stage in recipe.stages)
+        limits = [_USUAL_CONTEXT] if has_new_model or not is_chats else []
+        for source in recipe.outside_models():
+            with suppress(
+                UserError
+            ):  # Opening that model says what is wrong, unless the run no longer needs it.
+                limits.append(positions_of(source, _USUAL_CONTEXT))
+        chosen = recipe.data.model_copy(update={"context": min(limits, default=_USUAL_CONTEXT)})
+        chosen.model_fields_set.remove("context")
+        return recipe.model_copy(update={"data": chosen})
 
     @property
     def stage_names(self) -> list[str]:

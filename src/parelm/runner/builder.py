@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from parelm.core.clock import Clock
 from parelm.core.errors import UserError
 from parelm.core.group import Group
+from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel, ModelConfig
 from parelm.models.io.folder import Bundle
 from parelm.models.native.priming import can_prime, prime
+from parelm.models.record import tuning_of
+from parelm.models.surgery.vocabulary import untrained_tokens
 from parelm.models.task_model import with_head
 from parelm.recipes.schema import Recipe, StageConfig
 from parelm.runner.corpus import Corpus
@@ -53,6 +56,10 @@ class StageBuilder:
         if isinstance(start, str):
             opened = self.open_model(start)
             model, context = opened.model, opened.context
+            if isinstance(train := self.corpus.train, ExampleStore) and train.content == "chats":
+                self._note_untrained_tokens(opened, train.added_ids)
+                if model.max_context is None and stage.steps != 0:  # It reads as far as it was trained to.
+                    context = max(context, train.longest)
         else:
             model, context = self.new_model(start, tokenizer.vocab_size), self.context
         if stage.init is not None:
@@ -64,6 +71,12 @@ class StageBuilder:
             if method.needs_new_model and not is_untrained:
                 raise UserError(f"{method.kind} would undo earlier training. Use it only on a new model.")
         return Bundle(with_head(model, stage.head, tokenizer), tokenizer, context)
+
+    def _note_untrained_tokens(self, opened: Bundle, ids: list[int]) -> None:
+        """Adapters leave the embedding and the head frozen, so they must be told which rows to train."""
+        if ids and any(method.adds_adapters for method in self.stage.methods):
+            tuning = tuning_of(opened.model)
+            tuning.new_tokens = sorted({*tuning.new_tokens, *untrained_tokens(opened, ids)})
 
     def _prime(self, model: LanguageModel) -> None:
         train = self.corpus.train

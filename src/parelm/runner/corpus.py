@@ -259,6 +259,9 @@ class Sources:
                 draft.mkdir()
                 made.save(draft)
         tokenizer = Tokenizer.load(places["tokenizer"])
+        # A context that was not typed is already all that the model has.
+        if self._recipe.budget is None and "context" in self._recipe.data.model_fields_set:
+            writing = replace(writing, context_setting="data.context, up to the model's positions")
         for name, split in self.splits.items():
             if not places[name].is_dir() and name in ("valid", "test") and split.options.labeled_by:
                 write_held_out(places[name], split, tokenizer, self._recipe, writing)

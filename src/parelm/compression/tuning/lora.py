@@ -100,7 +100,7 @@ class Lora(Method):
         return layer.register_forward_hook(functools.partial(self._add_term, weight.name), prepend=True)
 
     def _train_new_tokens(self) -> list[Any]:
-        """A chat template's new tokens mean nothing to the base, so their rows of its embedding and head train too."""
+        """Tokens that the base never met mean nothing to it, so their rows of its embedding and head train too."""
         model, tokens = self._model, tuning_of(self._model).new_tokens
         if not tokens or not isinstance(model, LanguageModel):
             return []

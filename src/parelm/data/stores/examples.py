@@ -52,6 +52,8 @@ class ExampleStore:
             self.labels: list[str] = header.get("labels", [])  # What a task's column of labels numbers.
             self.has_labels: bool = header.get("has_labels", True)
             self.is_model_labeled: bool = header.get("model_labeled", False)
+            # Of chats: the tokens in them that lie outside the tokenizer's merges, such as a template's.
+            self.added_ids: list[int] = header.get("added_ids", [])
             self.named = {
                 name: Column(folder, name, header["dtype"], shards, self.count)
                 for name, shards in header["shards"].items()

@@ -30,6 +30,7 @@ class Writing:
     shard_bytes: int | None = None
     enough_tokens: int | None = None  # Stop some way past so many.
     quiet: bool = False  # About examples that were cut.
+    context_setting: str | None = None  # What the user can raise, so that fewer conversations are cut.
 
 
 class TokenStore:

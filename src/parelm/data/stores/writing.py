@@ -56,7 +56,8 @@ def write_split(
         if not (is_held_out or (writing and writing.quiet)):  # Those are parts of files that are checked.
             _check_conversations(split)
         name = f"the part held out of {split}" if is_held_out else str(split)
-        return write_chats(folder, items_in(split), ChatTemplate(codec), context, name, writing, scored)
+        template = ChatTemplate(codec)
+        return write_chats(folder, items_in(split), template, context, name, writing, scored, is_held_out)
     if not isinstance(codec, Tokenizer):
         raise UserError(
             "A GGUF file is scored on running text or chats only. Give those, or the model's folder."
@@ -88,17 +89,21 @@ def write_chats(
     name: str,
     writing: Writing | None = None,
     scored: bool = True,
+    is_held_out: bool = False,
 ) -> ExampleStore:
-    """All of them, as for a task. Rendering is Python's work, which threads would not speed up."""
-    writing, encoder = (
-        replace(writing or Writing(), enough_tokens=None, workers=0),
-        _ChatEncoder(template, context),
-    )
+    """All of them, as for a task. Rendering is Python's work, which threads would not speed up.
+
+    Losing many to the context is refused, except of a part that `is_held_out`, which is too small to judge by.
+    """
+    writing = replace(writing or Writing(), enough_tokens=None, workers=0)
+    encoder = _ChatEncoder(template, context, writing.context_setting)
     try:
         store = _write_examples(folder, name, iter(conversations), encoder, writing, keeps_text=scored)
     except _NoExamples:
         encoder.cuts.require_some(name)
         raise
+    if not (writing.quiet or is_held_out):
+        encoder.cuts.require_most(name)
     if (remark := encoder.cuts.remark()) is not None and not writing.quiet:
         log.warning("%s", remark)
     return store
@@ -166,9 +171,10 @@ class _TaskEncoder:
 class _ChatEncoder:
     on_cutting = ""  # `cuts` says more.
 
-    def __init__(self, template: ChatTemplate, context: int | None) -> None:
+    def __init__(self, template: ChatTemplate, context: int | None, context_setting: str | None) -> None:
         self._template, self._context = template, context
-        self.dtype, self.cuts = id_type(template.codec.vocab_size), Cuts(context)
+        self.dtype, self.cuts = id_type(template.codec.vocab_size), Cuts(context, context_setting)
+        self._used: set[int] = set()
 
     def __call__(self, conversations: list[Conversation]) -> _Encoded:
         rows = []
@@ -176,11 +182,17 @@ class _ChatEncoder:
             found = self._template.rows(conversation, self._context)
             self.cuts.add(conversation, found)
             rows += found
+        self._used.update(*(row.ids for row in rows))
         placeless = [row.conversation._replace(place="") for row in rows]
         return _Encoded(_named((row.ids, row.trained) for row in rows), references=placeless)
 
     def header(self, names: Iterable[str]) -> dict[str, Any]:
-        return {"content": "chats"}
+        codec = self._template.codec
+        added = codec.definition["added_tokens"] if isinstance(codec, Tokenizer) else []
+        return {
+            "content": "chats",
+            "added_ids": [token["id"] for token in added if token["id"] in self._used],
+        }
 
 
 class _Encoder:

@@ -1,13 +1,16 @@
 """Fits a model's embedding and head to a tokenizer that is trimmed, or that has gained tokens."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from parelm.core.errors import UserError
-from parelm.data.chat.rendering import CHATML_TOKENS
+from parelm.data.chat.chatml import has_template
+from parelm.data.chat.rendering import CHATML_TOKENS, ChatTemplate
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.learning import can_learn_tokens
 from parelm.models.base import LanguageModel
@@ -17,6 +20,11 @@ from parelm.models.native.transformer import Transformer
 from parelm.models.record import record_of, tuning_of
 from parelm.models.task_model import TaskModel, body_of
 from parelm.models.weights import Weight, weights_of
+
+# Rows that no text has trained get the same gradients, and end nearly parallel, or decay to nothing.
+_PARALLEL = 0.99  # A cosine.
+_VANISHED = 0.01  # Of the median row's length.
+_ROWS_AT_ONCE = 8192
 
 
 def token_matrices(model: LanguageModel) -> list[Weight]:
@@ -92,6 +100,33 @@ def with_template_of(bundle: Bundle, tokenizer: Tokenizer) -> Bundle:
         grow_vocabulary(bundle.model, grown.vocab_size)
     tuning_of(bundle.model).new_tokens = [grown.special_tokens[token] for token in new]
     return Bundle(bundle.model, grown, bundle.context)
+
+
+def untrained_tokens(bundle: Bundle, ids: list[int]) -> list[int]:
+    """Those of these added tokens that the model has no use for yet, or whose rows look never to have been trained."""
+    tokenizer = bundle.tokenizer
+    own = ChatTemplate(tokenizer).own_tokens if has_template(tokenizer) else set()
+    familiar = {*tokenizer.end_ids, tokenizer.start_id, *(tokenizer.special_tokens[token] for token in own)}
+    found = {index for index in ids if index in tokenizer.special_ids and index not in familiar}
+    for weight in token_matrices(bundle.model):
+        if len(weight.parameter) >= tokenizer.vocab_size:  # An adaptive embedding is in bands.
+            found.update(_blank_rows(weight.parameter.detach(), ids))
+    return sorted(found)
+
+
+def _blank_rows(matrix: Tensor, ids: list[int]) -> list[int]:
+    """Those that are next to zero, or parallel to another row, or to the mean that new rows usually start from."""
+    rows, lengths, cosines = functional.normalize(matrix[ids].float()), [], []
+    total = torch.zeros_like(rows[0])
+    for start in range(0, len(matrix), _ROWS_AT_ONCE):
+        part = matrix[start : start + _ROWS_AT_ONCE].float()
+        lengths.append(part.norm(dim=1))
+        cosines.append(rows @ part.T / lengths[-1].clamp_min(1e-30))
+        total += part.sum(0)
+    length, cosine = torch.cat(lengths), torch.cat(cosines, 1)
+    cosine[range(len(ids)), ids] = rows @ functional.normalize(total, dim=0)
+    is_blank = (cosine.amax(1) > _PARALLEL) | (length[ids] < _VANISHED * length.median())
+    return list(itertools.compress(ids, is_blank.tolist()))
 
 
 def _pieces_of(tokenizer: Tokenizer, parent: Tokenizer, has_learned: bool) -> list[list[int]] | None:

@@ -1,5 +1,6 @@
 # Fine-tune every weight of a small chat model, or of the one that --model names, on conversations.
-data: {layout: chats, context: 1024}
+data: {layout: chats, context: auto}
+activation_checkpointing: auto
 stages:
   - name: chat
     model: HuggingFaceTB/SmolLM2-135M-Instruct

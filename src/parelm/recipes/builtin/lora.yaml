@@ -1,5 +1,5 @@
 # Train LoRA adapters for a small chat model, or for the one that --model names, on conversations.
-data: {layout: chats, context: 1024}
+data: {layout: chats, context: auto}
 activation_checkpointing: auto
 stages:
   - name: lora
