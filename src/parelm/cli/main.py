@@ -1,8 +1,6 @@
 """The `parelm` command, and its exit statuses: 0 done, 1 failed, 2 bad input, 130 interrupted."""
 
-import atexit
 import functools
-import gc
 import inspect
 import io
 import logging
@@ -42,6 +40,19 @@ def _leave(message: str, status: int, said_elsewhere: bool = False) -> NoReturn:
     raise typer.Exit(status)
 
 
+def _memory_remedy(arguments: dict[str, Any]) -> str:
+    """It names only what the command, whose `arguments` these are, can be told."""
+    if "overrides" in arguments and "device" in arguments:
+        return "Lower data.context or batch_size, raising accumulation to match."
+    flags = [
+        f"--{name.replace('_', '-')}"
+        for name in ("size", "context", "batch_size", "workers")
+        if name in arguments
+    ]
+    lower = f"Lower {' or '.join(flags)}, close" if flags else "Close"
+    return f"{lower} other programs, or use a smaller model."
+
+
 def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -62,10 +73,7 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate", str(error)):
                 raise
-            _leave(
-                "Failed: out of memory. Lower the context or the batch size, raising accumulation to match.",
-                1,
-            )
+            _leave(f"Failed: out of memory. {_memory_remedy(arguments)}", 1)
         except KeyboardInterrupt as interruption:
             _leave(f"Interrupted. {interruption}".strip(), 130, said_elsewhere=True)
         finally:
@@ -152,5 +160,4 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
             # Else a pipe has the ANSI code page.
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
-    atexit.register(gc.freeze)  # The last collection would take a second, to free what is about to go anyway.
     app(prog_name="parelm", windows_expand_args=False)  # A quoted glob is ours to expand.
