@@ -1,7 +1,11 @@
+import hashlib
+import os
+
 import pytest
 
+from parelm.core import files
 from parelm.core.errors import UserError
-from parelm.core.files import StoredFormat, atomic, new_output
+from parelm.core.files import StoredFormat, atomic, kept_checksum, new_output, scratch_folder
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
@@ -67,6 +71,55 @@ def test_a_second_writer_is_refused_and_spoils_nothing(tmp_path):
             with pytest.raises(UserError, match="Another command is using"), new_output(tmp_path / "out"):
                 pass
     assert contents(tmp_path) == {"out/part/ids": "ours"}
+
+
+def die_within(block, write):
+    """In a fork, which ends as a kill does: at once, with nothing cleared up."""
+    if not (child := os.fork()):
+        try:
+            with block as draft:
+                write(draft)
+                os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_next_output_in_a_folder_clears_what_killed_commands_left_and_no_more(tmp_path):
+    def write_graph(draft):
+        (tmp_path / "a.onnx_data").write_text("large")
+        draft.write_text("graph")
+
+    theirs = {".other.lock": "7", "b.onnx_data": "theirs", ".b.partial": "theirs"}
+    with scratch_folder(tmp_path) as living:
+        write_folder(living)
+        die_within(new_output(tmp_path / "a.onnx"), write_graph)
+        assert (tmp_path / "a.onnx_data").exists()
+        die_within(scratch_folder(tmp_path), write_folder)
+        assert len(list(tmp_path.glob(".parelm-*/part"))) == 2
+        for name, text in theirs.items():
+            (tmp_path / name).write_text(text)
+        with new_output(tmp_path / "c") as draft:
+            draft.write_text("new")
+        assert contents(living) == {"part/ids": "ours"}
+    with pytest.raises(UserError, match=r"b\.onnx_data already exists"), new_output(tmp_path / "b.onnx"):
+        pass
+    assert contents(tmp_path) == theirs | {"c": "new"}
+
+
+def test_a_large_file_is_read_once_until_it_changes_even_behind_its_time(tmp_path, monkeypatch):
+    reads, real = [], files.checksum
+    monkeypatch.setattr(files, "_REMEMBERED_ABOVE", 0)
+    monkeypatch.setattr(files, "_CLOCK_TICK_SECONDS", -1)
+    monkeypatch.setattr(files, "checksum", lambda path: reads.append(path) or real(path))
+    (path := tmp_path / "weights").write_bytes(b"old")
+    assert kept_checksum(path) == kept_checksum(path) == hashlib.sha256(b"old").hexdigest()
+    assert len(reads) == 1
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        path.write_bytes(b"new")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert kept_checksum(path) == hashlib.sha256(b"new").hexdigest()
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):

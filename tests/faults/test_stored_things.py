@@ -153,12 +153,12 @@ def test_threads_follow_a_containers_quota(tmp_path, monkeypatch):
 def test_an_earlier_releases_run_on_joined_tables_still_resumes(tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text(("text,id\n" + "The cat sees the town.,1\n" * 40) * 3)
     with monkeypatch.context() as patch:
-        patch.setattr("parelm.data.readers.options.ReadOptions.lenient", True)
+        patch.setattr("parelm.data.readers.options.ReadOptions.rules", 0)
         first = parelm.train(tiny.recipe(steps=1), data=tmp_path / "a.csv", out=tmp_path / "run")
     tiny.as_if_begun_before_0_7(first.folder)
     first.folder.joinpath("report.json").unlink()
     assert parelm.train(tiny.recipe(steps=1), data=tmp_path / "a.csv", out=first).report == first.report
-    assert "lenient" not in (first.folder / "recipe.yaml").read_text()
+    assert "rules" not in (first.folder / "recipe.yaml").read_text()
 
 
 def test_an_earlier_releases_adaptation_to_records_under_another_name_still_resumes(
@@ -167,7 +167,7 @@ def test_an_earlier_releases_adaptation_to_records_under_another_name_still_resu
     (tmp_path / "a.dat").write_text('{"text": "The cat sees the town."}\n' * 40)
     arguments = {"data": tmp_path / "a.dat", "overrides": ["steps=1", "report.speed=false"]}
     with monkeypatch.context() as patch:
-        patch.setattr("parelm.data.readers.options.ReadOptions.lenient", True)
+        patch.setattr("parelm.data.readers.options.ReadOptions.rules", 0)
         first = parelm.adapt(trained, out=tmp_path / "run", **arguments)
     tiny.as_if_begun_before_0_7(first.folder)
     assert parelm.train(first.folder / "recipe.yaml", out=first.folder).report == first.report

@@ -9,9 +9,9 @@ import yaml
 import parelm
 from parelm.core.errors import UserError
 from parelm.recipes.loading import load_recipe
-from parelm.runner.run_folder import RunFolder, _recorded
+from parelm.runner.run_folder import RunFolder
 
-from support import examples, tiny
+from support import tiny
 
 
 def release(monkeypatch, lr):
@@ -55,7 +55,7 @@ def test_a_run_with_no_record_of_its_command_keeps_the_defaults_of_its_day(train
         parelm.train(tiny.recipe(steps=0, methods=[{"kind": "gptq"}]), model=trained, data=text, out=tmp_path)
 
 
-@pytest.mark.parametrize("killed_at", ["model", "stages", "model.gguf"])
+@pytest.mark.parametrize("killed_at", ["model", "stages", "metrics.jsonl"])
 def test_a_run_that_is_killed_while_it_is_forgotten_is_still_that_run(killed_at, text, tmp_path, monkeypatch):
     def rename(path, target):
         if path.name == killed_at:
@@ -73,15 +73,6 @@ def test_a_run_that_is_killed_while_it_is_forgotten_is_still_that_run(killed_at,
     assert tiny.same_tensors(
         tiny.stored_weights(parelm.train(recipe, data=text, out=tmp_path).folder), weights
     )
-
-
-def test_a_file_that_the_command_names_counts_by_its_content(tmp_path):
-    template = tmp_path / "schedule.yaml"
-    template.write_text(examples.SCHEDULE.read_text("utf-8"), "utf-8")
-    typed = {"methods": [{"kind": "distiller", "file": str(template)}]}
-    before = _recorded(typed)
-    template.write_text("version: 1", "utf-8")
-    assert _recorded(typed) != before
 
 
 @pytest.mark.parametrize(

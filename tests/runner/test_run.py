@@ -7,7 +7,7 @@ import parelm
 from parelm.core.errors import UserError
 from parelm.training.update import Backpropagation
 
-from support import examples, killing, tiny, training
+from support import examples, tiny, training
 
 
 def contents(folder):
@@ -65,18 +65,6 @@ def test_a_changed_recipe_or_text_is_refused(trained, text, tmp_path):
     assert contents(trained.folder) == before
 
 
-@pytest.mark.slow
-def test_a_changed_starting_model_is_refused(text, tmp_path):
-    bundle = tiny.bundle()
-    recipe = tiny.recipe(model=str(bundle.save(tmp_path / "start")), steps=50)
-    assert not killing.train_until(45, recipe, text, tmp_path / "run")
-    shutil.rmtree(tmp_path / "start")
-    tiny.scramble(bundle.model, seed=9)
-    bundle.save(tmp_path / "start")
-    with pytest.raises(UserError, match="start' has changed"):
-        parelm.train(recipe, data=text, out=tmp_path / "run")
-
-
 def test_a_folder_in_use_or_of_other_files_is_refused(text, tmp_path):
     (tmp_path / "busy").mkdir()
     with FileLock(tmp_path / "busy/.lock"), pytest.raises(UserError, match="Another run"):
@@ -114,16 +102,6 @@ def test_a_run_inside_its_data_folder_can_gain_an_export_later(text, tmp_path):
     second = parelm.train(tiny.recipe(), ["export=hf"], data=tmp_path, out=tmp_path / "run")
     assert (second.report["stages"], len(second.report["exports"])) == (first.report["stages"], 1)
     assert len({path.stat().st_mode for path in (tmp_path / "run/hf").iterdir()}) == 1
-
-
-def test_a_refused_command_leaves_the_users_files_in_the_data_folder(text, tmp_path):
-    with pytest.raises(UserError, match="matches no parameter"):
-        parelm.train(tiny.recipe(methods=[{"kind": "qat", "targets": "typo"}]), data=text, out=tmp_path)
-    own = tmp_path / "data" / "story.txt"
-    own.write_bytes(text.read_bytes())
-    run = parelm.train(tiny.recipe(), {"data.tokenizer": "byte"}, data=own, out=tmp_path)
-    assert own.read_bytes() == text.read_bytes()
-    assert parelm.load(run).tokenizer.vocab_size < 300
 
 
 def test_short_windows_keep_the_tokens_of_a_step_and_the_steps_of_an_epoch(short_text, tmp_path, monkeypatch):

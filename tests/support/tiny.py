@@ -154,7 +154,7 @@ def recipe(*later_stages, **first_stage):
 
 def as_if_begun_before_0_7(folder):
     header = json.loads((folder / "run.json").read_text())
-    del header["begun_by"], header["typed"]
+    del header["begun_by"], header["typed"], header["reading_rules"]
     (folder / "run.json").write_text(json.dumps(header))
 
 

@@ -9,7 +9,8 @@ from pydantic import PositiveInt
 from parelm.api.arguments import Cache, Data, Model, caching_of, episodes_of, opened, warn_of_unused
 from parelm.core.config import Config, parse
 from parelm.core.errors import UserError, warning_afresh
-from parelm.core.files import StrPath, write_text
+from parelm.core.files import StrPath
+from parelm.core.outputs import HTML_COMMENT, may_write_signed, write_signed
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import require_data
 from parelm.evaluation.dialogue_scores import ReplyScores
@@ -92,7 +93,7 @@ def compare(
 ) -> Comparison:
     """Set models and exported files against their original, on about `max_tokens` tokens from all over the data.
 
-    With `out`, it writes an HTML page there.
+    With `out`, it writes an HTML page there, which replaces only an unedited one of its own.
     """
     fields = {
         "text_field": text_field,
@@ -107,6 +108,8 @@ def compare(
         raise UserError("There is nothing to compare the original with. Name at least two models.")
     if page is not None and (page.suffix.lower() not in (".html", ".htm") or page.is_dir()):
         raise UserError(f"The comparison is one page. Write it to {page.stem or 'comparison'}.html.")
+    if page is not None and not may_write_signed(page, HTML_COMMENT):
+        raise _page_is_taken(page)
     with saving() as saved:
         require_data(path := os.fspath(saved.data(data)))
         entries: list[Entry] = []
@@ -118,9 +121,15 @@ def compare(
             )
             entries.append(Entry(name, stored_bytes(source), runtime))
         comparison = compare_models(entries, path, options.reading, options.max_tokens, speed)
-    if page is not None:
-        write_text(page, comparison_page(comparison))
+    if page is not None and not write_signed(page, comparison_page(comparison), HTML_COMMENT):
+        raise _page_is_taken(page)
     return comparison
+
+
+def _page_is_taken(page: Path) -> UserError:
+    return UserError(
+        f"{page} exists, and is no unedited page of compare's. Delete it, or give another --out."
+    )
 
 
 class _Comparing(Config):

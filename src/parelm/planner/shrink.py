@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import math
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +19,6 @@ from parelm.compression.quantization.targets import require_half_range
 from parelm.core.config import parse
 from parelm.core.devices import choose_device, memory_bytes
 from parelm.core.errors import RunError, UserError
-from parelm.core.files import write_text
 from parelm.core.units import format_bytes
 from parelm.data.chat.chatml import with_chat_template
 from parelm.data.sources.finding import require_data
@@ -53,19 +51,18 @@ from parelm.planner.measure import (
 )
 from parelm.planner.schedule import QUICK_TOKENS, Design, Schedule, deadline_minutes, schedule, training_work
 from parelm.recipes.budget import BudgetConfig, Estimate
-from parelm.recipes.request import FIELDS, Request
+from parelm.recipes.request import FIELDS, Request, change_of
 from parelm.recipes.schema import Recipe
 from parelm.report.gains import loss_between
 from parelm.report.summary import last_scored
 from parelm.runner.command import Command, Originals
 from parelm.runner.corpus import is_chat_model, splits_of
 from parelm.runner.run import Run, run_recipe
-from parelm.runner.run_folder import RunFolder
+from parelm.runner.run_folder import OWN_TEXT, REPLAY_TEXT, ChangedInputError, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
 
 log = logging.getLogger(__name__)
 
-OWN_TEXT, REPLAY_TEXT = "written.jsonl", "replay.jsonl"  # Self-generated, in the run's folder.
 _STARTING_SECONDS = 4.0  # Of a deadline, for the imports before any of this runs and the printing after.
 _LATE_SHARE = 0.1  # Of the minutes. A smaller overrun is not worth a warning.
 _PROGRAM_BYTES = 600_000_000
@@ -186,6 +183,7 @@ class _Shrinking:
             "device": request.device,
             "data": data,
             "stages": planned.stages,
+            "activation_checkpointing": "auto" if job.data is not None and job.data.is_chats else False,
             "export": [self.format],
             "budget": budget.model_copy(update={"estimate": estimate}),
             "report": {"max_tokens": planned.scored_tokens + 1, "each_stage": False},
@@ -263,25 +261,29 @@ class _Shrinking:
         assert request.max_loss is not None and self.final_minutes is not None
         minutes = self.final_minutes / max_loss.TRIALS
 
-        def trial(size: int) -> float:
-            name = hashlib.sha256(repr((request.model_dump(exclude={"size"}), size)).encode()).hexdigest()[
-                :12
-            ]
-            own = RunFolder(folder.path / "trials" / name)
-            log.info("Trying %s", format_bytes(size))
-            with _quietly():
-                try:
-                    recipe = own.stored_recipe() or self.plan(size, minutes)
-                except UnreachableSize:
-                    return math.inf
-                report = recipe.report.model_copy(update={"speed": False, "other_text": False})
-                data = recipe.data.model_copy(update={"test": None})
-                recipe = recipe.model_copy(update={"export": [], "report": report, "data": data})
-                command = Command(originals=self.originals, deadline=time.monotonic() + 60 * minutes)
-                with folder.claimed():
-                    recipe = _with_generated_text(recipe, own, self.originals, command.deadline)
-                    found = run_recipe(recipe, own.path, command).report
+        def run_trial(own: RunFolder, size: int) -> float:
+            try:
+                recipe = own.stored_recipe() or self.plan(size, minutes)
+            except UnreachableSize:
+                return math.inf
+            report = recipe.report.model_copy(update={"speed": False, "other_text": False})
+            data = recipe.data.model_copy(update={"test": None})
+            recipe = recipe.model_copy(update={"export": [], "report": report, "data": data})
+            command = Command(originals=self.originals, deadline=time.monotonic() + 60 * minutes)
+            recipe = _with_generated_text(recipe, own, self.originals, command.deadline)
+            found = run_recipe(recipe, own.path, command).report
             return max_loss.trial_bound(found["originals"][0], found["stages"][-1])
+
+        def trial(size: int) -> float:
+            asked = repr((request.model_dump(exclude={"size"}), size))
+            own = folder.trial(hashlib.sha256(asked.encode()).hexdigest()[:12])
+            log.info("Trying %s", format_bytes(size))
+            with _quietly(), folder.claimed():
+                try:
+                    return run_trial(own, size)
+                except ChangedInputError:  # An earlier command's trial says nothing of this model or data.
+                    folder.forget_trials([own])
+                    return run_trial(own, size)
 
         most = None if request.size is None else self.size
         return max_loss.smallest_size(trial, self.sizes(), request.max_loss, most)
@@ -330,13 +332,14 @@ def _with_generated_text(
     if not (tokens := recipe.budget.estimate.own_text_tokens):
         return recipe
     key, name = ("replay", REPLAY_TEXT) if recipe.budget.replay else ("path", OWN_TEXT)
-    path = (folder.path / name).absolute()
+    path = folder.path / name
     with folder.claimed():
         if not folder.begun:
             log.info("The model generates %s", "text to replay" if key == "replay" else "its own data")
             until = math.inf if deadline is None else (time.monotonic() + deadline) / 2
-            write_text(path, _generated_documents(recipe, originals, tokens, until))
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={key: str(path)})})
+            documents = _generated_documents(recipe, originals, tokens, until)
+            folder.outputs.write_text(path, documents, must_replace=True)
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={key: str(path.absolute())})})
 
 
 def _generated_documents(recipe: Recipe, originals: Originals, tokens: int, until: float) -> str:
@@ -372,9 +375,10 @@ def _run_within_loss(recipe: Recipe, request: Request, folder: RunFolder, comman
         except max_loss.TooMuchLoss as excess:
             with folder.claimed():
                 folder.forget_run()
-            recipe = max_loss.with_more_bits(recipe, excess, has_size=request.size is not None)
+                recipe = max_loss.with_more_bits(recipe, excess, has_size=request.size is not None)
             command = replace(command, deadline=None)
-    shutil.rmtree(out / "trials", ignore_errors=True)
+    with folder.claimed():
+        folder.forget_trials(folder.trials())
     if (loss := loss_between(run.report["originals"][0], last_scored(run.report))[0]) > limit:
         raise RunError(
             f"The file loses {loss:.2%} on the validation data, which is over the limit. It and its report "
@@ -397,13 +401,15 @@ def _quietly() -> Iterator[None]:
 
 def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
     """A run keeps the recipe that it began with, if what was typed is the same."""
-    if change := request.change_from(stored):
+    is_generated = Path(str(stored.data.path)).name == OWN_TEXT and (out / OWN_TEXT).is_file()
+    change = request.change_from(stored)
+    if change is None and is_generated != (request.data.path is None):
+        change = change_of("--data", None if is_generated else stored.data.path, request.data.path)
+    if change is not None:
         raise UserError(f"{out} holds another run: {change}. Repeat that command, or give a new --out.")
     text = request.data.model_dump(include={"path", "valid", "test", "encoding", *FIELDS})
     text |= {key: text[key] or getattr(stored.data, key) for key in ("encoding", *FIELDS)}
-    if text["path"] is None:
-        if not (out / OWN_TEXT).is_file():
-            raise UserError(f"{out} holds a run that was given data. Give the same --data, or a new --out.")
+    if is_generated:
         text["path"] = str((out / OWN_TEXT).absolute())
     if request.replay:
         text["replay"] = str((out / REPLAY_TEXT).absolute())

@@ -89,15 +89,16 @@ class Request(Config):
             "--specialize": (budget.specialize, self.specialize),
             "--replay": (budget.replay or None, self.replay or None),
             "--prefer": (budget.prefer, self.prefer),
+            "--layout": (stored.data.layout or "text", self.data.layout or stored.data.layout or "text"),
             "--seed": (stored.seed, self.seed),
             "--format": (", ".join(stored.export), self.format or ", ".join(stored.export)),
         }
-        changes = (
-            f"{flag} was {_spelled(old)} and is now {_spelled(new)}"
-            for flag, (old, new) in flags.items()
-            if old != new
-        )
+        changes = (change_of(flag, old, new) for flag, (old, new) in flags.items() if old != new)
         return next(changes, None)
+
+
+def change_of(flag: str, old: object, new: object) -> str:
+    return f"{flag} was {_spelled(old)} and is now {_spelled(new)}"
 
 
 def _spelled(value: object) -> str:

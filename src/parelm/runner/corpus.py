@@ -194,13 +194,10 @@ def _tasks_of(recipe: Recipe, fine_tuned: bool) -> set[TaskName]:
 class Sources:
     """What a recipe reads: text that is still to be tokenized, prepared shards, or both."""
 
-    def __init__(self, recipe: Recipe, began_as_text: bool = False, lenient: bool = False) -> None:
-        """A run that `began_as_text` goes on so, even if its data would now be read as conversations.
-
-        One that began before 0.7 reads its data as it did then, if `lenient`.
-        """
+    def __init__(self, recipe: Recipe, began_as_text: bool = False) -> None:
+        """A run that `began_as_text` goes on so, even if its data would now be read as conversations."""
         self._recipe, self._tasks = recipe, _tasks_of(recipe, not began_as_text)
-        data = recipe.data.with_leniency(lenient)
+        data = recipe.data
         self.prepared = None if data.path is None else open_prepared(data.path)
         task = next((task for task in sorted(self._tasks) if spec_of(task).usual_layout != "text"), None)
         if is_labeled(task) and len(self._tasks) > 1:
@@ -234,7 +231,7 @@ class Sources:
             if self._tasks - {"causal"}:
                 raise UserError("data.replay is for a causal model. Drop it.")
             replay = _replay_split(recipe, data.replay, self.splits)
-            self.splits["replay"] = replace(replay, options=replay.options.with_leniency(lenient))
+            self.splits["replay"] = replace(replay, options=replay.options.under_rules(data.rules))
         elif recipe.budget is not None and recipe.budget.replay:
             raise UserError("This plan replays text that has not been written. Give some as data.replay.")
         self._ready = {} if self.prepared is None else self.prepared.stores

@@ -2,12 +2,12 @@
 
 import functools
 import json
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from parelm.core.config import parse
 from parelm.core.errors import UserError
+from parelm.core.files import scratch_folder
 from parelm.data.collate import Collator
 from parelm.data.labeled.dialogues import Episode, read_episodes
 from parelm.data.labeled.scheme import Dialogue
@@ -72,10 +72,8 @@ def _replies(bundle: Bundle, episodes: Sequence[Episode], adaptation: Adaptation
 def _adapted(
     bundle: Bundle, inner_loop: InnerLoop, support: list[Dialogue], adaptation: Adaptation
 ) -> Weights:
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
-        store = write_items(
-            Path(scratch) / "support", support, bundle.tokenizer, bundle.context, support[0].place
-        )
+    with scratch_folder() as scratch:
+        store = write_items(scratch / "support", support, bundle.tokenizer, bundle.context, support[0].place)
         collator = Collator(bundle.model.task, store, bundle.tokenizer)
         stream = Examples(store, collator, adaptation.batch_size, seed=0, at_random=False)
         return inner_loop.adapted(next(stream) for _ in range(adaptation.steps))

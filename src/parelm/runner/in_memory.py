@@ -3,19 +3,18 @@
 import copy
 import json
 import os
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from parelm.core.errors import UserError, torchrun_rank
-from parelm.core.files import checksum, remove
+from parelm.core.files import checksum, scratch_folder
+from parelm.core.outputs import files_in
+from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import HUB_NAME
-from parelm.runner.run_folder import RunFolder
-
-_SPLITS = {"train": "train", "valid": "valid", "validation": "valid", "dev": "valid", "test": "test"}
+from parelm.runner.run_folder import INPUTS, RunFolder
 
 
 def is_path(given: Any) -> bool:
@@ -42,65 +41,64 @@ class Saved:
             raise UserError("`tokenizer` goes with a transformers or peft model in memory. Leave it out.")
         if model is None or is_path(model):
             return model
-        with self._draft(name) as folder:
-            _save_model(model, tokenizer, folder)
-        return self._kept(folder)
+        return self._saved(name, lambda folder: _save_model(model, tokenizer, folder))
 
     def data(self, data: Any, name: str = "data") -> Any:
         if data is None or is_path(data):
             return data
         if not isinstance(data, Mapping):
-            with self._draft(f"{name}.jsonl") as file:
-                _save_records(data, name, file)
-            return self._kept(file)
-        if not data or data.keys() - _SPLITS.keys():
+            return self._saved(f"{name}.jsonl", lambda file: _save_records(data, name, file))
+        if not data or data.keys() - SPLIT_WORDS.keys():
             raise UserError(
                 f"`{name}` is a mapping with the keys {list(data)}. Give its rows, or name its splits train, "
                 "validation and test."
             )
-        with self._draft(name) as folder:
-            folder.mkdir()
-            for split, records in data.items():
-                _save_records(records, f"{name}['{split}']", folder / f"{_SPLITS[split]}.jsonl")
-        return self._kept(folder)
+        return self._saved(name, lambda folder: _save_splits(data, name, folder))
 
-    @contextmanager
-    def _draft(self, name: str) -> Iterator[Path]:
-        if self._run is None:
-            yield self._scratch / name
-            return
-        with self._run.claimed():
-            remove(draft := self._run.path / "inputs" / f".{name}")
-            draft.parent.mkdir(exist_ok=True)
-            yield draft
-
-    def _kept(self, draft: Path) -> Path:
+    def _saved(self, name: str, save: Callable[[Path], None]) -> Path:
         """A run keeps its inputs, since it can be resumed only from the same."""
-        if self._run is None:
-            return draft
-        kept = draft.with_name(draft.name.removeprefix("."))
-        if self._run.begun and kept.exists():
-            is_same = _checksums(kept) == _checksums(draft)
-            remove(draft)
-            if not is_same:
-                raise UserError(
-                    f"The {kept.stem} is not what the run in {self._run.path} began with. Give a new `out`."
-                )
-            return kept
-        remove(kept)
-        return draft.rename(kept)
+        if (run := self._run) is None:
+            save(self._scratch / name)
+            return self._scratch / name
+        kept = run.path / INPUTS / name
+        with run.claimed():
+            if not (run.begun and kept.exists()):
+                with run.outputs.writing(kept, must_replace=True) as draft:
+                    save(draft)
+                return kept
+            with scratch_folder(run.path) as scratch:
+                save(scratch / name)
+                if _checksums(scratch / name) != _checksums(kept):
+                    raise UserError(
+                        f"The {kept.stem} is not what the run in {run.path} began with. Give a new `out`."
+                    )
+        return kept
 
 
 @contextmanager
 def saving(out: Path | None = None) -> Iterator[Saved]:
-    """Into the run folder `out`, or else into a folder that lasts as long as the block."""
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
-        # The other ranks are sent rank zero's paths, and must not compete for its folder.
-        yield Saved(None if out is None or torchrun_rank() != "0" else RunFolder(out), Path(scratch))
+    """Into the run folder `out`, or else into a folder that lasts as long as the block.
+
+    If the block fails before a run has begun there, what it saved is deleted.
+    """
+    # The other ranks are sent rank zero's paths, and must not compete for its folder.
+    run = None if out is None or torchrun_rank() != "0" else RunFolder(out)
+    with scratch_folder() as scratch, nullcontext() if run is None else run.withdrawing():
+        yield Saved(run, scratch)
 
 
 def _checksums(path: Path) -> dict[Path, str]:
-    return {file.relative_to(path): checksum(file) for file in (path, *path.rglob("*")) if file.is_file()}
+    return {file.relative_to(path): checksum(file) for file in files_in(path)}
+
+
+def _save_splits(data: Mapping[str, Any], name: str, folder: Path) -> None:
+    folder.mkdir()
+    for split, records in data.items():
+        if (file := folder / f"{SPLIT_WORDS[split]}.jsonl").exists():
+            raise UserError(
+                f"`{name}` has '{split}' and another key for the same split. Join them, or drop one."
+            )
+        _save_records(records, f"{name}['{split}']", file)
 
 
 def _save_model(model: Any, tokenizer: Any, folder: Path) -> None:

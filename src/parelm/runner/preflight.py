@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -15,18 +15,17 @@ from parelm.compression.stack import (
     sharing_weights,
 )
 from parelm.core.errors import UserError
-from parelm.core.files import checksum
 from parelm.data.collate import Collator
 from parelm.data.sources.finding import list_files
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.task_spec import is_labeled, spec_of
-from parelm.data.tokenizers.base import require_same_ids
+from parelm.data.tokenizers.base import Tokenizer, require_same_ids
 from parelm.evaluation.task_scores import check_lengths
 from parelm.exporters.registry import check_export
 from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.models.record import tuning_of
-from parelm.models.weights import count_parameters, weights_fingerprint
+from parelm.models.weights import count_parameters
 from parelm.recipes.schema import Recipe
 from parelm.runner.builder import StageBuilder
 from parelm.runner.command import Originals
@@ -47,12 +46,6 @@ from parelm.training.loop import main_group
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Preflight:
-    fingerprints: dict[str, str]  # Of the models and weights from outside the run.
-    most_parameters: int
-
-
 def preflight(
     recipe: Recipe,
     corpus: Corpus,
@@ -60,11 +53,14 @@ def preflight(
     device: torch.device,
     processes: int,
     originals: Originals,
-) -> Preflight:
+) -> int:
+    """Returns the parameters of the largest model."""
     # By name: the outside models, then each stage's model in the shape that training would leave.
-    bundles = {source: _open_outside(recipe, corpus, source, originals) for source in recipe.outside_models()}
+    bundles = {
+        source: open_outside(recipe, corpus.tokenizer, source, originals)
+        for source in recipe.outside_models()
+    }
     phases = {source: phase_reached(bundle.model) for source, bundle in bundles.items()}
-    fingerprints = {source: weights_fingerprint(bundle.model) for source, bundle in bundles.items()}
 
     def open_copy(source: str) -> Bundle:
         return replace(bundles[source], model=sharing_weights(bundles[source].model))
@@ -74,8 +70,6 @@ def preflight(
             recipe, corpus, index, open_model=open_copy, new_model=build_if_it_fits, priming_group=None
         )
         try:
-            if stage.init is not None and (file := stage.init.file) is not None:
-                fingerprints[stage.init.source] = checksum(file)
             bundles[stage.name] = builder.bundle()
             model, start = bundles[stage.name].model, builder.start
             phases[stage.name] = check_order(
@@ -94,14 +88,14 @@ def preflight(
 
     last = recipe.stages[-1]
     _check_outputs(recipe, Bundle(bundles[last.name].model, corpus.tokenizer, recipe.context_of(last)))
-    return Preflight(fingerprints, max(count_parameters(bundle.model) for bundle in bundles.values()))
+    return max(count_parameters(bundle.model) for bundle in bundles.values())
 
 
-def _open_outside(recipe: Recipe, corpus: Corpus, source: str, originals: Originals) -> Bundle:
+def open_outside(recipe: Recipe, tokenizer: Tokenizer, source: str, originals: Originals) -> Bundle:
     frozen = all(keeps_base_frozen(recipe, stage) for stage in recipe.stages)
-    bundle = load_outside_model(recipe, source, corpus.tokenizer, originals, frozen, streams_weights(recipe))
+    bundle = load_outside_model(recipe, source, tokenizer, originals, frozen, streams_weights(recipe))
     remedy = "Leave data.tokenizer.kind at auto, and use only models that share one tokenizer."
-    require_same_ids(corpus.tokenizer, bundle.tokenizer, source, remedy)
+    require_same_ids(tokenizer, bundle.tokenizer, source, remedy)
     return bundle
 
 

@@ -16,6 +16,7 @@ from parelm.core.group import ALONE, Group
 from parelm.data.chat.encoding import marked
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing
+from parelm.data.tokenizers.base import Tokenizer
 from parelm.evaluation.perplexity import token_limit
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
@@ -23,6 +24,7 @@ from parelm.report.measuring import AUTO_BUDGET, QUICK_TOKENS, REPORT_FORMAT
 from parelm.runner.command import Command
 from parelm.runner.corpus import Corpus, Sources
 from parelm.runner.finalize import finish_run
+from parelm.runner.fingerprints import changed_input, changed_weights, fingerprints_of
 from parelm.runner.preflight import preflight
 from parelm.runner.run_folder import RunFolder
 from parelm.runner.stage import StageRunner
@@ -59,7 +61,7 @@ class Job:
 
 
 def run_recipe(recipe: Recipe, out: Path, command: Command) -> Run:
-    with launched_group(recipe.device, recipe.parallel) as group:
+    with RunFolder(out).withdrawing(), launched_group(recipe.device, recipe.parallel) as group:
         folders = sorted(set(group.gather(str(out.absolute()))))
         if len(folders) == 1:
             return run_in_group(recipe, out, group, command)
@@ -94,6 +96,7 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, command: Command) -> R
                     processes, backend_for(device, recipe.parallel), "parelm.runner.worker"
                 ) as local:
                     train_stages(job, local, recipe, command)
+            group.on_rank_zero(lambda: folder.end_training(recipe))
             group.on_rank_zero(
                 lambda: finish_run(recipe, Corpus.at(job.places), folder, device, job.report_tokens, command)
             )
@@ -103,22 +106,27 @@ def run_in_group(recipe: Recipe, out: Path, group: Group, command: Command) -> R
 def _begin(
     recipe: Recipe, folder: RunFolder, processes: int, held: ExitStack, command: Command
 ) -> Job | None:
-    sources = Sources(recipe, folder.began_as_text, lenient=folder.began_before_0_7)
-    inputs = sources.fingerprints()
+    as_begun = recipe.model_copy(update={"data": recipe.data.under_rules(folder.reading_rules)})
+    sources = Sources(as_begun, folder.began_as_text)
+    text = sources.fingerprints()
     held.enter_context(folder.claimed())
-    if folder.begun:
-        folder.check_recipe(recipe)
-        folder.check_inputs(inputs, of="text")
+    if begun := folder.begun:
+        folder.check_recipe(recipe, command.typed)
+        folder.check_text(recipe, text)
+        if (known := folder.file_fingerprints) is not None and (subject := changed_input(recipe, known)):
+            raise folder.changed(subject)
         if folder.has_finished(recipe):
+            _check_earlier_weights(recipe, folder, folder.model, command)
             return None
         folder.restore_last_stage(recipe)
     places = sources.tokenize(folder.data.absolute(), Writing(recipe.data.workers), command.originals)
     _show_a_chat(recipe, corpus := Corpus.at(places))
-    checked = preflight(recipe, corpus, folder, choose_device(recipe.device), processes, command.originals)
-    if folder.begun:
-        folder.check_inputs(checked.fingerprints, of="model")
-    folder.begin(recipe, inputs, checked.fingerprints, command.typed)
-    report_tokens = token_limit(recipe.report.max_tokens, checked.most_parameters, AUTO_BUDGET)
+    if begun:
+        _check_earlier_weights(recipe, folder, places["tokenizer"], command)
+    parameters = preflight(recipe, corpus, folder, choose_device(recipe.device), processes, command.originals)
+    # Only now have a hub model's files been downloaded.
+    folder.begin(recipe, text, {} if begun else fingerprints_of(recipe), command.typed)
+    report_tokens = token_limit(recipe.report.max_tokens, parameters, AUTO_BUDGET)
     if recipe.report.quick:
         report_tokens = min(report_tokens or QUICK_TOKENS, QUICK_TOKENS)
     stages = [index for index, name in enumerate(recipe.stage_names) if not folder.stage(name).is_dir()]
@@ -128,8 +136,16 @@ def _begin(
         places,
         report_tokens,
         stages,
-        checked.most_parameters > _LARGE_MODEL,
+        parameters > _LARGE_MODEL,
     )
+
+
+def _check_earlier_weights(recipe: Recipe, folder: RunFolder, tokenizer: Path, command: Command) -> None:
+    """A run from before 0.8 knows its models only by their weights, which must be loaded to be compared."""
+    if (known := folder.weight_fingerprints) and (
+        subject := changed_weights(recipe, known, Tokenizer.load(tokenizer), command.originals)
+    ):
+        raise folder.changed(subject)
 
 
 def _show_a_chat(recipe: Recipe, corpus: Corpus) -> None:

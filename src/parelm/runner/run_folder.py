@@ -1,4 +1,4 @@
-"""A run folder: who may write to it, and whether a command resumes the run in it."""
+"""A run folder: who may write to it, what in it is ours, and whether a command resumes the run in it."""
 
 import json
 import logging
@@ -11,47 +11,61 @@ from typing import Any
 import yaml
 
 from parelm import __version__
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, torchrun_rank
 from parelm.core.files import (
     NewerFormatError,
     StoredFormat,
     atomic,
     checksum,
+    clear_abandoned,
     link,
     locked,
     remove,
     shell_line,
     size_on_disk,
-    write_text,
+    with_sidecar,
 )
-from parelm.core.outputs import Outputs
+from parelm.core.outputs import DRAFTS, LEDGER, WEIGHT_SUFFIXES, Outputs, files_in
+from parelm.data.readers.options import READING_RULES
+from parelm.data.stores.prepared import HEADER as PREPARED_HEADER
 from parelm.exporters.registry import EXPORTERS
+from parelm.models.io.fingerprint import Fingerprint
 from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
 from parelm.report.measuring import REPORT_FORMAT
-from parelm.runtimes.onnx import data_file, onnx_bytes
+from parelm.runner import changes
+from parelm.runner.changes import Typed
+from parelm.runtimes.onnx import onnx_bytes
 
 log = logging.getLogger(__name__)
 
-RUN_FORMAT = StoredFormat("parelm-run", 1)
+RUN_FORMAT = StoredFormat("parelm-run", 2)
 FACTS_FILE = "training.json"  # In a stage's model folder.
+INPUTS, OWN_TEXT, REPLAY_TEXT = "inputs", "written.jsonl", "replay.jsonl"  # What a run reads from itself.
 _LOCK = ".lock"
-_SMALL_FILE = 1 << 20  # Bytes. Weights, which are larger, have a fingerprint of their own.
+_REMEDY = "Restore it from a copy, or give a new --out."
+_EXPORTS = tuple(exporter.name_in_run for exporter in EXPORTERS.values())
+_TRAINED = ("model", "stages", "checkpoints", "metrics.jsonl", "tensorboard")
+_WRITTEN = ("recipe.yaml", "report.html", "dist", "Modelfile", *_EXPORTS)  # Through the ledger.
 _DATA_HEADERS = ("tokenizer/tokenizer.json", "*/**/tokens.bin", "*/**/*-bounds.bin")
-# These change neither what is trained nor the data that it is trained on.
-_FREE_TO_CHANGE: Any = {
-    "device": True,
-    "parallel": True,
-    "activation_checkpointing": True,
-    "compile": True,
-    "checkpoint": True,
-    "logging": True,
-    "callbacks": True,
-    "export": True,
-    "report": True,
-    "budget": {"size"},
-    "data": {"path", "valid", "test", "replay", "held_out_tasks", "workers"},
-}
+_CHECKPOINTS = ("stage-[0-9]*-step-[0-9]*", ".stage-[0-9]*", "blocks-[0-9][0-9][0-9]")
+# What a kill can leave, in this release or an earlier one.
+_LEFTOVERS = (
+    DRAFTS,
+    ".forgotten",
+    ".twin-*",
+    ".original.gguf",
+    ".original.onnx*",
+    ".model.onnx_data.earlier",
+    "stages/.*.partial",
+    "data/.*.partial",
+    f"{INPUTS}/.model",
+    *(f".{name}.partial" for name in ("model", "dist", *_EXPORTS)),
+)
+
+
+class ChangedInputError(UserError):
+    """The data or a model is not what the run began with."""
 
 
 class RunFolder:
@@ -72,130 +86,277 @@ class RunFolder:
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
 
+    def trial(self, name: str) -> "RunFolder":
+        return RunFolder(self.path / "trials" / name)
+
+    def trials(self) -> list["RunFolder"]:
+        return [RunFolder(header.parent) for header in self.path.glob("trials/*/run.json")]
+
+    # Holding the folder
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other processes. It must be new, empty, or a run folder."""
+        """Hold the folder against other processes. It must be new, empty, or a run folder.
+
+        If the block fails before a run has begun, the folder is left without any file of ours.
+        """
         self.check_usable()
         with locked(self.path / _LOCK, self.path, "run"):
             if not self._header.exists():
                 RUN_FORMAT.write(self._header, {"inputs": None})
+            clear_abandoned(self.path)
+            self._remove(self.path, _LEFTOVERS)
             if not self.begun:
                 self._remove_tokenized_data()
+            try:
+                yield
+            except BaseException:
+                self._withdraw()
+                raise
+
+    @contextmanager
+    def withdrawing(self) -> Iterator[None]:
+        """As `claimed` clears up after a failure, for a block that holds the folder only now and then."""
+        try:
             yield
+        except BaseException:
+            # Under torchrun only rank zero writes, and the others must not compete for its lock.
+            if torchrun_rank() == "0" and self._header.is_file():
+                with suppress(UserError), locked(self.path / _LOCK, self.path, "run"):
+                    self._withdraw()
+            raise
+
+    def _withdraw(self) -> None:
+        with suppress(UserError, OSError):  # The first error is the one to tell.
+            if self.begun or self.trials():  # Those took long, and serve the next command too.
+                return
+            self._remove_tokenized_data()
+            for name in (INPUTS, OWN_TEXT, REPLAY_TEXT, *_WRITTEN):
+                self.outputs.remove(self.path / name)
+            for name in (LEDGER, self._header.name, _LOCK):
+                remove(self.path / name)
+            _remove_empty(self.path / "trials")
 
     def _remove_tokenized_data(self) -> None:
-        """That of a command which was refused before it trained. The user's own files there stay."""
+        """That of a command which ended before its run began. The user's own files and shards there stay."""
         for header in _DATA_HEADERS:
             for path in list(self.data.glob(header)):
-                remove(path.parent)
+                places = path.relative_to(self.data).parents
+                if not any((self.data / place / PREPARED_HEADER).exists() for place in places):
+                    remove(path.parent)
+        _remove_empty(*(self.data / role for role in ("tasks", "supports", "queries")), self.data)
+
+    @staticmethod
+    def _remove(folder: Path, patterns: tuple[str, ...]) -> None:
+        for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+            with suppress(PermissionError):  # Windows cannot delete a file that is still mapped.
+                remove(path)
 
     def check_usable(self) -> None:
         if self.path.is_file() or (not self._header.exists() and self._holds_other_files()):
             raise UserError(
                 f"{self.path} holds other files, and is no parelm run. Give a new or empty --out."
             )
+        if self._header.exists() and not self.begun:  # A command was killed early, and its header stayed.
+            taken = [self.path / name for name in (*_TRAINED, self.report.name, f"data/{PREPARED_HEADER}")]
+            written = (file for name in _WRITTEN for file in files_in(self.path / name))
+            taken += [file for file in written if not self.outputs.is_ours(file)]
+            if (path := next(filter(Path.exists, taken), None)) is not None:
+                raise self._in_the_way(path)
+
+    def _in_the_way(self, path: Path) -> UserError:
+        return UserError(
+            f"{path} was not written by the run in {self.path}, which needs that name. Move it away, or give a "
+            "new --out."
+        )
 
     def _holds_other_files(self) -> bool:
         ours = (_LOCK, ".run.json.partial", ".DS_Store")
         return self.path.is_dir() and any(entry.name not in ours for entry in self.path.iterdir())
 
+    # What the run began with
+
+    def _read_header(self) -> dict[str, Any]:
+        """Empty unless a run has begun."""
+        if not self._header.is_file():
+            return {}
+        with RUN_FORMAT.reading(self._header, _REMEDY) as header:
+            if (inputs := header["inputs"]) is None:
+                return {}
+            # Converting each part shows any damage here, where it is explained.
+            for sort in ("text", "model"):
+                inputs[sort] = dict(inputs[sort].items())
+            if "files" in inputs:
+                inputs["files"] = {name: dict(files.items()) for name, files in inputs["files"].items()}
+            for key, kind in (("typed", dict), ("recipe", dict), ("reading_rules", int), ("folder", str)):
+                if header.get(key) is not None:
+                    header[key] = kind(header[key])
+            return self._relocated(header, header.get("folder"))
+
+    def _relocated(self, values: dict[str, Any], earlier: str | None) -> dict[str, Any]:
+        """A run that has been moved finds the inputs that it holds in its new place."""
+        if earlier in (None, str(here := self.path.resolve())):
+            return values
+        text = json.dumps(values)
+        for name in (INPUTS, OWN_TEXT, REPLAY_TEXT):
+            old, new = (json.dumps(str(Path(folder, name)))[:-1] for folder in (str(earlier), here))
+            text = text.replace(old, new)
+        return json.loads(text)
+
     @property
     def begun(self) -> bool:
-        return self._inputs() is not None
-
-    def _inputs(self) -> dict[str, dict[str, str]] | None:
-        with RUN_FORMAT.reading(self._header, "Restore it from a copy, or give a new --out.") as header:
-            inputs = header["inputs"]
-            return (
-                None if inputs is None else {sort: dict(inputs[sort].items()) for sort in ("text", "model")}
-            )
+        return bool(self._read_header())
 
     @property
     def began_as_text(self) -> bool:
-        return self._header.is_file() and self.begun and (self.data / "train/tokens.json").is_file()
+        return self.begun and (self.data / "train/tokens.json").is_file()
 
     @property
-    def began_before_0_7(self) -> bool:
-        """That release changed how some data is read. Such a run goes on as it began."""
-        return self._header.is_file() and self.begun and "begun_by" not in RUN_FORMAT.read(self._header)
+    def reading_rules(self) -> int:
+        """A run goes on finding and splitting its data as it began to."""
+        if not (header := self._read_header()):
+            return READING_RULES
+        return header.get("reading_rules") or int("begun_by" in header)
+
+    @property
+    def file_fingerprints(self) -> dict[str, Fingerprint] | None:
+        """Of the models and files that the recipe names. A run from before 0.8 has `weight_fingerprints` instead."""
+        return self._read_header()["inputs"].get("files")
+
+    @property
+    def weight_fingerprints(self) -> dict[str, str]:
+        return self._read_header()["inputs"]["model"]
 
     def stored_recipe(self) -> Recipe | None:
-        """That of the run which has begun here, if one has."""
-        return load_recipe(self._recipe) if self._header.is_file() and self.begun else None
+        """That of the run which has begun here, if one has. recipe.yaml is the user's copy, and may be edited."""
+        header = self._read_header()
+        return load_recipe(header.get("recipe") or self._recipe) if header else None
 
-    def repeated(self, recipe: Recipe, typed: dict[str, Any] | None) -> Recipe:
+    def repeated(self, recipe: Recipe, typed: Typed | None) -> Recipe:
         """The stored recipe if the command that began the run is typed again, whatever defaults have changed since.
 
         What is free to change comes from `recipe`.
         """
-        stored = self.stored_recipe()
+        stored, header = self.stored_recipe(), self._read_header()
         if stored is None or typed is None:
             return recipe
-        if "typed" in (header := RUN_FORMAT.read(self._header)):
-            is_same = header["typed"] == _recorded(typed)
-        else:  # Before 0.8 a run kept no record of that, so what the recipe states stands for it.
-            stated = recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_unset=True)
-            # The default of `choices` is the one that has changed since.
-            is_same = _contains(stored.model_dump(mode="json"), stated) and all(
-                ".choices" in change.split()[0] for change in _changes(stored, recipe)
-            )
-        if not is_same:
-            return recipe
-        changes = {key: getattr(recipe, key) for key, free in _FREE_TO_CHANGE.items() if free is True}
-        for key, free in _FREE_TO_CHANGE.items():
-            if free is not True and (old := getattr(stored, key)) and (new := getattr(recipe, key)):
-                changes[key] = old.model_copy(update={name: getattr(new, name) for name in free})
-        return stored.model_copy(update=changes)
+        values = recipe.model_dump(mode="json")
+        if (moved := self._relocated(values, header.get("folder"))) != values:
+            recipe = load_recipe(moved)
+        if "typed" in header:
+            is_same = header["typed"] == changes.recorded(typed)
+        else:
+            is_same = changes.states_the_same(stored, recipe, typed)
+        return changes.with_free_keys(stored, recipe) if is_same else recipe
 
-    def forget_run(self) -> None:
-        """Removes what an unfinished run has made, so that another can begin."""
-        stored = self.stored_recipe()
-        exports = [self.path / EXPORTERS[kind].name_in_run for kind in stored.export] if stored else []
-        # Each is gone at once and the header goes last, so a command that is killed here leaves a run that resumes.
-        remove(forgotten := self.path / ".forgotten")
-        for path in (self.model, self.path / "stages", self.checkpoints, *exports, *map(data_file, exports)):
-            with suppress(FileNotFoundError):
-                path.rename(forgotten)
-            remove(forgotten)
-        RUN_FORMAT.write(self._header, {"inputs": None})
+    def check_recipe(self, recipe: Recipe, typed: Typed | None) -> None:
+        # The stored one is parsed again, so that keys added by later releases take their defaults on both sides.
+        stored, before = self.stored_recipe(), self._read_header().get("typed")
+        if stored is not None and (found := changes.recipe_changes(stored, recipe)):
+            flags = changes.typed_changes(before, typed) if before and typed else []
+            raise UserError(
+                f"{self.path} holds a run of another recipe: {'; '.join((flags or found)[:3])}. "
+                f"Give a new --out, or resume that run with: {self.command()}"
+            )
+
+    def check_text(self, recipe: Recipe, fingerprints: dict[str, str]) -> None:
+        known, stored = self._read_header()["inputs"]["text"], self.stored_recipe()
+        assert stored is not None
+        for name in sorted(known.keys() | fingerprints.keys()):
+            if known.get(name) != fingerprints.get(name):
+                raise self.changed(f"The text '{name}'", *changes.data_changes(stored, recipe))
+
+    def changed(self, subject: str, *flags: str) -> ChangedInputError:
+        details = f": {'; '.join(flags)}" if flags else ""
+        return ChangedInputError(
+            f"{subject} has changed since the run in {self.path} began{details}. Restore it, or give a new --out."
+        )
 
     def begin(
-        self, recipe: Recipe, text: dict[str, str], models: dict[str, str], typed: dict[str, Any] | None
+        self, recipe: Recipe, text: dict[str, str], files: dict[str, Fingerprint], typed: Typed | None
     ) -> None:
-        """Tie the folder to this recipe, and to the fingerprints of its data and outside models."""
+        """Tie the folder to this recipe and these fingerprints. A run that has begun keeps those that it has."""
+        if (stored := self.stored_recipe()) is not None and not (self.path / LEDGER).exists():
+            self._adopt_earlier_outputs(stored)
         remove(self.report)
         values = recipe.model_dump(mode="json")
         # Those first.
         values["stages"] = [{"name": None, "model": None} | stage for stage in values["stages"]]
-        style: dict[str, Any] = {
-            "sort_keys": False,
-            "allow_unicode": True,
-            "default_flow_style": None,
-            "width": 110,
+        written = yaml.safe_dump(
+            values, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110
+        )
+        self.outputs.write_text(self._recipe, written)
+        header = self._read_header() or {
+            "begun_by": __version__,
+            "reading_rules": READING_RULES,
+            "typed": typed and changes.recorded(typed),
+            "inputs": {"text": text, "model": {}, "files": files},
         }
-        write_text(self._recipe, yaml.safe_dump(values, **style))
-        header = RUN_FORMAT.read(self._header)
-        if not self.begun:
-            header |= {"begun_by": __version__, "typed": typed and _recorded(typed)}
-        RUN_FORMAT.write(self._header, header | {"inputs": {"text": text, "model": models}})
+        RUN_FORMAT.write(self._header, header | {"folder": str(self.path.resolve()), "recipe": values})
+
+    def _adopt_earlier_outputs(self, stored: Recipe) -> None:
+        """A run from before 0.8 has no ledger. Its card and settings may have been edited, so they stay the user's."""
+        places = [self.path / "dist", *(self.path / EXPORTERS[kind].name_in_run for kind in stored.export)]
+        files = [file for place in places for part in with_sidecar(place) for file in files_in(part)]
+        weights = [file for file in files if file.suffix in WEIGHT_SUFFIXES and file.stem.endswith("model")]
+        with suppress(UserError, KeyError, TypeError):  # A GGUF file of another size is another tool's.
+            sizes = [export["bytes"] for export in REPORT_FORMAT.read(self.report)["exports"]]
+            weights = [file for file in weights if file.suffix != ".gguf" or file.stat().st_size in sizes]
+        self.outputs.adopt([*weights, *files_in(self._recipe), *files_in(self.path / "report.html")])
+
+    # What the run has made
 
     def restore_last_stage(self, recipe: Recipe) -> None:
         """From the run's model, so that a stage which was deleted to save room is not trained into another."""
-        if self.model.is_dir() and not (stage := self.stage(recipe.stage_names[-1])).is_dir():
+        if self._has_model() and not (stage := self.stage(recipe.stage_names[-1])).is_dir():
             with atomic(stage) as draft:
                 shutil.copytree(self.model, draft, copy_function=link)
 
-    def check_recipe(self, recipe: Recipe) -> None:
-        # Parsed again, so that keys added by later releases take their defaults on both sides.
-        if changes := _changes(load_recipe(self._recipe), recipe):
-            raise UserError(
-                f"{self.path} holds a run of another recipe: {'; '.join(changes[:3])}. "
-                f"Give a new --out, or resume that run with: {self.command()}"
-            )
+    def end_training(self, recipe: Recipe) -> None:
+        """Makes the last stage the run's model, and deletes what only training needs."""
+        if not self._has_model():
+            stage = self.stage(recipe.stage_names[-1])
+            RUN_FORMAT.write(self._header, self._read_header() | {"trained": checksum(stage / FACTS_FILE)})
+            with atomic(self.model) as draft:
+                shutil.copytree(stage, draft, copy_function=link)
+        if not recipe.checkpoint.outlast_the_run:
+            self._remove(self.checkpoints, _CHECKPOINTS)
+            self._remove(self.data, ("teacher-*-top-*",))
+            _remove_empty(self.checkpoints)
+
+    def _has_model(self) -> bool:
+        """Refuses one that the user has put there, which would be exported as the run's result."""
+        if not self.model.exists():
+            return False
+        header, facts = self._read_header(), self.model / FACTS_FILE
+        is_unrecorded = "files" not in header["inputs"]
+        if not (facts.is_file() and (is_unrecorded or checksum(facts) == header.get("trained"))):
+            raise self._in_the_way(self.model)
+        return True
+
+    def forget_run(self) -> None:
+        """Removes what an unfinished run has made, so that another can begin."""
+        # The header goes last, so a command that is killed here leaves a run that resumes.
+        for name in _TRAINED:
+            self._discard(self.path / name)
+        for name in _EXPORTS:
+            self.outputs.remove(self.path / name)
+        RUN_FORMAT.write(self._header, {"inputs": None})
+
+    def forget_trials(self, trials: list["RunFolder"]) -> None:
+        for trial in trials:
+            self._discard(trial.path)
+        _remove_empty(self.path / "trials")
+
+    def _discard(self, path: Path) -> None:
+        """It is gone at once, and whatever a kill leaves of it goes with the next command."""
+        with suppress(FileNotFoundError):
+            remove(path.rename(self.path / ".forgotten"))
 
     def has_finished(self, recipe: Recipe) -> bool:
         """Whether the exports and the report are made as this recipe wants them, and are all still there."""
-        stored = load_recipe(self._recipe)
+        stored = self.stored_recipe()
+        assert stored is not None
         if (stored.export, stored.report) != (recipe.export, recipe.report) or not self.report.is_file():
             return False
         try:
@@ -213,7 +374,7 @@ class RunFolder:
         return not missing
 
     def _missing_outputs(self, report: dict[str, Any]) -> list[Path]:
-        expected = [self.model, self.path / "report.html"]
+        expected = [self.model, self._recipe, self.path / "report.html"]
         expected += [self.path / report["dist"] / name for name in report.get("dist_files", ())]
         missing = [path for path in expected if not path.exists()]
         for export in report["exports"]:
@@ -223,58 +384,8 @@ class RunFolder:
                 missing.insert(0, path)
         return missing
 
-    def check_inputs(self, inputs: dict[str, str], of: str) -> None:
-        """Compare the fingerprints of one sort of input, `text` or `model`, with those at the beginning."""
-        known = (self._inputs() or {})[of]
-        for name in sorted(known.keys() | inputs.keys()):
-            if known.get(name) != inputs.get(name):
-                raise UserError(
-                    f"The {of} '{name}' has changed since the run in {self.path} began. "
-                    "Restore it, or give a new --out."
-                )
 
-
-def _recorded(typed: dict[str, Any]) -> dict[str, Any]:
-    """As JSON values, without the keys that are free to change."""
-
-    def is_free(key: str) -> bool:
-        first, second = (*key.split("."), "")[:2]
-        free = _FREE_TO_CHANGE.get(first, ())
-        return free is True or second in free
-
-    kept = {key: value for key, value in typed.items() if not is_free(key)}
-    return _with_checksums(json.loads(json.dumps(kept, default=str)))
-
-
-def _with_checksums(value: Any) -> Any:
-    """A small file that a recipe names, such as a pruning schedule, counts by its content too."""
-    if isinstance(value, dict):
-        return {key: _with_checksums(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_checksums, value))
-    with suppress(OSError, ValueError, RuntimeError):
-        if isinstance(value, str) and (path := Path(value).expanduser()).is_file():
-            return [value, checksum(path) if path.stat().st_size < _SMALL_FILE else None]
-    return value
-
-
-def _contains(whole: Any, part: Any) -> bool:
-    if isinstance(whole, dict) and isinstance(part, dict):
-        return all(key in whole and _contains(whole[key], value) for key, value in part.items())
-    if isinstance(whole, list) and isinstance(part, list):
-        return len(whole) == len(part) and all(map(_contains, whole, part))
-    return bool(whole == part)
-
-
-def _changes(old: Recipe, new: Recipe) -> list[str]:
-    return list(_differences(*(one.model_dump(mode="json", exclude=_FREE_TO_CHANGE) for one in (old, new))))
-
-
-def _differences(old: Any, new: Any, place: str = "") -> Iterator[str]:
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
-        for key in old:
-            yield from _differences(old[key], new[key], f"{place}.{key}".lstrip("."))
-    elif old != new:
-        yield f"{place} was {str(old)[:60]} and is now {str(new)[:60]}"
+def _remove_empty(*folders: Path) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()

@@ -3,15 +3,23 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from parelm.core.errors import UserError, warn_once
-from parelm.core.files import StoredFormat, StrPath, checksums_of, link, read_json, verify_checksums
+from parelm.core.files import (
+    StoredFormat,
+    StrPath,
+    checksums_of,
+    link,
+    read_json,
+    scratch_folder,
+    verify_checksums,
+)
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.fingerprint import NETWORK, changed_files, fingerprint
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import HUB_NAME, explaining_failures, locate, pretrained_file
 from parelm.models.io.peft_folder import ADAPTER_CONFIG, read_settings, write_adapter
@@ -64,7 +72,12 @@ def base_of(adapter: str) -> Iterator[str]:
     remedy = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the model's folder or hub name."
     if not isinstance(name, str) or not name:
         raise UserError(f"The adapter {adapter} does not name its base model. {remedy}")
-    folders = [Path(name).expanduser(), Path(adapter) / name, Path(adapter).parent / name]
+    folders = [
+        *_in_own_run(adapter, Path(name)),
+        Path(name).expanduser(),
+        Path(adapter) / name,
+        Path(adapter).parent / name,
+    ]
     folder_found = next((folder for folder in folders if folder.is_dir()), None)
     if folder_found is None and not HUB_NAME.fullmatch(name):
         raise UserError(f"The adapter {adapter} needs the base model {name}, which is not there. {remedy}")
@@ -72,6 +85,12 @@ def base_of(adapter: str) -> Iterator[str]:
     if folder_found is not None and adapter_in(base) is not None:
         raise UserError(f"The base of the adapter {adapter} is {name}, which has an adapter itself. {remedy}")
     yield base
+
+
+def _in_own_run(adapter: str, base: Path) -> list[Path]:
+    """A base that was given in memory lies in the run's folder, and has moved with it."""
+    runs = [folder for folder in Path(adapter).resolve().parents[:2] if (folder / "run.json").is_file()]
+    return [run / "inputs" / base.name for run in runs if base.parent.name == "inputs"]
 
 
 @contextmanager
@@ -84,8 +103,8 @@ def _without_adapter(source: str) -> Iterator[str]:
         folder = Path(
             place.name if place.is_folder else snapshot_download(place.name, revision=place.revision)
         )
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
-        view = Path(scratch) / Path(place.name).resolve().name
+    with scratch_folder() as scratch:
+        view = scratch / Path(place.name).resolve().name
         view.mkdir()
         for file in folder.iterdir():
             if file.is_file() and not file.name.startswith("adapter_"):
@@ -121,15 +140,13 @@ def own_tokenizer(adapter: str, base: str) -> Tokenizer | None:
     )
     inherited = ["generation_config.json"] if has_vocabulary else _TOKENIZER_FILES
     files = {name: path for name in inherited if (path := pretrained_file(base, name)) is not None} | files
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         for name, path in files.items():
-            _show_as(path, Path(scratch) / name)
+            _show_as(path, scratch / name)
         settings = read_json(config)
         settings = settings["model"]["config"] if "format_version" in settings else settings
-        (Path(scratch) / "config.json").write_text(
-            json.dumps(settings | _room_for_new_tokens(settings, files))
-        )
-        return pretrained_tokenizer(scratch)
+        (scratch / "config.json").write_text(json.dumps(settings | _room_for_new_tokens(settings, files)))
+        return pretrained_tokenizer(str(scratch))
 
 
 def _room_for_new_tokens(settings: dict[str, object], files: dict[str, Path]) -> dict[str, int]:
@@ -139,7 +156,26 @@ def _room_for_new_tokens(settings: dict[str, object], files: dict[str, Path]) ->
     return {"vocab_size": max([size, *(token["id"] + 1 for token in added)])} if isinstance(size, int) else {}
 
 
-def base_fingerprint(model: HuggingFaceModel, layers: list[str]) -> str:
+def check_base(model: HuggingFaceModel, layers: list[str], adapter: str, base: str) -> None:
+    """An adapter of ours knows its base's weights and config. It brings its own tokenizer and template."""
+    if not (header := header_of(adapter)):
+        return
+    remedy = f"Restore it, or set base_model_name_or_path in {ADAPTER_CONFIG} to a copy of the earlier one."
+    try:
+        is_related = header.get("base") == _first_rows_fingerprint(model, layers)
+    except AttributeError:
+        is_related = False
+    if not is_related:
+        raise UserError(f"{base} has changed since the adapter {adapter} was trained on it. {remedy}")
+    known = header.get("base_files")  # An adapter from before 0.8 has none.
+    if isinstance(known, dict) and (changed := changed_files(base, known, NETWORK)):
+        raise UserError(
+            f"{base} has changed since the adapter {adapter} was trained on it, in {changed[0]}. {remedy} "
+            f"To apply it all the same, delete 'base_files' from the adapter's {ADAPTER_HEADER}."
+        )
+
+
+def _first_rows_fingerprint(model: HuggingFaceModel, layers: list[str]) -> str:
     """Of the first row of each adapted matrix, which costs nothing and tells a base from its relatives."""
     digest = hashlib.sha256()
     for name in sorted(layers):
@@ -172,5 +208,9 @@ def write_adapter_folder(bundle: Bundle, folder: Path) -> None:
     folder.mkdir()
     write_adapter(adapter, folder, settings)
     bundle.tokenizer.save(folder)
-    header = {"context": bundle.context, "base": base_fingerprint(model, list(adapter.factors))}
+    header = {
+        "context": bundle.context,
+        "base": _first_rows_fingerprint(model, list(adapter.factors)),
+        "base_files": fingerprint(str(tuning_of(model).base), NETWORK),
+    }
     ADAPTER_FORMAT.write(folder / ADAPTER_HEADER, header | checksums_of(folder, "*.safetensors"))

@@ -99,9 +99,13 @@ def weight_files(source: str) -> list[Path]:
     """Of a model that has been loaded, and so downloaded."""
     config = pretrained_file(source, "config.json")
     assert config is not None
+    return weight_files_in(config.parent)
+
+
+def weight_files_in(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if (whole := config.with_name(name)).is_file():
+        if (whole := folder / name).is_file():
             return [whole]
-        if (index := config.with_name(f"{name}.index.json")).is_file():
-            return sorted({config.parent / shard for shard in read_json(index)["weight_map"].values()})
+        if (index := folder / f"{name}.index.json").is_file():
+            return sorted({folder / shard for shard in read_json(index)["weight_map"].values()})
     return []

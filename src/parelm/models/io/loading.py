@@ -16,8 +16,8 @@ from parelm.models.hf import (
 )
 from parelm.models.io.adapter_folder import (
     adapter_in,
-    base_fingerprint,
     base_of,
+    check_base,
     header_of,
     lies_beside_weights,
     own_tokenizer,
@@ -132,15 +132,7 @@ def _with_adapter(bundle: Bundle, source: str, base: str, merge: bool) -> Bundle
     if tokenizer.vocab_size > stored_rows or rows > stored_rows:
         grow_vocabulary(model, tokenizer.vocab_size, rows)
     model.vocab_size = tokenizer.vocab_size
-    try:
-        is_same_base = not header or header["base"] == base_fingerprint(model, list(adapter.factors))
-    except AttributeError:
-        is_same_base = False
-    if not is_same_base:
-        raise UserError(
-            f"{base} has changed since the adapter {source} was trained on it. Restore it, or set "
-            f"base_model_name_or_path in {ADAPTER_CONFIG} to a copy of the earlier one."
-        )
+    check_base(model, list(adapter.factors), source, base)
     apply_adapter(adapter, model, source, merge)
     tuning_of(model).adapter = source
     if lies_beside_weights(source):

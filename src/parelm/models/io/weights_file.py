@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,13 +26,23 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
+def _header_of(path: Path) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        return WEIGHTS_FORMAT.check(json.loads((file.metadata() or {}).get("parelm", "{}")), path)
+
+
 def save_weights(model: nn.Module, path: StrPath) -> None:
     """Write a module's weights packed, with the changes of shape that methods made to it."""
     structure, packed = describe_structure(model), pack(model)
     header = WEIGHTS_FORMAT.stamp(
         {"structure": structure, "packed": packed.layout, "checksum": _checksum(packed.tensors)}
     )
-    with atomic(Path(path).expanduser()) as draft:
+    if (path := Path(path).expanduser()).exists():
+        try:
+            _header_of(path)
+        except (UserError, ValueError, OSError, SafetensorError):
+            raise UserError(f"{path} exists, and save_weights did not write it. Give another name.") from None
+    with atomic(path) as draft:
         save_tensors(packed.tensors, draft, {"parelm": json.dumps(header)})
 
 
@@ -39,8 +50,7 @@ def load_weights(model: nn.Module, path: StrPath) -> nn.Module:
     """Give a newly built module, on the CPU, the shapes and weights that `save_weights` wrote."""
     path = Path(path).expanduser()
     try:
-        with safe_open(path, "pt") as file:
-            header = WEIGHTS_FORMAT.check(json.loads((file.metadata() or {}).get("parelm", "{}")), path)
+        header = _header_of(path)
         tensors = load_file(path)
         if "checksum" in header and header["checksum"] != _checksum(tensors):
             raise UserError(f"{path} is damaged: it does not match its checksum. Restore it from a copy.")
