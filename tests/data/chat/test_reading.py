@@ -142,6 +142,8 @@ def test_a_rare_bad_record_is_skipped_and_counted_and_many_are_refused(cause, tm
     [
         (LAYOUTS["messages"], True, "chats"),
         (LAYOUTS["alpaca"], False, "chats"),
+        (LAYOUTS["messages"] | {"loss_weight": 0.5}, True, "chats"),
+        (BAD["unknown role 'narrator'"], True, "text"),
         (LAYOUTS["messages"], False, "text"),
         (LAYOUTS["alpaca"] | {"text": "Already rendered"}, True, "text"),
     ],

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from parelm.data.chat.tools import tool_call, tools_from
-from parelm.data.chat.values import BadRecord, Fields, is_blank, parsed, require_shallow, text_of
+from parelm.data.chat.values import BadRecord, Fields, NoChat, is_blank, parsed, require_shallow, text_of
 from parelm.data.readers.fields import plain, value_of
 
 Message = dict[str, Any]
@@ -157,10 +157,10 @@ def _refuse_sources_beside(messages: list[Message], fields: Fields) -> None:
 def _message(written: Any) -> Message:
     name = value_of(written, _ROLE_KEYS)
     if name is None:
-        raise BadRecord(f"has a message with no role: {str(written)[:40]}")
+        raise NoChat(f"has a message with no role: {str(written)[:40]}")
     role = _ROLES.get(plain(unicodedata.normalize("NFKC", str(name))).rstrip(".:"))
     if role is None:
-        raise BadRecord(f"has the unknown role '{name}' (known are system, user, assistant and tool)")
+        raise NoChat(f"has the unknown role '{name}' (known are system, user, assistant and tool)")
     _refuse_media(written)
     fields = Fields(written)
     content, calls = fields.get(*_TEXT_KEYS), fields.list_of("tool_calls")
@@ -265,7 +265,7 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
 def _checked(conversation: Conversation) -> Conversation:
     messages, answers = conversation.messages, conversation.answers
     if not answers:
-        raise BadRecord("has no answer from the assistant")
+        raise NoChat("has no answer from the assistant")
     if any(not (messages[index]["content"].strip() or "tool_calls" in messages[index]) for index in answers):
         raise BadRecord("has an empty answer")
     if not any(message["content"].strip() for message in messages[: answers[-1]]):

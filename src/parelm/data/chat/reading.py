@@ -18,7 +18,7 @@ from parelm.data.chat.conversations import (
 )
 from parelm.data.chat.earlier import as_read_before_0_8
 from parelm.data.chat.unread import Unread
-from parelm.data.chat.values import BadRecord, Fields
+from parelm.data.chat.values import BadRecord, Fields, NoChat
 from parelm.data.readers.columnar import COLUMNAR_SUFFIXES
 from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.fields import CHATS, TEXTS, choose_field, plain, value_of
@@ -134,10 +134,11 @@ def _first_conversation(path: Path, options: ReadOptions) -> dict[str, Any] | No
 
 
 def _fault_of(record: dict[str, Any]) -> str | None:
+    """Only one that shows it to be no chat. For any other it is refused as a chat, by that fault's name."""
     try:
         conversations_in(record, "")
     except BadRecord as fault:
-        return str(fault)
+        return str(fault) if isinstance(fault, NoChat) else None
     return None
 
 

@@ -16,6 +16,10 @@ class BadRecord(Exception):
     """Its text completes a sentence that begins with the record's place."""
 
 
+class NoChat(BadRecord):
+    """Its messages are not between a user and an assistant, so they may be meant as running text."""
+
+
 class Fields:
     """A record, or a message, that remembers which of its fields were read. Those `set_aside` never are."""
 

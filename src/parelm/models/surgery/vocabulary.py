@@ -22,7 +22,7 @@ from parelm.models.task_model import TaskModel, body_of
 from parelm.models.weights import Weight, weights_of
 
 # Rows that no text has trained get the same gradients, and end nearly parallel, or decay to nothing.
-_PARALLEL = 0.99  # A cosine.
+_PARALLEL = 0.998  # A cosine. Instruction tuning alone brings SmolLM2's and Granite's from 1.000 to 0.993.
 _VANISHED = 0.01  # Of the median row's length.
 _ROWS_AT_ONCE = 8192
 
