@@ -27,9 +27,11 @@ def as_json(*arguments):
 def test_the_demo_ends_with_a_table_and_a_sample(tmp_path):
     printed = run("demo", "--steps", 3, "--out", tmp_path).stdout
     lines = printed.splitlines()
-    assert lines[0].startswith("Size: ")
-    names = [line.split()[0] for line in lines[7:13]]
-    assert names == ["teacher", "student", "prune", "quantize", "model.onnx", "model.gguf"]
+    assert lines[0].startswith("Quality: ")
+    table = printed.split("\n\n")[1].splitlines()
+    assert [line.split()[0] for line in table[3:]] == ["teacher", "model.onnx"]
+    assert max(map(len, table)) <= 100
+    assert f"-f {tmp_path / 'Modelfile'}" in printed
     assert "Sample:" in printed
     assert (
         as_json("demo", "--steps", 3, "--out", tmp_path)["exports"][1]["bytes"]

@@ -99,4 +99,4 @@ def test_a_newer_version_of_each_format_is_refused_by_name(release, name, use, t
 
 def test_a_stored_report_is_printed(capsys):
     print_report(REPORT_FORMAT.read(RELEASES[2] / "report.json"), "run")
-    assert "Scored on 2 valid examples." in capsys.readouterr().out
+    assert "on 2 validation examples.\nSize: 2.36 kB.\nVerdict: unproven." in capsys.readouterr().out

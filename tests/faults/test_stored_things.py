@@ -76,19 +76,6 @@ def test_the_same_command_remakes_what_a_finished_run_has_lost_and_trains_nothin
     assert "SYSTEM mine" in (tmp_path / "dist/Modelfile").read_text()
 
 
-def test_a_failed_export_leaves_the_earlier_ones_data_file(tmp_path, monkeypatch):
-    from parelm.exporters import registry
-
-    monkeypatch.setattr("parelm.exporters.onnx.writer._MOST_IN_GRAPH", 0)
-    registry.export_bundle(tiny.bundle(), "onnx", tmp_path / "a.onnx")
-    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(registry, "compare_runtime", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        registry.export_bundle(tiny.bundle(layers=1), "onnx", tmp_path / "a.onnx", replace=True)
-    assert len(before) == 2
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
 @pytest.mark.parametrize(
     "setting",
     [

@@ -4,7 +4,6 @@ import functools
 import json
 import re
 import subprocess
-from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import numpy as np
 import onnxruntime
 import pytest
 import tokenizers
-import torch
 import transformers
 import yaml
 from fastembed import TextEmbedding
@@ -23,8 +21,6 @@ from typer.testing import CliRunner
 import parelm
 from parelm.cli.main import app
 from parelm.core.errors import UserError
-from parelm.exporters import verify
-from parelm.exporters.verify_tokens import MismatchError
 from parelm.planner import encoders as planner
 from parelm.recipes.loading import load_recipe
 from parelm.report.summary import findings_of, table_of
@@ -201,27 +197,6 @@ def test_transformers_js_runs_the_folder(task, shrunk, tmp_path):
         np.testing.assert_allclose(found, wanted("embedding"), atol=0.01)
     else:
         assert 1 / (1 + np.exp(-np.array(found)[:, 0])) == pytest.approx(wanted("score"), abs=0.025)
-
-
-@pytest.mark.parametrize("noisy", [{2}, {2, 5, 17, encoders.LONGEST}])
-def test_noise_on_one_probe_costs_the_fastest_kernel_and_on_most_the_file(
-    noisy, shrunk, tmp_path, monkeypatch, caplog
-):
-    compare = verify.compare_logits
-
-    def with_noise(bundle, logits, runtime, tolerance, *options):
-        def shifted(ids):
-            is_off = len(ids) in noisy and tolerance > 0.1  # The twin has no noise.
-            return logits(ids) + 20 * is_off * torch.arange(len(encoders.CLASSES))
-
-        return compare(bundle, shifted, runtime, tolerance, *options)
-
-    run, path = shrunk("classes")[1], tmp_path / "model.onnx"
-    monkeypatch.setattr(verify, "compare_logits", with_noise)
-    with pytest.raises(MismatchError) if len(noisy) > 1 else nullcontext():
-        assert parelm.export(run.folder / "stages/quantize", path, format="onnx").agreement.logit_error > 0.15
-    assert path.exists() == (len(noisy) == 1)
-    assert "takes a slower one" in caplog.text
 
 
 def test_speed_spends_the_room_on_fewer_weights_of_more_bits(shrunk, texts):

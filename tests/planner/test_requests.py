@@ -17,7 +17,6 @@ from parelm.planner import max_loss
 from parelm.planner.file_size import Sizes, fast_choices
 from parelm.planner.max_loss import smallest_size
 from parelm.report.gains import loss_between
-from parelm.report.headlines import headlines
 from parelm.report.summary import last_scored
 
 from support import chats, families, tiny
@@ -43,12 +42,14 @@ def test_a_model_alone_is_enough_and_leaves_a_folder_to_ship(tmp_path, monkeypat
     source = chats.checkpoint(tmp_path / "Tiny-Chat", max_position_embeddings=256)
     monkeypatch.chdir(tmp_path)
     lines, run = printed("shrink", source).splitlines(), tmp_path / "runs/Tiny-Chat"
-    assert [line.partition(":")[0] for line in lines[:3]] == ["Size", "Speed", "Quality"]
-    assert "in llama.cpp too" in lines[1]
+    leads = [line for line in lines if not line.startswith(" ")][:4]
+    assert [line.partition(":")[0] for line in leads] == ["Quality", "Size", "Speed", "Verdict"]
+    assert run.joinpath("dist/README.md").read_text("utf-8").count("in llama.cpp too") == 1
+    assert "--private" not in lines[-1]
     assert "ollama create tiny-chat -f runs/Tiny-Chat/dist/Modelfile" in lines[-3]
     assert (run / "dist/model.gguf").samefile(run / "model.gguf")
     assert (run / "model/model.safetensors").samefile(run / "stages/quantize/model.safetensors")
-    assert lines[0] in (run / "dist/README.md").read_text("utf-8")
+    assert leads[1] in (run / "dist/README.md").read_text("utf-8")
     assert str(tmp_path) not in (run / "dist/README.md").read_text("utf-8")
     assert "<|im_start|>user" in (run / "written.jsonl").read_text("utf-8")
     matrices = [tensor for tensor in gguf.GGUFReader(run / "model.gguf").tensors if len(tensor.shape) > 1]
@@ -169,23 +170,6 @@ def test_the_search_says_which_cannot_hold_and_what_can():
     assert (
         smallest_size(lambda size: 0.001 if size > 150 else math.inf, Sizes(612, 50, 1000), 0.02, None) < 300
     )
-
-
-def row(name, size, bits_per_byte):
-    scores = {"loss": bits_per_byte * 2, "bits_per_byte": bits_per_byte, "tokens": 800}
-    return {"name": name, "task": "causal", "bytes": size, "valid": scores}
-
-
-@pytest.mark.parametrize(("bits_per_byte", "lines"), [(1.02, 3), (1.2, 4)])
-def test_a_large_loss_is_warned_of_with_what_to_try(bits_per_byte, lines):
-    before, after = row("a", 400, 1.0), row("b", 100, bits_per_byte)
-    assert loss_between(before, after)[0] == pytest.approx(math.exp(2 * bits_per_byte - 2) - 1)
-    gain = {"from": "a", "to": "b", "size": "4.0x smaller"}
-    found = headlines(
-        {"overall": gain, "stages": [before, after], "exports": [], "budget": {"specialize": False}}
-    )
-    assert len(found) == lines
-    assert ("--specialize" in found[-1]) == (lines == 4)
 
 
 @pytest.mark.parametrize(

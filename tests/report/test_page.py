@@ -57,7 +57,8 @@ def test_the_page_stands_alone_and_users_text_stays_text(run):
 
 def test_the_page_has_its_charts_and_the_reports_figures(run):
     page, (stage,) = Page(run.folder / "report.html"), run.report["stages"]
-    assert (page.tags.count("svg"), page.tags.count("polyline")) == (4, 2)
+    assert (page.tags.count("svg"), page.tags.count("polyline")) == (5, 2)
+    assert all(f"a second in {runtime}" in page.text for runtime in ("PyTorch", "ONNX Runtime"))
     for figure in (
         stage["valid"]["bits_per_byte"],
         stage["other"]["bits_per_byte"],

@@ -102,4 +102,4 @@ def test_a_short_run_of_a_builtin_recipe_scores_little_and_says_so(tmp_path):
         "lm", small | {"report.quick": False}, steps=2, out=tmp_path / "run", **places
     ).report
     assert short["stages"][0]["valid"]["tokens"] < 4096 < whole["stages"][0]["valid"]["tokens"]
-    assert ["cut to match" in findings_of(report)[0] for report in (short, whole)] == [True, False]
+    assert ["cut to match" in " ".join(findings_of(report)) for report in (short, whole)] == [True, False]

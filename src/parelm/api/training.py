@@ -99,9 +99,9 @@ def adapt(
         source = lasting_name(os.fspath(saved.model(model, tokenizer)))
         fields = {"text_field": text_field, "label_field": label_field, "encoding": encoding}
         text = {**text_paths(saved, data, valid, test), **fields}
-    flags = {"seed": seed, "device": device}
-    load = functools.partial(_recipe, overrides=overrides, model=None, paths={}, flags=flags)
-    recipe = adaptation_recipe(source, text, folder, load)
+        flags = {"seed": seed, "device": device}
+        load = functools.partial(_recipe, overrides=overrides, model=None, paths={}, flags=flags)
+        recipe = adaptation_recipe(source, text, folder, load)
     return run_recipe(recipe, folder, Command({"adapt": source, **fields, **dict(_pairs(overrides, flags))}))
 
 

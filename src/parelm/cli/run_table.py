@@ -1,19 +1,24 @@
-"""Prints a run's plan and its report."""
+"""Prints a run's plan, its report, and what an export made."""
 
 import json
-import re
+import math
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from parelm.cli.output import print_table, show
+from parelm.cli.output import print_gguf_commands, print_table, repository_name, show
 from parelm.core.files import shell_line
 from parelm.core.units import format_bytes
 from parelm.report.headlines import headlines
-from parelm.report.summary import findings_of, table_of
+from parelm.report.result_table import WIDTH, result_table
+from parelm.report.summary import notes_of
+from parelm.report.verdict import PERPLEXITY_LIMITS
 
 if TYPE_CHECKING:
+    from parelm.exporters.registry import Export
     from parelm.planner.shrink import Plan
+
+_LONGEST_SAMPLE = 260  # Characters.
 
 
 def print_plan(plan: "Plan") -> None:
@@ -37,36 +42,65 @@ def _stage_row(stage: dict[str, Any]) -> tuple[str, str, str]:
 
 
 def print_report(report: dict[str, Any], folder: str) -> None:
-    if lines := headlines(report):
-        show(*lines, "", sep="\n")
-    columns = table_of(report)
+    verdict = report["verdict"]
+    _show_wrapped(*headlines(report), *([verdict["remedy"]] if "remedy" in verdict else []))
+    print()
+    columns = result_table(report)
     print_table(list(columns), zip(*columns.values(), strict=True))
-    show("", *findings_of(report), sep="\n")
+    if notes := notes_of(report):
+        print()
+        _show_wrapped(*notes)
     for answer in report.get("answers", ()):
         print()
-        for key in ("prompt", "reference", "before", "after"):
-            if key in answer:
-                show(f"{key.capitalize() + ':':11}{textwrap.shorten(answer[key], 300, placeholder=' ...')}")
+        for key in filter(answer.__contains__, ("prompt", "reference", "before", "after")):
+            text = textwrap.shorten(answer[key], _LONGEST_SAMPLE, placeholder=" ...")
+            _show_wrapped(f"{key.capitalize() + ':':11}{text}", indent=11)
     if "answers" not in report:
-        show(f"\nSample: {report['sample']['prompt']}{report['sample']['continuation']}")
+        print()
+        _show_wrapped(*f"Sample: {report['sample']['prompt']}{report['sample']['continuation']}".split("\n"))
     print()
     show(f"The model, report.html and report.json are in {folder}")
-    if report.get("dist"):
-        _print_shipping(Path(folder), Path(folder) / report["dist"])
+    if verdict["outcome"] != "ruined":
+        _print_next_steps(report, Path(folder))
 
 
-def _print_shipping(run: Path, dist: Path) -> None:
-    name = re.sub(r"[^a-z0-9]+", "-", run.resolve().name.lower()).strip("-") or "model"
+def _show_wrapped(*lines: str, indent: int = 2) -> None:
+    for line in lines:
+        show(textwrap.fill(line, WIDTH, subsequent_indent=" " * indent, break_on_hyphens=False))
 
-    def quoted(*parts: str) -> str:
-        return shell_line(dist.joinpath(*parts))
 
-    show(f"The folder to ship is {dist}")
-    if (dist / "model.gguf").is_file():
-        show(f"  In Ollama: ollama create {name} -f {quoted('Modelfile')} && ollama run {name}")
-        show(f"  In llama.cpp: llama-server -m {quoted('model.gguf')}")
-    elif (dist / "generation_config.json").is_file():
+def _print_next_steps(report: dict[str, Any], run: Path) -> None:
+    name, dist, shipped = run.resolve().name, run / "dist", report.get("dist_files", ())
+    if shipped:
+        show(f"The folder to ship is {dist}")
+    if any(export["format"] == "gguf" for export in report["exports"]):
+        home = dist if (dist / "model.gguf").is_file() else run
+        print_gguf_commands(name, home / "model.gguf", home / "Modelfile")
+    if "generation_config.json" in shipped:
         show(f"  In transformers.js: await pipeline('text-generation', {json.dumps(str(dist.absolute()))})")
-    else:
-        show(f"  To run it: parelm predict {quoted('onnx', 'model.onnx')} --data TEXTS")
-    show(f"  To publish it: hf upload {name} {quoted()} .")
+    elif "onnx/model.onnx" in shipped:
+        show(f"  To run it: parelm predict {shell_line(dist / 'onnx/model.onnx')} --data TEXTS")
+    if shipped:
+        private = " --private" if report["learned_from_data"] else ""
+        show(f"  To upload it: hf upload {repository_name(name)} {shell_line(dist)} .{private}")
+    if shipped and report["learned_from_data"]:
+        show("  It is private because the model learned from your data, and can give parts of that away.")
+
+
+def print_export(export: "Export") -> None:
+    show(f"Wrote {export.path} ({format_bytes(export.bytes)}).")
+    agreement, distance = export.agreement, export.distance
+    if distance is not None:
+        _show_wrapped(
+            f"Its KL divergence from the source is {distance.nats:.3g} nats, with the same first choice "
+            f"{distance.same_top_choice:.0%} of the time, over {distance.predictions:,} predictions on a fixed text."
+        )
+        if not distance.nats <= math.log1p(PERPLEXITY_LIMITS.large):
+            show("That is a large loss. `parelm shrink` loses less at the same size.")
+    elif agreement is not None:
+        _show_wrapped(
+            f"{agreement.runtime} gives the same token ids, and logits within {agreement.logit_error:.2%} "
+            f"at lengths {', '.join(map(str, agreement.lengths))}."
+        )
+    if export.modelfile is not None:
+        print_gguf_commands(Path(export.path).stem, Path(export.path), Path(export.modelfile))

@@ -1,7 +1,6 @@
 """The commands that train: demo, train, shrink, adapt, prepare and recipes."""
 
 import functools
-import tempfile
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -11,6 +10,8 @@ import parelm
 from parelm.cli.options import Device, Encoding, Json, LabelField, PairField, TextField
 from parelm.cli.output import print_json, print_table, show
 from parelm.core.allocator import reuse_memory
+from parelm.core.errors import RunError
+from parelm.core.files import scratch_folder
 from parelm.recipes.builtins import builtin_names, builtin_summary, builtin_text
 
 Steps = Annotated[int | None, typer.Option(help="Fit every stage and its schedules into this many steps.")]
@@ -25,7 +26,8 @@ Valid = Annotated[str | None, typer.Option(help="The validation text.")]
 Test = Annotated[str | None, typer.Option(help="The test text, scored once at the end.")]
 
 
-def _show_run(run: "parelm.Run", as_json: bool) -> None:
+def show_run(run: "parelm.Run", as_json: bool) -> None:
+    """A run that was to fit a size fails if that has ruined its model."""
     from parelm.cli.run_table import print_report
 
     if not run.in_first_process:
@@ -34,6 +36,10 @@ def _show_run(run: "parelm.Run", as_json: bool) -> None:
         print_json({"folder": str(run.folder), **run.report})
     else:
         print_report(run.report, str(run.folder))
+    if (verdict := run.report["verdict"])["outcome"] == "ruined" and run.report.get("budget"):
+        raise RunError(
+            f"the model is ruined. Its file is kept in {run.folder}. {verdict.get('remedy', '')}".strip()
+        )
 
 
 def demo(
@@ -46,11 +52,11 @@ def demo(
     from parelm.data.sources.python_reference import write_python_reference
     from parelm.recipes.demo import DEMO_OVERRIDES
 
-    with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
+    with scratch_folder() as scratch:
         run = parelm.train(
-            "compress", DEMO_OVERRIDES, data=write_python_reference(Path(scratch)), out=out, steps=steps
+            "compress", DEMO_OVERRIDES, data=write_python_reference(scratch), out=out, steps=steps
         )
-    _show_run(run, as_json)
+    show_run(run, as_json)
 
 
 def train(
@@ -96,7 +102,7 @@ def train(
         save_every=save_every,
         processes=processes,
     )
-    _show_run(run, as_json)
+    show_run(run, as_json)
 
 
 def shrink(
@@ -190,7 +196,7 @@ def shrink(
         device=device,
     )
     if not dry_run:
-        _show_run(cast("parelm.Run", shrinking()), as_json)
+        show_run(cast("parelm.Run", shrinking()), as_json)
     elif as_json:
         print_json(vars(shrinking(dry_run=True)))
     else:
@@ -228,7 +234,7 @@ def adapt(
         encoding=encoding,
         label_field=label_field,
     )
-    _show_run(run, as_json)
+    show_run(run, as_json)
 
 
 def prepare(

@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +14,14 @@ from parelm.data.batch import IGNORED, Batch
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import evenly
+from parelm.evaluation.json_answers import as_json
 from parelm.evaluation.perplexity import Scores
-from parelm.inference.generate import Sampling, continue_ids
+from parelm.inference.batched import greedy_continuations
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.pytorch import TorchRuntime
 
 _SPARE_TOKENS = 32  # An answer that is longer than twice its reference and these has not stopped.
+_THOUGHT_END = "</think>"
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,37 @@ class ChatScores(Scores):
     """The loss is on the answers' tokens. The shares are None where nothing was generated, as in validation."""
 
     answers: int = 0  # Generated greedily, each after the true conversation up to it.
-    exact_match: float | None = None  # The share that equal their reference, outer spaces aside, and stop.
+    # The share that stop and equal their reference, outer spaces and reasoning aside. JSON counts by its values.
+    exact_match: float | None = None
     stopped: float | None = None
+    parsed: float | None = (
+        None  # Of the answers whose reference is JSON or a tool call, the share that are too.
+    )
 
 
 class Attempt(NamedTuple):
     reference: str
     text: str
     stopped: bool
+
+    def _conclusions(self) -> tuple[str, str]:
+        """The reference and the text, each without its reasoning."""
+        return self.reference.rpartition(_THOUGHT_END)[2].strip(), self.text.rpartition(_THOUGHT_END)[
+            2
+        ].strip()
+
+    @property
+    def is_exact(self) -> bool:
+        reference, text = self._conclusions()
+        return self.stopped and (as_json(reference) or reference) == (as_json(text) or text)
+
+    @property
+    def parses(self) -> bool | None:
+        """Whether it is JSON in its reference's wrappers. None if the reference is no JSON."""
+        wanted, found = map(as_json, self._conclusions())
+        if wanted is None:
+            return None
+        return self.stopped and found is not None and found.wrappers == wanted.wrappers
 
 
 def scored_losses(runtime: Runtime, batch: Batch) -> Tensor:
@@ -60,26 +86,30 @@ def token_allowance(reference_tokens: float) -> float:
     return 2 * reference_tokens + _SPARE_TOKENS
 
 
-def attempt(
-    runtime: Runtime, template: ChatTemplate, question: Conversation, most_tokens: float = math.inf
-) -> Attempt:
-    ((ids, trained, _),) = template.rows(question)
-    reference = list(itertools.compress(ids, trained))[:-1]
-    prompt = template.prompt_ids(question._replace(messages=question.messages[:-1]))
-    limit = int(min(most_tokens, token_allowance(len(reference))))
-    written = list(continue_ids(runtime, prompt, Sampling(max_tokens=limit, temperature=0), template.end_ids))
-    decode = runtime.codec.decode
-    return Attempt(decode(reference).strip(), decode(written).strip(), len(written) < limit)
+def attempts(
+    runtime: Runtime, template: ChatTemplate, questions: Sequence[Conversation], most_tokens: float = math.inf
+) -> list[Attempt]:
+    references, prompts = [], []
+    for question in questions:
+        (row,) = template.rows(question)
+        references.append(list(itertools.compress(row.ids, row.trained))[:-1])
+        prompts.append(template.prompt_ids(question._replace(messages=question.messages[:-1])))
+    limits = [int(min(most_tokens, token_allowance(len(reference)))) for reference in references]
+    written, decode = greedy_continuations(runtime, prompts, limits, template.end_ids), runtime.codec.decode
+    return [
+        Attempt(decode(reference).strip(), decode(ids).strip(), len(ids) < limit)
+        for reference, ids, limit in zip(references, written, limits, strict=True)
+    ]
 
 
-def with_attempts(scores: Scores, attempts: Sequence[Attempt]) -> ChatScores:
-    if not attempts:
-        return ChatScores(**vars(scores))
-    exact = sum(stopped and text == reference for reference, text, stopped in attempts)
-    stops = sum(stopped for *_, stopped in attempts)
-    return ChatScores(
-        **vars(scores),
-        answers=len(attempts),
-        exact_match=exact / len(attempts),
-        stopped=stops / len(attempts),
-    )
+def answer_scores(tried: Sequence[Attempt]) -> dict[str, Any]:
+    """The fields that `ChatScores` adds."""
+    if not tried:
+        return {}
+    parses = [verdict for one in tried if (verdict := one.parses) is not None]
+    return {
+        "answers": len(tried),
+        "exact_match": fmean(one.is_exact for one in tried),
+        "stopped": fmean(one.stopped for one in tried),
+        "parsed": fmean(parses) if parses else None,
+    }

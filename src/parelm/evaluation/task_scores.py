@@ -55,6 +55,7 @@ class TargetScores:
     bleu: float | None = None  # None where nothing was decoded, as in validation.
     chrf: float | None = None
     beams: int | None = None
+    bleu_margin: float | None = None  # Half of its 95% interval. None for under 20 pairs.
 
 
 AnyScores = (

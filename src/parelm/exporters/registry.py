@@ -2,24 +2,26 @@
 
 import functools
 import logging
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 from parelm.core.errors import UserError, suggest
-from parelm.core.files import atomic, new_output, remove, size_on_disk
+from parelm.core.files import new_output, scratch_folder, size_on_disk
 from parelm.data.task_spec import is_labeled
+from parelm.exporters.distance import Distance
 from parelm.exporters.gguf.writer import check_gguf, lost_window, remarks_on_gguf, write_gguf
 from parelm.exporters.hf import compare_huggingface, write_huggingface
 from parelm.exporters.hub_encoder import check_hub_encoder, has_hub_layout, write_and_compare_hub_encoder
 from parelm.exporters.layout import exported
+from parelm.exporters.local_paths import without_local_paths
 from parelm.exporters.npz import check_npz, write_and_compare_npz
 from parelm.exporters.peft import check_peft, write_and_compare_peft
 from parelm.exporters.verify import Agreement, compare_runtime
+from parelm.exporters.verify_codes import compare_codes
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.formats.blocks import BlockFormat
 from parelm.layers.activation_quantizer import ActivationQuantizer
@@ -28,18 +30,22 @@ from parelm.models.record import record_of
 from parelm.models.weights import beyond_half, weights_of
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.llamacpp import INSTALL_HINT, LlamaRuntime, llama_cpp_installed
-from parelm.runtimes.onnx import OnnxRuntime, data_file, onnx_bytes
+from parelm.runtimes.onnx import OnnxRuntime, onnx_bytes
 
 log = logging.getLogger(__name__)
 
-ExportFormat = Literal["gguf", "onnx", "hf", "npz", "peft"]
-# Takes a bundle, a path, whether floats are float16, and whether quantized matrices are written as their codes.
-Writer = Callable[[Bundle, Path, bool, bool], None]
+MODELFILE = "Modelfile"  # Ollama's, beside a GGUF file.
 
-# The runtimes may keep keys and values in float16, and quantize activations to 8 bits for an integer product.
+ExportFormat = Literal["gguf", "onnx", "hf", "npz", "peft"]
+# Takes a path, and whether floats are float16.
+Writer = Callable[[Path, bool], None]
+
+# Shares of the logits' spread. A runtime's own rounding is noise, which some sound models magnify many times. So faults
+# are sought with that rounding turned off, and the file as it will run need only keep to a wider limit.
 _LAYOUT_TOLERANCE = 0.005
-_FLOAT_TOLERANCE = 0.02
-_QUANTIZED_TOLERANCE = 0.15
+_HALF_TOLERANCE = 0.02  # For weights in float16.
+_NOISE_TOLERANCE = 0.15
+_MOST_NOISE = 0.5  # For a file whose layout and every code are right. Unrelated logits differ by 1.4.
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Export:
     format: str
     bytes: int
     agreement: Agreement | None  # None if the runtime is not installed, so that the file was not run.
+    distance: Distance | None = None  # From the source, if `weights` quantized it on the way.
+    modelfile: str | None = None  # Ollama's, beside a GGUF file.
 
 
 @dataclass(frozen=True)
@@ -96,39 +104,23 @@ def export_bundle(
     export_format: str,
     path: Path,
     half: bool = True,
-    replace: bool = False,
     has_sound_layout: bool = False,
 ) -> Export:
-    """With `replace`, an earlier export at `path` gives way. The caller then holds a lock on its folder."""
     check_export(bundle, export_format)
     bundle.model.eval()
-    is_onnx, data = export_format == "onnx", data_file(path.resolve())
-    if is_onnx and not replace and data.exists():
-        raise UserError(f"{data} already exists. Delete it, or export to another name.")
-    with (atomic if replace else new_output)(path) as draft, _replacing(data) if is_onnx else nullcontext():
+    with new_output(path) as draft:
         write_and_compare = EXPORTERS[export_format].write_and_compare
         if has_sound_layout and export_format == "gguf":
             write_and_compare = functools.partial(_export_gguf, checks_layout=False)
-        agreement = write_and_compare(bundle, draft, half)
+        # An adapter is of no use without the place of its base.
+        public = bundle if export_format == "peft" else without_local_paths(bundle)
+        agreement = write_and_compare(public, draft, half)
     if agreement is None:
-        log.warning("%s is written but not run, because llama-cpp-python is missing. %s", path, INSTALL_HINT)
-    return Export(str(path), export_format, onnx_bytes(path) if is_onnx else size_on_disk(path), agreement)
-
-
-@contextmanager
-def _replacing(data: Path) -> Iterator[None]:
-    """A graph names its data file, so that can be no draft. An earlier one is set aside until the new has passed."""
-    earlier = data.with_name(f".{data.name}.earlier")
-    if data.exists() and not earlier.exists():
-        data.replace(earlier)
-    try:
-        yield
-    except BaseException:
-        remove(data)
-        if earlier.exists():
-            earlier.replace(data)
-        raise
-    remove(earlier)
+        log.warning(
+            "%s is written but not run, because llama-cpp-python is missing. %s", path.name, INSTALL_HINT
+        )
+    size = onnx_bytes(path) if export_format == "onnx" else size_on_disk(path)
+    return Export(str(path), export_format, size, agreement)
 
 
 def _check_hf(bundle: Bundle) -> None:
@@ -145,27 +137,85 @@ def _export_hf(bundle: Bundle, folder: Path, _: bool) -> Agreement:
 def _export_gguf(bundle: Bundle, path: Path, half: bool, checks_layout: bool = True) -> Agreement | None:
     for remark in remarks_on_gguf(bundle):
         log.warning("%s", remark)
-    if llama_cpp_installed():
-        return _write_and_compare(
-            bundle, path, half, write_gguf, LlamaRuntime, lost_window(bundle), checks_layout=checks_layout
+    half, has_codes = half and _fits_half(bundle), bool(record_of(bundle.model).quantized)
+    write_gguf(bundle, path, half)
+    if has_codes:
+        compare_codes(bundle, path, half)
+    if not llama_cpp_installed():
+        return None
+
+    def compare(file: Path, tolerance: float, exact: bool = True, **options: Any) -> Agreement:
+        return compare_runtime(
+            bundle, LlamaRuntime(file, exact), tolerance, longest=lost_window(bundle), **options
         )
-    write_gguf(bundle, path, half and _fits_half(bundle))
-    return None
+
+    def write_floats(file: Path, in_half: bool) -> None:
+        write_gguf(bundle, file, in_half, False)
+
+    # A pretrained model's first token has huge activations that cancel later, and not exactly in 8 bits.
+    as_it_runs = functools.partial(compare, path, exact=False, shortest=2 if has_codes else 1)
+    if _quantizes_activations(bundle):
+        return as_it_runs(_NOISE_TOLERANCE, shortest=2)
+    if not has_codes:
+        with suppress(MismatchError):
+            return as_it_runs(_LAYOUT_TOLERANCE)
+        _settle_floats(path, half, write_floats, compare)
+        return as_it_runs(_MOST_NOISE, pooled=True)
+    if checks_layout:
+        _check_reference(path, half, write_floats, compare)
+    with suppress(MismatchError):
+        return as_it_runs(_NOISE_TOLERANCE)
+    compare_codes(bundle, path, half, weights=None)
+    return as_it_runs(_MOST_NOISE, pooled=True)
 
 
 def _export_onnx(bundle: Bundle, path: Path, half: bool) -> Agreement:
-    write = onnx_writer().write_onnx
-    try:
-        return _write_and_compare(bundle, path, half, write, OnnxRuntime)
-    except MismatchError:
-        if not (is_labeled(bundle.model.task) and record_of(bundle.model).quantized):
-            raise
+    write, half = functools.partial(onnx_writer().write_onnx, bundle), half and _fits_half(bundle)
+
+    def compare(file: Path, tolerance: float, **options: Any) -> Agreement:
+        return compare_runtime(bundle, OnnxRuntime(file), tolerance, **options)
+
+    def write_with_float_products(file: Path, in_half: bool) -> None:
+        write(file, in_half, True, True)
+        _multiply_in_floats(file)
+
+    write(path, half, True)
+    if _quantizes_activations(bundle):
+        return compare(path, _NOISE_TOLERANCE, shortest=2)
+    if not record_of(bundle.model).quantized:
+        with suppress(MismatchError):
+            return compare(path, _LAYOUT_TOLERANCE)
+        return _settle_floats(path, half, write, compare)
+    # It has the file's own codes, so one check shows both a wrong layout and a wrong code.
+    _check_reference(path, half, write_with_float_products, compare)
+    has_kernel_by_row = is_labeled(bundle.model.task)
+    with suppress(MismatchError):
+        return compare(path, _NOISE_TOLERANCE, shortest=2, pooled=not has_kernel_by_row)
     log.warning(
         "This model's activations are too uneven for the fastest kernel, so the file takes a slower one"
     )
-    # A text at a class boundary magnifies even this kernel's noise. Wrong codes would show at every length.
-    exact = functools.partial(write, exact=True)
-    return _write_and_compare(bundle, path, half, exact, OnnxRuntime, by_median=True)
+    if has_kernel_by_row:
+        write(path, half, True, True)
+        with suppress(MismatchError):
+            return compare(path, _NOISE_TOLERANCE, shortest=2, pooled=True)
+    _multiply_in_floats(path)
+    return compare(path, _NOISE_TOLERANCE)
+
+
+def _multiply_in_floats(path: Path) -> None:
+    """The file keeps its codes, and ONNX Runtime no longer quantizes the activations that meet them."""
+    import onnx
+
+    model = onnx.load(path, "protobuf", load_external_data=False)
+    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    path.write_bytes(model.SerializeToString())
+
+
+def _quantizes_activations(bundle: Bundle) -> bool:
+    """The least difference can tip an activation to its next code, so such a model never agrees closely."""
+    return any(isinstance(module, ActivationQuantizer) for module in bundle.model.modules())
 
 
 def _fits_half(bundle: Bundle) -> bool:
@@ -179,58 +229,34 @@ def _fits_half(bundle: Bundle) -> bool:
     return True
 
 
-def _write_and_compare(
-    bundle: Bundle,
-    path: Path,
-    half: bool,
-    write: Writer,
-    open_file: Callable[[Path], Runtime],
-    longest: int | None = None,
-    by_median: bool = False,  # Of the lengths, for a quantized file. Its layout is held to the worst.
-    checks_layout: bool = True,
+def _check_reference(
+    path: Path, half: bool, write: Writer, compare: Callable[[Path, float], Agreement]
+) -> None:
+    """On a temporary file beside `path`, which runs without noise. Float16 is mostly exact enough."""
+    with scratch_folder(path.parent) as scratch:
+        if half:
+            write(scratch / "half", True)
+            with suppress(MismatchError):
+                compare(scratch / "half", _LAYOUT_TOLERANCE)
+                return
+            (scratch / "half").unlink()
+        write(scratch / "full", False)
+        compare(scratch / "full", _LAYOUT_TOLERANCE)
+
+
+def _settle_floats(
+    path: Path, half: bool, write: Writer, compare: Callable[[Path, float], Agreement]
 ) -> Agreement:
-    def compare(file: Path, tolerance: float, shortest: int = 1, by_median: bool = False) -> Agreement:
-        return compare_runtime(bundle, open_file(file), tolerance, shortest, longest, by_median)
-
-    # The least difference can tip an activation to its next code, so such a model never agrees closely.
-    quantizes_activations = any(isinstance(module, ActivationQuantizer) for module in bundle.model.modules())
-    half = half and _fits_half(bundle)
-    is_quantized = quantizes_activations or bool(record_of(bundle.model).quantized)
-
-    def check_layout() -> None:
-        """On a reference export, as quantization noise could hide a wrong layout. Float16 is mostly exact enough."""
-        with tempfile.TemporaryDirectory(
-            prefix=".reference-", dir=path.parent, ignore_cleanup_errors=True
-        ) as scratch:
-            reference = Path(scratch) / "reference"
-            if is_quantized and half:
-                write(bundle, reference, True, False)
-                with suppress(MismatchError):
-                    compare(reference, _LAYOUT_TOLERANCE)
-                    return
-                reference.unlink()
-            write(bundle, reference, False, False)
-            compare(reference, _LAYOUT_TOLERANCE)
-
-    write(bundle, path, half, True)
-    if not is_quantized:
+    """For a file of floats that is some way off. If the fault is float16's alone, it may be written again."""
+    if half:
+        _check_reference(path, False, write, compare)
         with suppress(MismatchError):
-            return compare(path, _LAYOUT_TOLERANCE)
-    if checks_layout and not quantizes_activations:
-        check_layout()
-    if is_quantized:
-        # A pretrained model's first token has huge activations that cancel later, and not exactly in 8 bits.
-        return compare(path, _QUANTIZED_TOLERANCE, shortest=2, by_median=by_median)
-    try:
-        return compare(path, _FLOAT_TOLERANCE)
-    except MismatchError:
-        if not half:
-            raise
-    log.warning(
-        "This model's weights or activations are too large or small for float16, so the file is float32"
-    )
-    write(bundle, path, False, True)
-    return compare(path, _FLOAT_TOLERANCE)
+            return compare(path, _HALF_TOLERANCE)
+        log.warning(
+            "This model's weights or activations are too large or small for float16, so the file is float32"
+        )
+        write(path, False)
+    return compare(path, _LAYOUT_TOLERANCE)
 
 
 EXPORTERS = {

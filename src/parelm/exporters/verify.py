@@ -40,27 +40,31 @@ def compare_logits(
     tolerance: float,
     shortest: int = 1,
     longest: int | None = None,
-    by_median: bool = False,
+    pooled: bool = False,
 ) -> Agreement:
+    """Each length must keep to the tolerance. With `pooled`, which suits noise, their root mean square must."""
     reference = TorchRuntime(bundle)
     ids = bundle.tokenizer.encode(PROBE_TEXT) or [bundle.tokenizer.eos_id]
     lengths = _lengths(bundle, len(ids), shortest, longest)
     ids *= math.ceil(lengths[-1] / len(ids))
-    errors, divergences = [], []
+    differences, spreads, divergences = [], [], []
     for length, expected in zip(lengths, _expected_logits(reference, ids, lengths), strict=True):
         actual = last_logits(ids[:length])[..., : expected.shape[-1]].float().log_softmax(-1)
-        least_spread = task_named(bundle.model.task).least_spread
         # Both rule some choices out, such as a word as its own head, and those must not count in the spread.
         possible = (expected > IMPOSSIBLE / 2) | (actual > IMPOSSIBLE / 2)
-        errors.append((actual - expected)[possible].std() / expected[possible].std().clamp_min(least_spread))
+        differences.append((actual - expected)[possible].std())
+        spreads.append(expected[possible].std().clamp_min(task_named(bundle.model.task).least_spread))
         divergences.append((expected.exp() * (expected - actual)).sum(-1).mean())
-    # The least difference can send a token to another expert, so there a few lengths may be far off.
-    routes = any(weight.is_experts for weight in weights_of(bundle.model).values())
-    median = float(torch.stack(errors).median())
-    worst = median if routes else float(torch.stack(errors).max())
-    if not (median if by_median else worst) <= tolerance:
+    errors = torch.stack(differences) / torch.stack(spreads)
+    judged = worst = float(errors.max())
+    if any(weight.is_experts for weight in weights_of(bundle.model).values()):
+        # The least difference can send a token to another expert, so there a few lengths may be far off.
+        judged = worst = float(errors.median())
+    elif pooled:
+        judged = float(torch.stack(differences).norm() / torch.stack(spreads).norm())
+    if not judged <= tolerance:
         raise MismatchError(
-            f"In {runtime} the logits differ from the original's by {worst:.2%} of their spread, and "
+            f"In {runtime} the logits differ from the original's by {judged:.2%} of their spread, and "
             f"{tolerance:.2%} is allowed. Nothing was exported. Please report this with the model's config.json."
         )
     return Agreement(runtime, lengths, worst, max(0.0, float(torch.stack(divergences).mean())))
@@ -94,7 +98,7 @@ def compare_runtime(
     tolerance: float,
     shortest: int = 1,
     longest: int | None = None,
-    by_median: bool = False,
+    pooled: bool = False,
     compares_tokens: bool = True,
 ) -> Agreement:
     if compares_tokens:
@@ -104,4 +108,4 @@ def compare_runtime(
         # llama.cpp takes the long factors by the room that it has, and transformers by the tokens that it has read.
         shortest = rope["original_max_position_embeddings"] + 2
     probe = functools.partial(task_named(runtime.task).probe, runtime)
-    return compare_logits(bundle, probe, runtime.name, tolerance, shortest, longest, by_median)
+    return compare_logits(bundle, probe, runtime.name, tolerance, shortest, longest, pooled)

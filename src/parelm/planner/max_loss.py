@@ -26,7 +26,7 @@ _ESTIMATE_MARGIN = 1.2  # By which the sensitivities may fall short of that dive
 _LONGEST_KEPT_AIM = 0.8  # A further try aims at this share of the last one's divergence, or at less.
 _AIM = 0.9  # The share of the limit that a further try aims at.
 # Of the loss's logarithm. A bit more leaves a quarter of the error, in the matrices that get it.
-_NATS_PER_BIT = 1.2
+NATS_PER_BIT = 1.2
 
 TRIALS = 4  # And as many more, while none has kept to the limit.
 FIRST_BITS = 5.0
@@ -80,7 +80,7 @@ def with_more_bits(recipe: Recipe, excess: TooMuchLoss, has_size: bool) -> Recip
     limit = budget.max_loss
     is_full = excess.bytes > (1 - _SHORTEST_STEP) * budget.estimate.size or aim < first_aim(limit) / 100
     if is_full and has_size and budget.estimate.size == budget.size:
-        bits = math.log(excess.bound / limit / _AIM) / _NATS_PER_BIT
+        bits = math.log(excess.bound / limit / _AIM) / NATS_PER_BIT
         raise _conflict(
             budget.size, excess.bound, limit, excess.bytes + math.ceil(bits * excess.parameters / 8)
         )
@@ -145,7 +145,7 @@ def smallest_size(trial: Callable[[int], float], sizes: Sizes, limit: float, mos
 
 def _next_size(sizes: Sizes, size: int, share: float) -> int:
     """`share` is that of the limit which `size` takes."""
-    step = math.log(max(share, 1e-9) / _AIM) / _NATS_PER_BIT
+    step = math.log(max(share, 1e-9) / _AIM) / NATS_PER_BIT
     bits = sizes.bits(size) + max(-_LONGEST_STEP, min(_LONGEST_STEP, step))
     if size <= sizes.least:
         return round(size * _PRUNING_STEP ** (1 if step < 0 else -1))

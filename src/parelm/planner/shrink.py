@@ -1,5 +1,6 @@
 """`shrink` from top to bottom: measure, plan, run, resume."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -49,6 +50,7 @@ from parelm.planner.measure import (
     measure_labeled,
     measure_text,
 )
+from parelm.planner.remedies import shrink_remedy
 from parelm.planner.schedule import QUICK_TOKENS, Design, Schedule, deadline_minutes, schedule, training_work
 from parelm.recipes.budget import BudgetConfig, Estimate
 from parelm.recipes.request import FIELDS, Request, change_of
@@ -108,7 +110,8 @@ def shrink_model(request: Request, out: Path) -> Run:
         recipe = recipe.model_copy(
             update={"checkpoint": recipe.checkpoint.model_copy(update={"keep_finished": True})}
         )
-    command = Command(originals=originals, deadline=(deadline := _deadline(recipe, began)))
+    deadline, remedy = _deadline(recipe, began), functools.partial(shrink_remedy, request, originals)
+    command = Command(originals=originals, deadline=deadline, remedy=remedy)
     if request.max_loss is None:
         run = run_recipe(recipe, out, command)
     else:

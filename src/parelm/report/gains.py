@@ -9,13 +9,24 @@ from parelm.tasks.registry import task_named
 _SAME_SIZE = 0.05
 
 
+def size_change(before: int, after: int) -> str:
+    if abs((ratio := before / after) - 1) < _SAME_SIZE:
+        return "same size"
+    return f"{ratio:.1f}x smaller" if ratio > 1 else f"{1 / ratio:.1f}x larger"
+
+
+def is_perplexity(row: dict[str, Any], split: str) -> bool:
+    """Whether the model's quality is its loss on tokens, under whichever name."""
+    return task_named(row["task"]).quality.better == "lower" and "perplexity" in row[split]
+
+
 def describe_gain(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    ratio = before["bytes"] / after["bytes"]
-    gain: dict[str, Any] = {"from": before["name"], "to": after["name"], "size_ratio": ratio}
-    if abs(ratio - 1) < _SAME_SIZE:
-        gain["size"] = "same size"
-    else:
-        gain["size"] = f"{ratio:.1f}x smaller" if ratio > 1 else f"{1 / ratio:.1f}x larger"
+    gain: dict[str, Any] = {
+        "from": before["name"],
+        "to": after["name"],
+        "size_ratio": before["bytes"] / after["bytes"],
+        "size": size_change(before["bytes"], after["bytes"]),
+    }
     if before["task"] != after["task"]:
         return gain
     # Only within one runtime.
@@ -45,13 +56,16 @@ def loss_between(before: dict[str, Any], after: dict[str, Any], split: str = "va
     """
     old, new, divergence = before[split], after[split], after.get("divergence", {})
     quality = task_named(after["task"]).quality
-    if after["task"] == "causal":  # By the byte, since the vocabularies may differ.
-        nats = (new[quality.key] / old[quality.key] - 1) * old["loss"]
+    if is_perplexity(after, split):
+        nats = new["loss"] - old["loss"]
+        if old.get("bits_per_byte"):  # By the byte, since the vocabularies may differ.
+            nats = (new["bits_per_byte"] / old["bits_per_byte"] - 1) * old["loss"]
         # The logarithm of a likelihood ratio has twice the KL divergence as its variance.
-        return math.expm1(min(nats, 700)), math.sqrt(
-            2 * max(nats, divergence.get("nats", 0), 0) / new["tokens"]
-        )
+        variance = 2 * max(abs(nats), divergence.get("nats", 0))
+        return math.expm1(min(nats, 700)), math.sqrt(min(variance, 700) / new["tokens"])
     change, scale = new[quality.key] - old[quality.key], abs(old[quality.key]) or 1.0
     differing = max(abs(change), 1 - divergence.get("same_top_token", 1))
     error = math.sqrt(differing / (new.get("examples") or new["tokens"]))
+    if (margin := new.get(f"{quality.key}_margin")) is not None:  # Half of a 95% interval.
+        error = margin / 2
     return (change if quality.better == "lower" else -change) / scale, error / scale

@@ -1,53 +1,68 @@
-"""The three lines with which a report opens: how much smaller, how much faster, and what was lost."""
+"""The lines with which a report opens: the job's own score, the size, the speed and the verdict."""
 
+import math
 from typing import Any
 
 from parelm.core.units import format_bytes, format_change
-from parelm.report.gains import loss_between
-from parelm.report.summary import Row, rows_of
-from parelm.tasks.registry import task_named
-
-_LARGE_RISE, _LARGE_FALL = 0.15, 0.05  # Of a perplexity, and of a task's score.
+from parelm.report.gains import loss_between, size_change
+from parelm.report.metric import EXACT_MATCH, Z_95, metric_of
+from parelm.report.summary import Row, label_of, original_of, result_of, split_name
 
 
 def headlines(report: dict[str, Any]) -> list[str]:
-    """None if the run has no earlier model to set its result against. A large loss adds a fourth."""
-    if not (gain := report["overall"]):
-        return []
-    by_name = {row["name"]: row for row in rows_of(report)}
-    before, after = by_name[gain["from"]], by_name[gain["to"]]
-    size = f"Size: {gain['size']}, from {format_bytes(before['bytes'])} to {format_bytes(after['bytes'])}."
-    return [size, _speed(gain), *_quality(report, before, after)]
+    """They hold neither a path nor any of the user's text."""
+    original, result, verdict = original_of(report), result_of(report), report["verdict"]
+    return [
+        _quality(report, original, result),
+        _size(original, result),
+        *_speed(report, original),
+        f"Verdict: {verdict['outcome']}. {verdict['text']}",
+    ]
 
 
-def _speed(gain: dict[str, Any]) -> str:
-    if "runtime" not in gain:
-        return f"Speed: not measured beside {gain['from']} in one runtime."
-    changes = ", ".join(f"{work} {gain[work]}" for work in ("decode", "prompt") if work in gain)
-    return f"Speed: {changes}, with {gain['from']} in {gain['runtime']} too."
-
-
-def _quality(report: dict[str, Any], before: Row, after: Row) -> list[str]:
-    split, is_causal = "test" if "test" in after else "valid", after["task"] == "causal"
-    quality = task_named(after["task"]).quality
-    if not before[split][quality.key]:
-        return [f"Quality: {quality.name} {after[split][quality.key]:.4g}, from 0."]
-    loss, error = loss_between(before, after, split)
-    rises = is_causal or quality.better == "lower"
-    data = "test data" if split == "test" else "validation data"
+def _quality(report: dict[str, Any], original: Row | None, result: Row) -> str:
+    metric = metric_of(report, result)
+    split, (count, unit) = metric.split, metric.count(result)
+    line = f"Quality: {metric.name} {metric.spelled(metric.of(result))}"
+    if original is not None and metric.key == "perplexity":
+        # Both read the same text, so the change is known far better than either figure.
+        loss, error = loss_between(original, result, split)
+        low, high = (format_change((1 + loss) * math.exp(side * Z_95 * error) - 1) for side in (-1, 1))
+        line += f", {format_change(loss)} beside {label_of(report, original)} (95% interval {low} to {high}),"
+    elif (interval := metric.interval(result)) is not None:
+        line += " (95% interval {} to {})".format(*map(metric.spelled, interval))
+    line += f" on {count:,} {split_name(report, split).replace('valid', 'validation')} {unit}"
     if split in report.get("model_labeled", {}):
-        data += ", which the original labeled"
-    name = "perplexity" if is_causal else quality.name
-    line = f"Quality: {name} {loss if rises else -loss:+.1%} ±{error:.1%} on the {data}"
-    if "other" in after and before["other"]["bits_per_byte"] > 0:
-        line += f", and {format_change(loss_between(before, after, 'other')[0])} on other text"
-    if after.get("divergence", {}).get("from") == before["name"]:
-        line += f"; the same first choice {after['divergence']['same_top_token']:.0%} of the time"
-    if not (budget := report.get("budget")) or loss <= (_LARGE_RISE if rises else _LARGE_FALL):
-        return [f"{line}."]
-    remedies = ["a larger --size, or --max-loss to find one", "more --minutes"]
-    if budget.get("prefer") == "speed":
-        remedies.append("--prefer quality")
-    if is_causal and not budget["specialize"]:
-        remedies.append("--specialize, if it need only read text like yours")
-    return [f"{line}.", f"Warning: that is a large loss. Try {'; '.join(remedies)}; or a smaller original."]
+        line += " that the original labeled"
+    if result.get("run") is False:
+        line += ", before export"
+    if metric.key == EXACT_MATCH and (parsed := result[split].get("parsed")) is not None:
+        line += f"; {parsed:.1%} parse as JSON"
+    if original is None:
+        return f"{line}."
+    if metric.key != "perplexity" and split not in report.get("model_labeled", {}):
+        line += f"; {label_of(report, original)} has {metric.spelled(metric.of(original))}"
+        if (own := metric.count(original)[0]) != count:
+            line += f" on {own:,}"
+    if "other" in result and original.get("other", {}).get("bits_per_byte"):
+        line += f"; perplexity on other text {format_change(loss_between(original, result, 'other')[0])}"
+    if metric.key == "perplexity" and result.get("divergence", {}).get("from") == original["name"]:
+        line += f"; the same first choice {result['divergence']['same_top_token']:.0%} of the time"
+    return f"{line}."
+
+
+def _size(original: Row | None, result: Row) -> str:
+    line = f"Size: {format_bytes(result['bytes'])}"
+    if original is not None:
+        line += f", from {format_bytes(original['bytes'])}: {size_change(original['bytes'], result['bytes'])}"
+    if result.get("run") is False:
+        return f"{line}. {result['name']} was not run, because llama.cpp is not installed."
+    return f"{line}."
+
+
+def _speed(report: dict[str, Any], original: Row | None) -> list[str]:
+    gain = report["overall"]
+    if original is None or "runtime" not in gain:
+        return []
+    changes = ", ".join(f"{work} {gain[work]}" for work in ("decode", "prompt") if work in gain)
+    return [f"Speed: {changes}, with {label_of(report, original)} in {gain['runtime']} too."]

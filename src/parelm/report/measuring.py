@@ -22,7 +22,7 @@ from parelm.data.stores.tokens import TokenStore, Writing, write_store
 from parelm.data.stores.writing import write_chats, write_items
 from parelm.data.task_spec import is_labeled
 from parelm.data.tokenizers.base import Codec, Tokenizer
-from parelm.evaluation.chat_scores import questions_in, token_allowance
+from parelm.evaluation.chat_scores import questions_in
 from parelm.evaluation.inspection import TensorFacts, inspect_adapter, inspect_tensors
 from parelm.evaluation.micronet_score import micronet_score
 from parelm.evaluation.perplexity import Scores, perplexity_of, score, text_windows
@@ -33,8 +33,10 @@ from parelm.models.io.loading import weight_bytes
 from parelm.models.native.electra import Electra
 from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
+from parelm.report.answering import AnswerKind, Answers, answer_the_rest
 from parelm.report.gains import describe_gain
-from parelm.report.summary import Row
+from parelm.report.summary import FILE_FORMATS, Row
+from parelm.report.verdict import has_trained, judge
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.opening import open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
@@ -45,14 +47,23 @@ from parelm.tasks.side_by_side import SHOWN_ANSWERS, Passage, answer_each, score
 
 log = logging.getLogger(__name__)
 
-REPORT_FORMAT = StoredFormat("parelm-report", 1)
+
+class _ReportFormat(StoredFormat):
+    def read(self, path: Path) -> dict[str, Any]:
+        """Releases before 0.8 stored no verdict, and did not say whether a run had learned from the user's data."""
+        report = super().read(path)
+        return (
+            report if "verdict" in report else report | {"learned_from_data": True, "verdict": judge(report)}
+        )
+
+
+REPORT_FORMAT = _ReportFormat("parelm-report", 1)
 AUTO_BUDGET = 5e11  # Parameters × tokens for each score: some ten seconds on a laptop.
 OTHER_TOKENS = 8192
 QUICK_TOKENS = 4096
-DECODING_BUDGET = 2.5e10  # Parameters × tokens of a chat model's own answers, for each score.
-_MOST_ANSWERS = 100
 _DIVERGENCE_TOKENS = 512  # Where it takes a pass of its own.
 _LONGEST_DIVERGENCE_WINDOW = 256
+_LONGEST_OTHER_WINDOW = 1024  # A run on conversations may have its model's whole context.
 _TIMING_SECONDS = 1.5
 
 # Is shown the first and the last model's rows, once they have their validation scores and no others. It may raise.
@@ -63,6 +74,8 @@ ReferenceExport = Callable[[Bundle, str], Runtime | None]
 
 class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
+    # So many held-out examples are scored whatever `max_tokens`, if each is right or wrong, as a label is.
+    examples: Count = 1000
     # If not, only the originals and the exports are scored, and a stage that trains keeps its validation score.
     each_stage: bool = True
     speed: bool = True
@@ -112,11 +125,13 @@ class Measurer:
         originals: Sequence[Subject],
         stages: Sequence[Subject],
         exports: Sequence[Row],
+        shipped: Row | None,
         reference_of: ReferenceExport,
         check: Check | None = None,
     ) -> dict[str, Any]:
-        files = [export for export in exports if export["agreement"] and export["format"] in ("gguf", "onnx")]
-        scored_stages = stages if self._config.each_stage else [] if files else stages[-1:]
+        """`shipped` is the one of the `exports` by which the run is judged."""
+        files = [export for export in exports if export["agreement"] and export["format"] in FILE_FORMATS]
+        scored_stages = stages if self._config.each_stage else [] if shipped in files else stages[-1:]
         original_rows = [self._model_row(subject, is_scored=True) for subject in originals]
         stage_rows = [self._model_row(subject, subject in scored_stages) for subject in stages]
         export_rows = [
@@ -124,7 +139,9 @@ class Measurer:
         ]
         # Only models of the last one's task can be compared with it.
         compared = [one for one in self._running if one.row["task"] == stage_rows[-1]["task"]]
-        first, last = compared[0], compared[-1]
+        shipped_row = None if shipped is None else export_rows[exports.index(shipped)]
+        judged = shipped_row if shipped in files else stage_rows[-1]
+        first, last = compared[0], next(one for one in compared if one.row is judged)
         scorer = Scorer(self._stores["valid"], self._tokenizer, min(stage.context for stage in stages))
         for name in sorted(self._stores, key=lambda name: name != "valid"):
             self._score(name)
@@ -132,6 +149,7 @@ class Measurer:
                 self._add_divergences(compared, scorer)
             if name == "valid" and check is not None:
                 check(first.row, last.row)
+        checks_answers = self._add_answers(compared, last, has_trained(stage_rows))
         if not scored_stages:  # The file holds the last stage's weights, so its scores stand for both.
             shared = last.row.keys() & {*self._stores, "divergence", "closeness"}
             stage_rows[-1] |= {key: last.row[key] for key in shared} | {"scored_as": last.row["name"]}
@@ -143,13 +161,17 @@ class Measurer:
             row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
         if references and first.runtime.decodes_slowly and self._has_our_ids(first.runtime):
             first = first._replace(runtime=references[0])
+        # A file that was not run still has a size of its own.
+        result = last.row | {key: (shipped_row or last.row)[key] for key in ("name", "bytes")}
         return {
             "originals": original_rows,
             "stages": stage_rows,
             "exports": export_rows,
-            "overall": None if len(compared) == 1 else describe_gain(first.row, last.row),
+            "shipped": shipped_row and shipped_row["name"],
+            "checks_answers": checks_answers,
+            "overall": None if first.row is last.row else describe_gain(first.row, result),
             **self._samples(
-                {"after": last} if len(compared) == 1 else {"before": first, "after": last}, scorer
+                {"after": last} if first.row is last.row else {"before": first, "after": last}, scorer
             ),
             "tensors": [asdict(tensor) for tensor in self._tensors(stages[-1].source)],
         }
@@ -182,11 +204,28 @@ class Measurer:
             return runtime.codec.fingerprint == self._tokenizer.fingerprint
         return runtime.codec.vocab_size == self._tokenizer.vocab_size
 
-    def _chat_scores(self, store: ExampleStore, runtime: Runtime, context: int, parameters: int) -> Row:
-        """A larger model gives fewer answers. Each may run to its limit, as an untrained model's do."""
-        longest = token_allowance(store.columns[1].ids[:].sum() / store.count)
-        answers = max(1, min(_MOST_ANSWERS, int(DECODING_BUDGET / parameters / longest)))
-        self._fewest_answers = min(self._fewest_answers, answers)
+    def _add_answers(self, compared: Sequence[_Running], result: _Running, has_trained: bool) -> bool:
+        """Of chats. Returns whether exact answers are the job, so that the result has answered all of a split."""
+        stores = {name: store for name, store in self._stores.items() if content_of(store) == "chats"}
+        judged, checks_answers = "test" if "test" in stores else "valid", False
+        for name, store in stores.items():
+            assert isinstance(store, ExampleStore)
+            log.info("Answering the %s conversations", name)
+            kind, questions = AnswerKind.of(store), questions_in(store.items(), self._config.examples)
+            answers = {id(row): Answers(runtime, self._tokenizer, questions) for row, runtime, _ in compared}
+            for row, *_ in compared:
+                self._fewest_answers = min(self._fewest_answers, kind.affordable(row["parameters"]))
+                count = kind.first_round if name == judged else kind.affordable
+                answers[id(row)].extend_to(count(row["parameters"]))
+            if name == judged and kind.is_checkable:
+                checks_answers = answer_the_rest(
+                    answers[id(compared[0].row)], answers[id(result.row)], has_trained
+                )
+            for row, *_ in compared:
+                row[name] |= answers[id(row)].scores
+        return checks_answers
+
+    def _chat_scores(self, store: ExampleStore, runtime: Runtime, context: int) -> Row:
         limit, tokenizer = self._max_tokens, self._tokenizer
         if not self._has_our_ids(runtime):  # It reads the same chats in its own tokens.
             folder, template = (
@@ -198,7 +237,7 @@ class Measurer:
             )
             store, limit = own, limit and limit * len(own) // len(store)
         with runtime.ready_to_decode():
-            return asdict(Scorer(store, tokenizer, context, limit, decoded_replies=answers)(runtime))
+            return asdict(Scorer(store, tokenizer, context, limit)(runtime))
 
     def _add_divergences(self, compared: Sequence[_Running], scorer: Scorer) -> None:
         """From the first model that has the run's vocabulary, for those that scoring has not given one."""
@@ -294,12 +333,16 @@ class Measurer:
             return
         for row, runtime, context in running:
             if name != "other" or runtime.task == "causal":
-                row[name] = self._scores(name, limit, runtime, context, row["parameters"])
+                row[name] = self._scores(name, limit, runtime, context)
 
-    def _scores(self, name: str, limit: int | None, runtime: Runtime, context: int, parameters: int) -> Row:
+    def _scores(self, name: str, limit: int | None, runtime: Runtime, context: int) -> Row:
         store, replies = self._stores[name], reported_replies(limit)
         if isinstance(store, ExampleStore) and store.content == "chats":
-            return self._chat_scores(store, runtime, context, parameters)
+            return self._chat_scores(store, runtime, context)
+        if name == "other":
+            context = min(context, _LONGEST_OTHER_WINDOW)
+        if limit and isinstance(store, ExampleStore) and task_named(runtime.task).quality.better == "higher":
+            limit = max(limit, len(store) * self._config.examples // store.count)
         if self._has_our_ids(runtime):
             beams = self._config.beams
             scorer = Scorer(store, self._tokenizer, context, limit, beams=beams, decoded_replies=replies)

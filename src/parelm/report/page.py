@@ -13,7 +13,8 @@ from parelm.core.units import format_bytes
 from parelm.data.task_spec import spec_of
 from parelm.report.charts import COLORS, Axis, Chart, Point
 from parelm.report.headlines import headlines
-from parelm.report.summary import Row, findings_of, rows_of, table_of
+from parelm.report.result_table import result_table
+from parelm.report.summary import Row, findings_of, rows_of, split_name, table_of
 from parelm.tasks.registry import task_named
 
 _MOST_CURVE_POINTS = 300
@@ -25,14 +26,16 @@ def render_page(title: str, report: dict[str, Any], metrics: Path) -> str:
     named = (*report["originals"], *report["stages"], *report["exports"])
     colors = {row["name"]: COLORS[index % len(COLORS)] for index, row in enumerate(named)}
     sections = {
-        "Results": _results(report),
-        "Quality against size and speed": _trade_offs(rows, colors),
-        "Training": _curves(metrics, colors),
+        "Result": _table(result_table(report)),
+        "Each stage": _results(report),
+        "Quality against size and speed": _trade_offs(report, colors),
+        "Training": _curves(report, metrics, colors),
         "Divergence": _divergences(rows),
         "Answers" if "answers" in report else "Samples": _answers(report) or _samples(report),
         f"Tensors of {report['stages'][-1]['name']}": _tensors(report["tensors"]),
     }
-    return html_page(title, headlines(report), sections)
+    remedy = [report["verdict"]["remedy"]] if "remedy" in report["verdict"] else []
+    return html_page(title, [*headlines(report), *remedy], sections)
 
 
 def html_page(title: str, lines: Sequence[str], sections: dict[str, str]) -> str:
@@ -59,14 +62,17 @@ def _bar(text: str, share: float) -> str:
     return f'{text}<span class="bar"><span style="width:{100 * min(1, max(0, share)):.1f}%"></span></span>'
 
 
+def _table(columns: dict[str, list[str]]) -> str:
+    return html_table(list(columns), (list(map(escape, row)) for row in zip(*columns.values(), strict=True)))
+
+
 def _results(report: dict[str, Any]) -> str:
-    columns = table_of(report)
-    cells = (list(map(escape, row)) for row in zip(*columns.values(), strict=True))
     findings = "".join(f"<li>{escape(line)}</li>" for line in findings_of(report))
-    return f"{html_table(list(columns), cells)}<ul>{findings}</ul>"
+    return f"{_table(table_of(report))}<ul>{findings}</ul>"
 
 
-def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
+def _trade_offs(report: dict[str, Any], colors: dict[str, str]) -> str:
+    rows = rows_of(report)
     split = "test" if "test" in rows[0] else "valid"
     task = rows[-1]["task"]
     key, title, better, _ = task_named(task).quality
@@ -76,23 +82,35 @@ def _trade_offs(rows: list[Row], colors: dict[str, str]) -> str:
         points = {row["name"]: (measure(row), row[split][key]) for row in shown}
         if not points:
             return ""
-        drawing = Chart(across, Axis(f"{split} {title} ({better} is better)"), list(points.values()))
+        drawing = Chart(
+            across, Axis(f"{split_name(report, split)} {title} ({better} is better)"), list(points.values())
+        )
         for name, point in points.items():
             drawing.dot(point, colors[name], name if len(name) < 28 else f"…{name[-26:]}")
         return drawing.svg()
 
-    size = chart(Axis("size on disk", format_bytes, True), lambda row: row["bytes"], scored)
-    timed = [row for row in scored if "speed" in row]
-    work = "decode" if spec_of(task).decodes else "prompt"
-    speed = chart(
-        Axis(f"{'decoded' if work == 'decode' else 'prompt'} tokens a second", "{:,.0f}".format, True),
-        lambda row: row["speed"][work]["median"],
-        timed,
+    # A change of runtime would pass for a change of the model, so each has a chart of its own.
+    by_name, timed = {row["name"]: row for row in scored}, defaultdict[str, list[Row]](list)
+    for row in scored:
+        if (beside := row.get("original_speed")) and beside["of"] in by_name:
+            timed[beside["runtime"]].append(by_name[beside["of"]] | {"speed": beside})
+        if "speed" in row:
+            timed[row["speed"]["runtime"]].append(row)
+    work, noun = ("decode", "decoded") if spec_of(task).decodes else ("prompt", "prompt")
+    speeds = (
+        chart(
+            Axis(f"{noun} tokens a second in {runtime}", "{:,.0f}".format, True),
+            lambda row: row["speed"][work]["median"],
+            shown,
+        )
+        for runtime, shown in timed.items()
+        if len(shown) > 1
     )
-    return f'<div class="pair">{size}{speed}</div>'
+    size = chart(Axis("size on disk", format_bytes, True), lambda row: row["bytes"], scored)
+    return f'<div class="pair">{size}{"".join(speeds)}</div>'
 
 
-def _curves(metrics: Path, colors: dict[str, str]) -> str:
+def _curves(report: dict[str, Any], metrics: Path, colors: dict[str, str]) -> str:
     series: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     lines = metrics.read_text(encoding="utf-8").splitlines() if metrics.exists() else []
     for line in lines:
@@ -100,7 +118,8 @@ def _curves(metrics: Path, colors: dict[str, str]) -> str:
         if (loss := row.get("label_loss", row.get("discriminator_loss", row.get("loss")))) is not None:
             series[row["split"]][row["stage"]].append((row["step"], loss))
     charts = []
-    for split, title in (("train", "training loss on the labels"), ("valid", "validation loss")):
+    scored = "loss on the training data" if report.get("valid_is_training_data") else "validation loss"
+    for split, title in (("train", "training loss on the labels"), ("valid", scored)):
         stages = {
             name: points[:: -math.ceil(len(points) / _MOST_CURVE_POINTS)][::-1]
             for name, points in series[split].items()
@@ -134,7 +153,7 @@ def _divergences(rows: list[Row]) -> str:
         )
         for name, divergence in found
     ]
-    note = f"From {escape(found[0][1]['from'])}, over {found[0][1]['tokens']:,} validation tokens."
+    note = f"From {escape(found[0][1]['from'])}, over {found[0][1]['tokens']:,} tokens."
     return f'<p class="note">{note}</p>' + html_table(
         ["model", "KL divergence, nats a token", "same likeliest token"], cells
     )

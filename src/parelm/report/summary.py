@@ -1,6 +1,6 @@
-"""A report's table and sentences, for the terminal and the page alike."""
+"""A report's rows, its whole table and its sentences."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from parelm.core.units import format_bytes, format_change, format_throughput
@@ -9,7 +9,7 @@ from parelm.tasks.registry import task_named, tasks
 
 Row = dict[str, Any]
 
-
+FILE_FORMATS = ("gguf", "onnx")  # The exports that have a runtime of their own.
 _ON_THE_CPU = {"PyTorch", "llama.cpp", "ONNX Runtime", ""}
 _FIRST_COLUMNS: dict[str, Callable[[Row], str]] = {
     "model": lambda row: row["name"],
@@ -19,9 +19,12 @@ _FIRST_COLUMNS: dict[str, Callable[[Row], str]] = {
     "32-bit\nwords": lambda row: f"{row['micronet']['size']:,.0f}",
     "operations\na token": lambda row: f"{row['micronet']['operations']:,.0f}",
 }
-_LAST_COLUMNS: dict[str, Callable[[Row], str]] = {
+DISTANCE_COLUMNS: dict[str, Callable[[Row], str]] = {
     "cosine to\noriginal": lambda row: f"{row['closeness']['cosine']:.4f}",
     "mean score\ndifference": lambda row: f"{row['closeness']['mean_difference']:.3g}",
+}
+_LAST_COLUMNS: dict[str, Callable[[Row], str]] = {
+    **DISTANCE_COLUMNS,
     "other text\nbits/byte": lambda row: f"{row['other']['bits_per_byte']:.4f}",
     "runtime": lambda row: row["speed"]["runtime"],
     "prompt\ntokens/s": lambda row: format_throughput(row["speed"]["prompt"]),
@@ -39,26 +42,56 @@ def last_scored(report: dict[str, Any]) -> Row:
     return next(row for row in reversed(rows_of(report)) if "valid" in row)
 
 
+def result_of(report: dict[str, Any]) -> Row:
+    """The file that ships, or else the last stage. A file that was not run has that stage's scores."""
+    stage, files = report["stages"][-1], [row for row in report["exports"] if row["format"] in FILE_FORMATS]
+    if not files:
+        return stage
+    file = next((row for row in files if row["name"] == report.get("shipped")), files[-1])
+    return file if "valid" in file else {key: stage[key] for key in stage.keys() - {"speed"}} | file
+
+
+def original_of(report: dict[str, Any]) -> Row | None:
+    """The first model of the result's task, unless the result is only that model's own file."""
+    if not report["overall"]:
+        return None
+    rows = (*report.get("originals", ()), *report["stages"][:-1])
+    return next((row for row in rows if row["name"] == report["overall"]["from"]), None)
+
+
+def label_of(report: dict[str, Any], row: Row) -> str:
+    """An original's own name may be a path."""
+    return "the original" if row in report.get("originals", ()) else f"the stage {row['name']}"
+
+
+def split_name(report: dict[str, Any], split: str) -> str:
+    """Where nothing was held out, `valid` holds the scores of the training data."""
+    return (
+        "training" if split == "valid" and report.get("valid_is_training_data") else split.replace("_", " ")
+    )
+
+
 def table_of(report: dict[str, Any]) -> dict[str, list[str]]:
-    """By column, without those that apply to no row."""
+    """Of every row. By column, without those that apply to none."""
     rows = rows_of(report)
     first, last = (
         {header: [cell(column, row) for row in rows] for header, column in columns.items()}
         for columns in (_FIRST_COLUMNS, _LAST_COLUMNS)
     )
-    cells = first | _score_columns(rows, report.get("model_labeled", {})) | last
+    cells = first | score_columns(rows, report) | last
     if set(cells["runtime"]) <= _ON_THE_CPU:  # Then the names of the rows say as much.
         del cells["runtime"]
     return {header: column for header, column in cells.items() if any(column)}
 
 
-def _score_columns(rows: list[Row], model_labeled: Collection[str]) -> dict[str, list[str]]:
+def score_columns(rows: list[Row], report: dict[str, Any]) -> dict[str, list[str]]:
     cells: dict[str, list[str]] = {}
+    model_labeled = report.get("model_labeled", {})
     for number, row in enumerate(rows):
         for key, title, style, splits, agreement_title in task_named(row.get("task", "causal")).columns:
             for split in splits:
                 shows_agreement = split.replace("before_recovery", "valid") in model_labeled
-                header = f"{split.replace('_', ' ')}\n{(shows_agreement and agreement_title) or title}"
+                header = f"{split_name(report, split)}\n{(shows_agreement and agreement_title) or title}"
                 value = row.get(split, {}).get(key)
                 cells.setdefault(header, [""] * len(rows))[number] = (
                     "" if value is None else format(value, style)
@@ -73,28 +106,16 @@ def cell(column: Callable[[Row], str], row: Row) -> str:
         return ""
 
 
-def findings_of(report: dict[str, Any]) -> list[str]:
-    rows = rows_of(report)
-    first = max(report["stages"], key=lambda row: len(row.keys() & {"valid", "test", "other"}))
-    unit = next(unit for unit in ("examples", "replies", "tokens") if unit in first["valid"])
-    counts = " and ".join(f"{first[split][unit]:,} {split}" for split in ("valid", "test") if split in first)
-    lines = [f"Scored on {counts} {unit}."]
-    if "answers" in first["valid"]:
-        lines[0] += " They are those of the answers."
-    if model_labeled := report.get("model_labeled"):
-        splits, model = " and ".join(model_labeled), next(iter(model_labeled.values()))
-        lines[0] += f" The {splits} labels are those of {model}, so those scores are agreement with it."
-    if "other" in first:
-        lines[0] += f" The other text is {first['other']['tokens']:,} tokens of {report['other_text']}."
+def notes_of(report: dict[str, Any]) -> list[str]:
+    """What the headlines and the tables leave unsaid about the result."""
+    rows, lines = rows_of(report), []
     if report.get("quick"):
-        lines[0] += (
-            " The run was short, so its scoring was cut to match. For all of it, add report.quick=false."
+        lines.append(
+            "The run was short, so its scoring was cut to match. For all of it, add report.quick=false."
         )
     elif any(row.get("quick") for row in rows):
-        lines[0] += " The scores before recovery and on held-out tasks are still those of a short run."
+        lines.append("The scores before recovery and on held-out tasks are still those of a short run.")
     for row in rows:
-        if row.get("gain") and "valid" in row:
-            lines.append(describe(row["gain"]))
         for task, scores in row.get("held_out_tasks", {}).items():
             lines.append(f"{row['name']} on the held-out {task}: {_adaptation(row['task'], scores)}.")
         if row.get("run") is False:
@@ -110,9 +131,46 @@ def findings_of(report: dict[str, Any]) -> list[str]:
         lines.append(
             f"The loss on the validation data is {loss:.2%}, of the {100 * budget['max_loss']:g}% allowed."
         )
+    return lines + _mistakes(result_of(report))
+
+
+def _mistakes(result: Row) -> list[str]:
+    """Of a classifier: how right it is when it leaves its least sure texts unanswered, and what it confuses."""
+    scores, lines = result.get("test") or result["valid"], []
+    if coverage := scores.get("coverage"):
+        parts = (
+            "{accuracy:.1%} on the surest {answered:.0%} (probability {threshold:.2f} or more)".format(
+                **point
+            )
+            for point in coverage
+        )
+        lines.append(f"Accuracy by the share answered: {'; '.join(parts)}.")
+    if confusions := scores.get("confusions"):
+        parts = (f"{one['label']} taken for {one['predicted']} ({one['count']:,})" for one in confusions)
+        lines.append(f"The commonest confusions: {'; '.join(parts)}.")
+    return lines
+
+
+def findings_of(report: dict[str, Any]) -> list[str]:
+    """For the whole table: what was scored, what each step gained, and the notes."""
+    rows = rows_of(report)
+    first = max(report["stages"], key=lambda row: len(row.keys() & {"valid", "test", "other"}))
+    unit = next(unit for unit in ("examples", "replies", "tokens") if unit in first["valid"])
+    counts = " and ".join(
+        f"{first[split][unit]:,} {split_name(report, split)}" for split in ("valid", "test") if split in first
+    )
+    lines = [f"Scored on {counts} {unit}."]
+    if "answers" in first["valid"]:
+        lines[0] += " They are those of the answers."
+    if model_labeled := report.get("model_labeled"):
+        splits, model = " and ".join(model_labeled), next(iter(model_labeled.values()))
+        lines[0] += f" The {splits} labels are those of {model}, so those scores are agreement with it."
+    if "other" in first:
+        lines[0] += f" The other text is {first['other']['tokens']:,} tokens of {report['other_text']}."
+    lines += [describe(row["gain"]) for row in rows if row.get("gain") and "valid" in row]
     if report["overall"] and report["overall"] not in [row.get("gain") for row in rows]:
         lines.append(f"In all, {describe(report['overall'])}")
-    return lines
+    return lines + notes_of(report)
 
 
 def _adaptation(task: str, scores: dict[str, Row]) -> str:

@@ -1,92 +1,101 @@
-"""`dist/`: the folder of a run that is shipped, in the hub's layout, with a model card."""
+"""`dist/`: the folder of a run that is shipped, in the hub's layout, with a model card and the base model's license."""
 
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from parelm.core.files import atomic, link, remove
+from parelm.core.files import link
 from parelm.data.labeled.encoding import LabeledEncoder
+from parelm.data.labeled.scheme import scheme_of
 from parelm.data.task_spec import is_labeled
-from parelm.exporters.gguf.modelfile import modelfile
+from parelm.exporters.gguf.modelfile import modelfile_of
 from parelm.exporters.hf import write_settings
 from parelm.exporters.hub_encoder import write_description
 from parelm.exporters.layout import exported
-from parelm.exporters.registry import obstacle_to, onnx_writer
+from parelm.exporters.local_paths import without_local_paths
+from parelm.exporters.registry import MODELFILE, obstacle_to, onnx_writer
 from parelm.models.io.folder import Bundle
 from parelm.models.io.origin import ORIGIN, Origin
 from parelm.models.task_model import body_of
 from parelm.report.model_card import model_card
+from parelm.report.summary import FILE_FORMATS, Row
 from parelm.runtimes.onnx import data_file
 
 DIST = "dist"
 
+Usage = dict[str, str]  # The commands that run a shipped model from its folder, by what they run it with.
 
-def _for_onnx(bundle: Bundle, file: Path, report: dict[str, Any], dist: Path) -> bool:
-    """Only an encoder whose graph and tokenizer other programs can run as they ran the original's."""
-    if (task := report["stages"][-1]["task"]) == "causal":
-        return _for_causal_onnx(bundle, file, report, dist)
-    if not is_labeled(task):
-        return False
-    if not (
-        onnx_writer().is_traced(bundle)
+
+def shipped_export(bundle: Bundle, exports: Sequence[Row]) -> Row | None:
+    """The first file that has a layout of the hub's, or else the first file."""
+    files = [export for export in exports if export["format"] in FILE_FORMATS]
+    return min(files, key=lambda export: _writer(bundle, export["format"]) is None, default=None)
+
+
+def write_dist(
+    bundle: Bundle, file: Path, report: dict[str, Any], licenses: Sequence[Path], dist: Path
+) -> None:
+    """Writes nothing for a file that has no such layout."""
+    bundle = without_local_paths(bundle)
+    if (write := _writer(bundle, file.suffix[1:])) is None or (usage := write(bundle, file, dist)) is None:
+        return
+    for license_file in licenses:
+        shutil.copyfile(license_file, dist / license_file.name)
+    origin = body_of(bundle.model).config.model_dump().get("config", {}).get(ORIGIN)
+    card = model_card(
+        origin and Origin(**origin),
+        report,
+        usage,
+        is_chat_model=bundle.model.task == "causal" and "chat_template" in bundle.tokenizer.settings,
+        labels=scheme_of(bundle.tokenizer).labels if is_labeled(bundle.model.task) else (),
+        license_files=[license_file.name for license_file in licenses],
+    )
+    (dist / "README.md").write_text(card, encoding="utf-8")
+
+
+def _writer(bundle: Bundle, export_format: str) -> Callable[[Bundle, Path, Path], Usage | None] | None:
+    if export_format == "gguf":
+        return _for_gguf
+    if bundle.model.task == "causal":  # Only a model that transformers has a config for.
+        return _for_causal_onnx if obstacle_to(bundle, "hf") is None else None
+    # Only an encoder whose graph and tokenizer other programs can run as they ran the original's.
+    is_usual = (
+        is_labeled(bundle.model.task)
+        and onnx_writer().is_traced(bundle)
         and LabeledEncoder(bundle.tokenizer, bundle.context).reads_as_transformers
-    ):
-        return False
-    with atomic(dist) as draft:
-        (draft / "onnx").mkdir(parents=True)
-        link(file, draft / "onnx/model.onnx")
-        write_description(bundle, draft)
-        _write_card(bundle, report, draft)
-    return True
+    )
+    return _for_encoder if is_usual else None
 
 
-def _for_causal_onnx(bundle: Bundle, file: Path, report: dict[str, Any], dist: Path) -> bool:
-    """Only a model that transformers has a config for."""
+def _for_gguf(bundle: Bundle, file: Path, dist: Path) -> Usage:
+    dist.mkdir()
+    link(file, dist / file.name)
+    (dist / MODELFILE).write_text(modelfile_of(bundle, file.name), "utf-8", newline="")
+    return {
+        "In Ollama": f"ollama create my-model -f {MODELFILE} && ollama run my-model",
+        "In llama.cpp": f"llama-server -m {file.name}",
+    }
+
+
+def _for_causal_onnx(bundle: Bundle, file: Path, dist: Path) -> Usage | None:
     from parelm.exporters.onnx.hub_decoder import hub_graph
 
-    if obstacle_to(bundle, "hf") is not None or (graph := hub_graph(file, "model.onnx_data")) is None:
-        return False
-    with atomic(dist) as draft:
-        (draft / "onnx").mkdir(parents=True)
-        (draft / "onnx/model.onnx").write_bytes(graph.SerializeToString())
-        link(data_file(file) if data_file(file).is_file() else file, draft / "onnx/model.onnx_data")
-        for_javascript = {"dtype": "fp32", "use_external_data_format": True}  # That dtype names model.onnx.
-        write_settings(bundle, exported(bundle).config | {"transformers.js_config": for_javascript}, draft)
-        _write_card(bundle, report, draft)
-    return True
+    if (graph := hub_graph(file, "model.onnx_data")) is None:
+        return None
+    (dist / "onnx").mkdir(parents=True)
+    (dist / "onnx/model.onnx").write_bytes(graph.SerializeToString())
+    link(data_file(file) if data_file(file).is_file() else file, dist / "onnx/model.onnx_data")
+    for_javascript = {"dtype": "fp32", "use_external_data_format": True}  # That dtype names model.onnx.
+    write_settings(bundle, exported(bundle).config | {"transformers.js_config": for_javascript}, dist)
+    return {
+        "With parelm": "parelm generate onnx/model.onnx --prompt 'The river'",
+        "In transformers.js": 'await pipeline("text-generation", process.cwd())',
+    }
 
 
-def _write_card(bundle: Bundle, report: dict[str, Any], folder: Path) -> None:
-    origin = body_of(bundle.model).config.model_dump().get("config", {}).get(ORIGIN)
-    (folder / "README.md").write_text(model_card(origin and Origin(**origin), report), encoding="utf-8")
-
-
-def _for_gguf(bundle: Bundle, file: Path, report: dict[str, Any], dist: Path) -> bool:
-    with atomic(dist) as draft:
-        draft.mkdir()
-        link(file, draft / file.name)
-        if not (dist / "Modelfile").exists():  # People add a system message to it, and the model is the same.
-            text = modelfile(bundle.tokenizer, file.name, bundle.context)
-            (draft / "Modelfile").write_text(text, "utf-8", newline="")
-        _write_card(bundle, report, draft)
-    return True
-
-
-# By export format. Each writes the folder from the model, its exported file and the report, if it can.
-_WRITERS: dict[str, Callable[[Bundle, Path, dict[str, Any], Path], bool]] = {
-    "gguf": _for_gguf,
-    "onnx": _for_onnx,
-}
-
-
-def write_dist(bundle: Bundle, run: Path, report: dict[str, Any]) -> bool:
-    """For the first of the run's exports that has such a layout. Returns whether one has."""
-    dist = run / DIST
-    # Those of other exports would lie under a card that is not theirs.
-    for stale in ("model.gguf", "onnx/model.onnx", "onnx/model.onnx_data"):
-        remove(dist / stale)
-    return any(
-        _WRITERS[export["format"]](bundle, run / export["path"], report, dist)
-        for export in report["exports"]
-        if export["format"] in _WRITERS
-    )
+def _for_encoder(bundle: Bundle, file: Path, dist: Path) -> Usage:
+    (dist / "onnx").mkdir(parents=True)
+    link(file, dist / "onnx/model.onnx")
+    write_description(bundle, dist)
+    return {"With parelm, on a file of your texts": "parelm predict onnx/model.onnx --data texts.csv"}

@@ -1,15 +1,20 @@
 """Exports a model outside a run, and quantizes it on the way if asked."""
 
 import copy
+import itertools
+from dataclasses import replace
 from pathlib import Path
 
 from parelm.compression.attachment import Attachment
 from parelm.core.clock import Clock
 from parelm.core.errors import UserError, suggest
-from parelm.exporters.registry import Export, check_export, export_bundle
+from parelm.core.outputs import HASH_COMMENT, write_signed
+from parelm.exporters.distance import Source
+from parelm.exporters.gguf.modelfile import modelfile_of
+from parelm.exporters.registry import MODELFILE, Export, check_export, export_bundle
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
-from parelm.runtimes.opening import ModelSource, open_bundle
+from parelm.runtimes.opening import ModelSource, open_bundle, open_runtime
 
 _QUANTIZED_BITS = {"q8_0": 8, "q4_0": 4}
 _WEIGHT_TYPES = ("f16", "f32", *_QUANTIZED_BITS)
@@ -35,10 +40,33 @@ def export_model(
     """Unless it `may_change`, a bundle is copied before it is quantized."""
     bundle = open_bundle(source, to_read=export_format == "gguf" and weights not in _QUANTIZED_BITS)
     check_export(bundle, export_format)
+    unrounded = None
     if weights in _QUANTIZED_BITS:
         bundle = copy.deepcopy(bundle) if bundle is source and not may_change else bundle
+        unrounded = Source(open_runtime(bundle))
         _round_to_nearest(bundle, _QUANTIZED_BITS[weights])
-    return export_bundle(bundle, export_format, path, half=weights != "f32")
+    export = export_bundle(bundle, export_format, path, half=weights != "f32")
+    if unrounded is not None:
+        export = replace(
+            export, distance=unrounded.distance_of(open_runtime(path if export.agreement else bundle))
+        )
+    if export_format == "gguf":
+        export = replace(export, modelfile=str(_write_modelfile(bundle, path)))
+    return export
+
+
+def _write_modelfile(bundle: Bundle, file: Path) -> Path:
+    """Under the first name that is neither the user's nor another GGUF file's."""
+    text = modelfile_of(bundle, file.name)
+    numbered = (f"{file.stem}-{number}.{MODELFILE}" for number in itertools.count(2))
+    paths = map(file.with_name, itertools.chain([MODELFILE, f"{file.stem}.{MODELFILE}"], numbered))
+    first_line = text.partition("\n")[0].encode()
+    return next(
+        path
+        for path in paths
+        if not (path.is_file() and path.read_bytes().partition(b"\n")[0] != first_line)
+        and write_signed(path, text, HASH_COMMENT)
+    )
 
 
 def _round_to_nearest(bundle: Bundle, bits: int) -> None:

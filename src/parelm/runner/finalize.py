@@ -2,9 +2,7 @@
 
 import copy
 import os
-import shutil
-import tempfile
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,32 +11,50 @@ import torch
 
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import RunError
-from parelm.core.files import StrPath, atomic, link, read_json, write_text
+from parelm.core.files import StrPath, read_json, scratch_folder
 from parelm.data.labeled.scheme import comes_from_checkpoint
 from parelm.data.sources.python_reference import write_python_reference
 from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing, write_store
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.exporters.gguf.modelfile import modelfile_of
 from parelm.exporters.gguf.writer import write_gguf
-from parelm.exporters.registry import EXPORTERS, export_bundle, obstacle_to, onnx_writer, shows_sound_layout
+from parelm.exporters.registry import (
+    EXPORTERS,
+    MODELFILE,
+    export_bundle,
+    obstacle_to,
+    onnx_writer,
+    shows_sound_layout,
+)
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_for_run, load_frozen, load_lazily, load_task
+from parelm.models.io.loading import (
+    load_bundle,
+    load_for_run,
+    load_frozen,
+    load_lazily,
+    load_task,
+    own_folder,
+)
 from parelm.models.io.weight_store import read_whole, reads_on_demand
 from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters
 from parelm.recipes.schema import Recipe
+from parelm.report.baselines import trivial_baselines
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
 from parelm.report.page import render_page
+from parelm.report.summary import original_of, result_of
+from parelm.report.verdict import POOR, general_remedy, judge
 from parelm.runner.command import Command, Originals
 from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
-from parelm.runner.dist import DIST, write_dist
+from parelm.runner.dist import DIST, shipped_export, write_dist
+from parelm.runner.license_files import license_files
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.llamacpp import llama_cpp_installed
-from parelm.runtimes.onnx import data_file
 from parelm.runtimes.opening import open_runtime
 
 _STREAMING_ROOM = (
@@ -54,28 +70,24 @@ def finish_run(
     max_tokens: int | None,
     command: Command,
 ) -> None:
-    if not folder.model.is_dir():
-        with atomic(folder.model) as draft:
-            shutil.copytree(folder.stage(recipe.stages[-1].name), draft, copy_function=link)
     originals, stages = _subjects(recipe, folder, corpus.tokenizer)
     models = _Models(recipe, corpus.tokenizer, command.originals, stages[-1].source)
     with (
-        closing(_ReferenceExports(folder)) as references,
-        tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch,
+        scratch_folder(folder.path) as scratch,  # The system's temporary folder may be too small for a model.
+        closing(_ReferenceExports(scratch)) as references,
     ):
         exports = _export(recipe, folder, models, references)
         _check_budget(recipe, folder, exports)
         stores, is_causal = dict(corpus.held_out), load_task(folder.model) == "causal"
         # Its score is in bits per byte, which only a causal model has.
-        other_name, other = _other_text(recipe, Path(scratch)) if is_causal else (None, None)
+        other_name, other = _other_text(recipe, scratch) if is_causal else (None, None)
         if other is not None:
             stores["other"] = write_store(
-                Path(scratch) / "tokens", other, corpus.tokenizer, Writing(enough_tokens=OTHER_TOKENS)
+                scratch / "tokens", other, corpus.tokenizer, Writing(enough_tokens=OTHER_TOKENS)
             )
-        measurer = Measurer(
-            recipe.report, stores, corpus.tokenizer, max_tokens, device, Path(scratch), models.open
-        )
-        report = measurer.report(originals, stages, exports, references.open, command.check)
+        measurer = Measurer(recipe.report, stores, corpus.tokenizer, max_tokens, device, scratch, models.open)
+        shipped = shipped_export(models.result(), exports)
+        report = measurer.report(originals, stages, exports, shipped, references.open, command.check)
     report |= {"other_text": other_name, "budget": recipe.budget and recipe.budget.model_dump()}
     report |= {"quick": True} if recipe.report.quick else {}
     labeled = [
@@ -83,18 +95,46 @@ def finish_run(
     ]
     if labeled:
         report["model_labeled"] = dict.fromkeys(labeled, recipe.data.labeled_by)
-    if write_dist(models.result(), folder.path, report):
-        dist = folder.path / DIST
-        files = sorted(file.relative_to(dist).as_posix() for file in dist.rglob("*") if file.is_file())
-        report |= {"dist": DIST, "dist_files": files}
-    write_text(
-        folder.path / "report.html",
-        render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl"),
-    )
+    if corpus.held_out["valid"].checksum == corpus.train.checksum:
+        report["valid_is_training_data"] = True
+    report["learned_from_data"] = _has_learned_from_data(recipe, folder)
+    if original_of(report) is None:
+        vocabulary = corpus.tokenizer.vocab_size
+        report["baselines"] = trivial_baselines(result_of(report), corpus.train, corpus.held_out, vocabulary)
+    report["verdict"] = judge(report)
+    if report["verdict"]["outcome"] in POOR:
+        report["verdict"]["remedy"] = (command.remedy or general_remedy)(report)
+    report |= _ship(recipe, folder, models, report)
+    page = render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl")
+    folder.outputs.write_text(folder.path / "report.html", page)
     REPORT_FORMAT.write(folder.report, report)  # Last, because it marks the run as finished.
-    if not recipe.checkpoint.outlast_the_run:
-        for leftover in (folder.checkpoints, *folder.data.glob("teacher-*")):
-            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _has_learned_from_data(recipe: Recipe, folder: RunFolder) -> bool:
+    """Calibration counts too, and so does an earlier run that made the original. Self-generated text does not."""
+    estimate = recipe.budget and not recipe.budget.replay and recipe.budget.estimate
+    is_generated = (
+        estimate
+        and estimate.own_text_tokens
+        and Path(recipe.data.path or "").parent == folder.path.absolute()
+    )
+    return not is_generated or any(
+        own_folder(source) or adapter_in(source) for source in recipe.outside_models()
+    )
+
+
+def _ship(recipe: Recipe, folder: RunFolder, models: "_Models", report: dict[str, Any]) -> dict[str, Any]:
+    """Writes the Modelfile and dist/, and returns what the report says of them."""
+    if "gguf" in recipe.export:
+        text = modelfile_of(models.result(), EXPORTERS["gguf"].name_in_run)
+        folder.outputs.write_text(folder.path / MODELFILE, text)
+    else:
+        folder.outputs.remove(folder.path / MODELFILE)
+    with folder.outputs.writing(folder.path / DIST) as draft:
+        if report["shipped"] is not None:
+            write_dist(models.result(), folder.path / report["shipped"], report, license_files(recipe), draft)
+        files = sorted(file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file())
+    return {"dist": DIST, "dist_files": files} if files else {}
 
 
 class _Models:
@@ -150,18 +190,14 @@ class _Models:
 
 
 class _ReferenceExports:
-    """The first model as a file of floats, written once for each format. It lies on the run's disk, as the system's
-    temporary folder may be small."""
+    """The first model as a file of floats, written once for each format."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._opened = folder, dict[str, Runtime | None]()
-
-    def _path(self, export_format: str) -> Path:
-        return self._folder.path / f".original.{export_format}"
+    def __init__(self, scratch: Path) -> None:
+        self._scratch, self._opened = scratch, dict[str, Runtime | None]()
 
     def open(self, bundle: Bundle, export_format: str) -> Runtime | None:
         if export_format not in self._opened:
-            self._opened[export_format], path = None, self._path(export_format)
+            self._opened[export_format], path = None, self._scratch / f"original.{export_format}"
             if obstacle_to(bundle, export_format) is not None:
                 return None
             if export_format == "gguf":
@@ -174,12 +210,8 @@ class _ReferenceExports:
         return self._opened[export_format]
 
     def close(self) -> None:
-        paths = list(map(self._path, self._opened))
+        """Windows cannot delete a file that is still mapped."""
         self._opened.clear()
-        for path in paths:
-            with suppress(OSError):  # Windows cannot delete a file that is still mapped.
-                path.unlink()
-                data_file(path).unlink()
 
 
 def _export(
@@ -199,8 +231,9 @@ def _export(
             original = models.open(recipe.outside_models()[0])
             reference = references.open(original, kind)
             has_sound_layout = reference is not None and shows_sound_layout(original, reference)
-        path = folder.path / EXPORTERS[kind].name_in_run
-        return asdict(export_bundle(bundle, kind, path, replace=True, has_sound_layout=has_sound_layout))
+        with folder.outputs.writing(path := folder.path / EXPORTERS[kind].name_in_run) as draft:
+            written = export_bundle(bundle, kind, draft, has_sound_layout=has_sound_layout)
+        return {key: asdict(written)[key] for key in ("format", "bytes", "agreement")} | {"path": str(path)}
 
     try:
         return list(map(export, dict.fromkeys(recipe.export)))
@@ -214,8 +247,8 @@ def _check_budget(recipe: Recipe, folder: RunFolder, exports: list[dict[str, Any
         if recipe.budget and export["format"] not in ("hf", "peft") and export["bytes"] > recipe.budget.size:
             remedy = folder.command(f"budget.size={export['bytes']}")
             raise RunError(
-                f"{export['path']} has {export['bytes']:,} bytes, and budget.size is {recipe.budget.size:,}. "
-                f"Lower gptq.size in a new run, or accept the file with: {remedy}"
+                f"{export['path']} has {export['bytes']:,} bytes, and the limit is {recipe.budget.size:,}. "
+                f"Ask for a smaller size with a new --out, or accept the file with: {remedy}"
             )
 
 

@@ -24,6 +24,7 @@ class Runtime(ABC):
     task: TaskName = "causal"
     # If so, each token costs a pass over its files, which says nothing of the model's speed.
     decodes_slowly = False
+    decodes_rows = False  # Whether it has `begin_rows`, `feed_rows` and `keep_rows`.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -58,6 +59,18 @@ class Runtime(ABC):
     @abstractmethod
     def feed(self, ids: Sequence[int]) -> Tensor:
         """Append to the sequence, and give the logits of the next token."""
+
+    def begin_rows(self, prefix: Sequence[int], rows: int, room: int) -> None:
+        """Start so many sequences of up to `room` tokens, each with `prefix`, which is read once."""
+        raise NotImplementedError
+
+    def feed_rows(self, ids: Sequence[Sequence[int]]) -> Tensor:
+        """Append equally many tokens to each sequence, and give the logits of each one's next."""
+        raise NotImplementedError
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        """Go on with those sequences alone."""
+        raise NotImplementedError
 
     def predictions(self, batch: Batch) -> Tensor:
         """For tasks but the causal: log-probabilities [scored positions, tokens or classes]."""

@@ -44,6 +44,7 @@ class CachingRuntime(TorchRuntime):
     def __init__(self, bundle: Bundle, config: CachingConfig, to_score: bool) -> None:
         super().__init__(bundle)
         self.carries_state |= to_score  # The cache outlasts a window, so those must come in order.
+        self.decodes_rows = False
         self._cache = NeuralCache(config.size, config.theta, config.share).to(self._device)
         self._recalled: list[Tensor] | None = None
         # On a fixed text, since the scored one would give away what is still to come.

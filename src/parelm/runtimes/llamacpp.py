@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,13 @@ CONTEXT_KEY = "parelm.training_context"
 END_TOKENS_KEY = "parelm.end_tokens"
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p"}
 INSTALL_HINT = "Install it with: pip install llama-cpp-python"
+
+
+class _Entry(NamedTuple):
+    token: int
+    position: int
+    sequence: int
+    is_wanted: bool  # Whether the logits after it are.
 
 
 def llama_cpp_installed() -> bool:
@@ -114,10 +121,14 @@ class LlamaCodec(Codec):
 
 
 class LlamaRuntime(Runtime):
-    name = "llama.cpp"
+    """With `exact`, keys and values are cached in float32, where llama.cpp's default rounds them to float16."""
 
-    def __init__(self, path: Path) -> None:
+    name = "llama.cpp"
+    decodes_rows = True
+
+    def __init__(self, path: Path, exact: bool = False) -> None:
         self._model = self._session = None
+        self._exact = exact
         if not llama_cpp_installed():
             raise UserError(f"Running a GGUF file needs llama-cpp-python. {INSTALL_HINT}")
         import llama_cpp
@@ -137,26 +148,63 @@ class LlamaRuntime(Runtime):
             _metadata(library, self._model, CONTEXT_KEY) or min(trained, _LONGEST_DEFAULT_CONTEXT)
         )
         has_position_embeddings = library.llama_model_rope_type(self._model) == library.LLAMA_ROPE_TYPE_NONE
-        self.max_context = trained if has_position_embeddings else None
+        # A file with more positions than its scoring window came from a model that has them, as a limit.
+        self.max_context = trained if has_position_embeddings or trained > self.context else None
         self._batch = library.llama_batch_init(_BATCH, 0, 1)
         self._room, self._held = 0, list[int]()
+        self._sequences = 1  # That the session has room for.
+        self._rows, self._position = list[int](), 0  # The sequences of a batch that go on, and their length.
 
     def reset(self, room: int) -> None:
+        self._begin(room, 1)
+
+    def _begin(self, room: int, sequences: int) -> None:
+        """The sequences share `room` places in the cache."""
         library = self._library
-        if room > self._room:
+        if room > self._room or sequences > self._sequences or sequences == 1 < self._sequences:
             self._close_session()
             settings = library.llama_context_default_params()
             settings.n_ctx = max(room, _BATCH)
+            settings.n_seq_max, settings.kv_unified = sequences, sequences > 1
             settings.n_batch = settings.n_ubatch = _BATCH
             settings.n_threads = settings.n_threads_batch = thread_count()
             # On a CPU its fused attention is slower, and sums in float16.
             settings.flash_attn_type = library.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            if self._exact:
+                settings.type_k = settings.type_v = library.GGML_TYPE_F32
             self._session = library.llama_init_from_model(self._model, settings)
             if not self._session:
                 raise RunError(f"llama.cpp could not make room for {room} tokens.")
-            self._room = settings.n_ctx
+            self._room, self._sequences = settings.n_ctx, sequences
         library.llama_memory_clear(library.llama_get_memory(self._session), False)
         self._held = []
+
+    def begin_rows(self, prefix: Sequence[int], rows: int, room: int) -> None:
+        library = self._library
+        self._begin(len(prefix) + rows * (room - len(prefix)) + _BATCH, rows)
+        if prefix:
+            self.feed(prefix)
+            for row in range(1, rows):
+                library.llama_memory_seq_cp(library.llama_get_memory(self._session), 0, row, -1, -1)
+        self._rows, self._position, self._held = list(range(rows)), len(prefix), []
+
+    def feed_rows(self, ids: Sequence[Sequence[int]]) -> Tensor:
+        length = len(ids[0])
+        entries = [
+            _Entry(token, self._position + offset, row, offset == length - 1)
+            for row, tokens in zip(self._rows, ids, strict=True)
+            for offset, token in enumerate(tokens)
+        ]
+        self._position += length
+        return torch.cat(
+            [self._run(entries[at : at + _BATCH]).clone() for at in range(0, len(entries), _BATCH)]
+        )
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        library, kept = self._library, [self._rows[row] for row in rows]
+        for ended in set(self._rows) - set(kept):
+            library.llama_memory_seq_rm(library.llama_get_memory(self._session), ended, -1, -1)
+        self._rows = kept
 
     def feed(self, ids: Sequence[int]) -> Tensor:
         for start in range(0, len(ids), _BATCH):
@@ -195,19 +243,27 @@ class LlamaRuntime(Runtime):
         return losses, None
 
     def _decode(self, ids: Sequence[int], every_position: bool) -> Tensor:
+        start, last = len(self._held), len(self._held) + len(ids) - 1
+        logits = self._run(
+            [_Entry(token, at, 0, every_position or at == last) for at, token in enumerate(ids, start)]
+        )
+        self._held += ids
+        return logits
+
+    def _run(self, entries: Sequence[_Entry]) -> Tensor:
         """A view of llama.cpp's own logits, valid until the next call."""
         batch = self._batch
-        batch.n_tokens = len(ids)
-        for index, token in enumerate(ids):
+        batch.n_tokens = len(entries)
+        for index, (token, position, sequence, is_wanted) in enumerate(entries):
             batch.token[index] = token
-            batch.pos[index] = len(self._held) + index
+            batch.pos[index] = position
             batch.n_seq_id[index] = 1
-            batch.seq_id[index][0] = 0
-            batch.logits[index] = every_position or index == len(ids) - 1
+            batch.seq_id[index][0] = sequence
+            batch.logits[index] = is_wanted
         if status := self._library.llama_decode(self._session, batch):
             raise RunError(f"llama.cpp failed to decode, with status {status}.")
-        self._held += ids
-        count = (len(ids) if every_position else 1) * self._vocab_size
+        if not (count := sum(entry.is_wanted for entry in entries) * self._vocab_size):
+            return torch.empty(0, self._vocab_size)
         address = ctypes.addressof(self._library.llama_get_logits(self._session).contents)
         logits = np.frombuffer((ctypes.c_float * count).from_address(address), np.float32)
         return torch.from_numpy(logits.reshape(-1, self._vocab_size))

@@ -12,8 +12,10 @@ from parelm.core.lazy_tensor import loaded
 from parelm.data.batch import Batch
 from parelm.data.task_spec import reads_rows
 from parelm.models.heads import Logits, decisions
+from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.io.weight_store import reads_on_demand
+from parelm.models.native.transformer import Transformer
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters
 from parelm.runtimes.base import Runtime
@@ -31,6 +33,9 @@ class TorchRuntime(Runtime):
         self._state: Any = None
         self.name = "PyTorch" if self._device.type == "cpu" else f"PyTorch on {self._device}"
         self.decodes_slowly = reads_on_demand(self.model)
+        # The state of any other model need not have its rows first.
+        has_family = isinstance(self.model, HuggingFaceModel) and self.model.family is not None
+        self.decodes_rows = has_family or type(self.model) is Transformer
 
     def ready_to_decode(self) -> AbstractContextManager[None]:
         fits = 4 * count_parameters(self.model) < memory_bytes(torch.device("cpu")) / 2
@@ -50,11 +55,28 @@ class TorchRuntime(Runtime):
     def reset(self, room: int) -> None:
         self._state = None
 
-    @torch.inference_mode()
     def feed(self, ids: Sequence[int]) -> Tensor:
-        output = self.model(torch.tensor([ids], device=self._device), self._state, remember=True)
+        return self.feed_rows([ids])[0]
+
+    def begin_rows(self, prefix: Sequence[int], rows: int, room: int) -> None:
+        self._state = None
+        if prefix:
+            self.feed(prefix)
+            self.keep_rows([0] * rows)
+
+    @torch.inference_mode()
+    def feed_rows(self, ids: Sequence[Sequence[int]]) -> Tensor:
+        output = self.model(torch.tensor(ids, device=self._device), self._state, remember=True)
         self._state = output.state
-        return self.model.next_log_probs(output)[0].cpu()
+        return self.model.next_log_probs(output).cpu()
+
+    @torch.inference_mode()
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        chosen = torch.tensor(rows, device=self._device)
+        if isinstance(self.model, HuggingFaceModel):
+            self._state.reorder_cache(chosen)
+        else:
+            self._state = self.model.select_rows(self._state, chosen)
 
     @torch.no_grad()
     def predictions(self, batch: Batch) -> Tensor:

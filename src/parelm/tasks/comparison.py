@@ -3,13 +3,12 @@
 import itertools
 import logging
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError
+from parelm.core.files import scratch_folder
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.chat.rendering import ChatTemplate
@@ -198,10 +197,10 @@ def _of_task(
     """Each reads the data in its own tokens. Without labels there is no score, but still a distance."""
     original, rows, samples = runtimes[0], list[dict[str, Any]](), []
     context = min(runtime.context for runtime in runtimes)
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         scorers: list[Scorer] = []
         for index, runtime in enumerate(runtimes):
-            folder, own = Path(scratch) / str(index), split.as_trained(runtime.codec)
+            folder, own = scratch / str(index), split.as_trained(runtime.codec)
             store = write_split(folder, own, runtime.codec, context, Writing(quiet=index > 0))
             limit = max_tokens * len(store) // len(scorers[0].store) if scorers else max_tokens
             scorers.append(Scorer(store, runtime.tokenizer, context, limit))

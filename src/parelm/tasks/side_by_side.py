@@ -15,7 +15,7 @@ from parelm.core.progress import ProgressBar
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.evaluation.chat_scores import attempt
+from parelm.evaluation.chat_scores import attempts
 from parelm.evaluation.speed import PROMPT_TOKENS, measure_speeds
 from parelm.runtimes.base import Runtime
 from parelm.tasks.kl import ROWS_AT_ONCE, Divergences
@@ -106,7 +106,7 @@ def answer_each(
     references = []
 
     def answer(runtime: Runtime) -> str:
-        tried = attempt(runtime, ChatTemplate(runtime.codec, tokenizer), question, SHOWN_TOKENS)
+        (tried,) = attempts(runtime, ChatTemplate(runtime.codec, tokenizer), [question], SHOWN_TOKENS)
         references.append(tried.reference)
         return tried.text + ("" if tried.stopped else " ...")
 

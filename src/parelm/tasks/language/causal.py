@@ -12,7 +12,7 @@ from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import TokenStore
-from parelm.evaluation.chat_scores import ChatScores, attempt, questions_in, scored_losses, with_attempts
+from parelm.evaluation.chat_scores import ChatScores, answer_scores, attempts, questions_in, scored_losses
 from parelm.evaluation.perplexity import Scores, perplexity_of, score
 from parelm.evaluation.task_scores import mean_of
 from parelm.inference.generate import Sampling, generate_text, with_model_defaults
@@ -43,6 +43,7 @@ class Causal(Task):
         Column("perplexity", "perplexity", ".2f", ("test",)),
         Column("answers", "answers given", ","),
         Column("exact_match", "exact answers", ".1%"),
+        Column("parsed", "JSON that parses", ".1%"),
         Column("stopped", "answers that stop", ".1%"),
     )
     decoding_options = OF_SAMPLING
@@ -62,13 +63,13 @@ class Causal(Task):
         return self._chats(scorer, runtime) if content_of(store) == "chats" else _lines(scorer, runtime)
 
     def _chats(self, scorer: "Scorer", runtime: Runtime) -> ChatScores:
-        attempts = []
+        tried = []
         if scorer.decoded_replies:
             conversations = [scorer.items[unit] for unit in sorted(scorer.units(self.name))]
             template = ChatTemplate(runtime.codec, scorer.tokenizer)
             questions = questions_in(conversations, scorer.decoded_replies)
-            attempts = [attempt(runtime, template, question) for question in questions]
-        return with_attempts(_lines(scorer, runtime), attempts)
+            tried = attempts(runtime, template, questions)
+        return ChatScores(**vars(_lines(scorer, runtime)), **answer_scores(tried))
 
     def sample(self, runtime: Runtime, scorer: "Scorer", electra: Electra | None = None) -> Sample:
         store = scorer.store

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 
 PROBED_TARGET_TOKENS = 12
 _SOURCES_AT_ONCE = 64
+_PARTS = 10  # Of the pairs. The spread of their scores gives BLEU's interval.
+_T_95 = 2.262  # Student's t for so many.
 
 
 class Seq2Seq(Task):
@@ -54,9 +57,17 @@ class Seq2Seq(Task):
         import sacrebleu
 
         found, references = _decoded(scorer, runtime, pairs, scorer.beams)
-        bleu = sacrebleu.BLEU(force=True).corpus_score(found, [references]).score
+        bleu = sacrebleu.BLEU(force=True)
+        parts = [
+            bleu.corpus_score(found[start::_PARTS], [references[start::_PARTS]]).score
+            for start in range(_PARTS if pairs >= 2 * _PARTS else 0)
+        ]
         return replace(
-            scores, bleu=bleu, chrf=sacrebleu.corpus_chrf(found, [references]).score, beams=scorer.beams
+            scores,
+            bleu=bleu.corpus_score(found, [references]).score,
+            chrf=sacrebleu.corpus_chrf(found, [references]).score,
+            beams=scorer.beams,
+            bleu_margin=_T_95 * statistics.stdev(parts) / _PARTS**0.5 if parts else None,
         )
 
     def sample(self, runtime: Runtime, scorer: "Scorer", electra: Electra | None = None) -> Sample:
