@@ -52,6 +52,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self.max_length = int(
             max_length or min(runtime.max_context or runtime.context, _LONGEST_DEFAULT_CONTEXT)
         )
+        # Of a prompt with what is generated. Unlike a window that is scored, it costs only what is used.
+        self._longest_text = int(max_length or runtime.max_context or self.max_length)
 
     @property
     def eot_token_id(self) -> int:
@@ -115,18 +117,18 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         until = settings.get("until") or []
         stops = [until] if isinstance(until, str) else list(filter(None, until))
         samples = settings.get("do_sample", bool(settings.get("temperature")))
-        most = min(
-            settings.get("max_gen_toks") or settings.get("max_new_tokens") or _GENERATED_TOKENS,
-            self.max_length - 1,
-        )
+        most = settings.get("max_gen_toks") or settings.get("max_new_tokens") or _GENERATED_TOKENS
+        # A task's limit is far more than most answers take, so the prompt gives way only to a usual one.
+        reserved = min(most, _GENERATED_TOKENS, self._longest_text // 2)
+        ids = self.tok_encode(prompt)[reserved - self._longest_text :] or [self.prefix_token_id]
         sampling = Sampling(
-            max_tokens=most,
+            max_tokens=max(1, min(most, self._longest_text - len(ids))),
             temperature=settings.get("temperature", 1.0) if samples else 0,
             top_k=settings.get("top_k", 0),
             top_p=settings.get("top_p", 1.0),
             seed=int(torch.randint(1 << 31, ())),  # The harness seeds PyTorch.
         )
-        ids, text = self.tok_encode(prompt)[most - self.max_length :] or [self.prefix_token_id], ""
+        text = ""
         for piece in detokenized(
             self._codec, continue_ids(self._runtime, ids, sampling, self._codec.end_ids)
         ):

@@ -159,7 +159,8 @@ def test_accents_in_paths_and_data_survive_an_ascii_locale(tmp_path):
     (tmp_path / "r.yaml").write_text(json.dumps(labelled.recipe("classes", steps=60) | {"export": "onnx"}))
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert command("train", tmp_path / "r.yaml", "--data", data, "--out", out, **locale).returncode == 0
-    assert command("predict", out / "model.onnx", "--data", data, **locale).stdout == clean.encode()
+    printed = command("predict", out / "model.onnx", "--data", data, **locale).stdout
+    assert printed == labelled.with_right_answers("classes", clean).encode()
 
 
 @pytest.mark.launch

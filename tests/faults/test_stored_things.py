@@ -113,7 +113,7 @@ def test_formulas_and_control_characters_stay_text_and_the_run_says_what_it_read
     said = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, color=True).output
     assert "\x1b" not in said
     assert (
-        "Read 1 file (a.csv); 57 examples to train on; text 'text'; label 'label'; unused 'id'; "
+        "Read 1 file (a.csv); 60 examples to train on; text 'text'; label 'label'; unused 'id'; "
         "3 labels (\\x1b[31mred, -5, =1+1)"
     ) in said
     (tmp_path / "b.csv").write_text("text,note\na,@SUM(A1)\nc,-3.5\n")

@@ -52,7 +52,7 @@ def test_each_task_is_learned_and_predicted_in_its_own_format_by_the_folder_and_
     for model in (run.folder, run.folder / "model.onnx"):
         assert getattr(parelm.evaluate(model, path), task_named(layout).quality.key) == 1
         result = CliRunner().invoke(app, ["predict", str(model), "--data", str(path)])
-        assert result.stdout == path.read_text("utf-8")
+        assert result.stdout == labelled.with_right_answers(layout, path.read_text("utf-8"))
     shown = json.loads(
         CliRunner().invoke(app, ["predict", str(run.folder), "--data", str(path), "--json"]).stdout
     )
@@ -83,10 +83,8 @@ def test_input_without_labels_gains_them(layout, name, content, expected, runs, 
 def test_class_scores_are_scikit_learns_and_a_label_never_seen_is_a_mistake(tmp_path):
     bundle, _ = labelled.untrained("classes", tmp_path)
     (path := tmp_path / "a.csv").write_text(labelled.text("classes") + "Zoë sings,sings\n", "utf-8")
-    gold, found = (
-        [row["label"] for row in csv.DictReader(io.StringIO(content))]
-        for content in (path.read_text("utf-8"), predicted(bundle, path))
-    )
+    rows = list(csv.DictReader(io.StringIO(predicted(bundle, path))))
+    gold, found = ([row[name] for row in rows] for name in ("label", "predicted_label"))
     scores = parelm.evaluate(bundle, path)
     assert scores.accuracy == pytest.approx(sklearn.accuracy_score(gold, found))
     assert scores.macro_f1 == pytest.approx(sklearn.f1_score(gold, found, average="macro"))
@@ -99,7 +97,7 @@ def test_span_scores_are_seqevals_without_the_predicate(layout, tmp_path):
     path = labelled.write(layout, tmp_path)
     gold, found = (
         [
-            ["O" if line.endswith("-V") else line.split()[1] for line in block.splitlines()]
+            ["O" if line.endswith("-V") else line.split()[-1] for line in block.splitlines()]
             for block in text.strip().split("\n\n")
         ]
         for text in (path.read_text("utf-8"), predicted(bundle, path))
@@ -280,7 +278,9 @@ def test_a_meta_trained_parser_logs_each_task_and_is_scored_on_a_held_out_one(tm
     assert not any("river" in name for name in logged)
     scores = run.report["stages"][0]["held_out_tasks"]["river"]
     assert scores["after"]["las"] > scores["before"]["las"]
-    assert scores["after"]["examples"] == 20
+    clauses = list(map(str, labelled.clauses(30, seed=1)))
+    support = clauses[2::3]
+    assert scores["after"]["examples"] == sum(clause not in support for clause in clauses)
 
 
 def test_the_best_model_is_the_most_accurate_one(tmp_path):
@@ -301,7 +301,6 @@ def test_the_best_model_is_the_most_accurate_one(tmp_path):
         ({"head": None, "objective": "tag"}, "give the stage a head"),
         ({"data.inputs.history": 2}, "has no meaning for tags"),
         ({"data.label_field": "tag"}, "is for a classifier"),
-        ({"model.positions": "learned", "model.max_length": 4, "data.context": 4}, "only 4 positions"),
     ],
 )
 def test_what_cannot_work_is_refused_before_training(changes, message, tmp_path):
@@ -310,6 +309,17 @@ def test_what_cannot_work_is_refused_before_training(changes, message, tmp_path)
             labelled.recipe("tags"), changes, data=labelled.write("tags", tmp_path), out=tmp_path / "run"
         )
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_a_tagger_learns_from_sentences_past_its_positions_and_a_role_tagger_refuses_them(tmp_path):
+    short = {"model.positions": "learned", "model.max_length": 4, "data.context": 4}
+    path = labelled.write("tags", tmp_path, 200)
+    run = parelm.train(labelled.recipe("tags", steps=80, batch_size=16), short, data=path, out=tmp_path / "a")
+    assert parelm.evaluate(run, path).accuracy > 0.9
+    with pytest.raises(UserError, match="only 4 positions"):
+        parelm.train(
+            labelled.recipe("roles"), short, data=labelled.write("roles", tmp_path), out=tmp_path / "b"
+        )
 
 
 def test_predict_refuses_a_language_model(trained, text):
@@ -329,22 +339,14 @@ def test_a_classifier_keeps_to_the_field_that_it_was_trained_on(tmp_path):
         labelled.recipe("classes", steps=40), data=path, label_field="length", out=tmp_path / "run"
     )
     assert parelm.evaluate(run, path).accuracy == 1
-    assert predicted(run, path) == path.read_text("utf-8")
+    answered = list(map(json.loads, predicted(run, path).splitlines()))
+    assert answered == [row | {"predicted_length": row["length"]} for row in rows]
     adapted = parelm.adapt(run, ["steps=1", "report.speed=false"], data=path, out=tmp_path / "adapted")
     assert parelm.load(adapted).model.config.labels == ["4", "7"]
     with pytest.raises(UserError, match="none of the model's"):
         parelm.evaluate(run, path, label_field="category")
     with pytest.raises(UserError, match="which the model lacks"):
         parelm.shrink(run, data=path, label_field="category", size="1MB", out=tmp_path / "small")
-
-
-def test_several_tables_make_one_and_a_row_without_text_stays(runs, tmp_path):
-    for name in "ab":
-        (tmp_path / f"{name}.csv").write_text("n,text,n\n1,Zoë sees bread,2\n3,,4\n", "utf-8")
-    assert predicted(runs("classes"), tmp_path) == "n,text,n,label\n" + "1,Zoë sees bread,2,sees\n3,,4,\n" * 2
-    (tmp_path / "c.csv").write_text("text\nHello\n")
-    with pytest.raises(UserError, match="other columns"):
-        predicted(runs("classes"), tmp_path)
 
 
 def test_a_tagger_tags_running_text_and_does_not_learn_from_it(runs, text, tmp_path):

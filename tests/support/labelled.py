@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import torch
 
@@ -141,3 +142,10 @@ def untrained(layout, folder, family=None, head=None, inputs=None, **settings):
     model = tiny.scramble(with_head(network, config, tokenizer))
     store = write_split(folder / "store", split, tokenizer, 100)
     return Bundle(model, tokenizer, 100), Collator(layout, store, tokenizer).for_scoring(range(6), 100)
+
+
+def with_right_answers(layout, content):
+    """What `predict` prints for a labeled file, if the model makes no mistake."""
+    if layout == "classes":
+        return re.sub(r",(\w+)\n", r",\1,\1\n", content).replace("label,label", "label,predicted_label")
+    return re.sub(r"(\t.+)\n", r"\1\1\n", content) if layout == "tags" else content

@@ -128,9 +128,7 @@ def _print_scores(scores: dict[str, Any]) -> None:
 
 def predict(
     model: Model,
-    data: Annotated[
-        str, typer.Option(help="A file, a quoted glob, or a folder, of which the test split is used.")
-    ],
+    data: Annotated[str, typer.Option(help="A file, a folder or a quoted glob. Every row is answered.")],
     text_field: TextField = None,
     encoding: Encoding = None,
     label_field: LabelField = None,

@@ -1,8 +1,11 @@
 """Runs a task model over examples of any length, and parts its head's outputs by example."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from parelm.core.errors import UserError
 from parelm.data.batch import IGNORED, Batch
@@ -41,14 +44,15 @@ def outputs_for(runtime: Runtime, examples: Sequence[Example], context: int | No
     tokenizer = runtime.tokenizer
     bare = [example._replace(labels=()) for example in examples]
     encoded = LabeledEncoder(tokenizer, context or runtime.context).examples(bare)
+    owners = [count - 1 for count in itertools.accumulate(not row.continues for row in encoded)]
     lengths = [max(len(row.columns["x"]), len(row.columns.get("y", ()))) for row in encoded]
-    for example, length in zip(examples, lengths, strict=True):
+    for owner, length in zip(owners, lengths, strict=True):
         if runtime.max_context is not None and length > runtime.max_context:
             raise UserError(
-                f"{example.place}: the sentence has {len(example.words)} words, and the model has "
+                f"{examples[owner].place}: the sentence has {len(examples[owner].words)} words, and the model has "
                 f"{runtime.max_context} positions. Split it."
             )
-    cut = [example.place for example, row in zip(examples, encoded, strict=True) if row.shortened]
+    cut = [examples[owner].place for owner, row in zip(owners, encoded, strict=True) if row.shortened]
     if cut and context is None:
         log.warning(
             "%s and %d more are over %d tokens, and were not read whole",
@@ -56,12 +60,21 @@ def outputs_for(runtime: Runtime, examples: Sequence[Example], context: int | No
             len(cut) - 1,
             runtime.context,
         )
-    waiting, found = sorted(range(len(examples)), key=lengths.__getitem__, reverse=True), dict[int, Outputs]()
-    while waiting:
-        longest = lengths[waiting[0]]
-        fitting = waiting[: max(1, BATCH_TOKENS // longest)]
+    order, found = sorted(range(len(encoded)), key=lengths.__getitem__, reverse=True), dict[int, Outputs]()
+    while len(found) < len(order):
+        longest = lengths[order[len(found)]]
+        fitting = order[len(found) : len(found) + max(1, BATCH_TOKENS // longest)]
         numbers = [number for number in fitting if lengths[number] >= _SHORTEST_SHARE * longest]
         batch = word_batch([encoded[number].columns for number in numbers], tokenizer.pad_id)
         found |= zip(numbers, batch_outputs(runtime, batch), strict=True)
-        waiting = waiting[len(numbers) :]
-    return [found[number] for number in range(len(examples))]
+    groups = itertools.groupby(range(len(encoded)), owners.__getitem__)
+    return [_joined([(found[number], encoded[number].answers) for number in rows]) for _, rows in groups]
+
+
+def _joined(windows: list[tuple[Outputs, slice]]) -> Outputs:
+    if len(windows) == 1:
+        return windows[0][0]
+    return {
+        name: np.concatenate([outputs[name][answers] for outputs, answers in windows])
+        for name in windows[0][0]
+    }

@@ -65,6 +65,8 @@ def adaptation_recipe(
         return in_windows_of(bundle.context, _HELD_OUT if examples >= _FEWEST_TO_HOLD_OUT else 0)
     if recorded is not None:
         stage |= _as_meta_trained(recorded, recorded.batch_size) | {"optimizer": _inner_optimizer(recorded)}
+    if train.options.layout == "chats":
+        return in_windows_of(bundle.model.max_context or bundle.context)
     if not train.is_running_text:
         return in_windows_of(bundle.context)
     tokens = sum(map(len, bundle.tokenizer.encode_batch(list(train.texts(_SAMPLE_CHARACTERS)))))

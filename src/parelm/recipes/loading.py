@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from parelm.core.config import parse
 from parelm.core.errors import UserError
 from parelm.core.yaml_text import parse_yaml
 from parelm.data.readers.decoding import read_blocks
+from parelm.models.io.lengths import longest_text
 from parelm.recipes.builtins import builtin_names, builtin_text
 from parelm.recipes.overrides import apply_override
 from parelm.recipes.schema import Recipe
@@ -30,7 +32,25 @@ def load_recipe(
     for key, value in overrides:
         apply_override(values, key, value, given)
         given[key] = value
-    return parse(Recipe, values, "recipe")
+    return _with_encoders_length(parse(Recipe, values, "recipe"))
+
+
+def _with_encoders_length(recipe: Recipe) -> Recipe:
+    """Unless a context is given, a head on a trained encoder reads as much as that can.
+
+    A text costs only its own length, and the context becomes the length at which the saved model cuts.
+    """
+    first, lengths = recipe.stages[0], []
+    if "context" in recipe.data.model_fields_set or first.head is None or not isinstance(first.model, str):
+        return recipe
+    if first.head.task == "dialogues":  # Its context is shared out between the history and the reply.
+        return recipe
+    for source in recipe.outside_models():
+        with suppress(UserError):  # Opening that model says what is wrong, unless the run no longer needs it.
+            lengths.append(longest_text(source, first.head.task, recipe.data.context))
+    data = recipe.data.model_copy(update={"context": min(lengths, default=recipe.data.context)})
+    data.model_fields_set.remove("context")
+    return recipe.model_copy(update={"data": data})
 
 
 def as_typed(source: RecipeSource) -> Any:

@@ -14,8 +14,8 @@ from parelm.core.files import atomic
 from parelm.data.batch import TaskName
 from parelm.data.chat.chatml import has_template, with_chat_template
 from parelm.data.collate import content_of
-from parelm.data.labeled.classes import fields_in
 from parelm.data.labeled.matching import matched
+from parelm.data.labeled.row_fields import fields_in
 from parelm.data.labeled.scheme import (
     InputsConfig,
     Scheme,
@@ -50,7 +50,7 @@ from parelm.models.io.weight_store import read_whole
 from parelm.models.surgery.vocabulary import trim_to, with_template_of
 from parelm.recipes.schema import DataConfig, Recipe, StageConfig
 from parelm.runner.command import Originals
-from parelm.runner.labeling import write_held_out
+from parelm.runner.labeling import write_labeled
 from parelm.runner.vocabulary import BPE_SAMPLE_CHARACTERS, fitted_to_text
 
 log = logging.getLogger(__name__)
@@ -260,8 +260,8 @@ class Sources:
         if self._recipe.budget is None and "context" in self._recipe.data.model_fields_set:
             writing = replace(writing, context_setting="data.context, up to the model's positions")
         for name, split in self.splits.items():
-            if not places[name].is_dir() and name in ("valid", "test") and split.options.labeled_by:
-                write_held_out(places[name], split, tokenizer, self._recipe, writing)
+            if not places[name].is_dir() and "/" not in name and is_labeled(split.options.layout):
+                write_labeled(places[name], split, tokenizer, self._recipe, writing, name != "train")
             elif not places[name].is_dir():
                 own = replace(writing, quiet=name.startswith("tasks/"))  # Those are parts of `train`.
                 write_split(places[name], split, tokenizer, self._recipe.data.context, own, name != "train")

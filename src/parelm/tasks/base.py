@@ -1,8 +1,8 @@
 """What each task provides. Scoring, reports, export checks and the commands know a task only through this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import Tensor
@@ -49,12 +49,26 @@ class Sample(NamedTuple):
     continuation: str
 
 
-@dataclass(frozen=True)
 class Prediction:
     """Of one row, sentence or dialogue."""
 
-    text: str  # In the input's format. All of them end to end make a file.
-    examples: list[dict[str, Any]]  # The same as values: one, or one for each predicate or passage.
+    def __init__(self, text: str, examples: Iterable[dict[str, Any]]) -> None:
+        self.text = text  # In the input's format. All of them end to end make a file.
+        self._examples = examples
+
+    @cached_property
+    def examples(self) -> list[dict[str, Any]]:
+        """The same as values: one, or one for each predicate or passage. They are made when first asked for."""
+        return list(self._examples)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Prediction) and (self.text, self.examples) == (other.text, other.examples)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prediction, (self.text, self.examples)
+
+    def __repr__(self) -> str:
+        return f"Prediction(text={self.text!r}, examples={self.examples!r})"
 
 
 class Task(TaskSpec, ABC):

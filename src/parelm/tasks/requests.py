@@ -1,13 +1,13 @@
 """`eval`: from a model's name and a path to its scores."""
 
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 from parelm.core.config import Config, Count, Length, Size
 from parelm.core.errors import UserError
+from parelm.core.files import scratch_folder
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import content_of
@@ -27,6 +27,7 @@ from parelm.inference.beam_search import BEAMS
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.caching import CachingConfig, with_cache
 from parelm.runtimes.opening import ModelSource, open_runtime
+from parelm.tasks.numbering import check_numbered_labels
 from parelm.tasks.scorer import Scorer
 
 
@@ -53,18 +54,21 @@ def score_data(model: ModelSource, data: str, device: str, request: ScoringReque
             source.files, source.options, lambda: bool(runtime.codec.chat_settings.get("chat_template"))
         )
         source = replace(source, options=options)
-    context = runtime.context if request.context is None else request.context
+    layout = content_of(source.stores["train"]) if isinstance(source, Prepared) else source.options.layout
+    # A conversation costs only its own length, so it gets all the positions that the model has.
+    usual = (layout == "chats" and runtime.max_context) or runtime.context
+    context = usual if request.context is None else request.context
     check_windows(runtime, context, request.stride, request.separate_windows)
     if request.beams is not None and runtime.task != "seq2seq":
         raise UserError(f"This is {spec_of(runtime.task).noun}, which has no use for beams. Leave them out.")
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         if isinstance(source, Prepared):
-            store = _held_out(source, runtime, Path(scratch), context)
+            store = _held_out(source, runtime, scratch, context)
         else:
-            writing = Writing(enough_tokens=request.max_tokens)
-            store = write_split(
-                Path(scratch) / "tokens", source.as_trained(runtime.codec), runtime.codec, context, writing
-            )
+            split, writing = source.as_trained(runtime.codec), Writing(enough_tokens=request.max_tokens)
+            if is_labeled(runtime.task):
+                check_numbered_labels(split, scheme_of(runtime.tokenizer), lambda: runtime)
+            store = write_split(scratch / "tokens", split, runtime.codec, context, writing)
         if (
             isinstance(store, ExampleStore)
             and is_labeled(runtime.task)

@@ -150,7 +150,7 @@ def test_sorted_classes_are_all_held_out_from(tmp_path):
 @given(st.lists(st.text("abcé .", min_size=1, max_size=12), min_size=1, max_size=10), st.integers(3, 30))
 def test_every_word_keeps_its_first_piece_however_short_the_context(words, context):
     encoder = LabeledEncoder(with_scheme(WORDS, "tags", InputsConfig(), ["B-X"]), context)
-    ((columns, shortened),) = encoder.examples([Example("", words)])
+    ((columns, shortened, *_),) = encoder.words([Example("", words)])
     pieces = WORDS.encode_batch([f" {word}" for word in words])
     assert [columns["x"][at] for at in columns["words"]] == [word[0] for word in pieces]
     assert len(columns["x"]) <= max(context, len(words))

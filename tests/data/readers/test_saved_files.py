@@ -131,18 +131,32 @@ def test_chat_messages_are_text_or_a_history_and_its_reply(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("Zoë’s café. ".encode() + b"caf\xe9 au lait", "offset 19"),
-        (b"caf\xe9 " + b"x " * 40_000 + "Zoë".encode(), "mixes UTF-8"),
-        ("Привет, мир! Как у тебя дела сегодня?".encode("cp1251"), "offset 0"),
-    ],
-    ids=range(3),
-)
-def test_damaged_or_foreign_bytes_are_not_taken_for_windows_1252(content, message, tmp_path):
-    with pytest.raises(UserError, match=rf"a\.txt.*{message}"):
-        records(tmp_path / "a.txt", content, "lines")
+CODE_PAGES = {
+    "cp1254": "Kartımı kaybettim, yenisini gönderir misiniz? Şubeye uğrayamıyorum.",
+    "cp1250": "Zażółć gęślą jaźń, moja karta nie działa",
+    "cp1251": "Привет, мир! Как у тебя дела сегодня?",
+    "cp1252": "Não consigo entrar, e o cartão não chegou",
+    "shift_jis": "カードをなくしました。再発行をお願いします。",
+    "gbk": "我的银行卡丢了，请帮我挂失",
+}
+
+
+@pytest.mark.parametrize("encoding", CODE_PAGES)
+@pytest.mark.parametrize("plain_lines", [0, 20_000])
+def test_a_code_page_is_found_wherever_it_first_shows(encoding, plain_lines, tmp_path, caplog):
+    content = b"Where is my card?\n" * plain_lines + CODE_PAGES[encoding].encode(encoding)
+    assert records(tmp_path / "a.txt", content, "lines")[-1] == (CODE_PAGES[encoding], None)
+    assert "--encoding" in caplog.text
+
+
+def test_utf8_is_not_misled_by_what_its_text_says(tmp_path):
+    lines = ['<meta charset="koi8-r">', "~{<:Ky~} and +AGEAYg-", *["Plain words."] * 9000, "Zoë"]
+    assert records(tmp_path / "a.txt", "\n".join(lines).encode(), "lines") == [(line, None) for line in lines]
+
+
+def test_a_byte_that_the_encoding_lacks_is_refused_with_its_offset(tmp_path):
+    with pytest.raises(UserError, match=r"a\.txt is not UTF-8.*offset 150003"):
+        records(tmp_path / "a.txt", "Zoë\n".encode() * 30_000 + b"caf\xe9 au lait", "lines")
 
 
 def test_utf16_needs_no_mark_whatever_its_script(tmp_path):
@@ -150,11 +164,9 @@ def test_utf16_needs_no_mark_whatever_its_script(tmp_path):
     assert records(tmp_path / "a.txt", text.encode("utf-16-le"), "lines") == [(text, None)]
 
 
-@pytest.mark.parametrize("end", ["à la crème", "xé la"])
-def test_windows_1252_may_first_show_far_into_a_file(end, tmp_path, caplog):
-    text = "x " * 32_767 + end
+def test_windows_1252_may_first_show_far_into_a_line(tmp_path):
+    text = "We had a look at the menu, and " * 4000 + "took the soupe à la crème in Zoë’s café."
     assert records(tmp_path / "a.txt", text.encode("cp1252"), "lines") == [(text, None)]
-    assert "read as Windows-1252" in caplog.text
 
 
 costs = st.lists(

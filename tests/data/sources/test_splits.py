@@ -1,6 +1,8 @@
 import pytest
 
 from parelm.core.errors import UserError
+from parelm.data.readers.options import ReadOptions
+from parelm.data.sources.finding import files_by_split
 from parelm.data.sources.splits import find_scoring_split, find_splits
 
 
@@ -76,3 +78,32 @@ def test_a_split_word_counts_anywhere_if_a_sibling_differs_in_it_alone(tmp_path,
     }
     assert names(find_splits(str(tmp_path))) == expected
     assert "test_notes.txt counts as training text" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("eval.csv", "valid"),
+        ("Evaluation.jsonl", "valid"),
+        ("eval_set/a.csv", "valid"),
+        ("eval_tickets_may.csv", "valid"),
+        ("tickets-development.txt", "valid"),
+        ("holdout.csv", "test"),
+        ("Hold-Out.csv", "test"),
+        ("held_out/a.txt", "test"),
+        ("TestSet.csv", "test"),
+        ("test_data.txt", "test"),
+        ("testing.txt", "test"),
+    ],
+)
+def test_the_usual_names_of_held_out_files_are_known(name, split, tmp_path):
+    make(tmp_path, "train.txt", name)
+    assert files_by_split(str(tmp_path)) == {"train": [tmp_path / "train.txt"], split: [tmp_path / name]}
+
+
+def test_eval_is_the_test_beside_a_validation_file_and_a_title_names_no_split(tmp_path):
+    make(tmp_path, "child_development.txt", "dev.txt", "eval.txt")
+    expected = {"train": ["child_development.txt"], "valid": ["dev.txt"], "test": ["eval.txt"]}
+    assert names(find_splits(str(tmp_path))) == expected
+    earlier = find_splits(str(tmp_path), options=ReadOptions().under_rules(1))
+    assert names(earlier) == {"train": ["child_development.txt", "eval.txt"], "valid": ["dev.txt"]}

@@ -56,12 +56,12 @@ def test_a_tagger_gives_each_word_the_tag_that_the_pipeline_gives_its_first_toke
     source = encoders.checkpoint(tmp_path / "model", "tags", family)
     theirs = transformers.pipeline("token-classification", str(source), ignore_labels=[])(encoders.texts())
     ours = of_texts(source, tmp_path)
-    for sentence, tokens in zip(ours, theirs, strict=True):
+    for sentence, tokens in zip(ours[:-1], theirs[:-1], strict=True):  # The last is read in windows.
         end = 0
         for word, tag in zip(sentence["words"], sentence["labels"], strict=True):
             start = sentence["text"].index(word, end)
             end = start + len(word)
-            assert tag == next((token["entity"] for token in tokens if token["end"] > start), "O")
+            assert tag == next(token["entity"] for token in tokens if token["end"] > start)
         assert all(
             sentence["text"][span["start"] : span["end"]] == span["text"] for span in sentence["entities"]
         )

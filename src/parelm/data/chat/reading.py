@@ -23,6 +23,7 @@ from parelm.data.readers.columnar import COLUMNAR_SUFFIXES
 from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.fields import CHATS, TEXTS, choose_field, plain, value_of
 from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.prose import refuse_binary
 from parelm.data.readers.rows import holds_rows, read_rows
 
 _MOST_SKIPPED = 0.1  # More bad records than this share are no accidents, but a layout that is misread.
@@ -39,6 +40,7 @@ def read_conversations(
 ) -> Iterator[Conversation]:
     """Bad records are skipped, and accounted for at the end of the file. `layouts` counts the good ones."""
     if options.reader is None and not holds_rows(path):
+        refuse_binary(path)
         raise UserError(f"{path} is plain text. Give conversations as JSON, JSON lines, Parquet or CSV.")
     records, skipped, unanswered, first_fault, has_layout = 0, 0, 0, "", False
     unread = Unread(path, options.source_field is not None)

@@ -1,69 +1,41 @@
 """A text or two to a row of a table or JSON lines, with their labels, and those rows written back with others."""
 
-import csv
+import ast
 import functools
-import io
-import itertools
 import json
 import logging
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from parelm.core.errors import UserError, warn_once
+from parelm.core.errors import UserError
+from parelm.data.chat.conversations import Message
 from parelm.data.labeled.encoding import Columns, Encoded, LabeledEncoder
+from parelm.data.labeled.exchanges import exchange_in
 from parelm.data.labeled.layout import Item, Layout, require_several
 from parelm.data.labeled.matching import from_indicators, has_labels, names_for, with_one_spelling
 from parelm.data.labeled.queries import with_candidates, with_short_texts
+from parelm.data.labeled.row_fields import Fields, rows_in, wanted_names, with_fields
 from parelm.data.labeled.scheme import NO_LABEL, Example, Scheme
+from parelm.data.labeled.writing_back import AllFields, RowWriter, is_missing
 from parelm.data.readers.decoding import content_suffix, read_lines
-from parelm.data.readers.fields import (
-    IDS,
-    LABEL_SETS,
-    LABELS,
-    NEGATIVES,
-    NUMBERS,
-    PAIRS,
-    PASSAGES,
-    QUERIES,
-    RELEVANCES,
-    SHORT_TEXTS,
-    checked_text,
-    choose_field,
-    plain,
-)
+from parelm.data.readers.fields import LABEL_SETS, LABELS, NUMBERS, RELEVANCES, checked_text
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.prose import require_prose
-from parelm.data.readers.rows import (
-    ORIGINAL_SUFFIXES,
-    PLAIN_ROW_SUFFIXES,
-    Row,
-    holds_rows,
-    named_by_header,
-    read_rows,
-)
-from parelm.data.readers.squad import is_squad, read_squad
+from parelm.data.readers.prose import refuse_binary, require_prose
+from parelm.data.readers.rows import ORIGINAL_SUFFIXES, PLAIN_ROW_SUFFIXES, Row, holds_rows
 from parelm.data.readers.tables import TABLE_SUFFIXES, open_table
-from parelm.data.task_spec import layout_for
+from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES, number_behind
 
 log = logging.getLogger(__name__)
 
-_FORMULA, _NUMBER = (
-    re.compile(r"\s*[=+\-@].", re.DOTALL),
-    re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?%?", re.IGNORECASE),
-)
-
-
-class Fields(NamedTuple):
-    text: str
-    pair: str | None
-    label: str | None  # None if the rows have none.
-    negatives: tuple[str, ...] = ()  # Passages that do not answer the query.
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
+_STRINGS = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})[\s,]*+)*+\]", re.DOTALL)
 
 
 class Rows(Layout):
@@ -87,11 +59,21 @@ class Rows(Layout):
         """The columns of a store that hold its labels."""
 
     def written_value(self, example: Example, replaced: Any) -> Any:
-        """What takes the place of `replaced` in a row that is written back."""
+        """The prediction for a row that is written back, whose own label is `replaced`."""
         return self.value_of(example)
 
+    def answer_of(self, message: Message) -> Any:
+        """The label in a conversation's answer, for `parse_labels`."""
+        return [call["function"] for call in message.get("tool_calls", ())] or message["content"]
+
     def read(self, path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
-        return _read_items(path, options, self, labelled)
+        """Unless `labelled`, the rows need no label, and a plain file may have a text on each line."""
+        return _items(path, options, self, labelled, RowWriter(AllFields(), self.answer_field, None))
+
+    def read_to_predict(self, files: Mapping[Path, ReadOptions]) -> Iterator[Item]:
+        writer = _writer_for(files, self)
+        for path, options in files.items():
+            yield from _items(path, options, self, False, writer)
 
     def encode(self, encoder: LabeledEncoder, examples: Sequence[Example]) -> list[Encoded]:
         return encoder.rows(examples, functools.partial(self.targets, encoder))
@@ -237,98 +219,25 @@ def _with_relevance(pairs: list[Example]) -> list[Example]:
     return [pair._replace(labels=[repr(max(0.0, float(pair.labels[0])) / highest)]) for pair in pairs]
 
 
-def _layout_of(task: str | None) -> Rows:
-    layout = layout_for(task)
-    assert isinstance(layout, Rows)
-    return layout
+def _is_lines(path: Path, options: ReadOptions) -> bool:
+    return options.reader is None and not holds_rows(path)
 
 
-def _read_items(path: Path, options: ReadOptions, layout: Rows, labelled: bool | None) -> Iterator[Item]:
-    """Unless `labelled`, the rows need no label, and a plain file may have a text on each line.
-
-    If that is None, labels are read where the first row has them.
-    """
-    names, table = _names(options, layout), None
+def _rows_of(
+    path: Path, options: ReadOptions, layout: Rows, labelled: bool | None, text_field: str = "text"
+) -> Iterator[tuple[Row, Fields]]:
+    """A plain file's lines are rows with the one field `text_field`."""
     if options.reader is not None:
-        rows = _from_reader(path, options, layout)
-    elif content_suffix(path) in TABLE_SUFFIXES:
-        rows = named_by_header(table := open_table(path, options, names), names)
-    elif holds_rows(path):
-        rows = _rows(path, options, names)
-    elif labelled:
+        return with_fields(_from_reader(path, options, layout), options, layout, labelled)
+    if holds_rows(path):
+        return with_fields(rows_in(path, options, wanted_names(options, layout)), options, layout, labelled)
+    if labelled:
+        refuse_binary(path)
         wanted = "a query and a passage" if layout.retrieves else "a text and a label"
         raise UserError(f"{path} is plain text. Give a CSV, TSV or JSONL file with {wanted} in each row.")
-    else:
-        require_prose(path, options)
-        yield from _from_lines(path, options.encoding, layout)
-        return
-    delimiter = None if table is None else table.delimiter
-    for number, (place, content) in enumerate(rows):
-        if not isinstance(content, dict):
-            raise UserError(f'{place} is no object. Give each as {{"text": ..., "label": ...}}.')
-        if number == 0:
-            fields = _fields_of(Row(place, content), options, layout, labelled)
-            answer = _answer_field(fields, options, layout)
-            columns = [*map(str.rstrip, content), *([] if answer in content else [answer])]
-            header = "" if delimiter is None else _table_row(columns, delimiter)
-        own = _same_fields(fields, Row(place, content), labelled is not False)
-        yield Item(
-            place,
-            _examples(Row(place, content), own, layout, labelled),
-            functools.partial(_written, content, _answer_field(own, options, layout), layout, delimiter),
-            header,
-        )
-
-
-def _rows(path: Path, options: ReadOptions, names: Sequence[str]) -> Iterator[Row]:
-    return (
-        read_squad(path, options.encoding)
-        if is_squad(path, options.encoding)
-        else read_rows(path, options, names)
-    )
-
-
-def _names(options: ReadOptions, layout: Rows) -> list[str]:
-    texts = [
-        *SHORT_TEXTS,
-        *itertools.chain(*PAIRS),
-        *((*QUERIES, *PASSAGES) if layout.retrieves else ()),
-    ]
-    texts = [options.text_field] if options.text_field else list(dict.fromkeys(texts))
-    labels = [options.label_field] if options.label_field else layout.label_fields
-    return [*texts, *([options.pair_field] if options.pair_field else ()), *labels]
-
-
-def fields_in(path: Path, options: ReadOptions, with_unused: bool = False) -> dict[str, str]:
-    """Those that a file is read by in training."""
-    if options.reader is not None or not holds_rows(path):
-        return {}
-    layout = _layout_of(options.layout)
-    row = next(_rows(path, options, _names(options, layout)), None)
-    if row is None or not isinstance(row.content, dict):
-        return {}
-    text, pair, label, negatives = _fields_of(row, options, layout, options.wants_labels)
-    named = {"text_field": text, "pair_field": pair, "label_field": label}
-    if with_unused:
-        unused = (name for name in row.content if name not in (text, pair, label, *negatives))
-        named["unused"] = "', '".join(unused) or None
-    return {key: name for key, name in named.items() if name is not None}
-
-
-def as_trained(
-    options: ReadOptions, path: Path, trained: dict[str, str], labelled: bool = True
-) -> ReadOptions:
-    """Unless others are named, the fields that a model was trained on, where the file has them or will."""
-    if not trained or options.reader is not None or not holds_rows(path):
-        return options
-    row = next(_rows(path, options, [*_names(options, _layout_of(options.layout)), *trained.values()]), None)
-    present = set(map(plain, row.content)) if row is not None and isinstance(row.content, dict) else set()
-    found = {
-        key: name
-        for key, name in trained.items()
-        if plain(name) in present or (key == "label_field" and not labelled)
-    }
-    return options.model_copy(update={key: getattr(options, key) or name for key, name in found.items()})
+    require_prose(path, options)
+    lines, fields = enumerate(read_lines(path, options.encoding), start=1), Fields(text_field, None, None)
+    return ((Row(f"{path}, line {number}", {text_field: line.strip()}), fields) for number, line in lines)
 
 
 def _from_reader(path: Path, options: ReadOptions, layout: Rows) -> Iterator[Row]:
@@ -339,98 +248,103 @@ def _from_reader(path: Path, options: ReadOptions, layout: Rows) -> Iterator[Row
         yield Row(f"{path}, record {number}", dict(zip(names, parts, strict=False)))
 
 
-def _from_lines(path: Path, encoding: str | None, layout: Rows) -> Iterator[Item]:
-    def written(found: Sequence[Example]) -> str:
-        return f"{_cell(found[0].words[0])}\t{_cell(layout.value_of(found[0]))}\n"
-
-    for number, line in enumerate(read_lines(path, encoding), start=1):
-        example = Example(f"{path}, line {number}", [line.strip()])
-        yield (
-            Item(example.place, [example], written)
-            if line.strip()
-            else Item(example.place, [], lambda _: "\n")
-        )
-
-
-def _pair_in(row: Row, layout: Rows) -> tuple[str | None, str | None]:
-    usual = [*itertools.product(QUERIES, PASSAGES), *PAIRS] if layout.retrieves else PAIRS
-    present = {plain(field): field for field in reversed(row.content)}
-    found = (pair for pair in usual if present.keys() >= set(pair))
-    return next(((present[first], present[second]) for first, second in found), (None, None))
-
-
-def _fields_of(row: Row, options: ReadOptions, layout: Rows, labelled: bool | None) -> Fields:
-    """Of two fields, one that is known makes the other known. A text field that is named alone is read alone."""
-    fields = list(row.content)
-    first, pair = _pair_in(row, layout) if options.text_field is None else (None, None)
-    pair = choose_field(fields, options.pair_field, (), row.place) or pair
-    others = [field for field in fields if field != pair]
-    usual = [*QUERIES, *SHORT_TEXTS, *PASSAGES] if layout.retrieves else SHORT_TEXTS
-    text = first or choose_field(others, options.text_field, usual, row.place, "--text-field")
-    if labelled is False and plain(options.label_field or "") not in ("", *map(plain, fields)):
-        label = None
+def _writer_for(files: Mapping[Path, ReadOptions], layout: Rows) -> RowWriter:
+    """It reads every row once, so a fault in a later file shows before anything is printed."""
+    seen, first = AllFields(), None
+    with_rows = {path: options for path, options in files.items() if not _is_lines(path, options)}
+    for path, options in with_rows.items():
+        for row, fields in _rows_of(path, options, layout, False):
+            seen.add(row.content)
+            first = first or (fields, options)
+    text_field = (first and first[0].text) or "text"
+    if len(with_rows) < len(files):
+        seen.add({text_field: "A line"})
+    if first is None:
+        return RowWriter(seen, layout.answer_field, "\t", text_field, has_header=False)
+    fields, options = first
+    if layout.retrieves:
+        answer_field = options.label_field or ("score" if fields.pair else "embedding")
     else:
-        label = choose_field(fields, options.label_field, layout.label_fields, row.place, "--label-field")
-    if layout.retrieves:
-        if text is None or (labelled and pair is None):
-            raise UserError(
-                f"{row.place}: cannot tell which of the fields {fields[:12]} hold the query and the passage. Give "
-                "the file a header, or name them with --text-field and --pair-field."
-            )
-        negatives = (field for field in fields if re.sub(r"_?\d+$", "", plain(field)) in NEGATIVES)
-        return Fields(text, pair, label, tuple(negatives)) if pair else Fields(text, None, None)
-    others = [field for field in others if field not in (text, label)]
-    if len(others) == 1 and labelled and (text is None) != (label is None) and plain(others[0]) not in IDS:
-        text, label = text or others[0], label or others[0]
-        warn_once(f"{row.place}: taking the field '{text}' for the text, and '{label}' for the label")
-    if text is None or (label is None and labelled):
-        raise UserError(
-            f"{row.place}: cannot tell which of the fields {fields[:12]} hold the text and the label. Give the "
-            "file a header, or name them with --text-field and --label-field."
-        )
-    return Fields(text, pair, label)
+        answer_field = fields.label or options.label_field or layout.answer_field
+    delimiter = None
+    if all(content_suffix(path) in TABLE_SUFFIXES and own.reader is None for path, own in with_rows.items()):
+        path, options = next(iter(with_rows.items()))
+        delimiter = open_table(path, options, wanted_names(options, layout)).delimiter
+    return RowWriter(seen, answer_field, delimiter, text_field)
 
 
-def _same_fields(first: Fields, row: Row, needs_label: bool) -> Fields:
-    """Each later row must have the fields of the first."""
-    names = list(row.content)
+def _items(
+    path: Path, options: ReadOptions, layout: Rows, labelled: bool | None, writer: RowWriter
+) -> Iterator[Item]:
+    is_lines = _is_lines(path, options)
+    has_formatted_numbers = isinstance(layout, _NumericLabels) and content_suffix(path) in WORKBOOK_SUFFIXES
+    unanswered = [{"text": "", layout.answer_field: None}]
+    for (place, content), fields in _rows_of(path, options, layout, labelled, writer.text_field):
+        if is_lines and not content[writer.text_field]:
+            yield Item(place, [], lambda _: "" if writer.has_header else "\n", writer.header)
+            continue
+        label = content.get(fields.label)
+        if has_formatted_numbers and labelled is not False and options.reader is None:
+            label = number_behind(label, path, options)
+        examples = _examples(Row(place, content), fields, label, layout, labelled)
+        written = functools.partial(_written, writer, content, label, layout)
+        yield Item(place, examples, written, writer.header, () if examples else unanswered)
 
-    def found(name: str | None) -> Any:
-        return choose_field(names, name, (), row.place)
 
-    label = found(first.label) if needs_label else choose_field(names, None, [plain(first.label or "-")], "")
-    negatives = tuple(name for name in first.negatives if name in row.content)
-    return Fields(found(first.text), found(first.pair), first.label and (label or first.label), negatives)
-
-
-def _answer_field(fields: Fields, options: ReadOptions, layout: Rows) -> str:
-    """Where a prediction goes. A model's score is no relevance, so it does not take the place of one."""
-    if layout.retrieves:
-        return options.label_field or ("score" if fields.pair else "embedding")
-    return fields.label or options.label_field or layout.answer_field
+def _written(
+    writer: RowWriter, content: dict[str, Any], label: Any, layout: Rows, found: Sequence[Example]
+) -> str:
+    """A row with no text gets no label, and one with several passages a list."""
+    values = [layout.written_value(example, label) for example in found] or [""]
+    return writer.line(content, values[0] if len(values) == 1 else values)
 
 
-def _examples(row: Row, fields: Fields, layout: Rows, labelled: bool | None) -> list[Example]:
+def _examples(row: Row, fields: Fields, label: Any, layout: Rows, labelled: bool | None) -> list[Example]:
     place, content = row
-    text = checked_text(content[fields.text], place, "--text-field").strip()
+    has_label = fields.label is not None
+    if fields.text is None:
+        text, answer = exchange_in(content, place, needs_answer=bool(labelled) and not has_label)
+        if answer is not None and not has_label:
+            label, has_label = layout.answer_of(answer), True
+    else:
+        text = _text(content[fields.text], place, "--text-field")
+    # In a table, an empty cell is how a set of no labels is written.
+    is_unlabeled = is_missing(label) and not (isinstance(layout, LabelSets) and isinstance(label, str))
     labels: Sequence[str] = ()
-    if fields.label is not None and labelled is not False:
-        labels = layout.parse_labels(content[fields.label], place)
-    elif layout.retrieves and fields.pair is not None and labelled is not False:
+    if has_label and (labelled or (labelled is None and not is_unlabeled)):
+        labels = layout.parse_labels(label, place)
+    elif layout.retrieves and fields.pair is not None and not has_label and labelled is not False:
         labels = ["1"]
-    found = [Example(place, [text], labels)]
+    found = [Example(place, [text.strip()], labels)]
     if fields.pair is not None:
-        sides = [(fields.pair, labels), *((name, labels and ["0"]) for name in fields.negatives)]
-        found = [
-            Example(place, [text, checked_text(second, place, "--pair-field").strip()], own)
-            for name, own in sides
-            for second in (
-                content[name] if isinstance(content[name], list) and layout.retrieves else [content[name]]
-            )
-        ]
+        seconds = _passages(content[fields.pair]) if layout.retrieves else [content[fields.pair]]
+        wrong = (passage for name in fields.negatives for passage in _passages(content[name]))
+        sides = [(second, labels) for second in seconds]
+        sides += [(passage, labels and ["0"]) for passage in wrong if not is_missing(passage)]
+        found = [Example(place, [text, _text(second, place, "--pair-field")], own) for second, own in sides]
     if labels and not (found and all(all(example.words) for example in found)):
         raise UserError(f"{place} has no text. Complete the row, or remove it.")
     return found if any(word for example in found for word in example.words) else []
+
+
+def _text(value: Any, place: str, option: str) -> str:
+    return "" if is_missing(value) else checked_text(value, place, option).strip()
+
+
+def _passages(value: Any) -> list[Any]:
+    listed = _strings_in(value) if isinstance(value, str) else value
+    return listed if isinstance(listed, list) else [value]
+
+
+def _strings_in(cell: str) -> list[str] | None:
+    """A list of strings as JSON has it, as Python prints it, or as NumPy does, with no commas."""
+    if not _STRINGS.fullmatch(cell.strip()):
+        return None
+    with suppress(ValueError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError):
+        return [ast.literal_eval(literal) for literal in _STRING.findall(cell)]
+    return None
 
 
 def _as_list(value: Any, splits: bool) -> list[Any]:
@@ -438,6 +352,8 @@ def _as_list(value: Any, splits: bool) -> list[Any]:
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
     text = value.strip()
+    if (strings := _strings_in(text)) is not None:
+        return strings
     if bracketed := text.startswith("[") and text.endswith("]"):
         try:
             return json.loads(text)
@@ -449,41 +365,9 @@ def _as_list(value: Any, splits: bool) -> list[Any]:
 
 def _label(value: Any, place: str) -> str:
     value = int(value) if isinstance(value, float) and value.is_integer() else value
-    is_missing = isinstance(value, float) and not math.isfinite(value)
-    if not isinstance(value, str | int | float) or not str(value).strip() or is_missing:
+    is_infinite = isinstance(value, float) and not math.isfinite(value)
+    if not isinstance(value, str | int | float) or not str(value).strip() or is_infinite:
         raise UserError(
             f"{place} has the label {json.dumps(value, default=str)[:40]}. Give it one name or number."
         )
     return value.strip() if isinstance(value, str) else json.dumps(value)
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run what looks like a formula, unless an apostrophe comes first."""
-    if isinstance(value, list):
-        return json.dumps(value, ensure_ascii=False)
-    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
-    if is_formula:
-        warn_once(
-            "Cells that a spreadsheet would run as formulas get an apostrophe first. --json changes none"
-        )
-    return f"'{value}" if is_formula else value
-
-
-def _table_row(cells: Iterable[Any], delimiter: str) -> str:
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerow(map(_cell, cells))
-    return text.getvalue()
-
-
-def _written(
-    content: dict[str, Any], field: str, layout: Rows, delimiter: str | None, found: Sequence[Example]
-) -> str:
-    """A row with no text gets no label, and one with several passages a list."""
-    values = [layout.written_value(example, content.get(field)) for example in found] or [""]
-    value = values[0] if len(values) == 1 else values
-    row = content | {field: value}
-    return (
-        json.dumps(row, ensure_ascii=False, default=str) + "\n"
-        if delimiter is None
-        else _table_row(row.values(), delimiter)
-    )

@@ -12,14 +12,14 @@ from parelm.data.labeled.layout import Item, Layout
 from parelm.data.labeled.scheme import NO_LABEL, SPEAKERS, Dialogue, Scheme
 from parelm.data.readers.fields import CHATS, turns_in, value_of
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.rows import read_rows
+from parelm.data.readers.rows import JSON_LINES_SUFFIXES, read_rows
 
 _USERS = ("user", "human", "customer")
 _SYSTEMS = ("system", "assistant", "bot", "agent")
 
 
 class Dialogues(Layout):
-    suffixes = ((".jsonl", ".ndjson", ".parquet"), (".arrow", ".feather"), (".json",), (".txt",))
+    suffixes = ((*JSON_LINES_SUFFIXES, ".parquet"), (".arrow", ".feather"), (".json",), (".txt",))
     example_type = Dialogue
     token_columns = "xy"
     batches = DialogueBatches
@@ -96,7 +96,7 @@ class Episode(NamedTuple):
 
 def read_episodes(path: Path, dialogues: Mapping[str, Dialogue]) -> Iterator[Episode]:
     """MetaLWOz's test specification."""
-    for place, content in read_rows(path, ReadOptions()):
+    for place, content in read_rows(path):
         target, support, turn = (
             value_of(content, (key,)) for key in ("target_dlg", "support_dlgs", "predict_turn")
         )

@@ -3,17 +3,19 @@
 import bisect
 import itertools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tokenizers
 
 from parelm.core.errors import UserError
 from parelm.data.labeled.scheme import Dialogue, Example, scheme_of, word_starts
+from parelm.data.labeled.windows import windows
 from parelm.data.task_spec import layout_for
 from parelm.data.tokenizers.base import LONGEST_AT_ONCE, Tokenizer
 
 _REPLY_SHARE = 3  # A reply may fill one part in so many of the context, and its history the rest.
+_CHARACTERS_AT_ONCE = 1 << 15  # Of a text to tag. Offsets take the tokenizer some hundred bytes a character.
 _TOKENS_WITHOUT_LEADING_SPACE = ("word", "wordpiece", "fastbpe")
 
 Columns = dict[str, list[int]]
@@ -25,6 +27,9 @@ class Encoded(NamedTuple):
 
     columns: Columns
     shortened: bool = False
+    # A long example may take several rows, each of which answers for some of the words that it reads.
+    answers: slice = slice(None)
+    continues: bool = False  # Whether it is of the same example as the row before.
 
 
 def _no_targets(example: Example) -> Columns:
@@ -82,6 +87,59 @@ class LabeledEncoder:
             for example, pieces in zip(examples, self._pieces(read), strict=True)
         ]
 
+    def in_windows(self, examples: Sequence[Example]) -> list[Encoded]:
+        """As `words`, but a sentence that does not fit becomes a row for each of its windows."""
+        are_short = [
+            len(example.text or " ".join(example.words)) <= _CHARACTERS_AT_ONCE for example in examples
+        ]
+        wholes, rows = iter(self.words(list(itertools.compress(examples, are_short)))), []
+        for example, is_short in zip(examples, are_short, strict=True):
+            whole = next(wholes) if is_short else None
+            rows += self._windows_of(example) if whole is None or whole.shortened else [whole]
+        return rows
+
+    def _windows_of(self, example: Example) -> Iterator[Encoded]:
+        """A word is known by its first token, so one that fills a window by itself loses nothing that is asked for."""
+        ids, starts = self._tokens_of(example)
+        before, after = self._tokenizer.frame if self.scheme.from_checkpoint else (self._before, self._after)
+        room, bounds = max(1, self._context - len(before) - len(after)), [*starts, len(ids)]
+        for start, stop, first, last in windows([max(1, b - a) for a, b in itertools.pairwise(bounds)], room):
+            opening = bounds[start]
+            read = ids[opening : min(max(bounds[stop], bounds[stop - 1] + 1), opening + room)] or [
+                self._unknown
+            ]
+            columns = {
+                "x": [*before, *read, *after],
+                "words": [len(before) + min(at - opening, len(read) - 1) for at in starts[start:stop]],
+                "labels": [self.numbers[label] for label in example.labels[start:stop]]
+                or [0] * (stop - start),
+            }
+            if self.scheme.token_types:
+                columns["segments"] = [0] * len(columns["x"])
+            yield Encoded(columns, answers=slice(first - start, last - start), continues=first > 0)
+
+    def _tokens_of(self, example: Example) -> tuple[list[int], list[int]]:
+        """A whole text's ids, made a part at a time, and the index of each word's first."""
+        text, offsets = word_starts(example)
+        ids, starts, first = list[int](), list[int](), 0
+        while first < len(offsets):
+            last = bisect.bisect_right(offsets, offsets[first] + _CHARACTERS_AT_ONCE)
+            if self.scheme.from_checkpoint:
+                begin = offsets[first] - (text[offsets[first] - 1 : offsets[first]] == " ")
+                end = offsets[last - 1] + min(len(example.words[last - 1]), _CHARACTERS_AT_ONCE)
+                encoding = self._tokenizer.backend.encode(text[begin:end], add_special_tokens=False)
+                ends = [token_end for _, token_end in encoding.offsets]
+                starts += [len(ids) + bisect.bisect_right(ends, at - begin) for at in offsets[first:last]]
+                ids += encoding.ids
+            else:
+                for pieces in self._pieces(
+                    [[word[:_CHARACTERS_AT_ONCE] for word in example.words[first:last]]]
+                )[0]:
+                    starts.append(len(ids))
+                    ids += pieces
+            first = last
+        return ids, starts
+
     def _texts(self, texts: Sequence[Sequence[str]]) -> list[Encoded]:
         """Of a text or a pair each."""
         if self.reads_as_transformers:
@@ -93,7 +151,7 @@ class LabeledEncoder:
         for pieces in self._pieces(texts):
             if len(pieces) == 2:
                 pieces[1].insert(0, self._tokenizer.eos_id)
-            columns, shortened = self._example(Example("", ()), pieces, {})
+            columns, shortened, *_ = self._example(Example("", ()), pieces, {})
             encoded.append(Encoded({"x": columns["x"], "words": columns["words"][:1]}, shortened))
         return encoded
 
@@ -107,7 +165,7 @@ class LabeledEncoder:
         texts = self._texts([[prompt + example.words[0], *example.words[1:]] for example in examples])
         return [
             Encoded(columns | targets(example), shortened)
-            for example, (columns, shortened) in zip(examples, texts, strict=True)
+            for example, (columns, shortened, *_) in zip(examples, texts, strict=True)
         ]
 
     def embedded(self, example: Example, targets: Targets) -> Encoded:
@@ -133,7 +191,7 @@ class LabeledEncoder:
         found = []
         for example, (_, starts), encoding in zip(examples, texts, encodings, strict=True):
             tokens = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [0]
-            offsets, (columns, shortened) = encoding.offsets, self._whole(encoding)
+            offsets, (columns, shortened, *_) = encoding.offsets, self._whole(encoding)
             ends = [offsets[at][1] for at in tokens]
             places = [bisect.bisect_right(ends, start) for start in starts]
             words = [

@@ -1,7 +1,7 @@
 """A layout is the path of a labeled task's data: from files to examples, to rows of ids, to batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ class Item(NamedTuple):
     examples: list[Any]  # Of the layout's `example_type`.
     written: Callable[[Sequence[Example]], str]
     header: str = ""  # Of its table.
+    unanswered: Sequence[dict[str, Any]] = ()  # Keeps the place of a row with no text among the predictions.
 
 
 class Layout(ABC):
@@ -39,6 +40,10 @@ class Layout(ABC):
     @abstractmethod
     def read(self, path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
         """Unless `labelled`, the file needs no labels. If that is None, they are read where it has them."""
+
+    def read_to_predict(self, files: Mapping[Path, ReadOptions]) -> Iterator[Item]:
+        """Every record of every file. Written end to end, they make one file."""
+        return (item for path, options in files.items() for item in self.read(path, options, labelled=False))
 
     @abstractmethod
     def encode(self, encoder: LabeledEncoder, examples: Sequence[Any]) -> list[Encoded]: ...

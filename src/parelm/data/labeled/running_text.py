@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from parelm.data.labeled.bio import is_tag
 from parelm.data.labeled.classes import Classes
+from parelm.data.labeled.encoding import Encoded, LabeledEncoder
 from parelm.data.labeled.layout import Item
 from parelm.data.labeled.matching import with_one_spelling
 from parelm.data.labeled.scheme import Example, Scheme
@@ -16,10 +18,12 @@ from parelm.data.labeled.sentences import TaggedSentences
 from parelm.data.readers.decoding import content_suffix, read_lines
 from parelm.data.readers.fields import SHORT_TEXTS, plain
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.prose import SENTENCE_SUFFIXES
+from parelm.data.readers.prose import SENTENCE_SUFFIXES, refuse_binary
 from parelm.data.readers.rows import ORIGINAL_SUFFIXES, PLAIN_ROW_SUFFIXES, holds_rows
 
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 4096
+# The splitter takes some hundred bytes a character, so it gets a long text in parts, which end at spaces if any.
+_PARTS = re.compile(r".{1,65536}(?=\s|\Z)|.{65536}", re.DOTALL)
 
 
 class Tags(TaggedSentences):
@@ -30,6 +34,9 @@ class Tags(TaggedSentences):
         if not labelled and _is_running_text(path, options):
             return _read_running_text(path, options)
         return super().read(path, options, labelled)
+
+    def encode(self, encoder: LabeledEncoder, examples: Sequence[Example]) -> list[Encoded]:
+        return encoder.in_windows(examples)
 
     def matched(self, examples: list[Example], scheme: Scheme) -> list[Example]:
         return with_one_spelling(examples, scheme.labels)
@@ -45,7 +52,9 @@ def _is_running_text(path: Path, options: ReadOptions) -> bool:
         or (holds_rows(path) and suffix != ".tsv")
     ):
         return True
-    lines = [line.strip() for line in itertools.islice(read_lines(path, options.encoding), _SAMPLE_LINES)]
+    refuse_binary(path)
+    opening = itertools.islice(read_lines(path, options.encoding), _SAMPLE_LINES)
+    lines = [line[:_SAMPLE_CHARACTERS].strip() for line in opening]
     filled = [line for line in lines if line and not line.startswith("#")]
     if not filled:
         return False
@@ -72,7 +81,7 @@ def _splitter() -> pre_tokenizers.PreTokenizer:
 
 
 def _words_in(text: str) -> list[str]:
-    return [word for word, _ in _splitter().pre_tokenize_str(text)]
+    return [word for part in _PARTS.findall(text) for word, _ in _splitter().pre_tokenize_str(part)]
 
 
 def sentence_in(text: str, place: str) -> Example:
@@ -88,4 +97,5 @@ def _read_running_text(path: Path, options: ReadOptions) -> Iterator[Item]:
 
     for item in Classes().read(path, options, labelled=False):
         sentences = [sentence_in(text, item.place) for example in item.examples for text in example.words]
-        yield Item(item.place, [sentence for sentence in sentences if sentence.words], written)
+        unanswered = [{"text": "", "words": [], "labels": [], "entities": []} for _ in item.unanswered]
+        yield Item(item.place, [one for one in sentences if one.words], written, unanswered=unanswered)

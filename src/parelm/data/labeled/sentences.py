@@ -13,7 +13,7 @@ from parelm.data.labeled.encoding import Columns, Encoded, LabeledEncoder
 from parelm.data.labeled.layout import Item, Layout, require_several
 from parelm.data.labeled.scheme import UPOS, Example, Scheme
 from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.prose import SENTENCE_SUFFIXES
+from parelm.data.readers.prose import SENTENCE_SUFFIXES, refuse_binary
 
 _SAMPLE_SENTENCES = 20
 _FORM, _UPOS, _HEAD, _DEPREL, _ROLESET, _FIRST_ROLE = 1, 3, 6, 7, 10, 11
@@ -37,6 +37,7 @@ class Sentences(Layout):
         """For a file that begins with these sentences."""
 
     def read(self, path: Path, options: ReadOptions, labelled: bool | None) -> Iterator[Item]:
+        refuse_binary(path)
         sentences = read_sentences(path, options.encoding)
         opening = list(itertools.islice(sentences, _SAMPLE_SENTENCES))
         sample = [sentence for sentence in opening if sentence.words]
@@ -74,7 +75,7 @@ class TaggedSentences(Sentences):
             raise UserError(
                 f"{first.place()} looks like running text. Give a word to a line, and a blank line after each sentence."
             )
-        return functools.partial(_tagged, first.width, words, max(tagged, default=first.width - labelled))
+        return functools.partial(_tagged, first.width, words, max(tagged, default=first.width - 1))
 
     def model_labels(self, scheme: Scheme, found: Collection[str]) -> list[str]:
         return require_several(
@@ -139,12 +140,13 @@ def _tags_in(sentence: Sentence, column: int) -> list[str]:
 
 
 def _tagged(width: int, words: int, tags: int, sentence: Sentence, labelled: bool) -> Item:
+    """Predictions follow the file's own columns, which is where the CoNLL scorer expects them."""
     if sentence.width != width:
         raise UserError(
             f"{sentence.place()} has {sentence.width} column(s), and the file began with {width}. Correct it."
         )
     example = Example(sentence.place(), sentence.column(words), _tags_in(sentence, tags) if labelled else ())
-    return Item(example.place, [example], lambda found: sentence.written({tags: found[0].labels}))
+    return Item(example.place, [example], lambda found: sentence.written({width: found[0].labels}))
 
 
 def _role_columns(first: int, sentence: Sentence, labelled: bool) -> Item:

@@ -10,7 +10,7 @@ from typing import Any
 from parelm.core.errors import UserError
 from parelm.core.files import read_json
 from parelm.data.readers.decoding import content_suffix, opened
-from parelm.data.readers.limits import check_expansion
+from parelm.data.readers.limits import LONGEST_RECORD, check_expansion, check_record
 
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 _ROWS_AT_ONCE = 64
@@ -27,11 +27,25 @@ def read_columnar(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             numbers, size = itertools.count(1), 0
             for batch in batches:
                 check_expansion(path, size := size + batch.nbytes)  # A dictionary can stand for far more.
-                for row in batch.to_pylist():
-                    named = {key: _with_label_names(value, features.get(key)) for key, value in row.items()}
-                    yield f"{path}, row {next(numbers)}", named
+                is_large = batch.nbytes > LONGEST_RECORD // _ROWS_AT_ONCE
+                parts = (batch.slice(at, 1) for at in range(len(batch))) if is_large else [batch]
+                for row in (row for part in parts for row in part.to_pylist()):
+                    place = f"{path}, row {next(numbers)}"
+                    if batch.nbytes > LONGEST_RECORD:
+                        check_record(place, _length_of(row))
+                    yield (
+                        place,
+                        {key: _with_label_names(value, features.get(key)) for key, value in row.items()},
+                    )
     except (pyarrow.ArrowException, ValueError, OverflowError, IndexError, MemoryError) as error:
         raise UserError(f"Cannot read {path} as {kind}: {error}. Copy or write the file again.") from None
+
+
+def _length_of(value: Any) -> int:
+    """In characters, bytes and numbers. Arrow's own count includes the buffers that a row shares with others."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_length_of, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 1
 
 
 def _parquet_batches(file: Any, path: Path) -> tuple[Iterable[Any], dict[str, Any]]:

@@ -1,11 +1,10 @@
 """The one way in for text files: decompression, encoding and line ends."""
 
 import bz2
-import codecs
 import functools
 import gzip
 import io
-import json
+import itertools
 import lzma
 import re
 import sys
@@ -26,6 +25,7 @@ else:
 
 
 BLOCK_SIZE = 1 << 16
+_STRETCH = re.compile(rb".{1,200}\S*\s?")  # A line, or some words of a long one.
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -54,47 +54,43 @@ def opened(path: Path) -> Iterator[Any]:
         raise UserError(f"Cannot read {path}: {error}. Check that it is whole and readable.") from None
 
 
-def _is_utf8(sample: bytes) -> bool:
-    """Whether most of its characters past ASCII are, which in another encoding happens only by chance."""
-    accents = re.findall(
-        "[^\0-\x7f]", codecs.utf_8_decode(sample.replace(b"\xef\xbf\xbd", b"\xc3\xa9"), "replace")[0]
-    )
-    return 2 * accents.count("\N{REPLACEMENT CHARACTER}") < len(accents)
+def _sample(path: Path) -> bytes:
+    """The first stretches on which encodings can differ. Those of plain ASCII would only drown them."""
+    sample = b""
+    with opened(path) as file:
+        while len(sample) < BLOCK_SIZE and (block := file.read(BLOCK_SIZE) + file.readline(BLOCK_SIZE)):
+            check_expansion(path, file.tell())
+            if b"\0" in block:  # As in UTF-16, whose bytes cannot be parted at spaces.
+                sample += block
+            elif not block.isascii():
+                sample += b"".join(itertools.filterfalse(bytes.isascii, _STRETCH.findall(block)))
+    return sample
 
 
 @functools.lru_cache(maxsize=1024)
-def _encoding_of(path: Path, named: str | None, _version: object, verbatim: bool) -> str:
-    """Unicode shows itself. Other code pages cannot be told apart, so any but Excel's in the West must be named."""
-    from charset_normalizer import from_bytes
+def _detected(path: Path, _version: object) -> str | None:
+    """None if the file is plain ASCII, or no text at all."""
+    if not (sample := _sample(path)):
+        return None
+    import chardet
 
-    with opened(path) as file:
-        sample = file.read(BLOCK_SIZE)
-        if (shown := json.detect_encoding(sample)) != "utf-8":
-            return shown
-        while sample.isascii() and b"\0" not in sample and (sample := file.read(BLOCK_SIZE)):
-            check_expansion(path, file.tell())
-        sample += file.read(4)  # The rest of a character.
-    if _is_utf8(sample):
-        return "utf-8"
-    is_wide = b"\0" in sample and not verbatim
-    if named or (sample.isascii() and not is_wide):
-        return named or "utf-8"
-    usual = ["utf_16_le", "utf_16_be"] if is_wide else ["cp1252"]
-    found = from_bytes(sample, cp_isolation=usual, enable_fallback=False).best()
-    # Nearly any bytes are some UTF-16, but few have its spaces or line ends.
-    return found.encoding if found and (not is_wide or re.search("[ \t\n]", str(found))) else "utf-8"
+    era = chardet.EncodingEra.MODERN_WEB
+    return chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)["encoding"]
+
+
+def encoding_of(path: Path, named: str | None = None) -> str:
+    """The encoding that the user `named` is that of the code pages among the files, and not of those in Unicode."""
+    found = _detected(path, version_of(path))
+    if named is None or (found and found.startswith("utf") and not named.lower().startswith("utf")):
+        return "utf-8" if found in (None, "ascii") else str(found)
+    return named
 
 
 def read_blocks(path: Path, named: str | None = None, verbatim: bool = False) -> Iterator[str]:
-    """The file's text in blocks, with every line end as `\\n`. With `verbatim`, CR and NUL are only text.
-
-    `named` is the encoding that the user gave, which applies unless the file is Unicode.
-    """
-    encoding = _encoding_of(path, named, version_of(path), verbatim)
-    if is_guess := named is None and encoding == "cp1252":
-        warn_once(
-            f"{path} is not UTF-8, and is read as Windows-1252. If it is another, name that with --encoding"
-        )
+    """The file's text in blocks, with every line end as `\\n`. With `verbatim`, CR and NUL are only text."""
+    encoding = encoding_of(path, named)
+    if named is None and not encoding.startswith("utf"):
+        warn_once(f"{path} is read as {encoding}. If it is in another encoding, name that with --encoding")
     with opened(path) as file:
         text = io.TextIOWrapper(file, encoding, newline="" if verbatim else None)
         try:
@@ -104,8 +100,6 @@ def read_blocks(path: Path, named: str | None = None, verbatim: bool = False) ->
                     raise UserError(
                         f"{path} holds NUL bytes, so it is binary. Give text, or name its encoding with --encoding."
                     )
-                if is_guess and _is_utf8(block.encode(encoding)):
-                    raise UserError(f"{path} mixes UTF-8 with another encoding. Save it as UTF-8.")
                 yield block
                 block = text.read(BLOCK_SIZE)
                 check_expansion(path, file.tell())

@@ -33,10 +33,15 @@ TARGETS = ("y", "target", "tgt", "output", "labels")
 CHATS = ("messages", "conversations")
 IDS = ("id", "index", "idx", "")
 KNOWN_NAMES = frozenset({*SHORT_TEXTS, *LABELS, *SOURCES, *TARGETS, "id"})
-SPLIT_WORDS = {
+SPLIT_WORDS_BEFORE_0_8 = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
     "test": "test",
+}
+SPLIT_WORDS = {
+    **SPLIT_WORDS_BEFORE_0_8,
+    **dict.fromkeys(("eval", "evals", "evaluation", "validate", "devel", "development"), "valid"),
+    **dict.fromkeys(("testing", "holdout", "heldout", "devtest"), "test"),
 }
 
 

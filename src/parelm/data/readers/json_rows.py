@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.errors import UserError
-from parelm.data.readers.decoding import read_blocks, read_lines
-from parelm.data.readers.limits import check_record
+from parelm.data.readers.decoding import BLOCK_SIZE, read_blocks, read_lines
+from parelm.data.readers.limits import LONGEST_RECORD, MOST_LEVELS, check_nesting, check_record
 
 _SPACE = re.compile(r"\s*")
 _ARRAY = re.compile(r'\s*\[\s*[{"\]]')
@@ -17,8 +17,27 @@ _LONGEST_LITERAL = 16  # An error this near the end of what has been read may on
 
 
 def read_json_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    opening = next((block for block in read_blocks(path, encoding) if block.strip()), "")
-    return _from_array(path, encoding) if _ARRAY.match(opening) else _from_lines(path, encoding)
+    is_array = _is_one_array(read_blocks(path, encoding))
+    return _from_array(path, encoding) if is_array else _from_lines(path, encoding)
+
+
+def _is_one_array(blocks: Iterator[str]) -> bool:
+    """As against an array on each line, where a bracket ends the first line and another begins the second."""
+    text = next((block.lstrip() for block in blocks if block.strip()), "")
+    if not _ARRAY.match(text):
+        return False
+    for _ in range(LONGEST_RECORD // BLOCK_SIZE):
+        if "\n" in text.rstrip() or not (more := next(blocks, "")):
+            break
+        text = text[max(0, len(text.rstrip()) - 1) :] + more
+    first, _, rest = text.partition("\n")
+    return not (first.rstrip().endswith("]") and rest.lstrip().startswith("["))
+
+
+def _checked(place: str, content: Any, text: str) -> Any:
+    if text.count("{") + text.count("[") > MOST_LEVELS:
+        check_nesting(place, content)
+    return content
 
 
 def _broken(place: str, error: Exception) -> UserError:
@@ -38,7 +57,7 @@ def _from_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
                 if line.strip() == "{":
                     raise _broken(place, ValueError("its object goes on over several lines")) from None
                 raise _broken(place, error) from None
-            yield place, content
+            yield place, _checked(place, content, line)
 
 
 class _Cursor:
@@ -87,6 +106,7 @@ class _Cursor:
             except (ValueError, RecursionError) as error:
                 raise _broken(self.place, error) from None
             else:
+                _checked(self.place, content, self._text[self._at : end])
                 self._move_to(end)
                 return content
 

@@ -72,7 +72,8 @@ class ReadOptions(Config):
 
     def under_rules(self, rules: int) -> Self:
         """A run must find and split its data as it did when it began, or it could not resume."""
-        options = self.model_copy()
+        # Before 0.8 that was the only code page which needed no name.
+        options = self.model_copy(update={"encoding": self.encoding or "cp1252"} if rules < 2 else {})
         options._rules = rules
         return options
 
@@ -84,9 +85,6 @@ class ReadOptions(Config):
     @property
     def before_0_8(self) -> bool:
         return self.rules < 2
-
-    def with_leniency(self, lenient: bool) -> Self:
-        return self.under_rules(0) if lenient else self
 
     @property
     def is_paired(self) -> bool:

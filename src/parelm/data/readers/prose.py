@@ -17,7 +17,7 @@ _SIGNATURES = {
     b"ARROW1": "Arrow. End its name in .arrow",
     b"\xff\xff\xff\xff": "Arrow. End its name in .arrow",
     b"PK\3\4": "a zip or an office document. Give a .zip or .xlsx file, or save it as CSV or plain text",
-    b"\xd0\xcf\x11\xe0": "an old office document. Save it as .xlsx, CSV or plain text",
+    b"\xd0\xcf\x11\xe0": "an old office document, such as an .xls workbook. Save it as .xlsx, CSV or plain text",
     b"\x1f\x8b": "compressed. End its name in .gz",
     b"%PDF-": "a PDF. Extract its text",
     b"{\\rtf": "rich text. Save it as plain text",
@@ -28,12 +28,17 @@ _SAMPLE_LINES, _FEWEST_LINES = 50, 5
 _HEADER_NAMES = KNOWN_NAMES | {"prompt", "completion", "instruction", "response", "answer"}
 
 
-def require_prose(path: Path, options: ReadOptions) -> None:
-    """A file that is named as text is taken at its word, with a warning."""
+def refuse_binary(path: Path) -> None:
+    """For a file whose suffix is of no kind that is read."""
     with opened(path) as file:
         head = file.read(16)
     if kinds := [kind for signature, kind in _SIGNATURES.items() if head.startswith(signature)]:
         raise UserError(f"{path} is no plain text, but {kinds[0]}.")
+
+
+def require_prose(path: Path, options: ReadOptions) -> None:
+    """A file that is named as text is taken at its word, with a warning."""
+    refuse_binary(path)
     if content_suffix(path) in SENTENCE_SUFFIXES:
         warn_once(
             f"{path} is read as prose, columns and all. To learn its labels, use a recipe such as `tag`"

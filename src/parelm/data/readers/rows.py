@@ -16,10 +16,11 @@ from parelm.data.readers.tables import TABLE_SUFFIXES, Table, open_table
 from parelm.data.readers.tfrecord import read_tfrecord
 from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES
 
-KEYED_SUFFIXES = (".jsonl", ".ndjson", ".json", ".tfrecord", *COLUMNAR_SUFFIXES)
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jl")
+KEYED_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", ".tfrecord", *COLUMNAR_SUFFIXES)
 # Those that are looked for in a folder.
-ROW_SUFFIXES = (".jsonl", ".ndjson", *COLUMNAR_SUFFIXES, *TABLE_SUFFIXES)
-# Beside other data these are often its source or its cache, which would put every row in twice.
+ROW_SUFFIXES = (*JSON_LINES_SUFFIXES, *COLUMNAR_SUFFIXES, *TABLE_SUFFIXES)
+# Beside other data these may be its source or its cache, so there they are looked into first.
 ORIGINAL_SUFFIXES = (*WORKBOOK_SUFFIXES, ".arrow", ".feather")
 PLAIN_ROW_SUFFIXES = tuple(suffix for suffix in ROW_SUFFIXES if suffix not in ORIGINAL_SUFFIXES)
 
@@ -33,9 +34,9 @@ def holds_rows(path: Path) -> bool:
     return content_suffix(path) in (*KEYED_SUFFIXES, *TABLE_SUFFIXES)
 
 
-def read_rows(path: Path, options: ReadOptions, names: Collection[str] = ()) -> Iterator[Row]:
+def read_rows(path: Path, options: ReadOptions | None = None, names: Collection[str] = ()) -> Iterator[Row]:
     """`names` are the fields that may be wanted, by which a table's header is known."""
-    suffix = content_suffix(path)
+    suffix, options = content_suffix(path), options or ReadOptions()
     if suffix in TABLE_SUFFIXES:
         return named_by_header(open_table(path, options, names), names)
     if suffix in COLUMNAR_SUFFIXES:
@@ -64,8 +65,15 @@ def _remark_on_repeated_header(path: Path) -> None:
 
 
 def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
+    return itertools.chain.from_iterable(_named_rows(part, names) for part in (table, *table.others))
+
+
+def _named_rows(table: Table, names: Collection[str]) -> Iterator[Row]:
+    """Excel writes commas up to its last formatted column, so those after the last name count only where filled."""
     rows = table.rows()
     for place, header in itertools.islice(rows, 1):
+        width = 1 + max(at for at, name in enumerate(header) if name.strip())
+        header = header[:width]
         counts = Counter(map(plain, header))
         for name in (name for name in map(plain, names) if counts[name] > 1):
             warn_once(
@@ -73,6 +81,7 @@ def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
             )
         keys = first_keys = _keys(header)
         for where, cells in rows:
+            cells, rest = cells[:width], cells[width:]
             # The file that was joined on may have had its columns in another order.
             if (
                 plain(cells[0]) in counts
@@ -84,9 +93,15 @@ def named_by_header(table: Table, names: Collection[str]) -> Iterator[Row]:
                 keys = _keys([spelled[plain(cell)] for cell in cells]) if len(counts) == len(header) else keys
             else:
                 content = dict(zip(keys, cells, strict=True))
-                yield Row(where, {key: content[key] for key in first_keys})
+                unnamed = enumerate(rest if any(rest) else (), start=width + 1)
+                further = {f"column {number}": cell for number, cell in unnamed if cell}
+                yield Row(where, {key: content[key] for key in first_keys} | further)
 
 
 def _keys(header: list[str]) -> list[str]:
     """Spaces make a name that repeats a key of its own, so that no column is lost."""
-    return [name + " " * header[:index].count(name) for index, name in enumerate(header)]
+    keys, seen = [], Counter[str]()
+    for name in header:
+        keys.append(name + " " * seen[name])
+        seen[name] += 1
+    return keys

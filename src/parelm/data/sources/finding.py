@@ -1,23 +1,21 @@
-"""Which files `--data` means, and which split each one's name puts it in."""
+"""Which files `--data` means."""
 
 import glob
 import itertools
-import logging
 import os
 import re
 from pathlib import Path
 
 from parelm.core.errors import UserError, warn_once
 from parelm.data.readers.columnar import without_dataset_paperwork
-from parelm.data.readers.decoding import content_name, content_suffix
-from parelm.data.readers.fields import SPLIT_WORDS
+from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.prose import TEXT_SUFFIXES
 from parelm.data.readers.rows import ORIGINAL_SUFFIXES, PLAIN_ROW_SUFFIXES, ROW_SUFFIXES
 from parelm.data.sources.archives import data_root
+from parelm.data.sources.companions import further_data
+from parelm.data.sources.naming import grouped_by_split, names_a_split
 from parelm.data.task_spec import is_labeled, layout_for
-
-log = logging.getLogger(__name__)
 
 _DATA_SUFFIXES = (*TEXT_SUFFIXES, *ROW_SUFFIXES)
 _SHARD = re.compile(r".*(-\d+\.json|\.tfrecord)(\.\w+)?(?<!\.index)", re.IGNORECASE)
@@ -29,12 +27,13 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _ONLY_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)  # Not even worth a warning.
 
 
-def list_files(data: str, options: ReadOptions | None = None) -> list[Path]:
+def list_files(data: str, options: ReadOptions | None = None, every_kind: bool = False) -> list[Path]:
+    """Of a folder, the kinds of file that the layout prefers, or `every_kind` that it can read."""
     path = data_root(data)
     if path.is_file():
         return [path]
     if path.is_dir():
-        return _data_files_in(path, options or ReadOptions())
+        return _data_files_in(path, options or ReadOptions(), every_kind)
     matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if found := without_dataset_paperwork(_outside_runs([file for file in matched if file.is_file()])):
         entered = {folder for file in matched for folder in file.parents}
@@ -90,11 +89,11 @@ def _outside_runs(files: list[Path]) -> list[Path]:
     return [file for file in files if runs.isdisjoint(file.parents)]
 
 
-def _shards_or_json(files: list[Path], surely_shards: bool) -> list[Path]:
+def _shards_or_json(files: list[Path], surely_shards: bool, options: ReadOptions) -> list[Path]:
     """Beside `train.json`, a `part-1.json` is no shard."""
     shards = [file for file in files if _SHARD.fullmatch(file.name)]
     every_json = [file for file in files if content_suffix(file) == ".json"]
-    named = any(names_a_split(file) for file in every_json if file not in shards)
+    named = any(names_a_split(file, options) for file in every_json if file not in shards)
     return shards if surely_shards or (shards and not named) else every_json
 
 
@@ -107,18 +106,35 @@ def _preferred_suffixes(layout: str | None) -> tuple[tuple[str, ...], ...]:
     return (*TEXT_SUFFIXES, *PLAIN_ROW_SUFFIXES), ORIGINAL_SUFFIXES
 
 
-def _data_files_in(folder: Path, options: ReadOptions) -> list[Path]:
+def _of_first_kind(
+    files: list[Path], choices: tuple[tuple[str, ...], ...], options: ReadOptions, every_kind: bool
+) -> list[Path]:
+    if every_kind:
+        sure = tuple(
+            suffix for suffix in itertools.chain(*choices) if suffix not in (*ORIGINAL_SUFFIXES, ".json")
+        )
+        choices = (sure, *choices) if options.reader is None else choices
+    for kinds in choices:
+        if found := [file for file in files if not kinds or content_suffix(file) in kinds]:
+            if options.reader is not None or options.before_0_8 or {".csv", ".xlsx"}.isdisjoint(kinds):
+                return found
+            return sorted([*found, *further_data(found, sorted(set(files) - set(found)), options)])
+    return []
+
+
+def _data_files_in(folder: Path, options: ReadOptions, every_kind: bool) -> list[Path]:
     files = without_dataset_paperwork(_outside_runs(_visible_files(folder)))
     reader, others = options.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
     files = [file for file in files if not _PAPERWORK.match(file.name)]
     choices = _preferred_suffixes(options.layout) if reader is None else (reader.suffixes,)
-    matching = ([file for file in files if not kinds or content_suffix(file) in kinds] for kinds in choices)
-    found: list[Path] = next(filter(None, matching), [])
+    if options.before_0_8 and reader is None:
+        files = [file for file in files if content_suffix(file) != ".jl"]
+    found = _of_first_kind(files, choices, options, every_kind)
     surely_shards = any(file.name == "md.yml" or content_suffix(file) == ".tfrecord" for file in files)
     if (surely_shards or not found) and reader is None:
         files = [file for file in files if not _BESIDE_SHARDS.fullmatch(file.name)]
         others = [file for file in others if not _BESIDE_SHARDS.fullmatch(file.name)]
-        found = _shards_or_json(files, surely_shards) or found
+        found = _shards_or_json(files, surely_shards, options) or found
     if not found:
         only = f", only such as {others[0].name}" if others else ""
         raise UserError(
@@ -130,41 +146,10 @@ def _data_files_in(folder: Path, options: ReadOptions) -> list[Path]:
     return found
 
 
-def _words_of(file: Path) -> tuple[str, ...]:
-    """The name without its extension and its shard numbers."""
-    stem = re.sub(r"\.[a-z]+$", "", content_name(file))
-    return tuple(re.findall(r"[^\W\d_]+", re.sub(r"\d+-of-\d+", "", stem)))
-
-
-def names_a_split(path: Path) -> bool:
-    return any(word in SPLIT_WORDS for word in _words_of(path)[-1:])
-
-
-def _split_named_by(file: Path, root: Path, all_names: set[tuple[str, ...]]) -> str:
-    """By a folder, by the name's last word, or by a word in which it differs from a file of another split."""
-    folders = file.relative_to(root).parts[:-1] if file.is_relative_to(root) else ()
-    words = _words_of(file)
-    for word in (*map(str.lower, folders), *words[-1:]):
-        if word in SPLIT_WORDS:
-            return SPLIT_WORDS[word]
-    for at, word in enumerate(words):
-        if word in SPLIT_WORDS:
-            if any(
-                (*words[:at], other, *words[at + 1 :]) in all_names for other in SPLIT_WORDS if other != word
-            ):
-                return SPLIT_WORDS[word]
-            if SPLIT_WORDS[word] != "train":
-                log.warning("%s counts as training text. If it is not, name it with --valid or --test", file)
-    return "train"
-
-
 def files_by_split(data: str, options: ReadOptions | None = None) -> dict[str, list[Path]]:
     files, root = list_files(data, options), data_root(data)
     if root.is_file():
         return {"train": files}
     while glob.has_magic(str(root)) and not root.is_dir():
         root = root.parent
-    names, groups = set(map(_words_of, files)), dict[str, list[Path]]()
-    for file in files:
-        groups.setdefault(_split_named_by(file, root, names), []).append(file)
-    return groups
+    return grouped_by_split(files, root, options or ReadOptions())

@@ -3,48 +3,44 @@
 import hashlib
 import itertools
 import logging
+import sys
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
 
 from parelm.core.errors import UserError
 from parelm.core.files import checksum
 from parelm.data.chat.reading import with_detected_layout
-from parelm.data.labeled.classes import as_trained
+from parelm.data.labeled.row_fields import as_trained, require_label_field
 from parelm.data.labeled.scheme import Dialogue, Example, scheme_of
 from parelm.data.readers.documents import Piece, read_pieces
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import Record, holds_ids, read_records
 from parelm.data.sources.archives import data_root
 from parelm.data.sources.finding import files_by_split, list_files
+from parelm.data.sources.holding_out import Mask, Selection, Spread, from_all_over, from_the_end, text_key
 from parelm.data.task_spec import is_labeled, layout_for, reads_rows
 from parelm.data.tokenizers.base import Codec, Tokenizer, whole_or_in_pieces
 
 log = logging.getLogger(__name__)
 
 
-class Spread(NamedTuple):
-    """So many of all the records, evenly spaced; or all but those."""
-
-    picked: int
-    total: int
-    rest: bool = False
-
-    def holds(self, index: int) -> bool:
-        return ((index + 1) * self.picked // self.total > index * self.picked // self.total) != self.rest
-
-
 @dataclass(frozen=True)
 class Split:
-    """From `start` up to `stop` of what some files hold: in characters of running text, or else in records."""
+    """From `start` up to `stop` of what some files hold: in characters of running text, or else in records.
+
+    With a `spread`, only the records or documents that it holds count.
+    """
 
     files: tuple[Path, ...]
     options: ReadOptions = field(default_factory=ReadOptions)
     start: int = 0
     stop: int | None = None
-    spread: Spread | None = None
+    spread: Spread | Selection | None = None
 
     @property
     def _filled(self) -> list[Path]:
@@ -88,6 +84,13 @@ class Split:
 
     def texts(self, most_characters: int | None = None, tags: bool = False) -> Iterator[str]:
         """For a tokenizer to learn from. With `tags`, parts of speech stand for the words."""
+        for found in self.texts_by_record(most_characters, tags):
+            yield from [found] if isinstance(found, str) else found
+
+    def texts_by_record(
+        self, most_characters: int | None = None, tags: bool = False
+    ) -> Iterator[str | list[str]]:
+        """A piece of running text, or the texts of one record."""
         if self.is_running_text:
             part = self if most_characters is None else self.first(most_characters)
             yield from (piece.text for piece in part.pieces())
@@ -104,15 +107,17 @@ class Split:
                 texts = [message["content"] for message in parts[0][0].messages]
             elif is_labeled(self.options.layout):
                 texts = _texts_of(parts[0], tags)
-            for text in texts:
-                characters += len(text)
-                yield from whole_or_in_pieces(text)
+            characters += sum(map(len, texts))
+            yield [piece for text in texts for piece in whole_or_in_pieces(text)]
             if most_characters is not None and characters >= most_characters:
                 return
 
     def pieces(self) -> Iterator[Piece]:
-        position = 0
+        position, document = 0, -1
         for piece in read_pieces(self.files, self.options):
+            document += piece.opens_document
+            if self.spread is not None and not self.spread.holds(document):
+                continue
             if self.stop is not None and position >= self.stop:
                 return
             text = piece.text[
@@ -129,7 +134,7 @@ class Split:
     def fingerprint(self) -> str:
         """Depends on what the files hold, not on where they are."""
         parts = [*map(checksum, self.files), self.options.text_field, self.start, self.stop]
-        parts += self.spread or ()
+        parts += self.spread.fingerprint if isinstance(self.spread, Selection) else self.spread or ()
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def __str__(self) -> str:
@@ -157,6 +162,7 @@ def find_splits(
     for name, path in (("valid", valid), ("test", test)):
         if path is not None:
             files[name] = list_files(path, options)
+    require_label_field([*itertools.chain(*files.values())], options)
     if is_chat_model is not None:
         options = with_detected_layout([*itertools.chain(*files.values())], options, is_chat_model)
     if is_labeled(options.layout) and valid is None:
@@ -195,24 +201,96 @@ def find_scoring_split(data: str, options: ReadOptions | None = None) -> Split:
         name = next(name for name in ("test", "valid", "train") if name in files)
         split = Split(tuple(files[name]), options)
         log.info("Scoring %s", split)
-        return split
-    return Split(tuple(list_files(data, options)), options)
+    else:
+        split = Split(tuple(list_files(data, options)), options)
+    require_label_field(split.files, options)
+    return split
 
 
 def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
-    """The end. But classes and conversations often come sorted, so of those it is rows from all over."""
-    if split.is_running_text:
-        length = sum(len(piece.text) for piece in split.pieces())
-    else:
-        length = sum(1 for _ in split.records())
+    """What is trained on, and what is held out."""
+    parts = _hold_out_text(split, share) if split.is_running_text else _hold_out_records(split, share)
+    if parts is None:
+        reason = "" if share == 0 else f", because {split} has too few different texts"
+        log.warning("Nothing is held out%s, so the scores are those of the training data", reason)
+    return parts or (split, split)
+
+
+def _boundary(split: Split, length: int, share: float) -> int:
     if length == 0:
         raise UserError(f"{split} holds no text. Check --data.")
+    return int(length * (1 - share))
+
+
+def _selected(split: Split, held_out: Mask) -> tuple[Split, Split] | None:
+    if not held_out.any():
+        return None
+    train, valid = (
+        replace(split, spread=Selection(held_out.tobytes(), is_rest)) for is_rest in (True, False)
+    )
+    return train, valid
+
+
+def _hold_out_text(split: Split, share: float) -> tuple[Split, Split] | None:
+    """The end, or whole documents from there if some have copies."""
+    keys, lengths = array("q"), array("q")
+    for text, opens_document in split.pieces():
+        if opens_document:
+            keys.append(0)
+            lengths.append(0)
+        # Case and spacing are part of what a language model learns.
+        keys[-1], lengths[-1] = hash((keys[-1], text.strip())), lengths[-1] + len(text)
+    length = sum(lengths)
+    boundary = _boundary(split, length, share)
     if share == 0:
-        log.warning("Nothing is held out, so the validation scores are those of the training data")
-        return split, split
-    boundary = int(length * (1 - share))
-    layout = split.options.layout
-    # A query's passages lie together, and must stay so.
-    if layout == "chats" or (reads_rows(layout) and not layout_for(layout).retrieves):
-        return split.parted(length - boundary)[::-1]
+        return None
+    divided = int(np.cumsum(lengths).searchsorted(min(boundary, length - 1), "right"))
+    has_copies = keys[divided] in keys[divided + 1 :] or np.isin(keys[divided:], keys[:divided]).any()
+    if has_copies and not split.options.before_0_8:
+        return _selected(split, from_the_end(keys, length - boundary, lengths))
     return replace(split, stop=boundary), replace(split, start=boundary)
+
+
+def _hold_out_records(split: Split, share: float) -> tuple[Split, Split] | None:
+    """The end. But classes and conversations often come sorted, so of those it is rows from all over."""
+    layout, keys, classes = split.options.layout, array("q"), list[str]()
+    has_classes = is_labeled(layout) and layout_for(layout).has_classes
+    for record in split.records():
+        keys.append(_key_of(record, layout))
+        if has_classes:
+            classes.append(sys.intern("|".join(record.source[0].labels)))
+    boundary = _boundary(split, len(keys), share)
+    if share == 0:
+        return None
+    # Queries about one passage lie together, and should stay so.
+    is_spread = layout == "chats" or (reads_rows(layout) and not layout_for(layout).retrieves)
+    wanted = len(keys) - boundary
+    if not split.options.before_0_8:
+        return _selected(
+            split, from_all_over(keys, wanted, classes) if is_spread else from_the_end(keys, wanted)
+        )
+    return (
+        split.parted(wanted)[::-1]
+        if is_spread
+        else (replace(split, stop=boundary), replace(split, start=boundary))
+    )
+
+
+def _key_of(record: Record, layout: str | None) -> int:
+    """Of what a model is given, whatever it is to answer. A query is one text with all its passages."""
+    if layout != "chats" and not is_labeled(layout):
+        return text_key(record.source) if isinstance(record.source, str) else hash(tuple(record.source))
+    first = record.source[0]
+    if layout == "chats":
+        return text_key(*(message["content"] for message in first.messages if message["role"] != "assistant"))
+    if isinstance(first, Dialogue):
+        return text_key(*first.turns)
+    return text_key(*(first.words[:1] if layout_for(layout).retrieves else first.words))
+
+
+def without_copies(rest: Split, some: Split) -> Split:
+    """`rest` and `some` are what `parted` gave. The copies stay if there is nothing else to score."""
+    assert some.spread is not None
+    keys = np.array([_key_of(record, rest.options.layout) for record in rest.whole().records()])
+    is_taken = np.isin(keys, keys[list(map(some.spread.holds, range(len(keys))))])
+    return rest if is_taken.all() else replace(rest, spread=Selection(is_taken.tobytes(), rest=True))

@@ -14,8 +14,9 @@ from parelm.data.readers.documents import Piece
 from parelm.data.readers.options import ReadOptions
 from parelm.data.readers.records import Record
 from parelm.data.sources.archives import data_root
-from parelm.data.sources.finding import files_by_split, list_files, names_a_split
-from parelm.data.sources.splits import Split, splits_from, train_on_validation_files
+from parelm.data.sources.finding import files_by_split, list_files
+from parelm.data.sources.naming import names_a_split
+from parelm.data.sources.splits import Split, splits_from, train_on_validation_files, without_copies
 from parelm.data.streams import Stream
 
 
@@ -25,7 +26,7 @@ def find_tasks(data: str, options: ReadOptions, hold_out: float) -> dict[str, di
     for file in list_files(data, options):
         place = root / file.relative_to(root).parts[0] if root.is_dir() else file
         name = place.name if place.is_dir() else place.name.partition(".")[0]
-        if names_a_split(place):
+        if names_a_split(place, options):
             raise UserError(
                 f"{place} is named as a split, and would be a task. Give each task a subfolder for its splits."
             )
@@ -50,7 +51,8 @@ def support_and_query(splits: dict[str, Split], support: int | None) -> tuple[Sp
         )
     if query.files != train.files:
         return train.whole().parted(support)[0], query
-    return train.whole().parted(min(support, sum(1 for _ in train.whole().records()) // 2))
+    some, rest = train.whole().parted(min(support, sum(1 for _ in train.whole().records()) // 2))
+    return some, rest if train.options.before_0_8 else without_copies(rest, some)
 
 
 @dataclass(frozen=True)

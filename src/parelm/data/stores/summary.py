@@ -1,14 +1,23 @@
 """One line on what a split's files were found to hold."""
 
-from parelm.data.labeled.classes import fields_in
-from parelm.data.readers.decoding import content_suffix
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from parelm.data.chat.reading import unread_fields
+from parelm.data.labeled.row_fields import fields_read
+from parelm.data.readers.columnar import COLUMNAR_SUFFIXES
+from parelm.data.readers.decoding import content_suffix, encoding_of
 from parelm.data.readers.fields import CHATS, SOURCES, TARGETS, TEXTS, choose_field
 from parelm.data.readers.rows import KEYED_SUFFIXES, holds_rows, read_rows
+from parelm.data.readers.workbooks import WORKBOOK_SUFFIXES
 from parelm.data.sources.splits import Split
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.task_spec import reads_rows
 
-_SHOWN = 6
+_SHOWN, _FIELDS_SHOWN = 6, 20
+_FILES_LOOKED_AT, _ROWS_LOOKED_AT = 100, 1000  # For fields, of which JSON may have others in any record.
+_BINARY_SUFFIXES = (*COLUMNAR_SUFFIXES, *WORKBOOK_SUFFIXES, ".tfrecord")
 
 
 def describe(split: Split, store: Store) -> str:
@@ -16,8 +25,11 @@ def describe(split: Split, store: Store) -> str:
         (store.count, "example") if isinstance(store, ExampleStore) else (store.documents, "document")
     )
     parts = [f"{_counted(len(split.files), 'file')} ({_some([file.name for file in split.files])})"]
+    parts += [f"{_some(names)} in {encoding}" for encoding, names in _other_encodings(split).items()]
     parts += [f"{_counted(count, noun)} to train on"] if count is not None else []
-    parts += [f"{key.removesuffix('_field')} '{name}'" for key, name in _fields(split).items()]
+    parts += [
+        f"{role} {_some(list(map(repr, names)), _FIELDS_SHOWN)}" for role, names in _fields(split).items()
+    ]
     if isinstance(store, ExampleStore) and store.labels:
         parts.append(f"{_counted(len(store.labels), 'label')} ({_some(store.labels)})")
     return f"Read {'; '.join(parts)}"
@@ -27,38 +39,56 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")
+def _some(names: list[str], most: int = _SHOWN) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
-def _fields(split: Split) -> dict[str, str]:
-    """Of the first file that has any: by their roles, and then those that have none."""
+def _other_encodings(split: Split) -> dict[str, list[str]]:
+    """The names of the files that are in each encoding but UTF-8."""
+    if split.options.reader is not None:
+        return {}
+    found: dict[str, list[str]] = {}
+    texts = (file for file in split.files if content_suffix(file) not in _BINARY_SUFFIXES)
+    for file in texts:
+        if not (encoding := encoding_of(file, split.options.encoding)).startswith("utf-8"):
+            found.setdefault(encoding, []).append(file.name)
+    return found
+
+
+def _fields(split: Split) -> dict[str, list[str]]:
+    """By their roles, and then those that are `unused`."""
+    if split.options.reader is not None:
+        return {}
+    files = (file for file in split.files if holds_rows(file) and file.stat().st_size)
+    roles: dict[str, dict[str, None]] = {}
+    for path in itertools.islice(files, _FILES_LOOKED_AT):
+        for role, name in _fields_in(path, split):
+            roles.setdefault(role, {})[name] = None
+    return {role: list(roles[role]) for role in sorted(roles, key="unused".__eq__)}
+
+
+def _fields_in(path: Path, split: Split) -> Iterator[tuple[str, str]]:
     options = split.options
-    path = next((file for file in split.files if holds_rows(file) and file.stat().st_size), None)
-    if path is None or options.reader is not None:
-        return {}
     if reads_rows(options.layout):
-        return fields_in(path, options, with_unused=True)
-    roles: dict[str, tuple[str, ...]] = {"text_field": (*TEXTS, *CHATS)}
-    if options.layout == "pairs" or split.holds_ids:
-        roles = {"source_field": SOURCES, "target_field": TARGETS}
-    elif options.layout not in (None, "text", "lines", "halves"):
-        return {}  # Conversations have a line of their own.
-    wanted = [name for key, usual in roles.items() for name in (getattr(options, key), *usual) if name]
+        yield from fields_read(path, options, _ROWS_LOOKED_AT)
+        return
+    if options.layout == "chats":
+        yield from (("unused", name) for name in unread_fields(path, options))
+        return
+    roles: dict[str, tuple[str, ...]] = {"text": (*TEXTS, *CHATS)}
     if options.layout == "pairs" and content_suffix(path) not in KEYED_SUFFIXES:
-        return {}  # Such a table need have no header.
-    row = next(read_rows(path, options, wanted), None)
-    names = list(row.content) if row is not None and isinstance(row.content, dict) else []
-    found = {
-        key: choose_field(names, None, _candidates(getattr(options, key), usual), "")
-        for key, usual in roles.items()
-    }
-    if None in found.values():  # They lie a level down.
-        return {}
-    unused = [name for name in names if name not in found.values()]
-    return {key: str(name) for key, name in found.items()} | (
-        {"unused": "', '".join(unused)} if unused else {}
-    )
+        return  # Such a table need have no header.
+    if options.layout == "pairs" or split.holds_ids:
+        roles = {"source": SOURCES, "target": TARGETS}
+    elif options.layout not in (None, "text", "lines", "halves"):
+        return
+    wanted = {role: _candidates(getattr(options, f"{role}_field"), usual) for role, usual in roles.items()}
+    rows = itertools.islice(read_rows(path, options, [*itertools.chain(*wanted.values())]), _ROWS_LOOKED_AT)
+    for names in dict.fromkeys(tuple(row.content) for row in rows if isinstance(row.content, dict)):
+        found = {choose_field(names, None, candidates, ""): role for role, candidates in wanted.items()}
+        if None not in found:  # Or else they lie a level down.
+            yield from ((role, str(name)) for name, role in found.items())
+            yield from (("unused", name) for name in names if name not in found)
 
 
 def _candidates(named: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:

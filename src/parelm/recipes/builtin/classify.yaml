@@ -1,5 +1,5 @@
 # Fine-tune a small encoder, or the one that --model names, on texts with a label each.
-data: {context: 128}
+activation_checkpointing: auto
 stages:
   - name: classify
     model: sentence-transformers/all-MiniLM-L6-v2

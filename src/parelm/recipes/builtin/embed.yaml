@@ -1,5 +1,5 @@
 # Fine-tune a small embedder, or the one that --model names, on queries and their passages.
-data: {context: 256}
+activation_checkpointing: auto
 stages:
   - name: embed
     model: sentence-transformers/all-MiniLM-L6-v2

@@ -1,5 +1,5 @@
 # Fine-tune a small encoder, or the one that --model names, on texts with any number of labels each.
-data: {context: 256}
+activation_checkpointing: auto
 stages:
   - name: multi-label
     model: sentence-transformers/all-MiniLM-L6-v2

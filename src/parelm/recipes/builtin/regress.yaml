@@ -1,5 +1,5 @@
 # Fine-tune a small encoder, or the one that --model names, on texts, or pairs of texts, with a number each.
-data: {context: 256}
+activation_checkpointing: auto
 stages:
   - name: regress
     model: sentence-transformers/all-MiniLM-L6-v2

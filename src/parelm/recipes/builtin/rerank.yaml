@@ -1,5 +1,5 @@
 # Fine-tune a small cross-encoder, or the one that --model names, on queries and their passages.
-data: {context: 256}
+activation_checkpointing: auto
 stages:
   - name: rerank
     model: cross-encoder/ms-marco-MiniLM-L6-v2

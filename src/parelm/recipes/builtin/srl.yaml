@@ -1,5 +1,5 @@
 # Fine-tune a small encoder, or the one that --model names, to find each predicate's semantic roles.
-data: {context: 256}
+activation_checkpointing: auto
 stages:
   - name: srl
     model: sentence-transformers/all-MiniLM-L6-v2

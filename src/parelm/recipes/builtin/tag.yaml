@@ -1,5 +1,5 @@
 # Fine-tune a small encoder, or the one that --model names, to find spans such as names, from BIO tags.
-data: {context: 256}
+activation_checkpointing: auto
 stages:
   - name: tag
     model: sentence-transformers/all-MiniLM-L6-v2

@@ -13,10 +13,11 @@ from parelm.core.errors import UserError, suggest
 from parelm.data.batch import Batch, asking_everywhere, probe_rows
 from parelm.data.collate import evenly
 from parelm.data.labeled.classes import Rows
-from parelm.data.labeled.layout import Layout
+from parelm.data.labeled.layout import Item, Layout
 from parelm.data.labeled.scheme import Example, Scheme, scheme_of
 from parelm.data.readers.options import ReadOptions
-from parelm.data.sources.splits import find_scoring_split
+from parelm.data.sources.finding import list_files
+from parelm.data.sources.splits import Split
 from parelm.evaluation.task_scores import AnyScores
 from parelm.inference.generate import Sampling
 from parelm.inference.labeling import Labeled, Outputs, batch_outputs, outputs_for
@@ -30,7 +31,7 @@ from parelm.tasks.base import Prediction, Sample, Task
 if TYPE_CHECKING:
     from parelm.tasks.scorer import Scorer
 
-_ITEMS_AT_ONCE = 1024
+_ITEMS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 1 << 21
 
 
 class HeadedTask(Task):
@@ -96,15 +97,14 @@ class HeadedTask(Task):
     def predict(
         self, runtime: Runtime, data: str, options: ReadOptions, prompt_name: str | None = None
     ) -> Iterator[Prediction]:
-        """The model's labels for some files, written into those files' own format."""
-        prompt = self._prompt(scheme_of(runtime.tokenizer), prompt_name)
-        split = find_scoring_split(data, options.for_task(self.name)).as_trained(
-            runtime.codec, labelled=False
-        )
-        items = (
-            item for path in split.files for item in self.layout.read(path, split.options, labelled=False)
-        )
-        return self._predictions(runtime, items, prompt, str(split))
+        """The model's labels for every record of some files, written into those files' own format."""
+        prompt, options = self._prompt(scheme_of(runtime.tokenizer), prompt_name), options.for_task(self.name)
+        files = {
+            path: Split((path,), options).as_trained(runtime.codec, labelled=False).options
+            for path in list_files(data, options, every_kind=True)
+        }
+        items = self.layout.read_to_predict(files)
+        return self._predictions(runtime, items, prompt, str(Split(tuple(files))))
 
     def _prompt(self, scheme: Scheme, name: str | None) -> str | None:
         if name is not None and (self.name != "embeddings" or not scheme.prompts):
@@ -114,23 +114,18 @@ class HeadedTask(Task):
         return None if name is None else scheme.prompts[name]
 
     def _predictions(
-        self, runtime: Runtime, items: Iterator[Any], prompt: str | None, source: str
+        self, runtime: Runtime, items: Iterator[Item], prompt: str | None, source: str
     ) -> Iterator[Prediction]:
         scheme, read, header = scheme_of(runtime.tokenizer), 0, ""
-        while some := list(itertools.islice(items, _ITEMS_AT_ONCE)):
+        while some := _next_items(items):
             examples = [example._replace(prompt=prompt) for item in some for example in item.examples]
             found = iter(self.infer(runtime, examples))
             for item in some:
                 own = list(itertools.islice(found, len(item.examples)))
-                if read and item.header != header:
-                    raise UserError(
-                        f"{item.place}: this file has other columns than the one before. Give one at a time."
-                    )
-                read, lead, header = read + len(own), item.header * (item.header != header), item.header
-                yield Prediction(
-                    lead + item.written([result.found for result in own]),
-                    [self.as_values(result, scheme) for result in own],
-                )
+                read, lead, header = read + len(own), "" if header else item.header, item.header
+                values = (self.as_values(result, scheme) for result in own)
+                text = lead + item.written([result.found for result in own])
+                yield Prediction(text, values if own else map(dict, item.unanswered))
         if not read:
             raise UserError(f"{source} holds nothing to predict. {self.if_empty}")
 
@@ -161,12 +156,23 @@ class RowTask(HeadedTask):
         return iter([self._shown(runtime, Example("The prompt", [prompt.strip()]))])
 
 
+def _next_items(items: Iterator[Item]) -> list[Item]:
+    """Enough to sort into batches of like lengths, and few enough to hold."""
+    some, characters = [], 0
+    for item in itertools.islice(items, _ITEMS_AT_ONCE):
+        some.append(item)
+        characters += sum(len(word) for example in item.examples for word in example.words)
+        if characters > _CHARACTERS_AT_ONCE:
+            break
+    return some
+
+
 def log_probs_of(logits: Scores) -> Scores:
     return normalized(torch.from_numpy(logits)).numpy()
 
 
 def label_losses(log_probs: Scores, labels: Sequence[str], scheme: Scheme) -> list[float]:
-    """Of those that the model has, as far as it has read."""
+    """Of those that the model has."""
     numbers = {label: number for number, label in enumerate(scheme.labels)}
     return [
         -float(row[numbers[label]]) for row, label in zip(log_probs, labels, strict=False) if label in numbers
