@@ -142,7 +142,8 @@ def test_chat_keeps_the_history_and_drops_its_oldest_turns_when_it_must(folder):
 
 def test_a_run_says_what_it_read_cut_and_trains(folder, tmp_path, caplog):
     long = [chats.messages("Who?", "Me.", "Why?", tiny.story(20)), chats.messages(tiny.story(20), "No.")]
-    data = chats.write(tmp_path / "a.jsonl", [*({"messages": turns} for turns in long), *chats.varied(28)])
+    short = [chats.messages(f"Is it {number}?", "No.") for number in range(28)]
+    data = chats.write(tmp_path / "a.jsonl", [{"messages": turns} for turns in long + short])
     settings = chats.QUICK | {"data.layout": None}
     with caplog.at_level("INFO", "parelm"):
         parelm.train("lm", settings, model=folder / "instruct", data=data, out=tmp_path / "run", steps=1)

@@ -24,7 +24,6 @@ from parelm.cli.options import (
     TopP,
 )
 from parelm.cli.output import print_json, print_table, printable, show
-from parelm.core.units import format_bytes
 
 Beams = Annotated[int | None, typer.Option(help="For an encoder-decoder. By default 4; 1 is greedy.")]
 Cache = Annotated[
@@ -218,9 +217,6 @@ def export(
     if as_json:
         print_json(asdict(result))
         return
-    show(f"Wrote {result.path} ({format_bytes(result.bytes)}).")
-    if (agreement := result.agreement) is not None:
-        show(
-            f"{agreement.runtime} gives the same token ids, and logits within {agreement.logit_error:.2%} "
-            f"at lengths {', '.join(map(str, agreement.lengths))}."
-        )
+    from parelm.cli.run_table import print_export
+
+    print_export(result)
