@@ -292,8 +292,9 @@ class Sources:
         tokenizer = self._pretrained_tokenizer(train, originals)
         if tokenizer is None:
             most = BPE_SAMPLE_CHARACTERS if data.tokenizer.kind in ("auto", "bpe") else None
+            sources = train.texts_by_record(most, data.inputs.words == "tags")
             tokenizer = train_tokenizer(
-                data.tokenizer, train.texts(most, data.inputs.words == "tags"), [*masks, *data.pairs.tokens]
+                data.tokenizer, sources, [*masks, *data.pairs.tokens], guarded=not train.options.before_0_8
             )
             tokenizer = with_chat_template(tokenizer, data.chat_template) if holds_chats else tokenizer
         tokenizer = self._with_mask(tokenizer, masks) if masks else tokenizer

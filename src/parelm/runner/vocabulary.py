@@ -10,6 +10,7 @@ from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.learning import learn_tokens
+from parelm.data.tokenizers.passages import Source, all_texts
 from parelm.data.tokenizers.trimming import trim_tokenizer
 
 BPE_SAMPLE_CHARACTERS = 200_000_000  # The trainer holds every distinct word, and more text adds little.
@@ -22,18 +23,18 @@ def fitted_to_text(tokenizer: Tokenizer, train: Split, trim: Trim, learn: int | 
     if trim is not None:
         fixed = ChatTemplate(tokenizer).fixed_texts() if train.options.layout == "chats" else []
         tokenizer = trim_tokenizer(
-            tokenizer, _texts(tokenizer, train), None if trim == "used" else trim, fixed
+            tokenizer, all_texts(_sources(tokenizer, train)), None if trim == "used" else trim, fixed
         )
     if learn is None:
         return tokenizer
     if train.options.layout not in (None, "text", "lines", "chats"):
         raise UserError("data.tokenizer.learn is for a causal model's text or conversations. Drop it.")
-    return learn_tokens(tokenizer, _texts(tokenizer, train), learn)
+    return learn_tokens(tokenizer, _sources(tokenizer, train), learn, guarded=not train.options.before_0_8)
 
 
-def _texts(tokenizer: Tokenizer, train: Split) -> Iterator[str]:
+def _sources(tokenizer: Tokenizer, train: Split) -> Iterator[Source]:
     if train.options.layout == "chats":
         template = ChatTemplate(tokenizer)
-        return (text for conversation in items_in(train) for text in template.texts(conversation))
+        return map(template.texts, items_in(train))
     reads_tags = has_scheme(tokenizer, "trees") and scheme_of(tokenizer).words == "tags"
-    return train.texts(BPE_SAMPLE_CHARACTERS, reads_tags)
+    return train.texts_by_record(BPE_SAMPLE_CHARACTERS, reads_tags)

@@ -10,9 +10,10 @@ from parelm.models.surgery.vocabulary import trim_to
 
 from support import tiny
 
-DOMAIN = "Your card_payment of 250 didn't arrive.\n" * 30 + "A rare zebra.\n"
+RECORDS = ["Your card_payment of 250 didn't arrive.\n"] * 30 + ["A rare zebra.\n"]
+DOMAIN = "".join(RECORDS)
 OLD = tiny.tokenizer()
-NEW = learn_tokens(OLD, [DOMAIN], 100)
+NEW = learn_tokens(OLD, RECORDS, 100)
 
 
 def test_common_words_become_tokens_and_no_id_changes():
@@ -20,7 +21,7 @@ def test_common_words_become_tokens_and_no_id_changes():
     assert pieces == ["Your", " card", "_payment", " of", " ", "250", " didn", "'t", " arrive", ".\n"]
     assert NEW.tokens[: OLD.vocab_size] == OLD.tokens
     assert len(NEW.encode(" zebra")) > 3
-    assert learn_tokens(OLD, [DOMAIN], 5).vocab_size == OLD.vocab_size + 5
+    assert learn_tokens(OLD, RECORDS, 5).vocab_size == OLD.vocab_size + 5
 
 
 @given(st.text())
@@ -49,7 +50,7 @@ def test_llama_cpp_splits_text_as_we_do(tmp_path):
 
 def test_an_original_of_as_many_tokens_is_still_scored_in_its_own(tmp_path):
     source = tiny.bundle().save(tmp_path / "model")
-    (tmp_path / "a.txt").write_text(DOMAIN * 3 + tiny.story(400), "utf-8")
+    (tmp_path / "a.txt").write_text(DOMAIN * 8 + tiny.story(400), "utf-8")
     changes = {"data.tokenizer.trim": OLD.vocab_size - 20, "data.tokenizer.learn": 20, "steps": 0}
     run = parelm.train(tiny.recipe(), changes, model=source, data=tmp_path / "a.txt", out=tmp_path / "run")
     assert parelm.load(run).tokenizer.vocab_size == OLD.vocab_size

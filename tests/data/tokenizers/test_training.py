@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from parelm.data.sources.splits import Split
 from parelm.data.stores.tokens import write_store
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.data.tokenizers.training import TokenizerConfig, train_tokenizer
 
 from support import tiny
 
@@ -24,7 +25,7 @@ def test_byte_ids_are_the_bytes():
 
 
 def test_words_are_numbered_by_falling_frequency_with_an_end_per_line():
-    words = tiny.tokenizer("word", "b a b\nb b c a a\n")
+    words = train_tokenizer(TokenizerConfig(kind="word"), ["b a b\nb b c a a\n"] * 3)
     assert words.tokens == ["b", "a", "<eos>", "c", "<unk>"]
     assert words.encode("a new\nb") == [1, 4, 2, 0]
 

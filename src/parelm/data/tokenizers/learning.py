@@ -11,6 +11,7 @@ from tokenizers import pre_tokenizers
 
 from parelm.core.errors import UserError
 from parelm.data.tokenizers.base import SOURCE_RULES, Tokenizer
+from parelm.data.tokenizers.passages import SPARE_MERGES, PassageIndex, Source, add_merges, all_texts
 
 # Llama 3's rule for splitting words, which llama.cpp has built in. Unlike GPT-2's it lets a token hold a sign
 # with the word after it, a sign with the line's end, or three digits.
@@ -26,22 +27,27 @@ def can_learn_tokens(tokenizer: Tokenizer) -> bool:
     return tokenizer.definition["model"]["type"] == "BPE" and tokenizer.family == "byte_level"
 
 
-def learn_tokens(tokenizer: Tokenizer, texts: Iterable[str], most: int) -> Tokenizer:
-    """With up to `most` new merges, which rank after the old ones. No id changes."""
+def learn_tokens(
+    tokenizer: Tokenizer, sources: Iterable[Source], most: int, guarded: bool = True
+) -> Tokenizer:
+    """With up to `most` new tokens, whose merges rank after the old ones. No id changes.
+
+    `guarded` is as for `train_tokenizer`.
+    """
     if not can_learn_tokens(tokenizer):
         raise UserError("Only a byte-level BPE can learn tokens. Drop data.tokenizer.learn.")
     definition = _with_wider_words(tokenizer)
     widened = tokenizers.Tokenizer.from_str(json.dumps(definition))
     # Added tokens go into the vocabulary too, or the library would number them after the new ones.
     vocabulary = {token: index for index, token in enumerate(tokenizer.tokens)}
-    merges = list(tokenizer.merges)
-    for pair in _next_merges(_words_in(widened, texts), most):
-        left, right = (
-            "".join(tokenizer.tokens[ord(symbol) - _FIRST_SYMBOL] for symbol in side) for side in pair
-        )
-        if left + right not in tokenizer.special_tokens:
-            merges.append([left, right])
-            vocabulary.setdefault(left + right, len(vocabulary))
+    passages = PassageIndex() if guarded else None
+    words = _words_in(widened, all_texts(sources) if passages is None else passages.reading(sources))
+    pairs = (
+        ["".join(tokenizer.tokens[ord(symbol) - _FIRST_SYMBOL] for symbol in side) for side in pair]
+        for pair in _next_merges(words, most + SPARE_MERGES if guarded else most)
+    )
+    ordinary = (pair for pair in pairs if "".join(pair) not in tokenizer.special_tokens)
+    merges = [*tokenizer.merges, *add_merges(vocabulary, ordinary, most, passages)]
     definition["model"] |= {"vocab": vocabulary, "merges": merges}
     settings = {key: value for key, value in tokenizer.settings.items() if key != SOURCE_RULES}
     return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), settings)

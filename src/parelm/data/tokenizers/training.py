@@ -1,5 +1,6 @@
 """Builds byte, character, word and BPE tokenizers from training text, or opens another tool's."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,18 @@ from parelm.data.tokenizers.files import (
     fastbpe_tokenizer,
     sentencepiece_tokenizer,
     wordpiece_tokenizer,
+)
+from parelm.data.tokenizers.passages import (
+    FEWEST_PASSAGES,
+    SPARE_MERGES,
+    PassageIndex,
+    Source,
+    add_merges,
+    all_texts,
+    has_many_digits,
+    passages_in,
+    texts_in,
+    without_long_numbers,
 )
 
 END_OF_TEXT = "<|endoftext|>"
@@ -60,11 +73,17 @@ class TokenizerConfig(KindConfig):
         return self
 
 
-def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], needed: Sequence[str] = ()) -> Tokenizer:
-    """`needed` are special tokens that the recipe calls for, beside the config's extra ones."""
+def train_tokenizer(
+    config: TokenizerConfig, sources: Iterable[Source], needed: Sequence[str] = (), guarded: bool = True
+) -> Tokenizer:
+    """`needed` are special tokens that the recipe calls for, beside the config's extra ones.
+
+    A run from before 0.8 is not `guarded` against secrets, since it must get the vocabulary that it began with.
+    """
     usual = MEAD_EXTRA_TOKENS if config.kind == "fastbpe" else ()
     extra = list(dict.fromkeys([*(usual if config.extra_tokens is None else config.extra_tokens), *needed]))
-    tokenizer = _made(config, map(str.lower, texts) if config.lowercase else texts, extra).with_tokens(extra)
+    sources = map(_lowered, sources) if config.lowercase else sources
+    tokenizer = _made(config, sources, extra, guarded).with_tokens(extra)
     if config.lowercase and config.kind != "wordpiece":
         backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         steps = [normalizers.Lowercase(), *(() if backend.normalizer is None else [backend.normalizer])]
@@ -73,7 +92,11 @@ def train_tokenizer(config: TokenizerConfig, texts: Iterable[str], needed: Seque
     return tokenizer
 
 
-def _made(config: TokenizerConfig, texts: Iterable[str], extra: list[str]) -> Tokenizer:
+def _lowered(source: Source) -> Source:
+    return source.lower() if isinstance(source, str) else [text.lower() for text in source]
+
+
+def _made(config: TokenizerConfig, sources: Iterable[Source], extra: list[str], guarded: bool) -> Tokenizer:
     source, vocabulary = (Path(path or "").expanduser() for path in (config.source, config.vocabulary))
     if config.kind == "fastbpe":
         return fastbpe_tokenizer(source, vocabulary, extra)
@@ -84,10 +107,15 @@ def _made(config: TokenizerConfig, texts: Iterable[str], extra: list[str]) -> To
     if config.kind == "byte":
         return _byte_tokenizer()
     if config.kind == "char":
-        return _char_tokenizer(texts, config.vocab_size)
+        return _char_tokenizer(all_texts(sources), config.vocab_size)
     if config.kind == "word":
-        return _word_tokenizer(texts, config.vocab_size)
-    return _bpe_tokenizer(texts, config.vocab_size or _DEFAULT_BPE_SIZE, extra)
+        return _word_tokenizer(sources, config.vocab_size, guarded)
+    size, special = config.vocab_size or _DEFAULT_BPE_SIZE, list(dict.fromkeys([END_OF_TEXT, *extra]))
+    backend = _byte_level(models.BPE())
+    if guarded:
+        return Tokenizer(_guarded_bpe(backend, sources, size, special), {"eos_token": END_OF_TEXT})
+    _train_bpe(backend, all_texts(sources), size, special)
+    return Tokenizer(backend, {"eos_token": END_OF_TEXT})
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
@@ -103,12 +131,27 @@ def _byte_tokenizer() -> Tokenizer:
     return Tokenizer(backend, {"eos_token": END_OF_TEXT})
 
 
-def _bpe_tokenizer(texts: Iterable[str], vocab_size: int, extra: list[str]) -> Tokenizer:
-    backend = _byte_level(models.BPE())
+def _guarded_bpe(
+    backend: tokenizers.Tokenizer, sources: Iterable[Source], size: int, special: list[str]
+) -> tokenizers.Tokenizer:
+    index = PassageIndex()
+    texts = map(without_long_numbers, index.reading(sources))
+    _train_bpe(backend, texts, size + SPARE_MERGES, special, FEWEST_PASSAGES)
+    definition = json.loads(backend.to_str())
+    model, unmerged = definition["model"], len({*special, *byte_alphabet()})
+    model["vocab"] = {token: number for token, number in model["vocab"].items() if number < unmerged}
+    model["merges"] = add_merges(model["vocab"], model["merges"], size - unmerged, index)
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
+def _train_bpe(
+    backend: tokenizers.Tokenizer, texts: Iterable[str], size: int, special: list[str], fewest_uses: int = 0
+) -> None:
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
+        vocab_size=size,
+        min_frequency=fewest_uses,
         initial_alphabet=byte_alphabet(),
-        special_tokens=list(dict.fromkeys([END_OF_TEXT, *extra])),
+        special_tokens=special,
         show_progress=False,
     )
     # The library would wrap a reader's error, with its file and line, in a bare Exception.
@@ -123,7 +166,6 @@ def _bpe_tokenizer(texts: Iterable[str], vocab_size: int, extra: list[str]) -> T
     backend.train_from_iterator(until_failure(), trainer)
     if failures:
         raise failures[0]
-    return Tokenizer(backend, {"eos_token": END_OF_TEXT})
 
 
 def _char_tokenizer(texts: Iterable[str], vocab_size: int | None) -> Tokenizer:
@@ -137,11 +179,20 @@ def _char_tokenizer(texts: Iterable[str], vocab_size: int | None) -> Tokenizer:
     return Tokenizer(backend, {"eos_token": END_OF_TEXT})
 
 
-def _word_tokenizer(texts: Iterable[str], vocab_size: int | None) -> Tokenizer:
+def _word_tokenizer(sources: Iterable[Source], vocab_size: int | None, guarded: bool) -> Tokenizer:
     counts: Counter[str] = Counter()
-    for text in texts:
-        counts.update(text.split())
-        counts[END_OF_LINE] += text.count("\n")
+    passages: Counter[str] = Counter()
+    for source in sources:
+        for text in texts_in(source):
+            counts.update(text.split())
+            counts[END_OF_LINE] += text.count("\n")
+        for passage in passages_in(source):
+            passages.update(set(passage.split()))
+    # A corpus such as WikiText has had its rare words replaced, and its scores compare only with all the others.
+    if guarded and passages[UNKNOWN] < FEWEST_PASSAGES:
+        for word in counts.keys() - {END_OF_LINE, UNKNOWN}:
+            if passages[word] < FEWEST_PASSAGES or has_many_digits(word):
+                counts[UNKNOWN] += counts.pop(word)
     vocabulary = _by_frequency(counts, [END_OF_LINE, UNKNOWN], vocab_size)
     backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token=UNKNOWN))
     backend.normalizer = normalizers.Replace("\n", f" {END_OF_LINE} ")
