@@ -60,7 +60,8 @@ from parelm.report.summary import last_scored
 from parelm.runner.command import Command, Originals
 from parelm.runner.corpus import is_chat_model, splits_of
 from parelm.runner.run import Run, run_recipe
-from parelm.runner.run_folder import OWN_TEXT, REPLAY_TEXT, ChangedInputError, RunFolder
+from parelm.runner.run_folder import RunFolder
+from parelm.runner.run_record import OWN_TEXT, REPLAY_TEXT, ChangedInputError
 from parelm.runtimes.pytorch import TorchRuntime
 
 log = logging.getLogger(__name__)

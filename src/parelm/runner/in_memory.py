@@ -14,7 +14,8 @@ from parelm.core.outputs import files_in
 from parelm.data.readers.fields import SPLIT_WORDS
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import HUB_NAME
-from parelm.runner.run_folder import INPUTS, RunFolder
+from parelm.runner.run_folder import RunFolder
+from parelm.runner.run_record import INPUTS
 
 
 def is_path(given: Any) -> bool:

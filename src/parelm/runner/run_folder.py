@@ -1,6 +1,5 @@
-"""A run folder: who may write to it, what in it is ours, and whether a command resumes the run in it."""
+"""A run folder: who may write to it, what in it is ours, and how far its run has got."""
 
-import json
 import logging
 import shutil
 from collections.abc import Iterator
@@ -10,40 +9,32 @@ from typing import Any
 
 import yaml
 
-from parelm import __version__
 from parelm.core.errors import UserError, torchrun_rank
 from parelm.core.files import (
     NewerFormatError,
-    StoredFormat,
     atomic,
     checksum,
     clear_abandoned,
     link,
     locked,
     remove,
-    shell_line,
     size_on_disk,
     with_sidecar,
 )
 from parelm.core.outputs import DRAFTS, LEDGER, WEIGHT_SUFFIXES, Outputs, files_in
-from parelm.data.readers.options import READING_RULES
 from parelm.data.stores.prepared import HEADER as PREPARED_HEADER
 from parelm.exporters.registry import EXPORTERS
 from parelm.models.io.fingerprint import Fingerprint
-from parelm.recipes.loading import load_recipe
 from parelm.recipes.schema import Recipe
 from parelm.report.measuring import REPORT_FORMAT
-from parelm.runner import changes
 from parelm.runner.changes import Typed
+from parelm.runner.run_record import INPUTS, OWN_TEXT, REPLAY_TEXT, RunRecord
 from parelm.runtimes.onnx import onnx_bytes
 
 log = logging.getLogger(__name__)
 
-RUN_FORMAT = StoredFormat("parelm-run", 2)
 FACTS_FILE = "training.json"  # In a stage's model folder.
-INPUTS, OWN_TEXT, REPLAY_TEXT = "inputs", "written.jsonl", "replay.jsonl"  # What a run reads from itself.
 _LOCK = ".lock"
-_REMEDY = "Restore it from a copy, or give a new --out."
 _EXPORTS = tuple(exporter.name_in_run for exporter in EXPORTERS.values())
 _TRAINED = ("model", "stages", "checkpoints", "metrics.jsonl", "tensorboard")
 _WRITTEN = ("recipe.yaml", "report.html", "dist", "Modelfile", *_EXPORTS)  # Through the ledger.
@@ -64,24 +55,14 @@ _LEFTOVERS = (
 )
 
 
-class ChangedInputError(UserError):
-    """The data or a model is not what the run began with."""
-
-
-class RunFolder:
+class RunFolder(RunRecord):
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
         self.data = path / "data"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.report = path / "report.json"
         self.outputs = Outputs(path)
-        self._header = path / "run.json"
-        self._recipe = path / "recipe.yaml"
-
-    def command(self, *overrides: str) -> str:
-        """The one that resumes this run, whichever began it."""
-        return shell_line("parelm", "train", self._recipe, *overrides, "--out", self.path)
 
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
@@ -92,8 +73,6 @@ class RunFolder:
     def trials(self) -> list["RunFolder"]:
         return [RunFolder(header.parent) for header in self.path.glob("trials/*/run.json")]
 
-    # Holding the folder
-
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other processes. It must be new, empty, or a run folder.
@@ -103,7 +82,7 @@ class RunFolder:
         self.check_usable()
         with locked(self.path / _LOCK, self.path, "run"):
             if not self._header.exists():
-                RUN_FORMAT.write(self._header, {"inputs": None})
+                self._record_no_run()
             clear_abandoned(self.path)
             self._remove(self.path, _LEFTOVERS)
             if not self.begun:
@@ -174,108 +153,14 @@ class RunFolder:
         ours = (_LOCK, ".run.json.partial", ".DS_Store")
         return self.path.is_dir() and any(entry.name not in ours for entry in self.path.iterdir())
 
-    # What the run began with
-
-    def _read_header(self) -> dict[str, Any]:
-        """Empty unless a run has begun."""
-        if not self._header.is_file():
-            return {}
-        with RUN_FORMAT.reading(self._header, _REMEDY) as header:
-            if (inputs := header["inputs"]) is None:
-                return {}
-            # Converting each part shows any damage here, where it is explained.
-            for sort in ("text", "model"):
-                inputs[sort] = dict(inputs[sort].items())
-            if "files" in inputs:
-                inputs["files"] = {name: dict(files.items()) for name, files in inputs["files"].items()}
-            for key, kind in (("typed", dict), ("recipe", dict), ("reading_rules", int), ("folder", str)):
-                if header.get(key) is not None:
-                    header[key] = kind(header[key])
-            return self._relocated(header, header.get("folder"))
-
-    def _relocated(self, values: dict[str, Any], earlier: str | None) -> dict[str, Any]:
-        """A run that has been moved finds the inputs that it holds in its new place."""
-        if earlier in (None, str(here := self.path.resolve())):
-            return values
-        text = json.dumps(values)
-        for name in (INPUTS, OWN_TEXT, REPLAY_TEXT):
-            old, new = (json.dumps(str(Path(folder, name)))[:-1] for folder in (str(earlier), here))
-            text = text.replace(old, new)
-        return json.loads(text)
-
-    @property
-    def begun(self) -> bool:
-        return bool(self._read_header())
-
     @property
     def began_as_text(self) -> bool:
         return self.begun and (self.data / "train/tokens.json").is_file()
 
-    @property
-    def reading_rules(self) -> int:
-        """A run goes on finding and splitting its data as it began to."""
-        if not (header := self._read_header()):
-            return READING_RULES
-        return header.get("reading_rules") or int("begun_by" in header)
-
-    @property
-    def file_fingerprints(self) -> dict[str, Fingerprint] | None:
-        """Of the models and files that the recipe names. A run from before 0.8 has `weight_fingerprints` instead."""
-        return self._read_header()["inputs"].get("files")
-
-    @property
-    def weight_fingerprints(self) -> dict[str, str]:
-        return self._read_header()["inputs"]["model"]
-
-    def stored_recipe(self) -> Recipe | None:
-        """That of the run which has begun here, if one has. recipe.yaml is the user's copy, and may be edited."""
-        header = self._read_header()
-        return load_recipe(header.get("recipe") or self._recipe) if header else None
-
-    def repeated(self, recipe: Recipe, typed: Typed | None) -> Recipe:
-        """The stored recipe if the command that began the run is typed again, whatever defaults have changed since.
-
-        What is free to change comes from `recipe`.
-        """
-        stored, header = self.stored_recipe(), self._read_header()
-        if stored is None or typed is None:
-            return recipe
-        values = recipe.model_dump(mode="json")
-        if (moved := self._relocated(values, header.get("folder"))) != values:
-            recipe = load_recipe(moved)
-        if "typed" in header:
-            is_same = header["typed"] == changes.recorded(typed)
-        else:
-            is_same = changes.states_the_same(stored, recipe, typed)
-        return changes.with_free_keys(stored, recipe) if is_same else recipe
-
-    def check_recipe(self, recipe: Recipe, typed: Typed | None) -> None:
-        # The stored one is parsed again, so that keys added by later releases take their defaults on both sides.
-        stored, before = self.stored_recipe(), self._read_header().get("typed")
-        if stored is not None and (found := changes.recipe_changes(stored, recipe)):
-            flags = changes.typed_changes(before, typed) if before and typed else []
-            raise UserError(
-                f"{self.path} holds a run of another recipe: {'; '.join((flags or found)[:3])}. "
-                f"Give a new --out, or resume that run with: {self.command()}"
-            )
-
-    def check_text(self, recipe: Recipe, fingerprints: dict[str, str]) -> None:
-        known, stored = self._read_header()["inputs"]["text"], self.stored_recipe()
-        assert stored is not None
-        for name in sorted(known.keys() | fingerprints.keys()):
-            if known.get(name) != fingerprints.get(name):
-                raise self.changed(f"The text '{name}'", *changes.data_changes(stored, recipe))
-
-    def changed(self, subject: str, *flags: str) -> ChangedInputError:
-        details = f": {'; '.join(flags)}" if flags else ""
-        return ChangedInputError(
-            f"{subject} has changed since the run in {self.path} began{details}. Restore it, or give a new --out."
-        )
-
     def begin(
         self, recipe: Recipe, text: dict[str, str], files: dict[str, Fingerprint], typed: Typed | None
     ) -> None:
-        """Tie the folder to this recipe and these fingerprints. A run that has begun keeps those that it has."""
+        """Tie the folder to this recipe and these fingerprints."""
         if (stored := self.stored_recipe()) is not None and not (self.path / LEDGER).exists():
             self._adopt_earlier_outputs(stored)
         remove(self.report)
@@ -286,13 +171,7 @@ class RunFolder:
             values, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110
         )
         self.outputs.write_text(self._recipe, written)
-        header = self._read_header() or {
-            "begun_by": __version__,
-            "reading_rules": READING_RULES,
-            "typed": typed and changes.recorded(typed),
-            "inputs": {"text": text, "model": {}, "files": files},
-        }
-        RUN_FORMAT.write(self._header, header | {"folder": str(self.path.resolve()), "recipe": values})
+        self._record_beginning(values, text, files, typed)
 
     def _adopt_earlier_outputs(self, stored: Recipe) -> None:
         """A run from before 0.8 has no ledger. Its card and settings may have been edited, so they stay the user's."""
@@ -304,8 +183,6 @@ class RunFolder:
             weights = [file for file in weights if file.suffix != ".gguf" or file.stat().st_size in sizes]
         self.outputs.adopt([*weights, *files_in(self._recipe), *files_in(self.path / "report.html")])
 
-    # What the run has made
-
     def restore_last_stage(self, recipe: Recipe) -> None:
         """From the run's model, so that a stage which was deleted to save room is not trained into another."""
         if self._has_model() and not (stage := self.stage(recipe.stage_names[-1])).is_dir():
@@ -316,7 +193,7 @@ class RunFolder:
         """Makes the last stage the run's model, and deletes what only training needs."""
         if not self._has_model():
             stage = self.stage(recipe.stage_names[-1])
-            RUN_FORMAT.write(self._header, self._read_header() | {"trained": checksum(stage / FACTS_FILE)})
+            self._record({"trained": checksum(stage / FACTS_FILE)})
             with atomic(self.model) as draft:
                 shutil.copytree(stage, draft, copy_function=link)
         if not recipe.checkpoint.outlast_the_run:
@@ -341,7 +218,7 @@ class RunFolder:
             self._discard(self.path / name)
         for name in _EXPORTS:
             self.outputs.remove(self.path / name)
-        RUN_FORMAT.write(self._header, {"inputs": None})
+        self._record_no_run()
 
     def forget_trials(self, trials: list["RunFolder"]) -> None:
         for trial in trials:
