@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 
 import parelm.api
 from parelm.data.streams import Stream
@@ -43,7 +44,7 @@ def _train_until(moment, recipe, data, out):
     parelm.api.train(recipe, data=data, out=out)
 
 
-def export_until_compared(model, path):
+def export_until_compared(model, path, external_data=False):
     """Dies when the file is written, and still under its draft's name."""
 
     def fatal(*_, **__):
@@ -51,7 +52,22 @@ def export_until_compared(model, path):
             os.kill(os.getpid(), signal.SIGKILL)
 
     parelm.exporters.registry.compare_runtime = fatal
+    if external_data:
+        parelm.exporters.registry.onnx_writer()._MOST_IN_GRAPH = 0
     parelm.api.export(model, path, format="onnx")
+
+
+def shrink_until_compared(check, source, scratch, options):
+    """Dies at the check of that number, with a model from memory and its exports on the disk."""
+
+    def fatal(*arguments, **keywords):
+        if next(checks) == check:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments, **keywords)
+
+    checks, real = itertools.count(), parelm.exporters.registry.compare_runtime
+    parelm.exporters.registry.compare_runtime, tempfile.tempdir = fatal, str(scratch)
+    parelm.api.shrink(parelm.api.load(source), **options)
 
 
 def survives(work, *arguments):

@@ -1,14 +1,13 @@
 """Writes one ONNX file that holds the model, its tokenizer and its settings."""
 
 import json
-import logging
 from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.labeled.scheme import comes_from_checkpoint, scheme_of
 from parelm.data.task_spec import is_labeled, reads_rows
 from parelm.exporters.onnx.decoders import check_transformer
@@ -31,8 +30,6 @@ from parelm.models.surgery.structure import describe_structure
 from parelm.models.task_model import DialogueModel, Embedder, TaskModel, body_of
 from parelm.models.weights import count_parameters, weights_of
 from parelm.runtimes.onnx import ONNX_FORMAT, data_file
-
-log = logging.getLogger(__name__)
 
 _OPSETS = {"": 23, "com.microsoft": 1}
 _IR_VERSION, _TRACED_IR_VERSION = 11, 9
@@ -82,7 +79,7 @@ def write_onnx(
     """
     model = bundle.model
     if packed and not all(map(has_integer_kernel, record_of(model).quantized.values())):
-        log.warning(
+        warn_once(
             "ONNX Runtime has no kernel for some of these formats, so those tensors are written as floats"
         )
     writer = LayerWriter(
