@@ -20,7 +20,7 @@ from parelm.models.families.gguf import LLAMA
 from parelm.runtimes.llamacpp import LlamaRuntime
 from parelm.runtimes.pytorch import TorchRuntime
 
-from support import labelled, tiny
+from support import encoders, labelled, tiny
 
 seeds = pytest.mark.parametrize("seed", range(12))
 
@@ -140,3 +140,10 @@ def test_rounding_on_export_gives_the_distance_from_the_source(file_format, tmp_
     assert coarse.distance.nats == pytest.approx(expected, rel=0.3)
     assert coarse.distance.nats > 10 * fine.distance.nats
     assert parelm.export(bundle, tmp_path / f"f16.{file_format}", format=file_format).distance is None
+
+
+def test_a_rounded_embedders_distance_is_a_cosine(tmp_path):
+    source = encoders.embedder(tmp_path / "model")
+    distance = parelm.export(source, tmp_path / "a.onnx", format="onnx", weights="q4_0").distance
+    assert distance.nats is None
+    assert 0.8 < distance.cosine < 0.9999

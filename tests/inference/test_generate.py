@@ -76,3 +76,8 @@ def test_a_slowdown_is_called_a_slowdown():
     assert TokensPerSecond.of([45, 50, 55]).against(before) == "2.0x slower"
     assert TokensPerSecond.of([290, 300, 310]).against(before) == "3.0x faster"
     assert TokensPerSecond.of([104, 120, 130]).against(before) == "no clear change"
+
+
+def test_an_encoder_decoder_refuses_a_prompt_that_it_would_cut():
+    with pytest.raises(parelm.UserError, match=r"longer than the \d+ tokens that the model reads"):
+        parelm.generate(tiny.bundle("encoder_decoder"), tiny.story(60))

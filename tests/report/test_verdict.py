@@ -72,6 +72,12 @@ def report_of(before, after, smaller=4, **more):
         (chat_scores(9, 0.0, 32), chat_scores(1.1, 0.0), {}, "unproven"),
         (chat_scores(1.1, 0.8), chat_scores(1.3, 0.5), {}, "ruined"),
         (chat_scores(9, 1 / 300), chat_scores(9.1, 0.0), {}, "unproven"),
+        (
+            class_scores(0.1),
+            class_scores(0.3),
+            {"baselines": [{"name": "fixed", "valid": class_scores(0.5)}]},
+            "worse",
+        ),
         (None, class_scores(0.9), {}, "unproven"),
         (None, class_scores(0.9), {"baselines": [{"name": "TF-IDF", "valid": class_scores(0.8)}]}, "better"),
         (

@@ -15,6 +15,7 @@ from parelm.report.summary import notes_of
 from parelm.report.verdict import PERPLEXITY_LIMITS
 
 if TYPE_CHECKING:
+    from parelm.exporters.distance import Distance
     from parelm.exporters.registry import Export
     from parelm.planner.shrink import Plan
 
@@ -91,11 +92,8 @@ def print_export(export: "Export") -> None:
     show(f"Wrote {export.path} ({format_bytes(export.bytes)}).")
     agreement, distance = export.agreement, export.distance
     if distance is not None:
-        _show_wrapped(
-            f"Its KL divergence from the source is {distance.nats:.3g} nats, with the same first choice "
-            f"{distance.same_top_choice:.0%} of the time, over {distance.predictions:,} predictions on a fixed text."
-        )
-        if not distance.nats <= math.log1p(PERPLEXITY_LIMITS.large):
+        _show_wrapped(f"{_spelled(distance)}, over {distance.predictions:,} predictions on a fixed text.")
+        if not (distance.nats or 0) <= math.log1p(PERPLEXITY_LIMITS.large):
             show("That is a large loss. `parelm shrink` loses less at the same size.")
     elif agreement is not None:
         _show_wrapped(
@@ -104,3 +102,14 @@ def print_export(export: "Export") -> None:
         )
     if export.modelfile is not None:
         print_gguf_commands(Path(export.path).stem, Path(export.path), Path(export.modelfile))
+
+
+def _spelled(distance: "Distance") -> str:
+    if distance.cosine is not None:
+        return f"Its vectors have a mean cosine of {distance.cosine:.4f} to the source's"
+    if distance.mean_difference is not None:
+        return f"Its scores differ from the source's by {distance.mean_difference:.3g} on average"
+    return (
+        f"Its KL divergence from the source is {distance.nats:.3g} nats, with the same first choice "
+        f"{distance.same_top_choice:.0%} of the time"
+    )

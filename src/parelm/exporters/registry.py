@@ -106,7 +106,9 @@ def export_bundle(
     half: bool = True,
     has_sound_layout: bool = False,
 ) -> Export:
-    check_export(bundle, export_format)
+    """`has_sound_layout` says that a model of the same shapes and tokenizer has passed in this format."""
+    if not has_sound_layout:
+        check_export(bundle, export_format)
     bundle.model.eval()
     with new_output(path) as draft:
         write_and_compare = EXPORTERS[export_format].write_and_compare
@@ -144,10 +146,10 @@ def _export_gguf(bundle: Bundle, path: Path, half: bool, checks_layout: bool = T
     if not llama_cpp_installed():
         return None
 
+    longest = lost_window(bundle)
+
     def compare(file: Path, tolerance: float, exact: bool = True, **options: Any) -> Agreement:
-        return compare_runtime(
-            bundle, LlamaRuntime(file, exact), tolerance, longest=lost_window(bundle), **options
-        )
+        return compare_runtime(bundle, LlamaRuntime(file, exact), tolerance, longest=longest, **options)
 
     def write_floats(file: Path, in_half: bool) -> None:
         write_gguf(bundle, file, in_half, False)

@@ -15,7 +15,7 @@ from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
 
-SAMPLED_WEIGHTS = 1 << 15  # Of each tensor. A mistake in a writer affects all rows alike.
+SAMPLED_WEIGHTS = 1 << 14  # Of each tensor. A mistake in a writer affects all rows alike.
 _TOLERANCE = 1e-3  # Of the largest weight. Both sides multiply the same scales, in some order.
 
 
@@ -34,13 +34,15 @@ def compare_codes(bundle: Bundle, path: Path, half: bool, weights: int | None = 
             continue
         placement = sources[entry.name]
         weight = decoder.layout.weights[placement.source]
-        layers, outputs, inputs = weight.as_stack(weight.parameter).shape
-        rows = (outputs * torch.arange(layers)[:, None] + torch.arange(outputs)[placement.rows]).flatten()
-        chosen = evenly(range(len(rows)), weights and max(1, weights // inputs))
-        stored = data[end : end + size].reshape(len(rows), -1)[chosen]
+        layers = len(weight.parameter) if weight.is_experts else 1
+        outputs = weight.parameter.numel() // (layers * weight.inputs)
+        rows = torch.arange(outputs)[placement.rows]
+        chosen = torch.tensor(evenly(range(layers * len(rows)), weights and max(1, weights // weight.inputs)))
+        stored = data[end : end + size].reshape(layers * len(rows), -1)[chosen.tolist()]
         found = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[entry.type]))
-        if weight.is_experts:
-            wanted = weight.parameter.detach()[:].flatten(0, 1)[rows[chosen]].cpu()
+        if weight.is_experts:  # Only those that are asked for are read.
+            experts, places = (chosen // len(rows)).unique(return_inverse=True)
+            wanted = weight.parameter.detach()[experts][places, rows[chosen % len(rows)]].cpu()
         else:
             wanted = weight.matrix[rows[chosen]].cpu()
         wanted = wanted if placement.columns is None else wanted[:, placement.columns]

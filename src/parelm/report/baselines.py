@@ -1,4 +1,4 @@
-"""What needs no model at all. A run without an original is judged against it."""
+"""What needs no model at all. A model that a run has trained must beat it."""
 
 from collections import Counter
 from typing import Any
@@ -24,9 +24,10 @@ def trivial_baselines(result: Row, train: Store, held_out: dict[str, Store], voc
         counts = 1 + np.bincount(train.ids[:_COUNTED_TOKENS], minlength=vocab_size)
         nats = -np.log(counts / counts.sum())
         scores = {name: _unigram_scores(nats, store, result[name]) for name, store in splits.items()}
-        return [{"name": "token frequencies", **scores}]
+        return [{"name": "token frequencies", "is_trivial": True, **scores}]
     if isinstance(task, RowTask) and task.quality.key == "accuracy":
-        return [{"name": "commonest label", **{name: _commonest(store) for name, store in splits.items()}}]
+        scores = {name: _commonest(store) for name, store in splits.items()}
+        return [{"name": "commonest label", "is_trivial": True, **scores}]
     return []
 
 

@@ -15,7 +15,8 @@ def result_table(report: dict[str, Any]) -> dict[str, list[str]]:
     """By column, for the split that the run is judged on. Columns that do not fit are left to the page."""
     original, result = original_of(report), result_of(report)
     metric = metric_of(report, result)
-    rows = [*report.get("baselines", ()), result]
+    baselines = [row for row in report.get("baselines", ()) if original is None or not row.get("is_trivial")]
+    rows = [*baselines, result]
     if original is not None:
         rows.insert(0, _as_timed_beside(original, result, report))
     columns = {

@@ -10,7 +10,6 @@ from parelm.tasks.registry import task_named, tasks
 Row = dict[str, Any]
 
 FILE_FORMATS = ("gguf", "onnx")  # The exports that have a runtime of their own.
-_ON_THE_CPU = {"PyTorch", "llama.cpp", "ONNX Runtime", ""}
 _FIRST_COLUMNS: dict[str, Callable[[Row], str]] = {
     "model": lambda row: row["name"],
     "parameters": lambda row: f"{row['parameters']:,}",
@@ -79,8 +78,6 @@ def table_of(report: dict[str, Any]) -> dict[str, list[str]]:
         for columns in (_FIRST_COLUMNS, _LAST_COLUMNS)
     )
     cells = first | score_columns(rows, report) | last
-    if set(cells["runtime"]) <= _ON_THE_CPU:  # Then the names of the rows say as much.
-        del cells["runtime"]
     return {header: column for header, column in cells.items() if any(column)}
 
 

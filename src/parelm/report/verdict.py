@@ -1,4 +1,4 @@
-"""Says whether a run's model is any good: beside its original, or else beside the best baseline."""
+"""Says whether a run's model is any good: beside its original, and beside the best baseline."""
 
 import math
 from typing import Any, NamedTuple
@@ -35,10 +35,13 @@ def judge(report: dict[str, Any]) -> dict[str, Any]:
         "interval": interval and list(interval),
         "count": metric.count(result)[0],
     }
-    if original is None:
-        verdict |= _against_baselines(report.get("baselines", ()), result, metric)
-    else:
-        verdict |= _against_original(report, original, result, metric)
+    baselines = [row for row in report.get("baselines", ()) if metric.key in row.get(metric.split, {})]
+    verdict |= _against_baselines(baselines, result, metric)
+    if original is not None:
+        beside_original = _against_original(report, original, result, metric)
+        # It is no merit to be as good as an original that a baseline beats.
+        if verdict["outcome"] == "better" or not baselines or beside_original["outcome"] in POOR:
+            verdict |= beside_original
     if split_name(report, metric.split) == "training" and verdict["outcome"] not in POOR:
         text = (
             "Nothing was held out, so this score does not show how good it is. --valid or --test gives one."
@@ -49,12 +52,11 @@ def judge(report: dict[str, Any]) -> dict[str, Any]:
 
 def _against_baselines(baselines: list[Row], result: Row, metric: Metric) -> dict[str, Any]:
     value, sign = metric.of(result), -1 if metric.key == "perplexity" else 1
-    scored = [row for row in baselines if metric.key in row.get(metric.split, {})]
     if not math.isfinite(value):
         return {"outcome": "ruined", "text": f"Its {metric.name} is not a finite number."}
-    if not scored:
+    if not baselines:
         return {"outcome": "unproven", "text": "The run has no original or baseline to judge it against."}
-    best = max(scored, key=lambda row: sign * metric.of(row))
+    best = max(baselines, key=lambda row: sign * metric.of(row))
     rival = f"the baseline, {best['name']} ({metric.name} {metric.spelled(metric.of(best))})"
     if min(sign * end for end in metric.interval(result) or [value]) > sign * metric.of(best):
         return {"outcome": "better", "text": f"It clearly beats {rival}."}
@@ -135,7 +137,7 @@ def _is_fine_tune(report: dict[str, Any], original: Row) -> bool:
 
 def general_remedy(report: dict[str, Any]) -> str:
     """For the commands that take a recipe's keys."""
-    if (original := original_of(report)) is None:
+    if (original := original_of(report)) is None or "loss" not in report["verdict"]:
         return "Train for more steps, or on more data."
     if _is_fine_tune(report, original):
         return "Lower optimizer.lr, train for fewer steps, or give more data, with a new --out."

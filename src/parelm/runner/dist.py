@@ -9,7 +9,6 @@ from parelm.core.files import link
 from parelm.data.labeled.encoding import LabeledEncoder
 from parelm.data.labeled.scheme import scheme_of
 from parelm.data.task_spec import is_labeled
-from parelm.exporters.gguf.modelfile import modelfile_of
 from parelm.exporters.hf import write_settings
 from parelm.exporters.hub_encoder import write_description
 from parelm.exporters.layout import exported
@@ -69,9 +68,9 @@ def _writer(bundle: Bundle, export_format: str) -> Callable[[Bundle, Path, Path]
 
 
 def _for_gguf(bundle: Bundle, file: Path, dist: Path) -> Usage:
+    """Its Modelfile is the run's own, and is written with that."""
     dist.mkdir()
     link(file, dist / file.name)
-    (dist / MODELFILE).write_text(modelfile_of(bundle, file.name), "utf-8", newline="")
     return {
         "In Ollama": f"ollama create my-model -f {MODELFILE} && ollama run my-model",
         "In llama.cpp": f"llama-server -m {file.name}",

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -46,8 +47,8 @@ from parelm.recipes.schema import Recipe
 from parelm.report.baselines import trivial_baselines
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
 from parelm.report.page import render_page
-from parelm.report.summary import original_of, result_of
-from parelm.report.verdict import POOR, general_remedy, judge
+from parelm.report.summary import FILE_FORMATS, original_of, result_of
+from parelm.report.verdict import POOR, general_remedy, has_trained, judge
 from parelm.runner.command import Command, Originals
 from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
 from parelm.runner.dist import DIST, shipped_export, write_dist
@@ -75,16 +76,20 @@ def finish_run(
     with (
         scratch_folder(folder.path) as scratch,  # The system's temporary folder may be too small for a model.
         closing(_ReferenceExports(scratch)) as references,
+        ThreadPoolExecutor(1) as background,
     ):
+        # The hub may be slow to answer.
+        licenses = (
+            background.submit(license_files, recipe) if set(FILE_FORMATS) & set(recipe.export) else None
+        )
         exports = _export(recipe, folder, models, references)
         _check_budget(recipe, folder, exports)
         stores, is_causal = dict(corpus.held_out), load_task(folder.model) == "causal"
         # Its score is in bits per byte, which only a causal model has.
         other_name, other = _other_text(recipe, scratch) if is_causal else (None, None)
         if other is not None:
-            stores["other"] = write_store(
-                scratch / "tokens", other, corpus.tokenizer, Writing(enough_tokens=OTHER_TOKENS)
-            )
+            writing = Writing(enough_tokens=min(OTHER_TOKENS, max_tokens or OTHER_TOKENS))
+            stores["other"] = write_store(scratch / "tokens", other, corpus.tokenizer, writing)
         measurer = Measurer(recipe.report, stores, corpus.tokenizer, max_tokens, device, scratch, models.open)
         shipped = shipped_export(models.result(), exports)
         report = measurer.report(originals, stages, exports, shipped, references.open, command.check)
@@ -98,13 +103,13 @@ def finish_run(
     if corpus.held_out["valid"].checksum == corpus.train.checksum:
         report["valid_is_training_data"] = True
     report["learned_from_data"] = _has_learned_from_data(recipe, folder)
-    if original_of(report) is None:
+    if original_of(report) is None or (recipe.budget is None and has_trained(report["stages"])):
         vocabulary = corpus.tokenizer.vocab_size
         report["baselines"] = trivial_baselines(result_of(report), corpus.train, corpus.held_out, vocabulary)
     report["verdict"] = judge(report)
     if report["verdict"]["outcome"] in POOR:
         report["verdict"]["remedy"] = (command.remedy or general_remedy)(report)
-    report |= _ship(recipe, folder, models, report)
+    report |= _ship(models.result(), folder, report, licenses.result() if licenses else [])
     page = render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl")
     folder.outputs.write_text(folder.path / "report.html", page)
     REPORT_FORMAT.write(folder.report, report)  # Last, because it marks the run as finished.
@@ -123,16 +128,19 @@ def _has_learned_from_data(recipe: Recipe, folder: RunFolder) -> bool:
     )
 
 
-def _ship(recipe: Recipe, folder: RunFolder, models: "_Models", report: dict[str, Any]) -> dict[str, Any]:
+def _ship(bundle: Bundle, folder: RunFolder, report: dict[str, Any], licenses: list[Path]) -> dict[str, Any]:
     """Writes the Modelfile and dist/, and returns what the report says of them."""
-    if "gguf" in recipe.export:
-        text = modelfile_of(models.result(), EXPORTERS["gguf"].name_in_run)
-        folder.outputs.write_text(folder.path / MODELFILE, text)
+    gguf = EXPORTERS["gguf"].name_in_run
+    has_gguf = any(export["name"] == gguf for export in report["exports"])
+    if modelfile := modelfile_of(bundle, gguf) if has_gguf else "":
+        folder.outputs.write_text(folder.path / MODELFILE, modelfile)
     else:
         folder.outputs.remove(folder.path / MODELFILE)
     with folder.outputs.writing(folder.path / DIST) as draft:
         if report["shipped"] is not None:
-            write_dist(models.result(), folder.path / report["shipped"], report, license_files(recipe), draft)
+            write_dist(bundle, folder.path / report["shipped"], report, licenses, draft)
+        if report["shipped"] == gguf:
+            (draft / MODELFILE).write_text(modelfile, "utf-8", newline="")
         files = sorted(file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file())
     return {"dist": DIST, "dist_files": files} if files else {}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from parelm.core.errors import UserError
 from parelm.models.io.adapter_folder import adapter_in, base_of
 from parelm.models.io.hub import explaining_failures, locate
+from parelm.models.io.peft_folder import ADAPTER_CONFIG
 from parelm.recipes.schema import Recipe
 from parelm.runner.run_folder import RunFolder
 
@@ -59,16 +60,19 @@ def _folders(source: str, seen: set[str]) -> Iterator[Path]:
 def _downloaded(source: str) -> Iterator[Path]:
     from huggingface_hub import snapshot_download
 
-    place, patterns = (
-        locate(source),
-        [spelling for name in _NAMES for spelling in (name, name.lower(), name.title())],
-    )
+    place = locate(source)
+    # With a file that is always there, since the library warns if nothing matches.
+    patterns = [
+        "config.json",
+        ADAPTER_CONFIG,
+        *(case(name) for name in _NAMES for case in (str, str.lower, str.title)),
+    ]
     try:
         with explaining_failures(source):
             folder = Path(snapshot_download(place.name, revision=place.revision, allow_patterns=patterns))
     except UserError:
         log.warning(
-            "The hub could not be asked for the license of %s. Add it to dist/ before you publish", source
+            "The hub gave no answer on the license of %s. If it has a file, add that to dist/", source
         )
         return
-    yield from filter(Path.is_dir, [folder])
+    yield folder

@@ -46,11 +46,15 @@ class TorchRuntime(Runtime):
         output = self.model(inputs.to(self._device), state, remember=self.carries_state)
         return -self.model.target_log_probs(output, targets.to(self._device)).cpu(), output.state
 
-    @torch.no_grad()
     def window_logits(self, ids: Sequence[int]) -> Tensor:
+        return self.last_logits(ids, len(ids))
+
+    @torch.no_grad()
+    def last_logits(self, ids: Sequence[int], count: int) -> Tensor:
         if self.carries_state:
-            return super().window_logits(ids)
-        return self.model.log_probs(self.model(torch.tensor([ids], device=self._device)).hidden[0]).cpu()
+            return super().window_logits(ids)[-count:]
+        hidden = self.model(torch.tensor([ids], device=self._device)).hidden
+        return self.model.log_probs(hidden[0, -count:]).cpu()
 
     def reset(self, room: int) -> None:
         self._state = None

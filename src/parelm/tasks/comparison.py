@@ -107,7 +107,7 @@ def _of_causal(
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """Every model predicts the same bytes, so that different vocabularies do the same work."""
     count = math.ceil(max_tokens * _CHARACTERS_IN_TOKEN / _PASSAGE_CHARACTERS)
-    room = min(_LONGEST_PASSAGE, *(runtime.max_context or runtime.context for runtime in runtimes))
+    room = min(runtime.max_context or runtime.context for runtime in runtimes)
     if split.options.layout == "chats":
         questions = questions_in(list(items_in(split)), max_tokens // SHOWN_TOKENS or 1)
         chats = [
@@ -128,7 +128,7 @@ def _of_causal(
     elif split.is_running_text:
         texts = list(_passages(split, count))
         first_ids = list(map(first_token_id, runtimes))
-        encoded = [_fitting(runtimes, first_ids, text, room) for text in texts]
+        encoded = [_fitting(runtimes, first_ids, text, min(room, _LONGEST_PASSAGE)) for text in texts]
         answers = [
             _continuations(runtimes, texts[index]) for index in evenly(range(len(texts)), SHOWN_ANSWERS)
         ]

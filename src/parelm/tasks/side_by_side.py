@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -76,8 +77,9 @@ def score_passages(
 
 
 def _log_probs(runtime: Runtime, passage: Passage) -> Tensor:
-    logits = runtime.window_logits(passage.ids[:-1])
-    logits = (logits if all(passage.scored) else logits[torch.tensor(passage.scored)]).float()
+    scored = list(itertools.dropwhile(operator.not_, passage.scored))  # A long prompt needs no logits.
+    logits = runtime.last_logits(passage.ids[:-1], len(scored))
+    logits = (logits if all(scored) else logits[torch.tensor(scored)]).float()
     for rows in logits.split(ROWS_AT_ONCE):
         rows.copy_(rows.log_softmax(-1))
     return logits

@@ -1,7 +1,6 @@
 """A source's target."""
 
 import itertools
-import logging
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parelm.core.errors import UserError
 from parelm.data.batch import probe_rows
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.tokenizers.pairs import Framing
@@ -24,8 +24,6 @@ from parelm.tasks.base import OF_SEARCH, Column, Quality, Sample, Task
 
 if TYPE_CHECKING:
     from parelm.tasks.scorer import Scorer
-
-log = logging.getLogger(__name__)
 
 PROBED_TARGET_TOKENS = 12
 _SOURCES_AT_ONCE = 64
@@ -79,8 +77,9 @@ class Seq2Seq(Task):
         framing = Framing(runtime.tokenizer, runtime.context)
         sources, shortened = framing.sources([prompt.strip()])
         if shortened:
-            log.warning(
-                "The prompt is too long, and the model reads only its last %d tokens", framing.source_length
+            raise UserError(
+                f"The prompt is longer than the {framing.source_length} tokens that the model reads. "
+                "Give it a part at a time."
             )
         beams = options.beams or BEAMS
         (path,) = beam_search(runtime, sources, framing, options.max_tokens, beams, options.length_penalty)
