@@ -1,8 +1,10 @@
 """lm-evaluation-harness gets from our model what it gets from its own `hf`."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
+import transformers
 
 import parelm
 
@@ -101,3 +103,16 @@ def test_a_real_model_scores_arc_as_in_transformers(real_data, tmp_path):
         for model in ("parelm", "hf")
     )
     assert found == pytest.approx(wanted, abs=1e-2)
+
+
+def test_a_task_that_allows_a_long_answer_keeps_its_prompt(tmp_path):
+    from parelm.harness import HarnessModel
+
+    source, _ = families.checkpoint(tmp_path / "source")
+    model, prompt = HarnessModel(source, "cpu"), tiny.story(2)
+    (answer,) = model.generate_until([SimpleNamespace(args=(prompt, {"max_gen_toks": 2048}))])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    network = transformers.AutoModelForCausalLM.from_pretrained(source)
+    wanted = network.generate(ids, max_length=model.max_length, do_sample=False)[0, ids.shape[1] :]
+    assert answer == tokenizer.decode(wanted, skip_special_tokens=True)

@@ -1,12 +1,16 @@
+import re
+
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import parelm
+from parelm.cli.main import app
 from parelm.core.errors import UserError
 from parelm.data.tokenizers.pairs import PairsConfig, with_pairs
 from parelm.models.record import record_of
 
-from support import examples, tiny, training
+from support import encoders, examples, labelled, tiny, training
 
 QUICK = {
     "optimizer.lr": 5e-3,
@@ -71,3 +75,12 @@ def test_a_meta_trained_model_adapts_as_its_inner_loop_did(few, tmp_path):
     )
     adapted = parelm.adapt(run, ["report.speed=false", "logging.every=1"], data=few, out=tmp_path / "adapted")
     assert [row["lr"] for row in tiny.metrics(adapted.folder)] == [0.03] * 3
+
+
+def test_a_few_labeled_examples_are_all_learned_and_never_called_validation(tmp_path):
+    source, data = encoders.checkpoint(tmp_path / "model", "classes"), labelled.write("classes", tmp_path, 20)
+    arguments = ["adapt", source, "--data", data, "--out", tmp_path / "run", "steps=2", "report.speed=false"]
+    said = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
+    assert "20 examples to train on" in said
+    assert "training data" in said
+    assert not re.search(r"(?<!--)\bvalid", said.replace(str(tmp_path), ""))

@@ -15,6 +15,7 @@ SQUAD = {
     "version": "1",
     "data": [{"title": "t", "paragraphs": [{"context": "p", "qas": [{"question": "q"}]}]}],
 }
+WITH_NEGATIVES = [(["q", "p"], ["1"]), (["q", "m"], ["0"]), (["q", "it's"], ["0"])]
 
 
 def read(folder, name, content, layout, labelled=True, **options):
@@ -31,6 +32,12 @@ def read(folder, name, content, layout, labelled=True, **options):
         ("a.csv", 'text,label\na,"[1, 2]"\n', "numbers", [(["a"], ["1.0", "2.0"])]),
         ("a.csv", "text,labels\na,x; y\nb,\n", "label_sets", [(["a"], ["x", "y"]), (["b"], [""])]),
         ("a.csv", "text,tags\na,\"['x', 'y']\"\n", "label_sets", [(["a"], ["x", "y"])]),
+        ("a.csv", "text,tags\na,\"['x, z' 'y']\"\n", "label_sets", [(["a"], ["x, z", "y"])]),
+        ("a.csv", "query,pos,neg\nq,[p],[]\n", "rankings", [(["q", "[p]"], ["1"])]),
+        *(
+            ("a.tsv", f"query\tpos\tneg\nq\t['p']\t{cell}\n", "rankings", WITH_NEGATIVES)
+            for cell in ('["m", "it\'s"]', "['m', \"it's\"]", "['m' \"it's\"]")
+        ),
         ("a.csv", "question,answer\nq,p\n", "embeddings", [(["q", "p"], ["1"])]),
         ("a.csv", "query,passage,label\nq,p,FALSE\n", "rankings", [(["q", "p"], ["0.0"])]),
         ("a.json", json.dumps(SQUAD, indent=1), "rankings", [(["q", "p"], ["1"])]),

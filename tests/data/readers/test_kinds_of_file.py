@@ -15,6 +15,7 @@ from parelm.data.labeled.matching import matched
 from parelm.data.labeled.scheme import Scheme
 from parelm.data.readers.documents import read_pieces
 from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.rows import read_rows
 from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split, files_by_split
 from parelm.data.stores.writing import items_in
@@ -256,3 +257,34 @@ def test_a_huge_record_comes_in_small_pieces_and_has_the_tokens_of_the_whole(tmp
     whole = tokenizer.encode(text)
     monkeypatch.setattr("parelm.data.tokenizers.base.LONGEST_AT_ONCE", len(text) // 2)
     assert tokenizer.encode_batch(["The cat", text])[1] == whole
+
+
+@pytest.mark.parametrize("length", [1, 70_000])
+def test_a_list_on_each_line_is_a_record_each(length, tmp_path):
+    rows = [[{"role": "user", "content": "a" * length}], [{"role": "user", "content": "b"}]]
+    (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    (tmp_path / "b.json").write_text(json.dumps(rows) + "\n")
+    for name in ("a.jsonl", "b.json"):
+        assert [row.content for row in read_rows(tmp_path / name)] == rows
+
+
+@pytest.mark.parametrize("form", ["{}\n", "[{}]"])
+def test_a_record_that_is_nested_too_deeply_is_refused_with_its_line(form, tmp_path):
+    (tmp_path / "a.json").write_text(form.format('{"a":' * 100 + "1" + "}" * 100))
+    assert len(list(read_rows(tmp_path / "a.json"))) == 1
+    (tmp_path / "b.json").write_text(form.format('{"a":' * 101 + "1" + "}" * 101))
+    with pytest.raises(UserError, match="line 1 is nested too deeply"):
+        list(read_rows(tmp_path / "b.json"))
+
+
+@pytest.mark.parametrize("write", [feather.write_feather, parquet.write_table])
+def test_a_cell_past_the_limit_is_refused_and_a_large_dictionary_is_not(write, tmp_path, monkeypatch):
+    for module in ("limits", "columnar"):
+        monkeypatch.setattr(f"parelm.data.readers.{module}.LONGEST_RECORD", 1000)
+    path = tmp_path / ("a.parquet" if write is parquet.write_table else "a.feather")
+    texts = [str(number) * 300 for number in range(10)]
+    write(pyarrow.table({"text": pyarrow.array(texts).dictionary_encode()}), path)
+    assert [row.content["text"] for row in read_rows(path)] == texts
+    write(pyarrow.table({"text": [["a"], ["b" * 600] * 2]}), path)
+    with pytest.raises(UserError, match="row 2 is over"):
+        list(read_rows(path))

@@ -12,7 +12,7 @@ from parelm.data.readers.decoding import BLOCK_SIZE, read_blocks, read_lines
 from parelm.data.readers.limits import LONGEST_RECORD, MOST_LEVELS, check_nesting, check_record
 
 _SPACE = re.compile(r"\s*")
-_ARRAY = re.compile(r'\s*\[\s*[{"\]]')
+_ARRAY = re.compile(r'\s*\[\s*[{"\[\]]')
 _LONGEST_LITERAL = 16  # An error this near the end of what has been read may only be a token that goes on.
 
 
