@@ -8,7 +8,7 @@ import transformers
 import parelm
 from parelm.core.errors import UserError
 from parelm.data.labeled.matching import matched
-from parelm.data.labeled.scheme import Example, Scheme
+from parelm.data.labeled.scheme import Example, Scheme, scheme_of
 from parelm.recipes.loading import load_recipe
 
 from support import encoders
@@ -58,18 +58,20 @@ def test_a_model_that_is_only_wrong_is_scored(source):
     assert parelm.evaluate(source, rows).accuracy < 0.6
 
 
-@pytest.mark.parametrize("form", ["file", "missing", "empty"])
+@pytest.mark.parametrize("form", ["file", "missing", "", "?"])
 def test_rows_without_labels_get_the_models_and_only_the_others_are_scored(form, source, answers, tmp_path):
     wrong = [encoders.CLASSES[encoders.CLASSES.index(answer) - 1] for answer in answers]
     own = [{"text": text, "label": label} for text, label in zip(TEXTS[3:], wrong[3:], strict=True)]
-    bare = [{"text": text} | ({"label": ""} if form == "empty" else {}) for text in TEXTS[:3]]
+    bare = [{"text": text} | ({} if form.isalpha() else {"label": form}) for text in TEXTS[:3]]
     (data := tmp_path / "data").mkdir()
     encoders.write_rows(data / "a.jsonl", bare + own * (form != "file"))
     if form == "file":
         encoders.write_rows(data / "b.jsonl", own)
-    stores = prepared(source, data, tmp_path / "shards", **{"data.labeled_by": str(source)}).stores
+    shards = prepared(source, data, tmp_path / "shards", **{"data.labeled_by": str(source)})
+    stores = shards.stores
     labels = {item.words[0]: item.labels[0] for store in stores.values() for item in store.items()}
     assert labels == dict(zip(TEXTS, answers[:3] + wrong[3:], strict=True))
+    assert "?" not in scheme_of(shards.tokenizer).labels
     assert not stores["valid"].is_model_labeled
 
 

@@ -267,10 +267,11 @@ class Sources:
                 write_split(places[name], split, tokenizer, self._recipe.data.context, own, name != "train")
         if "train" in self.splits:
             log.info("%s", describe(self.splits["train"], open_store(places["train"])))
+        holds_nothing_out = "train" in self.splits and self.splits["train"] == self.splits["valid"]
         sizes = ", ".join(
             f"{name} {len(open_store(places[name])):,}"
             for name in self._ready | self.splits
-            if "/" not in name
+            if "/" not in name and not (name == "valid" and holds_nothing_out)
         )
         log.info("Tokens: %s; vocabulary %s", sizes, f"{tokenizer.vocab_size:,}")
         return places
@@ -312,7 +313,8 @@ class Sources:
         others = (tokenizer, *(load_tokenizer(source, layout) for source in self._recipe.outside_models()))
         inherited = next((scheme_of(other) for other in others if has_scheme(other, layout)), None)
         scheme, labels = inherited or Scheme(layout=layout), set[str]()
-        if not layout_for(layout).retrieves:
+        # A checkpoint that labels the data has all the labels that count.
+        if not (layout_for(layout).retrieves or (scheme.from_checkpoint and self._recipe.data.labeled_by)):
             for split in learned:
                 labels.update(layout_for(layout).output_names(matched(list(items_in(split)), scheme), scheme))
         train = self.splits["train"]

@@ -4,10 +4,10 @@ import functools
 import logging
 from pathlib import Path
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.labeled.encoding import LabeledEncoder
-from parelm.data.labeled.matching import has_labels, matched
-from parelm.data.labeled.scheme import Example, has_scheme, scheme_of
+from parelm.data.labeled.matching import has_labels, label_names, matched
+from parelm.data.labeled.scheme import Example, Scheme, has_scheme, scheme_of
 from parelm.data.sources.splits import Split
 from parelm.data.stores.tokens import Writing
 from parelm.data.stores.writing import items_in, write_items
@@ -32,14 +32,18 @@ def write_labeled(
     opened = functools.cache(lambda: _task_model(recipe, scheme.layout))
     if split.spread is None or split.spread.rest:  # A part that is held out is numbered as the rest is.
         check_numbered_labels(split, scheme, opened)
-    examples = matched(list(items_in(split)), scheme, keep_unlabeled=not is_scored)
+    examples = matched(list(items_in(split)), scheme, keep_unlabeled=True)
+    if model is not None and scheme.from_checkpoint:
+        examples = _without_stray_labels(examples, scheme)
     unlabeled = [example for example in examples if not has_labels([example])]
+    if is_scored and has_labels(examples):
+        examples, unlabeled = [example for example in examples if has_labels([example])], []
     scores_agreement = is_scored and bool(unlabeled)
     # Training on texts alone needs no labels, as the teacher gives all that is learned.
     if unlabeled and (is_scored or has_labels(examples)):
         task = task_named(scheme.layout)
         assert isinstance(task, HeadedTask)
-        examples = examples[: -len(unlabeled)]
+        examples = [example for example in examples if example.labels]
         if is_scored:
             unlabeled = _as_many_as_scored(unlabeled, task, tokenizer, recipe)
         # An embedder's label is a text's nearest neighbor, which a lone text lacks.
@@ -47,6 +51,18 @@ def write_labeled(
             log.info("Labeling %d examples of %s that have no label with %s", len(unlabeled), split, model)
             examples += task.label(opened(), unlabeled, min(context, opened().context))
     write_items(folder, examples, tokenizer, context, str(split), writing, model_labeled=scores_agreement)
+
+
+def _without_stray_labels(examples: list[Example], scheme: Scheme) -> list[Example]:
+    """A label that the model lacks, such as a question mark, counts as none."""
+    strays = set(label_names(examples, scheme.layout)) - set(scheme.labels)
+    if strays:
+        warn_once(
+            f"The model lacks the label '{min(strays)}', so the examples that have it count as unlabeled"
+        )
+    return [
+        example if strays.isdisjoint(example.labels) else example._replace(labels=()) for example in examples
+    ]
 
 
 def _task_model(recipe: Recipe, task: str) -> Runtime:

@@ -182,9 +182,12 @@ def test_dialogues_of_each_habit_read_alike(tmp_path):
     )
 
 
-def test_a_speaker_that_is_neither_side_is_remarked_on(tmp_path, caplog):
-    turns = [{"role": "usr", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    read(tmp_path, "a.jsonl", json.dumps({"turns": turns}), "dialogues")
+def test_an_unknown_speaker_is_the_side_that_is_missing(tmp_path, caplog):
+    for other, speakers in (("assistant", (1, 0)), ("user", (0, 1))):
+        turns = [{"role": "usr", "content": "Hi"}, {"role": other, "content": "Hello"}]
+        (tmp_path / "a.jsonl").write_text(json.dumps({"turns": turns}))
+        (item,) = read_items(tmp_path / "a.jsonl", ReadOptions(layout="dialogues"), labelled=True)
+        assert item.examples[0].speakers == speakers
     assert "'usr' counts as the system" in caplog.text
 
 

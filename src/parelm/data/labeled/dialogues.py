@@ -63,12 +63,14 @@ def _read_dialogues(path: Path, options: ReadOptions) -> Iterator[Dialogue]:
 
 
 def _speakers(names: Sequence[str | None], path: Path) -> tuple[int, ...]:
-    """Between two people, the user is the one who begins."""
+    """Between two people, the user is the one who begins. Beside the system alone, it is the other."""
     names = [name and unicodedata.normalize("NFKC", name).strip(" .:").lower() for name in names]
     named = [name for name in names if name is not None]
     others = [name for name in named if name not in (*_USERS, *_SYSTEMS)]
-    users = named[:1] if others == named else _USERS
-    if others and others != named:
+    users: Collection[str] = _USERS
+    if others == named or (len(set(others)) == 1 and set(named).isdisjoint(_USERS)):
+        users = others[:1]
+    elif others:
         warn_once(
             f"{path}: the speaker '{others[0]}' counts as the system. If it is the user, name it 'user'"
         )
