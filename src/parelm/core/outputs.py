@@ -81,7 +81,9 @@ class Outputs:
             raise UserError(
                 f"{place} is not as this run wrote it, and is left alone. Move it away, then repeat the command."
             )
-        log.warning("%s is not as this run wrote it, and stays. For a new one, delete it and repeat", place)
+        log.warning(
+            "%s may hold your edits, so it stays. For a new one, delete it and repeat the command", place
+        )
         return True
 
     def _name(self, path: Path) -> str:
