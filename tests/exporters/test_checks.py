@@ -14,13 +14,15 @@ from parelm.exporters.gguf import writer
 from parelm.exporters.gguf.architecture import Decoder
 from parelm.exporters.onnx import layers
 from parelm.exporters.verify import compare_runtime
+from parelm.exporters.verify_codes import compare_codes
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.formats.base import Quantized
 from parelm.models.families.gguf import LLAMA
+from parelm.models.io.loading import load_lazily
 from parelm.runtimes.llamacpp import LlamaRuntime
 from parelm.runtimes.pytorch import TorchRuntime
 
-from support import encoders, labelled, tiny
+from support import encoders, families, labelled, tiny
 
 seeds = pytest.mark.parametrize("seed", range(12))
 
@@ -71,6 +73,19 @@ def test_a_sound_gguf_file_passes(seed, tmp_path):
 def test_a_sound_onnx_file_passes(seed, tmp_path):
     for name, bundle in (("a", with_sharp_attention(seed)), ("b", with_sharp_classes(seed, tmp_path))):
         assert parelm.export(bundle, tmp_path / f"{name}.onnx", format="onnx", weights="q4_0").agreement
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", families.DECODERS)
+def test_the_codes_of_every_family_are_found_in_its_file(family, tmp_path):
+    bundle = parelm.load(families.checkpoint(tmp_path / "model", family)[0])
+    parelm.attach(bundle.model, [{"kind": "qat", "bits": 4}], steps=0).finalize()
+    for half, source in ((True, bundle), (False, load_lazily(bundle.save(tmp_path / "saved")))):
+        writer.write_gguf(source, path := tmp_path / f"{half}.gguf", half)
+        compare_codes(source, path, half, weights=500)
+    path.write_bytes(path.read_bytes() + bytes(32))
+    with pytest.raises(MismatchError):
+        compare_codes(source, path, half)
 
 
 def with_one_code_changed(quantized):

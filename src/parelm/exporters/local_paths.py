@@ -67,6 +67,6 @@ def _public_origin(origin: dict[str, Any]) -> dict[str, Any]:
     public = {key: None if _is_path(value) else value for key, value in origin.items()} | {
         "base_models": bases
     }
-    if not re.fullmatch(r"https?://.*|[\w.-]*", public.get("license_link") or ""):
+    if not re.fullmatch(r"https?://.*|[\w.-]*", origin.get("license_link") or ""):
         public["license_link"] = None
     return public

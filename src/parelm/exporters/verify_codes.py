@@ -39,7 +39,8 @@ def compare_codes(bundle: Bundle, path: Path, half: bool, weights: int | None = 
         rows = torch.arange(outputs)[placement.rows]
         chosen = torch.tensor(evenly(range(layers * len(rows)), weights and max(1, weights // weight.inputs)))
         stored = data[end : end + size].reshape(layers * len(rows), -1)[chosen.tolist()]
-        found = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[entry.type]))
+        with np.errstate(all="ignore"):  # Wrong bytes may hold any scale.
+            found = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[entry.type]))
         if weight.is_experts:  # Only those that are asked for are read.
             experts, places = (chosen // len(rows)).unique(return_inverse=True)
             wanted = weight.parameter.detach()[experts][places, rows[chosen % len(rows)]].cpu()

@@ -13,16 +13,18 @@ from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.collate import evenly
+from parelm.data.labeled.scheme import scheme_of
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.tokens import Writing
 from parelm.data.stores.writing import items_in, write_split
-from parelm.data.task_spec import spec_of, takes_plain_text
+from parelm.data.task_spec import is_labeled, spec_of, takes_plain_text
 from parelm.evaluation.chat_scores import questions_in
 from parelm.inference.first_token import first_token_id
 from parelm.inference.generate import Sampling, generate_text
 from parelm.runtimes.base import Runtime
 from parelm.tasks.kl import Reference
+from parelm.tasks.numbering import check_numbered_labels
 from parelm.tasks.registry import task_named
 from parelm.tasks.scorer import Scorer
 from parelm.tasks.side_by_side import (
@@ -197,6 +199,10 @@ def _of_task(
     """Each reads the data in its own tokens. Without labels there is no score, but still a distance."""
     original, rows, samples = runtimes[0], list[dict[str, Any]](), []
     context = min(runtime.context for runtime in runtimes)
+    if is_labeled(original.task):
+        check_numbered_labels(
+            split.as_trained(original.codec), scheme_of(original.tokenizer), lambda: original
+        )
     with scratch_folder() as scratch:
         scorers: list[Scorer] = []
         for index, runtime in enumerate(runtimes):
