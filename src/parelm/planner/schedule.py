@@ -21,9 +21,9 @@ TEACHER = "teacher"  # The name of that stage.
 TRAINING_MINUTES = 10.0  # The deadline of a plan that trains, if none is given.
 QUICK_TRAINING_MINUTES = 3.0
 
-# Calibration tokens. The default is the knee of KL divergence against tokens.
+# Calibration tokens. The default is just past the knee of KL divergence against tokens.
 QUICK_TOKENS = 2048
-USUAL_TOKENS = 8192
+USUAL_TOKENS = 10_240
 _BATCH_TOKENS = 1024  # Every count of tokens is a multiple of this.
 _MOST_TOKENS_PER_INPUT = 100  # Of the widest layer. Its Hessian is then as good as exact.
 _MOST_PRUNING_TOKENS = 32_768
