@@ -19,6 +19,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+import parelm
 from parelm.core.devices import has_fast_bf16
 
 from passages import divergences
@@ -43,13 +44,14 @@ class Case(NamedTuple):
     time: float  # The most, as a multiple of llama.cpp's.
     shares: tuple[float, ...]  # The most, of its KL divergence on each text.
     gigabytes: float
-    passages: int = 24
+    passages: int | None = 24  # With none, `compare` scores it.
 
 
 CASES = {
     "135m-quick": Case(SMALL, ("--pure", "IQ4_NL"), ("--quick",), 3, (0.45, 0.55), 1.3),
     "135m": Case(SMALL, ("--pure", "IQ4_NL"), (), 10, (0.35, 0.42), 1.5),
-    "granite": Case("ibm-granite/granite-4.0-350m", ("Q4_K_M",), (), 10, (0.5,), 3),
+    # It is erratic after its end-of-text token, with which each passage begins.
+    "granite": Case("ibm-granite/granite-4.0-350m", ("Q4_K_M",), (), 10, (0.5,), 3, None),
     "1.7b-quick": Case(LARGE, ("IQ4_XS",), ("--quick",), 3, (0.75, 0.9), 2.6, 8),
     "1.7b": Case(LARGE, ("IQ4_XS",), (), 10, (0.6, 0.8), 3.8, 8),
     "1.7b-iq2": Case(LARGE, ("IQ2_M",), (), 5, (0.65, 0.85), 3.8, 8),
@@ -134,8 +136,13 @@ def beside_llama_cpp(name: str, data: Path, out: Path) -> list[bool]:
         at_most(f"{title}: GB", gigabytes, case.gigabytes),
     ]
     for (kind, text), share in zip(TEXTS.items(), case.shares, strict=False):
-        (ours,) = divergences([out / name / "model.gguf"], f16, data / text, case.passages)
-        other = peers_divergence(peer, f16, data / text, case.passages)
+        file = out / name / "model.gguf"
+        if case.passages is None:
+            rows = parelm.compare(f16, file, peer, data=data / text, speed=False).models[1:]
+            ours, other = (row["divergence"]["nats"] for row in rows)
+        else:
+            (ours,) = divergences([file], f16, data / text, case.passages)
+            other = peers_divergence(peer, f16, data / text, case.passages)
         verdicts.append(at_most(f"{title}: {kind}, KL {ours:.4f} over {other:.4f}", ours / other, share))
     return verdicts
 

@@ -113,7 +113,8 @@ def test_regression_does_not_fit_noise_as_least_squares_does(tokens):
 @pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
 @pytest.mark.parametrize(
     "method",
-    [{"kind": "gptq", "bits": 4}, {"kind": "structured", "layers": 0.5}],
+    # With refitting, a tied embedding is quantized after the blocks, so they cannot make up for it.
+    [{"kind": "gptq", "bits": 4, "embeddings": False}, {"kind": "structured", "layers": 0.5}],
     ids=lambda method: method["kind"],
 )
 def test_refitting_stays_nearer_the_original_on_fresh_tokens(family, method):
