@@ -99,6 +99,10 @@ def test_the_outcome(before, after, options, outcome):
     assert ("valid" in lines[0]) != ("valid_is_training_data" in options)
 
 
+def test_a_new_model_that_gets_few_answers_right_says_so():
+    assert judge(report_of(None, chat_scores(1.7, 0.01)))["text"] == "Only 1.0% of its answers are exact."
+
+
 def test_a_specialist_is_not_judged_on_other_text():
     report = report_of(text_scores(10), text_scores(6))
     report["originals"][0]["other"], report["stages"][0]["other"] = text_scores(10), text_scores(9000)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -43,7 +44,14 @@ from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.kl import Reference
 from parelm.tasks.registry import task_named
 from parelm.tasks.scorer import Scorer, reported_replies
-from parelm.tasks.side_by_side import SHOWN_ANSWERS, Passage, answer_each, score_passages, time_in_turns
+from parelm.tasks.side_by_side import (
+    SHOWN_ANSWERS,
+    SHOWN_TOKENS,
+    Passage,
+    answer_each,
+    score_passages,
+    time_in_turns,
+)
 
 log = logging.getLogger(__name__)
 
@@ -161,6 +169,7 @@ class Measurer:
             row["gain"] = None if row["parent"] is None else describe_gain(by_name[row["parent"]], row)
         if references and first.runtime.decodes_slowly and self._has_our_ids(first.runtime):
             first = first._replace(runtime=references[0])
+        shown = {"after": last} if first.row is stage_rows[-1] else {"before": first, "after": last}
         # A file that was not run still has a size of its own.
         result = last.row | {key: (shipped_row or last.row)[key] for key in ("name", "bytes")}
         return {
@@ -170,21 +179,20 @@ class Measurer:
             "shipped": shipped_row and shipped_row["name"],
             "checks_answers": checks_answers,
             "overall": None if first.row is last.row else describe_gain(first.row, result),
-            **self._samples(
-                {"after": last} if first.row is last.row else {"before": first, "after": last}, scorer
-            ),
+            **self._samples(shown, scorer, math.inf if checks_answers else SHOWN_TOKENS),
             "tensors": [asdict(tensor) for tensor in self._tensors(stages[-1].source)],
         }
 
     def _tensors(self, source: StrPath) -> list[TensorFacts]:
         return inspect_adapter(source) if adapter_in(source) else inspect_tensors(self._open(source))
 
-    def _samples(self, shown: dict[str, _Running], scorer: Scorer) -> dict[str, Any]:
+    def _samples(self, shown: dict[str, _Running], scorer: Scorer, most_tokens: float) -> dict[str, Any]:
         """On conversations, the answers to a few questions of the validation data."""
         answers: list[Row] = []
         if content_of(scorer.store) == "chats":
             for question in questions_in(scorer.items, self._fewest_answers):
-                found = answer_each([one.runtime for one in shown.values()], question, self._tokenizer)
+                runtimes = [one.runtime for one in shown.values()]
+                found = answer_each(runtimes, question, self._tokenizer, most_tokens)
                 answers.append(found | dict(zip(shown, found.pop("answers"), strict=True)))
         samples = [
             {"model": row["name"], "prompt": f"{answers[0]['prompt']}\n", "continuation": answers[0][when]}

@@ -54,6 +54,8 @@ def _against_baselines(baselines: list[Row], result: Row, metric: Metric) -> dic
     value, sign = metric.of(result), -1 if metric.key == "perplexity" else 1
     if not math.isfinite(value):
         return {"outcome": "ruined", "text": f"Its {metric.name} is not a finite number."}
+    if not baselines and _gets_few_right(result, metric):
+        return {"outcome": "unproven", "text": f"Only {value:.1%} of its answers are exact."}
     if not baselines:
         return {"outcome": "unproven", "text": "The run has no original or baseline to judge it against."}
     best = max(baselines, key=lambda row: sign * metric.of(row))
@@ -65,10 +67,14 @@ def _against_baselines(baselines: list[Row], result: Row, metric: Metric) -> dic
     return {"outcome": "unproven", "text": f"It does not clearly beat {rival}."}
 
 
-def _against_original(report: dict[str, Any], original: Row, result: Row, job: Metric) -> dict[str, Any]:
-    gets_few_right = job.key == EXACT_MATCH and all(
-        wilson_interval(job.of(row), job.count(row)[0])[0] <= _FEW_RIGHT for row in (original, result)
+def _gets_few_right(row: Row, metric: Metric) -> bool:
+    return (
+        metric.key == EXACT_MATCH and wilson_interval(metric.of(row), metric.count(row)[0])[0] <= _FEW_RIGHT
     )
+
+
+def _against_original(report: dict[str, Any], original: Row, result: Row, job: Metric) -> dict[str, Any]:
+    gets_few_right = _gets_few_right(original, job) and _gets_few_right(result, job)
     metric = perplexity_on(job.split) if gets_few_right else job
     loss, error = _loss(original, result, metric)
     is_rise = metric.key == "perplexity"

@@ -102,13 +102,16 @@ def decode_each(runtimes: Sequence[Runtime], decode: Callable[[Runtime], str]) -
 
 
 def answer_each(
-    runtimes: Sequence[Runtime], question: Conversation, tokenizer: Tokenizer | None = None
+    runtimes: Sequence[Runtime],
+    question: Conversation,
+    tokenizer: Tokenizer | None = None,
+    most_tokens: float = SHOWN_TOKENS,
 ) -> Row:
     """The `prompt`, its `reference`, and each model's `answers`. The template is `tokenizer`'s, or else its own."""
     references = []
 
     def answer(runtime: Runtime) -> str:
-        (tried,) = attempts(runtime, ChatTemplate(runtime.codec, tokenizer), [question], SHOWN_TOKENS)
+        (tried,) = attempts(runtime, ChatTemplate(runtime.codec, tokenizer), [question], most_tokens)
         references.append(tried.reference)
         return tried.text + ("" if tried.stopped else " ...")
 
