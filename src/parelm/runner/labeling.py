@@ -84,6 +84,5 @@ def _as_many_as_scored(
         return examples
     rows = LabeledEncoder(tokenizer, recipe.data.context).examples(examples)
     # An embedder's text is stored with its neighbor, which takes as many tokens again.
-    return task.some_of(
-        examples, limit / sum(len(row.columns["x"]) for row in rows) / len(task.layout.token_columns)
-    )
+    share = limit / sum(len(row.columns["x"]) for row in rows) / len(task.layout.token_columns)
+    return task.some_of(examples, max(share, recipe.report.examples / len(examples)))

@@ -92,7 +92,7 @@ class LabeledEncoder:
         are_short = [
             len(example.text or " ".join(example.words)) <= _CHARACTERS_AT_ONCE for example in examples
         ]
-        wholes, rows = iter(self.words(list(itertools.compress(examples, are_short)))), []
+        wholes, rows = iter(self.words(list(itertools.compress(examples, are_short)))), list[Encoded]()
         for example, is_short in zip(examples, are_short, strict=True):
             whole = next(wholes) if is_short else None
             rows += self._windows_of(example) if whole is None or whole.shortened else [whole]

@@ -103,7 +103,7 @@ def fields_read(path: Path, options: ReadOptions, most_rows: int) -> Iterator[tu
         roles |= dict.fromkeys(fields.negatives, "negatives")
         if fields.text is None:
             roles = {name: "conversation" for name in content if plain(name) in FIELD_NAMES} | roles
-        yield from ((role, name) for name, role in roles.items() if name in content)
+        yield from ((role, name) for name, role in roles.items() if name is not None and name in content)
         yield from (("unused", name) for name in content if name not in roles)
 
 

@@ -4,7 +4,6 @@ import bz2
 import functools
 import gzip
 import io
-import itertools
 import lzma
 import re
 import sys
@@ -63,7 +62,7 @@ def _sample(path: Path) -> bytes:
             if b"\0" in block:  # As in UTF-16, whose bytes cannot be parted at spaces.
                 sample += block
             elif not block.isascii():
-                sample += b"".join(itertools.filterfalse(bytes.isascii, _STRETCH.findall(block)))
+                sample += b"".join(stretch for stretch in _STRETCH.findall(block) if not stretch.isascii())
     return sample
 
 
