@@ -72,11 +72,12 @@ def _show_wrapped(*lines: str, indent: int = 2) -> None:
 
 def _print_next_steps(report: dict[str, Any], run: Path) -> None:
     name, dist, shipped = run.resolve().name, run / "dist", report.get("dist_files", ())
+    if "model.gguf" not in shipped and any(export["format"] == "gguf" for export in report["exports"]):
+        print_gguf_commands(name, run / "model.gguf", run / "Modelfile")
     if shipped:
         show(f"The folder to ship is {dist}")
-    if any(export["format"] == "gguf" for export in report["exports"]):
-        home = dist if (dist / "model.gguf").is_file() else run
-        print_gguf_commands(name, home / "model.gguf", home / "Modelfile")
+    if "model.gguf" in shipped:
+        print_gguf_commands(name, dist / "model.gguf", dist / "Modelfile")
     if "generation_config.json" in shipped:
         show(f"  In transformers.js: await pipeline('text-generation', {json.dumps(str(dist.absolute()))})")
     elif "onnx/model.onnx" in shipped:

@@ -60,7 +60,7 @@ def original_of(report: dict[str, Any]) -> Row | None:
 
 def label_of(report: dict[str, Any], row: Row) -> str:
     """An original's own name may be a path."""
-    return "the original" if row in report.get("originals", ()) else f"the stage {row['name']}"
+    return "the original" if row in report.get("originals", ()) else f"the {row['name']} stage"
 
 
 def split_name(report: dict[str, Any], split: str) -> str:

@@ -101,7 +101,9 @@ def check_room_to_train(
     activations = 2 * kept * model.width * row_tokens * stage.batch_size // processes
     if stage.steps != 0 and weights + activations > (available := memory_bytes(device)):
         remedy = "Use a smaller model, or several devices with parallel.kind=fsdp"
-        if activations > weights:
+        if recipe.budget is not None:  # Its command has no keys to set.
+            remedy = "A smaller --size or a smaller model needs less"
+        elif activations > weights:
             remedy = "Lower batch_size and raise accumulation to match, or set activation_checkpointing=true"
         problem = f"needs at least {format_bytes(weights + activations)}, and {device} has {format_bytes(available)}"
         if weights + activations > _HOPELESS * available:
@@ -123,13 +125,10 @@ def check_room_to_quantize(
 ) -> None:
     (method,), device = stage.methods, choose_device(recipe.device)
     least, streams, packed = method.needs(model)
+    fewer_tokens = f"Lower {method.kind}.tokens" if recipe.budget is None else "Calibrate less, with --quick"
     is_on_disk = device.type == "cpu" and streams > CACHED_ABOVE
     if (needed := least + (0 if is_on_disk else streams)) > (available := memory_bytes(device)):
-        remedy = (
-            f"Lower {method.kind}.tokens"
-            if least < available
-            else "Use a device with more, or a narrower model"
-        )
+        remedy = fewer_tokens if least < available else "Use a device with more, or a narrower model"
         raise UserError(
             f"Quantizing needs at least {format_bytes(needed)} of memory, and {device} has "
             f"{format_bytes(available)}. {remedy}."
@@ -140,7 +139,7 @@ def check_room_to_quantize(
     needed = (2 + len(files)) * packed + (2 * count_parameters(model) if is_checked else 0)
     remedy = "Make room"
     if is_on_disk and packed + streams > needed:
-        needed, remedy = packed + streams, f"Lower {method.kind}.tokens"
+        needed, remedy = packed + streams, fewer_tokens
     saved = size_on_disk(folder.checkpoints) if folder.checkpoints.is_dir() else 0
     if needed > (free := shutil.disk_usage(folder.path).free + saved):
         raise UserError(
