@@ -218,7 +218,7 @@ class Measurer:
         judged, checks_answers = "test" if "test" in stores else "valid", False
         for name, store in stores.items():
             assert isinstance(store, ExampleStore)
-            log.info("Answering the %s conversations", name)
+            log.info("Answering the %sconversations", "test " if name == "test" else "")
             kind, questions = AnswerKind.of(store), questions_in(store.items(), self._config.examples)
             answers = {id(row): Answers(runtime, self._tokenizer, questions) for row, runtime, _ in compared}
             for row, *_ in compared:
@@ -323,7 +323,9 @@ class Measurer:
     def _score(self, name: str) -> None:
         store, limit, running = self._stores[name], self._max_tokens, self._running
         limit = min(OTHER_TOKENS, limit or OTHER_TOKENS) if name == "other" else limit
-        log.info("Scoring %s on the %s data", ", ".join(one.row["name"] for one in running), name)
+        # Where nothing was held out, `valid` is the training data, so that split goes unnamed.
+        place = "" if name == "valid" else f" on the {name} data"
+        log.info("Scoring %s%s", ", ".join(one.row["name"] for one in running), place)
         release_memory()
         # Many stages, or many tokens of a small model, are scored sooner in batches.
         is_plain = all(
