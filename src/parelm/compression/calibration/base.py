@@ -1,6 +1,7 @@
 """The sequential pipeline: statistics of each layer's inputs on some text, gathered a block at a time."""
 
 import functools
+import itertools
 import logging
 import math
 import time
@@ -14,7 +15,13 @@ from torch import Tensor, nn
 from parelm.compression.base import MethodConfig, MethodSetting
 from parelm.compression.calibration.activation_cache import CACHED_ABOVE, ActivationCache, activation_bytes
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints, Streams
-from parelm.compression.calibration.blockwise import head_input, input_of, recorded_calls, run_block_over
+from parelm.compression.calibration.blockwise import (
+    head_input,
+    input_of,
+    loading_in_turn,
+    recorded_calls,
+    run_block_over,
+)
 from parelm.compression.calibration.hessians import Hessians, Statistics
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.core.allocator import SMALL_PROCESS, release_memory
@@ -30,6 +37,7 @@ from parelm.models.weights import Weight, head_parameter, weights_of
 log = logging.getLogger(__name__)
 
 _MOST_HEAD_TOKENS = 8192  # A head's inputs lie in few directions, which more would show no better.
+_FEWEST_TOKENS = 1024  # Under a deadline. With fewer, error feedback does more harm than good.
 
 
 class CalibratedConfig(MethodConfig):
@@ -103,6 +111,8 @@ class CalibratedConfig(MethodConfig):
     ) -> Iterator[Statistics]:
         """Where the deadline is at risk, the later blocks get fewer batches."""
         batches = planned = len(walk.streams[0])
+        tokens = itertools.accumulate(hidden.shape[:-1].numel() for hidden in walk.streams[0])
+        fewest = min(planned, 1 + sum(total < _FEWEST_TOKENS for total in tokens))
         last_seconds = pass_seconds = 0.0
         with ProgressBar(self.kind, "block", first, len(blocks)) as progress:
             for index in range(first, len(blocks)):
@@ -120,7 +130,7 @@ class CalibratedConfig(MethodConfig):
                 if setting.deadline is not None and seconds and (left := len(blocks) - 1 - index):
                     pass_seconds = max(pass_seconds, seconds * len(blocks))
                     available = setting.deadline.seconds_left(pass_seconds)
-                    batches = max(1, min(batches, round(batches * available / (left * seconds))))
+                    batches = max(fewest, min(batches, round(batches * available / (left * seconds))))
         if batches < planned:
             log.info(
                 "To keep to the deadline, the last blocks were calibrated on %d of %d batches",
@@ -176,7 +186,9 @@ class _PlainWalk:
         self._model, self._blocks, self._inputs, self._cache = model, blocks_of(model), inputs, cache
 
     def start(self, streams: Streams) -> None:
-        recorded = [recorded_calls(self._model, self._blocks, batch) for batch in self._inputs]
+        # A finished block may leave keys and values for later ones, which must round as they did when it was loaded.
+        with loading_in_turn(self._blocks if streams else ()):
+            recorded = [recorded_calls(self._model, self._blocks, batch) for batch in self._inputs]
         self._calls, self._chained = [one.calls for one in recorded], all(one.chained for one in recorded)
         self.streams = streams or [self._cache.keep(one.hidden for one in recorded)]
 

@@ -1,13 +1,14 @@
 """Runs one block of a model at a time, on hidden states that were kept from the block before."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
+from parelm.core.lazy_tensor import loaded
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel
 from parelm.models.blocks import hidden_of, outputs_of, with_hidden, wrapped_forward
@@ -60,6 +61,20 @@ def recorded_calls(model: LanguageModel, blocks: Sequence[nn.Module], batch: Bat
             "Quantize this one with the method qat."
         )
     return Recorded(first[0], calls, all(chained))
+
+
+@contextmanager
+def loading_in_turn(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Each block's weights are in memory while it runs."""
+    with ExitStack() as hooks, ExitStack() as running:
+
+        def load(block: nn.Module, _: Any) -> None:
+            running.close()
+            running.enter_context(loaded(block.parameters()))
+
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(load))
+        yield
 
 
 def _skipping(blocks: Sequence[nn.Module], hidden: Tensor | None = None) -> AbstractContextManager[None]:
