@@ -1,12 +1,14 @@
 import json
 
 import pytest
+import tokenizers
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import parelm
 from parelm.core.errors import UserError
+from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.surgery.vocabulary import trim_to
 
@@ -85,3 +87,40 @@ def test_a_word_that_only_ignore_merges_gives_is_kept_if_it_is_used():
     assert trimmed.backend.encode("The zqxj").tokens == whole.backend.encode("The zqxj").tokens
     assert (WHOLE_WORD in trimmed.tokens, "Ġjxqz" in trimmed.tokens) == (True, False)
     assert trimmed.decode(trimmed.encode(" jxqz")) == " jxqz"
+
+
+def _pieces(kind):
+    """Latin, Greek and Han characters, with words of each, the commonest first."""
+    characters, words = [*"abcdeghnorstu.,7", *"αβγ", *"北京"], ["the", "cat", "dog", "horse", "αβγ", "北京"]
+    if kind == "unigram":
+        entries = ["</s>", "<unk>", "▁", *characters, *(f"▁{word}" for word in words)]
+        scores = [(entry, -9.0 if len(entry) == 1 else -0.1 * rank) for rank, entry in enumerate(entries)]
+        backend = tokenizers.Tokenizer(tokenizers.models.Unigram(scores, unk_id=1))
+        backend.pre_tokenizer, backend.decoder = (
+            tokenizers.pre_tokenizers.Metaspace(),
+            tokenizers.decoders.Metaspace(),
+        )
+    else:
+        entries = ["</s>", "<unk>", "[unused0]", *characters, *(f"##{one}" for one in characters), *words]
+        vocabulary = {entry: index for index, entry in enumerate(entries)}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="<unk>"))
+        backend.pre_tokenizer, backend.decoder = (
+            tokenizers.pre_tokenizers.Whitespace(),
+            tokenizers.decoders.WordPiece(),
+        )
+    backend.add_special_tokens(["</s>"])
+    return Tokenizer(backend, {"eos_token": "</s>"})
+
+
+@pytest.mark.parametrize("kind", ["unigram", "wordpiece"])
+def test_pieces_spell_any_word_in_the_texts_scripts_and_common_ones_fill_a_size(kind):
+    def split(tokenizer, text):
+        return [tokenizer.tokens[index].strip("▁#") for index in tokenizer.encode(text)]
+
+    whole, text = _pieces(kind), "the horse α"
+    used = trim_tokenizer(whole, [text], None)
+    assert split(used, text) == split(whole, text)
+    assert ["".join(split(used, word)) for word in ("cat", "αβγ", "7", "北")] == ["cat", "αβγ", "7", "<unk>"]
+    assert len(used.encode("cat")) > 1
+    filled = trim_tokenizer(whole, [text], used.vocab_size + 1)
+    assert [token.strip("▁") for token in set(filled.tokens) - set(used.tokens)] == ["cat"]

@@ -164,7 +164,8 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer, has_learned: bool = False) -> 
     record = record_of(model)
     compressed = any(weight.name in record.masks | record.quantized for weight in embeddings)
     is_causal = isinstance(model, Transformer | HuggingFaceModel) and model.task == "causal"
-    if not (is_causal or isinstance(model, TaskModel)) or compressed:
+    is_body = isinstance(model, HuggingFaceModel) and model.is_headless
+    if not (is_causal or is_body or isinstance(model, TaskModel)) or compressed:
         raise UserError(
             "Only a causal Transformer or a task model can have its vocabulary changed, and only before its "
             "embedding is compressed. Drop data.tokenizer.trim and learn."
