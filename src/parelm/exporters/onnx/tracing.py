@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from parelm.compression.stack import sharing_weights
 from parelm.data.labeled.scheme import Scheme
-from parelm.data.task_spec import reads_rows
 from parelm.exporters.onnx.graph import Graph, Value
 from parelm.exporters.onnx.layers import LayerWriter
 from parelm.models.blocks import wrapped_forward
@@ -82,7 +81,8 @@ def _product(layer: nn.Linear, x: Tensor) -> Tensor:
 
 def _traced(model: TaskModel, scheme: Scheme) -> onnx.ModelProto:
     inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if model.config.token_types else [])]
-    outputs = {"logits": {0: "rows"} if reads_rows(model.task) else {0: "rows", 1: "length"}}
+    is_pooled = isinstance(model.config.head, PooledConfig)
+    outputs = {"logits": {0: "rows"} if is_pooled else {0: "rows", 1: "length"}}
     if isinstance(model, Embedder):
         outputs = {"last_hidden_state": {0: "rows", 1: "length"}, "sentence_embedding": {0: "rows"}}
     axes = {name: {0: "rows", 1: "length"} for name in inputs} | outputs
@@ -165,6 +165,8 @@ def traced_graph(writer: LayerWriter, model: TaskModel, scheme: Scheme) -> onnx.
             ).name
         elif node.op_type == "Gather" and node.input[0] in matrices:
             renamed[node.output[0]] = writer.lookup(matrices[node.input[0]], Value(graph, node.input[1])).name
+        elif node.op_type == "SkipLayerNormalization" and not any(node.output[1:]):
+            _unfuse_norm(graph, node)
         else:
             node.name = ""
             graph.append(node)
@@ -183,6 +185,18 @@ def traced_graph(writer: LayerWriter, model: TaskModel, scheme: Scheme) -> onnx.
         # With a default, other programs need not know of it.
         whole.initializer.append(onnx.helper.make_tensor(PROMPT_LENGTH, onnx.TensorProto.INT64, [1, 1], [0]))
     return whole
+
+
+def _unfuse_norm(graph: Graph, node: onnx.NodeProto) -> None:
+    """The optimizer finds attention by this node, but its kernel is four times as slow as the plain norm's."""
+    x, skip, gain, shift, *bias = node.input
+    total = functools.reduce(Value.__add__, (Value(graph, name) for name in (x, *bias, skip)))
+    epsilon = onnx.helper.get_node_attr_value(node, "epsilon")
+    graph.append(
+        onnx.helper.make_node(
+            "LayerNormalization", [total.name, gain, shift], node.output[:1], epsilon=epsilon
+        )
+    )
 
 
 def _in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:

@@ -17,6 +17,7 @@ from parelm.exporters.onnx.layers import LayerWriter, has_integer_kernel
 from parelm.exporters.onnx.stateful import ENCODERS
 from parelm.exporters.onnx.tasks import write_graph
 from parelm.exporters.onnx.tracing import OPSET, traced_graph
+from parelm.models.heads import TaggerConfig
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
 from parelm.models.io.origin import ORIGIN
@@ -46,7 +47,10 @@ def is_traced(bundle: Bundle) -> bool:
     if comes_from_checkpoint(bundle.tokenizer):
         return True
     is_reshaped = any(edit["edit"] != "narrowed" for edit in describe_structure(model))
-    return reads_rows(model.task) and not is_reshaped
+    head = model.config.head
+    return (
+        reads_rows(model.task) or (isinstance(head, TaggerConfig) and head.every_token)
+    ) and not is_reshaped
 
 
 def check_onnx(bundle: Bundle) -> None:
