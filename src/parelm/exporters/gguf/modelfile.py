@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from parelm.core.errors import UserError
@@ -51,7 +52,10 @@ def modelfile(codec: Codec, file_name: str, context: int) -> str:
             "# For plain messages. Tools need a template of your own.",
             f'TEMPLATE """{_go_template(layout)}"""',
         ]
-    ends = ChatTemplate(codec).end_ids if codec.chat_settings.get("chat_template") else codec.end_ids
+    ends = codec.end_ids
+    if codec.chat_settings.get("chat_template"):
+        with suppress(UserError):  # A template that renders no answer shows no token that ends one.
+            ends = ChatTemplate(codec).end_ids
     stops = [token for token, index in codec.special_tokens.items() if index in ends]
     sampling = sampling_of(codec.generation)
     parameters = [
