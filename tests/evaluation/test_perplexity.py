@@ -119,9 +119,9 @@ def test_calibration_and_the_reports_divergence_read_one_begin_token_first(
     short_documents, tmp_path, monkeypatch
 ):
     bundle, windows, batches = expecting_a_begin_token(), [], []
-    read, draw = TorchRuntime.window_logits, CalibratedConfig.batches
+    read, draw = TorchRuntime.last_logits, CalibratedConfig.batches
     monkeypatch.setattr(
-        TorchRuntime, "window_logits", lambda self, ids: windows.append(ids) or read(self, ids)
+        TorchRuntime, "last_logits", lambda self, ids, count: windows.append(ids) or read(self, ids, count)
     )
     monkeypatch.setattr(
         CalibratedConfig, "batches", lambda *args: batches.extend(drawn := draw(*args)) or drawn

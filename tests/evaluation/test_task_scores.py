@@ -65,10 +65,9 @@ def test_scores_do_not_depend_on_the_batch(family, text, tmp_path):
         tiny.bundle(family),
         tiny.write_pairs(tmp_path / "a.tsv") if family == "encoder_decoder" else text,
     )
-    first, second = (
-        parelm.evaluate(bundle, data, context=24, max_tokens=150, batch_size=rows) for rows in (1, 5)
-    )
-    assert vars(first) == pytest.approx(vars(second), rel=1e-5)
+    scores = (parelm.evaluate(bundle, data, context=24, max_tokens=150, batch_size=rows) for rows in (1, 5))
+    first, second = ({key: value for key, value in vars(one).items() if value is not None} for one in scores)
+    assert first == pytest.approx(second, rel=1e-5)
 
 
 def test_a_masked_score_is_of_the_positions_that_show_the_mask(tmp_path):

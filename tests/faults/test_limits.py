@@ -45,16 +45,17 @@ for path in sys.argv[1:]:
 def test_bombs_are_refused_under_a_memory_cap(tmp_path):
     megabyte = gzip.compress(b"word " * 200_000, mtime=0)
     aliases = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+    # Those of 260 MB stay under the limit on decompression, and would still exceed the cap if they were held.
     files = {
         "endless.txt.gz": (megabyte * 4000, "over 500 times its size"),
-        "line.jsonl.gz": (gzip.compress('{"text": "é'.encode()) + megabyte * 1000, "line 1 is over 64 MiB"),
-        "record.json.gz": (gzip.compress('[{"text": "é'.encode()) + megabyte * 1000, "line 1 is over 64 MiB"),
+        "line.jsonl.gz": (gzip.compress('{"text": "é'.encode()) + megabyte * 260, "line 1 is over 64 MiB"),
+        "record.json.gz": (gzip.compress('[{"text": "é'.encode()) + megabyte * 260, "line 1 is over 64 MiB"),
         "deep.jsonl": (b'{"a":' * 200_000, "nested too deeply"),
         "deep.json": (b'[{"a":' * 200_000, "nested too deeply"),
         "aliases.yaml": (aliases.encode(), "over 100,000 values"),
         "loop.yaml": (b"stages: &a [*a]", "50 levels"),
         "deep.yaml": (b"[" * 1000, "50 levels"),
-        "long.yaml.gz": (gzip.compress("é".encode()) + megabyte * 1000, "over 1 MiB"),
+        "long.yaml.gz": (gzip.compress("é".encode()) + megabyte * 260, "over 1 MiB"),
     }
     for suffix, compress in ((".bz2", bz2.compress), (".xz", lzma.compress), (".zst", zstd.compress)):
         files[f"line.csv{suffix}"] = compress("wörd ".encode() * 200_000) * 1000, "line 1 is over 64 MiB"

@@ -38,10 +38,14 @@ def specification(folder, *episodes):
 
 
 @pytest.mark.slow
-def test_adaptation_to_a_held_out_domain_lowers_the_perplexity_and_is_shown_beside_the_baselines(run):
+def test_adaptation_to_a_held_out_domain_lowers_the_perplexity_and_is_shown_beside_the_baselines(run, data):
     scores = run.report["stages"][-1]["held_out_tasks"]["river"]
     assert scores["after"]["perplexity"] < scores["before"]["perplexity"]
-    assert scores["after"]["replies"] == 30 * 3
+    # Every other dialogue is scored, unless it is a copy of one that was adapted on.
+    (file,) = data.glob("river*")
+    turns = [json.loads(line)["turns"] for line in file.read_text("utf-8").splitlines()]
+    unseen = [sum(one not in turns[first::2] for one in turns[1 - first :: 2]) for first in (0, 1)]
+    assert scores["after"]["replies"] / 3 in unseen
     assert scores["retrieval"]["bleu"] > scores["random"]["bleu"]
     assert "by retrieval" in (run.folder / "report.html").read_text("utf-8")
 

@@ -181,6 +181,7 @@ def test_a_hub_encoder_is_cut_taught_pruned_and_quantized(layout, family, tmp_pa
         recipe | {"export": "onnx"},
         {"optimizer.lr": 5e-3, "optimizer.kind": "muon"},
         data=labelled.write(layout, tmp_path, 100),
+        valid=labelled.write(layout, tmp_path / "held", 40, seed=1),  # A twentieth would be one text.
         out=tmp_path / "run",
     )
     base, _, small = run.report["stages"]

@@ -162,11 +162,12 @@ def test_the_head_is_calibrated_on_what_the_changed_blocks_give(family):
     assert torch.allclose(hessian, hidden.T @ hidden / len(hidden), atol=1e-4)
 
 
-@pytest.mark.parametrize(("end", "stall", "last_count"), [(30, 0, 3), (75, 20, 8)])
+@pytest.mark.parametrize(("end", "stall", "last_count"), [(30, 0, 3), (75, 20, 8), (1, 0, 2)])
 def test_a_calibration_that_falls_behind_its_deadline_drops_batches(end, stall, last_count, monkeypatch):
     """A batch takes a second in each block, which is twice what was planned. The third block may stall."""
     model, batches, now = tiny.model(layers=6), [tiny.batch(seed=seed) for seed in range(8)], 0.0
     monkeypatch.setattr("time.monotonic", lambda: now + 1e-9 * next(ticks))
+    monkeypatch.setattr("parelm.compression.calibration.base._FEWEST_TOKENS", 2 * batches[0].inputs.numel())
     ticks, counts = itertools.count(), []
     last = [weight for name, weight in weights_of(model).items() if name.endswith("down.weight")]
     setting = MethodSetting(Clock(0), None, lambda _: iter(batches), deadline=Deadline(end, 1, 24))
@@ -174,7 +175,7 @@ def test_a_calibration_that_falls_behind_its_deadline_drops_batches(end, stall, 
         counts.append(statistics.tokens[0] // batches[0].inputs.numel())
         now += counts[-1] + stall * (len(counts) == 3)
     assert counts == [8, 8] + 4 * [last_count]
-    assert now <= end - 2
+    assert now <= end - 2 or last_count == 2  # The fewest tokens come before the deadline.
 
 
 def divergence(model, original, batch):
