@@ -40,7 +40,7 @@ CASES = {
         25,
         1.6,
     ),
-    "embedder": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", 14, 0.9),
+    "embedder": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", 14, 1.0),
     "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification", 14, 0.9),
 }
 SENTENCES_OF_EACH, HELD_OUT_ONE_IN = 3000, 12
@@ -223,7 +223,7 @@ def verdicts(case, options):
             name,
             data=folder / "texts.txt",
             size=f"{size}MB",
-            out=folder / f"{size:g}MB-{options.prefer}-{options.minutes:g}",
+            out=folder / f"{size:g}MB-{options.prefer}-{options.minutes}",
             minutes=options.minutes,
             prefer=options.prefer,
         )
@@ -273,7 +273,7 @@ def main():
         "--out", type=Path, default=Path("runs/encoders"), help="finished runs in it are reused"
     )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--minutes", type=float, default=20.0)
+    parser.add_argument("--minutes", type=float, help="by default, shrink is given none")
     parser.add_argument("--megabytes", type=float, help="another size than the one that the targets are for")
     parser.add_argument("--prefer", choices=("quality", "speed"), default="quality")
     options = parser.parse_args()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         attach,
         chat,
         compare,
+        distill,
         evaluate,
         export,
         generate,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from parelm.evaluation.chat_scores import ChatScores
     from parelm.evaluation.dialogue_scores import DialogueScores, ReplyScores
     from parelm.evaluation.labeled_scores import (
+        CallScores,
         ClassScores,
         LabelSetScores,
         NumberScores,
@@ -59,6 +61,7 @@ __all__ = [
     "Attachment",
     "Batch",
     "Bundle",
+    "CallScores",
     "ChatScores",
     "ClassScores",
     "Comparison",
@@ -99,6 +102,7 @@ __all__ = [
     "attach",
     "chat",
     "compare",
+    "distill",
     "evaluate",
     "export",
     "generate",

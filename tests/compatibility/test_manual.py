@@ -61,6 +61,7 @@ def write_the_readers_files():
         "distilbert/distilgpt2": ("gpt2", {"n_positions": 256}),
         "distilbert/distilbert-base-uncased": ("distilbert", {}),
         "sentence-transformers/all-MiniLM-L6-v2": ("bert", {}),
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": ("bert", {}),
     }
     for name, (family, settings) in hub.items():
         tiny.bundle(family, **settings).save(name)
@@ -72,6 +73,7 @@ def write_the_readers_files():
 
 def shortened(arguments):
     more = {"train": ["--steps", "1", *BRIEF], "adapt": ["steps=2", *BRIEF], "shrink": ["--minutes", "0.02"]}
+    more["distill"] = ["--minutes", "0.4"]
     fewer = ["--processes", "2"] if "--processes" in arguments else []
     return [*arguments, *more.get(arguments[0], []), *fewer]
 

@@ -64,6 +64,26 @@ def test_padding_changes_no_term_and_no_divergence(layout, family, tmp_path):
     )
 
 
+def test_word_dropout_hides_its_share_of_the_tokens_and_never_the_first(tmp_path, monkeypatch):
+    bundle, batch = labelled.untrained("tags", tmp_path, "bert")
+    seen, read, hidden = [], bundle.model.read, int(batch.inputs.max()) - 1
+    monkeypatch.setattr(bundle.model, "read", lambda given: seen.append(given.inputs) or read(given))
+    torch.manual_seed(0)
+    for _ in range(50):
+        totals(bundle.model, batch, Labelling(word_dropout=(0.25, hidden)))
+    changed = torch.stack(seen) != batch.inputs
+    assert not changed[:, :, 0].any()
+    assert set(torch.stack(seen)[changed].tolist()) == {hidden}
+    assert changed[:, :, 1:][:, batch.inputs[:, 1:] != hidden].float().mean() == pytest.approx(0.25, abs=0.03)
+
+
+def test_without_dropout_the_loss_is_that_of_evaluation(tmp_path):
+    bundle, batch = labelled.untrained("tags", tmp_path, "bert")
+    evaluated = totals(bundle.model.eval(), batch)
+    assert totals(bundle.model.train(), batch, Labelling(dropout=False)) == evaluated
+    assert totals(bundle.model, batch) != evaluated
+
+
 def test_a_role_taggers_loss_is_smoothed_and_averaged_within_sentences_and_reads_the_predicate(tmp_path):
     bundle, batch = labelled.untrained("roles", tmp_path)
     logits = bundle.model.logits(batch)["logits"].detach()

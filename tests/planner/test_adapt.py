@@ -83,4 +83,4 @@ def test_a_few_labeled_examples_are_all_learned_and_never_called_validation(tmp_
     said = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
     assert "20 examples to train on" in said
     assert "training data" in said
-    assert not re.search(r"(?<!--)\bvalid", said.replace(str(tmp_path), "").partition("Quality")[2])
+    assert not re.search(r"(?<!--)\bvalid", said.replace(str(tmp_path), ""))

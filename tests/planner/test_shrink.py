@@ -118,13 +118,13 @@ def test_a_faithful_run_learns_from_the_original_alone_and_its_recipe_runs_again
     assert again.report["exports"][0]["bytes"] <= recipe.budget.size
 
     tight = {"report.speed": False, "budget.size": 1000, "export": ["onnx", "gguf"]}
-    with pytest.raises(RunError, match=r"budget\.size is 1,000"):
+    with pytest.raises(RunError, match="the limit is 1,000"):
         parelm.train(run.folder / "recipe.yaml", tight, out=tmp_path / "again", steps=2)
 
 
 @pytest.mark.slow
 def test_specializing_learns_the_text_and_still_round_trips_any_other(original, tmp_path):
-    (tmp_path / "new.txt").write_text("The cat sings. A miller sleeps. " * 150)
+    (tmp_path / "new.txt").write_text("The cat sings. A miller sleeps. " * 300)
     run = shrink(original, tmp_path / "new.txt", tmp_path / "run", "60kB", specialize=True)
     before, after = run.report["originals"][0], run.report["stages"][-1]
     assert after["valid"]["bits_per_byte"] < 0.7 * before["valid"]["bits_per_byte"]
@@ -141,7 +141,7 @@ def test_the_same_command_resumes_its_plan_and_another_is_refused(
         with pytest.raises(KeyboardInterrupt):
             shrink(original, short_text, tmp_path, "130kB", minutes=0.01)
     planned = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
-    monkeypatch.setattr("parelm.planner.shrink.schedule", interrupt)
+    monkeypatch.setattr("parelm.planner.recipe.schedule", interrupt)
     with pytest.raises(UserError, match="--size was 130000 and is now 120000"):
         shrink(original, short_text, tmp_path, "120kB", minutes=0.01)
     assert shrink(original, short_text, tmp_path, 130_000, minutes=0.01).report["budget"] == planned["budget"]
@@ -256,7 +256,7 @@ def test_sizes_are_read_as_people_write_them():
 @pytest.mark.slow
 def test_a_small_specialist_is_narrower_has_tokens_of_its_own_and_fits(tmp_path):
     source = tiny.bundle(layers=4, width=192, heads=6, kv_heads=3, ffn_width=512).save(tmp_path / "model")
-    (tmp_path / "new.txt").write_text("The kettle sings, and a wanderer sleeps.\n" * 60)
+    (tmp_path / "new.txt").write_text("The kettle sings, and a wanderer sleeps.\n" * 200)
     run = shrink(source, tmp_path / "new.txt", tmp_path / "run", "200kB", specialize=True)
     model, tokenizer = parelm.load(run).model, parelm.load(run).tokenizer
     assert (model.width < 192, model.config.heads < 6) == (True, True)

@@ -161,8 +161,8 @@ def test_a_new_model_is_judged_against_what_needs_no_model(trained, tmp_path):
     report = parelm.train(
         labelled.recipe("classes", steps=0), settings, data=data, valid=valid, out=tmp_path / "run"
     ).report
-    labels = [line.split(",")[1] for line in valid.read_text("utf-8").splitlines()[1:]]
-    assert report["baselines"][0]["valid"]["accuracy"] == max(map(labels.count, labels)) / 700
+    (bag,) = report["baselines"]
+    assert (bag["valid"]["accuracy"], bag["valid"]["examples"]) == (1, 700)  # Each text holds its label.
     assert report["verdict"]["count"] == 700
     assert report["verdict"]["outcome"] != "better"
 

@@ -102,6 +102,11 @@ _STAGES = {
         "head": labelled.HEADS["tags"],
         "objective": {"kind": "distill_encoder", "teacher": "base", "weight": 0.5},
     },
+    "method:class_means": {
+        "head": labelled.HEADS["classes"],
+        "methods": [{"kind": "class_means", "tokens": 256}],
+    },
+    "method:temperature": {"head": labelled.HEADS["classes"], "methods": ["temperature"]},
     "method:surgeon": {
         "head": labelled.HEADS["classes"],
         "methods": [{"kind": "surgeon", "keep": 0.7, "tokens": 256}],

@@ -34,7 +34,8 @@ def test_kills_in_steps_and_saves_change_no_bit(part, short_text, tmp_path):
     moments = (34, 60) if "meta" in PARTS[part] else (17, 34)  # Its steps draw more batches.
     while not killing.train_until(chance.randint(*moments) + extra, recipe, short_text, tmp_path / "killed"):
         resumed_from.add(max((path.name for path in tmp_path.glob("killed/checkpoints/stage-*")), default=""))
-        extra = 0 if (tmp_path / "killed/recipe.yaml").exists() else extra + 15  # Tokenizing starts afresh.
+        # Until the first stage has begun, tokenizing starts afresh.
+        extra = 0 if (tmp_path / "killed/metrics.jsonl").exists() else extra + 15
     assert any("stage-002" in name and 2 <= int(name[-2:]) <= 10 for name in resumed_from)
     weights = tiny.stored_weights(tmp_path / "killed")
     assert tiny.same_tensors(weights, tiny.stored_weights(tmp_path / "unbroken"))

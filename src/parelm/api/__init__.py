@@ -1,5 +1,6 @@
 """The functions of the Python interface. The command line is a thin layer over them."""
 
+from parelm.api.distilling import distill
 from parelm.api.measuring import compare, evaluate
 from parelm.api.training import adapt, attach, prepare, shrink, train
 from parelm.api.using import chat, export, generate, load, predict, stream
@@ -9,6 +10,7 @@ __all__ = [
     "attach",
     "chat",
     "compare",
+    "distill",
     "evaluate",
     "export",
     "generate",

@@ -16,7 +16,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import parelm
-from parelm.cli import chatting, measuring, training, using
+from parelm.cli import chatting, distilling, measuring, training, using
 from parelm.cli.options import Trusting
 from parelm.cli.output import NoticeHandler, show
 from parelm.core.errors import RunError, UserError, is_relayed, torchrun_rank
@@ -88,6 +88,7 @@ COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "demo": (training.demo, "--out runs/demo"),
     "train": (training.train, "lm --data corpus/ --out runs/mine model.layers=6"),
     "shrink": (training.shrink, "HuggingFaceTB/SmolLM2-135M --data corpus/ --size 80MB --out runs/small"),
+    "distill": (distilling.distill, "--data tickets.csv --size 2MB --out runs/router"),
     "adapt": (training.adapt, "runs/mine --data few.txt --out runs/fitted"),
     "eval": (using.evaluate, "runs/mine --data test.txt"),
     "generate": (using.generate, "runs/mine --prompt 'The river'"),

@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
@@ -24,6 +24,8 @@ TrainedModel = Annotated[
 Out = Annotated[Path, typer.Option(help="The run folder.")]
 Valid = Annotated[str | None, typer.Option(help="The validation text.")]
 Test = Annotated[str | None, typer.Option(help="The test text, scored once at the end.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")]
+Keep = Annotated[bool, typer.Option("--keep", help="Keep the checkpoints and caches of the finished run.")]
 
 
 def show_run(run: "parelm.Run", as_json: bool) -> None:
@@ -40,6 +42,17 @@ def show_run(run: "parelm.Run", as_json: bool) -> None:
         raise RunError(
             f"the model is ruined. Its file is kept in {run.folder}. {verdict.get('remedy', '')}".strip()
         )
+
+
+def show_outcome(outcome: "parelm.Run | parelm.Plan", as_json: bool) -> None:
+    from parelm.cli.run_table import print_plan
+
+    if isinstance(outcome, parelm.Run):
+        show_run(outcome, as_json)
+    elif as_json:
+        print_json(vars(outcome))
+    else:
+        print_plan(outcome)
 
 
 def demo(
@@ -128,10 +141,8 @@ def shrink(
         ),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
-    keep: Annotated[
-        bool, typer.Option("--keep", help="Keep the checkpoints and caches of the finished run.")
-    ] = False,
+    dry_run: DryRun = False,
+    keep: Keep = False,
     specialize: Annotated[
         bool,
         typer.Option("--specialize", help="Also learn from the text, and give up what it does not need."),
@@ -195,14 +206,7 @@ def shrink(
         seed=seed,
         device=device,
     )
-    if not dry_run:
-        show_run(cast("parelm.Run", shrinking()), as_json)
-    elif as_json:
-        print_json(vars(shrinking(dry_run=True)))
-    else:
-        from parelm.cli.run_table import print_plan
-
-        print_plan(shrinking(dry_run=True))
+    show_outcome(shrinking(dry_run=True) if dry_run else shrinking(), as_json)
 
 
 def adapt(

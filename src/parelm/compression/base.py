@@ -41,6 +41,8 @@ class MethodSetting:
     # Rows of about so many ids, which a causal model writes itself.
     generate_rows: Callable[[int], Tensor] | None = None
     deadline: Deadline | None = None  # For a calibration, which drops batches to keep to it.
+    # A labeled task's held-out examples, or an even sample of very many.
+    validation_examples: Callable[[], Iterator[Batch]] | None = None
 
 
 class Needs(NamedTuple):

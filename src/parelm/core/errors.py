@@ -47,9 +47,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
+def warn_once(message: str, level: int = logging.WARNING) -> None:
     """For a remark on a file or a model, which one command opens several times."""
-    logging.getLogger("parelm").warning("%s", message)
+    logging.getLogger("parelm").log(level, "%s", message)
 
 
 def warning_afresh(command: Callable[P, R]) -> Callable[P, R]:

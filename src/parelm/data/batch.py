@@ -38,6 +38,7 @@ class Batch:
     distractor_ends: Tensor | None = None  # [rows, count]
     packable: bool = False  # Whether its rows are whole chats, which a model may read as one packed sequence.
     values: Tensor | None = None  # [rows, outputs]: targets that are numbers, such as a pair's relevance.
+    unlabeled: bool = False  # If so its targets mean nothing, and only a teacher can give it a loss.
 
     @property
     def scored_tokens(self) -> Tensor:

@@ -5,6 +5,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -220,6 +221,21 @@ class TwoLengths(Interleaved):
     @property
     def batches_per_epoch(self) -> float:
         return self._main.batches_per_epoch
+
+
+class Unlabeled(Stream):
+    """Another stream's batches, marked as having no labels."""
+
+    def __init__(self, examples: Stream) -> None:
+        super().__init__(examples._rows, examples._seed)
+        self._examples = examples
+
+    @property
+    def batches_per_epoch(self) -> float:
+        return self._examples.batches_per_epoch
+
+    def batch_at(self, position: int) -> Batch:
+        return replace(self._examples.batch_at(position), unlabeled=True)
 
 
 class Examples(Stream):

@@ -55,6 +55,15 @@ class SpanScores:
 
 
 @dataclass(frozen=True)
+class CallScores:
+    loss: float
+    exact: float  # The share whose tool and arguments are all right.
+    name_accuracy: float
+    argument_f1: float
+    examples: int
+
+
+@dataclass(frozen=True)
 class TreeScores:
     """Over all words, punctuation too, and without relations' subtypes, as Universal Dependencies scores."""
 

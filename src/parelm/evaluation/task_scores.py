@@ -11,6 +11,7 @@ from parelm.data.batch import IGNORED, Batch
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.evaluation.dialogue_scores import DialogueScores
 from parelm.evaluation.labeled_scores import (
+    CallScores,
     ClassScores,
     LabelSetScores,
     NumberScores,
@@ -63,6 +64,7 @@ AnyScores = (
     | MaskedScores
     | DetectionScores
     | TargetScores
+    | CallScores
     | ClassScores
     | LabelSetScores
     | NumberScores

@@ -64,7 +64,7 @@ def write_description(bundle: Bundle, folder: Path) -> None:
 
 def _config(model: TaskModel, body: HuggingFaceModel, scheme: Scheme) -> dict[str, Any]:
     config = dict(body.config.config)
-    ending = {"embeddings": "Model", "tags": "ForTokenClassification"}.get(
+    ending = {"embeddings": "Model", "tags": "ForTokenClassification", "calls": "ForTokenClassification"}.get(
         model.task, "ForSequenceClassification"
     )
     labels = model.config.labels or ["LABEL_0"]

@@ -103,6 +103,8 @@ class RerankerConfig(PooledConfig):
 
 class TaggerConfig(HeadConfig):
     kind: Literal["tagger"] = "tagger"
+    # Whether its ONNX graph is the hub's, which tags every token and so needs no `word_starts`.
+    every_token: bool = False
 
 
 class RoleTaggerConfig(HeadConfig):

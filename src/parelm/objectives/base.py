@@ -86,6 +86,10 @@ class ObjectiveConfig(PartConfig):
         """Whether a task's examples must have them."""
         return True
 
+    def uses_unlabeled(self) -> bool:
+        """Whether it also learns from `data.unlabeled`."""
+        return False
+
     def rehearse(self, tokenizer: Tokenizer, train: Store) -> None:
         """Before any training: raise UserError if the objective cannot work on this text."""
 

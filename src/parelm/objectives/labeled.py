@@ -1,14 +1,17 @@
 """The losses of classifiers, taggers and parsers."""
 
 from abc import abstractmethod
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from parelm.core.config import ProperFraction
 from parelm.data.batch import IGNORED, Batch
-from parelm.models.base import LanguageModel, normalized
+from parelm.models.base import LanguageModel, evaluation_mode, normalized
 from parelm.models.task_model import TaskModel
 from parelm.objectives.base import (
     OBJECTIVES,
@@ -24,9 +27,18 @@ from parelm.objectives.base import (
 class ClassifyConfig(PlainObjectiveConfig):
     kind: str = "classify"
     label_smoothing: ProperFraction = 0.0
+    dropout: bool = True  # Without it, an encoder trains half as fast again on a CPU.
+    # The share of tokens that are read as unknown, so that it learns from the context of a word that it has not seen.
+    word_dropout: ProperFraction = 0.0
 
     def build(self, setting: ObjectiveSetting) -> Objective:
-        return Labelling(self.label_smoothing)
+        return self._labelling(setting, by_sentence=False)
+
+    def _labelling(self, setting: ObjectiveSetting, by_sentence: bool) -> Objective:
+        tokenizer = setting.tokenizer
+        unknown = tokenizer.pad_id if tokenizer.unknown_id is None else tokenizer.unknown_id
+        word_dropout = self.word_dropout, unknown if tokenizer.mask_id is None else tokenizer.mask_id
+        return Labelling(self.label_smoothing, by_sentence, self.dropout, word_dropout)
 
 
 @OBJECTIVES.register
@@ -36,7 +48,7 @@ class TagConfig(ClassifyConfig):
     average: Literal["words", "sentences"] = "words"
 
     def build(self, setting: ObjectiveSetting) -> Objective:
-        return Labelling(self.label_smoothing, self.average == "sentences")
+        return self._labelling(setting, self.average == "sentences")
 
 
 @OBJECTIVES.register
@@ -79,8 +91,23 @@ class OnCodes(Objective):
 
 
 class Labelling(OnCodes):
-    def __init__(self, smoothing: float = 0.0, by_sentence: bool = False) -> None:
-        self._smoothing, self._by_sentence = smoothing, by_sentence
+    def __init__(
+        self,
+        smoothing: float = 0.0,
+        by_sentence: bool = False,
+        dropout: bool = True,
+        word_dropout: tuple[float, int] = (0.0, 0),
+    ) -> None:
+        self._dropped_share, self._stand_in = word_dropout
+        self._smoothing, self._by_sentence, self._dropout = smoothing, by_sentence, dropout
+
+    def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result:
+        if self._dropped_share:
+            dropped = torch.rand(batch.inputs.shape, device=batch.inputs.device) < self._dropped_share
+            dropped[:, 0] = False
+            batch = replace(batch, inputs=batch.inputs.masked_fill(dropped, self._stand_in))
+        with nullcontext() if self._dropout else evaluation_mode(model):
+            return super().__call__(model, batch, state)
 
     def _terms(self, model: TaskModel, codes: Tensor, batch: Batch) -> dict[str, Term]:
         losses, hits = losses_and_hits(model.head(codes, batch)["logits"], batch.targets, self._smoothing)

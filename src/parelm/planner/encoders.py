@@ -21,7 +21,8 @@ from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
-from parelm.data.task_spec import layout_for, takes_plain_text
+from parelm.data.task_spec import head_for, layout_for, takes_plain_text
+from parelm.data.tokenizers.trimming import can_trim
 from parelm.formats.gguf import Q4_0, Q8_0
 from parelm.models.blocks import blocks_of
 from parelm.models.hf import HuggingFaceModel
@@ -31,8 +32,9 @@ from parelm.models.surgery.vocabulary import trim_to
 from parelm.models.task_model import Embedder, TaskModel
 from parelm.models.weights import weights_of
 from parelm.planner.file_size import UnreachableSize, overhead_bytes
-from parelm.planner.measure import Counts, DataFacts, measure_examples, typical_weight
+from parelm.planner.measure import Counts, DataFacts, measure_examples, typical_weight, with_held_out
 from parelm.planner.schedule import Design, Job, Pruning, Training
+from parelm.planner.students import Texts, student_job
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.request import FIELDS, Request
 from parelm.recipes.schema import DataConfig
@@ -49,8 +51,11 @@ _ROOM_FOR_EIGHT_BITS = 1.15
 _NARROWING_BELOW = (
     0.05  # Where the embedding leaves room for less than this share of the blocks, the width shrinks.
 )
+# With so small a share of its blocks' weights, and so many tokens, a model is better trained on than repaired.
+_RETRAINED_BELOW, _FEWEST_TO_RETRAIN = 0.25, 50_000
 _WIDTH_SHARES = (0.33, 0.5, 0.66, 0.75)  # To remove.
 _MOST_HELD_OUT = 0.1
+_MOST_SLIPS = 0.1
 _FEWEST_ROWS = 4
 _MOST_EPOCHS = 20
 _CACHE_SHARE = 0.2  # Of the memory, for the teacher's outputs.
@@ -80,18 +85,25 @@ def read_examples(request: Request, bundle: Bundle) -> Examples:
     data = data.model_copy(update=fields)
     splits = splits_of(data, task)
     wholes = dict.fromkeys(split.files for split in (splits["train"], *splits.values()))
-    found = [matched(list(items_in(Split(files, splits["train"].options))), scheme) for files in wholes]
+    found = [
+        matched(list(items_in(Split(files, splits["train"].options))), scheme, keep_unlabeled=True)
+        for files in wholes
+    ]
     for files, examples in zip(wholes, found, strict=True):
-        if unknown := sorted(set(label_names(examples, task)) - set(scheme.labels)):
-            if request.data.label_field is not None or not scheme.from_checkpoint:
-                raise UserError(
-                    f"{files[0]} has the label '{unknown[0]}', which the model lacks. Give its own data, "
-                    "or adapt it first."
-                )
+        if not (unknown := set(label_names(examples, task)) - set(scheme.labels)):
+            continue
+        if request.data.label_field is not None or not scheme.from_checkpoint:
+            raise UserError(
+                f"{files[0]} has the label '{min(unknown)}', which the model lacks. Give its own data, "
+                "or adapt it first."
+            )
+        labeled = [example for example in examples if example.labels]
+        # A few are slips, and the run takes their rows for unlabeled. More are the labels of another task.
+        if sum(not unknown.isdisjoint(example.labels) for example in labeled) > _MOST_SLIPS * len(labeled):
             log.warning(
                 "%s has the label '%s', which the model lacks, so only the texts are used",
                 files[0],
-                unknown[0],
+                min(unknown),
             )
             data = data.model_copy(update={"ignore_labels": True})
             break
@@ -101,9 +113,8 @@ def read_examples(request: Request, bundle: Bundle) -> Examples:
             f"{splits['train']} holds {len(examples)} text(s). Give at least some hundreds, one to a line or a row."
         )
     train = Split(splits["train"].files, data.for_task(task))
-    return Examples(
-        data, train, measure_examples(examples, bundle), has_labels(examples) and not data.ignore_labels
-    )
+    facts = with_held_out(measure_examples(examples, bundle), splits)
+    return Examples(data, train, facts, has_labels(examples) and not data.ignore_labels)
 
 
 def _as_trained(data: DataConfig, bundle: Bundle) -> ReadOptions:
@@ -130,12 +141,23 @@ class _TooSmall(Exception):
 def encoder_job(source: str, original: Bundle, examples: Examples, budget: BudgetConfig) -> Design:
     model, facts = original.model, examples.facts
     shape, counts = choose_shape(original, budget, examples.train), Counts.of(original.model)
-    removed = round((1 - shape.keep) * counts.in_blocks)
-    student = counts._replace(
-        parameters=counts.parameters - removed,
-        working=counts.working - removed,
-        in_blocks=counts.in_blocks - removed,
-    )
+
+    def data(scored_tokens: int) -> dict[str, Any]:
+        keys = examples.data.model_dump() | {"context": original.context}
+        keys["tokenizer"] = {"kind": "model", "trim": "used" if shape.trims else None}
+        # For a model that we trained, the usual share is the one that its own training held out.
+        if not examples.has_labels or comes_from_checkpoint(original.tokenizer):
+            # A query needs other passages to be told from, also where there is time to score only a few.
+            least = _MOST_HELD_OUT / 2 if layout_for(model.task).retrieves else 0.0
+            keys["hold_out"] = min(_MOST_HELD_OUT, max(least, float(f"{scored_tokens / facts.tokens:.2g}")))
+        return keys
+
+    is_deep = shape.keep < _RETRAINED_BELOW and not shape.width and budget.prefer == "quality"
+    if is_deep and facts.tokens >= _FEWEST_TO_RETRAIN and head_for(model.task).outputs == "softmax":
+        texts = Texts(examples.train if budget.specialize else None, facts, examples.has_labels)
+        with suppress(UnreachableSize):  # Pruning heads too goes lower.
+            return student_job(source, original, texts, budget.size, data, tuning=None)
+    student = counts.with_blocks_of(round(shape.keep * counts.in_blocks))
     quantizing = {
         "objective": task_named(model.task).objective,
         "methods": [{"kind": "gptq", **shape.formats}],
@@ -152,16 +174,6 @@ def encoder_job(source: str, original: Bundle, examples: Examples, budget: Budge
         held += 0 if shape.width else min(cache, 2 * facts.tokens * len(blocks_of(model)) * model.width)
         teachers = "the original and the labels" if examples.has_labels else "the original alone"
         reason = f"It is pruned to the {shape.keep:.0%} of its blocks' weights that fit, and learns from {teachers}."
-
-    def data(scored_tokens: int) -> dict[str, Any]:
-        keys = examples.data.model_dump() | {"context": original.context}
-        keys["tokenizer"] = {"kind": "model", "trim": "used" if shape.trims else None}
-        # For a model that we trained, the usual share is the one that its own training held out.
-        if not examples.has_labels or comes_from_checkpoint(original.tokenizer):
-            # A query needs other passages to be told from, also where there is time to score only a few.
-            least = _MOST_HELD_OUT / 2 if layout_for(model.task).retrieves else 0.0
-            keys["hold_out"] = min(_MOST_HELD_OUT, max(least, float(f"{scored_tokens / facts.tokens:.2g}")))
-        return keys
 
     return Design(job, shape.size, reason, data, held)
 
@@ -206,8 +218,7 @@ def _distillation(
 
 def choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> EncoderShape:
     """Quantization alone if that is enough; then trimming, if allowed; then pruning."""
-    can_trim = bundle.tokenizer.definition["model"]["type"] in ("WordPiece", "BPE")
-    if budget.specialize and not can_trim:
+    if budget.specialize and not can_trim(bundle.tokenizer):
         raise UserError(
             "This model's tokenizer cannot lose tokens, so --specialize can do nothing. Leave it out."
         )
@@ -225,7 +236,7 @@ def choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> EncoderS
             hint = (
                 " A pruned or quantized model cannot be pruned again, so to go lower start from its original."
             )
-        elif budget.specialize or not can_trim:
+        elif budget.specialize or not can_trim(bundle.tokenizer):
             hint = ""
         raise UnreachableSize.naming("onnx", budget.size, error.least, hint) from None
 

@@ -3,8 +3,6 @@
 import logging
 import math
 import platform
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,6 +11,7 @@ from torch import nn
 from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.stack import sharing_weights
 from parelm.core.errors import UserError
+from parelm.core.files import scratch_folder
 from parelm.core.units import format_bytes
 from parelm.data.task_spec import is_labeled
 from parelm.exporters.gguf.mixtures import mixture_size
@@ -115,8 +114,10 @@ def fast_four_bits_and_up() -> list[str]:
     return [name for name in fast_choices() if name != "q2_k"]
 
 
-def _candidates(model: LanguageModel, choices: list[str]) -> dict[str, dict[BlockFormat, int]]:
-    candidates = GptqConfig(choices=choices).candidates(model)
+def _candidates(
+    model: LanguageModel, choices: list[str], targets: list[str] | None
+) -> dict[str, dict[BlockFormat, int]]:
+    candidates = GptqConfig(choices=choices, targets=targets).candidates(model)
     if not candidates:
         raise UserError(
             "No matrix of this model has inputs that 32 divides, as every integer format needs. "
@@ -125,14 +126,14 @@ def _candidates(model: LanguageModel, choices: list[str]) -> dict[str, dict[Bloc
     return candidates
 
 
-def least_tensor_bytes(model: LanguageModel, choices: list[str]) -> int:
+def least_tensor_bytes(model: LanguageModel, choices: list[str], targets: list[str] | None = None) -> int:
     """Of the matrices that can be quantized, each in its smallest format."""
-    return sum(min(costs.values()) for costs in _candidates(model, choices).values())
+    return sum(min(costs.values()) for costs in _candidates(model, choices, targets).values())
 
 
-def overhead_bytes(bundle: Bundle, file_format: FileFormat) -> int:
+def overhead_bytes(bundle: Bundle, file_format: FileFormat, targets: list[str] | None = None) -> int:
     """All else in the file: the tokenizer, the graph, and the tensors that stay floats."""
-    candidates, weights = _candidates(bundle.model, CHOICES[file_format]), weights_of(bundle.model)
+    candidates, weights = _candidates(bundle.model, CHOICES[file_format], targets), weights_of(bundle.model)
     formats = {name: min(costs, key=costs.__getitem__) for name, costs in candidates.items()}
     written = gguf_size(bundle, formats) if file_format == "gguf" else _onnx_size(bundle, formats)
     room = _SLACK[file_format] * len(formats)
@@ -140,7 +141,7 @@ def overhead_bytes(bundle: Bundle, file_format: FileFormat) -> int:
         for name in formats.keys() & repeated_weights(bundle):
             shape = weights[name].matrix.shape
             room += Q8_0.byte_cost(*shape) - formats[name].byte_cost(*shape)
-    return written - least_tensor_bytes(bundle.model, CHOICES[file_format]) + room
+    return written - least_tensor_bytes(bundle.model, CHOICES[file_format], targets) + room
 
 
 @torch.no_grad()
@@ -156,7 +157,7 @@ def _onnx_size(bundle: Bundle, formats: dict[str, BlockFormat]) -> int:
         rows, columns = weights[name].matrix.shape
         row = number_format.quantize(torch.zeros(1, columns))
         quantized[name] = row.take_rows(torch.zeros(rows).long())
-    with tempfile.TemporaryDirectory(prefix="parelm-", ignore_cleanup_errors=True) as scratch:
-        path = Path(scratch) / "model"
+    with scratch_folder() as scratch:
+        path = scratch / "model"
         onnx_writer().write_onnx(Bundle(model, bundle.tokenizer, bundle.context), path)
         return onnx_bytes(path)

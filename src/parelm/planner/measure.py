@@ -1,13 +1,14 @@
 """Facts about a model, its data and this machine, from which a plan is made."""
 
 import hashlib
+import itertools
 import json
 import lzma
 import math
 import platform
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import platformdirs
@@ -34,6 +35,7 @@ from parelm.models.io.folder import Bundle
 from parelm.models.native.transformer import TransformerConfig
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters, weights_of
+from parelm.report.answering import SHORT_ANSWER
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.training.precision import Precision
 
@@ -42,7 +44,7 @@ _FEWEST_WINDOWS = 8
 _SAMPLE_CHARACTERS = 200_000
 _SAMPLE_EXAMPLES = 2000
 _SAMPLE_CHATS = 500
-_SHORT_ANSWER = 16  # Tokens a conversation.
+_LABEL_TOKENS = 16  # Tokens a conversation.
 _IN_DOMAIN_SHARE = 2 / 3  # Of LZMA's bits.
 # Seconds for a token's forward pass through a parameter, on one core of a recent laptop.
 _NOMINAL_PACE = 1.6e-11
@@ -66,6 +68,12 @@ class Counts(NamedTuple):
         looked_up = model.input_table().weight.numel() if isinstance(model, TaskModel) else 0
         return cls(total, total - looked_up, in_blocks, widest_input(model), model.width, model.vocab_size)
 
+    def with_blocks_of(self, parameters: int) -> "Counts":
+        removed = self.in_blocks - parameters
+        return self._replace(
+            parameters=self.parameters - removed, working=self.working - removed, in_blocks=parameters
+        )
+
 
 def typical_weight(model: LanguageModel) -> float:
     """The median matrix's root mean square. Models differ tenfold in it, and so must their learning rates."""
@@ -86,6 +94,16 @@ class DataFacts:
     is_chats: bool = False
     has_short_answers: bool = False  # Such as labels, which are too few tokens to learn a language from.
     is_labeled: bool = False
+    # That the report answers one by one, whatever its limit on tokens.
+    judged_examples: int = 0
+
+
+def with_held_out(facts: DataFacts, splits: dict[str, Split], most: int = 1000) -> DataFacts:
+    """Long answers in a conversation cannot be checked, so the report asks for only a few."""
+    if facts.is_chats and facts.trained_share * facts.row_tokens > SHORT_ANSWER:
+        return facts
+    judged = splits.get("test") or splits["valid"]
+    return replace(facts, judged_examples=sum(1 for _ in itertools.islice(judged.records(), most)))
 
 
 def measure_text(text: Split, bundle: Bundle) -> DataFacts:
@@ -120,7 +138,7 @@ def measure_chats(data: Split, bundle: Bundle) -> DataFacts:
         context,
         min(1.0, max(1, answer_tokens) / tokens),
         is_chats=True,
-        has_short_answers=answer_tokens < _SHORT_ANSWER * len(sample),
+        has_short_answers=answer_tokens < _LABEL_TOKENS * len(sample),
     )
 
 

@@ -15,6 +15,8 @@ _NEARLY = 0.98
 
 
 def shrink_remedy(request: Request, originals: Originals, report: dict[str, Any]) -> str:
+    if report.get("baselines") and report["verdict"]["loss"] <= SCORE_LIMITS.large:
+        return "The original is no better at this job. `parelm distill` trains a model on your labels."
     file, original = result_of(report), originals.open(request.model)
     sizes = Sizes.of(original, choose_format(original, request.format))
     has_trained = len(report["stages"]) > 1

@@ -6,7 +6,7 @@ or under a deadline as many as its share of the time pays for, and training gets
 
 import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from parelm.recipes.budget import BudgetConfig, StageEstimate
 
 Stage = dict[str, Any]
 
-TEACHER = "teacher"  # The name of that stage.
+TEACHER, TUNE = "teacher", "tune"  # The names of those stages.
 TRAINING_MINUTES = 10.0  # The deadline of a plan that trains, if none is given.
 QUICK_TRAINING_MINUTES = 3.0
 
@@ -43,12 +43,15 @@ _FILE_PASSES = 2.0  # A runtime's integer kernels are made for one token, and re
 _SEARCH_PASSES = 5000
 _EXPORT_PASSES = 5000
 _FIXED_SECONDS = 15.0  # To start, and to open the models and the data.
+_ENCODER_REPORT_SECONDS = 10.0  # To trace two graphs, and to fit a bag of words.
+_BATCHING_SECONDS = 3e-4  # A token of short examples, whose many small batches each have a cost.
 _TOKENIZING_SECONDS = 4e-6  # A token, which fitting a vocabulary reads again.
 
 # Shares of the time, at most.
 _SMALL_SHARE = 0.05  # For scoring, and for calibration after training.
 _GENERATING_SHARE = 0.25
 _TUNING_SHARE = 0.15
+_ENCODER_TUNING_SHARE = 0.5  # A student is no better than its teacher, and far cheaper to train.
 TRAINING_SHARE = 0.75  # What is usually left for training.
 
 _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
@@ -75,6 +78,23 @@ class Training:
     validation: Stage = field(default_factory=dict)
 
 
+class Student(NamedTuple):
+    name: str
+    counts: Counts
+    pruning: tuple[Pruning, ...]
+    distillation: Training | None = None
+
+
+class Distilling(NamedTuple):
+    """Each student is pruned from an encoder and learns from it, after any tuning of that."""
+
+    students: tuple[Student, ...]
+    tuning: Training | None = None
+    labeled_tokens: int = 0
+    # If so, they are tried in turn, and the tuned model last, until one comes so near that model's score.
+    within: float | None = None
+
+
 @dataclass(frozen=True)
 class Job:
     """What is to be done to a model, without the tokens and minutes."""
@@ -84,7 +104,7 @@ class Job:
     student: Counts
     data: DataFacts | None  # Without any, the model generates it.
     row_tokens: int
-    quantizing: Stage  # Its one method is `gptq`.
+    quantizing: Stage  # Its last method is `gptq`.
     generates: bool = False  # Whether half of the calibration text is to be self-generated.
     pruning: tuple[Pruning, ...] = ()
     training: Training | None = None
@@ -92,6 +112,11 @@ class Job:
     teacher: Counts | None = None
     distillation: Training | None = None
     common: Stage = field(default_factory=dict)  # Keys of every stage.
+    distilling: Distilling | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.training is not None or self.distilling is not None
 
 
 class Design(NamedTuple):
@@ -111,6 +136,7 @@ class Schedule(NamedTuple):
     seconds: float
     estimates: dict[str, StageEstimate]
     training_bytes: int
+    untrained: list[str]  # The stages that were to train, and have no time.
 
 
 def deadline_minutes(budget: BudgetConfig, trains: bool) -> float | None:
@@ -140,7 +166,7 @@ def schedule(job: Job, budget: BudgetConfig, minutes: float | None, pace: Pace, 
     spent += generating * scored if job.data is None else 0.0
 
     # A file that loses too much is made again, which takes the other half of the time.
-    share = _SMALL_SHARE if job.training is not None else 1.0 if budget.max_loss is None else 0.5
+    share = _SMALL_SHARE if job.trains else 1.0 if budget.max_loss is None else 0.5
     quantizing, calibrated = _quantizing(job, budget, share * (total - spent), pace, memory)
     spent += quantizing.seconds
 
@@ -161,6 +187,8 @@ def schedule(job: Job, budget: BudgetConfig, minutes: float | None, pace: Pace, 
         planned[:0] = _training_stages(
             job, job.training, budget, data_tokens, scored, total - spent, pace, memory
         )
+    elif job.distilling is not None:
+        planned[:0] = _distilling_stages(job, job.distilling, data_tokens, scored, total - spent, pace)
     seconds = spent + sum(one.seconds for one in planned[:-1])
     estimates = {
         one.stage["name"]: StageEstimate(
@@ -175,7 +203,9 @@ def schedule(job: Job, budget: BudgetConfig, minutes: float | None, pace: Pace, 
         # A teacher has something to say at every token, and the data only at answers.
         has_teacher = not budget.specialize or stages[0]["name"] == TEACHER
         stages = [stage | {"train_on": "all" if has_teacher else "answers"} for stage in stages]
-    return Schedule(stages, scored, generated, seconds, estimates, max(one.training_bytes for one in planned))
+    untrained = [one.stage["name"] for one in planned if one.is_untrained]
+    most_bytes = max(one.training_bytes for one in planned)
+    return Schedule(stages, scored, generated, seconds, estimates, most_bytes, untrained)
 
 
 class _Planned(NamedTuple):
@@ -183,6 +213,7 @@ class _Planned(NamedTuple):
     seconds: float
     unit_seconds: float
     training_bytes: int = 0
+    is_untrained: bool = False
 
 
 def _affordable(seconds: float, token_seconds: float, wanted: float) -> int:
@@ -202,9 +233,14 @@ def _report(job: Job, budget: BudgetConfig, total: float, pace: Pace) -> tuple[i
     if budget.max_loss is not None:
         wanted = max(wanted, min(3 * _MOST_SCORED_TOKENS, _TOKENS_FOR_LOSS / budget.max_loss))
     tokens = WINDOW * max(1, round(wanted / WINDOW))
-    return tokens, tokens * token_seconds + _EXPORT_PASSES * pace.cpu * (
-        original.parameters + student.parameters
-    ) / 2
+    seconds = (
+        tokens * token_seconds + _EXPORT_PASSES * pace.cpu * (original.parameters + student.parameters) / 2
+    )
+    if job.data is not None and (judged := job.data.judged_examples * job.row_tokens) > tokens:
+        # The original gives only a few of a chat's answers, and decoding takes the file twice as long as reading.
+        passes = 2 * _FILE_PASSES * student.working * pace.cpu
+        seconds += judged * (passes if job.data.is_chats else token_seconds / 2.5)
+    return tokens, seconds + (0.0 if job.distilling is None else _ENCODER_REPORT_SECONDS)
 
 
 def _quantizing(
@@ -214,7 +250,7 @@ def _quantizing(
     student, has_data = job.student, job.data is not None
     given_share = 0.5 if job.generates else 1.0
     wanted = float(QUICK_TOKENS if budget.quick else USUAL_TOKENS)
-    if math.isfinite(seconds) and not budget.quick and job.training is None:
+    if math.isfinite(seconds) and not budget.quick and not job.trains:
         # Their activations are read fast only while the system can cache them.
         wanted = memory / 3 / activation_bytes(1, student.width, student.widest_input)
     wanted = min(wanted, _MOST_TOKENS_PER_INPUT * student.widest_input)
@@ -230,7 +266,8 @@ def _quantizing(
 
     def block_seconds(tokens: int) -> float:
         passes = _CALIBRATION_PASSES * tokens * student.in_blocks
-        return passes * pace.device + _SEARCH_PASSES * student.parameters * pace.cpu
+        small_batches = _BATCHING_SECONDS * tokens if job.data is not None and job.data.is_labeled else 0.0
+        return passes * pace.device + _SEARCH_PASSES * student.parameters * pace.cpu + small_batches
 
     def all_seconds(tokens: int) -> float:
         generated = parts(tokens)[1] if has_data else tokens * (job.training is None)
@@ -240,9 +277,9 @@ def _quantizing(
     options = range(2 * _BATCH_TOKENS, max(2 * _BATCH_TOKENS, int(wanted)) + 1, _BATCH_TOKENS)
     tokens = options[max(0, bisect.bisect_right(options, seconds, key=all_seconds) - 1)]
     given, generated = parts(tokens)
-    (gptq,) = job.quantizing["methods"]
+    *before, gptq = job.quantizing["methods"]
     method = gptq | {"tokens": given, "written_tokens": generated}
-    stage = job.quantizing | {"name": "quantize", "methods": [method], "steps": 0, "batch_size": 1}
+    stage = job.quantizing | {"name": "quantize", "methods": [*before, method], "steps": 0, "batch_size": 1}
     return _Planned(stage, all_seconds(tokens), block_seconds(tokens)), tokens
 
 
@@ -257,12 +294,7 @@ def _training_stages(
     memory: int,
 ) -> list[_Planned]:
     """Any teacher's, and then the one that prunes and trains."""
-    methods, pruning_seconds = [], 0.0
-    for method, passes, share in job.pruning:
-        token_seconds = passes * job.original.working * pace.device
-        tokens = _affordable(share * seconds, token_seconds, min(_MOST_PRUNING_TOKENS, data_tokens))
-        methods.append(method | {"tokens": tokens} if passes else method)
-        pruning_seconds += tokens * token_seconds
+    methods, pruning_seconds = _pruning(job, job.pruning, data_tokens, seconds, pace)
     seconds -= pruning_seconds
     planned = []
     if job.distillation is not None and (
@@ -271,8 +303,54 @@ def _training_stages(
         planned, training, seconds = [teacher], job.distillation, seconds - teacher.seconds
     epoch = round(data_tokens / (1 - budget.replay))
     own = _training(job, training, job.student, epoch, scored, seconds, pace)
-    stage = {"name": "prune" if methods else "tune", "methods": methods} | own.stage
+    stage = {"name": "prune" if methods else TUNE, "methods": methods} | own.stage
     return [*planned, own._replace(stage=stage, seconds=own.seconds + pruning_seconds)]
+
+
+def _pruning(
+    job: Job, steps: Sequence[Pruning], data_tokens: int, seconds: float, pace: Pace
+) -> tuple[list[Stage], float]:
+    """The methods with their tokens, and the seconds that they take of so many."""
+    methods, spent = [], 0.0
+    for method, passes, share in steps:
+        token_seconds = passes * job.original.working * pace.device
+        wanted = min(method.get("tokens", _MOST_PRUNING_TOKENS), data_tokens)
+        tokens = _affordable(share * seconds, token_seconds, wanted)
+        methods.append(method | {"tokens": tokens} if passes else method)
+        spent += tokens * token_seconds
+    return methods, spent
+
+
+def _distilling_stages(
+    job: Job, distilling: Distilling, data_tokens: int, scored: int, seconds: float, pace: Pace
+) -> list[_Planned]:
+    (students, tuning, labeled_tokens, within), planned = distilling, []
+    if tuning is not None:
+        share = _ENCODER_TUNING_SHARE if any(one.distillation for one in students) else TRAINING_SHARE
+        tuned = _training(job, tuning, job.original, labeled_tokens, scored, share * seconds, pace)
+        # Even with no time to train, it needs its head.
+        head = {key: tuning.settings[key] for key in ("head", "methods")}
+        planned.append(tuned._replace(stage={"name": TUNE} | head | tuned.stage))
+    condition = {"model": TUNE, "only_if_behind": within}
+    for index, student in enumerate(students):
+        left = seconds - sum(one.seconds for one in planned)
+        left *= student.counts.working / sum(other.counts.working for other in students[index:])
+        methods, fixed = _pruning(job, student.pruning, data_tokens, left, pace)
+        if student.distillation is None:
+            stage = {"name": student.name, "methods": methods, "steps": 0, "batch_size": 1}
+            planned.append(_Planned(stage | {"objective": job.quantizing["objective"]}, fixed, 1.0))
+            continue
+        # The teacher reads each text once, unless there is no time for a whole epoch.
+        fixed += min(data_tokens * job.original.working * pace.device, left / 2)
+        own = _training(job, student.distillation, student.counts, data_tokens, scored, left - fixed, pace)
+        stage = {"name": student.name, "methods": methods} | own.stage | (condition if index else {})
+        stage.setdefault("objective", job.quantizing["objective"])
+        if "minutes" in stage:  # The deadline ends it in time, and the estimates above may be too high.
+            stage["minutes"] = round(left / 60, 2)
+        planned.append(own._replace(stage=stage, seconds=own.seconds + fixed))
+    if within is not None and students:
+        planned.append(_Planned({"name": "whole", "steps": 0, "batch_size": 1} | condition, 0.0, 1.0))
+    return planned
 
 
 def _training(
@@ -286,14 +364,14 @@ def _training(
     rows = max(
         training.fewest_rows, math.ceil(max(training.step_tokens, tokens / _MOST_STEPS) / job.row_tokens)
     )
-    rows = max(1, min(rows, epoch // job.row_tokens // 2))
+    rows = max(1, min(rows, epoch // job.row_tokens // 4))  # A short text needs some steps too.
     step_seconds = rows * job.row_tokens * token_seconds
     fewest = _FEWEST_STEPS if training.epochs > 1 else _FEWEST_TUNING_STEPS
     if seconds - validating < fewest * step_seconds:
-        return _Planned({"steps": 0, "batch_size": 1}, 0.0, step_seconds)
+        return _Planned({"steps": 0, "batch_size": 1}, 0.0, step_seconds, is_untrained=True)
     epochs = max(training.epochs, fewest * rows * job.row_tokens / max(1, epoch))
     validation = {"every": "25%", "max_tokens": scored, "at_start": True} | training.validation
-    if training.settings["objective"] == "causal" and tokens > 2 * epoch:
+    if training.settings.get("objective") == "causal" and tokens > 2 * epoch:
         # A text that is read several times can be memorized, so validation looks more often, and may stop it.
         validation |= {"every": "10%", "patience": 3}
     length = {"epochs": float(f"{epochs:.3g}"), "minutes": max(0.01, round(seconds / 60, 2))}

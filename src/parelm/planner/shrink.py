@@ -6,20 +6,18 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from parelm.compression.calibration.generated_text import generate_rows
 from parelm.compression.quantization.gptq import quantizing_bytes
 from parelm.compression.quantization.targets import require_half_range
-from parelm.core.config import parse
-from parelm.core.devices import choose_device, memory_bytes
-from parelm.core.errors import RunError, UserError
+from parelm.core.devices import choose_device
+from parelm.core.errors import RunError, UserError, warn_once
+from parelm.core.files import shell_line
 from parelm.core.units import format_bytes
 from parelm.data.chat.chatml import with_chat_template
 from parelm.data.sources.finding import require_data
@@ -31,6 +29,7 @@ from parelm.models.io.loading import load_task
 from parelm.models.surgery.vocabulary import with_template_of
 from parelm.models.weights import weights_of
 from parelm.planner import max_loss
+from parelm.planner.answers import choose_student
 from parelm.planner.decoders import choose_size, decoder_job, trainable_parameters
 from parelm.planner.encoders import encoder_job, read_examples, takes_encoder
 from parelm.planner.file_size import (
@@ -49,10 +48,12 @@ from parelm.planner.measure import (
     measure_chats,
     measure_labeled,
     measure_text,
+    with_held_out,
 )
+from parelm.planner.recipe import LATE_SHARE, planned_recipe
 from parelm.planner.remedies import shrink_remedy
-from parelm.planner.schedule import QUICK_TOKENS, Design, Schedule, deadline_minutes, schedule, training_work
-from parelm.recipes.budget import BudgetConfig, Estimate
+from parelm.planner.schedule import QUICK_TOKENS, Design, deadline_minutes, training_work
+from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.request import FIELDS, Request, change_of
 from parelm.recipes.schema import Recipe
 from parelm.report.gains import loss_between
@@ -67,8 +68,9 @@ from parelm.runtimes.pytorch import TorchRuntime
 log = logging.getLogger(__name__)
 
 _STARTING_SECONDS = 4.0  # Of a deadline, for the imports before any of this runs and the printing after.
-_LATE_SHARE = 0.1  # Of the minutes. A smaller overrun is not worth a warning.
-_PROGRAM_BYTES = 600_000_000
+
+Planner = Callable[[Request, RunFolder, Originals], Recipe]
+Remedy = Callable[[Request, Originals, dict[str, Any]], str]
 
 
 @dataclass(frozen=True)
@@ -82,42 +84,58 @@ class Plan:
 
 
 def plan_only(request: Request) -> Plan:
-    shrinking = _Shrinking(request)
+    shrinking = _Shrinking(request, Originals())
     size = shrinking.size
     if shrinking.searches:
         size = min(size, shrinking.sizes().at(max_loss.FIRST_BITS))
         log.warning(
             "--max-loss finds its size by trial runs. This is the plan at the first size that it would try"
         )
-    recipe = shrinking.plan(size, shrinking.final_minutes)
+    plan = plan_of(recipe := shrinking.plan(size, shrinking.final_minutes))
+    assert recipe.budget is not None
+    deadline = deadline_minutes(recipe.budget, trains=True)
+    return replace(plan, minutes=max(plan.minutes, deadline or 0.0)) if shrinking.searches else plan
+
+
+def plan_of(recipe: Recipe) -> Plan:
     assert recipe.budget is not None and recipe.budget.estimate is not None
-    estimate, deadline = recipe.budget.estimate, deadline_minutes(recipe.budget, trains=True)
-    minutes = max(estimate.minutes, deadline or 0.0) if shrinking.searches else estimate.minutes
-    return Plan(recipe.model_dump(mode="json"), estimate.size, minutes, estimate.memory)
+    estimate = recipe.budget.estimate
+    return Plan(recipe.model_dump(mode="json"), estimate.size, estimate.minutes, estimate.memory)
 
 
-def shrink_model(request: Request, out: Path) -> Run:
-    began, folder = time.monotonic(), RunFolder(out)
+def _shrinking_recipe(request: Request, folder: RunFolder, originals: Originals) -> Recipe:
+    shrinking = _Shrinking(request, originals)
+    return shrinking.plan(
+        shrinking.search(folder) if shrinking.searches else shrinking.size, shrinking.final_minutes
+    )
+
+
+def shrink_model(
+    request: Request,
+    out: Path,
+    plan: Planner = _shrinking_recipe,
+    advise: Remedy = shrink_remedy,
+    began: float | None = None,
+) -> Run:
+    """`distill` brings a `plan` and a remedy of its own, and `began` before this call."""
+    began, folder, originals = began or time.monotonic(), RunFolder(out), Originals()
     folder.check_usable()
     if (stored := folder.stored_recipe()) is not None:
-        recipe, originals = _resumed(stored, request, out), Originals()
+        recipe = _resumed(stored, request, out)
     else:
-        shrinking = _Shrinking(request)
-        size = shrinking.search(folder) if shrinking.searches else shrinking.size
-        recipe, originals = shrinking.plan(size, shrinking.final_minutes), shrinking.originals
-        del shrinking  # It may hold a whole model.
+        recipe = plan(request, folder, originals)
         recipe = _with_generated_text(recipe, folder, originals, _deadline(recipe, began))
     if request.keep:
         recipe = recipe.model_copy(
             update={"checkpoint": recipe.checkpoint.model_copy(update={"keep_finished": True})}
         )
-    deadline, remedy = _deadline(recipe, began), functools.partial(shrink_remedy, request, originals)
+    deadline, remedy = _deadline(recipe, began), functools.partial(advise, request, originals)
     command = Command(originals=originals, deadline=deadline, remedy=remedy)
     if request.max_loss is None:
         run = run_recipe(recipe, out, command)
     else:
         run = _run_within_loss(recipe, request, folder, command)
-    if deadline is not None and (overrun := time.monotonic() - deadline) > _LATE_SHARE * (deadline - began):
+    if deadline is not None and (overrun := time.monotonic() - deadline) > LATE_SHARE * (deadline - began):
         log.warning("This took %.1f minutes more than were given", overrun / 60)
     return run
 
@@ -125,10 +143,10 @@ def shrink_model(request: Request, out: Path) -> Run:
 class _Shrinking:
     """A request with its original, which is opened once and never changed."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, originals: Originals) -> None:
         request.amount()  # A size that cannot be read is refused before anything is loaded.
         _check_request(request)
-        self.request, self.device, self.originals = request, choose_device(request.device), Originals()
+        self.request, self.device, self.originals = request, choose_device(request.device), originals
         self.original = self.originals.open(request.model)
         for weight in weights_of(self.original.model).values():
             if weight.is_compressible:
@@ -162,37 +180,9 @@ class _Shrinking:
             design = encoder_job(request.model, self.original, read_examples(request, self.original), budget)
         else:
             design = self._design_decoder(budget, minutes)
-        job = design.job
         if budget.max_loss is not None and not self.searches:
-            job.quantizing["methods"][0]["divergence"] = max_loss.first_aim(budget.max_loss)
-        minutes = minutes or deadline_minutes(budget, trains=job.training is not None)
-        pace = Pace.nominal() if minutes is None else Pace.timed(self.device)
-        planned = schedule(job, budget, minutes, pace, memory_bytes(self.device))
-        _warn_of(planned, minutes, self.device)
-        estimate = Estimate(
-            size=design.size,
-            minutes=round(planned.seconds / 60, 1),
-            memory=self._memory(design, planned),
-            own_text_tokens=planned.generated_tokens,
-            reason=design.reason,
-            stages=planned.estimates,
-        )
-        names = ", then ".join(stage["name"] for stage in planned.stages)
-        log.info("Plan for %s: %s. %s", format_bytes(size), names, design.reason)
-        data = design.data(planned.scored_tokens)
-        if request.data.path is None:
-            data["hold_out"] = round(planned.scored_tokens / planned.generated_tokens, 3)
-        values = {
-            "seed": request.seed,
-            "device": request.device,
-            "data": data,
-            "stages": planned.stages,
-            "activation_checkpointing": "auto" if job.data is not None and job.data.is_chats else False,
-            "export": [self.format],
-            "budget": budget.model_copy(update={"estimate": estimate}),
-            "report": {"max_tokens": planned.scored_tokens + 1, "each_stage": False},
-        }
-        return parse(Recipe, values, "plan")
+            design.job.quantizing["methods"][0]["divergence"] = max_loss.first_aim(budget.max_loss)
+        return planned_recipe(request, design, budget, self.format, minutes)
 
     def _design_decoder(self, budget: BudgetConfig, minutes: float | None) -> Design:
         request, (original, train, data) = self.request, self._read_data()
@@ -234,14 +224,16 @@ class _Shrinking:
         if request.data.path is None:
             return original, None, None
         takes_chats = (lambda: is_chat_model(request.model, request.specialize)) if task == "causal" else None
-        train = splits_of(request.data, task if is_labeled(task) else None, takes_chats)["train"]
-        train = train.as_trained(original.tokenizer)
+        splits = splits_of(request.data, task if is_labeled(task) else None, takes_chats)
+        train = splits["train"].as_trained(original.tokenizer)
         if train.options.layout == "chats":
+            if request.specialize and not request.is_distilling:
+                _suggest_distill(request)
             tokenizer = with_chat_template(original.tokenizer)
             original = replace(
                 with_template_of(self.originals.open(request.model), tokenizer), tokenizer=tokenizer
             )
-            return original, train, measure_chats(train, original)
+            return original, train, with_held_out(measure_chats(train, original), splits)
         if is_labeled(task):
             return original, train, measure_labeled(train, original)
         if task == "causal" and train.is_running_text:
@@ -250,14 +242,6 @@ class _Shrinking:
             "shrink plans for a task model, or for a causal model and text or conversations. Give any other to its own "
             "recipe, as in: parelm train mlm --model MODEL 'methods=[{kind: gptq, size: 20MB}]' steps=0 export=onnx"
         )
-
-    @staticmethod
-    def _memory(design: Design, planned: Schedule) -> int:
-        job = design.job
-        # Pruning holds the whole original, and a copy of the layers that it changes.
-        pruning = 8 * job.original.parameters if job.training is not None else 0
-        logits = 16 * job.row_tokens * job.original.vocabulary
-        return _PROGRAM_BYTES + logits + max(pruning, planned.training_bytes, 2 * design.held_bytes)
 
     def search(self, folder: RunFolder) -> int:
         """The least size that keeps to the loss. Each trial is a short run of its own, so the search resumes too."""
@@ -311,15 +295,15 @@ def _check_request(request: Request) -> None:
         raise UserError(f"--{given[0].replace('_', '-')} describes data, and there is none. Give --data.")
 
 
-def _warn_of(planned: Schedule, minutes: float | None, device: torch.device) -> None:
-    if minutes is not None and (overrun := planned.seconds / 60 - minutes) > _LATE_SHARE * minutes:
-        log.warning("Even the shortest plan takes about %.1f minutes more than were given", overrun)
-    if len(planned.stages) > 1 and planned.stages[-2].get("steps") == 0:
-        name = planned.stages[-2]["name"]
-        log.warning("No time is left to train in '%s', so the model will be poorer. Raise --minutes", name)
-    if planned.training_bytes > memory_bytes(device):
-        needed = format_bytes(planned.training_bytes)
-        log.warning("Training may need %s, more than this device has. A smaller --size needs less", needed)
+def _suggest_distill(request: Request) -> None:
+    assert request.data.path is not None
+    with suppress(UserError):  # Then an encoder cannot read it.
+        if (task := choose_student(request.data.path, request.data).task) != "causal":
+            command = shell_line("parelm", "distill", "--data", request.data.path)
+            warn_once(
+                f"{spec_of(task).noun.capitalize()} could give these answers, and would be smaller, faster and "
+                f"most likely more accurate. To make one: {command}"
+            )
 
 
 def _deadline(recipe: Recipe, began: float) -> float | None:
@@ -411,7 +395,7 @@ def _resumed(stored: Recipe, request: Request, out: Path) -> Recipe:
         change = change_of("--data", None if is_generated else stored.data.path, request.data.path)
     if change is not None:
         raise UserError(f"{out} holds another run: {change}. Repeat that command, or give a new --out.")
-    text = request.data.model_dump(include={"path", "valid", "test", "encoding", *FIELDS})
+    text = request.data.model_dump(include={"path", "valid", "test", "unlabeled", "encoding", *FIELDS})
     text |= {key: text[key] or getattr(stored.data, key) for key in ("encoding", *FIELDS)}
     if is_generated:
         text["path"] = str((out / OWN_TEXT).absolute())

@@ -1,4 +1,4 @@
-"""What `shrink` is asked for."""
+"""What `shrink` or `distill` is asked for."""
 
 import re
 from contextlib import suppress
@@ -42,6 +42,7 @@ class Request(Config):
     max_loss: Annotated[PositiveFloat | None, BeforeValidator(_as_share)] = None
     replay: Annotated[ProperFraction | None, BeforeValidator(_as_share)] = None
     keep: bool = False
+    is_distilling: bool = False  # Whether the command is `distill`.
 
     @property
     def mixture(self) -> str | None:

@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
+    NonNegativeFloat,
     NonNegativeInt,
     PlainSerializer,
     PositiveInt,
@@ -75,6 +76,7 @@ class DataConfig(ReadOptions):
     path: str | None = None
     valid: str | None = None
     test: str | None = None
+    unlabeled: str | None = None  # More inputs of a labeled task, which `distill_encoder` also learns from.
     replay: str | None = None  # Other running text, on which a causal model is not to forget.
     replay_share: ProperFraction = 0.2  # Of the batches.
     tasks: bool = False  # Whether each file or subfolder of `path` is a task of its own.
@@ -105,6 +107,9 @@ class StageConfig(TrainingConfig):
     keep_context: bool = False  # Whether the saved model keeps the context that it came with.
     keep_zeros: bool = True  # Whether the zeros of a checkpoint that another tool pruned stay zero.
     compare_with: str | None = None  # An earlier stage. By default the one that it continues or learns from.
+    # If so, it runs only if the stage before it scored more than this below the stage that it goes on from. Else it
+    # passes that one's model on.
+    only_if_behind: NonNegativeFloat | None = None
 
     @model_validator(mode="after")
     def _check_init(self) -> Self:
@@ -169,6 +174,10 @@ class Recipe(Config):
                     raise ValueError(f"stage '{stage.name}' needs '{source}', which has not run by then")
             if stage.compare_with not in (None, *names[:index]):
                 raise ValueError(f"stage '{stage.name}': compare_with must name an earlier stage")
+            if stage.only_if_behind is not None and stage.model not in names[: max(0, index - 1)]:
+                raise ValueError(
+                    f"stage '{stage.name}': with only_if_behind, name a stage before the last as its model"
+                )
         return self
 
     @model_validator(mode="after")

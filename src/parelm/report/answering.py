@@ -16,7 +16,7 @@ from parelm.runtimes.base import Runtime
 _DECODING_BUDGET = 2.5e10  # Parameters × tokens, for a model's answers that cannot be checked.
 _MOST_UNCHECKED = 100
 _SAMPLE = 32  # One batch.
-_SHORT_ANSWER = 48  # Tokens.
+SHORT_ANSWER = 48  # Tokens.
 
 
 class Answers:
@@ -49,7 +49,7 @@ class AnswerKind(NamedTuple):
         answers = [chat.messages[turn] for chat in store.items() for turn in chat.answers]
         tokens = int((store.columns[1].ids[:] != 0).sum()) / len(answers)
         structured = sum(bool(one.get("tool_calls") or as_json(one["content"] or "")) for one in answers)
-        return cls(tokens <= _SHORT_ANSWER or 2 * structured >= len(answers), tokens)
+        return cls(tokens <= SHORT_ANSWER or 2 * structured >= len(answers), tokens)
 
     def affordable(self, parameters: int) -> int:
         """A larger model gives fewer answers. Each may run to its limit, as an untrained model's do."""

@@ -1,13 +1,18 @@
-"""What needs no model at all. A model that a run has trained must beat it."""
+"""What needs no neural model. A model that a run has trained must beat it."""
 
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from parelm.data.collate import evenly
+from parelm.data.labeled.scheme import Example
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.data.stores.tokens import TokenStore
+from parelm.evaluation.bag_of_words import NAME, BagOfWords
+from parelm.evaluation.labeled_scores import score_classes
 from parelm.evaluation.perplexity import perplexity_of
+from parelm.inference.labeling import Labeled
 from parelm.report.summary import Row
 from parelm.tasks.headed.base import RowTask
 from parelm.tasks.registry import task_named
@@ -29,6 +34,30 @@ def trivial_baselines(result: Row, train: Store, held_out: dict[str, Store], voc
         scores = {name: _commonest(store) for name, store in splits.items()}
         return [{"name": "commonest label", "is_trivial": True, **scores}]
     return []
+
+
+def scored_examples(store: ExampleStore, scores: Row) -> list[Example]:
+    """Those on which a model got these scores."""
+    examples = store.items()
+    return [examples[at] for at in evenly(range(len(examples)), scores["examples"])]
+
+
+def bag_of_words(result: Row, train: Store, held_out: dict[str, Store]) -> list[Row]:
+    """Of a classifier whose data has labels of its own."""
+    if result["task"] != "classes" or not (isinstance(train, ExampleStore) and train.has_labels):
+        return []
+    if len(train.labels) < 2:
+        return []
+    model, row = BagOfWords(train.items()), Row(name=NAME)
+    for name, store in held_out.items():
+        if name in result and isinstance(store, ExampleStore) and not store.is_model_labeled:
+            gold = scored_examples(store, result[name])
+            labels = zip(gold, model.labels(gold), strict=True)
+            scores = score_classes(
+                gold, [Labeled(one._replace(labels=[label]), [], 1.0) for one, label in labels]
+            )
+            row[name] = {key: getattr(scores, key) for key in ("accuracy", "macro_f1", "examples")}
+    return [row | {"parameters": model.parameters}]
 
 
 def _unigram_scores(nats: np.ndarray, store: Store, model: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
+from pydantic import PositiveInt
 
 from parelm.core.allocator import release_memory
 from parelm.core.config import Config, Count, TokenLimit
@@ -26,6 +27,7 @@ from parelm.data.tokenizers.base import Codec, Tokenizer
 from parelm.evaluation.chat_scores import questions_in
 from parelm.evaluation.inspection import TensorFacts, inspect_adapter, inspect_tensors
 from parelm.evaluation.micronet_score import micronet_score
+from parelm.evaluation.mistakes import mistakes_of
 from parelm.evaluation.perplexity import Scores, perplexity_of, score, text_windows
 from parelm.inference.beam_search import BEAMS
 from parelm.models.io.adapter_folder import adapter_in
@@ -35,12 +37,14 @@ from parelm.models.native.electra import Electra
 from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
 from parelm.report.answering import AnswerKind, Answers, answer_the_rest
+from parelm.report.baselines import scored_examples
 from parelm.report.gains import describe_gain
 from parelm.report.summary import FILE_FORMATS, Row
 from parelm.report.verdict import has_trained, judge
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.opening import open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.headed.classification import Classification
 from parelm.tasks.kl import Reference
 from parelm.tasks.registry import task_named
 from parelm.tasks.scorer import Scorer, reported_replies
@@ -83,9 +87,10 @@ ReferenceExport = Callable[[Bundle, str], Runtime | None]
 class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
     # So many held-out examples are scored whatever `max_tokens`, if each is right or wrong, as a label is.
-    examples: Count = 1000
+    examples: PositiveInt = 1000
     # If not, only the originals and the exports are scored, and a stage that trains keeps its validation score.
     each_stage: bool = True
+    beside: str | None = None  # A stage that is scored all the same, and stands for the original.
     speed: bool = True
     quick: bool = False  # For a trial run: every score is on a few thousand tokens, and the report says so.
     # Text of another kind, which shows what a model has lost. False scores none.
@@ -141,7 +146,10 @@ class Measurer:
         files = [export for export in exports if export["agreement"] and export["format"] in FILE_FORMATS]
         scored_stages = stages if self._config.each_stage else [] if shipped in files else stages[-1:]
         original_rows = [self._model_row(subject, is_scored=True) for subject in originals]
-        stage_rows = [self._model_row(subject, subject in scored_stages) for subject in stages]
+        stage_rows = [
+            self._model_row(subject, subject in scored_stages or subject.name == self._config.beside)
+            for subject in stages
+        ]
         export_rows = [
             self._export_row(one, stage_rows[-1], stages[-1].context, one in files) for one in exports
         ]
@@ -157,6 +165,7 @@ class Measurer:
                 self._add_divergences(compared, scorer)
             if name == "valid" and check is not None:
                 check(first.row, last.row)
+        self._add_mistakes(last)
         checks_answers = self._add_answers(compared, last, has_trained(stage_rows))
         if not scored_stages:  # The file holds the last stage's weights, so its scores stand for both.
             shared = last.row.keys() & {*self._stores, "divergence", "closeness"}
@@ -182,6 +191,15 @@ class Measurer:
             **self._samples(shown, scorer, math.inf if checks_answers else SHOWN_TOKENS),
             "tensors": [asdict(tensor) for tensor in self._tensors(stages[-1].source)],
         }
+
+    def _add_mistakes(self, result: _Running) -> None:
+        task = task_named(result.runtime.task)
+        if not (isinstance(task, Classification) and self._has_our_ids(result.runtime)):
+            return
+        for name, store in self._stores.items():
+            assert isinstance(store, ExampleStore)
+            gold = scored_examples(store, result.row[name])
+            result.row[name] |= mistakes_of(gold, task.infer(result.runtime, gold, result.context))
 
     def _tensors(self, source: StrPath) -> list[TensorFacts]:
         return inspect_adapter(source) if adapter_in(source) else inspect_tensors(self._open(source))
@@ -389,7 +407,9 @@ class Measurer:
         timed = [(row, "speed", runtime) for row, runtime, _ in alone]
         release_memory()
         for row, *_ in files if first not in files else ():
-            is_first = row["parent"] == first.row["name"] and "training" in first.row
+            is_first = (
+                row["parent"] == first.row["name"] and "training" in first.row and not self._config.beside
+            )
             assert isinstance(first.runtime, TorchRuntime)
             if not is_first and (reference := reference_of(first.runtime.bundle, row["format"])) is not None:
                 timed.append((row, "original_speed", reference))

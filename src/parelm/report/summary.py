@@ -143,8 +143,10 @@ def _mistakes(result: Row) -> list[str]:
         )
         lines.append(f"Accuracy by the share answered: {'; '.join(parts)}.")
     if confusions := scores.get("confusions"):
-        parts = (f"{one['label']} taken for {one['predicted']} ({one['count']:,})" for one in confusions)
-        lines.append(f"The commonest confusions: {'; '.join(parts)}.")
+        lines.append("The commonest confusions:")
+        lines += [
+            '{label} taken for {predicted} ({count:,}), as in "{example}"'.format(**one) for one in confusions
+        ]
     return lines
 
 

@@ -42,6 +42,8 @@ def judge(report: dict[str, Any]) -> dict[str, Any]:
         # It is no merit to be as good as an original that a baseline beats.
         if verdict["outcome"] == "better" or not baselines or beside_original["outcome"] in POOR:
             verdict |= beside_original
+        else:
+            verdict = beside_original | verdict | {"text": f"{verdict['text']} {beside_original['text']}"}
     if split_name(report, metric.split) == "training" and verdict["outcome"] not in POOR:
         text = (
             "Nothing was held out, so this score does not show how good it is. --valid or --test gives one."
@@ -101,7 +103,9 @@ def _against_original(report: dict[str, Any], original: Row, result: Row, job: M
         return verdict("degraded", f"It lost much beside {label}: {change}.")
     if gets_few_right:
         return verdict("unproven", f"Only {job.of(result):.1%} of its answers are exact, and {change}.")
-    if loss < -max(Z_95 * error, _NO_CHANGE):
+    # Two models may differ on many more examples than their scores show, so a score must clear its own interval.
+    is_clear = is_rise or min(metric.interval(result) or [math.inf]) > metric.of(original)
+    if is_clear and loss < -max(Z_95 * error, _NO_CHANGE):
         return verdict("better", f"It clearly beats {label} on this data: {change}.")
     if is_fine_tune:
         return verdict("unproven", f"It is not clearly better than it began: {change}.")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from parelm.compression.pruning.inherited import is_pruned_elsewhere
 from parelm.compression.stack import trains_only_adapters
-from parelm.core.errors import UserError, suggest
+from parelm.core.errors import UserError, suggest, warn_once
 from parelm.core.files import atomic
 from parelm.data.batch import TaskName
 from parelm.data.chat.chatml import has_template, with_chat_template
@@ -33,7 +33,7 @@ from parelm.data.stores.prepared import open_prepared
 from parelm.data.stores.summary import describe
 from parelm.data.stores.tokens import Writing
 from parelm.data.stores.writing import items_in, write_split
-from parelm.data.task_spec import is_labeled, layout_for, reads_rows, spec_of
+from parelm.data.task_spec import is_labeled, layout_for, reads_rows, spec_of, takes_plain_text
 from parelm.data.tokenizers.base import MASK, Tokenizer
 from parelm.data.tokenizers.pairs import PairsConfig, with_pairs
 from parelm.data.tokenizers.training import train_tokenizer
@@ -64,6 +64,7 @@ class Corpus:
     tasks: dict[str, Store]  # Each one's part of `train`.
     held_out_tasks: dict[str, tuple[Store, Store]]  # What to adapt on, and what to score.
     replay: Store | None = None
+    unlabeled: Store | None = None
 
     @classmethod
     def at(cls, places: dict[str, Path]) -> "Corpus":
@@ -74,8 +75,12 @@ class Corpus:
             for role in ("tasks/", "supports/", "queries/")
         )
         unseen = {name: (support, queries[name]) for name, support in supports.items()}
-        train, replay = stores.pop("train"), stores.pop("replay", None)
-        return cls(Tokenizer.load(places["tokenizer"]), train, stores, tasks, unseen, replay)
+        train, replay, unlabeled = (
+            stores.pop("train"),
+            stores.pop("replay", None),
+            stores.pop("unlabeled", None),
+        )
+        return cls(Tokenizer.load(places["tokenizer"]), train, stores, tasks, unseen, replay, unlabeled)
 
 
 def is_chat_model(source: str, specializes: bool = False) -> bool:
@@ -149,14 +154,19 @@ def _replay_split(recipe: Recipe, path: str, others: dict[str, Split]) -> Split:
     is_written = recipe.budget is not None and recipe.budget.replay > 0
     keys = () if is_written else ("encoding", "text_field", "reader")
     options = ReadOptions(layout="text", **{key: getattr(recipe.data, key) for key in keys})
+    return _further_split("data.replay", path, options, others)
+
+
+def _further_split(key: str, path: str, options: ReadOptions, others: dict[str, Split]) -> Split:
+    """More to train on, with nothing that the run is scored on."""
     by_split = files_by_split(path, options)
     if not (files := by_split.pop("train", [])):
-        raise UserError(f"data.replay: {path} holds only validation or test files. Add a file to train on.")
+        raise UserError(f"{key}: {path} holds only validation or test files. Add a file to train on.")
     if by_split:
-        log.info("data.replay: the %s files in %s are left out", " and ".join(by_split), path)
+        warn_once(f"{key}: the {' and '.join(by_split)} files in {path} are left out", logging.INFO)
     scored = {file.resolve() for name, split in others.items() if name != "train" for file in split.files}
     if both := [file for file in files if file.resolve() in scored]:
-        raise UserError(f"data.replay would train on {both[0]}, which the run is scored on. Give other text.")
+        raise UserError(f"{key} would train on {both[0]}, which the run is scored on. Give other text.")
     return Split(tuple(files), options)
 
 
@@ -234,6 +244,13 @@ class Sources:
             self.splits["replay"] = replace(replay, options=replay.options.under_rules(data.rules))
         elif recipe.budget is not None and recipe.budget.replay:
             raise UserError("This plan replays text that has not been written. Give some as data.replay.")
+        if data.unlabeled is not None:
+            if self.prepared is not None or not takes_plain_text(task):
+                raise UserError(
+                    "data.unlabeled is for the files of a classifier, a tagger or an extractor. Drop it."
+                )
+            options = self.splits["train"].options.model_copy(update={"ignore_labels": True})
+            self.splits["unlabeled"] = _further_split("data.unlabeled", data.unlabeled, options, self.splits)
         self._ready = {} if self.prepared is None else self.prepared.stores
 
     def _takes_chats(self) -> bool:
@@ -241,6 +258,12 @@ class Sources:
         with suppress(UserError):  # A run that has finished no longer needs that model.
             return data.chat_template is not None or any(is_chat_model(source) for source in sources[:1])
         return True
+
+    @property
+    def learned_texts(self) -> Split:
+        """The training split, with any unlabeled inputs."""
+        train, unlabeled = self.splits["train"], self.splits.get("unlabeled")
+        return train if unlabeled is None else Pooled.of([train, unlabeled])
 
     def fingerprints(self) -> dict[str, str]:
         ready = {name: store.checksum for name, store in self._ready.items()}
@@ -251,7 +274,7 @@ class Sources:
         places = {name: store.folder for name, store in self._ready.items()}
         places |= {name: folder / name for name in ("tokenizer", *self.splits)}
         if not places["tokenizer"].is_dir():
-            made = self._tokenizer(originals or Originals())
+            made = self.tokenizer(originals or Originals())
             with atomic(places["tokenizer"]) as draft:
                 draft.mkdir()
                 made.save(draft)
@@ -260,7 +283,8 @@ class Sources:
         if self._recipe.budget is None and "context" in self._recipe.data.model_fields_set:
             writing = replace(writing, context_setting="data.context, up to the model's positions")
         for name, split in self.splits.items():
-            if not places[name].is_dir() and "/" not in name and is_labeled(split.options.layout):
+            is_whole = name in ("train", "valid", "test")
+            if not places[name].is_dir() and is_whole and is_labeled(split.options.layout):
                 write_labeled(places[name], split, tokenizer, self._recipe, writing, name != "train")
             elif not places[name].is_dir():
                 own = replace(writing, quiet=name.startswith("tasks/"))  # Those are parts of `train`.
@@ -276,7 +300,7 @@ class Sources:
         log.info("Tokens: %s; vocabulary %s", sizes, f"{tokenizer.vocab_size:,}")
         return places
 
-    def _tokenizer(self, originals: Originals) -> Tokenizer:
+    def tokenizer(self, originals: Originals) -> Tokenizer:
         data = self._recipe.data
         masks = [MASK] if any(spec_of(task).reads_masks for task in self._tasks) else []
         holds_chats = self.prepared is None and self.splits["train"].options.layout == "chats"
@@ -290,7 +314,7 @@ class Sources:
         train = self.splits["train"]
         if not train.options.is_paired and data.pairs != PairsConfig():
             raise UserError("data.pairs is for an encoder-decoder's sources and targets. Drop it.")
-        tokenizer = self._pretrained_tokenizer(train, originals)
+        tokenizer = self._pretrained_tokenizer(self.learned_texts, originals)
         if tokenizer is None:
             most = BPE_SAMPLE_CHARACTERS if data.tokenizer.kind in ("auto", "bpe") else None
             sources = train.texts_by_record(most, data.inputs.words == "tags")
@@ -380,6 +404,7 @@ def load_outside_model(
 ) -> Bundle:
     """A folder or hub model, with the run's chat template, and cut down to its tokenizer if the recipe trims that."""
     is_plain = not comes_from_checkpoint(tokenizer)
+    as_body = any(stage.head and stage.model == source for stage in recipe.stages)
     bundle = load_frozen(source) if frozen and is_plain else None
     if lazily and is_plain:
         bundle = originals.open(source, fine_tuned=False)
@@ -389,9 +414,9 @@ def load_outside_model(
     elif bundle is None or (
         any(stage.keep_zeros for stage in recipe.stages) and is_pruned_elsewhere(bundle.model)
     ):
-        bundle = load_for_run(
-            source, tokenizer, as_body=any(stage.head and stage.model == source for stage in recipe.stages)
-        )
+        bundle = load_for_run(source, tokenizer, as_body)
     bundle = with_template_of(bundle, tokenizer)
     config = recipe.data.tokenizer
+    if config.changes_vocabulary and as_body and bundle.model.task == "masked":
+        bundle.model.drop_head()  # It would have a row for each token too.
     return trim_to(bundle, tokenizer, config.learn is not None) if config.changes_vocabulary else bundle

@@ -23,6 +23,7 @@ from parelm.data.streams import (
     SeparateDialogues,
     Stream,
     TwoLengths,
+    Unlabeled,
 )
 from parelm.data.task_spec import is_labeled, spec_of
 from parelm.models.base import LanguageModel
@@ -33,6 +34,7 @@ from parelm.training.config import TrainingConfig
 
 _CALIBRATION_BATCH_TOKENS = 2048
 _SORTED_BATCH_TOKENS = 256
+_MOST_VALIDATION_TOKENS = 32_768
 _SHORTEST_REPLAY = 32
 _SHORT_WINDOWS_IN_ONE = 4
 
@@ -55,6 +57,10 @@ class StageData:
         stream = self._stream(self.corpus.train, sampling, self.stage.batch_size, seed)
         if self.stage.short_windows:
             stream = TwoLengths(stream, self._in_short_windows(sampling, seed), self.stage.short_windows)
+        if (unlabeled := self.corpus.unlabeled) is not None and self.stage.objective.uses_unlabeled():
+            others = Unlabeled(self._stream(unlabeled, sampling, self.stage.batch_size, seed + 1))
+            total = others.batches_per_epoch + stream.batches_per_epoch
+            return Interleaved(stream, others, others.batches_per_epoch / total)
         if self.corpus.replay is None or not self.replay_share:
             return stream
         if sampling == "contiguous":
@@ -151,4 +157,16 @@ class StageData:
             batches = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))
             return map(model.replaced, batches) if isinstance(model, Electra) else batches
 
-        return MethodSetting(clock, held_out if isinstance(valid, TokenStore) else None, drawn)
+        def examples() -> Iterator[Batch]:
+            collator = Collator(model.task, valid, self.corpus.tokenizer)
+            units = collator.scoring_units(self.context, _MOST_VALIDATION_TOKENS)
+            rows = max(1, _CALIBRATION_BATCH_TOKENS // length)
+            for start in range(0, len(units), rows):
+                yield collator.for_scoring(units[start : start + rows], self.context).to(model.device)
+
+        return MethodSetting(
+            clock,
+            validation_batches=held_out if isinstance(valid, TokenStore) else None,
+            validation_examples=examples if is_labeled(model.task) else None,
+            calibration_batches=drawn,
+        )

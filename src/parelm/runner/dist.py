@@ -14,12 +14,15 @@ from parelm.exporters.hub_encoder import write_description
 from parelm.exporters.layout import exported
 from parelm.exporters.local_paths import without_local_paths
 from parelm.exporters.registry import MODELFILE, obstacle_to, onnx_writer
+from parelm.exporters.scripts import has_scripts, write_scripts
 from parelm.models.io.folder import Bundle
 from parelm.models.io.origin import ORIGIN, Origin
 from parelm.models.task_model import body_of
 from parelm.report.model_card import model_card
 from parelm.report.summary import FILE_FORMATS, Row
 from parelm.runtimes.onnx import data_file
+from parelm.tasks.headed.base import HeadedTask
+from parelm.tasks.registry import task_named
 
 DIST = "dist"
 
@@ -47,10 +50,15 @@ def write_dist(
         report,
         usage,
         is_chat_model=bundle.model.task == "causal" and "chat_template" in bundle.tokenizer.settings,
-        labels=scheme_of(bundle.tokenizer).labels if is_labeled(bundle.model.task) else (),
+        labels=_shown_labels(bundle),
         license_files=[license_file.name for license_file in licenses],
     )
     (dist / "README.md").write_text(card, encoding="utf-8")
+
+
+def _shown_labels(bundle: Bundle) -> list[str]:
+    task = task_named(bundle.model.task)
+    return task.shown_labels(scheme_of(bundle.tokenizer)) if isinstance(task, HeadedTask) else []
 
 
 def _writer(bundle: Bundle, export_format: str) -> Callable[[Bundle, Path, Path], Usage | None] | None:
@@ -62,7 +70,7 @@ def _writer(bundle: Bundle, export_format: str) -> Callable[[Bundle, Path, Path]
     is_usual = (
         is_labeled(bundle.model.task)
         and onnx_writer().is_traced(bundle)
-        and LabeledEncoder(bundle.tokenizer, bundle.context).reads_as_transformers
+        and (LabeledEncoder(bundle.tokenizer, bundle.context).reads_as_transformers or has_scripts(bundle))
     )
     return _for_encoder if is_usual else None
 
@@ -97,4 +105,11 @@ def _for_encoder(bundle: Bundle, file: Path, dist: Path) -> Usage:
     (dist / "onnx").mkdir(parents=True)
     link(file, dist / "onnx/model.onnx")
     write_description(bundle, dist)
-    return {"With parelm, on a file of your texts": "parelm predict onnx/model.onnx --data texts.csv"}
+    usage = {"With parelm, on a file of your texts": "parelm predict onnx/model.onnx --data texts.csv"}
+    if not has_scripts(bundle):
+        return usage
+    write_scripts(bundle, dist)
+    return usage | {
+        "In Python": 'pip install onnxruntime tokenizers\npython predict.py "Some text"',
+        "In Node": 'npm install onnxruntime-node @huggingface/tokenizers\nnode predict.js "Some text"',
+    }

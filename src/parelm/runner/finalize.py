@@ -44,7 +44,7 @@ from parelm.models.io.weight_store import read_whole, reads_on_demand
 from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters
 from parelm.recipes.schema import Recipe
-from parelm.report.baselines import trivial_baselines
+from parelm.report.baselines import bag_of_words, trivial_baselines
 from parelm.report.measuring import OTHER_TOKENS, REPORT_FORMAT, Measurer, Subject
 from parelm.report.page import render_page
 from parelm.report.summary import FILE_FORMATS, original_of, result_of
@@ -54,6 +54,7 @@ from parelm.runner.corpus import Corpus, keeps_base_frozen, streams_weights
 from parelm.runner.dist import DIST, shipped_export, write_dist
 from parelm.runner.license_files import license_files
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
+from parelm.runner.stage import PASSED_ON
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.llamacpp import llama_cpp_installed
 from parelm.runtimes.opening import open_runtime
@@ -106,6 +107,8 @@ def finish_run(
     if original_of(report) is None or (recipe.budget is None and has_trained(report["stages"])):
         vocabulary = corpus.tokenizer.vocab_size
         report["baselines"] = trivial_baselines(result_of(report), corpus.train, corpus.held_out, vocabulary)
+    if rivals := bag_of_words(result_of(report), corpus.train, corpus.held_out):
+        report["baselines"] = rivals
     report["verdict"] = judge(report)
     if report["verdict"]["outcome"] in POOR:
         report["verdict"]["remedy"] = (command.remedy or general_remedy)(report)
@@ -262,7 +265,7 @@ def _check_budget(recipe: Recipe, folder: RunFolder, exports: list[dict[str, Any
 
 def _subjects(recipe: Recipe, folder: RunFolder, tokenizer: Tokenizer) -> tuple[list[Subject], list[Subject]]:
     originals: dict[str, Subject] = {}
-    stages = []
+    stages, held = [], dict[str | None, str]()  # The latter, by the stages that did not run.
     for index, stage in enumerate(recipe.stages):
         sources = [
             name for name in (recipe.start_of(index), *stage.objective.models()) if isinstance(name, str)
@@ -275,11 +278,14 @@ def _subjects(recipe: Recipe, folder: RunFolder, tokenizer: Tokenizer) -> tuple[
                 or load_task(name, comes_from_checkpoint(tokenizer)) == stage.head.task
             ]
         path, context = folder.stage(stage.name), recipe.context_of(stage)
+        if PASSED_ON in (facts := read_json(path / FACTS_FILE)):
+            held[stage.name] = facts[PASSED_ON]
+            continue
         for source in sources:
             if source not in recipe.stage_names:
                 originals.setdefault(source, Subject(source, source, context))
         parent = stage.compare_with or next(iter(sources), None)
-        stages.append(Subject(stage.name, path, context, parent, read_json(path / FACTS_FILE)))
+        stages.append(Subject(stage.name, path, context, held.get(parent, parent), facts))
     return list(originals.values()), stages
 
 

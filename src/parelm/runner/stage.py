@@ -18,7 +18,7 @@ from parelm.compression.base import MethodSetting, Phase
 from parelm.compression.calibration.generated_text import generate_rows
 from parelm.compression.stack import MethodStack, start_methods
 from parelm.core.clock import Clock, Deadline
-from parelm.core.files import atomic
+from parelm.core.files import atomic, link, read_json
 from parelm.core.group import Group
 from parelm.data.labeled.scheme import comes_from_checkpoint
 from parelm.data.stores.tokens import TokenStore
@@ -26,7 +26,7 @@ from parelm.data.streams import Stream
 from parelm.models.base import LanguageModel
 from parelm.models.io.adapter_folder import adapter_in, write_adapter_folder
 from parelm.models.io.folder import Bundle, write_folder
-from parelm.models.io.loading import load_bundle, load_frozen, load_lazily
+from parelm.models.io.loading import load_bundle, load_frozen, load_lazily, load_task
 from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
@@ -45,6 +45,7 @@ from parelm.runner.held_out_tasks import Adaptation, score_held_out_tasks
 from parelm.runner.memory import checkpoints_activations, load_what_is_held
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.registry import task_named
 from parelm.tasks.scorer import Scorer
 from parelm.training.activation_checkpointing import checkpointing_activations
 from parelm.training.callbacks import callback_at
@@ -62,6 +63,7 @@ from parelm.training.validation import Validator
 
 log = logging.getLogger(__name__)
 
+PASSED_ON = "passed_on"  # Among the facts of a stage that did not run: the stage whose model it holds.
 _GENERATING_SHARE = (
     1 / 3
 )  # Of a stage's time, at most. Calibrating on a token takes twice as long as making it.
@@ -79,6 +81,8 @@ class StageRunner:
 
     def run(self, index: int) -> None:
         recipe, tokenizer = self.recipe, self.corpus.tokenizer
+        if recipe.stages[index].only_if_behind is not None and self._passes_on(index):
+            return
         frozen = isinstance(recipe.start_of(index), str) and keeps_base_frozen(recipe, recipe.stages[index])
         streams = only_quantizes(recipe.stages[index]) and self.group.size == 1
         blocks = self.folder.checkpoints / f"blocks-{index + 1:03d}" if streams else None
@@ -138,6 +142,29 @@ class StageRunner:
         if blocks is not None:
             shutil.rmtree(blocks, ignore_errors=True)  # Windows cannot delete files that are still mapped.
 
+    def _passes_on(self, index: int) -> bool:
+        """If the stage before has come near enough, its model is saved as this stage's too."""
+        stage, before = self.recipe.stages[index], self.recipe.stages[index - 1].name
+        assert isinstance(stage.model, str) and stage.only_if_behind is not None
+        ours, goal = (read_json(self.folder.stage(name) / FACTS_FILE) for name in (before, stage.model))
+        quality = task_named(load_task(self.folder.stage(before))).quality
+        if "valid" not in ours or "valid" not in goal:  # One of them had no time to train.
+            return False
+        lag = goal["valid"][quality.key] - ours["valid"][quality.key]
+        if (lag if quality.better == "higher" else -lag) > stage.only_if_behind:
+            return False
+
+        def save() -> None:
+            with atomic(self.folder.stage(stage.name)) as draft:
+                ignored = shutil.ignore_patterns(FACTS_FILE)
+                shutil.copytree(self.folder.stage(before), draft, copy_function=link, ignore=ignored)
+                facts = {"valid": ours["valid"], PASSED_ON: ours.get(PASSED_ON, before)}
+                (draft / FACTS_FILE).write_text(json.dumps(facts, indent=2))
+
+        log.info("%s is not needed", stage.name)
+        self.group.on_rank_zero(save)
+        return True
+
     def _train(
         self,
         builder: StageBuilder,
@@ -187,6 +214,7 @@ class StageRunner:
                 Bundle(model, self.corpus.tokenizer, context),
                 self.corpus.held_out["valid"],
                 trained_tokens=clock.total / clock.steps_per_epoch * len(self.corpus.train),
+                is_held_out=self.corpus.held_out["valid"].checksum != self.corpus.train.checksum,
             )
             outcome = fit(
                 stage.name,
@@ -197,7 +225,10 @@ class StageRunner:
                 [*map(callback_at, recipe.callbacks), *self.command.callbacks],
             )
         facts: dict[str, Any] = {"training": asdict(outcome)}
-        if not recipe.report.each_stage and (scores := validator.scores_at(outcome.kept_step)) is not None:
+        is_compared = any(other.only_if_behind is not None for other in recipe.stages)
+        if (is_compared or not recipe.report.each_stage) and (
+            scores := validator.scores_at(outcome.kept_step)
+        ) is not None:
             facts["valid"] = scores
         if (meta := stage.meta) is not None and self.corpus.held_out_tasks:
             inner_loop = InnerLoop(meta.inner, model, objective, precision)

@@ -14,9 +14,9 @@ from parelm.core.devices import thread_count
 from parelm.core.errors import UserError
 from parelm.core.files import StoredFormat, published_name
 from parelm.data.batch import IGNORED, Batch, real_tokens
-from parelm.data.task_spec import head_for, is_labeled, reads_rows
+from parelm.data.task_spec import head_for, is_labeled
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.models.heads import Logits, decisions
+from parelm.models.heads import Logits, PooledConfig, decisions
 from parelm.models.native.electra import two_classes
 from parelm.runtimes.base import Runtime
 
@@ -134,7 +134,7 @@ class OnnxRuntime(Runtime):
             None, {name: given[name].long().contiguous().numpy() for name in self._inputs}
         )
         found = dict(zip(self._all_outputs, map(torch.from_numpy, results), strict=True))
-        if reads_rows(self.task):
+        if issubclass(head_for(self.task), PooledConfig):
             return {"logits": found["logits"][:, None]}
         if "word_starts" in self._inputs:
             return found

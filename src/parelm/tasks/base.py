@@ -52,8 +52,10 @@ class Sample(NamedTuple):
 class Prediction:
     """Of one row, sentence or dialogue."""
 
+    text: str  # In the input's format. All of them end to end make a file.
+
     def __init__(self, text: str, examples: Iterable[dict[str, Any]]) -> None:
-        self.text = text  # In the input's format. All of them end to end make a file.
+        self.text = text
         self._examples = examples
 
     @cached_property

@@ -69,7 +69,7 @@ def fit(
                 checkpoints.save(clock.step, state, trainer.own_state())
             if validator.out_of_patience:
                 log.info(
-                    "%s: stopping, as validation has not improved since step %s", stage, validator.best_step
+                    "%s: stopping, as the score has not improved since step %s", stage, validator.best_step
                 )
             if stopping or validator.out_of_patience:
                 break

@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 
 MOST_FAILED_STEPS = 5
 DIVERGENCE_REMEDY = (
-    "Lower optimizer.lr, lengthen schedule.warmup or set precision=fp32, in a new --out folder."
+    "Lower optimizer.lr, lengthen schedule.warmup or set precision=fp32, in a new --out folder. To change a plan of "
+    "shrink or distill, give its recipe.yaml to `parelm train`."
 )
 
 

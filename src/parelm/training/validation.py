@@ -27,8 +27,15 @@ _TIE_BREAK = 1e-6
 
 class Validator:
     def __init__(
-        self, config: ValidationConfig, trainer: Trainer, bundle: Bundle, store: Store, trained_tokens: float
+        self,
+        config: ValidationConfig,
+        trainer: Trainer,
+        bundle: Bundle,
+        store: Store,
+        trained_tokens: float,
+        is_held_out: bool = True,
     ) -> None:
+        self.split_name = "validation" if is_held_out else "training data"
         self._config = config
         self._trainer = trainer
         self._runtime = TorchRuntime(bundle)
@@ -93,7 +100,7 @@ class Validator:
         return replace(self._scorer, group=group)(self._runtime)
 
     def describe(self, scores: AnyScores) -> str:
-        line = f"validation loss {scores.loss:.4f}"
+        line = f"{self.split_name} loss {scores.loss:.4f}"
         if isinstance(scores, DetectionScores):
             line += f", AUC {scores.auc:.3f}, recall {scores.recall:.1%}, generator's loss {scores.generator_loss:.3f}"
             return f"{line}\n  {' '.join(self._sample.split())}"

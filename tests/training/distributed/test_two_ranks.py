@@ -34,6 +34,8 @@ NEED_WHOLE_MODELS = (
         "range_qat",
         "structured",
         "surgeon",
+        "class_means",
+        "temperature",
         "weight_penalty",
         "distill_top_k",
         "micronet",

@@ -78,6 +78,7 @@ class StructuredConfig(CalibratedConfig):
     multiple: PositiveInt = 32  # Of the FFN's width, and the stream's.
     refit: bool = True  # Whether what is left makes up for what is removed, by least squares.
     keep_sinks: bool = False  # Whether the blocks that make or remove an attention sink are the last to go.
+    keep_first: bool = False  # Whether the last blocks go, whatever their influence.
 
     @model_validator(mode="after")
     def _check_something_goes(self) -> Self:
@@ -104,9 +105,8 @@ class StructuredConfig(CalibratedConfig):
 
     def apply(self, model: nn.Module, setting: MethodSetting) -> None:
         backbone, batches = Backbone.for_pruning(model), self.batches(model, setting, _RANKING_SHARE)
-        ranking = rank(
-            backbone, batches, bool(self.heads or self.ffn or self.width), bool(self.layers), self.keep_sinks
-        )
+        ranks_units, ranks_blocks = bool(self.heads or self.ffn or self.width), bool(self.layers)
+        ranking = rank(backbone, batches, ranks_units, ranks_blocks and not self.keep_first, self.keep_sinks)
         with evaluation_mode(model):
             original = Backbone(sharing_weights(model))
             sources = self._remove_blocks(backbone, ranking.blocks.clone())
@@ -136,6 +136,8 @@ class StructuredConfig(CalibratedConfig):
 
     def _remove_blocks(self, backbone: Backbone, influence: Tensor) -> list[int]:
         """Returns the indices of those that stay."""
+        if self.keep_first:
+            influence = -torch.arange(float(len(influence)))
         if backbone.family.first_block_stays:
             influence[0] = torch.inf
         staying = _best(influence, len(influence) - pruned_count(self.layers, len(influence))).tolist()

@@ -1,6 +1,7 @@
 """The one reader for files of conversations, and how it tells them from running text."""
 
 import itertools
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -110,11 +111,14 @@ def _records(path: Path, options: ReadOptions) -> Iterator[tuple[str, Fields, st
 
 
 def _with_sides(record: dict[str, Any], chosen: list[str]) -> Fields:
-    """The two chosen fields become the prompt and the whole answer. The others keep their meaning."""
+    """The two chosen fields become the prompt and the whole answer. An object is answered as JSON."""
     others = {name: value for name, value in record.items() if name not in chosen}
     replaced = (*_SIDES, *REASONING_KEYS)
     set_aside = {name: others.pop(name) for name in list(others) if plain(name) in replaced}
-    return Fields(others | dict(zip(_SIDES, (record[name] for name in chosen), strict=True)), set_aside)
+    prompt, answer = (record[name] for name in chosen)
+    if isinstance(answer, dict) and value_of(answer, ("role", "from")) is None:
+        answer = json.dumps(answer, ensure_ascii=False, default=str)
+    return Fields(others | dict(zip(_SIDES, (prompt, answer), strict=True)), set_aside)
 
 
 def _without_nulls(value: Any, nested: bool = False) -> Any:

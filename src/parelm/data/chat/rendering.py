@@ -61,7 +61,9 @@ _TOOL_PROBE = Conversation(
     [_USER, _ANSWER | {"content": "", "tool_calls": [_CALL]}, {"role": "tool", "content": "."}],
     [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}],
 )
-_OTHER_TEMPLATE = "To train with another template, set data.chat_template to chatml or a Jinja file."
+_OTHER_TEMPLATE = (
+    "To use another template, give `parelm train chat` data.chat_template=chatml, or a Jinja file."
+)
 
 
 def chatml(codec: Codec) -> str:

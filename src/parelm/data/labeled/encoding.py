@@ -63,6 +63,11 @@ class LabeledEncoder:
             self._layout.reads_rows and is_framed and (bare or not self._layout.leads_with_space)
         )
 
+    @property
+    def word_rules(self) -> dict[str, Any]:
+        """What another program needs to make the same ids of some words."""
+        return {"frame": (self._before, self._after), "space": self._space, "unknown": self._unknown}
+
     def _pieces(self, groups: Sequence[Sequence[str]]) -> list[list[list[int]]]:
         texts = [self._space + text for group in groups for text in group]
         rows = (row or [self._unknown] for row in self._tokenizer.encode_batch(texts))

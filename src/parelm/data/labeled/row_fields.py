@@ -82,11 +82,11 @@ def with_fields(
         yield row, own
 
 
-def fields_in(path: Path, options: ReadOptions) -> dict[str, str]:
+def fields_in(path: Path, options: ReadOptions, layout: "Rows | None" = None) -> dict[str, str]:
     """Those that a file is read by in training."""
     if options.reader is not None or not holds_rows(path):
         return {}
-    layout = _layout_of(options)
+    layout = layout or _layout_of(options)
     if (row := next(rows_in(path, options, wanted_names(options, layout)), None)) is None:
         return {}
     text, pair, label, _ = fields_of(row, options, layout, options.wants_labels)

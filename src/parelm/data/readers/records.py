@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +39,9 @@ class Record(NamedTuple):
     target: Any = None
 
 
+_REMEMBERED = ContextVar[dict[tuple[Path, str], list[Record]] | None]("records", default=None)
+
+
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and set(map(type, value)) == {int}
 
@@ -62,7 +67,25 @@ def read_items(path: Path, options: ReadOptions, labelled: bool | None) -> Itera
     return layout_for(options.layout).read(path, options, labelled)
 
 
+@contextmanager
+def remembering_records() -> Iterator[None]:
+    """Meanwhile a labeled task's file is parsed once, where a plan and its run would read it ten times."""
+    token = _REMEMBERED.set({})
+    try:
+        yield
+    finally:
+        _REMEMBERED.reset(token)
+
+
 def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
+    if (remembered := _REMEMBERED.get()) is None or not is_labeled(options.layout):
+        return _records(path, options)
+    if (key := (path, options.model_dump_json())) not in remembered:
+        remembered[key] = list(_records(path, options))
+    return iter(remembered[key])
+
+
+def _records(path: Path, options: ReadOptions) -> Iterator[Record]:
     if is_labeled(options.layout):
         if options.reader is not None and not (reads_rows(options.layout) or options.labeled_by):
             raise UserError(f"A reader of your own gives texts or pairs, and not {options.layout}. Drop it.")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.core.files import checksum
 from parelm.data.chat.reading import with_detected_layout
 from parelm.data.labeled.row_fields import as_trained, require_label_field
@@ -169,7 +169,7 @@ def find_splits(
         train_on_validation_files(files, data)
     splits = splits_from(files, data, options, hold_out)
     if len(files) > 1:
-        log.info("Splits: %s", "; ".join(f"{name} is {splits[name]}" for name in files))
+        warn_once("Splits: " + "; ".join(f"{name} is {splits[name]}" for name in files), logging.INFO)
     return splits
 
 

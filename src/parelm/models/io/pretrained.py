@@ -56,7 +56,7 @@ def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") ->
         network, loading = from_pretrained(
             loader, source, dtype=half or torch.float32, output_loading_info=True
         )
-    check_stored_tensors(source, network, loading["unexpected_keys"])
+    check_stored_tensors(source, network, loading["unexpected_keys"], "pooler." if as_body else None)
     missing = loading["missing_keys"]
     if is_multimodal:
         network, missing = _text_model(source, network, missing)

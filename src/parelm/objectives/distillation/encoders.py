@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,12 +29,15 @@ class Teaching(NamedTuple):
     hidden_weight: float
     cache_bytes: int = 0
     dropout: bool = True
+    embedding_weight: float = 0.0
+    token_dropout: float = 0.0
 
 
 class _Taught(NamedTuple):
     """What the teacher gives for some sequences."""
 
     outputs: Tensor  # [decisions, outputs]
+    embeddings: Tensor  # [decisions, width], if they are taught.
     hidden: Tensor  # [tokens, the student's blocks, width], over `_Scales.hidden`.
 
 
@@ -69,9 +73,9 @@ class TaughtEncoder(Objective):
 
     def __call__(self, model: LanguageModel, batch: Batch, state: Any) -> Result:
         assert isinstance(model, TaskModel)
-        weight, sequences = self._teaching.weight(), model.sequences(batch)
+        weight, sequences = 1.0 if batch.unlabeled else self._teaching.weight(), model.sequences(batch)
         scales = self._scales = self._scales or self._measured(model)
-        taught = self._taught(sequences, scales)
+        taught, batch = self._taught(sequences, scales), _with_tokens_dropped(batch, self._teaching)
         with (
             nullcontext() if self._teaching.dropout else evaluation_mode(model),
             outputs_of(self._blocks(model)) as states,
@@ -83,9 +87,14 @@ class TaughtEncoder(Objective):
         }
         assert isinstance(result.output, Coded)
         samples = result.output.samples
-        outputs = self._outputs(model, result.output, sequences.repeated(samples))
+        outputs, embeddings = self._outputs(model, result.output, sequences.repeated(samples))
         distance = self._distance(outputs, taught.outputs.repeat(samples, 1), scales.outputs)
         terms["teacher_loss"] = Term(distance / samples, "decisions", weight)
+        if self._teaching.embedding_weight:
+            distances = 1 - functional.cosine_similarity(embeddings, taught.embeddings.repeat(samples, 1))
+            terms["embedding_loss"] = Term(
+                distances.sum() / samples, "decisions", self._teaching.embedding_weight
+            )
         if states:
             errors = _of_real_tokens(states, sequences) / scales.hidden - taught.hidden
             terms["hidden_loss"] = Term(
@@ -101,13 +110,15 @@ class TaughtEncoder(Objective):
             return real_tokens(sequences.inputs, sequences.present)
         return sequences.targets != IGNORED
 
-    def _outputs(self, model: TaskModel, output: Coded, sequences: Batch) -> Tensor:
+    def _outputs(self, model: TaskModel, output: Coded, sequences: Batch) -> tuple[Tensor, Tensor]:
+        """For each decision, what the head gives and what it reads."""
         codes, decided = output.hidden, self._decided(sequences)
         if self._tags_every_token:
             assert output.tokens is not None
             codes = model.pooler(output.tokens)
         logits = model.head(codes, sequences)["logits"]
-        return logits.view(*decided.shape, -1)[decided].float()
+        embeddings = codes.view(*decided.shape, -1)[..., : None if self._teaching.embedding_weight else 0]
+        return logits.view(*decided.shape, -1)[decided].float(), embeddings[decided].float()
 
     def _distance(self, ours: Tensor, theirs: Tensor, variance: Tensor) -> Tensor:
         """Summed over the decisions."""
@@ -126,19 +137,19 @@ class TaughtEncoder(Objective):
         return functional.kl_div(given, wanted, reduction="sum", log_target=True) * temperature**2
 
     @torch.no_grad()
-    def _read(self, model: TaskModel, sequences: Batch) -> tuple[Tensor, list[Tensor]]:
+    def _read(self, model: TaskModel, sequences: Batch) -> tuple[Tensor, Tensor, list[Tensor]]:
         with evaluation_mode(model), outputs_of(self._blocks(model)) as states:
-            return self._outputs(model, model.read(sequences), sequences), states
+            return *self._outputs(model, model.read(sequences), sequences), states
 
     def _measured(self, model: TaskModel) -> _Scales:
         """Each block is matched with the teacher's that it is nearest to at the start, and the last with the last."""
         sequences = model.sequences(self._probe.to(model.device))
-        outputs, theirs = self._read(self._teacher, sequences)
+        outputs, _, theirs = self._read(self._teacher, sequences)
         variance = outputs.var(0, correction=0).clamp_min(1e-4 * outputs.square().mean(0) + 1e-12)
         if not theirs:
             return _Scales(outputs.new_zeros(0).long(), outputs.new_zeros(0), variance)
         wanted, given = (
-            _of_real_tokens(states, sequences) for states in (theirs, self._read(model, sequences)[1])
+            _of_real_tokens(states, sequences) for states in (theirs, self._read(model, sequences)[2])
         )
         spread = wanted.std(0, correction=0)
         spread = spread.clamp_min(spread.median(1, keepdim=True).values + 1e-6)
@@ -156,7 +167,7 @@ class TaughtEncoder(Objective):
             device = sequences.inputs.device
             with torch.autocast("cpu", enabled=False):  # In bfloat16, it refuses to join float16 tensors.
                 return _Taught(*(torch.cat(part).to(device).float() for part in parts))
-        outputs, states = self._read(self._teacher, sequences)
+        outputs, embeddings, states = self._read(self._teacher, sequences)
         chosen = [states[index] for index in scales.counterparts.tolist()]
         hidden = (
             _of_real_tokens(chosen, sequences) / scales.hidden
@@ -164,13 +175,16 @@ class TaughtEncoder(Objective):
             else outputs.new_zeros(sequences.tokens, 0)
         )
         if keys and self._room > 0:
-            real = real_tokens(sequences.inputs, sequences.present)
-            rows = outputs.cpu().split(self._decided(sequences).sum(1).tolist())
-            self._cache.update(
-                zip(keys, map(_Taught, rows, hidden.half().cpu().split(real.sum(1).tolist())), strict=True)
+            tokens = real_tokens(sequences.inputs, sequences.present).sum(1).tolist()
+            decisions = self._decided(sequences).sum(1).tolist()
+            rows = (
+                outputs.cpu().split(decisions),
+                embeddings.half().cpu().split(decisions),
+                hidden.half().cpu().split(tokens),
             )
-            self._room -= 2 * hidden.numel() + 4 * outputs.numel()
-        return _Taught(outputs, hidden)
+            self._cache.update(zip(keys, map(_Taught, *rows), strict=True))
+            self._room -= 4 * outputs.numel() + 2 * (embeddings.numel() + hidden.numel())
+        return _Taught(outputs, embeddings, hidden)
 
     def _keys(self, sequences: Batch) -> list[bytes]:
         """All of a row that the teacher reads, without its padding."""
@@ -193,6 +207,15 @@ class TaughtEncoder(Objective):
             self._scales = _Scales(
                 **{name: tensor.to(self._teacher.device) for name, tensor in stored.items()}
             )
+
+
+def _with_tokens_dropped(batch: Batch, teaching: Teaching) -> Batch:
+    """They are masked like padding, so that all others keep their places. A row's first token stays."""
+    if not teaching.token_dropout:
+        return batch
+    kept = torch.rand(batch.inputs.shape, device=batch.inputs.device) >= teaching.token_dropout
+    kept[:, 0] = True
+    return replace(batch, present=real_tokens(batch.inputs, batch.present) & kept)
 
 
 def _of_real_tokens(states: list[Tensor], sequences: Batch) -> Tensor:

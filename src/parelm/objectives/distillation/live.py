@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from parelm.core.clock import Clock
-from parelm.core.config import ByteSize, Fraction
+from parelm.core.config import ByteSize, Fraction, ProperFraction
 from parelm.core.derivatives import checkpointed, needs_second_order
 from parelm.core.errors import UserError
 from parelm.core.trees import map_tensors
@@ -118,6 +118,9 @@ class DistillEncoderConfig(DistillConfig):
     divergence: Literal["forward_kl"] = "forward_kl"
     hidden_weight: NonNegativeFloat = 1.0
     cache: ByteSize | None = None  # Of the teacher's outputs, kept in memory for later epochs.
+    # Of the cosine distance between the states that the two heads read.
+    embedding_weight: NonNegativeFloat = 0.0
+    token_dropout: ProperFraction = 0.0  # The share of tokens that are hidden from the student alone.
 
     @property
     def tasks(self) -> tuple[TaskName, ...]:  # type: ignore[override]
@@ -126,7 +129,19 @@ class DistillEncoderConfig(DistillConfig):
         )
 
     def teaching(self, clock: Clock) -> Teaching:
-        return super().teaching(clock)._replace(cache_bytes=self.cache or 0, dropout=False)
+        own = self.model_dump(include={"embedding_weight", "token_dropout"})
+        return super().teaching(clock)._replace(cache_bytes=self.cache or 0, dropout=False, **own)
+
+    def check_models(self, model: LanguageModel, others: Mapping[str, LanguageModel]) -> None:
+        super().check_models(model, others)
+        if self.embedding_weight and model.width != (width := others[self.teacher].width):
+            raise UserError(
+                f"The student's embeddings are {model.width} wide, and the teacher's {width}. "
+                "Set embedding_weight to 0."
+            )
+
+    def uses_unlabeled(self) -> bool:
+        return True
 
     def matches_outputs(self, task: TaskName) -> bool:
         return True

@@ -18,6 +18,7 @@ from parelm.data.labeled.scheme import Example, Scheme, scheme_of
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import list_files
 from parelm.data.sources.splits import Split
+from parelm.data.stores.examples import ExampleStore
 from parelm.evaluation.task_scores import AnyScores
 from parelm.inference.generate import Sampling
 from parelm.inference.labeling import Labeled, Outputs, batch_outputs, outputs_for
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from parelm.tasks.scorer import Scorer
 
 _ITEMS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 1 << 21
+_TEXTS_AT_ONCE = 256
 
 
 class HeadedTask(Task):
@@ -51,6 +53,10 @@ class HeadedTask(Task):
         fields = labeled.found._asdict().items()
         listed = {name: list(value) for name, value in fields if value and isinstance(value, list | tuple)}
         return listed | {"probability": labeled.confidence}
+
+    def shown_labels(self, scheme: Scheme) -> list[str]:
+        """For the model card."""
+        return scheme.labels
 
     def closeness(self, ours: Tensor, theirs: Tensor) -> dict[str, float] | None:
         """How near two models' outputs are, where those are no probabilities."""
@@ -132,6 +138,18 @@ class HeadedTask(Task):
     def probe(self, runtime: Runtime, ids: Sequence[int]) -> Tensor:
         batch = asking_everywhere(self.name, *probe_rows(ids))
         return self.head.decisions(runtime.logits(batch), batch)
+
+
+class ReadsInWindows(HeadedTask):
+    def score(self, scorer: "Scorer", runtime: Runtime, electra: Electra | None) -> AnyScores:
+        """A store's rows are windows, and a span may cross those. So whole texts are read again."""
+        assert isinstance(scorer.store, ExampleStore)
+        texts, rows = scorer.items, scorer.store.count
+        numbers = dict.fromkeys(unit * len(texts) // rows for unit in scorer.units(self.name))
+        gold, size = [texts[number] for number in numbers], scorer.batch_size or _TEXTS_AT_ONCE
+        parts = (gold[start : start + size] for start in range(0, len(gold), size))
+        found = scorer.group.divided(lambda part: self.infer(runtime, part, scorer.context), parts)
+        return self.measure(gold, list(itertools.chain(*found)))
 
 
 class RowTask(HeadedTask):

@@ -1,33 +1,25 @@
 """A tag for each word: spans such as names, or the roles of a predicate."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from parelm.data.labeled.bio import PREDICATE, as_spans, spans_of
 from parelm.data.labeled.layout import Layout
 from parelm.data.labeled.running_text import Tags, sentence_in
 from parelm.data.labeled.scheme import Example, Scheme, scheme_of, word_starts
 from parelm.data.labeled.sentences import Roles
-from parelm.data.stores.examples import ExampleStore
 from parelm.evaluation.labeled_scores import SpanScores, score_spans
 from parelm.inference.generate import Sampling
 from parelm.inference.labeling import Labeled, Outputs
 from parelm.inference.structured_decoding import best_tags
 from parelm.models.heads import HeadConfig, RoleTaggerConfig, TaggerConfig
-from parelm.models.native.electra import Electra
 from parelm.runtimes.base import Runtime
 from parelm.tasks.base import WITH_RECOVERY, Column, Quality
-from parelm.tasks.headed.base import HeadedTask, label_losses, log_probs_of
-
-if TYPE_CHECKING:
-    from parelm.tasks.scorer import Scorer
-
-_SENTENCES_AT_ONCE = 256
+from parelm.tasks.headed.base import HeadedTask, ReadsInWindows, label_losses, log_probs_of
 
 
-class Tagging(HeadedTask):
+class Tagging(ReadsInWindows):
     name = "tags"
     noun = "a tagger"
     layout: Layout = Tags()
@@ -54,16 +46,6 @@ class Tagging(HeadedTask):
 
     def measure(self, gold: Sequence[Example], found: Sequence[Labeled]) -> SpanScores:
         return score_spans(gold, found)
-
-    def score(self, scorer: "Scorer", runtime: Runtime, electra: Electra | None) -> SpanScores:
-        """A store's rows are windows, and a span may cross those. So whole sentences are read again."""
-        assert isinstance(scorer.store, ExampleStore)
-        sentences, rows = scorer.items, scorer.store.count
-        numbers = dict.fromkeys(unit * len(sentences) // rows for unit in scorer.units(self.name))
-        gold, size = [sentences[number] for number in numbers], scorer.batch_size or _SENTENCES_AT_ONCE
-        parts = (gold[start : start + size] for start in range(0, len(gold), size))
-        found = scorer.group.divided(lambda part: self.infer(runtime, part, scorer.context), parts)
-        return self.measure(gold, list(itertools.chain(*found)))
 
     def as_values(self, labeled: Labeled, scheme: Scheme) -> dict[str, Any]:
         """Running text also gets its spans, by their characters."""

@@ -1,0 +1,177 @@
+"""`distill` from top to bottom: read the answers, choose the student, plan, run, resume."""
+
+import logging
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from parelm.core.config import parse
+from parelm.core.errors import UserError
+from parelm.data.collate import evenly
+from parelm.data.readers.fields import plain
+from parelm.data.readers.records import remembering_records
+from parelm.data.sources.finding import require_data
+from parelm.data.sources.splits import Split
+from parelm.data.stores.writing import items_in
+from parelm.data.task_spec import head_for
+from parelm.exporters.registry import check_export
+from parelm.models.io.folder import Bundle
+from parelm.models.io.loading import load_task, load_tokenizer
+from parelm.models.task_model import with_head
+from parelm.planner.answers import Student, choose_student
+from parelm.planner.encoders import takes_encoder
+from parelm.planner.measure import measure_examples, with_held_out
+from parelm.planner.recipe import STUDENT_EXAMPLES, planned_recipe
+from parelm.planner.shrink import Plan, plan_of, plan_only, shrink_model
+from parelm.planner.students import Texts, Tuning, student_job
+from parelm.recipes.request import Request, change_of
+from parelm.recipes.schema import DataConfig, Recipe
+from parelm.runner.command import Originals
+from parelm.runner.corpus import Sources, load_outside_model, splits_of
+from parelm.runner.run import Run
+from parelm.runner.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+GENERATIVE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_LEAST_WHOLE_WORDS = (
+    0.7  # The share of a text's words that an English vocabulary holds whole, if it is English.
+)
+_SAMPLE_TEXTS = 2000
+# The validation data calibrates the probabilities. With no size it also chooses the student, and so must be larger.
+_HELD_OUT, _HELD_OUT_TO_CHOOSE = 0.05, 0.1
+_MOST_HELD_OUT = 2000  # Examples.
+
+
+@remembering_records()
+def plan_distillation(request: Request) -> Plan:
+    request, student = _with_student(request)
+    return plan_only(request) if student.task == "causal" else plan_of(_recipe(request, student))
+
+
+@remembering_records()
+def distill_model(request: Request, out: Path) -> Run:
+    """`request.model` is empty where the default for the job is wanted."""
+    began = time.monotonic()
+    (folder := RunFolder(out)).check_usable()
+    if (stored := folder.stored_recipe()) is not None:
+        is_generative = stored.data.layout == "chats"
+        if stored.stages[0].head is None and not is_generative:
+            raise UserError(f"{out} holds a run that was not made by distill. Give a new --out.")
+        typed = {"--text-field": (stored.data.source_field, request.data.text_field)}
+        typed["--label-field"] = stored.data.target_field, request.data.label_field
+        for flag, (old, new) in typed.items():
+            if is_generative and new is not None and plain(new) != plain(old or ""):
+                raise UserError(f"{out} holds another run: {change_of(flag, old, new)}. Give a new --out.")
+        data = _as_chats(request.data) if is_generative else request.data
+        request = request.model_copy(update={"model": request.model or stored.stages[0].model, "data": data})
+        return shrink_model(request, out, advise=_remedy)
+    request, student = _with_student(request)
+    if student.task == "causal":
+        return shrink_model(request, out, advise=_remedy, began=began)
+    return shrink_model(request, out, lambda *_: _recipe(request, student), _remedy, began)
+
+
+def _remedy(request: Request, originals: Originals, report: dict[str, Any]) -> str:
+    more = (
+        "more examples" if report["stages"][-1]["task"] == "causal" else "more examples or --unlabeled inputs"
+    )
+    return f"Give a larger --size, more --minutes, or {more}, with a new --out."
+
+
+def _as_chats(data: DataConfig) -> DataConfig:
+    """A table's two fields are then its source and its target."""
+    return data.model_copy(update=dict.fromkeys(("text_field", "label_field")))
+
+
+def _with_student(request: Request) -> tuple[Request, Student]:
+    """The request with its model, and with the keys by which that reads the data."""
+    data = request.data
+    for path in filter(None, (data.path, data.valid, data.test, data.unlabeled)):
+        require_data(path)
+    if not (isinstance(request.size, str) and request.size.strip().endswith("%")):
+        request.amount()  # A size that cannot be read is refused before anything is loaded.
+    is_causal = bool(request.model) and load_task(request.model) == "causal"
+    assert data.path is not None
+    student = choose_student(data.path, data, generative=request.format == "gguf" or is_causal)
+    log.info("%s", student.reason)
+    data = data.model_copy(update=student.fields)
+    if student.task != "causal":
+        if request.mixture is not None:
+            raise UserError(
+                f"{request.mixture} is the size of a GGUF file. Give --size in bytes, such as 2MB."
+            )
+        model = request.model or _default_encoder(splits_of(data, student.task)["train"])
+        return request.model_copy(update={"model": model, "data": data}), student
+    if request.model and not is_causal:
+        raise UserError(f"{student.reason} {request.model} cannot generate. Give a causal --model, or none.")
+    if data.unlabeled is not None:
+        raise UserError(
+            f"{student.reason} It cannot learn from inputs with no answers. Leave out --unlabeled."
+        )
+    return request.model_copy(
+        update={"model": request.model or GENERATIVE_MODEL, "data": _as_chats(data)}
+    ), student
+
+
+def _default_encoder(train: Split) -> str:
+    texts = list(train.texts())
+    words = [word for at in evenly(range(len(texts)), _SAMPLE_TEXTS) for word in _words_of(texts[at])]
+    tokenizer = load_tokenizer(ENGLISH_ENCODER)
+    pieces = tokenizer.encode_batch(words)
+    whole = sum(word.isascii() and len(ids) == 1 for word, ids in zip(words, pieces, strict=True))
+    if whole >= _LEAST_WHOLE_WORDS * len(words):
+        return ENGLISH_ENCODER
+    log.info(
+        "Only %.0f%% of the words are English, so the encoder is a multilingual one", 100 * whole / len(words)
+    )
+    return MULTILINGUAL_ENCODER
+
+
+def _words_of(text: str) -> list[str]:
+    """Without links, names of users and such. Any vocabulary holds the shortest words."""
+    found = (word.strip(".,;:!?\"'()") for word in text.split()[:200])
+    return [word for word in found if re.fullmatch(r"[^\W\d_]{3,}", word) or not word.isascii()]
+
+
+def _recipe(request: Request, student: Student) -> Recipe:
+    size, task = request.amount(), student.task
+    head: dict[str, Any] = {"kind": head_for(task).model_fields["kind"].default, "dropout": 0.0}
+    head |= {"every_token": True} if task == "tags" else {}
+    count = sum(1 for _ in splits_of(request.data, task)["train"].whole().records())
+    share = min(_HELD_OUT if size else _HELD_OUT_TO_CHOOSE, float(f"{_MOST_HELD_OUT / count:.2g}"))
+    data = request.data.model_dump(exclude={"tokenizer"}) | {"hold_out": share, "context": "auto"}
+    sources, original = _starting_point(request, data, head)
+    data["context"], train = original.context, sources.splits["train"]
+    labeled, everything = (
+        measure_examples(list(items_in(split)), original) for split in (train, sources.learned_texts)
+    )
+    texts = Texts(
+        sources.learned_texts,
+        with_held_out(everything, sources.splits, STUDENT_EXAMPLES),
+        has_labels=True,
+        has_unlabeled="unlabeled" in sources.splits,
+    )
+    design = student_job(request.model, original, texts, size, lambda _: data, Tuning(head, labeled))
+    design = design._replace(reason=f"{student.reason} {design.reason}")
+    return planned_recipe(request, design, request.budget(size or design.size), "onnx")
+
+
+def _starting_point(request: Request, data: dict[str, Any], head: dict[str, Any]) -> tuple[Sources, Bundle]:
+    """The encoder with its new head, made as the run will make it."""
+    stage = {"model": request.model, "head": head, "steps": 0}
+    recipe, originals = parse(Recipe, {"data": data, "stages": [stage]}, "plan"), Originals()
+    tokenizer = (sources := Sources(recipe)).tokenizer(originals)
+    body = load_outside_model(recipe, request.model, tokenizer, originals, frozen=False, lazily=False)
+    original = Bundle(with_head(body.model, recipe.stages[0].head, tokenizer), tokenizer, recipe.data.context)
+    if not takes_encoder(original):
+        raise UserError(
+            f"{request.model} is no encoder of a known family, such as BERT, RoBERTa or ModernBERT. "
+            "Give one of those as --model, or none."
+        )
+    check_export(original, "onnx")
+    return sources, original
