@@ -23,9 +23,9 @@ def panel(model: str, files: list[list[str]]) -> str:
         (share * points[0][0], points[0][1]) for share in (0.95, 1.05)
     ]  # Like sizes are to look alike.
     chart = Chart(Axis("MB"), Axis("KL divergence on WikiText", logarithmic=True), [*points, *margins])
-    for (_, name, *_, minutes), point in zip(files, points, strict=True):
+    for (_, name, *_, seconds), point in zip(files, points, strict=True):
         is_ours = name.startswith("shrink")
-        label = ("parelm" if is_ours else name) + (f", {minutes} min" if minutes else "")
+        label = f"{name.replace('shrink', 'parelm')}, {seconds} s"
         chart.dot(point, COLORS[0 if is_ours else 1], label)
     drawing = chart.svg().replace("<svg ", f'<svg y="{TITLE_HEIGHT}" width="{WIDTH}" height="{HEIGHT}" ')
     return f'<text class="title" x="{WIDTH // 2}" y="22" text-anchor="middle">{escape(model)}</text>{drawing}'
