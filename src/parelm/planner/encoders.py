@@ -13,7 +13,6 @@ from parelm.compression.pruning.structured import StructuredConfig
 from parelm.compression.pruning.surgeon import block_parameters, least_parameters
 from parelm.compression.quantization.gptq import GptqConfig, quantizing_bytes
 from parelm.compression.stack import phase_reached, sharing_weights
-from parelm.core.devices import memory_bytes
 from parelm.core.errors import UserError
 from parelm.data.labeled.matching import has_labels, label_names, matched
 from parelm.data.labeled.scheme import comes_from_checkpoint, scheme_of
@@ -31,10 +30,10 @@ from parelm.models.surgery.backbone import Backbone
 from parelm.models.surgery.vocabulary import trim_to
 from parelm.models.task_model import Embedder, TaskModel
 from parelm.models.weights import weights_of
-from parelm.planner.file_size import UnreachableSize, overhead_bytes
+from parelm.planner.file_size import FOUR_BITS, UnreachableSize, overhead_bytes
 from parelm.planner.measure import Counts, DataFacts, measure_examples, typical_weight, with_held_out
 from parelm.planner.schedule import Design, Job, Pruning, Training
-from parelm.planner.students import Texts, student_job
+from parelm.planner.students import Texts, student_job, teacher_cache_bytes
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.request import FIELDS, Request
 from parelm.recipes.schema import DataConfig
@@ -44,7 +43,6 @@ from parelm.tasks.registry import task_named
 
 log = logging.getLogger(__name__)
 
-_FOUR_BITS = Q4_0.byte_cost(1, 32) / 32  # In bytes.
 _EIGHT_BITS = Q8_0.byte_cost(1, 32) / 32
 # Pruning goes this much further than it must, for the most sensitive matrices' sake.
 _ROOM_FOR_EIGHT_BITS = 1.15
@@ -58,7 +56,6 @@ _MOST_HELD_OUT = 0.1
 _MOST_SLIPS = 0.1
 _FEWEST_ROWS = 4
 _MOST_EPOCHS = 20
-_CACHE_SHARE = 0.2  # Of the memory, for the teacher's outputs.
 
 
 def takes_encoder(bundle: Bundle) -> bool:
@@ -168,7 +165,7 @@ def encoder_job(source: str, original: Bundle, examples: Examples, budget: Budge
     )
     held = quantizing_bytes(model)
     if shape.keep < 1:
-        cache = int(_CACHE_SHARE * memory_bytes(torch.device("cpu")))
+        cache = teacher_cache_bytes()
         training = _distillation(source, original, shape, examples, cache)
         job = replace(job, pruning=_pruning(shape), training=training)
         held += 0 if shape.width else min(cache, 2 * facts.tokens * len(blocks_of(model)) * model.width)
@@ -289,12 +286,12 @@ def _shape_for(bundle: Bundle, budget: BudgetConfig) -> EncoderShape:
     fixed = overhead + sum(form.byte_cost(*weights[name].matrix.shape) for name, form in outside.items())
     room, can_prune = budget.size - fixed, _can_prune(model) and whole == block_parameters(backbone)
     least = least_parameters(backbone) if can_prune else whole
-    if room < least * _FOUR_BITS:
-        raise _TooSmall(fixed + math.ceil(least * _FOUR_BITS))
+    if room < least * FOUR_BITS:
+        raise _TooSmall(fixed + math.ceil(least * FOUR_BITS))
     if budget.prefer == "speed":
         kept = room / _EIGHT_BITS
     else:
-        kept = whole if room >= whole * _FOUR_BITS else room / _FOUR_BITS / _ROOM_FOR_EIGHT_BITS
+        kept = whole if room >= whole * FOUR_BITS else room / FOUR_BITS / _ROOM_FOR_EIGHT_BITS
     if budget.prefer == "speed" and kept < whole and not can_prune:
         log.warning("This model cannot be pruned, so --prefer speed changes nothing")
     formats = {

@@ -18,7 +18,7 @@ from parelm.exporters.gguf.mixtures import mixture_size
 from parelm.exporters.gguf.writer import gguf_size, repeated_weights
 from parelm.exporters.registry import check_export, obstacle_to, onnx_writer
 from parelm.formats.blocks import BlockFormat
-from parelm.formats.gguf import GGUF_FORMATS, Q8_0
+from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.models.io.weight_store import read_whole, replace_parameters
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_BITS = 4.55  # A little over the 4.5 that is some models' least, for their most sensitive matrices.
 MOST_BITS = 8.5
+FOUR_BITS = Q4_0.byte_cost(1, 32) / 32  # In bytes.
 
 # ONNX Runtime has kernels for 4 and 8 bits, so any format between would take the room of the larger.
 CHOICES: dict[FileFormat, list[str]] = {"gguf": list(GGUF_FORMATS), "onnx": ["q4_0", "q8_0"]}

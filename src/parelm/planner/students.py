@@ -21,21 +21,20 @@ from parelm.models.io.folder import Bundle
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.surgery.vocabulary import trim_to
 from parelm.models.weights import count_parameters, weights_of
-from parelm.planner.file_size import UnreachableSize, least_tensor_bytes, overhead_bytes
+from parelm.planner.file_size import FOUR_BITS, UnreachableSize, least_tensor_bytes, overhead_bytes
 from parelm.planner.measure import Counts, DataFacts, typical_weight
 from parelm.planner.schedule import TUNE, Design, Distilling, Job, Pruning, Stage, Student, Training
 from parelm.runner.vocabulary import Trim, fitted_to_text
 
 WITHIN = 0.01  # Of the tuned model's score. With no size, the smallest student that comes so near is shipped.
 _CHANNELS = Q4_0.block
-_FOUR_BITS = Q4_0.byte_cost(1, 32) / 32  # In bytes.
 _MOST_VOCABULARY_SHARE = 0.5  # Of the file.
 # Tokens that the texts lack get this share of the file, times the share of a new text's tokens that they will lack.
 _SPARE_SHARE = 5.0
 _USUAL_SIZE = 4_000_000  # Stands in for the file's there, if none is given.
 _ROOM_FOR_BLOCKS = 1.25  # Times their matrices at 4 bits, for all else but the vocabulary.
 _ROWS = 32  # In a batch.
-_CACHE_SHARE = 0.2  # Of the memory, for the teacher's outputs.
+_CACHE_SHARE = 0.2  # Of the memory.
 # By task: the learning rate over the typical weight, that of the head, the rows in a batch, and the objective's keys.
 _TUNING: dict[str, tuple[float, float, int, Stage]] = {
     "classes": (2e-3, 5e-3, _ROWS, {"dropout": False, "word_dropout": 0.1}),
@@ -139,11 +138,11 @@ def _trimmed(original: Bundle, texts: Split | None, size: int | None) -> tuple[T
     # The share of tokens that occur once is that of unseen ones in new text (Good, 1953).
     unseen = sum(count == 1 for count in counts.values()) / max(1, counts.total())
     needed = needed_tokens(tokenizer, counts)
-    row = _FOUR_BITS * original.model.input_table().weight.shape[1]
+    row = FOUR_BITS * original.model.input_table().weight.shape[1]
     spare = _SPARE_SHARE * unseen * (size or _USUAL_SIZE) / row
     tokens = len(needed | {tokenizer.tokens[index] for index in counts}) + round(spare)
     if size is not None:
-        left = size - _ROOM_FOR_BLOCKS * _FOUR_BITS * Counts.of(original.model).in_blocks
+        left = size - _ROOM_FOR_BLOCKS * FOUR_BITS * Counts.of(original.model).in_blocks
         tokens = int(max(min(tokens, _MOST_VOCABULARY_SHARE * size / row), left / row))
     trimmed = fitted_to_text(tokenizer, texts, trim := max(tokens, len(needed)))
     return trim, trim_to(replace(original, model=sharing_weights(original.model)), trimmed)
@@ -173,14 +172,18 @@ class _Sizes:
         self._per_channel = backbone.body.width * (len(ffn.inputs) * (1 + ffn.fused) + 1)  # Parameters.
         self._per_block = count_parameters(backbone.blocks[-1])
 
+    def _removed(self, shape: Shape) -> int:
+        """The parameters that the blocks which stay lose with their channels."""
+        return shape.layers * (self.whole.channels - shape.channels) * self._per_channel
+
     def overhead(self, layers: int) -> int:
         first, second = self._overheads
         return first + (layers - 1) * (second - first)
 
     def of(self, shape: Shape) -> int:
         first, second = self._matrices
-        removed = shape.layers * (self.whole.channels - shape.channels) * self._per_channel
-        matrices = first + (shape.layers - 1) * (second - first) - math.floor(removed * _FOUR_BITS)
+        removed = self._removed(shape)
+        matrices = first + (shape.layers - 1) * (second - first) - math.floor(removed * FOUR_BITS)
         return self.overhead(shape.layers) + matrices
 
     def deepest_within(self, size: int) -> Shape:
@@ -195,12 +198,12 @@ class _Sizes:
 
     def share(self, shape: Shape) -> float:
         """Of the blocks' matrices, which a shape of all blocks keeps. It is rounded down."""
-        removed = shape.layers * (self.whole.channels - shape.channels) * self._per_channel
+        removed = self._removed(shape)
         return math.floor(1000 * (1 - removed / block_parameters(Backbone(self.model)))) / 1000
 
     def counts(self, shape: Shape) -> Counts:
         counts = Counts.of(self.model)
-        kept = shape.layers * (self._per_block - (self.whole.channels - shape.channels) * self._per_channel)
+        kept = shape.layers * self._per_block - self._removed(shape)
         return counts.with_blocks_of(kept)._replace(widest_input=max(counts.width, shape.channels))
 
     def pruning(self, shape: Shape) -> tuple[Pruning, ...]:
@@ -217,6 +220,11 @@ class _Sizes:
             "tokens": 8192,
         }
         return freezing, Pruning(method, passes=4, share=0.05)
+
+
+def teacher_cache_bytes() -> int:
+    """For the teacher's outputs."""
+    return int(_CACHE_SHARE * memory_bytes(torch.device("cpu")))
 
 
 def _epochs(facts: DataFacts, steps: int, least: int, most: int, rows: int = _ROWS) -> int:
@@ -266,7 +274,7 @@ def _student(name: str, shape: Shape, sizes: _Sizes, teacher: str, texts: Texts)
         "hidden_weight": 0.0,
         "embedding_weight": 2.0,
         "token_dropout": 0.05,
-        "cache": int(_CACHE_SHARE * memory_bytes(torch.device("cpu"))),
+        "cache": teacher_cache_bytes(),
     }
     optimizer = {"kind": "adamw", "lr": _rate(0.003 + 0.018 * removed**2, sizes.model)}
     epochs = max(3, round(removed * _epochs(facts, 2400, 4, 20)))
