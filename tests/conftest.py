@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
         "launch": False,
         "llama": llama_cpp_installed(),
         "node": False,
+        "ollama": False,
+        "server": False,
         "slow": False,
         "triton": find_spec("triton") is not None,
     }
