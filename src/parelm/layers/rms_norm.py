@@ -6,17 +6,36 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.derivatives import needs_second_order
+from parelm.core.lazy_tensor import is_lazy
+
+
+# The classes of transformers that compute just what `LlamaRMSNorm` does.
+LLAMA_NORMS = frozenset(
+    f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite", "Phi3")
+)
 
 
 class RmsNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if (
-            x.is_cpu
-            and x.dtype == self.weight.dtype
-            and not (needs_second_order() or torch.compiler.is_compiling())
-        ):
-            return _Normalize.apply(x, self.weight, self.eps)
-        return super().forward(x)
+        return _Normalize.apply(x, self.weight, self.eps) if _fuses(x, self.weight) else super().forward(x)
+
+
+class LlamaRMSNorm(nn.Module):
+    """It takes the place of any of `LLAMA_NORMS`, and where nothing is trained it rounds as they do."""
+
+    weight: nn.Parameter
+    variance_epsilon: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = self.weight
+        if x.requires_grad and x.dtype == torch.float32 and _fuses(x, gain) and not is_lazy(gain):
+            return _Normalize.apply(x, gain, self.variance_epsilon)
+        wide = x.float()
+        return gain * (wide * (wide.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()).to(x.dtype)
+
+
+def _fuses(x: Tensor, gain: Tensor) -> bool:
+    return x.is_cpu and x.dtype == gain.dtype and not (needs_second_order() or torch.compiler.is_compiling())
 
 
 class _Normalize(torch.autograd.Function):

@@ -16,6 +16,7 @@ from parelm.data.batch import Batch, TaskName
 from parelm.data.chat.packing import Packing
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.layers.linear import Linear
+from parelm.layers.rms_norm import LLAMA_NORMS, LlamaRMSNorm
 from parelm.layers.lora import with_trained_rows
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 from parelm.models.families.base import USUAL_LOGITS
@@ -180,6 +181,8 @@ class HuggingFaceModel(LanguageModel):
             for layer in network.modules():
                 if type(layer) is nn.Linear:
                     layer.__class__ = Linear
+                elif type(layer).__name__ in LLAMA_NORMS:
+                    layer.__class__ = LlamaRMSNorm
         self.family = family_of(settings)
         # Older releases of transformers have the second name.
         arguments = inspect.signature(network.base_model.forward).parameters

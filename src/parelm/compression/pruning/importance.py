@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parelm.data.batch import Batch
+from parelm.data.chat.packing import in_passes
 from parelm.models.blocks import hidden_of, inputs_of
 from parelm.models.surgery.backbone import Backbone
 
@@ -57,7 +58,8 @@ def unit_importance(backbone: Backbone, batches: Sequence[Batch]) -> tuple[list[
     layers = [layer for block in backbone.blocks for layer in backbone.output_projections(block)]
     totals: list[Any] = [0.0] * len(layers)
     model, generator = backbone.model, torch.Generator().manual_seed(0)
-    for row in (row for batch in batches for row in batch.rows()):
+    # Rows do not read each other, so short chats can share a pass.
+    for row in (row for batch in batches for row in (in_passes(batch) if batch.packable else batch.rows())):
         with inputs_of(layers) as inputs, torch.enable_grad():
             log_probs = model.predictions(model.read(row), row)
             gradients = torch.autograd.grad(

@@ -20,6 +20,7 @@ from parelm.compression.stack import sharing_weights
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
+from parelm.layers.products import approximate_products
 from parelm.models.base import evaluation_mode
 from parelm.models.surgery.backbone import Backbone
 from parelm.models.surgery.width import become, build_narrower, can_rotate
@@ -103,6 +104,7 @@ class StructuredConfig(CalibratedConfig):
                 f"{self.kind} would remove nothing, because its shares round down to 0. Raise them."
             )
 
+    @approximate_products()
     def apply(self, model: nn.Module, setting: MethodSetting) -> None:
         backbone, batches = Backbone.for_pruning(model), self.batches(model, setting, _RANKING_SHARE)
         ranks_units, ranks_blocks = bool(self.heads or self.ffn or self.width), bool(self.layers)
