@@ -20,6 +20,14 @@ def post(url, body):
         return json.load(response)
 
 
+def calls(root, model, text, tools):
+    """Those of a server's greedy answer, with their arguments as objects."""
+    request = {"model": model, "messages": [{"role": "user", "content": text}], "tools": tools}
+    reply = post(f"{root}/chat/completions", request | {"temperature": 0, "max_tokens": 128})
+    functions = (call["function"] for call in reply["choices"][0]["message"].get("tool_calls") or ())
+    return [{"name": one["name"], "arguments": json.loads(one["arguments"])} for one in functions]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -12,6 +12,7 @@ from parelm.exporters.gguf.mixtures import MIXTURES
 from parelm.models.io.loading import weight_bytes
 from parelm.recipes.budget import BudgetConfig, Preference
 from parelm.recipes.schema import DataConfig, Recipe
+from parelm.teacher.material import Teaching
 
 FileFormat = Literal["gguf", "onnx"]
 FIELDS = ("text_field", "label_field", "pair_field")
@@ -43,6 +44,7 @@ class Request(Config):
     replay: Annotated[ProperFraction | None, BeforeValidator(_as_share)] = None
     keep: bool = False
     is_distilling: bool = False  # Whether the command is `distill`.
+    teaching: Teaching | None = None
 
     @property
     def mixture(self) -> str | None:
@@ -91,11 +93,18 @@ class Request(Config):
             "--replay": (budget.replay or None, self.replay or None),
             "--prefer": (budget.prefer, self.prefer),
             "--layout": (stored.data.layout or "text", self.data.layout or stored.data.layout or "text"),
+            "--chat-template": (stored.data.chat_template, self.data.chat_template),
+            "--chat-template-kwargs": (_switches(stored.data), _switches(self.data)),
             "--seed": (stored.seed, self.seed),
             "--format": (", ".join(stored.export), self.format or ", ".join(stored.export)),
         }
         changes = (change_of(flag, old, new) for flag, (old, new) in flags.items() if old != new)
         return next(changes, None)
+
+
+def _switches(data: DataConfig) -> dict[str, Any] | None:
+    """Without the tools, which the planner may leave out by itself."""
+    return {name: value for name, value in data.chat_template_kwargs.items() if name != "tools"} or None
 
 
 def change_of(flag: str, old: object, new: object) -> str:

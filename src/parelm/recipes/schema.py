@@ -21,6 +21,7 @@ from parelm.core.clock import Clock
 from parelm.core.config import Config, Length, OneOrMany, ProperFraction
 from parelm.core.errors import UserError
 from parelm.data.batch import TaskName
+from parelm.data.chat.template_text import check_switches
 from parelm.data.labeled.scheme import InputsConfig
 from parelm.data.readers.options import ReadOptions
 from parelm.data.task_spec import is_labeled, spec_of
@@ -87,6 +88,10 @@ class DataConfig(ReadOptions):
     tokenizer: TokenizerConfig = TokenizerConfig()
     context: Length = 256  # Or `auto`, which is the default for conversations. See `Recipe._choose_context`.
     chat_template: str | None = None  # `chatml` or a Jinja file, in place of the model's own.
+    # The template's own switches, such as `enable_thinking`, which every export keeps.
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_switches)] = Field(
+        default_factory=dict
+    )
     pairs: PairsConfig = PairsConfig()
     inputs: InputsConfig = InputsConfig()
     # Threads that tokenize and make batches in the background.
@@ -192,9 +197,9 @@ class Recipe(Config):
         teachers = {name for stage in self.stages for name in stage.objective.models()} - set(
             self.stage_names
         )
-        if self.data.tokenizer.learn is not None and teachers:
+        if self.data.tokenizer.gains_tokens and teachers:
             raise ValueError(
-                f"{min(teachers)} has never read the tokens of data.tokenizer.learn, and so cannot teach. "
+                f"{min(teachers)} has never read the tokens that data.tokenizer adds, and so cannot teach. "
                 "Fine-tune it in an earlier stage, and name that stage as the teacher"
             )
         return self

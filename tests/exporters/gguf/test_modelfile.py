@@ -1,7 +1,8 @@
 import pytest
 
 import parelm
-from parelm.exporters.gguf.modelfile import layout_of, modelfile, modelfile_of
+from parelm.exporters.gguf.go_template import layout_of
+from parelm.exporters.gguf.modelfile import modelfile, modelfile_of
 
 from support import chats, tiny
 
@@ -14,7 +15,6 @@ NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|im_end|>{%
 def test_a_chat_template_becomes_one_of_gos_with_its_default_system_message():
     assert modelfile(chats.tokenizer(), "model.gguf", 8192).splitlines() == [
         "FROM ./model.gguf",
-        "# For plain messages. Tools need a template of your own.",
         'TEMPLATE """{{ if .System }}<|im_start|>system',
         "{{ .System }}<|im_end|>",
         "<|im_start|>user",

@@ -1,13 +1,21 @@
-"""Gives a tokenizer the chat template that a run asks for, or ChatML if it has none."""
+"""Gives a tokenizer the chat template that a run asks for and its data needs, or ChatML if it has none."""
 
+import json
+import logging
 import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from parelm.core.errors import UserError, warn_once
+from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import CHATML_TOKENS, ChatTemplate, chatml
+from parelm.data.chat.template_text import with_switches, with_tools_as_text
 from parelm.data.readers.decoding import read_blocks
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.generation import GENERATION, listed
+from parelm.data.tokenizers.learning import FEWEST_USES
 
 _END_MARKER = re.compile(r"\s*(<\|[^|>]+\|>|</s>|<end_of_turn>)")
 
@@ -43,6 +51,46 @@ def with_chat_template(tokenizer: Tokenizer, choice: str | None = None) -> Token
         eos_token=turn_end,
         **{GENERATION: generation | {"eos_token_id": list(dict.fromkeys(ends))}},
     )
+
+
+def fitted_to_chats(
+    tokenizer: Tokenizer, conversations: Iterable[Conversation], switches: Mapping[str, Any]
+) -> Tokenizer:
+    """Its template gets those switches, and a form for tools if it has none and the conversations use them."""
+    template, templates = ChatTemplate(tokenizer), tokenizer.settings["chat_template"]
+    if unknown := [name for name in switches if name != "tools" and name not in str(templates)]:
+        raise UserError(f"The chat template has no switch '{unknown[0]}'. Check its name, or leave it out.")
+    if template.has_learned_tools and not has_one_set_of_tools(conversations):
+        raise UserError(
+            "This model has learned its tools, and reads none in a prompt, but the conversations differ in "
+            "theirs. Start from its original."
+        )
+    if not template.writes_calls and any(conversation.uses_tools for conversation in conversations):
+        warn_once("The chat template has no form for tools, so it gets one, with <tool_call>", logging.INFO)
+        templates = with_tools_as_text(templates)
+    return _with_settings(tokenizer, chat_template=with_switches(templates, switches))
+
+
+def can_learn_tools(conversations: Sequence[Conversation]) -> bool:
+    """Whether they are always the same, and each is called often enough to be learned without its schema."""
+    answers = (message for conversation in conversations for message in conversation.messages)
+    calls = Counter(call["function"]["name"] for answer in answers for call in answer.get("tool_calls", ()))
+    names = (tool["function"]["name"] for first in conversations[:1] for tool in first.tools or ())
+    return (
+        bool(calls)
+        and has_one_set_of_tools(conversations)
+        and all(calls[name] >= FEWEST_USES for name in names)
+    )
+
+
+def has_one_set_of_tools(conversations: Iterable[Conversation]) -> bool:
+    """Whether all list the same tools, in any order, or none does."""
+    spelled = (
+        frozenset(json.dumps(tool, sort_keys=True) for tool in conversation.tools or ())
+        for conversation in conversations
+    )
+    first = next(spelled, None)
+    return all(tools == first for tools in spelled)
 
 
 def _with_settings(tokenizer: Tokenizer, **changes: object) -> Tokenizer:

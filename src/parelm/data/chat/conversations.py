@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from parelm.data.chat.template_text import check_switches
 from parelm.data.chat.tools import tool_call, tools_from
 from parelm.data.chat.values import BadRecord, Fields, NoChat, is_blank, parsed, require_shallow, text_of
 from parelm.data.readers.fields import plain, value_of
@@ -45,6 +46,11 @@ class Conversation(NamedTuple):
     place: str
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    switches: dict[str, Any] | None = None  # The template's own, such as `enable_thinking`.
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in message for message in self.messages)
 
     @property
     def answers(self) -> list[int]:
@@ -112,16 +118,24 @@ def conversations_from(fields: Fields, place: str, layout: str | None = None) ->
         _refuse_sources_beside(threads[0], fields)
         for index in Conversation(place, threads[0]).answers:
             fields.beside_answers += [pair for pair in written[index].items() if not is_blank(pair[1])]
-    settings = parsed(fields.get("chat_template_kwargs") or {}, "a field 'chat_template_kwargs'")
-    if not isinstance(settings, dict) or not all(map(is_blank, settings.values())):
-        raise BadRecord("has 'chat_template_kwargs', which parelm cannot give to the chat template")
     if _weight(fields, _RECORD_WEIGHT_KEYS) == 0:
         raise BadRecord("has a 'weight' or 'loss_weight' of 0, so there is nothing to learn from it")
-    system = fields.text(*_SYSTEM_KEYS)
+    return [_checked(_with_settings(place, messages, fields, written)) for messages in threads]
+
+
+def _with_settings(place: str, messages: list[Message], fields: Fields, written: list[Any]) -> Conversation:
+    """With the system message, the tools and the switches that lie beside the messages."""
+    switches = parsed(fields.get("chat_template_kwargs") or {}, "a field 'chat_template_kwargs'")
+    if not isinstance(switches, dict):
+        raise BadRecord("has a field 'chat_template_kwargs' that is no object")
+    try:
+        switches = check_switches({name: value for name, value in switches.items() if not is_blank(value)})
+    except ValueError as error:
+        raise BadRecord(f"has 'chat_template_kwargs', where {error}") from None
     # Some files list the tools in their system message.
     holders = [fields, *map(Fields, written)]
     tools = tools_from([tool for holder in holders for tool in holder.list_of("tools", "functions")])
-    return [_checked(Conversation(place, _with_system(messages, system), tools)) for messages in threads]
+    return Conversation(place, _with_system(messages, fields.text(*_SYSTEM_KEYS)), tools, switches or None)
 
 
 def messages_from(written: list[Any]) -> list[Message]:

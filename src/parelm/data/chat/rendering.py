@@ -20,6 +20,7 @@ from parelm.data.chat import thoughts
 from parelm.data.chat.conversations import REASONING_KEYS, Conversation, Message, map_strings
 from parelm.data.chat.sequences import Answer, Row, Sequencer
 from parelm.data.chat.sequences import shared_length as shared_length
+from parelm.data.chat.template_text import fixed_switches, with_tools_listed
 from parelm.data.tokenizers.base import Codec
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
@@ -61,9 +62,7 @@ _TOOL_PROBE = Conversation(
     [_USER, _ANSWER | {"content": "", "tool_calls": [_CALL]}, {"role": "tool", "content": "."}],
     [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}],
 )
-_OTHER_TEMPLATE = (
-    "To use another template, give `parelm train chat` data.chat_template=chatml, or a Jinja file."
-)
+_OTHER_TEMPLATE = "For another, give chatml or a Jinja file as --chat-template, or data.chat_template."
 
 
 def chatml(codec: Codec) -> str:
@@ -82,6 +81,10 @@ class ChatTemplate:
         if not self._templates:
             warn_once("The model has no chat template, so ChatML is used, which it may never have seen")
             self._templates = chatml(codec)
+        # The original of a model that has learned its tools still has to be told them.
+        if owner is not codec and "tools" not in fixed_switches(codec.chat_settings.get("chat_template") or ""):
+            self._templates = with_tools_listed(self._templates)
+        self._fixed = fixed_switches(self._templates)
         self._named = {
             key: token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str)
         }
@@ -98,6 +101,12 @@ class ChatTemplate:
         return PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=self._templates)
 
     def _text(self, conversation: Conversation, messages: Sequence[Message], prompting: bool) -> str:
+        switches = conversation.switches or {}
+        if other := [name for name, value in switches.items() if self._fixed.get(name, value) != value]:
+            raise UserError(
+                f"{conversation.place} sets '{other[0]}', which this model's chat template has fixed as "
+                f"{json.dumps(self._fixed[other[0]])}. Remove that."
+            )
         try:
             text: str = self._renderer.apply_chat_template(
                 list(messages),
@@ -105,6 +114,7 @@ class ChatTemplate:
                 add_generation_prompt=prompting,
                 tokenize=False,
                 **self._named,
+                **{name: value for name, value in switches.items() if name not in self._fixed},
             )
         except Exception as error:  # A template may raise anything.
             raise UserError(
@@ -155,6 +165,24 @@ class ChatTemplate:
         text = self._answer(prepared, prepared.messages[: last + 1]).text
         reasoning = (thoughts.thought_and_text(prepared.messages[turn])[0] for turn in earlier)
         return ["\n".join([text, *filter(None, reasoning)]).replace(_TYPED, "")]
+
+    def answer_text(self, answer: Message) -> str:
+        """What the model writes for that message, without the token that ends it."""
+        conversation = self._prepared(Conversation("An answer", [_USER, answer]))
+        _, written, end = self._answer(conversation, conversation.messages)
+        return written.removesuffix(end).replace(_TYPED, "")
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        called = _CALL | {"function": {"name": _NUMBERED_PROBE.format(0), "arguments": {"a": 1}}}
+        question, answer, result = _TOOL_PROBE.messages
+        probe = _TOOL_PROBE._replace(messages=[question, answer | {"tool_calls": [called]}, result])
+        return _NUMBERED_PROBE.format(0) in self._probed(self._prepared(probe))
+
+    @property
+    def has_learned_tools(self) -> bool:
+        """If so it lists none, whichever a request brings."""
+        return "tools" in self._fixed
 
     def fixed_texts(self) -> list[str]:
         """The template's own words, in as many of its branches as it accepts."""
@@ -250,7 +278,8 @@ class ChatTemplate:
     def _prompt(self, conversation: Conversation, messages: list[Message]) -> str:
         """It is refused if the template drops anything of it."""
         prompt = self._text(conversation, messages, True)
-        if any(tool["function"]["name"] not in prompt for tool in conversation.tools or ()):
+        tools = () if self.has_learned_tools else conversation.tools or ()
+        if any(tool["function"]["name"] not in prompt for tool in tools):
             raise self._left_out(conversation, "tools")
         probes, place = {}, 0
         for index, message in enumerate(messages):
@@ -296,7 +325,8 @@ class ChatTemplate:
                     message, thoughts.thought_and_text(message | {"content": ""})[0]
                 )
             messages.append(map_strings(in_answer if message["role"] == "assistant" else in_any, message))
-        return Conversation(conversation.place, messages, map_strings(in_any, conversation.tools))
+        tools, switches = map_strings(in_any, [conversation.tools, conversation.switches])
+        return Conversation(conversation.place, messages, tools, switches)
 
     def _encode(self, text: str) -> list[int]:
         """No begin token is added: a template writes its own."""

@@ -130,7 +130,8 @@ def _of_overlaps(tokenizer: Tokenizer) -> Iterator[Difference]:
         left[:cut] + right
         for left in tokens
         for cut in range(1, len(left))
-        for right in by_start.get(left[cut:], ())
+        # One quote cannot both open and close a string of JSON, as the tokens for its fixed parts do.
+        for right in (by_start.get(left[cut:], ()) if left[cut:] != '"' else ())
     )
     examples = dict.fromkeys(itertools.islice(overlaps, 100 * _MOST_OVERLAPS))
     differing = []
