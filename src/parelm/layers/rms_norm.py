@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from parelm.core.derivatives import needs_second_order
 from parelm.core.lazy_tensor import is_lazy
 
-
 # The classes of transformers that compute just what `LlamaRMSNorm` does.
 LLAMA_NORMS = frozenset(
     f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite", "Phi3")
@@ -31,7 +30,9 @@ class LlamaRMSNorm(nn.Module):
         if x.requires_grad and x.dtype == torch.float32 and _fuses(x, gain) and not is_lazy(gain):
             return _Normalize.apply(x, gain, self.variance_epsilon)
         wide = x.float()
-        return gain * (wide * (wide.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()).to(x.dtype)
+        return gain * (wide * (wide.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()).to(
+            x.dtype
+        )
 
 
 def _fuses(x: Tensor, gain: Tensor) -> bool:

@@ -16,8 +16,8 @@ from parelm.data.batch import Batch, TaskName
 from parelm.data.chat.packing import Packing
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.layers.linear import Linear
-from parelm.layers.rms_norm import LLAMA_NORMS, LlamaRMSNorm
 from parelm.layers.lora import with_trained_rows
+from parelm.layers.rms_norm import LLAMA_NORMS, LlamaRMSNorm
 from parelm.models.base import MODELS, HuggingFaceLayout, LanguageModel, LinearHead, ModelConfig, Output
 from parelm.models.families.base import USUAL_LOGITS
 from parelm.models.families.registry import CODE_HOME, family_of

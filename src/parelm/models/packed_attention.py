@@ -41,7 +41,9 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | No
     rows, heads, length, size = query.shape
     groups = rows * key.shape[1]
     future = value.new_full((length, length), -torch.inf).triu(1).repeat(heads // key.shape[1], 1)
-    query, key, value = (part.to(value.dtype).reshape(groups, -1, part.shape[3]) for part in (query, key, value))
+    query, key, value = (
+        part.to(value.dtype).reshape(groups, -1, part.shape[3]) for part in (query, key, value)
+    )
     weights = torch.baddbmm(future, query, key.mT, alpha=scale or size**-0.5).softmax(-1)
     return (weights @ value).view(rows, heads, length, -1).transpose(1, 2)
 

@@ -16,6 +16,7 @@ from parelm.core.units import format_bytes
 from parelm.data.sources.splits import Split
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.learning import can_learn_tokens
+from parelm.data.tokenizers.training import TokenizerConfig
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.models.io.folder import Bundle
 from parelm.models.surgery.vocabulary import trim_to
@@ -33,7 +34,7 @@ from parelm.planner.measure import WINDOW, Counts, DataFacts, typical_weight
 from parelm.planner.schedule import TEACHER, Job, Pruning, Stage, Training
 from parelm.planner.shapes import PruningPlan, pruning_plans
 from parelm.recipes.budget import BudgetConfig
-from parelm.runner.vocabulary import Trim, fitted_to_text
+from parelm.runner.vocabulary import Trim, changed_as, fitted_to_text
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,9 @@ _MOST_PARAMETERS_PER_TOKEN = 50
 # Of the blocks' weights that would fit. To get down to fewer, pruning would lose more than their training gains.
 _LEAST_TRAINABLE = 1 / 5
 _LABEL_EPOCHS = 4
+# With more, a rare word is a token that training never shows, and that the model cannot learn to copy.
+_COPYING_TOKENS = 6000
+_SWAPPED_SHARE = 0.5
 _AMPLE_TOKENS = 200_000  # The labels of fewer could not make up for what the full learning rate erases.
 
 
@@ -55,8 +59,7 @@ class Sizing:
     bundle: Bundle  # Of the chosen shape and vocabulary. Its values mean nothing.
     unpruned: Bundle  # Of that vocabulary.
     pruning: PruningPlan
-    trim: Trim
-    learn: int | None  # The most new tokens.
+    tokens: TokenizerConfig  # How that vocabulary is made.
     overhead: int  # The bytes of the file that are no quantized matrix's.
     reason: str = ""
 
@@ -84,16 +87,24 @@ def choose_size(
     file_format: FileFormat,
     text: Split | None = None,
     may_narrow: bool = False,
-    trainable: Callable[[], float | None] = lambda: None,
+    trainable: Callable[[Tokenizer], float | None] = lambda _: None,
+    copies: bool = False,
 ) -> Sizing:
     """Quantization alone if that is enough; then trimming to the `text`, if there is one; then pruning.
 
-    A pruned model has the largest shape that fits the bytes and has at most the `trainable` parameters.
+    A pruned model has the largest shape that fits the bytes and has at most the `trainable` parameters. If its
+    answers are `copies` from its inputs, it gets a vocabulary for that.
     """
 
-    def sized(bundle: Bundle, plan: PruningPlan, trim: Trim = None, learn: int | None = None) -> Sizing:
+    def sized(bundle: Bundle, plan: PruningPlan, trim: Trim = None, **gains: Any) -> Sizing:
         shaped = replace(bundle, model=plan.shape_of(bundle.model)) if plan else bundle
-        return Sizing(shaped, bundle, plan, trim, learn, overhead_bytes(shaped, file_format))
+        return Sizing(
+            shaped,
+            bundle,
+            plan,
+            TokenizerConfig(kind="model", trim=trim, **gains),
+            overhead_bytes(shaped, file_format),
+        )
 
     whole = sized(original, PruningPlan())
     # A specialist is retrained, so it loses less by pruning than by the formats of two and three bits.
@@ -117,18 +128,30 @@ def choose_size(
         return replace(whole, reason="It fits by quantization, once the tokens that the data lacks are gone.")
 
     # A pruned model is sized for four bits, at which it loses next to nothing and runs fastest.
-    usual, most = fast_four_bits_and_up() if file_format == "gguf" else formats, trainable()
-    plan, reason = _largest_shape(whole, plans, size, usual, most)
-    chosen = sized(whole.unpruned, plan, whole.trim)
-    if may_narrow and chosen.is_retrained and whole.trim is not None and can_learn_tokens(original.tokenizer):
+    usual, trim = fast_four_bits_and_up() if file_format == "gguf" else formats, whole.tokens.trim
+
+    def pruned(tokenizer: Tokenizer | None = None, trim: Trim = trim, **gains: Any) -> Sizing:
+        start = (
+            whole
+            if tokenizer is None
+            else sized(_trimmed(original, tokenizer, True), plans[0], trim, **gains)
+        )
+        plan, reason = _largest_shape(start, plans, size, usual, trainable(start.bundle.tokenizer))
+        return replace(sized(start.unpruned, plan, trim, **gains), reason=reason)
+
+    if copies and text is not None and trim is not None:
+        trim = min(_COPYING_TOKENS, whole.bundle.tokenizer.vocab_size)
+        gains = {"spaces_last": can_learn_tokens(original.tokenizer), "fixed_parts": True}
+        tokenizer = changed_as(TokenizerConfig(kind="model", trim=trim, **gains), original.tokenizer, text)
+        if (candidate := pruned(tokenizer, trim, **gains)).least(formats) <= size:
+            return candidate
+    chosen = pruned()
+    if may_narrow and chosen.is_retrained and trim is not None and can_learn_tokens(original.tokenizer):
         assert text is not None
         learn = math.ceil(_LEARNED_SHARE * whole.bundle.tokenizer.vocab_size)
-        tokenizer = fitted_to_text(whole.bundle.tokenizer, text, None, learn)
-        extended = sized(_trimmed(original, tokenizer, has_learned=True), plans[0], whole.trim, learn)
-        plan, other_reason = _largest_shape(extended, plans, size, usual, most)
-        if (candidate := sized(extended.unpruned, plan, whole.trim, learn)).least(formats) <= size:
-            chosen, reason = candidate, other_reason
-    return replace(chosen if chosen.least(formats) <= size else smallest, reason=reason)
+        candidate = pruned(fitted_to_text(whole.bundle.tokenizer, text, None, learn), learn=learn)
+        chosen = candidate if candidate.least(formats) <= size else chosen
+    return chosen if chosen.least(formats) <= size else replace(smallest, reason=chosen.reason)
 
 
 def _largest_shape(
@@ -201,7 +224,7 @@ def decoder_job(
     row_tokens = min(WINDOW, original.context) if data is None else data.row_tokens
     # A task model has learned from this data already, so it is the best teacher of its pruned self.
     learns_labels = budget.specialize and is_causal
-    may_narrow = learns_labels and data is not None and not data.has_short_answers
+    may_narrow = learns_labels and data is not None and data.teaches_language
     gptq: dict[str, Any] = {
         "kind": "gptq",
         "size": budget.size - sizing.overhead,
@@ -218,18 +241,20 @@ def decoder_job(
     batch = functools.partial(
         Training, step_tokens=440 if is_chats else 1024, fewest_rows=4 if is_chats else 1
     )
+    swapping = {"swap_values": _SWAPPED_SHARE} if data is not None and data.quotes else {}
     removed = 1 - student.working / counts.working if sizing.pruning else 0.0
     if budget.replay or (learns_labels and sizing.pruning and not is_chats):
         job = replace(job, common=common | ({} if is_chats else {"sampling": "windows"}))
     if sizing.pruning:
-        job = replace(job, pruning=(Pruning(sizing.pruning.method(), passes=2.4, share=0.08),))
+        pruning = Pruning(sizing.pruning.method(), passes=2.4, share=0.08)
+        job = replace(job, pruning=(*_freezing(sizing), pruning))
     if not (learns_labels and sizing.pruning):
         # The learning rate is relative to the typical weight, and rises with the share that is to be rebuilt.
         lr = (1e-3 + 4e-3 * removed) * typical_weight(original.model)
         optimizer = {"kind": "adamw", "lr": float(f"{lr:.2g}")}
         if learns_labels:
             return replace(
-                job, training=batch({"objective": "causal", "optimizer": optimizer}, _LABEL_EPOCHS)
+                job, training=batch({"objective": "causal", "optimizer": optimizer} | swapping, _LABEL_EPOCHS)
             )
         objective = {"kind": "distill", "teacher": source, "weight": 1.0, "hidden_weight": 1.0}
         settings = {"objective": objective, "optimizer": optimizer}
@@ -237,7 +262,9 @@ def decoder_job(
 
     assert data is not None
     gentleness = min(1.0, data.tokens / _AMPLE_TOKENS) ** 0.5 if in_domain else 1.0
-    job = replace(job, training=batch(_retraining("causal", removed, data, gentleness), _LABEL_EPOCHS))
+    job = replace(
+        job, training=batch(_retraining("causal", removed, data, gentleness) | swapping, _LABEL_EPOCHS)
+    )
     if not (in_domain and may_narrow) or budget.replay:  # Replayed text has no stored predictions.
         return job
     teacher = Counts.of(sizing.unpruned.model)
@@ -246,6 +273,14 @@ def decoder_job(
     settings = _retraining(kind | {"teacher": TEACHER, "weight": 0.85, "final_weight": None}, removed, data)
     distillation = batch(settings, epochs=6, teacher_parameters=teacher.working if is_chats else 0)
     return replace(job, teacher=teacher, distillation=distillation)
+
+
+def _freezing(sizing: Sizing) -> list[Pruning]:
+    """Training would move the words that it shows away from those that it does not, which could not be copied then."""
+    if not sizing.tokens.fixed_parts:
+        return []
+    words = sizing.bundle.tokenizer.backend.get_vocab_size(with_added_tokens=False)
+    return [Pruning({"kind": "freeze", "rows": words}, passes=0.0, share=0.0)]
 
 
 def _retraining(objective: str | Stage, removed: float, data: DataFacts, gentleness: float = 1.0) -> Stage:

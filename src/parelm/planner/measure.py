@@ -20,6 +20,7 @@ from parelm.core.errors import UserError
 from parelm.core.files import read_json, write_text
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.encoding import Cuts
+from parelm.data.chat.quotes import Swapper
 from parelm.data.chat.rendering import ChatTemplate, shared_length
 from parelm.data.collate import evenly
 from parelm.data.labeled.encoding import LabeledEncoder
@@ -45,6 +46,7 @@ _SAMPLE_CHARACTERS = 200_000
 _SAMPLE_EXAMPLES = 2000
 _SAMPLE_CHATS = 500
 _LABEL_TOKENS = 16  # Tokens a conversation.
+_QUOTING_SHARE = 0.1  # Of the conversations.
 _IN_DOMAIN_SHARE = 2 / 3  # Of LZMA's bits.
 # Seconds for a token's forward pass through a parameter, on one core of a recent laptop.
 _NOMINAL_PACE = 1.6e-11
@@ -93,9 +95,15 @@ class DataFacts:
     trained_share: float = 1.0  # Of the tokens. In a conversation only the answers have a loss.
     is_chats: bool = False
     has_short_answers: bool = False  # Such as labels, which are too few tokens to learn a language from.
+    quotes: bool = False  # Whether many answers quote values from their inputs.
     is_labeled: bool = False
     # That the report answers one by one, whatever its limit on tokens.
     judged_examples: int = 0
+
+    @property
+    def teaches_language(self) -> bool:
+        """If not, as with labels or quotes, a model must keep the width in which it learned that."""
+        return not (self.has_short_answers or self.quotes)
 
 
 def with_held_out(facts: DataFacts, splits: dict[str, Split], most: int = 1000) -> DataFacts:
@@ -139,6 +147,7 @@ def measure_chats(data: Split, bundle: Bundle) -> DataFacts:
         min(1.0, max(1, answer_tokens) / tokens),
         is_chats=True,
         has_short_answers=answer_tokens < _LABEL_TOKENS * len(sample),
+        quotes=Swapper(sample).swappable_share() >= _QUOTING_SHARE,
     )
 
 

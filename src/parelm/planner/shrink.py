@@ -19,10 +19,14 @@ from parelm.core.devices import choose_device
 from parelm.core.errors import RunError, UserError, warn_once
 from parelm.core.files import shell_line
 from parelm.core.units import format_bytes
-from parelm.data.chat.chatml import with_chat_template
+from parelm.data.chat.chatml import can_learn_tools
+from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.chat.template_text import LEARNED_TOOLS
 from parelm.data.sources.finding import require_data
 from parelm.data.sources.splits import Split
+from parelm.data.stores.writing import items_in
 from parelm.data.task_spec import is_labeled, spec_of
+from parelm.data.tokenizers.base import Tokenizer
 from parelm.inference.first_token import first_token_id
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_task
@@ -55,7 +59,7 @@ from parelm.planner.remedies import shrink_remedy
 from parelm.planner.schedule import QUICK_TOKENS, Design, deadline_minutes, training_work
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.request import FIELDS, Request, change_of
-from parelm.recipes.schema import Recipe
+from parelm.recipes.schema import DataConfig, Recipe
 from parelm.report.gains import loss_between
 from parelm.report.summary import last_scored
 from parelm.runner.command import Command, Originals
@@ -63,6 +67,7 @@ from parelm.runner.corpus import is_chat_model, splits_of
 from parelm.runner.run import Run, run_recipe
 from parelm.runner.run_folder import RunFolder
 from parelm.runner.run_record import OWN_TEXT, REPLAY_TEXT, ChangedInputError
+from parelm.runner.vocabulary import with_template_for
 from parelm.runtimes.pytorch import TorchRuntime
 
 log = logging.getLogger(__name__)
@@ -75,12 +80,16 @@ Remedy = Callable[[Request, Originals, dict[str, Any]], str]
 
 @dataclass(frozen=True)
 class Plan:
-    """What `shrink` would do. `recipe` is one for `train`. The rest are estimates, in bytes and minutes."""
+    """What `shrink` would do. `recipe` is one for `train`. The rest are estimates, in bytes and minutes.
+
+    While a `teacher` has requests to answer, there is no data to plan a recipe for, and that is empty.
+    """
 
     recipe: dict[str, Any]
     size: int
     minutes: float
     memory: int
+    teacher: dict[str, Any] | None = None
 
 
 def plan_only(request: Request) -> Plan:
@@ -188,19 +197,36 @@ class _Shrinking:
         request, (original, train, data) = self.request, self._read_data()
         is_causal = original.model.task == "causal"
         # A narrower model cannot be taught its original's hidden states, so it must be one that learns from the data.
-        may_narrow = request.specialize and is_causal and data is not None and not data.has_short_answers
+        may_narrow = request.specialize and is_causal and data is not None and data.teaches_language
         in_domain = may_narrow and train is not None and is_in_domain(original, train)
 
-        def trainable() -> float | None:
+        @functools.cache
+        def facts_in(tokenizer: Tokenizer) -> DataFacts:
+            """Tokens for the answers' fixed parts make them far shorter."""
+            assert train is not None and data is not None
+            if not data.is_chats:
+                return data
+            own = measure_chats(train, replace(original, tokenizer=tokenizer))
+            return replace(
+                data, tokens=own.tokens, row_tokens=own.row_tokens, trained_share=own.trained_share
+            )
+
+        def trainable(tokenizer: Tokenizer) -> float | None:
             # What the original knows of the text is worth more than further training. And a short trial of
             # --max-loss must have the shape of the run that it stands for.
             if not (request.specialize and is_causal) or data is None or in_domain or self.searches:
                 return None
             available = minutes or deadline_minutes(budget, trains=True) or 0.0
-            return trainable_parameters(training_work(data, budget, available, Pace.timed(self.device)), data)
+            facts = facts_in(tokenizer)
+            return trainable_parameters(
+                training_work(facts, budget, available, Pace.timed(self.device)), facts
+            )
 
         text = train if request.specialize else None
-        sizing = choose_size(original, budget.size, self.format, text, may_narrow, trainable)
+        copies = data is not None and data.quotes
+        sizing = choose_size(original, budget.size, self.format, text, may_narrow, trainable, copies)
+        if sizing.tokens.fixed_parts:
+            data = facts_in(sizing.bundle.tokenizer)
         fresh_starts = is_causal and first_token_id(TorchRuntime(original)) == original.tokenizer.start_id
         job = decoder_job(request.model, original, sizing, data, budget, self.format, in_domain, fresh_starts)
         keys = request.data.model_dump() | (
@@ -209,7 +235,9 @@ class _Shrinking:
         keys |= {"layout": "chats"} if data is not None and data.is_chats else {}
         keys |= {"replay_share": budget.replay} if budget.replay else {}
         keys["context"] = job.row_tokens if data is None else data.context
-        keys["tokenizer"] = {"kind": "model", "trim": sizing.trim, "learn": sizing.learn}
+        keys["tokenizer"] = sizing.tokens.model_dump()
+        if data is not None and data.is_chats and ChatTemplate(original.tokenizer).has_learned_tools:
+            keys["chat_template_kwargs"] |= LEARNED_TOOLS
         reason = sizing.reason
         if budget.max_loss is not None and not self.searches:
             reason = "Each matrix gets the fewest bits that keep to the loss, so the file may be far smaller."
@@ -229,11 +257,12 @@ class _Shrinking:
         if train.options.layout == "chats":
             if request.specialize and not request.is_distilling:
                 _suggest_distill(request)
-            tokenizer = with_chat_template(original.tokenizer)
+            tokenizer = with_template_for(original.tokenizer, train, self._template_keys(train))
             original = replace(
                 with_template_of(self.originals.open(request.model), tokenizer), tokenizer=tokenizer
             )
             return original, train, with_held_out(measure_chats(train, original), splits)
+        _refuse_template(request)
         if is_labeled(task):
             return original, train, measure_labeled(train, original)
         if task == "causal" and train.is_running_text:
@@ -242,6 +271,12 @@ class _Shrinking:
             "shrink plans for a task model, or for a causal model and text or conversations. Give any other to its own "
             "recipe, as in: parelm train mlm --model MODEL 'methods=[{kind: gptq, size: 20MB}]' steps=0 export=onnx"
         )
+
+    def _template_keys(self, train: Split) -> DataConfig:
+        data = self.request.data
+        if not (self.request.specialize and can_learn_tools(list(items_in(train)))):
+            return data
+        return data.model_copy(update={"chat_template_kwargs": data.chat_template_kwargs | LEARNED_TOOLS})
 
     def search(self, folder: RunFolder) -> int:
         """The least size that keeps to the loss. Each trial is a short run of its own, so the search resumes too."""
@@ -289,10 +324,16 @@ def _check_request(request: Request) -> None:
         return
     if (task := load_task(request.model)) != "causal":
         raise UserError(f"This is {spec_of(task).noun}, which cannot generate its own text. Give --data.")
+    _refuse_template(request)
     if request.specialize:
         raise UserError("--specialize learns from your text. Give --data.")
     if given := [key for key in ("layout", "encoding", *FIELDS) if getattr(request.data, key) is not None]:
         raise UserError(f"--{given[0].replace('_', '-')} describes data, and there is none. Give --data.")
+
+
+def _refuse_template(request: Request) -> None:
+    if request.data.chat_template or request.data.chat_template_kwargs:
+        raise UserError("A chat template is for conversations. Give those as --data, or leave its flags out.")
 
 
 def _suggest_distill(request: Request) -> None:

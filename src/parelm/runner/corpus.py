@@ -12,7 +12,7 @@ from parelm.compression.stack import trains_only_adapters
 from parelm.core.errors import UserError, suggest, warn_once
 from parelm.core.files import atomic
 from parelm.data.batch import TaskName
-from parelm.data.chat.chatml import has_template, with_chat_template
+from parelm.data.chat.chatml import has_template
 from parelm.data.collate import content_of
 from parelm.data.labeled.matching import matched
 from parelm.data.labeled.row_fields import fields_in
@@ -51,7 +51,7 @@ from parelm.models.surgery.vocabulary import trim_to, with_template_of
 from parelm.recipes.schema import DataConfig, Recipe, StageConfig
 from parelm.runner.command import Originals
 from parelm.runner.labeling import write_labeled
-from parelm.runner.vocabulary import BPE_SAMPLE_CHARACTERS, fitted_to_text
+from parelm.runner.vocabulary import BPE_SAMPLE_CHARACTERS, changed_as, with_template_for
 
 log = logging.getLogger(__name__)
 
@@ -282,13 +282,16 @@ class Sources:
         # A context that was not typed is already all that the model has.
         if self._recipe.budget is None and "context" in self._recipe.data.model_fields_set:
             writing = replace(writing, context_setting="data.context, up to the model's positions")
+        swaps = any(stage.swap_values for stage in self._recipe.stages)  # That needs the text too.
         for name, split in self.splits.items():
             is_whole = name in ("train", "valid", "test")
             if not places[name].is_dir() and is_whole and is_labeled(split.options.layout):
                 write_labeled(places[name], split, tokenizer, self._recipe, writing, name != "train")
             elif not places[name].is_dir():
                 own = replace(writing, quiet=name.startswith("tasks/"))  # Those are parts of `train`.
-                write_split(places[name], split, tokenizer, self._recipe.data.context, own, name != "train")
+                write_split(
+                    places[name], split, tokenizer, self._recipe.data.context, own, name != "train" or swaps
+                )
         if "train" in self.splits:
             log.info("%s", describe(self.splits["train"], open_store(places["train"])))
         holds_nothing_out = "train" in self.splits and self.splits["train"] == self.splits["valid"]
@@ -304,10 +307,9 @@ class Sources:
         data = self._recipe.data
         masks = [MASK] if any(spec_of(task).reads_masks for task in self._tasks) else []
         holds_chats = self.prepared is None and self.splits["train"].options.layout == "chats"
-        if data.chat_template is not None and not holds_chats:
-            raise UserError(
-                "data.chat_template is for conversations that are still to be tokenized. Drop it."
-            )
+        given = [key for key in ("chat_template", "chat_template_kwargs") if getattr(data, key)]
+        if given and not holds_chats:
+            raise UserError(f"data.{given[0]} is for conversations that are still to be tokenized. Drop it.")
         if self.prepared is not None:
             log.info("The tokenizer is that of %s, whatever the recipe says", self.prepared.folder)
             return self._with_mask(self.prepared.tokenizer, masks)
@@ -321,7 +323,7 @@ class Sources:
             tokenizer = train_tokenizer(
                 data.tokenizer, sources, [*masks, *data.pairs.tokens], guarded=not train.options.before_0_8
             )
-            tokenizer = with_chat_template(tokenizer, data.chat_template) if holds_chats else tokenizer
+            tokenizer = with_template_for(tokenizer, train, data) if holds_chats else tokenizer
         tokenizer = self._with_mask(tokenizer, masks) if masks else tokenizer
         if is_labeled(train.options.layout):
             return self._with_scheme(tokenizer, train.options.layout)
@@ -364,7 +366,8 @@ class Sources:
         if config.kind not in ("auto", "model") or source is None:
             if config.changes_vocabulary:
                 raise UserError(
-                    "data.tokenizer.trim and learn change a model's tokenizer. For a new one, set vocab_size."
+                    "data.tokenizer.trim, learn, spaces_last and fixed_parts change a model's tokenizer. For a "
+                    "new one, set vocab_size."
                 )
             return None
         if config.kind == "model" and config.vocab_size is not None:
@@ -375,8 +378,8 @@ class Sources:
             raise UserError(f"{source} brings its own tokenizer, so drop data.tokenizer.lowercase.")
         tokenizer = originals.tokenizer(source).with_tokens(config.extra_tokens or ())
         if train.options.layout == "chats":
-            tokenizer = with_chat_template(tokenizer, self._recipe.data.chat_template)
-        return fitted_to_text(tokenizer, train, config.trim, config.learn)
+            tokenizer = with_template_for(tokenizer, train, self._recipe.data)
+        return changed_as(config, tokenizer, train)
 
 
 def keeps_base_frozen(recipe: Recipe, stage: StageConfig) -> bool:
@@ -419,4 +422,4 @@ def load_outside_model(
     config = recipe.data.tokenizer
     if config.changes_vocabulary and as_body and bundle.model.task == "masked":
         bundle.model.drop_head()  # It would have a row for each token too.
-    return trim_to(bundle, tokenizer, config.learn is not None) if config.changes_vocabulary else bundle
+    return trim_to(bundle, tokenizer, config.gains_tokens) if config.changes_vocabulary else bundle

@@ -25,6 +25,7 @@ from parelm.data.streams import (
     TwoLengths,
     Unlabeled,
 )
+from parelm.data.swapping import SwappingCollator
 from parelm.data.task_spec import is_labeled, spec_of
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel, expects_begin_token
@@ -116,9 +117,10 @@ class StageData:
 
     def _stream(self, train: Store, sampling: Sampling, rows: int, seed: int) -> Stream:
         tokenizer, task = self.corpus.tokenizer, self.model.task
-        collator = Collator(
-            task, train, tokenizer, self.stage.masking, self.stage.train_on == "answers", self.stage.pack
-        )
+        answers_only, pack = self.stage.train_on == "answers", self.stage.pack
+        collator = Collator(task, train, tokenizer, self.stage.masking, answers_only, pack)
+        if self.stage.swap_values and train is not self.corpus.replay:
+            collator = SwappingCollator(train, tokenizer, answers_only, pack, self.stage.swap_values)
         if (task != "causal" or isinstance(train, ExampleStore)) and (
             sampling == "contiguous" or self.stage.fresh_starts
         ):

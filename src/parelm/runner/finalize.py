@@ -58,6 +58,7 @@ from parelm.runner.stage import PASSED_ON
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.llamacpp import llama_cpp_installed
 from parelm.runtimes.opening import open_runtime
+from parelm.teacher.provenance import provenance
 
 _STREAMING_ROOM = (
     2e8  # Bytes, for the models that are held whole where the others read their weights on demand.
@@ -101,6 +102,9 @@ def finish_run(
     ]
     if labeled:
         report["model_labeled"] = dict.fromkeys(labeled, recipe.data.labeled_by)
+    if not labeled:
+        held_out = {name: getattr(recipe.data, name) for name in corpus.held_out}
+        report |= provenance(recipe.data.path, held_out, recipe.data)
     if corpus.held_out["valid"].checksum == corpus.train.checksum:
         report["valid_is_training_data"] = True
     report["learned_from_data"] = _has_learned_from_data(recipe, folder)

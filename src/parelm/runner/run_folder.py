@@ -28,7 +28,7 @@ from parelm.models.io.fingerprint import Fingerprint
 from parelm.recipes.schema import Recipe
 from parelm.report.measuring import REPORT_FORMAT
 from parelm.runner.changes import Typed
-from parelm.runner.run_record import INPUTS, OWN_TEXT, REPLAY_TEXT, RunRecord
+from parelm.runner.run_record import INPUTS, OWN_TEXT, REPLAY_TEXT, TEACHER_FOLDER, RunRecord
 from parelm.runtimes.onnx import onnx_bytes
 
 log = logging.getLogger(__name__)
@@ -107,7 +107,8 @@ class RunFolder(RunRecord):
 
     def _withdraw(self) -> None:
         with suppress(UserError, OSError):  # The first error is the one to tell.
-            if self.begun or self.trials():  # Those took long, and serve the next command too.
+            # Those took long or were paid for, and serve the next command too.
+            if self.begun or self.trials() or (self.path / TEACHER_FOLDER).exists():
                 return
             self._remove_tokenized_data()
             for name in (INPUTS, OWN_TEXT, REPLAY_TEXT, *_WRITTEN):

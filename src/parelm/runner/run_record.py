@@ -16,6 +16,7 @@ from parelm.runner.changes import Typed
 
 RUN_FORMAT = StoredFormat("parelm-run", 2)
 INPUTS, OWN_TEXT, REPLAY_TEXT = "inputs", "written.jsonl", "replay.jsonl"  # What a run reads from itself.
+TEACHER_FOLDER = "teacher"
 _REMEDY = "Restore it from a copy, or give a new --out."
 
 

@@ -40,6 +40,8 @@ class TrainingConfig(Config):
     # The share of batches whose windows are a quarter as long, and four times as many.
     short_windows: ProperFraction = 0.0
     train_on: Literal["answers", "all"] = "answers"  # The tokens of a conversation that have a loss.
+    # The share of the values that an answer quotes from its input which are swapped for others, on each reading.
+    swap_values: Fraction = 0.0
     pack: bool = True  # Whether a batch's chats are read as one sequence, where the model allows it.
     masking: MaskingConfig = MaskingConfig()
     meta: MetaConfig | None = None

@@ -7,6 +7,7 @@ import parelm
 from parelm.data.batch import IGNORED, Batch, padded
 from parelm.data.chat.packing import in_passes
 from parelm.models.blocks import blocks_of, outputs_of
+from parelm.models.packed_attention import plain_attention
 from parelm.objectives.cross_entropy import label_loss
 
 from support import families
@@ -45,3 +46,11 @@ def test_passes_hold_every_row_once_and_keep_to_their_size():
     ]
     assert rows == [[ROWS[1], ROWS[2]], [ROWS[3]], [ROWS[0]]]
     assert sum(part.scored_tokens for part in parts) == batch_of(ROWS).scored_tokens
+
+
+def test_plain_attention_with_groups_is_pytorchs():
+    query, key, value = torch.randn(2, 6, 5, 4), torch.randn(2, 2, 5, 4), torch.randn(2, 2, 5, 4)
+    wanted = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, is_causal=True, enable_gqa=True
+    )
+    torch.testing.assert_close(plain_attention(query, key, value, None), wanted.transpose(1, 2))

@@ -2,7 +2,8 @@
 
 from typing import ClassVar
 
-from torch import nn
+from pydantic import PositiveInt
+from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodConfig, MethodSetting
 from parelm.core.config import Patterns
@@ -18,6 +19,7 @@ class FreezeConfig(MethodConfig):
     acts_at_once: ClassVar[bool] = True
     kind: str = "freeze"
     targets: Patterns | None = None
+    rows: PositiveInt | None = None  # If so, only so many first rows, and tokens that were added after them learn.
 
     def _parameters(self, model: nn.Module) -> list[nn.Parameter]:
         weights = weights_of(model)
@@ -34,13 +36,14 @@ class FreezeConfig(MethodConfig):
         return [weights[name].parameter for name in names]
 
     def works_sharded(self) -> bool:
-        return True
+        return self.rows is None
 
     def rehearse(self, model: nn.Module) -> None:
         self._parameters(model)
 
     def build(self, model: nn.Module, setting: MethodSetting) -> Method:
-        return Freeze([parameter for parameter in self._parameters(model) if parameter.requires_grad])
+        trained = [parameter for parameter in self._parameters(model) if parameter.requires_grad]
+        return Freeze(trained) if self.rows is None else FreezeRows(trained, self.rows)
 
 
 class Freeze(Method):
@@ -52,3 +55,17 @@ class Freeze(Method):
     def finalize(self) -> None:
         for parameter in self._parameters:
             parameter.requires_grad_(True)
+
+
+class FreezeRows(Method):
+    """They are put back after each step, since weight decay would move them without a gradient."""
+
+    def __init__(self, parameters: list[nn.Parameter], rows: int) -> None:
+        self._parameters, self._rows, self._kept = parameters, rows, list[Tensor]()
+
+    def before_step(self) -> None:
+        self._kept = [parameter.data[: self._rows].clone() for parameter in self._parameters]
+
+    def after_step(self) -> None:
+        for parameter, kept in zip(self._parameters, self._kept, strict=True):
+            parameter.data[: self._rows] = kept

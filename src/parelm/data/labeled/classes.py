@@ -288,7 +288,8 @@ def _items(
             label = number_behind(label, path, options)
         examples = _examples(Row(place, content), fields, label, layout, labelled)
         written = functools.partial(_written, writer, content, label, layout)
-        yield Item(place, examples, written, writer.header, () if examples else unanswered)
+        keeping_place = () if examples else unanswered
+        yield Item(place, examples, written, writer.header, keeping_place, content, fields.text is None)
 
 
 def _written(

@@ -26,7 +26,7 @@ def exchange_in(record: dict[str, Any], place: str, needs_answer: bool) -> tuple
         except BadRecord:
             if needs_answer:
                 raise
-            conversation = conversations_in(_with_placeholder(record), place)[0]
+            conversation = conversations_in(with_placeholder(record), place)[0]
     except BadRecord as fault:
         raise UserError(f"{place} {fault}. Correct or remove it.") from None
     messages, at = conversation.messages, conversation.answers[0]
@@ -36,7 +36,7 @@ def exchange_in(record: dict[str, Any], place: str, needs_answer: bool) -> tuple
     return question, None if messages[at]["content"] == _PLACEHOLDER else messages[at]
 
 
-def _with_placeholder(record: dict[str, Any]) -> dict[str, Any]:
+def with_placeholder(record: dict[str, Any]) -> dict[str, Any]:
     """An empty answer gives way to it."""
     record = {plain(name): value for name, value in reversed(record.items())}
     if (name := next((name for name, value in record.items() if layout_of({name: value})), None)) is None:

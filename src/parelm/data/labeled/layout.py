@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError
@@ -20,6 +21,8 @@ class Item(NamedTuple):
     written: Callable[[Sequence[Example]], str]
     header: str = ""  # Of its table.
     unanswered: Sequence[dict[str, Any]] = ()  # Keeps the place of a row with no text among the predictions.
+    record: Mapping[str, Any] = MappingProxyType({})  # A row's fields.
+    is_chat: bool = False  # Whether those are a conversation.
 
 
 class Layout(ABC):

@@ -69,7 +69,7 @@ def read_items(path: Path, options: ReadOptions, labelled: bool | None) -> Itera
 
 @contextmanager
 def remembering_records() -> Iterator[None]:
-    """Meanwhile a labeled task's file is parsed once, where a plan and its run would read it ten times."""
+    """Meanwhile a file of examples or chats is parsed once, where a plan and its run would read it ten times."""
     token = _REMEMBERED.set({})
     try:
         yield
@@ -78,7 +78,9 @@ def remembering_records() -> Iterator[None]:
 
 
 def read_records(path: Path, options: ReadOptions) -> Iterator[Record]:
-    if (remembered := _REMEMBERED.get()) is None or not is_labeled(options.layout):
+    if (remembered := _REMEMBERED.get()) is None or not (
+        is_labeled(options.layout) or options.layout == "chats"
+    ):
         return _records(path, options)
     if (key := (path, options.model_dump_json())) not in remembered:
         remembered[key] = list(_records(path, options))

@@ -19,7 +19,7 @@ _WIDER_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_FEWEST_USES = 20  # A rarer token could not learn its row, and its pieces already have theirs.
+FEWEST_USES = 20  # A rarer token could not learn its row, and its pieces already have theirs.
 _FIRST_SYMBOL = 0x10000  # Each old token stands as one character for the trainer.
 
 
@@ -78,7 +78,7 @@ def _next_merges(words: Counter[str], most: int) -> list[list[str]]:
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
     learner.pre_tokenizer = pre_tokenizers.CharDelimiterSplit(" ")
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=len(set("".join(words))) + most, min_frequency=_FEWEST_USES, show_progress=False
+        vocab_size=len(set("".join(words))) + most, min_frequency=FEWEST_USES, show_progress=False
     )
     learner.train_from_iterator((f"{word} " * count for word, count in words.items()), trainer)
     return json.loads(learner.to_str())["model"]["merges"][:most]

@@ -51,12 +51,20 @@ class TokenizerConfig(KindConfig):
     vocabulary: str | None = None  # fastBPE's second file.
     trim: PositiveInt | Literal["used"] | None = None  # Cut a model's tokenizer down to this many tokens.
     learn: PositiveInt | None = None  # Then give it up to so many new tokens, learned from the text.
+    spaces_last: bool = False  # Then cut a word into the same pieces with a space before it and without.
+    fixed_parts: bool = (
+        False  # Then give it a token for each common fixed part of the conversations' answers.
+    )
     extra_tokens: Patterns | None = None
     lowercase: bool = False
 
     @property
     def changes_vocabulary(self) -> bool:
-        return self.trim is not None or self.learn is not None
+        return self.trim is not None or self.gains_tokens
+
+    @property
+    def gains_tokens(self) -> bool:
+        return self.learn is not None or self.spaces_last or self.fixed_parts
 
     @model_validator(mode="after")
     def _check(self) -> Self:

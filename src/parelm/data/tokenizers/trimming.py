@@ -126,15 +126,19 @@ def _named_tokens(tokenizer: Tokenizer) -> set[str]:
     return set(tokenizer.tokens).intersection([*named, unknown, *bytes_])
 
 
-def _built_on_the_way_to(token: str, ranks: dict[tuple[str, str], int]) -> set[str]:
-    parts, built = list(token), set()
+def merges_of(word: str, ranks: dict[tuple[str, str], int]) -> list[list[str]]:
+    """Its pieces at first, and after each merge."""
+    steps = [parts := list(word)]
     while options := [
         (ranks[pair], at) for at, pair in enumerate(itertools.pairwise(parts)) if pair in ranks
     ]:
         _, at = min(options)
-        parts[at : at + 2] = [parts[at] + parts[at + 1]]
-        built.add(parts[at])
-    return built
+        steps.append(parts := [*parts[:at], parts[at] + parts[at + 1], *parts[at + 2 :]])
+    return steps
+
+
+def _built_on_the_way_to(token: str, ranks: dict[tuple[str, str], int]) -> set[str]:
+    return {part for parts in merges_of(token, ranks) for part in parts if len(part) > 1}
 
 
 def _restricted(tokenizer: Tokenizer, kept: set[str]) -> Tokenizer:

@@ -13,6 +13,7 @@ from parelm.data.chat.chatml import has_template
 from parelm.data.chat.rendering import CHATML_TOKENS, ChatTemplate
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.learning import can_learn_tokens
+from parelm.data.tokenizers.spacing import Twins, twins_in
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.folder import Bundle
@@ -133,22 +134,34 @@ def _pieces_of(tokenizer: Tokenizer, parent: Tokenizer, has_learned: bool) -> li
     """The parent's ids for each token, or None if that is no parent."""
     old_ids = parent.backend.get_vocab()
     new = set(tokenizer.tokens) - old_ids.keys()
-    if new and not (has_learned and can_learn_tokens(parent) and new <= set(map("".join, tokenizer.merges))):
+    parts = new & {entry["content"] for entry in tokenizer.definition["added_tokens"] if not entry["special"]}
+    merged = set(map("".join, tokenizer.merges)) if new - parts and can_learn_tokens(parent) else set()
+    if new and not (has_learned and new <= parts | merged):
         return None
     if tokenizer.fingerprint == parent.fingerprint or not (
         has_learned or tokenizer.vocab_size < parent.vocab_size
     ):
         return None
-    return [
-        [piece.id for piece in parent.backend.model.tokenize(token)] if token in new else [old_ids[token]]
-        for token in tokenizer.tokens
-    ]
+
+    def pieces(token: str) -> list[int]:
+        if token in parts:  # Its signs are those of all the others, so its words count more.
+            ids = parent.encode(token)
+            words = [index for index in ids if any(map(str.isalpha, parent.decode([index])))]
+            return [*ids, *words * 3]
+        return [piece.id for piece in parent.backend.model.tokenize(token)]
+
+    return [pieces(token) if token in new else [old_ids[token]] for token in tokenizer.tokens]
 
 
-def _mean_rows(matrix: Tensor, pieces: list[list[int]]) -> Tensor:
+def _new_rows(matrix: Tensor, pieces: list[list[int]], twins: Twins) -> Tensor:
     rows = matrix[torch.tensor([ids[0] for ids in pieces])]
     if joined := [index for index, ids in enumerate(pieces) if len(ids) > 1]:
         rows[joined] = torch.stack([matrix[torch.tensor(pieces[index])].mean(0) for index in joined])
+    if twins.new and twins.old:
+        # One step leads from any word with its space to the word without, and a model can learn to take it.
+        bare, spaced = (matrix[torch.tensor(list(ids))].float() for ids in (twins.old, twins.old.values()))
+        step = (bare - spaced).mean(0)
+        rows[list(twins.new)] = (matrix[torch.tensor(list(twins.new.values()))] + step).to(rows.dtype)
     return rows
 
 
@@ -171,7 +184,8 @@ def trim_to(bundle: Bundle, tokenizer: Tokenizer, has_learned: bool = False) -> 
             "embedding is compressed. Drop data.tokenizer.trim and learn."
         )
     new_ids: dict[Any, int] = {ids[0]: new for new, ids in enumerate(pieces) if len(ids) == 1}
-    _change_rows(model, lambda matrix: _mean_rows(matrix, pieces))
+    twins = twins_in(tokenizer, bundle.tokenizer)
+    _change_rows(model, lambda matrix: _new_rows(matrix, pieces, twins))
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight in {
             weight.parameter for weight in token_matrices(model)
