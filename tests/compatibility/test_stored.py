@@ -14,6 +14,8 @@ import parelm
 from parelm.cli.run_table import print_report
 from parelm.report.measuring import REPORT_FORMAT
 
+from support import mock_teacher
+
 RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
 every_release = pytest.mark.parametrize("stored", RELEASES, ids=lambda folder: folder.name)
 
@@ -61,6 +63,13 @@ def test_a_run_that_stopped_between_two_blocks_resumes(tmp_path, caplog):
     assert "damaged" not in caplog.text
     assert all(torch.equal(finished[name], tensor) for name, tensor in saved.items())
     assert "blocks.1.ffn.down.weight:codes" in finished
+
+
+def test_a_teacher_is_asked_only_for_the_answers_that_are_missing(tmp_path):
+    shutil.copytree(Path(__file__).with_name("stored_teacher"), tmp_path / "teacher")
+    with mock_teacher.serving() as mock:
+        mock_teacher.label(tmp_path, mock.url)
+    assert len(mock.answered) == len(mock_teacher.TEXTS) - 10
 
 
 def resumed(stored):

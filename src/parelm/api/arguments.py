@@ -1,7 +1,8 @@
 """Turns the models, data and options that a caller gives into those that the package uses."""
 
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,8 +11,13 @@ from torch import nn
 from parelm.core.config import parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, warn_once
-from parelm.core.files import StrPath
+from parelm.core.files import StrPath, shell_line
+from parelm.data.chat.template_text import check_switches
+from parelm.data.chat.tools import tools_from
+from parelm.data.chat.values import BadRecord
 from parelm.data.labeled.dialogues import Episode
+from parelm.data.readers.options import ReadOptions
+from parelm.data.readers.rows import read_rows
 from parelm.data.sources.finding import require_data
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_bundle
@@ -25,11 +31,46 @@ from parelm.runtimes.opening import open_bundle
 Model = StrPath | Bundle | nn.Module | tuple[nn.Module, Any]
 Data = StrPath | Iterable[Any]  # A path, or strings or records, or a mapping of splits to those.
 Cache = int | Mapping[str, Any]  # A neural cache's size, or that with its `theta` and `share`.
+Tools = StrPath | Sequence[Mapping[str, Any]]  # Their JSON schemas, or a file of those.
+Switches = str | Mapping[str, Any]  # A chat template's own, or those as JSON.
 
 
 def text_paths(saved: Saved, data: Data | None, valid: Data | None, test: Data | None) -> dict[str, str]:
     paths = {"path": saved.data(data), "valid": saved.data(valid, "valid"), "test": saved.data(test, "test")}
     return {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path is not None}
+
+
+def tools_of(tools: Tools | None) -> list[dict[str, Any]] | None:
+    """A file has a list of them, a request with one under `tools`, or a tool on each line."""
+    place = "`tools`"
+    if isinstance(tools, str | os.PathLike):
+        if not (path := Path(place := os.fspath(tools)).expanduser()).is_file():
+            raise UserError(f"There is no file {place}. Give --tools a JSON file of the tools' schemas.")
+        rows = (row.content for row in read_rows(path, ReadOptions(), ()))
+        tools = [one for row in rows for one in (isinstance(row, dict) and row.get("tools")) or [row]]
+        if not tools:
+            raise UserError(f"{place} holds no tool. Give a JSON list of their schemas.")
+    try:
+        return tools_from(list(tools or ()))
+    except BadRecord as fault:
+        raise UserError(f"{place} {fault}. Correct it.") from None
+
+
+def switches_of(switches: Switches | None) -> dict[str, Any]:
+    try:
+        given = json.loads(switches) if isinstance(switches, str) else switches or {}
+        return check_switches(dict(given.items()))
+    except (ValueError, AttributeError) as error:
+        example = shell_line('{"enable_thinking": false}')
+        cause = error if type(error) is ValueError else "it is no JSON object"
+        raise UserError(f"--chat-template-kwargs: {cause}. Give one such as {example}.") from None
+
+
+def template_keys(template: StrPath | None, switches: Switches | None) -> dict[str, Any]:
+    name = None if template is None else os.fspath(template)
+    if name is not None and (file := Path(name).expanduser()).is_file():
+        name = str(file.resolve())
+    return {"chat_template": name, "chat_template_kwargs": switches_of(switches)}
 
 
 def caching_of(cache: Cache | None) -> CachingConfig | None:

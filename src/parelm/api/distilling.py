@@ -1,12 +1,22 @@
 """The function that makes a small model for one job."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from parelm.api.arguments import Data, Model, text_paths
+from parelm.api.arguments import (
+    Data,
+    Model,
+    Switches,
+    Tools,
+    template_keys,
+    text_paths,
+    tools_of,
+    warn_of_unused,
+)
 from parelm.core.config import parse
-from parelm.core.errors import warning_afresh
+from parelm.core.errors import UserError, warning_afresh
 from parelm.core.files import StrPath
 from parelm.planner.distill import distill_model, plan_distillation
 from parelm.planner.shrink import Plan
@@ -17,12 +27,12 @@ from parelm.runner.run import Run
 
 
 @overload
-def distill(data: Data, *, dry_run: Literal[True], **options: Any) -> Plan: ...
+def distill(data: Data | None = None, *, dry_run: Literal[True], **options: Any) -> Plan: ...
 @overload
-def distill(data: Data, *, dry_run: Literal[False] = False, **options: Any) -> Run: ...
+def distill(data: Data | None = None, *, dry_run: Literal[False] = False, **options: Any) -> Run: ...
 @warning_afresh  # type: ignore[misc]  # The overloads only tell the two results apart.
 def distill(
-    data: Data,
+    data: Data | None = None,
     *,
     size: int | str | None = None,
     out: StrPath | None = None,
@@ -41,12 +51,29 @@ def distill(
     device: str = "auto",
     keep: bool = False,
     dry_run: bool = False,
+    teacher: StrPath | None = None,
+    teacher_model: str | None = None,
+    task: str | None = None,
+    labels: str | Sequence[Any] | None = None,
+    tools: Tools | None = None,
+    chat_template: StrPath | None = None,
+    chat_template_kwargs: Switches | None = None,
 ) -> Run | Plan:
-    """From examples of a job, make the smallest classifier, tagger, extractor or generative model that does it well.
+    """Make the smallest classifier, tagger, extractor or generative model that does a job well.
 
     The same call again resumes it. The other arguments are `parelm distill`'s flags.
     """
-    folder = Path("runs", _name_of(data)) if out is None else Path(out).expanduser()
+    job = {"teacher_model": teacher_model, "task": task, "labels": labels, "tools": tools}
+    if teacher is None and data is None:
+        raise UserError(
+            "There is nothing to learn from. Give examples as --data, or a --teacher and its job."
+        )
+    if teacher is None:
+        warn_of_unused(job, "no teacher")
+    teaching = None if teacher is None else job | {"teacher": os.fspath(teacher), "tools": tools_of(tools)}
+    folder = (
+        Path("runs", _name_of(unlabeled if data is None else data)) if out is None else Path(out).expanduser()
+    )
     with saving(None if dry_run else folder) as saved:
         paths = text_paths(saved, data, valid, test)
         if unlabeled is not None:
@@ -54,7 +81,10 @@ def distill(
         fields = {"text_field": text_field, "label_field": label_field, "pair_field": pair_field}
         options = {
             "model": "" if model is None else lasting_name(os.fspath(saved.model(model, tokenizer))),
-            "data": paths | fields | {"encoding": encoding},
+            "data": paths
+            | fields
+            | {"encoding": encoding}
+            | template_keys(chat_template, chat_template_kwargs),
             "size": size,
             "specialize": True,
             "minutes": minutes,
@@ -63,12 +93,13 @@ def distill(
             "device": device,
             "keep": keep,
             "is_distilling": True,
+            "teaching": teaching,
         }
         request = parse(Request, options, "options")
-        return plan_distillation(request) if dry_run else distill_model(request, folder)
+        return plan_distillation(request, folder) if dry_run else distill_model(request, folder)
 
 
-def _name_of(data: Data) -> str:
+def _name_of(data: Data | None) -> str:
     """That of its file or folder, without any wildcard."""
     stem = Path(data).expanduser().resolve().stem if isinstance(data, str | os.PathLike) else ""
     return "".join(character for character in stem if character not in "*?[]") or "student"

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, overload
 from pydantic import Field, NonNegativeInt
 from torch import nn
 
-from parelm.api.arguments import Data, Model, text_paths
+from parelm.api.arguments import Data, Model, Switches, template_keys, text_paths
 from parelm.compression.attachment import Attachment
 from parelm.compression.base import MethodConfig
 from parelm.core.clock import Clock
@@ -181,6 +181,8 @@ def shrink(
     encoding: str | None = None,
     replay: float | str | None = None,
     quick: bool = False,
+    chat_template: StrPath | None = None,
+    chat_template_kwargs: Switches | None = None,
 ) -> Run | Plan:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"`, `"30%"` or `"q4_k_m"`.
 
@@ -193,6 +195,7 @@ def shrink(
             "label_field": label_field,
             "pair_field": pair_field,
             "layout": layout,
+            **template_keys(chat_template, chat_template_kwargs),
             "encoding": encoding,
         }
         options = {

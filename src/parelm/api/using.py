@@ -10,10 +10,14 @@ from parelm.api.arguments import (
     Cache,
     Data,
     Model,
+    Switches,
+    Tools,
     caching_of,
     episodes_of,
     on_device,
     opened,
+    switches_of,
+    tools_of,
     warn_of_unused,
 )
 from parelm.core.config import parse
@@ -34,6 +38,7 @@ from parelm.runtimes.caching import with_cache
 from parelm.runtimes.opening import open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
 from parelm.tasks.base import Prediction
+from parelm.tasks.language.answers import Asking, predict_answers
 from parelm.tasks.registry import task_named
 
 
@@ -57,12 +62,16 @@ def predict(
     prompt_name: str | None = None,
     tokenizer: Any = None,
     encoding: str | None = None,
+    system: str | None = None,
+    tools: Tools | None = None,
+    max_tokens: int | None = None,
+    chat_template_kwargs: Switches | None = None,
 ) -> Iterator[Prediction]:
-    """Classify, tag, parse, embed, rerank or reply, yielding a prediction for each row, sentence or dialogue in turn.
+    """Classify, tag, parse, embed, rerank or answer, yielding a prediction for each row, sentence or dialogue in turn.
 
     `episodes` is a MetaLWOz test specification: the model adapts afresh to each episode's support before it
     replies. With `retrieval`, any model picks one of the support's turns instead. `prompt_name` chooses among
-    an embedder's prompts.
+    an embedder's prompts. The last four arguments are for a chat model, which answers greedily.
     """
     source = opened(model, tokenizer)
     fields = {"text_field": text_field, "label_field": label_field, "pair_field": pair_field}
@@ -76,6 +85,16 @@ def predict(
             warn_of_unused(fields | {"prompt_name": prompt_name}, "a dialogue model")
             return predict_replies(runtime.bundle, find_episodes(path, None, encoding), Adaptation())
         options = parse(ReadOptions, fields | {"encoding": encoding}, "options")
+        if runtime.task == "causal":
+            limit = parse(
+                Sampling, {"max_tokens": ANSWER_TOKENS if max_tokens is None else max_tokens}, "options"
+            )
+            asking = Asking(limit.max_tokens, system, tools_of(tools), switches_of(chat_template_kwargs))
+            return _closing(predict_answers(runtime, path, options, asking), files.pop_all())
+        for_chats = {"system": system, "tools": tools, "max_tokens": max_tokens}
+        warn_of_unused(
+            for_chats | {"chat_template_kwargs": chat_template_kwargs}, "a model that does not chat"
+        )
         return _closing(
             task_named(runtime.task).predict(runtime, path, options, prompt_name), files.pop_all()
         )
@@ -118,7 +137,8 @@ def chat(
     prompt: str | Sequence[Mapping[str, Any]],
     *,
     system: str | None = None,
-    tools: Sequence[Mapping[str, Any]] = (),
+    tools: Tools = (),
+    chat_template_kwargs: Switches | None = None,
     device: str = "auto",
     tokenizer: Any = None,
     **sampling: Any,
@@ -128,7 +148,8 @@ def chat(
     `sampling` takes max_tokens, temperature, top_k, top_p, repetition_penalty and seed.
     """
     settings = parse(Sampling, {"max_tokens": ANSWER_TOKENS} | sampling, "sampling options")
-    session = Chat(open_runtime(opened(model, tokenizer), device), settings, system, tools)
+    listed, switches = tools_of(tools) or (), switches_of(chat_template_kwargs)
+    session = Chat(open_runtime(opened(model, tokenizer), device), settings, system, listed, switches)
     text = "".join(session.answer(prompt))
     session.warn_if_cut()
     return text

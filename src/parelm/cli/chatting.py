@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from parelm.cli.options import Device, Json, Model, RepetitionPenalty, Seed, Temperature, TopK, TopP
+from parelm.cli.options import (
+    Device,
+    Json,
+    Model,
+    RepetitionPenalty,
+    Seed,
+    Switches,
+    Temperature,
+    Tools,
+    TopK,
+    TopP,
+)
 from parelm.cli.output import print_json, show
 
 
@@ -32,6 +43,8 @@ def chat(
         str | None, typer.Option(help="Ask this once. Otherwise each line of standard input is a message.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    tools: Tools = None,
+    chat_template_kwargs: Switches = None,
     max_tokens: Annotated[int, typer.Option(help="The most tokens in an answer.")] = 512,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -42,6 +55,7 @@ def chat(
     as_json: Json = False,
 ) -> None:
     """Talk to a model through its chat template, streaming, and with the history kept."""
+    from parelm.api.arguments import switches_of, tools_of
     from parelm.core.config import parse
     from parelm.inference.chat import Chat
     from parelm.inference.generate import Sampling
@@ -54,7 +68,8 @@ def chat(
         given | {"max_tokens": max_tokens, "repetition_penalty": repetition_penalty},
         "sampling options",
     )
-    session, text = Chat(open_runtime(model, device), sampling, system), ""
+    listed, switches = tools_of(tools) or (), switches_of(chat_template_kwargs)
+    session, text = Chat(open_runtime(model, device), sampling, system, listed, switches), ""
     for message in _typed_lines() if prompt is None else [prompt]:
         for piece in session.answer(message):
             if not as_json:

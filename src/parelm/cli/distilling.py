@@ -7,16 +7,26 @@ from typing import Annotated
 import typer
 
 import parelm
-from parelm.cli.options import Device, Encoding, Json, LabelField, PairField, TextField
+from parelm.cli.options import (
+    ChatTemplate,
+    Device,
+    Encoding,
+    Json,
+    LabelField,
+    PairField,
+    Switches,
+    TextField,
+    Tools,
+)
 from parelm.cli.training import DryRun, Keep, show_outcome
 from parelm.core.allocator import reuse_memory
 
 
 def distill(
     data: Annotated[
-        str,
+        str | None,
         typer.Option(help="Inputs with their answers: a table, JSON lines, conversations or tagged words."),
-    ],
+    ] = None,
     size: Annotated[
         str | None,
         typer.Option(
@@ -25,7 +35,7 @@ def distill(
         ),
     ] = None,
     minutes: Annotated[
-        float | None, typer.Option(help="A deadline for the whole command.", show_default="10")
+        float | None, typer.Option(help="A deadline, from when any teacher has answered.", show_default="10")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME")] = None,
     model: Annotated[
@@ -33,6 +43,18 @@ def distill(
         typer.Option(help="The model to start from.", show_default="a small one that suits the job"),
     ] = None,
     unlabeled: Annotated[str | None, typer.Option(help="More inputs, with no answers.")] = None,
+    teacher: Annotated[
+        str | None,
+        typer.Option(
+            help="Answers those, or writes some: a chat model, or an OpenAI-compatible server's /v1 URL."
+        ),
+    ] = None,
+    teacher_model: Annotated[
+        str | None, typer.Option(help="The server's model. Any key is read from OPENAI_API_KEY.")
+    ] = None,
+    task: Annotated[str | None, typer.Option(help="The job in words, for the teacher.")] = None,
+    labels: Annotated[str | None, typer.Option(metavar="A,B,C", help="The labels that it may give.")] = None,
+    tools: Tools = None,
     valid: Annotated[str | None, typer.Option(help="The validation examples.")] = None,
     test: Annotated[str | None, typer.Option(help="The test examples, scored once at the end.")] = None,
     file_format: Annotated[
@@ -45,6 +67,8 @@ def distill(
     label_field: LabelField = None,
     pair_field: PairField = None,
     encoding: Encoding = None,
+    chat_template: ChatTemplate = None,
+    chat_template_kwargs: Switches = None,
     seed: Annotated[int, typer.Option(help="Seeds the order of the examples and dropout.")] = 0,
     device: Device = "auto",
     as_json: Json = False,
@@ -59,6 +83,13 @@ def distill(
         out=out,
         model=model,
         unlabeled=unlabeled,
+        teacher=teacher,
+        teacher_model=teacher_model,
+        task=task,
+        labels=labels,
+        tools=tools,
+        chat_template=chat_template,
+        chat_template_kwargs=chat_template_kwargs,
         valid=valid,
         test=test,
         format=file_format,

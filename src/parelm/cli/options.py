@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -37,4 +38,12 @@ Trusting = Annotated[
     typer.Option("--trust-remote-code", help="Run the Python code that comes with a Hugging Face model."),
 ]
 PairField = Annotated[str | None, typer.Option(help="The one that holds a pair's second text, or a passage.")]
+Tools = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON file of the tools' schemas.")]
+ChatTemplate = Annotated[
+    str | None, typer.Option(help="chatml or a Jinja file, in place of the model's own.")
+]
+Switches = Annotated[
+    str | None,
+    typer.Option(metavar="JSON", help='The template\'s own switches, such as {"enable_thinking": false}.'),
+]
 Encoding = Annotated[str | None, typer.Option(help="Of text files that are not Unicode, such as cp1251.")]

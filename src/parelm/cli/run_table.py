@@ -23,6 +23,19 @@ _LONGEST_SAMPLE = 260  # Characters.
 
 
 def print_plan(plan: "Plan") -> None:
+    if (teacher := plan.teacher) is not None:
+        _show_wrapped(
+            "The teacher gets about {requests:,} requests, with {prompt_tokens:,} tokens in the prompts and "
+            "{answer_tokens:,} in the answers.".format(**teacher),
+            *(
+                [f"It writes about {teacher['written_inputs']:,} of the inputs."]
+                if teacher["written_inputs"]
+                else []
+            ),
+            f"Your text goes to {teacher['address']}." if teacher["address"] else "It runs on this machine.",
+            f"Its answers decide the student, which then takes up to {plan.minutes:g} minutes. Nothing was sent.",
+        )
+        return
     print_table(["stage", "methods", "training"], map(_stage_row, plan.recipe["stages"]), left=3)
     show(f"\n{plan.recipe['budget']['estimate']['reason']}", end="")
     if own_text := plan.recipe["budget"]["estimate"]["own_text_tokens"]:

@@ -7,7 +7,16 @@ from typing import Annotated
 import typer
 
 import parelm
-from parelm.cli.options import Device, Encoding, Json, LabelField, PairField, TextField
+from parelm.cli.options import (
+    ChatTemplate,
+    Device,
+    Encoding,
+    Json,
+    LabelField,
+    PairField,
+    Switches,
+    TextField,
+)
 from parelm.cli.output import print_json, print_table, show
 from parelm.core.allocator import reuse_memory
 from parelm.core.errors import RunError
@@ -176,6 +185,8 @@ def shrink(
     label_field: LabelField = None,
     pair_field: PairField = None,
     layout: Annotated[str | None, typer.Option(help="text or chats, where the data could be either.")] = None,
+    chat_template: ChatTemplate = None,
+    chat_template_kwargs: Switches = None,
     seed: Annotated[int, typer.Option(help="Seeds the choice and order of the text.")] = 0,
     device: Device = "auto",
     as_json: Json = False,
@@ -198,6 +209,8 @@ def shrink(
         valid=valid,
         test=test,
         layout=layout,
+        chat_template=chat_template,
+        chat_template_kwargs=chat_template_kwargs,
         text_field=text_field,
         encoding=encoding,
         label_field=label_field,

@@ -18,8 +18,10 @@ from parelm.cli.options import (
     PairField,
     RepetitionPenalty,
     Seed,
+    Switches,
     Temperature,
     TextField,
+    Tools,
     TopK,
     TopP,
 )
@@ -135,18 +137,28 @@ def predict(
     prompt_name: Annotated[
         str | None, typer.Option(help="One of an embedder's prompts, such as query.")
     ] = None,
+    system: Annotated[str | None, typer.Option(help="A chat model's system message.")] = None,
+    tools: Tools = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The most in its answer.", show_default="512")
+    ] = None,
+    chat_template_kwargs: Switches = None,
     episodes: Episodes = None,
     retrieval: Retrieval = False,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Classify, tag, parse, embed, rerank or reply, and print the result in the input's own format."""
-    fields = {
+    """Classify, tag, parse, embed, rerank or answer, and print the result in the input's own format."""
+    fields: dict[str, Any] = {
         "text_field": text_field,
         "label_field": label_field,
         "pair_field": pair_field,
         "prompt_name": prompt_name,
         "encoding": encoding,
+        "system": system,
+        "tools": tools,
+        "max_tokens": max_tokens,
+        "chat_template_kwargs": chat_template_kwargs,
     }
     found = parelm.predict(model, data, episodes=episodes, retrieval=retrieval, device=device, **fields)
     if as_json:

@@ -24,7 +24,12 @@ class Chat:
     """Keeps the history in `messages`."""
 
     def __init__(
-        self, runtime: Runtime, sampling: Sampling, system: str | None = None, tools: Sequence[Any] = ()
+        self,
+        runtime: Runtime,
+        sampling: Sampling,
+        system: str | None = None,
+        tools: Sequence[Any] = (),
+        switches: dict[str, Any] | None = None,
     ) -> None:
         if runtime.task != "causal":
             raise UserError(
@@ -34,7 +39,7 @@ class Chat:
             raise UserError(f"A chat has no use for {min(unused)}. Leave it out.")
         self._runtime, self._template = runtime, ChatTemplate(runtime.codec)
         self._sampling = with_model_defaults(sampling, runtime.codec)
-        self._tools = list(tools)
+        self._tools, self._switches = list(tools), switches
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.stopped = True  # Whether the model ended its last answer itself.
 
@@ -43,7 +48,7 @@ class Chat:
         written = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         try:
             asked = Conversation(
-                "The chat", [*self.messages, *messages_from(written)], tools_from(self._tools)
+                "The chat", [*self.messages, *messages_from(written)], tools_from(self._tools), self._switches
             )
         except BadRecord as fault:
             raise UserError(f"The chat {fault}. Correct it.") from None

@@ -2,7 +2,7 @@
 
 import codecs
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from parelm.data.tokenizers.generation import sampling_of, unapplied
 from parelm.runtimes.base import Runtime
 
 log = logging.getLogger(__name__)
+
+# Chooses the next token in place of sampling, given those that were written so far and the logits.
+Picker = Callable[[list[int], Tensor], int]
 
 
 class Sampling(Config):
@@ -102,7 +105,11 @@ def generate_ids(runtime: Runtime, prompt: str, sampling: Sampling) -> Iterator[
 
 
 def continue_ids(
-    runtime: Runtime, prompt: list[int], sampling: Sampling, end_ids: Collection[int]
+    runtime: Runtime,
+    prompt: list[int],
+    sampling: Sampling,
+    end_ids: Collection[int],
+    pick: Picker | None = None,
 ) -> Iterator[int]:
     codec, ids = runtime.codec, list(prompt)
     check_prompt(runtime, ids)
@@ -124,7 +131,7 @@ def continue_ids(
         logits = runtime.feed(unread)
         if len(suppressed):
             logits = logits.index_fill(0, suppressed, -torch.inf)
-        token = sample(logits, sampling, ids, generator)
+        token = sample(logits, sampling, ids, generator) if pick is None else pick(ids[len(prompt) :], logits)
         if token in end_ids:
             return
         yield token

@@ -12,7 +12,7 @@ from parelm.core.errors import UserError
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.reading import read_conversations
 from parelm.data.collate import evenly
-from parelm.data.labeled.classes import Classes
+from parelm.data.labeled.prompts import AnyAnswers
 from parelm.data.labeled.row_fields import fields_in
 from parelm.data.labeled.scheme import Example
 from parelm.data.readers.decoding import content_suffix
@@ -38,18 +38,9 @@ class Student(NamedTuple):
     fields: dict[str, str]  # The keys of `data` by which its files are read.
 
 
-class _Answers(Classes):
-    """Each label is any answer, as JSON."""
-
-    label_fields = (*Classes.label_fields, "labels", "tags", "completion", *Calls.label_fields)
-
-    def parse_labels(self, value: Any, place: str) -> list[str]:
-        return [json.dumps(value, default=str)]
-
-
 def choose_student(path: str, options: ReadOptions, generative: bool = False) -> Student:
     """With `generative`, it only finds out how the files are to be read."""
-    if (tagged := _tagged_file(path, options)) is not None:
+    if (tagged := tagged_file(path, options)) is not None:
         if generative:
             raise UserError(
                 f"{tagged} has a tag for each word, which only a tagger gives. Leave out --format."
@@ -63,13 +54,13 @@ def choose_student(path: str, options: ReadOptions, generative: bool = False) ->
             "conversations, or a word and its tag on each line. To specialize a model on text, use "
             "`parelm shrink MODEL --specialize`."
         )
-    fields = fields_in(files[0], rows, _Answers())
+    fields = fields_in(files[0], rows, AnyAnswers())
     is_chats = "text_field" not in fields
     if generative:
         return _generative("A generative student was asked for.", fields)
     if is_chats and (obstacle := _beyond_one_exchange(files, rows)):
         return _generative(f"{obstacle}, so the student is generative.", fields)
-    found = [one for file in files for item in _Answers().read(file, rows, True) for one in item.examples]
+    found = [one for file in files for item in AnyAnswers().read(file, rows, True) for one in item.examples]
     if len(found) < _FEWEST_EXAMPLES:
         raise UserError(
             f"{path} holds {len(found)} example(s). Give at least {_FEWEST_EXAMPLES}, and better hundreds."
@@ -102,7 +93,7 @@ def _training_files(path: str, options: ReadOptions) -> list[Path]:
     return next(by_split[name] for name in ("train", "valid", "test") if name in by_split)
 
 
-def _tagged_file(path: str, options: ReadOptions) -> Path | None:
+def tagged_file(path: str, options: ReadOptions) -> Path | None:
     if options.text_field or options.label_field or options.pair_field:
         return None
     tags = options.for_task("tags")
@@ -124,7 +115,7 @@ def _beyond_one_exchange(files: list[Path], options: ReadOptions) -> str | None:
     found = itertools.chain.from_iterable(read_conversations(file, chats) for file in files)
     conversations: list[Conversation] = list(itertools.islice(found, _MOST_EXAMPLES))
     longer, systems = 0, Counter[str]()
-    for _, messages, _ in conversations:
+    for messages in (conversation.messages for conversation in conversations):
         longer += sum(message["role"] != "system" for message in messages) > 2
         systems["".join(message["content"] for message in messages if message["role"] == "system")] += 1
     if longer > _MOST_MISSED * len(conversations):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from parelm.core.config import parse
+from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.data.collate import evenly
 from parelm.data.readers.fields import plain
@@ -19,11 +20,12 @@ from parelm.exporters.registry import check_export
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_task, load_tokenizer
 from parelm.models.task_model import with_head
-from parelm.planner.answers import Student, choose_student
+from parelm.planner.answers import Student, choose_student, tagged_file
 from parelm.planner.encoders import takes_encoder
 from parelm.planner.measure import measure_examples, with_held_out
 from parelm.planner.recipe import STUDENT_EXAMPLES, planned_recipe
-from parelm.planner.shrink import Plan, plan_of, plan_only, shrink_model
+from parelm.planner.schedule import TRAINING_MINUTES
+from parelm.planner.shrink import Plan, Remedy, plan_of, plan_only, shrink_model
 from parelm.planner.students import Texts, Tuning, student_job
 from parelm.recipes.request import Request, change_of
 from parelm.recipes.schema import DataConfig, Recipe
@@ -31,6 +33,9 @@ from parelm.runner.command import Originals
 from parelm.runner.corpus import Sources, load_outside_model, splits_of
 from parelm.runner.run import Run
 from parelm.runner.run_folder import RunFolder
+from parelm.runner.run_record import TEACHER_FOLDER
+from parelm.teacher.labeling import Labeling, teacher_of
+from parelm.teacher.material import read_material
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +53,13 @@ _MOST_HELD_OUT = 2000  # Examples.
 
 
 @remembering_records()
-def plan_distillation(request: Request) -> Plan:
+def plan_distillation(request: Request, out: Path) -> Plan:
+    if request.teaching is not None:
+        labeling = _labeling(request, RunFolder(out))
+        if not labeling.has_finished():
+            minutes = request.minutes or TRAINING_MINUTES
+            return Plan({}, _size_of(request) or 0, minutes, 0, labeling.estimate())
+        request = _with_answers(request, labeling)
     request, student = _with_student(request)
     return plan_only(request) if student.task == "causal" else plan_of(_recipe(request, student))
 
@@ -56,8 +67,56 @@ def plan_distillation(request: Request) -> Plan:
 @remembering_records()
 def distill_model(request: Request, out: Path) -> Run:
     """`request.model` is empty where the default for the job is wanted."""
-    began = time.monotonic()
     (folder := RunFolder(out)).check_usable()
+    if request.teaching is None:
+        return _train_student(request, folder, _remedy)
+    labeling = _labeling(request, folder)
+    if folder.begun and not labeling.has_finished():
+        raise UserError(f"{out} holds a run that had no teacher. Give a new --out.")
+    with folder.claimed():
+        labeling.run()
+    try:
+        return _train_student(
+            _with_answers(request, labeling), folder, lambda *given: f"{_remedy(*given)} {labeling.reuse}"
+        )
+    except UserError as error:
+        if not folder.begun:
+            raise
+        # Its remedy is a new --out, where the teacher would be paid again.
+        raise UserError(f"{error} {labeling.reuse}") from None
+
+
+def _labeling(request: Request, folder: RunFolder) -> Labeling:
+    """What else is wrong with the request is refused here, before any answer is paid for."""
+    assert request.teaching is not None
+    teacher, data = teacher_of(request.teaching, request.device), request.data
+    _size_of(request)
+    choose_device(request.device)
+    if request.model and not folder.begun:
+        load_task(request.model)
+    paths = data.model_dump(include={"path", "valid", "test", "unlabeled"}, exclude_none=True)
+    for path in paths.values():
+        require_data(path)
+    if data.path is not None and (tagged := tagged_file(data.path, data)) is not None:
+        raise UserError(
+            f"{tagged} has a tag for each word, which a teacher cannot give. Leave out --teacher."
+        )
+    material = read_material(request.teaching, paths, data.for_task("classes"))
+    return Labeling(folder.path / TEACHER_FOLDER, material, teacher, request.seed)
+
+
+def _with_answers(request: Request, labeling: Labeling) -> Request:
+    kept = request.data.model_dump(include={"chat_template", "chat_template_kwargs"})
+    return request.model_copy(update={"data": parse(DataConfig, labeling.paths | kept, "data")})
+
+
+def _size_of(request: Request) -> int | None:
+    """A size that cannot be read is refused before anything is loaded. A share needs the model."""
+    return None if isinstance(request.size, str) and request.size.strip().endswith("%") else request.amount()
+
+
+def _train_student(request: Request, folder: RunFolder, remedy: Remedy) -> Run:
+    began, out = time.monotonic(), folder.path
     if (stored := folder.stored_recipe()) is not None:
         is_generative = stored.data.layout == "chats"
         if stored.stages[0].head is None and not is_generative:
@@ -69,11 +128,11 @@ def distill_model(request: Request, out: Path) -> Run:
                 raise UserError(f"{out} holds another run: {change_of(flag, old, new)}. Give a new --out.")
         data = _as_chats(request.data) if is_generative else request.data
         request = request.model_copy(update={"model": request.model or stored.stages[0].model, "data": data})
-        return shrink_model(request, out, advise=_remedy)
+        return shrink_model(request, out, advise=remedy)
     request, student = _with_student(request)
     if student.task == "causal":
-        return shrink_model(request, out, advise=_remedy, began=began)
-    return shrink_model(request, out, lambda *_: _recipe(request, student), _remedy, began)
+        return shrink_model(request, out, advise=remedy, began=began)
+    return shrink_model(request, out, lambda *_: _recipe(request, student), remedy, began)
 
 
 def _remedy(request: Request, originals: Originals, report: dict[str, Any]) -> str:
@@ -93,14 +152,17 @@ def _with_student(request: Request) -> tuple[Request, Student]:
     data = request.data
     for path in filter(None, (data.path, data.valid, data.test, data.unlabeled)):
         require_data(path)
-    if not (isinstance(request.size, str) and request.size.strip().endswith("%")):
-        request.amount()  # A size that cannot be read is refused before anything is loaded.
+    _size_of(request)
     is_causal = bool(request.model) and load_task(request.model) == "causal"
     assert data.path is not None
     student = choose_student(data.path, data, generative=request.format == "gguf" or is_causal)
     log.info("%s", student.reason)
     data = data.model_copy(update=student.fields)
     if student.task != "causal":
+        if data.chat_template or data.chat_template_kwargs:
+            raise UserError(
+                f"{student.reason} It has no chat template. Leave that out, or give --format gguf."
+            )
         if request.mixture is not None:
             raise UserError(
                 f"{request.mixture} is the size of a GGUF file. Give --size in bytes, such as 2MB."
@@ -111,7 +173,8 @@ def _with_student(request: Request) -> tuple[Request, Student]:
         raise UserError(f"{student.reason} {request.model} cannot generate. Give a causal --model, or none.")
     if data.unlabeled is not None:
         raise UserError(
-            f"{student.reason} It cannot learn from inputs with no answers. Leave out --unlabeled."
+            f"{student.reason} It cannot learn from inputs with no answers. Give a --teacher to answer "
+            "them, or leave out --unlabeled."
         )
     return request.model_copy(
         update={"model": request.model or GENERATIVE_MODEL, "data": _as_chats(data)}

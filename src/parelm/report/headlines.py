@@ -23,7 +23,9 @@ def headlines(report: dict[str, Any]) -> list[str]:
 def _quality(report: dict[str, Any], original: Row | None, result: Row) -> str:
     metric = metric_of(report, result)
     split, (count, unit) = metric.split, metric.count(result)
-    line = f"Quality: {metric.name} {metric.spelled(metric.of(result))}"
+    is_taught, is_agreement = "teacher" in report, split in report.get("model_labeled", {})
+    name = "agreement with the teacher" if metric.name == "agreement" else metric.name
+    line = f"Quality: {name} {metric.spelled(metric.of(result))}"
     if original is not None and metric.key == "perplexity":
         # Both read the same text, so the change is known far better than either figure.
         loss, error = loss_between(original, result, split)
@@ -32,15 +34,18 @@ def _quality(report: dict[str, Any], original: Row | None, result: Row) -> str:
     elif (interval := metric.interval(result)) is not None:
         line += " (95% interval {} to {})".format(*map(metric.spelled, interval))
     line += f" on {count:,} {split_name(report, split).replace('valid', 'validation')} {unit}"
-    if split in report.get("model_labeled", {}):
-        line += " that the original labeled"
+    if is_agreement:
+        line += f" that the {'teacher' if is_taught else 'original'} labeled"
     if result.get("run") is False:
         line += ", before export"
     if metric.key == EXACT_MATCH and (parsed := result[split].get("parsed")) is not None:
         line += f"; {parsed:.1%} parse as JSON"
+    if metric.is_share and (teacher := report.get("teacher", {}).get(split)):
+        line += f"; the teacher has {teacher['score']:.1%}"
+        line += "" if teacher["examples"] == count else f" on {teacher['examples']:,}"
     if original is None:
         return f"{line}."
-    if metric.key != "perplexity" and split not in report.get("model_labeled", {}):
+    if metric.key != "perplexity" and (is_taught or not is_agreement):
         line += f"; {label_of(report, original)} has {metric.spelled(metric.of(original))}"
         if (own := metric.count(original)[0]) != count:
             line += f" on {own:,}"

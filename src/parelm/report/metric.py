@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parelm.report.gains import is_perplexity
-from parelm.report.summary import Row
+from parelm.report.summary import Row, agreement_name
 from parelm.tasks.registry import task_named
 
 Z_95 = 1.96
@@ -65,12 +65,13 @@ def metric_of(report: dict[str, Any], result: Row) -> Metric:
     """On the test data, if there is any."""
     task, split = task_named(result["task"]), "test" if "test" in result else "valid"
     if report.get("checks_answers"):
-        return Metric(EXACT_MATCH, "exact answers", ".1%", split, is_share=True)
+        return Metric(
+            EXACT_MATCH, agreement_name(report, split, "") or "exact answers", ".1%", split, is_share=True
+        )
     if is_perplexity(result, split):
         return perplexity_on(split)
     quality = task.quality
     column = next((column for column in task.columns if column.key == quality.key), None)
     name, style = quality.name, ".4g" if column is None else column.style
-    if split in report.get("model_labeled", {}):
-        name = (column and column.agreement_title) or name
+    name = agreement_name(report, split, column and column.agreement_title) or name
     return Metric(quality.key, name, style, split, quality.is_share)

@@ -19,6 +19,8 @@ def result_table(report: dict[str, Any]) -> dict[str, list[str]]:
     rows = [*baselines, result]
     if original is not None:
         rows.insert(0, _as_timed_beside(original, result, report))
+    if metric.is_share and (teacher := report.get("teacher", {}).get(metric.split)):
+        rows.insert(0, {"name": "teacher", metric.split: {metric.key: teacher["score"]}})
     columns = {
         "model": [row["name"][:_LONGEST_NAME] for row in rows],
         "on disk": [cell(lambda row: format_bytes(row["bytes"]), row) for row in rows],

@@ -70,6 +70,13 @@ def split_name(report: dict[str, Any], split: str) -> str:
     )
 
 
+def agreement_name(report: dict[str, Any], split: str, title: str | None) -> str | None:
+    """Of a score that has such a `title`, if a model gave the split's answers."""
+    if title is None or split not in report.get("model_labeled", {}):
+        return None
+    return "agreement" if "teacher" in report else title
+
+
 def table_of(report: dict[str, Any]) -> dict[str, list[str]]:
     """Of every row. By column, without those that apply to none."""
     rows = rows_of(report)
@@ -83,12 +90,11 @@ def table_of(report: dict[str, Any]) -> dict[str, list[str]]:
 
 def score_columns(rows: list[Row], report: dict[str, Any]) -> dict[str, list[str]]:
     cells: dict[str, list[str]] = {}
-    model_labeled = report.get("model_labeled", {})
     for number, row in enumerate(rows):
         for key, title, style, splits, agreement_title in task_named(row.get("task", "causal")).columns:
             for split in splits:
-                shows_agreement = split.replace("before_recovery", "valid") in model_labeled
-                header = f"{split_name(report, split)}\n{(shows_agreement and agreement_title) or title}"
+                own = agreement_name(report, split.replace("before_recovery", "valid"), agreement_title)
+                header = f"{split_name(report, split)}\n{own or title}"
                 value = row.get(split, {}).get(key)
                 cells.setdefault(header, [""] * len(rows))[number] = (
                     "" if value is None else format(value, style)
@@ -128,12 +134,18 @@ def notes_of(report: dict[str, Any]) -> list[str]:
         lines.append(
             f"The loss on the validation data is {loss:.2%}, of the {100 * budget['max_loss']:g}% allowed."
         )
-    return lines + _mistakes(result_of(report))
+    if "answered" in (teacher := report.get("teacher", {})):
+        lines.append(
+            "The teacher, {name}, answered {answered:,} inputs, and {left_out:,} are left out for bad answers. "
+            "It wrote {written:,} of the inputs itself.".format(**teacher)
+        )
+    return lines + _mistakes(report)
 
 
-def _mistakes(result: Row) -> list[str]:
+def _mistakes(report: dict[str, Any]) -> list[str]:
     """Of a classifier: how right it is when it leaves its least sure texts unanswered, and what it confuses."""
-    scores, lines = result.get("test") or result["valid"], []
+    result, lines = result_of(report), []
+    scores = result[split := "test" if "test" in result else "valid"]
     if coverage := scores.get("coverage"):
         parts = (
             "{accuracy:.1%} on the surest {answered:.0%} (probability {threshold:.2f} or more)".format(
@@ -141,7 +153,8 @@ def _mistakes(result: Row) -> list[str]:
             )
             for point in coverage
         )
-        lines.append(f"Accuracy by the share answered: {'; '.join(parts)}.")
+        name = "Agreement" if split in report.get("model_labeled", {}) else "Accuracy"
+        lines.append(f"{name} by the share answered: {'; '.join(parts)}.")
     if confusions := scores.get("confusions"):
         lines.append("The commonest confusions:")
         lines += [
@@ -166,9 +179,9 @@ def findings_of(report: dict[str, Any]) -> list[str]:
         lines[0] += f" The {splits} labels are those of {model}, so those scores are agreement with it."
     if "other" in first:
         lines[0] += f" The other text is {first['other']['tokens']:,} tokens of {report['other_text']}."
-    lines += [describe(row["gain"]) for row in rows if row.get("gain") and "valid" in row]
+    lines += [describe(row["gain"], report) for row in rows if row.get("gain") and "valid" in row]
     if report["overall"] and report["overall"] not in [row.get("gain") for row in rows]:
-        lines.append(f"In all, {describe(report['overall'])}")
+        lines.append(f"In all, {describe(report['overall'], report)}")
     return lines + notes_of(report)
 
 
@@ -193,12 +206,14 @@ def _adaptation(task: str, scores: dict[str, Row]) -> str:
     return "; ".join(parts)
 
 
-def describe(gain: dict[str, Any]) -> str:
+def describe(gain: dict[str, Any], report: dict[str, Any]) -> str:
     parts = [gain["size"], *(f"{work} {gain[work]}" for work in ("prompt", "decode") if work in gain)]
     if "runtime" in gain:
         parts[-1] += f" in {gain['runtime']}"
     names = {f"{task.quality.key}_change": task.quality.name for task in tasks().values()}
-    parts += [f"{name} {gain[key]:+.1%}" for key, name in names.items() if key in gain]
+    split = "test" if "test" in result_of(report) else "valid"
+    agreement = "teacher" in report and agreement_name(report, split, "")
+    parts += [f"{agreement or name} {gain[key]:+.1%}" for key, name in names.items() if key in gain]
     if "other_text_change" in gain:
         parts.append(f"on other text {format_change(gain['other_text_change'])}")
     return f"{gain['from']} to {gain['to']}: {', '.join(parts)}."

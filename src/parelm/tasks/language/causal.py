@@ -42,7 +42,7 @@ class Causal(Task):
         Column("bits_per_byte", "bits/byte", ".4f", ("test",)),
         Column("perplexity", "perplexity", ".2f", ("test",)),
         Column("answers", "answers given", ","),
-        Column("exact_match", "exact answers", ".1%"),
+        Column("exact_match", "exact answers", ".1%", agreement_title="same answer"),
         Column("parsed", "JSON that parses", ".1%"),
         Column("stopped", "answers that stop", ".1%"),
     )

@@ -1,0 +1,1 @@
+"""Has a larger model answer a job's inputs, for `distill` to learn from."""
