@@ -3,10 +3,13 @@
 It also fails where Apple's MPS would: on an operator with no kernel there, or in float64.
 
 Its tensors lie in the CPU's memory, and its operators are the CPU's. PyTorch cannot forget a device, so the tests
-that use this one run in a process of their own.
+that use this one run in a process of their own. `usage` counts what would cost a GPU time and memory.
 """
 
 import functools
+import weakref
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -29,7 +32,44 @@ _INDEXING = (
     aten.index_put_.default,
     aten._index_put_impl_.default,
 )
-_memory = {}  # The CPU's storages by their address. They are never freed.
+# The host waits for these, to read a value or to learn the shape of their result.
+_WAITING = {
+    "_linalg_check_errors",
+    "_local_scalar_dense",
+    "_unique2",
+    "allclose",
+    "bincount",
+    "equal",
+    "masked_select",
+    "nonzero",
+    "unique_consecutive",
+    "unique_dim",
+}
+
+
+@dataclass
+class Usage:
+    """In bytes, but for the counts of calls. A copy in either direction is a synchronization, as on CUDA."""
+
+    capacity: int = 16 * 10**9
+    taken_by_others: int = 0
+    allocated: int = 0
+    peak: int = 0
+    uploaded: int = 0
+    synchronizations: int = 0
+    calls: int = 0
+
+    def reset(self):
+        vars(self).update(vars(Usage(allocated=self.allocated, peak=self.allocated)))
+
+    def allocate(self, size):
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+
+
+usage = Usage()
+_counted = weakref.WeakSet()  # Storages.
+_generators = weakref.WeakValueDictionary()
 
 
 class _Module(backend_registration._DummyBackendModule):
@@ -41,6 +81,34 @@ class _Module(backend_registration._DummyBackendModule):
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
+
+    def mem_get_info(self, device=None):
+        return usage.capacity - usage.taken_by_others - usage.allocated, usage.capacity
+
+    def memory_allocated(self, device=None):
+        return usage.allocated
+
+    memory_reserved = memory_allocated
+
+    def max_memory_allocated(self, device=None):
+        return usage.peak
+
+    def synchronize(self, device=None):
+        usage.synchronizations += 1
+
+    def empty_cache(self):
+        """It caches nothing."""
+
+
+class _Generator(torch.Generator):
+    """PyTorch cannot make one for this device, so it is the CPU's, and known by its address."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+    def __init__(self, device="cpu"):
+        if _is_here(torch.device(device)):
+            _generators[self._cdata] = self
 
 
 backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
@@ -74,8 +142,12 @@ def _on_device(tensor, into=None):
     if tensor.dtype == torch.float64:
         raise RuntimeError("MPS has no float64")
     storage = tensor.untyped_storage()
-    _memory[storage.data_ptr()] = storage
+    if storage not in _counted:
+        _counted.add(storage)
+        usage.allocate(storage.nbytes())
+        weakref.finalize(storage, usage.allocate, -storage.nbytes())
     same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), DEVICE, storage.nbytes())
+    same.on_cpu = storage  # It lives for as long as any tensor on the device uses it.
     into = torch._C._acc.create_empty_tensor((0,), tensor.dtype) if into is None else into
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return aten.set_.source_Storage_storage_offset.redispatch(_CPU_KERNELS, into, same, *layout)
@@ -86,7 +158,7 @@ def _on_cpu(tensor):
         return tensor
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype)
-    storage = _memory[tensor.untyped_storage().data_ptr()]
+    storage = tensor.untyped_storage().on_cpu
     return torch.empty(0, dtype=tensor.dtype).set_(
         storage, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
@@ -107,7 +179,7 @@ def _check_devices(operator, arguments, keywords):
         and any(one.is_cpu and one.ndim for one in tensors)
     ):
         raise RuntimeError(f"{operator} was given tensors on both devices")
-    if any(isinstance(leaf, torch.Generator) for leaf in leaves):
+    if any(isinstance(leaf, torch._C.Generator) and leaf._cdata not in _generators for leaf in leaves):
         raise RuntimeError(f"{operator} was given a generator of the CPU's")
 
 
@@ -136,14 +208,35 @@ def _require_kernel_of_mps(operator):
         raise RuntimeError(f"MPS has no kernel for {operator}")
 
 
+def _count(operator, arguments, keywords):
+    usage.calls += 1
+    if operator in _CROSSING:
+        copies_into = operator is aten.copy_.default
+        source = arguments[copies_into]
+        target = arguments[0] if copies_into else keywords.get("device") or source
+        if _is_here(source) != _is_here(target):
+            usage.synchronizations += 1
+            dtype = target.dtype if copies_into else keywords.get("dtype") or source.dtype
+            # CUDA changes the type on the host, before the copy.
+            usage.uploaded += source.numel() * dtype.itemsize if _is_here(target) else 0
+    elif operator in _INDEXING:
+        indices = [index for index in arguments[1] if index is not None]
+        usage.uploaded += sum(index.nbytes for index in indices if index.is_cpu)
+        usage.synchronizations += any(index.is_cpu or index.dtype == torch.bool for index in indices)
+    elif operator.overloadpacket.__name__ in _WAITING:
+        usage.synchronizations += 1
+
+
 def _run(operator, *arguments, **keywords):
     if operator.is_view or (torch.Tag.inplace_view in operator.tags and operator is not aten.resize_.default):
         return operator.redispatch(_CPU_KERNELS, *arguments, **keywords)
     if operator is aten._copy_from.default:
+        _count(aten.copy_.default, arguments[1::-1], {})
         _on_cpu(arguments[1]).copy_(_on_cpu(arguments[0]))
         return arguments[1]
     _check_devices(operator, arguments, keywords)
     _require_kernel_of_mps(operator)
+    _count(operator, arguments, keywords)
     stays = keywords.get("device") is None or _is_here(keywords["device"])
     originals = {}
 
@@ -187,17 +280,18 @@ for _operator in (aten.empty.memory_format, aten.empty_strided.default, aten._co
     _aten.impl(_operator, functools.partial(_run, _operator), "PrivateUse1")
 # A parameter keeps its identity when it is moved, as on a real device.
 torch.__future__.set_swap_module_params_on_conversion(True)
+torch.Generator = _Generator
+devices._present = lambda: {NAME: True, "cpu": True}
 
 
-def _choose_device(name="auto", choose=devices.choose_device):
-    return DEVICE if name == NAME else choose("cpu" if name == "auto" else name)
-
-
-devices.choose_device = _choose_device
+@contextmanager
+def simulating():
+    usage.reset()
+    with _WholeOperators(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 @pytest.fixture(autouse=True)
-def _whole_operators():
-    with _WholeOperators(), torch.autograd.set_multithreading_enabled(False):
+def _simulating():
+    with simulating():
         yield
-    _memory.clear()

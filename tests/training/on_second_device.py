@@ -52,7 +52,17 @@ def test_a_preconditioned_stage_trains_as_on_the_cpu(short_text, tmp_path):
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
+def test_grouped_queries_attend_as_on_the_cpu():
+    model, batch = tiny.model(heads=4, kv_heads=2), tiny.batch()
+    found = []
+    for device in ("cpu", DEVICE):
+        hidden = model.to(device)(batch.inputs.to(device)).hidden
+        gradients = torch.autograd.grad(hidden[..., 0].sum(), list(model.blocks.parameters()))
+        found.append([tensor.detach().cpu() for tensor in (hidden, *gradients)])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "gemma4_text"])
 def test_quantizing_holds_one_block_there_and_does_as_well_as_on_the_cpu(
     family, short_text, tmp_path, monkeypatch
 ):
@@ -69,7 +79,6 @@ def test_quantizing_holds_one_block_there_and_does_as_well_as_on_the_cpu(
     plan = tiny.recipe(model=str(source), steps=0, methods=[method])
     on_cpu = parelm.train(plan, data=short_text, out=tmp_path / "cpu").report
     monkeypatch.setattr(BlockCheckpoints, "put", put)
-    monkeypatch.setattr("parelm.runner.finalize._STREAMING_ROOM", 0)
     on_device = parelm.train(plan, {"device": NAME}, data=short_text, out=tmp_path / "device").report
     assert max(map(len, held)) == 1
     ours, theirs = (report["stages"][0]["divergence"]["nats"] for report in (on_device, on_cpu))

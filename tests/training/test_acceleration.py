@@ -53,11 +53,12 @@ def test_compiled_training_follows_plain_training(device, text, tmp_path):
 
 @gpu
 def test_a_gpu_trains_in_bf16_with_fused_attention_alone_and_follows_the_cpu(text, tmp_path):
+    grouped = {"model.heads": 4, "model.kv_heads": 2}
     with sdpa_kernel(
         [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
     ):
-        on_gpu = losses(text, tmp_path / "a", device="cuda", precision="auto", **{"model.kv_heads": 2})
-    assert on_gpu == pytest.approx(losses(text, tmp_path / "b", **{"model.kv_heads": 2}), rel=0.02)
+        on_gpu = losses(text, tmp_path / "a", device="cuda", precision="auto", **grouped)
+    assert on_gpu == pytest.approx(losses(text, tmp_path / "b", **grouped), rel=0.02)
     assert (
         '"precision": "bf16"' in (tmp_path / "a/report.json").read_text()
     ) == torch.cuda.is_bf16_supported(False)

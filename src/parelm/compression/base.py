@@ -7,6 +7,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
+import torch
 from pydantic import AfterValidator, BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
 
@@ -51,6 +52,7 @@ class Needs(NamedTuple):
     memory: int
     activations: int  # In memory too, unless they are large enough to be cached on disk.
     result: int  # On disk.
+    before: int = 0  # In memory, for work that has ended when the rest begins.
 
 
 class Method:
@@ -141,7 +143,7 @@ class MethodConfig(PartConfig):
         """What it does during the steps. It is built after `apply`."""
         return Method()
 
-    def needs(self, model: nn.Module) -> Needs:
+    def needs(self, model: nn.Module, device: torch.device) -> Needs:
         """Of a method that `streams_blocks`."""
         raise NotImplementedError
 

@@ -1,13 +1,14 @@
 """A tensor that holds no values, and reads the rows that an operation needs from wherever they are stored.
 
 Any code can read one as it would an ordinary tensor. Its views are lazy too, so a write to it is always refused,
-and never lost. A product reads it a tile at a time, in the backward pass as well. Moved to a device it stays lazy,
-and what is read is then sent there.
+and never lost. A product reads it a tile at a time, in the backward pass as well. Moved to a device it stays lazy:
+what is stored is sent there as it is, or read from a copy that the device keeps, and only then becomes float32.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,18 +21,67 @@ aten = torch.ops.aten
 Rows = slice | Tensor  # A run of rows, or their indices.
 Reader = Callable[[Rows], Tensor]  # On the CPU.
 
+CPU = torch.device("cpu")
+ALL_ROWS = slice(None)
 _TILE_ELEMENTS = 1 << 20
+_DEVICE_TILE_ELEMENTS = 1 << 26  # A GPU has no cache to stay within, and each call costs it time.
 _FEW_ROWS = range(8, 128)  # MKL shares such a product out badly among its threads.
 
 
-class Stored:
-    """Reads as float32 a tensor that is mapped from its file, most often in 16 bits."""
+class Source:
+    """A stored tensor on the CPU, of which a device may keep a copy."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
+        self.copy: Tensor | None = None
 
-    def __call__(self, rows: Rows) -> Tensor:
-        return self.tensor[rows].float().contiguous()
+    def rows(self, rows: Rows, device: torch.device) -> Tensor:
+        if self.copy is not None and self.copy.device == device:
+            return self.copy[rows]
+        if isinstance(rows, Tensor) and len(rows) >= len(self.tensor):  # Some would be sent twice.
+            return self.tensor.to(device)[rows]
+        return self.tensor[_on_cpu(rows)].to(device)
+
+
+class DeviceReader(ABC):
+    """A reader that can also work on a device, from its `sources`. Any other's results are sent there."""
+
+    sources: Sequence[Source]
+
+    @abstractmethod
+    def __call__(self, rows: Rows, device: torch.device = CPU) -> Tensor: ...
+
+
+def _on_cpu(rows: Rows) -> Rows:
+    return rows if isinstance(rows, slice) else rows.cpu()
+
+
+def read_on(read: Reader, rows: Rows, device: torch.device) -> Tensor:
+    return read(rows, device) if isinstance(read, DeviceReader) else read(_on_cpu(rows)).to(device)
+
+
+def sources_of(read: Reader) -> Sequence[Source]:
+    return read.sources if isinstance(read, DeviceReader) else ()
+
+
+class _Derived(DeviceReader):
+    """`derive` makes its rows with a reader of the base's, which works on the same device."""
+
+    def __init__(self, base: Reader, derive: Callable[[Reader, Rows], Tensor]) -> None:
+        self._base, self._derive, self.sources = base, derive, sources_of(base)
+
+    def __call__(self, rows: Rows, device: torch.device = CPU) -> Tensor:
+        return self._derive(functools.partial(read_on, self._base, device=device), rows)
+
+
+class Stored(DeviceReader):
+    """Reads as float32 a tensor that is mapped from its file, most often in 16 bits."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.sources = tensor, [Source(tensor)]
+
+    def __call__(self, rows: Rows, device: torch.device = CPU) -> Tensor:
+        return self.sources[0].rows(rows, device).float().contiguous()
 
     @functools.cached_property
     def peak(self) -> float:
@@ -56,7 +106,7 @@ class LazyTensor(Tensor):
         self.read = read
 
     def fetch(self, rows: Rows) -> Tensor:
-        return self.read(rows if isinstance(rows, slice) else rows.cpu()).to(self.device)
+        return read_on(self.read, rows, self.device)
 
     def whole(self) -> Tensor:
         return self.fetch(slice(0, len(self))) if self.held is None else self.held
@@ -67,11 +117,20 @@ class LazyTensor(Tensor):
         if self.held is not None:
             self.load()
 
+    def subtract(self, row: Tensor) -> None:
+        """From every row, as it is read."""
+
+        def shifted(read: Reader, rows: Rows) -> Tensor:
+            values = read(rows)
+            return values - row.to(values.device)
+
+        self.read_from(_Derived(self.read, shifted))
+
     def load(self) -> None:
         values, self.held = self.held, None
         if values is None:
             values = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        for rows, chunk in row_chunks(self, _TILE_ELEMENTS):
+        for rows, chunk in row_chunks(self, tile_elements(self)):
             values[rows] = chunk
         self.held = values
 
@@ -111,12 +170,14 @@ def is_lazy(tensor: Any) -> bool:
 
 
 def as_stored(tensor: Tensor) -> Tensor:
-    """The ordinary tensor behind a lazy one, in its own type, if its device has one. It is only to be read."""
+    """The ordinary tensor behind a lazy one, in its own type, if it has one. It is only to be read."""
     if not isinstance(tensor, LazyTensor):
         return tensor
     if tensor.held is not None:
         return tensor.held
-    return tensor.read.tensor if isinstance(tensor.read, Stored) and tensor.is_cpu else tensor
+    if not isinstance(tensor.read, Stored):
+        return tensor
+    return tensor.read.tensor if tensor.is_cpu else tensor.read.sources[0].rows(ALL_ROWS, tensor.device)
 
 
 def peak_of(tensor: Tensor) -> float:
@@ -130,6 +191,10 @@ def peak_of(tensor: Tensor) -> float:
 def in_memory(tensor: Tensor) -> Tensor:
     """An ordinary tensor. That of a lazy one must not be written to."""
     return tensor.whole() if isinstance(tensor, LazyTensor) else tensor
+
+
+def tile_elements(tensor: Tensor) -> int:
+    return _TILE_ELEMENTS if tensor.is_cpu else _DEVICE_TILE_ELEMENTS
 
 
 def row_chunks(tensor: Tensor, elements: int = 16 * _TILE_ELEMENTS) -> Iterator[tuple[slice, Tensor]]:
@@ -168,10 +233,9 @@ def _only_moves(tensor: Tensor, keywords: dict[str, Any]) -> bool:
 
 def _view(operator: Any, base: LazyTensor, arguments: Any, keywords: Any) -> Any:
     shapes = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
-    like, read = operator(shapes, *arguments, **keywords), base.read
-    lazy = functools.partial(LazyTensor, device=base.device)
+    like, lazy = operator(shapes, *arguments, **keywords), functools.partial(LazyTensor, device=base.device)
     if operator in (aten.detach.default, aten.alias.default):
-        same = lazy(like, read)
+        same = lazy(like, base.read)
         same.transpose_of = base.transpose_of
         return same
     if operator is aten.t.default and base.transpose_of is not None:
@@ -183,28 +247,28 @@ def _view(operator: Any, base: LazyTensor, arguments: Any, keywords: Any) -> Any
         and len(like)
     ):
         first = like.storage_offset() // base.stride(0)
-        return lazy(like, lambda rows: read(_shifted(rows, first)))
+        return lazy(like, _Derived(base.read, lambda read, rows: read(_shifted(rows, first))))
     if operator is aten.split.Tensor and arguments[1:] in ((), (0,)) and not keywords:
         starts = range(0, len(base), arguments[0])
         return [_view(aten.slice.Tensor, base, (0, start, start + arguments[0]), {}) for start in starts]
     if operator is aten.select.int and arguments[0] == 0 and like.ndim:
         index = arguments[1] % len(base)
-        return lazy(like, lambda rows: read(slice(index, index + 1))[0][rows])
+        return lazy(like, _Derived(base.read, lambda read, rows: read(slice(index, index + 1))[0][rows]))
 
     def derived(shaped: Tensor, part: int | None) -> Tensor:
-        def values() -> Tensor:
+        def values(read: Reader) -> Tensor:
             result = operator(read(slice(0, len(shapes))), *arguments, **keywords)
             return result if part is None else result[part]
 
-        return (
-            lazy(shaped, lambda rows: values()[rows]) if shaped.ndim else values().to(base.device, copy=True)
-        )
+        if not shaped.ndim:
+            return values(base.fetch).clone()
+        return lazy(shaped, _Derived(base.read, lambda read, rows: values(read)[rows]))
 
     if not isinstance(like, Tensor):
         return [derived(shaped, part) for part, shaped in enumerate(like)]
     view = derived(like, None)
     if isinstance(view, LazyTensor) and base.ndim == 2 and operator is aten.t.default:
-        view.transpose_of = lazy(base, read)
+        view.transpose_of = lazy(base, base.read)
     return view
 
 
@@ -233,10 +297,10 @@ def _product(x: Tensor, matrix: LazyTensor) -> Tensor:
         return _few_rows_through(x, matrix.transpose_of)
     result = x.new_zeros(len(x), matrix.shape[1])
     if matrix.transpose_of is None:
-        for rows, tile in row_chunks(matrix, _TILE_ELEMENTS):
+        for rows, tile in row_chunks(matrix, tile_elements(matrix)):
             result.addmm_(x[:, rows], tile)
     else:
-        for rows, tile in row_chunks(matrix.transpose_of, _TILE_ELEMENTS):
+        for rows, tile in row_chunks(matrix.transpose_of, tile_elements(matrix)):
             result[:, rows].addmm_(x, tile.T)
     return result
 

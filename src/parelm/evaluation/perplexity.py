@@ -14,7 +14,7 @@ from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
 from parelm.data.stores.id_files import Ids
 from parelm.data.stores.tokens import TokenStore
-from parelm.runtimes.base import BATCH_TOKENS, Runtime
+from parelm.runtimes.base import Runtime
 
 _FEWEST_AUTO_TOKENS = 4096
 
@@ -118,7 +118,7 @@ def score(
     bos_id = None if carries else runtime.codec.bos_id
     if bos_id is not None:
         windows = _without_second_begin(windows, ids, bos_id)
-    rows = 1 if carries else batch_size or max(1, BATCH_TOKENS // context)
+    rows = 1 if carries else batch_size or max(1, runtime.batch_tokens // context)
     lengths = np.array([len(text) for text in runtime.codec.token_bytes])
 
     state = None

@@ -53,21 +53,29 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
-    """As uint8 if they fit, and else as int32."""
+    """As uint8 if they fit, and else as int32, on the device of `packed`."""
     if len(packed) != math.ceil(count * bits / 8):
         raise ValueError(f"{len(packed)} bytes cannot hold exactly {count} values of {bits} bits")
-    if bits == 4:
+    if bits == 4 and packed.is_cpu:
         pairs = packed.numpy().astype("<u2")
         return torch.from_numpy(
             ((pairs | pairs << 4) & 0x0F0F).astype("<u2", copy=False).view(np.uint8)[:count]
         )
-    period, size, overlaps = _pieces(bits)
-    source = _in_rows(packed, size).numpy()
-    values = np.zeros((len(source), period), _working_type(bits))
-    for start in range(0, len(source), _CHUNK // period):
-        rows = slice(start, start + _CHUNK // period)
-        octets = source[rows].astype(values.dtype, copy=False)
-        for value, byte, shift in overlaps:
-            values[rows, value] |= octets[:, byte] >> shift if shift >= 0 else octets[:, byte] << -shift
-        values[rows] &= (1 << bits) - 1
-    return torch.from_numpy(values.reshape(-1)[:count])
+    period, size, _ = _pieces(bits)
+    source = _in_rows(packed, size)
+    values = source.new_zeros(len(source), period, dtype=torch.uint8 if bits <= 8 else torch.int32)
+    if packed.is_cpu:
+        arrays = source.numpy(), values.numpy()
+        for start in range(0, len(source), _CHUNK // period):
+            octets, numbers = (array[start : start + _CHUNK // period] for array in arrays)
+            _unpack(octets.astype(numbers.dtype, copy=False), numbers, bits)
+    else:
+        _unpack(source.to(values.dtype), values, bits)
+    return values.view(-1)[:count]
+
+
+def _unpack(octets: Any, values: Any, bits: int) -> None:
+    """For two arrays or two tensors of one type. NumPy is the faster on a CPU."""
+    for value, byte, shift in _pieces(bits)[2]:
+        values[:, value] |= octets[:, byte] >> shift if shift >= 0 else octets[:, byte] << -shift
+    values &= (1 << bits) - 1

@@ -22,6 +22,7 @@ Codes = NDArray[Any]  # Unsigned.
 _PAST_LOWEST = torch.linspace(-1.2, 1.3, 14)
 _PAST_HIGHEST = torch.linspace(-0.8, 1.0, 8)
 _PAST_ENDS = torch.cartesian_prod(*[torch.linspace(-0.3, 0.7, 5)] * 2)
+_PART_SIGNS = torch.tensor([[1.0], [-1.0]])
 _SHARES_FOR_THREAD = 4  # So that a thread which starts late holds up no other.
 
 
@@ -37,7 +38,7 @@ class Grid(NamedTuple):
 
 
 class Weighting(NamedTuple):
-    """How a search counts errors, on the CPU.
+    """How a search counts errors, on the device where it is to run.
 
     The inputs take turns in `order`. Each is quantized from its value plus a share of every earlier error, and the
     square of what it then loses counts by its cost. For each group in turn, `shares` has a row for every input up to
@@ -93,9 +94,16 @@ def signed_peak(groups: Tensor, dim: int = -1) -> Tensor:
     return torch.where(highest > -lowest, highest, lowest)
 
 
+@functools.cache
+def table_on(table: Tensor, device: torch.device) -> Tensor:
+    """A constant is sent to a device once, since each copy would wait for it."""
+    with torch.inference_mode(False):
+        return table.to(device)
+
+
 def look_up(values: Tensor, indices: Tensor) -> Tensor:
     """As `values[indices]`, which is slower, and `Tensor.take`, which has no kernel on MPS."""
-    found = values.to(indices.device).index_select(0, indices.flatten().int())
+    found = table_on(values, indices.device).index_select(0, indices.flatten().int())
     return found.view(*indices.shape, *values.shape[1:])
 
 
@@ -142,6 +150,10 @@ class BlockFormat(NumberFormat):
         """Codes, as floats, for values in units of the step. It may overwrite `scaled`."""
         lowest = 0 if self.has_offset else -(1 << (self.bits - 1))
         return scaled.round_().clamp_(lowest, lowest + (1 << self.bits) - 1)
+
+    def to_nearest_level(self, scaled: Tensor) -> None:
+        """Overwrites a vector of values in units of the step."""
+        self.nearest(scaled)
 
     def level(self, codes: Tensor) -> Tensor:
         """[rows, inputs], from the codes of a matrix."""
@@ -224,6 +236,20 @@ class BlockFormat(NumberFormat):
             / torch.cat([levels[0] - gaps[0] * _PAST_LOWEST, levels[-1] + gaps[-1] * _PAST_HIGHEST])[:, None]
         )
 
+    def tried_grids(self, group: Tensor) -> Tensor:
+        """From [rows, inputs] to [rows, parts, trials]."""
+        trials = table_on(self.trials, group.device)
+        if not self.has_offset:
+            return (signed_peak(group) * trials[:, 0])[:, None]
+        low = group.amin(1, keepdim=True).clamp_max(self.highest_offset)
+        step = (group.amax(1, keepdim=True) - low) * trials[:, 0]
+        return torch.stack([step, (low + step * trials[:, 1]).clamp_max(self.highest_offset)], 1)
+
+    def storable(self, tried: Tensor, units: Tensor | None) -> Tensor:
+        """The nearest grids that the format can store, under any settled `units` [rows, parts]."""
+        largest = torch.finfo(torch.float16).max
+        return tried.clamp(-largest, largest).half().float()
+
     @functools.cached_property
     def _level_tables(self) -> tuple[Any, Any]:
         levels = self.levels
@@ -263,7 +289,7 @@ class SuperBlockFormat(BlockFormat):
 
     def _signed(self, parts: Tensor) -> Tensor:
         """Offsets are subtracted. The parts lie along the last dimension but one."""
-        return parts * parts.new_tensor([[1], [-1]]) if self.has_offset else parts
+        return parts * table_on(_PART_SIGNS, parts.device) if self.has_offset else parts
 
     def _integers(self, wanted: Tensor, units: Tensor) -> Tensor:
         ratios = self._signed(wanted) * reciprocal(units)[..., None] / self.multiplier_gain
@@ -271,6 +297,10 @@ class SuperBlockFormat(BlockFormat):
 
     def _meaning(self, integers: Tensor) -> Tensor:
         return self._signed((integers + self.multiplier_shift) * self.multiplier_gain)
+
+    def storable(self, tried: Tensor, units: Tensor | None) -> Tensor:
+        assert units is not None
+        return units[..., None] * self._meaning(self._integers(tried, units))
 
     def stored_scales(self, grid: Grid, units: Tensor | None = None) -> Tensor:
         wanted = grid.map(lambda part: part.unflatten(1, (-1, self.block // self.group))).stacked(2)

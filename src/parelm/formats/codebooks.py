@@ -19,6 +19,7 @@ from parelm.formats.blocks import (
     kernels,
     look_up,
     over_rows,
+    table_on,
 )
 
 _TRIED_STEPS = 1.1 ** torch.arange(-4.0, 2.0)  # Relative to one that covers the group.
@@ -92,6 +93,17 @@ class CodebookFormat(SuperBlockFormat):
         signs = look_up(self._signs, codes >> self.index_bits * self.entries_in_code)
         return signs.mul_(look_up(self.codebook, indices).flatten(-2)).flatten(-2)
 
+    def codes_of(self, indices: Tensor, is_negative: Tensor) -> Tensor:
+        """From [..., entries of a code] and [..., inputs of a code]."""
+        stored = is_negative[..., : 7 if self.even_signs else 8]
+        fields = torch.cat([indices, stored.to(indices.dtype)], -1)
+        return (fields * table_on(self._place_values, fields.device)).sum(-1).to(self.code_type)
+
+    @functools.cached_property
+    def _place_values(self) -> Tensor:
+        first_sign = self.entries_in_code * self.index_bits
+        return 2 ** torch.tensor([*range(0, first_sign, self.index_bits), *range(first_sign, self.bits)])
+
     @functools.cached_property
     def _covering_shares(self) -> Tensor:
         """A step that covers a group is the larger of these shares of its root mean square, and of its peak."""
@@ -104,6 +116,9 @@ class CodebookFormat(SuperBlockFormat):
     @functools.cached_property
     def trials(self) -> Tensor:
         return _TRIED_STEPS[:, None] * self._covering_shares
+
+    def tried_grids(self, group: Tensor) -> Tensor:
+        return self.covering_grid(group).step[:, None, None] * table_on(_TRIED_STEPS, group.device)
 
     def encode(self, matrix: Tensor, scales: Tensor) -> Quantized:
         weighting = Weighting.without_feedback(torch.ones(matrix.shape[1]), self.group)

@@ -18,6 +18,7 @@ from parelm.formats.blocks import (
     look_up,
     reciprocal,
     signed_peak,
+    table_on,
 )
 from parelm.formats.codebooks import Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs
 
@@ -74,12 +75,17 @@ class NonLinearLevels(BlockFormat):
     """Sixteen levels that crowd toward the middle, where most weights are. None of them is 0."""
 
     levels = torch.tensor([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]).float()
+    _MIDPOINTS = (levels[1:] + levels[:-1]) / 2
     # Levels are whole numbers, so the nearest one changes only at multiples of a half.
     _CODE_BY_HALVES = (torch.arange(-254, 227)[:, None] / 2 + 0.25 - levels).abs().argmin(1).float() - 8
 
     def nearest(self, scaled: Tensor) -> Tensor:
         halves = scaled.mul_(2).add_(254).nan_to_num_().clamp_(0, len(self._CODE_BY_HALVES) - 1)
         return look_up(self._CODE_BY_HALVES, halves)
+
+    def to_nearest_level(self, scaled: Tensor) -> None:
+        places = torch.bucketize(scaled, table_on(self._MIDPOINTS, scaled.device))
+        torch.index_select(table_on(self.levels, scaled.device), 0, places, out=scaled)
 
     def level(self, codes: Tensor) -> Tensor:
         return look_up(self.levels, codes + 8)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parelm.core.lazy_tensor import tile_elements
 from parelm.layers.products import product, suits_onednn
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
-_TILE_ELEMENTS = 1 << 20
 
 
 def _tiles(matrix: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    rows = max(1, _TILE_ELEMENTS // matrix.shape[1]) if matrix.is_cpu else len(matrix)
+    rows = max(1, tile_elements(matrix) // matrix.shape[1])
     for start in range(0, len(matrix), rows):
         yield slice(start, start + rows), matrix[start : start + rows].to(dtype)
 
@@ -25,7 +25,7 @@ def through(x: Tensor, matrix: Tensor) -> Tensor:
     """[tokens, inputs] and [outputs, inputs] to [tokens, outputs], in the type of `x`."""
     result = x.new_empty(len(x), len(matrix))
     for rows, tile in _tiles(matrix, x.dtype):
-        if suits_onednn(x, tile):
+        if not x.is_cpu or suits_onednn(x, tile):
             result[:, rows] = product(x, tile)
         else:
             torch.mm(x, tile.T, out=result[:, rows])

@@ -15,7 +15,7 @@ import platformdirs
 import torch
 
 from parelm.compression.calibration.base import widest_input
-from parelm.core.devices import thread_count
+from parelm.core.devices import batch_items, thread_count
 from parelm.core.errors import UserError
 from parelm.core.files import read_json, write_text
 from parelm.data.chat.conversations import Conversation
@@ -48,6 +48,7 @@ _LABEL_TOKENS = 16  # Tokens a conversation.
 _IN_DOMAIN_SHARE = 2 / 3  # Of LZMA's bits.
 # Seconds for a token's forward pass through a parameter, on one core of a recent laptop.
 _NOMINAL_PACE = 1.6e-11
+_ENOUGH_STEPS = 1000
 
 
 class Counts(NamedTuple):
@@ -178,7 +179,12 @@ class Pace(NamedTuple):
     """Seconds for a token's forward pass through a parameter."""
 
     device: float
-    cpu: float  # Where codes are searched, and files are written and run.
+    cpu: float  # Where files are written and run.
+    batch_tokens: int = 0  # That keep a GPU busy. A CPU is busy with any.
+
+    def step_tokens(self, tokens: float) -> float:
+        """Of so many to train on. A GPU takes as many at once as still leave it enough steps."""
+        return min(self.batch_tokens, tokens / _ENOUGH_STEPS)
 
     @classmethod
     def nominal(cls) -> "Pace":
@@ -187,7 +193,7 @@ class Pace(NamedTuple):
 
     @classmethod
     def timed(cls, device: torch.device) -> "Pace":
-        return cls(_kept_timing(device), _kept_timing(torch.device("cpu")))
+        return cls(_kept_timing(device), _kept_timing(torch.device("cpu")), batch_items(device, on_cpu=0))
 
 
 def _kept_timing(device: torch.device) -> float:

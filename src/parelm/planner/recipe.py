@@ -50,12 +50,13 @@ def planned_recipe(
     report: dict[str, Any] = {"max_tokens": planned.scored_tokens + 1, "each_stage": False}
     if job.distilling is not None and job.distilling.tuning is not None:
         report |= {"beside": TUNE, "examples": STUDENT_EXAMPLES}
+    is_chats = job.data is not None and job.data.is_chats
     values = {
         "seed": request.seed,
         "device": request.device,
         "data": data,
         "stages": planned.stages,
-        "activation_checkpointing": "auto" if job.data is not None and job.data.is_chats else False,
+        "activation_checkpointing": "auto" if is_chats or device.type != "cpu" else False,
         "export": [file_format],
         "budget": budget.model_copy(update={"estimate": estimate}),
         "report": report,

@@ -361,9 +361,8 @@ def _training(
     token_seconds = (passes * model.working + training.teacher_parameters) * pace.device
     validating = 6 * scored * model.working * pace.device
     tokens = min((seconds - validating) / token_seconds, training.epochs * epoch)
-    rows = max(
-        training.fewest_rows, math.ceil(max(training.step_tokens, tokens / _MOST_STEPS) / job.row_tokens)
-    )
+    step_tokens = max(training.step_tokens, tokens / _MOST_STEPS, pace.step_tokens(tokens))
+    rows = max(training.fewest_rows, math.ceil(step_tokens / job.row_tokens))
     rows = max(1, min(rows, epoch // job.row_tokens // 4))  # A short text needs some steps too.
     step_seconds = rows * job.row_tokens * token_seconds
     fewest = _FEWEST_STEPS if training.epochs > 1 else _FEWEST_TUNING_STEPS

@@ -33,6 +33,7 @@ from parelm.inference.beam_search import BEAMS
 from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import weight_bytes
+from parelm.models.io.placement import move_if_it_fits
 from parelm.models.native.electra import Electra
 from parelm.models.record import sparsity
 from parelm.models.weights import count_parameters
@@ -326,7 +327,8 @@ class Measurer:
             row["micronet"] = asdict(challenge)
         row |= subject.facts
         if is_scored:
-            model.to(self._device)
+            if not move_if_it_fits(model, self._device):
+                log.info("%s is scored on the CPU, since %s has no room left", subject.name, self._device)
             self._running.append(_Running(row, TorchRuntime(bundle), subject.context))
         return row
 
@@ -335,7 +337,8 @@ class Measurer:
         row = {"name": path.name, "parent": source["name"], **export, "path": path.name, "run": was_run}
         row |= {key: source[key] for key in ("task", "parameters", "sparsity")}
         if is_scored:
-            self._running.append(_Running(row, open_runtime(path), context))
+            runtime = open_runtime(path, str(self._device), to_score=True)
+            self._running.append(_Running(row, runtime, context))
         return row
 
     def _score(self, name: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from parelm.compression.base import MethodSetting
 from parelm.core.clock import Clock
+from parelm.core.devices import batch_items
 from parelm.core.errors import UserError
 from parelm.data.batch import Batch
 from parelm.data.collate import Collator, content_of, in_reading_order
@@ -151,11 +152,17 @@ class StageData:
             sorts = is_labeled(model.task) or content_of(train) == "chats"
             pads = sorts and not (isinstance(train, ExampleStore) and self._packs(train))
             rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if pads else _CALIBRATION_BATCH_TOKENS) // length)
+            if (
+                not pads
+            ):  # A GPU takes several such batches as one, in parts that are as equal as they can be.
+                batches = math.ceil(tokens / rows / length)
+                most = round(batch_items(model.device, _CALIBRATION_BATCH_TOKENS) / _CALIBRATION_BATCH_TOKENS)
+                rows *= math.ceil(batches / math.ceil(batches / most))
             stream = self._stream(train, "windows", rows, seed)
             if model.task == "causal" and isinstance(train, TokenStore) and bos_id is not None:
                 stream = OpenedWindows(train.ids, self.context, rows, seed, bos_id)
-            batches = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))
-            return map(model.replaced, batches) if isinstance(model, Electra) else batches
+            moved = (next(stream).to(model.device) for _ in range(math.ceil(tokens / rows / length)))
+            return map(model.replaced, moved) if isinstance(model, Electra) else moved
 
         def examples() -> Iterator[Batch]:
             collator = Collator(model.task, valid, self.corpus.tokenizer)

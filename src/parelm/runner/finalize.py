@@ -73,7 +73,7 @@ def finish_run(
     command: Command,
 ) -> None:
     originals, stages = _subjects(recipe, folder, corpus.tokenizer)
-    models = _Models(recipe, corpus.tokenizer, command.originals, stages[-1].source)
+    models = _Models(recipe, corpus.tokenizer, command.originals, stages[-1].source, device)
     with (
         scratch_folder(folder.path) as scratch,  # The system's temporary folder may be too small for a model.
         closing(_ReferenceExports(scratch)) as references,
@@ -151,7 +151,9 @@ def _ship(bundle: Bundle, folder: RunFolder, report: dict[str, Any], licenses: l
 class _Models:
     """Opens what the exports and the report read. The last stage's model is opened once for all of them."""
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, originals: Originals, last: StrPath) -> None:
+    def __init__(
+        self, recipe: Recipe, tokenizer: Tokenizer, originals: Originals, last: StrPath, device: torch.device
+    ) -> None:
         self._tokenizer, self._originals, self._last = tokenizer, originals, last
         self._outside, self._result, self._base = recipe.outside_models(), list[Bundle](), list[Bundle]()
         # Timing needs the model as it will be used, merged and in float32.
@@ -159,7 +161,8 @@ class _Models:
             keeps_base_frozen(recipe, stage) for stage in recipe.stages
         )
         self._streams = streams_weights(recipe) or not (recipe.report.each_stage or self._frozen)
-        self._room, self._opened = _STREAMING_ROOM, dict[StrPath, Bundle]()
+        self._room = _STREAMING_ROOM if device.type == "cpu" else 0  # A GPU keeps them as they are stored.
+        self._opened = dict[StrPath, Bundle]()
 
     def result(self) -> Bundle:
         """Whole, or on demand, but with any adapter merged."""

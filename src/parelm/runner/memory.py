@@ -20,6 +20,7 @@ from parelm.data.stores.examples import ExampleStore, Store
 from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.base import LanguageModel, ModelConfig
 from parelm.models.blocks import every_block
+from parelm.models.io.placement import reclaimable_bytes
 from parelm.models.io.weight_store import read_whole, reads_on_demand
 from parelm.models.record import record_of
 from parelm.models.weights import count_parameters
@@ -68,6 +69,10 @@ def build_if_it_fits(config: ModelConfig, vocab_size: int) -> LanguageModel:
     return config.build(vocab_size)
 
 
+def _available(device: torch.device) -> int:
+    return memory_bytes(device) + reclaimable_bytes(device)
+
+
 def checkpoints_activations(
     recipe: Recipe, stage: StageConfig, model: LanguageModel, train: Store, device: torch.device
 ) -> bool:
@@ -99,7 +104,7 @@ def check_room_to_train(
         weights = sum(parameter.nbytes for parameter in model.parameters())
     kept = len(every_block(model)) * (1 if recipe.activation_checkpointing else _STATES_IN_BLOCK)
     activations = 2 * kept * model.width * row_tokens * stage.batch_size // processes
-    if stage.steps != 0 and weights + activations > (available := memory_bytes(device)):
+    if stage.steps != 0 and weights + activations > (available := _available(device)):
         remedy = "Use a smaller model, or several devices with parallel.kind=fsdp"
         if recipe.budget is not None:  # Its command has no keys to set.
             remedy = "A smaller --size or a smaller model needs less"
@@ -124,11 +129,13 @@ def check_room_to_quantize(
     recipe: Recipe, stage: StageConfig, model: LanguageModel, folder: RunFolder
 ) -> None:
     (method,), device = stage.methods, choose_device(recipe.device)
-    least, streams, packed = method.needs(model)
+    least, streams, packed, before = method.needs(model, device)
     fewer_tokens = f"Lower {method.kind}.tokens" if recipe.budget is None else "Calibrate less, with --quick"
     is_on_disk = device.type == "cpu" and streams > CACHED_ABOVE
-    if (needed := least + (0 if is_on_disk else streams)) > (available := memory_bytes(device)):
+    if (needed := max(before, least + (0 if is_on_disk else streams))) > (available := _available(device)):
         remedy = fewer_tokens if least < available else "Use a device with more, or a narrower model"
+        if device.type != "cpu":
+            remedy += ". Other programs may be using it, and --device cpu has the host's memory"
         raise UserError(
             f"Quantizing needs at least {format_bytes(needed)} of memory, and {device} has "
             f"{format_bytes(available)}. {remedy}."

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from parelm.core.allocator import release_memory
-from parelm.core.devices import choose_device
+from parelm.core.devices import require_sound
 from parelm.core.errors import UserError
 from parelm.core.group import ALONE, Group
 from parelm.data.chat.encoding import marked
@@ -123,7 +123,8 @@ def _begin(
     _show_a_chat(recipe, corpus := Corpus.at(places))
     if begun:
         _check_earlier_weights(recipe, folder, places["tokenizer"], command)
-    parameters = preflight(recipe, corpus, folder, choose_device(recipe.device), processes, command.originals)
+    device = device_for(recipe.device, recipe.parallel, processes)
+    parameters = preflight(recipe, corpus, folder, device, processes, command.originals)
     # Only now have a hub model's files been downloaded.
     folder.begin(recipe, text, {} if begun else fingerprints_of(recipe), command.typed)
     report_tokens = token_limit(recipe.report.max_tokens, parameters, AUTO_BUDGET)
@@ -174,6 +175,7 @@ def train_stages(
         device = device_for(chosen.device, chosen.parallel, group.size, group.local_rank)
         if device.type == "cuda" and group.size > 1:
             torch.cuda.set_device(device)
+        require_sound(device)
         corpus, folder = Corpus.at(shared.places), RunFolder(shared.out)
         runners.append(
             StageRunner(chosen, corpus, folder, device, shared.report_tokens, group, command or Command())

@@ -27,6 +27,7 @@ from parelm.models.base import LanguageModel
 from parelm.models.io.adapter_folder import adapter_in, write_adapter_folder
 from parelm.models.io.folder import Bundle, write_folder
 from parelm.models.io.loading import load_bundle, load_frozen, load_lazily, load_task
+from parelm.models.io.placement import keep_weights, release_weights
 from parelm.models.record import tuning_of
 from parelm.models.weights import count_parameters
 from parelm.objectives.base import Objective, ObjectiveSetting
@@ -97,6 +98,8 @@ class StageRunner:
         stage, context, seed = builder.stage, builder.context, builder.seed
         continues = isinstance(builder.start, str)
         torch.manual_seed(seed)
+        if not streams:  # It needs the room that an earlier model's weights may still take.
+            release_weights()
         if self.device.type == "cuda" and torch.cuda.is_initialized():
             torch.cuda.reset_peak_memory_stats(self.device)
         facts: dict[str, Any] = {}
@@ -111,6 +114,7 @@ class StageRunner:
         model = initial.model
         load_what_is_held(model, stage)
         parallel = share_stage(recipe.parallel, stage, model, self.group, self.device)
+        keep_weights(model)
         stage_data = builder.data(model)
         stream = builder.stream(stage_data)
         clock = builder.clock(stage_data, stream)

@@ -1,7 +1,7 @@
 """A finished model in some runtime. Scoring, generation and timing are written once, against this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,6 +24,7 @@ class Runtime(ABC):
     task: TaskName = "causal"
     # If so, each token costs a pass over its files, which says nothing of the model's speed.
     decodes_slowly = False
+    batch_tokens = BATCH_TOKENS
     decodes_rows = False  # Whether it has `begin_rows`, `feed_rows` and `keep_rows`.
 
     @property
@@ -35,6 +36,10 @@ class Runtime(ABC):
     def ready_to_decode(self) -> AbstractContextManager[None]:
         """Surrounds much decoding, for which it may take more memory."""
         return nullcontext()
+
+    def to_time(self) -> "Runtime":
+        """The same model where its speed is measured."""
+        return self
 
     @abstractmethod
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
@@ -51,6 +56,10 @@ class Runtime(ABC):
     def last_logits(self, ids: Sequence[int], count: int) -> Tensor:
         """The last rows of `window_logits`."""
         return self.window_logits(ids)[-count:]
+
+    def each_last_logits(self, windows: Sequence[tuple[Sequence[int], int]]) -> Iterator[Tensor]:
+        """The `last_logits` of each in turn. A GPU reads several at once."""
+        return (self.last_logits(ids, count) for ids, count in windows)
 
     @abstractmethod
     def reset(self, room: int) -> None:

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from parelm.core.devices import thread_count
 from parelm.core.errors import RunError, UserError
+from parelm.core.lazy_tensor import CPU
 from parelm.data.chat.rendering import shared_length
 from parelm.data.tokenizers.base import Codec
+from parelm.models.io.placement import has_room
 from parelm.runtimes.base import Runtime
 
 _BATCH = 256  # Tokens a call, and so the most rows of logits that are ever held.
@@ -47,6 +49,14 @@ def _metadata(library: Any, model: Any, key: str) -> str | None:
     buffer = ctypes.create_string_buffer(length + 1)
     library.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer))
     return buffer.value.decode()
+
+
+def _load(library: Any, path: Path, gpu: int | None) -> Any:
+    settings = library.llama_model_default_params()
+    settings.n_gpu_layers = 0 if gpu is None else -1  # That is all of them.
+    if gpu is not None:
+        settings.split_mode, settings.main_gpu = library.LLAMA_SPLIT_MODE_NONE, gpu
+    return library.llama_model_load_from_file(bytes(path), settings)
 
 
 class LlamaCodec(Codec):
@@ -121,14 +131,17 @@ class LlamaCodec(Codec):
 
 
 class LlamaRuntime(Runtime):
-    """With `exact`, keys and values are cached in float32, where llama.cpp's default rounds them to float16."""
+    """With `exact`, keys and values are cached in float32, where llama.cpp's default rounds them to float16.
+
+    It runs on the `device` if this build of llama.cpp has a GPU backend and the file fits, and else on the CPU.
+    """
 
     name = "llama.cpp"
     decodes_rows = True
 
-    def __init__(self, path: Path, exact: bool = False) -> None:
+    def __init__(self, path: Path, exact: bool = False, device: torch.device = CPU) -> None:
         self._model = self._session = None
-        self._exact = exact
+        self._path, self._exact = path, exact
         if not llama_cpp_installed():
             raise UserError(f"Running a GGUF file needs llama-cpp-python. {INSTALL_HINT}")
         import llama_cpp
@@ -136,9 +149,18 @@ class LlamaRuntime(Runtime):
         self._library = library = llama_cpp
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         library.llama_backend_init()
-        settings = library.llama_model_default_params()
-        settings.n_gpu_layers = 0
-        self._model = library.llama_model_load_from_file(bytes(path), settings)
+        if (
+            device.type != "cpu"
+            and library.llama_supports_gpu_offload()
+            and has_room(path.stat().st_size, device)
+        ):
+            torch.get_device_module(device).empty_cache()  # llama.cpp cannot use what PyTorch has cached.
+            self._model = _load(library, path, device.index or 0)
+        self._is_on_gpu = bool(self._model)
+        if self._is_on_gpu:
+            self.name = f"llama.cpp on {device}"
+        else:
+            self._model = _load(library, path, None)
         if not self._model:
             raise UserError(f"llama.cpp cannot load {path}. Check that it is a whole GGUF language model.")
         self.codec = LlamaCodec(library, self._model)
@@ -155,6 +177,10 @@ class LlamaRuntime(Runtime):
         self._sequences = 1  # That the session has room for.
         self._rows, self._position = list[int](), 0  # The sequences of a batch that go on, and their length.
 
+    def to_time(self) -> Runtime:
+        """A file is timed on the CPU, as its original's is."""
+        return LlamaRuntime(self._path, self._exact) if self._is_on_gpu else self
+
     def reset(self, room: int) -> None:
         self._begin(room, 1)
 
@@ -168,6 +194,7 @@ class LlamaRuntime(Runtime):
             settings.n_seq_max, settings.kv_unified = sequences, sequences > 1
             settings.n_batch = settings.n_ubatch = _BATCH
             settings.n_threads = settings.n_threads_batch = thread_count()
+            settings.op_offload = self._is_on_gpu  # Else a GPU would read the prompts that are timed.
             # On a CPU its fused attention is slower, and sums in float16.
             settings.flash_attn_type = library.LLAMA_FLASH_ATTN_TYPE_DISABLED
             if self._exact:

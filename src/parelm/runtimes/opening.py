@@ -3,11 +3,16 @@
 import re
 from pathlib import Path
 
-from parelm.core.devices import choose_device
+import torch
+
+from parelm.core.devices import choose_device, memory_bytes
 from parelm.core.errors import UserError
 from parelm.core.files import StrPath
 from parelm.models.io.folder import Bundle
-from parelm.models.io.loading import load_bundle, load_to_read, weight_bytes
+from parelm.models.io.loading import load_bundle, load_lazily, load_to_read, weight_bytes
+from parelm.models.io.placement import keep_weights
+from parelm.models.io.weight_store import read_whole
+from parelm.models.weights import count_parameters
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.hub_onnx import HubOnnxRuntime
 from parelm.runtimes.llamacpp import LlamaRuntime
@@ -45,19 +50,28 @@ def open_bundle(source: ModelSource, to_read: bool = False) -> Bundle:
     return load_to_read(source) if to_read else load_bundle(source)
 
 
+def _open_on_gpu(source: StrPath, device: torch.device) -> Bundle:
+    """Its weights are sent as they are stored, and widened there if there is room, since it then decodes faster."""
+    bundle = load_lazily(source)
+    model = bundle.model.to(device)
+    if 4 * count_parameters(model) <= memory_bytes(device) / 2:
+        read_whole(model)
+    keep_weights(model)
+    return bundle
+
+
 def open_runtime(
     source: ModelSource, device: str = "auto", to_score: bool = False, like: Runtime | None = None
 ) -> Runtime:
     """A bundle stays on the device where its owner put it. Another tool's ONNX file may need one that it is `like`."""
     if (path := exported_file(source)) is not None:
         if path.suffix.lower() == ".gguf":
-            return LlamaRuntime(path)
+            return LlamaRuntime(path, device=choose_device(device if to_score else "cpu"))
         session = open_session(path)
         is_ours = "parelm" in session.get_modelmeta().custom_metadata_map
         return OnnxRuntime(path, session) if is_ours else HubOnnxRuntime(session, path, like)
     if not isinstance(source, Bundle):
         chosen = choose_device(device)
-        source = open_bundle(source, to_read=to_score and chosen.type == "cpu")
-        source.model.to(chosen)
+        source = open_bundle(source, to_score) if chosen.type == "cpu" else _open_on_gpu(source, chosen)
     source.model.eval()
     return TorchRuntime(source)

@@ -1,15 +1,15 @@
 """A model in PyTorch, on whichever device it is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from parelm.core.devices import memory_bytes
+from parelm.core.devices import batch_items, memory_bytes
 from parelm.core.lazy_tensor import loaded
-from parelm.data.batch import Batch
+from parelm.data.batch import Batch, padded
 from parelm.data.task_spec import reads_rows
 from parelm.models.heads import Logits, decisions
 from parelm.models.hf import HuggingFaceModel
@@ -18,7 +18,9 @@ from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.native.transformer import Transformer
 from parelm.models.task_model import TaskModel
 from parelm.models.weights import count_parameters
-from parelm.runtimes.base import Runtime
+from parelm.runtimes.base import BATCH_TOKENS, Runtime
+
+_DOWNLOADED_LOGITS = 1 << 28  # At once. They take 1 GB, on the device and again on the host.
 
 
 class TorchRuntime(Runtime):
@@ -32,13 +34,14 @@ class TorchRuntime(Runtime):
         self._device = bundle.model.device
         self._state: Any = None
         self.name = "PyTorch" if self._device.type == "cpu" else f"PyTorch on {self._device}"
+        self.batch_tokens = batch_items(self._device, BATCH_TOKENS)
         self.decodes_slowly = reads_on_demand(self.model)
         # The state of any other model need not have its rows first.
         has_family = isinstance(self.model, HuggingFaceModel) and self.model.family is not None
         self.decodes_rows = has_family or type(self.model) is Transformer
 
     def ready_to_decode(self) -> AbstractContextManager[None]:
-        fits = 4 * count_parameters(self.model) < memory_bytes(torch.device("cpu")) / 2
+        fits = 4 * count_parameters(self.model) < memory_bytes(self._device) / 2
         return loaded(self.model.parameters() if fits else ())
 
     @torch.no_grad()
@@ -55,6 +58,22 @@ class TorchRuntime(Runtime):
             return super().window_logits(ids)[-count:]
         hidden = self.model(torch.tensor([ids], device=self._device)).hidden
         return self.model.log_probs(hidden[0, -count:]).cpu()
+
+    def each_last_logits(self, windows: Sequence[tuple[Sequence[int], int]]) -> Iterator[Tensor]:
+        if self._device.type == "cpu" or self.carries_state or not windows:
+            yield from super().each_last_logits(windows)
+            return
+        longest, most = max(len(ids) for ids, _ in windows), max(count for _, count in windows)
+        rows = max(1, min(self.batch_tokens // longest, _DOWNLOADED_LOGITS // (most * self.model.vocab_size)))
+        for start in range(0, len(windows), rows):
+            yield from self._last_logits_together(windows[start : start + rows])
+
+    @torch.no_grad()
+    def _last_logits_together(self, windows: Sequence[tuple[Sequence[int], int]]) -> Sequence[Tensor]:
+        """No token reads the padding that follows it."""
+        hidden = self.model(padded([ids for ids, _ in windows], 0)[0].to(self._device)).hidden
+        last = [row[len(ids) - count : len(ids)] for row, (ids, count) in zip(hidden, windows, strict=True)]
+        return self.model.log_probs(torch.cat(last)).cpu().split([count for _, count in windows])
 
     def reset(self, room: int) -> None:
         self._state = None

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -46,16 +46,20 @@ def score_passages(
     A row has the model's `scores`, and for the indices in `compared`, its `divergence` from the first model.
     """
     nats, divergences = [0.0] * len(runtimes), {index: Divergences() for index in compared}
+    by_model = list(zip(*passages, strict=True))
+    predictions = [_log_probs(runtime, own) for runtime, own in zip(runtimes, by_model, strict=True)]
     with ProgressBar("scoring", "passage", 0, len(passages)) as progress:
         for done, versions in enumerate(passages, start=1):
-            wanted = _log_probs(runtimes[0], versions[0])
+            wanted = next(predictions[0])
             for index, (runtime, own) in enumerate(zip(runtimes, versions, strict=True)):
-                found = _log_probs(runtime, own) if index else wanted
+                found = next(predictions[index]) if index else wanted
                 targets = torch.tensor(list(itertools.compress(own.ids[1:], own.scored)))
                 nats[index] -= float(found.gather(1, targets[:, None]).double().sum())
                 if index in divergences:
                     # Another tool's file may split the text otherwise, or have another template.
-                    same_ids = found if own.ids == versions[0].ids else _log_probs(runtime, versions[0])
+                    same_ids = (
+                        found if own.ids == versions[0].ids else next(_log_probs(runtime, versions[:1]))
+                    )
                     divergences[index].add(wanted, same_ids)
                     del same_ids
                 del found  # Each is as large as a small model.
@@ -63,7 +67,7 @@ def score_passages(
             release_memory(above=SMALL_PROCESS)
             progress.advance_to(done)
     rows: list[Row] = []
-    for index, (total, own_passages) in enumerate(zip(nats, zip(*passages, strict=True), strict=True)):
+    for index, (total, own_passages) in enumerate(zip(nats, by_model, strict=True)):
         tokens, size = sum(sum(one.scored) for one in own_passages), sum(one.bytes for one in own_passages)
         scores = {
             "loss": total / tokens,
@@ -76,9 +80,14 @@ def score_passages(
     return rows
 
 
-def _log_probs(runtime: Runtime, passage: Passage) -> Tensor:
-    scored = list(itertools.dropwhile(operator.not_, passage.scored))  # A long prompt needs no logits.
-    logits = runtime.last_logits(passage.ids[:-1], len(scored))
+def _log_probs(runtime: Runtime, passages: Sequence[Passage]) -> Iterator[Tensor]:
+    # A long prompt needs no logits.
+    scored = [list(itertools.dropwhile(operator.not_, passage.scored)) for passage in passages]
+    windows = [(passage.ids[:-1], len(own)) for passage, own in zip(passages, scored, strict=True)]
+    return map(_normalized, runtime.each_last_logits(windows), scored)
+
+
+def _normalized(logits: Tensor, scored: list[bool]) -> Tensor:
     logits = (logits if all(scored) else logits[torch.tensor(scored)]).float()
     for rows in logits.split(ROWS_AT_ONCE):
         rows.copy_(rows.log_softmax(-1))
@@ -87,7 +96,7 @@ def _log_probs(runtime: Runtime, passage: Passage) -> Tensor:
 
 def time_in_turns(runtimes: Sequence[Runtime], seconds: float, parameters: int = 0) -> list[Row | None]:
     """A model that reads its weights on demand has no speed. Models of many `parameters` get a short prompt."""
-    quick = [runtime for runtime in runtimes if not runtime.decodes_slowly]
+    quick = [runtime.to_time() for runtime in runtimes if not runtime.decodes_slowly]
     prompt = max(_SHORTEST_PROMPT, min(PROMPT_TOKENS, int(_TIMED_WORK / max(1, parameters)) // 16 * 16))
     speeds = iter(measure_speeds(quick, _ROUNDS, prompt, prompt // 4, seconds) if quick else ())
     return [None if runtime.decodes_slowly else asdict(next(speeds)) for runtime in runtimes]

@@ -28,9 +28,9 @@ def test_tokens_are_as_surprising_as_the_model_expects_its_own_to_be(family, mon
 
 @torch.no_grad()
 def test_the_keys_and_values_leave_most_of_a_small_devices_memory_free(monkeypatch):
-    monkeypatch.setattr(generated_text, "memory_bytes", lambda _: 600_000)
+    monkeypatch.setattr(generated_text, "capacity_bytes", lambda _: 600_000)
     model = tiny.model("gpt2").eval()
-    ids = torch.zeros(generated_text.rows_at_once(model, 16), 16).long()
+    ids = torch.zeros(generated_text.rows_at_once(model, model.device, 16), 16).long()
     cache = model(ids, None, remember=True).state
     assert 150_000 < sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) <= 200_000
 

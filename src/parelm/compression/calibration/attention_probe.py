@@ -27,7 +27,8 @@ class AttentionProbe:
         self._block, self._readers, self._writer = block, readers, writer
         self._on_inputs = {layer: Gram() for layer in readers}
         self._on_outputs = {layer: Gram() for layer in readers}
-        self._generator, self._tokens = torch.Generator().manual_seed(0), 0
+        self._generator = torch.Generator(writer.get_parameter("weight").device).manual_seed(0)
+        self._tokens = 0
         self._given: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self._hidden = torch.empty(0)
 
@@ -55,7 +56,9 @@ class AttentionProbe:
         hidden, given, parts = self._hidden, self._given, dense_parts(self._writer)
         assert parts is not None
         self._given, self._hidden = {}, torch.empty(0)
-        signs = torch.randint(2, hidden.shape, generator=self._generator, dtype=torch.int8).to(hidden)
+        signs = (
+            hidden.new_empty(hidden.shape, dtype=torch.int8).random_(2, generator=self._generator).to(hidden)
+        )
         # Whatever reads the stream normalizes it.
         signs.mul_(2).sub_(1).div_(hidden.norm(dim=-1, keepdim=True).clamp_min(1e-6))
         on_mixed = torch.zeros(arguments[0].shape, device=signs.device)

@@ -1,6 +1,5 @@
 """The sequential pipeline: statistics of each layer's inputs on some text, gathered a block at a time."""
 
-import functools
 import itertools
 import logging
 import math
@@ -16,7 +15,7 @@ from parelm.compression.base import MethodConfig, MethodSetting
 from parelm.compression.calibration.activation_cache import CACHED_ABOVE, ActivationCache, activation_bytes
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints, Streams
 from parelm.compression.calibration.blockwise import (
-    head_input,
+    head_inputs,
     input_of,
     loading_in_turn,
     recorded_calls,
@@ -31,13 +30,16 @@ from parelm.core.progress import ProgressBar
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel, evaluation_mode
 from parelm.models.blocks import blocks_of
+from parelm.models.io.placement import keep_weights
+from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.surgery.backbone import Backbone
-from parelm.models.weights import Weight, head_parameter, weights_of
+from parelm.models.weights import Weight, count_parameters, head_parameter, weights_of
 
 log = logging.getLogger(__name__)
 
 _MOST_HEAD_TOKENS = 8192  # A head's inputs lie in few directions, which more would show no better.
 _FEWEST_TOKENS = 1024  # Under a deadline. With fewer, error feedback does more harm than good.
+_HESSIAN_COPIES = 3
 
 
 class CalibratedConfig(MethodConfig):
@@ -70,7 +72,11 @@ class CalibratedConfig(MethodConfig):
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
         with evaluation_mode(model):
             backbone = Backbone.if_known(model) if refit else None
-            cache = _cache(model, inputs, setting)
+            tokens = sum(batch.inputs.numel() for batch in inputs)
+            activations = activation_bytes(tokens, model.width, widest_input(model))
+            keep_weights(model, working_bytes := quantizing_bytes(model) + activations)
+            is_cached = model.device.type == "cpu" and activations > CACHED_ABOVE
+            cache = ActivationCache(setting.checkpoints if is_cached else None)
             walk = (
                 _PlainWalk(model, inputs, cache)
                 if backbone is None
@@ -91,11 +97,12 @@ class CalibratedConfig(MethodConfig):
                 )
                 if checkpoints is not None:
                     checkpoints.save([])
+            keep_weights(model, working_bytes)  # An embedding is now read from its codes.
             walk.start(streams)
             del streams
             yield from self._through_blocks(walk, blocks, max(0, done - 1), weights, setting, checkpoints)
             if last := [weight for weight in outside if weight.parameter is head]:
-                states = map(functools.partial(head_input, model, blocks), inputs, walk.streams[-1])
+                states = head_inputs(model, blocks, inputs, walk.streams[-1])
                 _add_head_inputs(hessians := Hessians(last), head, states)
                 del walk, states
                 yield from hessians.results()
@@ -147,11 +154,11 @@ def interleaved(first: Sequence[Batch], second: Sequence[Batch]) -> list[Batch]:
     return [batch for _, batch in sorted(placed, key=lambda entry: entry[0])]
 
 
-def _cache(model: LanguageModel, inputs: list[Batch], setting: MethodSetting) -> ActivationCache:
-    size = activation_bytes(sum(batch.inputs.numel() for batch in inputs), model.width, widest_input(model))
-    return ActivationCache(
-        setting.checkpoints if model.device.type == "cpu" and size > CACHED_ABOVE else None
-    )
+def quantizing_bytes(model: nn.Module) -> int:
+    """A block, and the Hessian of its widest layer with its factors."""
+    is_lazy = reads_on_demand(model)
+    held = max(map(count_parameters, blocks_of(model)), default=0) if is_lazy else count_parameters(model)
+    return 4 * (held + _HESSIAN_COPIES * widest_input(model) ** 2)
 
 
 def widest_input(model: nn.Module) -> int:

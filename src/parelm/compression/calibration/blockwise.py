@@ -11,9 +11,10 @@ from parelm.core.errors import UserError
 from parelm.core.lazy_tensor import loaded
 from parelm.data.batch import Batch
 from parelm.models.base import LanguageModel
-from parelm.models.blocks import hidden_of, outputs_of, with_hidden, wrapped_forward
+from parelm.models.blocks import blocks_of, hidden_of, outputs_of, with_hidden, wrapped_forward
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # What a block is given besides the hidden states.
+_PROBED_TOKENS = 8
 
 
 class _Reached(Exception):
@@ -63,6 +64,14 @@ def recorded_calls(model: LanguageModel, blocks: Sequence[nn.Module], batch: Bat
     return Recorded(first[0], calls, all(chained))
 
 
+def is_chain(model: LanguageModel, batch: Batch) -> bool:
+    """Whether a causal model's blocks run once each, on just what the one before gave."""
+    opening = Batch(batch.inputs[:1, :_PROBED_TOKENS], batch.targets[:1, :_PROBED_TOKENS])
+    with suppress(UserError):
+        return recorded_calls(model, blocks_of(model), opening).chained
+    return False
+
+
 @contextmanager
 def loading_in_turn(blocks: Sequence[nn.Module]) -> Iterator[None]:
     """Each block's weights are in memory while it runs."""
@@ -77,9 +86,10 @@ def loading_in_turn(blocks: Sequence[nn.Module]) -> Iterator[None]:
         yield
 
 
-def _skipping(blocks: Sequence[nn.Module], hidden: Tensor | None = None) -> AbstractContextManager[None]:
-    """Only the first block runs, to show the form of an output. All then give that, or else `hidden`."""
-    outputs: list[Any] = []
+def _skipping(
+    blocks: Sequence[nn.Module], outputs: list[Any], hidden: Tensor | None = None
+) -> AbstractContextManager[None]:
+    """All give the form of output that is in `outputs`, with any `hidden`. If there is none, the first block runs."""
 
     def once(forward: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any, **keywords: Any) -> Any:
@@ -94,14 +104,19 @@ def _skipping(blocks: Sequence[nn.Module], hidden: Tensor | None = None) -> Abst
 
 def calls_of(model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch) -> list[Call]:
     """For blocks that stand alone."""
-    with _skipping(blocks):
+    with _skipping(blocks, []):
         return recorded_calls(model, blocks, batch).calls
 
 
-def head_input(model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch, leaving: Tensor) -> Tensor:
-    """What the head reads, if the last block gives `leaving`."""
-    with _skipping(blocks, leaving):
-        return model.read(batch).hidden
+def head_inputs(
+    model: LanguageModel, blocks: Sequence[nn.Module], batches: Sequence[Batch], stream: Sequence[Tensor]
+) -> Iterator[Tensor]:
+    """What the head reads of each batch, if the last block gives that `stream`."""
+    form: list[Any] = []
+    for batch, leaving in zip(batches, stream, strict=False):  # A deadline may have cut the stream short.
+        with _skipping(blocks, form, leaving):
+            hidden = model.read(batch).hidden
+        yield hidden
 
 
 def run_block(block: nn.Module, hidden: Tensor, call: Call) -> Tensor:

@@ -36,12 +36,12 @@ def typical_energy(hessian: Tensor) -> float:
 
 
 def for_factoring(hessian: Tensor) -> Tensor:
-    """Of the devices, only CUDA is known to factor faster than the CPU."""
-    return hessian if hessian.is_cuda else hessian.cpu()
+    """MPS has misread strided matrices in its triangular solver, and it shares the CPU's memory anyway."""
+    return hessian.cpu() if hessian.is_mps else hessian
 
 
 def upper_factor(hessian: Tensor, damping: float, name: str, order: Tensor | None = None) -> Tensor:
-    """V, upper triangular and on the CPU, with V·Vᵀ the damped Hessian of the inputs in `order`.
+    """V, upper triangular and placed `for_factoring`, with V·Vᵀ the damped Hessian of the inputs in `order`.
 
     An error in input i costs Vᵢᵢ² times its square, once all later inputs have made up for it. Damping rises until
     there is a factor.
@@ -49,7 +49,8 @@ def upper_factor(hessian: Tensor, damping: float, name: str, order: Tensor | Non
     hessian = for_factoring(hessian)
     typical, tried = typical_energy(hessian), damping
     # Cholesky's factor of the matrix back to front is V back to front.
-    backward = (torch.arange(len(hessian)) if order is None else order).flip(0).to(hessian.device)
+    backward = torch.arange(len(hessian), device=hessian.device) if order is None else order
+    backward = backward.flip(0).to(hessian.device)
     while True:
         lower, failed = factor_in_place(
             hessian[backward].gather(1, backward.expand(len(backward), -1)), tried * typical
@@ -63,7 +64,7 @@ def upper_factor(hessian: Tensor, damping: float, name: str, order: Tensor | Non
             name,
             tried,
         )
-    return lower.flip(0, 1).cpu()
+    return lower.flip(0, 1)
 
 
 def factor_in_place(symmetric: Tensor, ridge: float | Tensor) -> tuple[Tensor, bool]:
@@ -72,16 +73,16 @@ def factor_in_place(symmetric: Tensor, ridge: float | Tensor) -> tuple[Tensor, b
     By panels, so that most of the work is large products. Those run up to twice as fast as LAPACK's own routine.
     """
     symmetric.diagonal().add_(ridge)
+    statuses = symmetric.new_zeros((), dtype=torch.int32)  # Read only at the end, since that waits for a GPU.
     for start in range(0, len(symmetric), _PANEL):
         stop = start + _PANEL
         panel = symmetric[start:, start:stop]
         panel.addmm_(symmetric[start:, :start], symmetric[start:stop, :start].T, alpha=-1)
         corner, status = torch.linalg.cholesky_ex(panel[:_PANEL])
-        if status:
-            return symmetric, True
+        statuses |= status
         panel[_PANEL:] = torch.linalg.solve_triangular(corner.T, panel[_PANEL:], upper=True, left=False)
         panel[:_PANEL] = corner
-    return symmetric.tril_(), False
+    return symmetric.tril_(), bool(statuses)
 
 
 def inverse_factor(hessian: Tensor, damping: float, name: str) -> Tensor:

@@ -106,7 +106,8 @@ class _Gain:
     def __init__(self, matrix: Tensor) -> None:
         self._signs = torch.eye(min(len(matrix), _PROBES), device=matrix.device)
         if len(matrix) > _PROBES:
-            signs = torch.randint(2, (_PROBES, len(matrix)), generator=torch.Generator().manual_seed(0))
+            generator = torch.Generator(matrix.device).manual_seed(0)
+            signs = torch.randint(2, (_PROBES, len(matrix)), generator=generator, device=matrix.device)
             self._signs = (2 * signs - 1).to(matrix)
         self._probes, self._sums = self._signs @ matrix, matrix.new_zeros(2)
 

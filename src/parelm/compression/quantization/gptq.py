@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting, Needs
 from parelm.compression.calibration.activation_cache import activation_bytes
-from parelm.compression.calibration.base import CalibratedConfig, widest_input
+from parelm.compression.calibration.base import CalibratedConfig, quantizing_bytes, widest_input
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.compression.calibration.error_feedback import diagonal_blocks, typical_energy
-from parelm.compression.calibration.generated_text import as_batches
+from parelm.compression.calibration.generated_text import as_batches, generating_bytes
 from parelm.compression.calibration.hessians import Statistics
 from parelm.compression.quantization.allocation import Option, allocate, total_of
 from parelm.compression.quantization.fake_quantize import FakeQuantize
 from parelm.compression.quantization.rounding import error_feedback, quantize_both_ways, quantize_rows
-from parelm.compression.quantization.sensitivity import estimate_sensitivities
+from parelm.compression.quantization.sensitivity import estimate_sensitivities, estimating_bytes
 from parelm.compression.quantization.targets import GgufTargetsConfig, block_limit
 from parelm.core.config import ByteSize
 from parelm.core.errors import UserError
@@ -34,16 +34,13 @@ from parelm.formats.blocks import BlockFormat
 from parelm.formats.gguf import GGUF_FORMATS, FormatName
 from parelm.layers.products import approximate_products
 from parelm.models.base import LanguageModel
-from parelm.models.blocks import blocks_of
 from parelm.models.hf import HuggingFaceModel
-from parelm.models.io.weight_store import reads_on_demand
 from parelm.models.record import record_of
-from parelm.models.weights import Weight, count_parameters, head_parameter, weights_of
+from parelm.models.weights import Weight, head_parameter, weights_of
 
 log = logging.getLogger(__name__)
 
 _MOST_SENSITIVITY_TOKENS = 2048
-_HESSIAN_COPIES = 3
 _EMBEDDING_DAMPING = 0.2
 # A Hessian's sampling noise is damped in proportion to each input's own energy, and to the typical energy.
 _NOISE_SHARES = 0.5, 1.0
@@ -119,7 +116,7 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             model, {name: min(costs, key=costs.__getitem__) for name, costs in candidates.items()}
         )
 
-    def needs(self, model: nn.Module) -> Needs:
+    def needs(self, model: nn.Module, device: torch.device) -> Needs:
         assert isinstance(model, LanguageModel)
         if self.size is None:
             weights = weights_of(model)
@@ -129,7 +126,11 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         else:
             result = min(self.size, sum(max(costs.values()) for costs in self.candidates(model).values()))
         activations = activation_bytes(self.tokens + self.written_tokens, model.width, widest_input(model))
-        return Needs(quantizing_bytes(model), activations, result)
+        before = generating_bytes(model, self.written_tokens, device)
+        if self.size is not None:
+            tokens = sensitivity_tokens(self.tokens + self.written_tokens)
+            before = max(before, estimating_bytes(model, self.chosen_weights(model), tokens, device))
+        return Needs(quantizing_bytes(model), activations, result, before)
 
     @torch.no_grad()
     @approximate_products()
@@ -232,13 +233,6 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
         return _Measured({name: chosen[leader].name for name, leader in leaders.items()}, dampings, outliers)
 
 
-def quantizing_bytes(model: nn.Module) -> int:
-    """A block, and the Hessian of its widest layer with its factors."""
-    is_lazy = reads_on_demand(model)
-    held = max(map(count_parameters, blocks_of(model)), default=0) if is_lazy else count_parameters(model)
-    return 4 * (held + _HESSIAN_COPIES * widest_input(model) ** 2)
-
-
 def _saved(measure: Callable[[], _Measured], checkpoints: BlockCheckpoints) -> _Measured:
     def choices() -> tuple[dict[str, str], dict[str, float]]:
         measured = measure()
@@ -263,8 +257,7 @@ def _center_head(model: nn.Module, weights: list[Weight]) -> None:
         return
     mean = torch.stack([chunk.sum(0) for _, chunk in row_chunks(head.weight)]).sum(0) / len(head.weight)
     if isinstance(parameter, LazyTensor):
-        read, mean = parameter.read, mean.cpu()
-        parameter.read_from(lambda rows: read(rows) - mean)
+        parameter.subtract(mean)
     elif parameter is not None:
         parameter.sub_(mean)
 

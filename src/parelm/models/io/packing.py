@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.core.errors import UserError
-from parelm.core.lazy_tensor import LazyTensor, Rows, in_memory, is_lazy
+from parelm.core.lazy_tensor import ALL_ROWS, CPU, DeviceReader, LazyTensor, Rows, Source, in_memory, is_lazy
 from parelm.formats.base import NumberFormat, Quantized
 from parelm.formats.bit_packing import pack_bits, unpack_bits
 from parelm.formats.registry import FORMATS
@@ -133,7 +133,6 @@ def unpack_quantized(
     weight: Weight, number_format: NumberFormat, parts: dict[str, Tensor], lazily: bool
 ) -> Quantized:
     stored = _StoredCodes(_shape_only(weight), number_format, parts)
-    stored.check()
     if not lazily:
         return Quantized(number_format, stored(slice(0, stored.rows)), parts["scales"])
     like = torch.empty(stored.rows, stored.columns, dtype=number_format.code_type, device="meta")
@@ -144,7 +143,7 @@ def _shape_only(weight: Weight) -> Weight:
     return replace(weight, parameter=nn.Parameter(torch.empty(weight.parameter.shape, device="meta")))
 
 
-class _StoredCodes:
+class _StoredCodes(DeviceReader):
     """Reads rows of `Quantized.codes` from a weight's packed parts."""
 
     def __init__(self, weight: Weight, number_format: NumberFormat, parts: dict[str, Tensor]) -> None:
@@ -152,8 +151,13 @@ class _StoredCodes:
         self.rows, self.columns = len(weight.matrix), weight.matrix.shape[1] // number_format.vector
         is_in_order = "mask" not in parts and not (weight.transposed and number_format.vector == 1)
         self._has_whole_rows = is_in_order and self.columns * number_format.bits % 8 == 0
+        self._check()
+        row_bytes = self.columns * number_format.bits // 8
+        by_rows = {"codes": parts["codes"].view(self.rows, row_bytes)} if self._has_whole_rows else {}
+        self.stored = {key: Source(part) for key, part in (parts | by_rows).items()}
+        self.sources = list(self.stored.values())
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Now, since a damaged file would otherwise fail in the middle of some later work."""
         size = math.ceil(self.rows * self.columns * self._format.bits / 8)
         if "mask" not in self.parts and len(self.parts["codes"]) != size:
@@ -164,43 +168,47 @@ class _StoredCodes:
             blocks = self.rows, self.columns * self._format.vector // self._format.block
             _of_shape(self.parts["scales"], (*blocks, *self.parts["scales"].shape[2:]), self._weight.name)
 
-    def __call__(self, rows: Rows) -> Tensor:
+    def __call__(self, rows: Rows, device: torch.device = CPU) -> Tensor:
         number_format, scales = self._format, self.parts["scales"]
         if not self._has_whole_rows or number_format.block == 1:
-            return self._all()[rows]
-        packed = self.parts["codes"].view(self.rows, -1)[rows]
+            return self._all(device)[rows]
+        packed = self.stored["codes"].rows(rows, device)
         unsigned = unpack_bits(packed.flatten(), number_format.bits, len(packed) * self.columns)
         # A byte may overflow as it becomes signed, and again with the lowest code, which comes out right.
         codes = unsigned.to(number_format.code_type).add_(number_format.lowest_code(scales))
         return codes.view(len(packed), self.columns)
 
-    def _all(self) -> Tensor:
-        weight, number_format, parts = self._weight, self._format, self.parts
+    def _all(self, device: torch.device) -> Tensor:
+        weight, number_format = self._weight, self._format
+        parts = {key: source.rows(ALL_ROWS, device) for key, source in self.stored.items()}
         shape = weight.parameter.shape
         kept = _mask(parts, shape) if "mask" in parts else None
         count = self.rows * self.columns if kept is None else int(kept.count_nonzero())
-        unsigned = unpack_bits(parts["codes"], number_format.bits, count).int()
+        unsigned = unpack_bits(parts["codes"].flatten(), number_format.bits, count).int()
         if kept is not None:
-            unsigned = torch.zeros(shape, dtype=torch.int32).masked_scatter_(kept, unsigned)
+            unsigned = unsigned.new_zeros(shape).masked_scatter_(kept, unsigned)
         codes = weight.as_matrix(unsigned.view(shape)) + number_format.lowest_code(parts["scales"])
         return (codes if kept is None else codes * weight.as_matrix(kept)).to(number_format.code_type)
 
 
-class Dequantizing:
+class Dequantizing(DeviceReader):
     """Reads rows of a parameter from its codes."""
 
     def __init__(self, weight: Weight, quantized: Quantized) -> None:
-        self._weight, self._quantized = _shape_only(weight), quantized
+        assert isinstance(quantized.codes, LazyTensor) and isinstance(quantized.codes.read, _StoredCodes)
+        self._weight, self._format, self._codes = _shape_only(weight), quantized.format, quantized.codes.read
+        self.sources = self._codes.sources
 
-    def __call__(self, rows: Rows) -> Tensor:
-        weight, number_format = self._weight, self._quantized.format
-        codes, scales = self._quantized.codes, self._quantized.scales
-        assert isinstance(codes, LazyTensor)
-        if weight.transposed or weight.parameter.ndim == 1 or number_format.block == 1:
-            values = Quantized(number_format, codes.whole(), scales).values()
-            return weight.shaped(values)[rows].contiguous()
-        values = Quantized(number_format, codes.read(rows), scales[rows]).values()
+    def __call__(self, rows: Rows, device: torch.device = CPU) -> Tensor:
+        weight = self._weight
+        if weight.transposed or weight.parameter.ndim == 1 or self._format.block == 1:
+            return weight.shaped(self._values(ALL_ROWS, device))[rows].contiguous()
+        values = self._values(rows, device)
         return values.view(len(values), *weight.parameter.shape[1:])
+
+    def _values(self, rows: Rows, device: torch.device) -> Tensor:
+        scales = self._codes.stored["scales"].rows(rows, device)
+        return Quantized(self._format, self._codes(rows, device), scales).values()
 
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:

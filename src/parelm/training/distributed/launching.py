@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 from torch import distributed as dist
 
-from parelm.core.devices import choose_device
+from parelm.core.devices import choose_device, named_device
 from parelm.core.errors import RunError, UserError, relayed
 from parelm.core.group import ALONE, Group
 from parelm.training.distributed.base import ParallelConfig
@@ -30,9 +30,10 @@ _READY = b"ready\n"
 
 
 def device_for(name: str, config: ParallelConfig, processes: int, local_rank: int = 0) -> torch.device:
-    device = choose_device(name)
+    """Several processes could not agree to fall back on the CPU, so each tests its own GPU later, and may fail."""
     if processes == 1:
-        return device
+        return choose_device(name)
+    device = named_device(name)
     if device.type == "mps" or (config.kind == "hogwild" and device.type != "cpu"):
         if name != "auto":
             raise UserError(f"{config.kind} cannot run in several processes on {name}. Use --device cpu.")
