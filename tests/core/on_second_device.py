@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from parelm.compression.quantization.rounding import error_feedback, quantize_rows
 from parelm.core import devices
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
@@ -101,8 +102,6 @@ def test_weights_are_the_same_there_whether_they_are_kept_or_stream(name, tmp_pa
 
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_the_search_there_never_waits_and_does_as_well_as_the_cpu(name):
-    from parelm.compression.quantization.rounding import error_feedback, quantize_rows
-
     number_format = GGUF_FORMATS[name]
     x, matrix = torch.randn(600, number_format.block), torch.randn(64, number_format.block)
     hessian, errors = x.T @ x / len(x), []

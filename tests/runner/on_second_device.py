@@ -11,18 +11,21 @@ import torch
 import parelm
 from parelm.compression.calibration import block_checkpoints, error_feedback
 from parelm.compression.calibration.generated_text import generate_rows, generating_bytes
+from parelm.compression.pruning.importance import unit_importance
 from parelm.compression.quantization import rounding
 from parelm.compression.quantization.sensitivity import estimate_sensitivities, estimating_bytes
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError
 from parelm.models.io.loading import load_lazily
 from parelm.models.io.placement import keep_weights
+from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import weights_of
+from parelm.runner.stage import StageRunner
 from parelm.runtimes.llamacpp import LlamaRuntime
 from parelm.runtimes.opening import open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
 
-from support import families, tiny, training
+from support import families, killing, tiny, training
 from support.second_device import DEVICE, NAME, usage
 
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "max_position_embeddings": 512}
@@ -74,7 +77,7 @@ def test_shrink_uploads_a_model_about_once_and_waits_no_more_for_more_tokens(tex
     assert counts[1] <= counts[0]
 
 
-def test_generating_uploads_the_weights_once_and_waits_for_no_token(tmp_path):
+def test_generating_uploads_the_weights_once_and_waits_for_no_token(tmp_path, monkeypatch):
     source, counts = source_in_bf16(tmp_path), []
     for tokens, length in ((8, 4), (256, 16)):
         bundle = load_lazily(source)
@@ -84,8 +87,10 @@ def test_generating_uploads_the_weights_once_and_waits_for_no_token(tmp_path):
         counts.append(usage.synchronizations)
         assert usage.uploaded < 1.1 * size_of(source)
     assert counts[0] == counts[1]
-    on_cpu = generate_rows(load_lazily(source), tokens, seed=0, length=length)
-    assert (rows == on_cpu).float().mean() > 0.5  # A CPU may multiply in bf16, which changes some draws.
+    # A CPU may multiply in bf16 or int8, which would change some draws.
+    monkeypatch.setattr("parelm.layers.products.has_fast_bf16", lambda _: False)
+    monkeypatch.setattr("parelm.compression.calibration.generated_text.has_fast_int8", lambda _: False)
+    assert torch.equal(rows, generate_rows(load_lazily(source), tokens, seed=0, length=length))
 
 
 def test_a_model_that_does_not_fit_streams_to_the_same_bytes(short_text, tmp_path):
@@ -112,13 +117,43 @@ def test_as_on_a_mac_the_cpu_may_factor_and_search(short_text, tmp_path, monkeyp
     assert divergences[1] == pytest.approx(divergences[0], rel=0.1)
 
 
-def test_too_little_free_memory_is_said_before_any_work(short_text, tmp_path):
-    source = source_in_bf16(tmp_path / "source")
-    usage.taken_by_others = usage.capacity - 2 * 10**6
-    training.stages_only(quantizing(source, tokens=32, written_tokens=0), short_text, tmp_path / "little")
+def test_too_little_free_memory_for_the_generation_cache_is_said_before_any_work(
+    short_text, tmp_path, monkeypatch
+):
+    source, begun = source_in_bf16(tmp_path / "source", num_hidden_layers=16), []
+    monkeypatch.setattr(StageRunner, "run", lambda _, index: begun.append(index))
+    usage.taken_by_others = usage.capacity - usage.allocated - 2 * 10**6
+    training.stages_only(quantizing(source, tokens=732, written_tokens=0), short_text, tmp_path / "read")
     with pytest.raises(UserError, match=rf"{NAME} has [\d.]+ MB.*Other programs"):
-        # Its activations would fit, and the cache that generates them does not.
-        parelm.train(quantizing(source, tokens=32, written_tokens=700), data=short_text, out=tmp_path / "run")
+        training.stages_only(quantizing(source, tokens=32, written_tokens=700), short_text, tmp_path / "run")
+    assert begun == [0]
+
+
+@pytest.mark.parametrize("devices", [(NAME, "cpu"), ("cpu", NAME)])
+def test_a_stopped_quantization_ends_on_another_device(devices, short_text, tmp_path, monkeypatch):
+    source = source_in_bf16(tmp_path / "source", num_hidden_layers=2)
+    first, second = (
+        quantizing(source, size=None, bits=4, tokens=4096, written_tokens=0) | {"device": device}
+        for device in devices
+    )
+    monkeypatch.setattr(block_checkpoints, "_SECONDS_BETWEEN_SAVES", 0)
+    killing.interrupted(2, first, short_text, tmp_path / "moved")
+    moved, unbroken = (
+        training.stages_only(second, short_text, tmp_path / name) for name in ("moved", "unbroken")
+    )
+    assert (moved / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
+
+
+def test_units_are_ranked_by_many_rows_at_once_as_on_the_cpu():
+    model, batch = tiny.model("llama"), tiny.batch(rows=8)
+    wanted, counts = unit_importance(Backbone(model), [batch]), []
+    for rows in (batch.part(0, 4), batch):
+        backbone, there = Backbone(model.to(DEVICE)), rows.to(DEVICE)
+        usage.reset()
+        found = unit_importance(backbone, [there])
+        counts.append(usage.synchronizations)
+    assert counts[0] == counts[1]
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-6)
 
 
 def test_the_estimates_of_memory_are_under_the_peaks_and_near_them(tmp_path):
@@ -138,7 +173,6 @@ def test_the_estimates_of_memory_are_under_the_peaks_and_near_them(tmp_path):
         usage.reset()
         before = usage.allocated
         work()
-        print(estimate, usage.peak - before)
         assert estimate <= usage.peak - before <= 2 * estimate
 
 

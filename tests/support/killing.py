@@ -8,8 +8,13 @@ import signal
 import sys
 import tempfile
 
+import pytest
+
 import parelm.api
+from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.data.streams import Stream
+
+from support import training
 
 
 def forkserver():
@@ -68,6 +73,21 @@ def shrink_until_compared(check, source, scratch, options):
     checks, real = itertools.count(), parelm.exporters.registry.compare_runtime
     parelm.exporters.registry.compare_runtime, tempfile.tempdir = fatal, str(scratch)
     parelm.api.shrink(parelm.api.load(source), **options)
+
+
+def interrupted(before_part, *arguments, **keywords):
+    """Runs the stages in this process, as far as the saving of that part of a quantization."""
+    real, saves = BlockCheckpoints.save, iter(range(99))
+
+    def save(self, streams):
+        if next(saves) == before_part:
+            raise KeyboardInterrupt
+        real(self, streams)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BlockCheckpoints, "save", save)
+        with pytest.raises(KeyboardInterrupt):
+            training.stages_only(*arguments, **keywords)
 
 
 def survives(work, *arguments):

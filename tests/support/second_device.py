@@ -11,6 +11,7 @@ import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +82,9 @@ class _Module(backend_registration._DummyBackendModule):
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
+
+    def get_device_properties(self, device=None):
+        return SimpleNamespace(total_memory=usage.capacity)
 
     def mem_get_info(self, device=None):
         return usage.capacity - usage.taken_by_others - usage.allocated, usage.capacity
@@ -272,12 +276,21 @@ class _WholeOperators(TorchDispatchMode):
         return _run(operator, *arguments, **keywords)
 
 
+def _linear_under_autocast(*arguments):
+    """No other operator changes its type here."""
+    dtype = torch.get_autocast_dtype(NAME)
+    with torch.autocast(NAME, enabled=False):
+        return aten.linear.default(*_mapped(lambda tensor: tensor.to(dtype), arguments))
+
+
 _library = torch.library.Library("_", "IMPL")
+_library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _library.fallback(_run, "PrivateUse1")
 # `torch.tensor` calls these behind the mode's back, where a fallback does not work.
 _aten = torch.library.Library("aten", "IMPL")
 for _operator in (aten.empty.memory_format, aten.empty_strided.default, aten._copy_from.default):
     _aten.impl(_operator, functools.partial(_run, _operator), "PrivateUse1")
+_aten.impl(aten.linear.default, _linear_under_autocast, "AutocastPrivateUse1")
 # A parameter keeps its identity when it is moved, as on a real device.
 torch.__future__.set_swap_module_params_on_conversion(True)
 torch.Generator = _Generator

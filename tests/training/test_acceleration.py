@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import parelm
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.core.clock import Clock
+from parelm.core.devices import repeatable_attention
 from parelm.core.lazy_tensor import is_lazy
 from parelm.data.streams import ShuffledWindows
 from parelm.training.compiling import repays_compiling
@@ -29,6 +30,15 @@ def test_only_a_long_stage_on_a_gpu_is_compiled_unasked():
     assert repays_compiling(model, CUDA, Clock(1000, time_limit=600), 1)
     assert not repays_compiling(model, CUDA, Clock(1000), 10**6)
     assert not repays_compiling(model, torch.device("cpu"), long, 10**6)
+
+
+def test_on_cuda_calibration_turns_off_the_attention_kernels_that_do_not_repeat():
+    flags = torch.backends.cuda
+    fused = flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled
+    with repeatable_attention(CUDA):
+        assert not any(is_enabled() for is_enabled in fused)
+    with repeatable_attention(torch.device("cpu")):
+        assert flags.flash_sdp_enabled()
 
 
 def test_without_a_compiler_training_goes_on_plainly(text, tmp_path, monkeypatch, caplog):

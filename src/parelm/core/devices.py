@@ -3,12 +3,13 @@
 import functools
 import os
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parelm.core.device_check import disagreement
 from parelm.core.errors import UserError, warn_once
@@ -104,7 +105,7 @@ def capacity_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     if device.type != "cpu":
-        return torch.get_device_module(device).mem_get_info(device)[1]
+        return torch.get_device_module(device).get_device_properties(device).total_memory
     limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
     for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -131,6 +132,11 @@ def batch_items(device: torch.device, on_cpu: int, item_bytes: float = _TOKEN_BY
     if device.type == "cpu":
         return on_cpu
     return max(on_cpu, min(_LARGEST_BATCH, int(BATCH_SHARE * capacity_bytes(device) / item_bytes)))
+
+
+def repeatable_attention(device: torch.device) -> AbstractContextManager[None]:
+    """CUDA's fused attention may sum its gradients in any order, and a last bit can change a code."""
+    return sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else nullcontext()
 
 
 def peak_memory_bytes(device: torch.device) -> int:

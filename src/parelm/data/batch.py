@@ -1,5 +1,6 @@
 """What a model is given in one pass."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,6 +68,12 @@ class Batch:
         """One of so many runs of rows, as equal as they can be."""
         rows = len(self.inputs)
         return self._mapped(lambda tensor: tensor[index * rows // parts : (index + 1) * rows // parts])
+
+    def parts(self, tokens: int) -> list["Batch"]:
+        """The fewest runs of rows with at most so many tokens, padding included. A longer row goes alone."""
+        rows, length = self.inputs.shape
+        count = math.ceil(rows / max(1, tokens // length))
+        return [self.part(index, count) for index in range(count)]
 
     def repeated(self, times: int) -> "Batch":
         """All rows, and then all of them again."""

@@ -20,6 +20,7 @@ from parelm.layers.linear import linear
 # Logits held at once: 16 MB of float32, whatever the batch and context.
 _CHUNK_ELEMENTS = 1 << 22
 _FEWEST_CHUNK_ROWS = 512  # Below this, reading the head's weights costs more than using them.
+LOGIT_BYTES = 16  # For each logit of a backward pass: its float32 copies, and their gradients.
 
 
 def chunk_rows(vocab_size: int) -> int:

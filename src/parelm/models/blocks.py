@@ -8,6 +8,10 @@ from torch import Tensor, nn
 
 from parelm.models.weights import count_parameters, weights_of
 
+BLOCK_BYTES = (
+    80  # For each token and unit of width: what a Llama's block keeps for a backward pass in float32.
+)
+
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """The list of like layers that holds most of the parameters, the vocabulary's aside.

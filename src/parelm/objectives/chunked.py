@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from parelm.core.derivatives import needs_second_order
+from parelm.core.devices import batch_items
 from parelm.data.batch import IGNORED
 from parelm.layers.widening import HALF_TYPES, back_through
-from parelm.models.base import LanguageModel, chunk_rows
+from parelm.models.base import LOGIT_BYTES, LanguageModel, chunk_rows
 
 # Takes float32 logits [tokens, vocabulary], which it may overwrite, and the tokens' place in the batch.
 # Returns some sums, the first of them the loss, and that loss's gradient on the logits.
@@ -77,7 +78,7 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
         bias_gradient = None if bias is None else torch.zeros_like(bias)
-        size = chunk_rows(len(weight))
+        size = batch_items(hidden.device, chunk_rows(len(weight)), LOGIT_BYTES * len(weight))
         room = matrix.new_empty(min(size, len(hidden)), len(weight), dtype=dtype)  # One for all chunks.
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)

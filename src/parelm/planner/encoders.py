@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from parelm.compression.base import Phase
+from parelm.compression.calibration.base import quantizing_bytes
 from parelm.compression.pruning.structured import StructuredConfig
 from parelm.compression.pruning.surgeon import block_parameters, least_parameters
-from parelm.compression.quantization.gptq import GptqConfig, quantizing_bytes
+from parelm.compression.quantization.gptq import GptqConfig
 from parelm.compression.stack import phase_reached, sharing_weights
 from parelm.core.errors import UserError
 from parelm.data.labeled.matching import has_labels, label_names, matched

@@ -179,7 +179,7 @@ class Pace(NamedTuple):
     """Seconds for a token's forward pass through a parameter."""
 
     device: float
-    cpu: float  # Where files are written and run.
+    cpu: float  # Where files are written and run. The code search is counted at this pace too.
     batch_tokens: int = 0  # That keep a GPU busy. A CPU is busy with any.
 
     def step_tokens(self, tokens: float) -> float:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from parelm.compression.calibration.base import quantizing_bytes
 from parelm.compression.calibration.generated_text import generate_rows
-from parelm.compression.quantization.gptq import quantizing_bytes
 from parelm.compression.quantization.targets import require_half_range
 from parelm.core.devices import choose_device
 from parelm.core.errors import RunError, UserError, warn_once

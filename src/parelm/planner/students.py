@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from parelm.compression.calibration.base import quantizing_bytes
 from parelm.compression.pruning.surgeon import block_parameters
-from parelm.compression.quantization.gptq import quantizing_bytes
 from parelm.compression.stack import sharing_weights
 from parelm.core.devices import memory_bytes
 from parelm.data.labeled.scheme import scheme_of

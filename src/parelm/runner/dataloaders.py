@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from parelm.compression.base import MethodSetting
 from parelm.core.clock import Clock
 from parelm.core.devices import batch_items
@@ -38,6 +40,12 @@ _SORTED_BATCH_TOKENS = 256
 _MOST_VALIDATION_TOKENS = 32_768
 _SHORTEST_REPLAY = 32
 _SHORT_WINDOWS_IN_ONE = 4
+
+
+def _joined_batches(batches: int, device: torch.device) -> int:
+    """How many of a CPU's calibration batches a device takes as one, so that its own come out about equal."""
+    most = round(batch_items(device, _CALIBRATION_BATCH_TOKENS) / _CALIBRATION_BATCH_TOKENS)
+    return math.ceil(batches / math.ceil(batches / most))
 
 
 @dataclass(frozen=True)
@@ -152,12 +160,8 @@ class StageData:
             sorts = is_labeled(model.task) or content_of(train) == "chats"
             pads = sorts and not (isinstance(train, ExampleStore) and self._packs(train))
             rows = max(1, min(tokens, _SORTED_BATCH_TOKENS if pads else _CALIBRATION_BATCH_TOKENS) // length)
-            if (
-                not pads
-            ):  # A GPU takes several such batches as one, in parts that are as equal as they can be.
-                batches = math.ceil(tokens / rows / length)
-                most = round(batch_items(model.device, _CALIBRATION_BATCH_TOKENS) / _CALIBRATION_BATCH_TOKENS)
-                rows *= math.ceil(batches / math.ceil(batches / most))
+            if not pads:
+                rows *= _joined_batches(math.ceil(tokens / rows / length), model.device)
             stream = self._stream(train, "windows", rows, seed)
             if model.task == "causal" and isinstance(train, TokenStore) and bos_id is not None:
                 stream = OpenedWindows(train.ids, self.context, rows, seed, bos_id)

@@ -19,7 +19,7 @@ from parelm.data.chat.packing import CPU_PASS_TOKENS
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.base import LanguageModel, ModelConfig
-from parelm.models.blocks import every_block
+from parelm.models.blocks import BLOCK_BYTES, every_block
 from parelm.models.io.placement import reclaimable_bytes
 from parelm.models.io.weight_store import read_whole, reads_on_demand
 from parelm.models.record import record_of
@@ -36,7 +36,6 @@ _TRAINING_BYTES = 12  # A parameter, its gradient and one moment.
 _STATES_IN_BLOCK = 8  # Tensors of the model's width that a block keeps for the backward pass.
 _HOPELESS = 4  # Times the memory. Up to that, a system that grows its swap may still manage.
 
-_USUAL_BLOCK_BYTES = 80  # For each token and unit of width: what a Llama's block keeps in float32.
 _MOST_CPU_ACTIVATIONS = 1.5e9
 
 
@@ -86,7 +85,7 @@ def checkpoints_activations(
         if train.content == "chats" and stage.pack and device.type == "cpu":
             tokens = min(tokens, max(CPU_PASS_TOKENS, train.longest))
     room = _MOST_CPU_ACTIVATIONS if device.type == "cpu" else memory_bytes(device) / 4
-    return _USUAL_BLOCK_BYTES * len(every_block(model)) * model.width * tokens > room
+    return BLOCK_BYTES * len(every_block(model)) * model.width * tokens > room
 
 
 def check_room_to_train(

@@ -19,6 +19,7 @@ from parelm.models.record import record_of
 from parelm.runner import memory
 
 from support import examples, families, tiny, training
+from support.killing import interrupted
 
 
 def recipe(source, **settings):
@@ -28,20 +29,6 @@ def recipe(source, **settings):
 
 def stored(folder):
     return (folder / "stages/base/model.safetensors").read_bytes()
-
-
-def interrupted(before_part, *arguments, **keywords):
-    real, saves = BlockCheckpoints.save, iter(range(99))
-
-    def save(self, streams):
-        if next(saves) == before_part:
-            raise KeyboardInterrupt
-        real(self, streams)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(BlockCheckpoints, "save", save)
-        with pytest.raises(KeyboardInterrupt):
-            training.stages_only(*arguments, **keywords)
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,12 @@
 import copy
 import itertools
 import math
+import operator
+import weakref
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,11 +23,11 @@ from parelm.core.errors import UserError
 from parelm.formats.blocks import Weighting
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 from parelm.layers.products import approximate_products
+from parelm.models.io.loading import load_lazily
 from parelm.models.record import record_of
-from parelm.models.surgery.backbone import Backbone
 from parelm.models.weights import weights_of
 
-from support import examples, tiny, training
+from support import examples, families, tiny, training
 
 
 @torch.no_grad()
@@ -88,19 +91,56 @@ def test_ridge_regression_is_least_squares_with_eight_more_tokens_for_each_input
     )
 
 
-@pytest.mark.parametrize("family", ["own", "gpt2", "qwen2"])
-def test_sensitivities_block_by_block_are_those_of_one_backward_pass(family, monkeypatch):
-    model, batch = tiny.model(family), tiny.batch(rows=3, length=32)
-    weights = [weight for weight in weights_of(model).values() if weight.is_compressible]
+def compressible(model):
+    return [weight for weight in weights_of(model).values() if weight.is_compressible]
+
+
+@pytest.mark.parametrize("family", ["own", "gpt2", "qwen2", "gemma4_text", "lfm2", "qwen3_5_text", "mixtral"])
+def test_sensitivities_block_by_block_are_those_of_one_backward_pass(family, tmp_path, monkeypatch):
+    if family in tiny.OWN | tiny.FAMILIES:
+        model = tiny.model(family)
+    else:
+        config = families.config(family, tokenizer := tiny.tokenizer())
+        network = tiny.scramble(transformers.AutoModelForCausalLM.from_config(config))
+        model = load_lazily(families.saved(tmp_path, network, tokenizer)).model
+    weights, batch = compressible(model), tiny.batch(rows=3, length=32)
 
     def costs():
         found = estimate_sensitivities(model, weights, [batch])
         return {one.weight.name: one.costs([Q8_0], 0.05)[Q8_0] for one in found}
 
     by_blocks = costs()
-    monkeypatch.setattr(Backbone, "if_known", lambda _: None)
+    monkeypatch.setattr("parelm.compression.quantization.sensitivity._blocks_in_turn", lambda *_: [])
+    monkeypatch.setattr("parelm.compression.quantization.sensitivity._tables_by_row", lambda _: [])
     assert len(by_blocks) == len(weights)
     assert by_blocks == pytest.approx(costs(), rel=0.1)
+
+
+def test_gemma_4_holds_the_hessians_of_one_block_and_no_gradient_of_a_whole_table(tmp_path, monkeypatch):
+    """Its blocks share keys and values, and each reads an embedding of its own."""
+    source, _ = families.checkpoint(tmp_path, "gemma4_text")
+    model = load_lazily(source).model
+    add, grad = Sensitivity.add, torch.autograd.grad
+    alive, held, shapes = weakref.WeakKeyDictionary(), [], set()
+
+    def watched_add(self, *tensors):
+        add(self, *tensors)
+        alive[self.gram] = self.weight.name
+        held.append({name.split(".")[2] for name in alive.values() if ".layers." in name})
+
+    def watched_grad(*arguments, **keywords):
+        gradients = grad(*arguments, **keywords)
+        shapes.update(gradient.shape for gradient in gradients if gradient is not None)
+        return gradients
+
+    monkeypatch.setattr(Sensitivity, "add", watched_add)
+    monkeypatch.setattr(torch.autograd, "grad", watched_grad)
+    weights = compressible(model)
+    found = estimate_sensitivities(model, weights, [tiny.batch(rows=2, length=16)])
+    assert len(list(map(operator.attrgetter("weight"), found))) == len(weights)
+    assert set.union(*held) == set(map(str, range(families.LAYERS)))
+    assert max(map(len, held)) == 1
+    assert shapes.isdisjoint(weight.parameter.shape for weight in weights if weight.is_embedding)
 
 
 @pytest.mark.parametrize("tokens", [80, 400])

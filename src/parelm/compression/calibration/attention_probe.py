@@ -56,9 +56,7 @@ class AttentionProbe:
         hidden, given, parts = self._hidden, self._given, dense_parts(self._writer)
         assert parts is not None
         self._given, self._hidden = {}, torch.empty(0)
-        signs = (
-            hidden.new_empty(hidden.shape, dtype=torch.int8).random_(2, generator=self._generator).to(hidden)
-        )
+        signs = hidden.new_empty(hidden.shape).random_(2, generator=self._generator)
         # Whatever reads the stream normalizes it.
         signs.mul_(2).sub_(1).div_(hidden.norm(dim=-1, keepdim=True).clamp_min(1e-6))
         on_mixed = torch.zeros(arguments[0].shape, device=signs.device)

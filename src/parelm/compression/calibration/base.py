@@ -15,7 +15,7 @@ from parelm.compression.base import MethodConfig, MethodSetting
 from parelm.compression.calibration.activation_cache import CACHED_ABOVE, ActivationCache, activation_bytes
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints, Streams
 from parelm.compression.calibration.blockwise import (
-    head_inputs,
+    head_reader,
     input_of,
     loading_in_turn,
     recorded_calls,
@@ -24,6 +24,7 @@ from parelm.compression.calibration.blockwise import (
 from parelm.compression.calibration.hessians import Hessians, Statistics
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.core.allocator import SMALL_PROCESS, release_memory
+from parelm.core.devices import repeatable_attention
 from parelm.core.errors import UserError
 from parelm.core.lazy_tensor import loaded
 from parelm.core.progress import ProgressBar
@@ -70,7 +71,7 @@ class CalibratedConfig(MethodConfig):
         assert isinstance(model, LanguageModel)
         blocks = blocks_of(model)
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
-        with evaluation_mode(model):
+        with evaluation_mode(model), repeatable_attention(model.device):
             backbone = Backbone.if_known(model) if refit else None
             tokens = sum(batch.inputs.numel() for batch in inputs)
             activations = activation_bytes(tokens, model.width, widest_input(model))
@@ -82,6 +83,9 @@ class CalibratedConfig(MethodConfig):
                 if backbone is None
                 else ResidualReconstruction(backbone, inputs, cache)
             )
+            # The blocks' own pass ends at the head, which then needs none to itself.
+            head = head_parameter(model) if backbone is not None and model.task == "causal" else None
+            head_input = None if head is None else head_reader(model, blocks, inputs[0])
             done, streams = (0, []) if checkpoints is None else checkpoints.restore(cache)
             finished = set() if checkpoints is None else checkpoints.finished
             outside = [
@@ -89,8 +93,6 @@ class CalibratedConfig(MethodConfig):
                 for weight in weights
                 if weight.parameter not in in_blocks and weight.name not in finished
             ]
-            # The blocks' own pass ends at the head, which then needs none to itself.
-            head = head_parameter(model) if backbone is not None and model.task == "causal" else None
             if not done:
                 yield from _outside_blocks(
                     model, inputs, [one for one in outside if one.parameter is not head]
@@ -101,8 +103,8 @@ class CalibratedConfig(MethodConfig):
             walk.start(streams)
             del streams
             yield from self._through_blocks(walk, blocks, max(0, done - 1), weights, setting, checkpoints)
-            if last := [weight for weight in outside if weight.parameter is head]:
-                states = head_inputs(model, blocks, inputs, walk.streams[-1])
+            if head_input and (last := [weight for weight in outside if weight.parameter is head]):
+                states = map(head_input, inputs, walk.streams[-1])
                 _add_head_inputs(hessians := Hessians(last), head, states)
                 del walk, states
                 yield from hessians.results()

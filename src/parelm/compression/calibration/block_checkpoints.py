@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from parelm.compression.calibration.activation_cache import ActivationCache
+from parelm.core.devices import batch_items
 from parelm.core.errors import UserError
 from parelm.core.files import NewerFormatError, StoredFormat, atomic, checksum, remove
 from parelm.core.lazy_tensor import LazyTensor, in_memory, is_lazy
@@ -40,6 +41,12 @@ class BlockCheckpoints:
         self._unsaved: dict[str, tuple[str, dict[str, Tensor]]] = {}
         self._manifest = self._sound_manifest() or {"choices": None, "parts": [], "streams": None}
         self._last_save = time.monotonic()
+        # The streams are in the batches of the device that saved them.
+        batch_tokens = batch_items(next(model.parameters()).device, on_cpu=0)
+        if self._manifest["parts"] and self._manifest.get("batch_tokens", 0) != batch_tokens:
+            log.info("The blocks are quantized again, because this device takes batches of another size")
+            self._manifest |= {"parts": [], "streams": None}
+        self._manifest["batch_tokens"] = batch_tokens
 
     @property
     def finished(self) -> set[str]:

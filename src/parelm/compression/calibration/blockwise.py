@@ -66,10 +66,13 @@ def recorded_calls(model: LanguageModel, blocks: Sequence[nn.Module], batch: Bat
 
 def is_chain(model: LanguageModel, batch: Batch) -> bool:
     """Whether a causal model's blocks run once each, on just what the one before gave."""
-    opening = Batch(batch.inputs[:1, :_PROBED_TOKENS], batch.targets[:1, :_PROBED_TOKENS])
     with suppress(UserError):
-        return recorded_calls(model, blocks_of(model), opening).chained
+        return recorded_calls(model, blocks_of(model), _opening(batch)).chained
     return False
+
+
+def _opening(batch: Batch) -> Batch:
+    return Batch(batch.inputs[:1, :_PROBED_TOKENS], batch.targets[:1, :_PROBED_TOKENS])
 
 
 @contextmanager
@@ -108,15 +111,18 @@ def calls_of(model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch) ->
         return recorded_calls(model, blocks, batch).calls
 
 
-def head_inputs(
-    model: LanguageModel, blocks: Sequence[nn.Module], batches: Sequence[Batch], stream: Sequence[Tensor]
-) -> Iterator[Tensor]:
-    """What the head reads of each batch, if the last block gives that `stream`."""
-    form: list[Any] = []
-    for batch, leaving in zip(batches, stream, strict=False):  # A deadline may have cut the stream short.
+def head_reader(
+    model: LanguageModel, blocks: Sequence[nn.Module], batch: Batch
+) -> Callable[[Batch, Tensor], Tensor]:
+    """A function from a batch and the last block's output to what a causal model's head reads. It runs no block."""
+    with _skipping(blocks, form := list[Any]()):
+        model.read(_opening(batch))
+
+    def head_input(batch: Batch, leaving: Tensor) -> Tensor:
         with _skipping(blocks, form, leaving):
-            hidden = model.read(batch).hidden
-        yield hidden
+            return model.read(batch).hidden
+
+    return head_input
 
 
 def run_block(block: nn.Module, hidden: Tensor, call: Call) -> Tensor:

@@ -115,10 +115,8 @@ def generate_rows(
             rows, state, totals = batch.to(model.device), None, []
             for position in range(1, length):
                 output = model(rows[:, position - 1 : position], state, remember=True)
-                state, (drawn, total) = (
-                    output.state,
-                    _drawn(model.next_log_probs(output), marks[position - 1]),
-                )
+                state = output.state
+                drawn, total = _drawn(model.next_log_probs(output), marks[position - 1])
                 rows[:, position] = torch.where(rows[:, position] < 0, drawn, rows[:, position])
                 totals.append(total)
                 progress.advance_to(done * length + len(batch) * (position + 1))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parelm.core.devices import batch_items
 from parelm.data.batch import Batch
-from parelm.data.chat.packing import in_passes
-from parelm.models.blocks import hidden_of, inputs_of
+from parelm.data.chat.packing import CPU_PASS_TOKENS, in_passes
+from parelm.models.base import LOGIT_BYTES
+from parelm.models.blocks import BLOCK_BYTES, hidden_of, inputs_of
 from parelm.models.surgery.backbone import Backbone
 
 _SINK_GROWTH = 3  # Of the first token's norm in one block, relative to that of the others.
@@ -58,15 +60,22 @@ def unit_importance(backbone: Backbone, batches: Sequence[Batch]) -> tuple[list[
     layers = [layer for block in backbone.blocks for layer in backbone.output_projections(block)]
     totals: list[Any] = [0.0] * len(layers)
     model, generator = backbone.model, torch.Generator().manual_seed(0)
-    # Rows do not read each other, so short chats can share a pass.
-    for row in (row for batch in batches for row in (in_passes(batch) if batch.packable else batch.rows())):
+    token_bytes = BLOCK_BYTES * len(backbone.blocks) * model.width + LOGIT_BYTES * model.vocab_size
+    tokens = batch_items(model.device, on_cpu=0, item_bytes=token_bytes)
+
+    def passes(batch: Batch) -> Iterable[Batch]:
+        """Rows do not read each other, so short chats can share a pass, and on a GPU any rows can."""
+        return in_passes(batch, max(CPU_PASS_TOKENS, tokens)) if batch.packable else batch.parts(tokens)
+
+    for rows in (part for batch in batches for part in passes(batch)):
         with inputs_of(layers) as inputs, torch.enable_grad():
-            log_probs = model.predictions(model.read(row), row)
+            log_probs = model.predictions(model.read(rows), rows)
             gradients = torch.autograd.grad(
                 log_probs.gather(1, drawn_from(log_probs, generator)).sum(), inputs
             )
         for index, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
             size = 1 if index % 2 else backbone.head_size
             by_unit = (x.detach() * gradient).flatten(0, -2).unflatten(1, (-1, size)).sum(2)
-            totals[index] += by_unit.square().sum(0).cpu()
+            totals[index] += by_unit.square().sum(0)
+    totals = [total.cpu() for total in totals]
     return totals[0::2], totals[1::2]

@@ -310,7 +310,8 @@ def _curvatures(
                 logits = model.logits(batch)["logits"][batch.targets != IGNORED]
                 direction = _fisher_direction(logits.detach(), model.config.head.outputs, generator)
                 gradients = torch.autograd.grad(logits, [*outputs, *inputs], direction)
-            real = real_tokens(batch.inputs, batch.present)
+            # As indices, since each use of a mask would wait for a GPU.
+            real = real_tokens(batch.inputs, batch.present).nonzero(as_tuple=True)
             for index, curvature in enumerate(found.values()):
                 curvature.add(
                     inputs[index].detach()[real], gradients[index][real], gradients[len(layers) + index][real]

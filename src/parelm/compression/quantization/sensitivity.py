@@ -25,14 +25,14 @@ from parelm.compression.calibration.regression import Gram
 from parelm.compression.pruning.importance import drawn_from
 from parelm.core.allocator import SMALL_PROCESS, release_memory
 from parelm.core.background import on_threads
-from parelm.core.devices import batch_items
+from parelm.core.devices import batch_items, repeatable_attention
 from parelm.core.lazy_tensor import loaded
 from parelm.core.progress import ProgressBar
 from parelm.data.batch import IGNORED, Batch
 from parelm.formats.blocks import BlockFormat, Weighting
 from parelm.layers.linear import linear
 from parelm.layers.widening import looked_up
-from parelm.models.base import LanguageModel, capped, evaluation_mode, normalized
+from parelm.models.base import LOGIT_BYTES, LanguageModel, capped, evaluation_mode, normalized
 from parelm.models.blocks import blocks_of, hidden_of, wrapped_forward
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.placement import keep_weights
@@ -42,7 +42,6 @@ from parelm.models.weights import Weight, count_parameters, dense_parts, head_pa
 # Each matrix is tried on so many rows, and runs of inputs, drawn by their share of the cost.
 _ROWS, _RUNS, _RUN = 64, 4, 256
 _TOKENS_AT_ONCE = 512
-_LOGIT_COPIES = 4  # That a pass holds at once, with their gradients.
 # The width of the Hessian's diagonal blocks, for few tokens and for more. Leaving out the feedback between such blocks
 # saves most of the time.
 _NARROW_BLOCK, _WIDE_BLOCK = 1024, 2048
@@ -374,7 +373,7 @@ def _blocks_in_turn(model: LanguageModel, batch: Batch) -> list[nn.Module]:
 
 
 def _pass_tokens(model: LanguageModel, device: torch.device) -> int:
-    token_bytes = 4 * _LOGIT_COPIES * model.vocab_size
+    token_bytes = LOGIT_BYTES * model.vocab_size
     return min(batch_items(device, _TOKENS_AT_ONCE), batch_items(device, _TOKENS_AT_ONCE, token_bytes))
 
 
@@ -393,7 +392,8 @@ def estimating_bytes(
     ]
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     gradients = sum(table.numel() for table in tables - by_row if table in hessians)
-    return 2 * tokens * model.width * len(blocks) + 4 * max(_LOGIT_COPIES * logits, gradients, *in_blocks)
+    saved_inputs = 2 * tokens * model.width * len(blocks)
+    return saved_inputs + max(LOGIT_BYTES * logits, 4 * max([gradients, *in_blocks]))
 
 
 def estimate_sensitivities(
@@ -406,7 +406,7 @@ def estimate_sensitivities(
     with evaluation_mode(model), torch.no_grad():
         blocks = _blocks_in_turn(model, batches[0])
     passes, tokens = [], 0
-    with evaluation_mode(model), watcher.watching():
+    with evaluation_mode(model), repeatable_attention(model.device), watcher.watching():
         with ProgressBar("sensitivity", "pass", 0, len(rows := _in_passes(batches, model))) as progress:
             for row in rows:
                 release_memory()
@@ -434,12 +434,8 @@ def estimate_sensitivities(
 def _in_passes(batches: Sequence[Batch], model: LanguageModel) -> list[Batch]:
     """Rows go together as far as their logits stay small. On a CPU only a causal model's gain by that."""
     together = model.task == "causal" or model.device.type != "cpu"
-    parts, tokens = [], _pass_tokens(model, model.device)
-    for batch in batches:
-        rows, length = batch.inputs.shape
-        count = math.ceil(rows / max(1, tokens // length)) if together else rows
-        parts += [batch.part(index, count) for index in range(count)]
-    return [part for part in parts if part.scored_tokens]
+    tokens = _pass_tokens(model, model.device) if together else 0
+    return [part for batch in batches for part in batch.parts(tokens) if part.scored_tokens]
 
 
 def _predictions(model: LanguageModel, row: Batch, watcher: _Watcher) -> Tensor:

@@ -44,7 +44,9 @@ def reclaimable_bytes(device: torch.device) -> int:
 def move_if_it_fits(model: nn.Module, device: torch.device) -> bool:
     """For a model that only runs. One that cannot stream its weights may have to stay on the CPU."""
     held = [one for one in model.parameters() if one.is_cpu and not isinstance(one, LazyTensor)]
-    if device.type != "cpu" and not has_room(sum(one.nbytes for one in held), device):
+    # An adapter must follow the base that it shares with another model.
+    is_on_cpu = all(one.is_cpu for one in model.parameters())
+    if device.type != "cpu" and is_on_cpu and not has_room(sum(one.nbytes for one in held), device):
         return False
     keep_weights(model.to(device))
     return True
