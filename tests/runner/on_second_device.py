@@ -54,6 +54,10 @@ def size_of(source):
     return (source / "model.safetensors").stat().st_size
 
 
+def compressible(model):
+    return [weight for weight in weights_of(model).values() if weight.is_compressible]
+
+
 def quantizing(source, **settings):
     method = {"kind": "gptq", "size": "1MB", "choices": ["q4_0"], "tokens": 128, "written_tokens": 32}
     return tiny.recipe(model=str(source), steps=0, methods=[method | settings]) | {"device": NAME}
@@ -67,14 +71,14 @@ def test_shrink_uploads_a_model_about_once_and_waits_no_more_for_more_tokens(tex
         usage.reset()
         usage.capacity = 80 * 10**9
         parelm.shrink(source, data=text, out=tmp_path / str(quick), quick=quick, device=NAME)
-        print(usage, usage.uploaded / size_of(source))
         assert size_of(source) <= usage.uploaded <= 1.5 * size_of(source)
         counts.append(usage.synchronizations)
         plan = parelm.shrink(source, data=text, quick=quick, device=NAME, dry_run=True)
         method = plan.recipe["stages"][0]["methods"][0]
         tokens.append(method["tokens"] + method["written_tokens"])
     assert tokens[1] == 5 * tokens[0]
-    assert counts[1] <= counts[0]
+    # A matrix takes one more if outliers were found in its inputs, which depends on the text.
+    assert counts[1] <= counts[0] + len(compressible(load_lazily(source).model))
 
 
 def test_generating_uploads_the_weights_once_and_waits_for_no_token(tmp_path, monkeypatch):
@@ -161,8 +165,7 @@ def test_the_estimates_of_memory_are_under_the_peaks_and_near_them(tmp_path):
     model = bundle.model.to(DEVICE)
     model.vocab_size = len(model.output_layer.weight)
     keep_weights(model)
-    weights = [weight for weight in weights_of(model).values() if weight.is_compressible]
-    batches = [tiny.batch(8, 64).to(DEVICE)]
+    weights, batches = compressible(model), [tiny.batch(8, 64).to(DEVICE)]
     for estimate, work in (
         (
             estimating_bytes(model, weights, 512, DEVICE),

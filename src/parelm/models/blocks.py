@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from parelm.models.weights import count_parameters, weights_of
 
-BLOCK_BYTES = (
-    80  # For each token and unit of width: what a Llama's block keeps for a backward pass in float32.
-)
+# What a Llama's block keeps for a backward pass in float32, for each token and unit of width.
+BLOCK_BYTES = 80
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
