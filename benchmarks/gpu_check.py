@@ -1,6 +1,7 @@
 """Runs the main jobs on a GPU, on random models of real shapes, and sets their results beside the CPU's."""
 
 import argparse
+import faulthandler
 import filecmp
 import functools
 import logging
@@ -43,6 +44,8 @@ class Sizes(NamedTuple):
     rows: int
     steps: int
     examples: int
+    pruned: str  # A size that the small model reaches only by pruning.
+    minutes: float  # For that.
 
 
 _8B = Shape(32, 4096, 14_336, 32, 8, 128_256, is_tied=False)
@@ -59,6 +62,8 @@ REAL = Sizes(
     rows=32,
     steps=30,
     examples=1000,
+    pruned="24MB",
+    minutes=0.75,
 )
 TINY = Sizes(
     dict.fromkeys(REAL.models, Shape(2, 64, 128, 4, 2, 320))
@@ -67,6 +72,8 @@ TINY = Sizes(
     rows=4,
     steps=6,
     examples=100,
+    pruned="50kB",
+    minutes=0.5,
 )
 
 
@@ -106,6 +113,7 @@ def _serve(sender: Connection, log: Path, work: Callable[[], Any]) -> None:
     with log.open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
+    faulthandler.enable()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("parelm").setLevel(logging.INFO)
     sys.modules["llama_cpp"] = None  # So that the times do not depend on its build.
@@ -122,6 +130,12 @@ def _last_loss(finished: Finished) -> float:
 
 def _divergence(finished: Finished) -> float:
     return finished.report["stages"][-1]["divergence"]["nats"]
+
+
+def _steps(finished: Finished) -> int:
+    if not (steps := sum(stage["training"]["steps"] for stage in finished.report["stages"])):
+        raise Failed("Its plan trained nothing")
+    return steps
 
 
 def _run_tests() -> str:
@@ -228,14 +242,19 @@ class Check:
             )
         return Result(finished, note="The same bytes as the unbroken run's")
 
+    def shrink_pruned(self) -> Result:
+        model, out = self._model("small"), self._folder / "pruned"
+        settings = {"data": self._text, "size": self._sizes.pruned, "minutes": self._sizes.minutes}
+        finished = self._apart(command, "shrink", model, out=out, device=self._device, **settings)
+        note = f"{_steps(finished)} steps, to a KL of {_divergence(finished):.3g}"
+        return Result(finished, (self._rescored(out, self._text),), note)
+
     def distill(self) -> Result:
         self._apart(write_bert, model := self._folder / "encoder", self._sizes.models["encoder"])
         out = self._folder / "distilled"
         finished = self._apart(command, "distill", self._labeled, model=model, out=out, device=self._device)
-        steps = sum(stage["training"]["steps"] for stage in finished.report["stages"])
-        if not steps:
-            raise Failed("Its plan trained nothing")
-        note = f"{steps} steps, to an accuracy of {finished.report['exports'][0]['valid']['accuracy']:.0%}"
+        accuracy = finished.report["exports"][0]["valid"]["accuracy"]
+        note = f"{_steps(finished)} steps, to an accuracy of {accuracy:.0%}"
         return Result(finished, (self._rescored(out, self._labeled),), note)
 
     def lora(self) -> Result:
@@ -317,6 +336,7 @@ class Check:
 JOBS: dict[str, Callable[[Check], Result]] = {
     "shrink-small": Check.shrink_small,
     "resume-shrink": Check.resume_shrink,
+    "shrink-pruned": Check.shrink_pruned,
     "distill": Check.distill,
     "lora": Check.lora,
     "resume-training": Check.resume_training,

@@ -25,7 +25,7 @@ from parelm.runtimes.llamacpp import LlamaRuntime
 from parelm.runtimes.opening import open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
 
-from support import families, killing, tiny, training
+from support import chats, families, killing, tiny, training
 from support.second_device import DEVICE, NAME, usage
 
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "max_position_embeddings": 512}
@@ -213,6 +213,32 @@ def test_passages_of_any_lengths_are_read_together_as_they_are_alone():
     alone = [TorchRuntime(bundle).last_logits(*window) for window in windows]
     bundle.model.to(DEVICE)
     torch.testing.assert_close(list(TorchRuntime(bundle).each_last_logits(windows)), alone)
+
+
+def test_more_chats_are_scored_with_no_more_waiting_and_as_on_the_cpu(tmp_path):
+    source, counts = chats.checkpoint(tmp_path / "source"), []
+    for count in (8, 64):
+        data = chats.write(tmp_path / f"{count}.jsonl", chats.varied(count))
+        usage.reset()
+        found = parelm.evaluate(source, data, device=NAME)
+        counts.append(usage.synchronizations)
+    assert counts[0] == counts[1]
+    assert found.loss == pytest.approx(parelm.evaluate(source, data, device="cpu").loss, rel=1e-4)
+
+
+@pytest.mark.parametrize("content", ["text", "chats"])
+def test_training_waits_no_more_for_more_rows(content, text, tmp_path):
+    plan, data, counts = tiny.recipe(steps=2) | {"device": NAME}, text, []
+    if content == "chats":
+        data, plan["data"] = chats.write(tmp_path / "chats.jsonl", chats.varied(64)), {"layout": "chats"}
+        source = chats.checkpoint(tmp_path / "source")
+        plan["stages"][0] |= {"model": str(source), "methods": [{"kind": "lora"}]}
+    for rows in (2, 16):
+        plan["stages"][0]["batch_size"] = rows
+        usage.reset()
+        training.stages_only(plan, data, tmp_path / str(rows))
+        counts.append(usage.synchronizations)
+    assert counts[0] == counts[1]
 
 
 def test_a_gpu_plans_larger_batches_for_long_training(text, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ import torch
 import torchgen
 import yaml
 from torch.utils import backend_registration
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from parelm.core import devices
 from parelm.core.lazy_tensor import LazyTensor
@@ -294,6 +294,8 @@ _aten.impl(aten.linear.default, _linear_under_autocast, "AutocastPrivateUse1")
 # A parameter keeps its identity when it is moved, as on a real device.
 torch.__future__.set_swap_module_params_on_conversion(True)
 torch.Generator = _Generator
+# The tracer's own passes call operators in a form that no mode can pass on.
+torch.onnx.export = _disable_current_modes()(torch.onnx.export)
 devices._present = lambda: {NAME: True, "cpu": True}
 
 

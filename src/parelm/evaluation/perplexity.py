@@ -118,7 +118,7 @@ def score(
     bos_id = None if carries else runtime.codec.bos_id
     if bos_id is not None:
         windows = _without_second_begin(windows, ids, bos_id)
-    rows = 1 if carries else batch_size or max(1, runtime.batch_tokens // context)
+    rows = 1 if carries else batch_size or max(1, runtime.batch_tokens() // context)
     lengths = np.array([len(text) for text in runtime.codec.token_bytes])
 
     state = None

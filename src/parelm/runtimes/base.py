@@ -24,7 +24,6 @@ class Runtime(ABC):
     task: TaskName = "causal"
     # If so, each token costs a pass over its files, which says nothing of the model's speed.
     decodes_slowly = False
-    batch_tokens = BATCH_TOKENS
     decodes_rows = False  # Whether it has `begin_rows`, `feed_rows` and `keep_rows`.
 
     @property
@@ -36,6 +35,10 @@ class Runtime(ABC):
     def ready_to_decode(self) -> AbstractContextManager[None]:
         """Surrounds much decoding, for which it may take more memory."""
         return nullcontext()
+
+    def batch_tokens(self, on_cpu: int = BATCH_TOKENS) -> int:
+        """How many to score at once. A GPU takes more."""
+        return on_cpu
 
     def to_time(self) -> "Runtime":
         """The same model where its speed is measured."""

@@ -34,11 +34,13 @@ class TorchRuntime(Runtime):
         self._device = bundle.model.device
         self._state: Any = None
         self.name = "PyTorch" if self._device.type == "cpu" else f"PyTorch on {self._device}"
-        self.batch_tokens = batch_items(self._device, BATCH_TOKENS)
         self.decodes_slowly = reads_on_demand(self.model)
         # The state of any other model need not have its rows first.
         has_family = isinstance(self.model, HuggingFaceModel) and self.model.family is not None
         self.decodes_rows = has_family or type(self.model) is Transformer
+
+    def batch_tokens(self, on_cpu: int = BATCH_TOKENS) -> int:
+        return batch_items(self._device, on_cpu)
 
     def ready_to_decode(self) -> AbstractContextManager[None]:
         fits = 4 * count_parameters(self.model) < memory_bytes(self._device) / 2
@@ -64,7 +66,8 @@ class TorchRuntime(Runtime):
             yield from super().each_last_logits(windows)
             return
         longest, most = max(len(ids) for ids, _ in windows), max(count for _, count in windows)
-        rows = max(1, min(self.batch_tokens // longest, _DOWNLOADED_LOGITS // (most * self.model.vocab_size)))
+        downloaded = _DOWNLOADED_LOGITS // (most * self.model.vocab_size)
+        rows = max(1, min(self.batch_tokens() // longest, downloaded))
         for start in range(0, len(windows), rows):
             yield from self._last_logits_together(windows[start : start + rows])
 

@@ -62,7 +62,9 @@ class Scorer:
         """`work` is also told which windows or examples the batch holds."""
         collator, units = Collator(runtime.task, self.store, self.tokenizer), self.units(runtime.task)
         longest = self.store.longest if isinstance(self.store, ExampleStore) else self.context
-        tokens = 2 * CPU_PASS_TOKENS if content_of(self.store) == "chats" else BATCH_TOKENS
+        # Other tasks download every logit, so their batches do not grow with the device.
+        is_chats = content_of(self.store) == "chats"
+        tokens = runtime.batch_tokens(2 * CPU_PASS_TOKENS) if is_chats else BATCH_TOKENS
         rows = self.batch_size or max(1, tokens // longest)
         parts = (units[start : start + rows] for start in range(0, len(units), rows))
         return self.group.divided(lambda part: work(collator.for_scoring(part, self.context), part), parts)
