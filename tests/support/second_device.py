@@ -168,6 +168,13 @@ def _on_cpu(tensor):
     )
 
 
+def _cloned(storage, clone=torch.UntypedStorage.clone):
+    """For `copy.deepcopy`. PyTorch would call this device's allocator, and it has none."""
+    if not _is_here(storage.device):
+        return clone(storage)
+    return _on_device(torch.empty(0, dtype=torch.uint8).set_(clone(storage.on_cpu))).untyped_storage()
+
+
 def _check_devices(operator, arguments, keywords):
     """As on CUDA, a lone number may come from the CPU, and so may the indices into a tensor on the device."""
     given = (
@@ -294,6 +301,7 @@ _aten.impl(aten.linear.default, _linear_under_autocast, "AutocastPrivateUse1")
 # A parameter keeps its identity when it is moved, as on a real device.
 torch.__future__.set_swap_module_params_on_conversion(True)
 torch.Generator = _Generator
+torch.UntypedStorage.clone = _cloned
 # The tracer's own passes call operators in a form that no mode can pass on.
 torch.onnx.export = _disable_current_modes()(torch.onnx.export)
 devices._present = lambda: {NAME: True, "cpu": True}
