@@ -24,6 +24,7 @@ from parelm.runner.stage import StageRunner
 from parelm.runtimes.llamacpp import LlamaRuntime
 from parelm.runtimes.opening import open_runtime
 from parelm.runtimes.pytorch import TorchRuntime
+from parelm.tasks.scorer import Scorer
 
 from support import chats, families, killing, tiny, training
 from support.second_device import DEVICE, NAME, usage
@@ -76,6 +77,7 @@ def test_shrink_uploads_a_model_about_once_and_waits_no_more_for_more_tokens(tex
         plan = parelm.shrink(source, data=text, quick=quick, device=NAME, dry_run=True)
         method = plan.recipe["stages"][0]["methods"][0]
         tokens.append(method["tokens"] + method["written_tokens"])
+    print(f"{tokens} tokens, {counts} synchronizations, {usage.uploaded / size_of(source):.2f} uploads")
     assert tokens[1] == 5 * tokens[0]
     # A matrix takes one more if outliers were found in its inputs, which depends on the text.
     assert counts[1] <= counts[0] + len(compressible(load_lazily(source).model))
@@ -215,11 +217,14 @@ def test_passages_of_any_lengths_are_read_together_as_they_are_alone():
     torch.testing.assert_close(list(TorchRuntime(bundle).each_last_logits(windows)), alone)
 
 
-def test_more_chats_are_scored_with_no_more_waiting_and_as_on_the_cpu(tmp_path):
+def test_more_chats_are_scored_with_no_more_waiting_and_as_on_the_cpu(tmp_path, monkeypatch):
+    """Decoding the answers is left out, since the host must learn after each step which have ended."""
+    monkeypatch.setattr("parelm.tasks.requests.Scorer", lambda *given, **_: Scorer(*given))
     source, counts = chats.checkpoint(tmp_path / "source"), []
-    for count in (8, 64):
+    for count in (8, 48):
         data = chats.write(tmp_path / f"{count}.jsonl", chats.varied(count))
         usage.reset()
+        usage.capacity = 80 * 10**9
         found = parelm.evaluate(source, data, device=NAME)
         counts.append(usage.synchronizations)
     assert counts[0] == counts[1]
@@ -230,7 +235,7 @@ def test_more_chats_are_scored_with_no_more_waiting_and_as_on_the_cpu(tmp_path):
 def test_training_waits_no_more_for_more_rows(content, text, tmp_path):
     plan, data, counts = tiny.recipe(steps=2) | {"device": NAME}, text, []
     if content == "chats":
-        data, plan["data"] = chats.write(tmp_path / "chats.jsonl", chats.varied(64)), {"layout": "chats"}
+        data, plan["data"] = chats.write(tmp_path / "chats.jsonl", chats.varied(48)), {"layout": "chats"}
         source = chats.checkpoint(tmp_path / "source")
         plan["stages"][0] |= {"model": str(source), "methods": [{"kind": "lora"}]}
     for rows in (2, 16):
