@@ -117,7 +117,7 @@ class LazyTensor(Tensor):
         if self.held is not None:
             self.load()
 
-    def subtract(self, row: Tensor) -> None:
+    def subtract_row(self, row: Tensor) -> None:
         """From every row, as it is read."""
 
         def shifted(read: Reader, rows: Rows) -> Tensor:

@@ -257,7 +257,7 @@ def _center_head(model: nn.Module, weights: list[Weight]) -> None:
         return
     mean = torch.stack([chunk.sum(0) for _, chunk in row_chunks(head.weight)]).sum(0) / len(head.weight)
     if isinstance(parameter, LazyTensor):
-        parameter.subtract(mean)
+        parameter.subtract_row(mean)
     elif parameter is not None:
         parameter.sub_(mean)
 
