@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import parelm
 from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.core.clock import Clock
+from parelm.core.devices import repeatable_attention
 from parelm.core.lazy_tensor import is_lazy
 from parelm.data.streams import ShuffledWindows
 from parelm.training.compiling import repays_compiling
@@ -29,6 +30,15 @@ def test_only_a_long_stage_on_a_gpu_is_compiled_unasked():
     assert repays_compiling(model, CUDA, Clock(1000, time_limit=600), 1)
     assert not repays_compiling(model, CUDA, Clock(1000), 10**6)
     assert not repays_compiling(model, torch.device("cpu"), long, 10**6)
+
+
+def test_on_cuda_calibration_turns_off_the_attention_kernels_that_do_not_repeat():
+    flags = torch.backends.cuda
+    fused = flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled
+    with repeatable_attention(CUDA):
+        assert not any(is_enabled() for is_enabled in fused)
+    with repeatable_attention(torch.device("cpu")):
+        assert flags.flash_sdp_enabled()
 
 
 def test_without_a_compiler_training_goes_on_plainly(text, tmp_path, monkeypatch, caplog):
@@ -53,11 +63,12 @@ def test_compiled_training_follows_plain_training(device, text, tmp_path):
 
 @gpu
 def test_a_gpu_trains_in_bf16_with_fused_attention_alone_and_follows_the_cpu(text, tmp_path):
+    grouped = {"model.heads": 4, "model.kv_heads": 2}
     with sdpa_kernel(
         [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
     ):
-        on_gpu = losses(text, tmp_path / "a", device="cuda", precision="auto", **{"model.kv_heads": 2})
-    assert on_gpu == pytest.approx(losses(text, tmp_path / "b", **{"model.kv_heads": 2}), rel=0.02)
+        on_gpu = losses(text, tmp_path / "a", device="cuda", precision="auto", **grouped)
+    assert on_gpu == pytest.approx(losses(text, tmp_path / "b", **grouped), rel=0.02)
     assert (
         '"precision": "bf16"' in (tmp_path / "a/report.json").read_text()
     ) == torch.cuda.is_bf16_supported(False)

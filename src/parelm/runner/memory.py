@@ -19,7 +19,8 @@ from parelm.data.chat.packing import CPU_PASS_TOKENS
 from parelm.data.stores.examples import ExampleStore, Store
 from parelm.layers.activation_quantizer import ActivationQuantizer
 from parelm.models.base import LanguageModel, ModelConfig
-from parelm.models.blocks import every_block
+from parelm.models.blocks import BLOCK_BYTES, every_block
+from parelm.models.io.placement import reclaimable_bytes
 from parelm.models.io.weight_store import read_whole, reads_on_demand
 from parelm.models.record import record_of
 from parelm.models.weights import count_parameters
@@ -35,7 +36,6 @@ _TRAINING_BYTES = 12  # A parameter, its gradient and one moment.
 _STATES_IN_BLOCK = 8  # Tensors of the model's width that a block keeps for the backward pass.
 _HOPELESS = 4  # Times the memory. Up to that, a system that grows its swap may still manage.
 
-_USUAL_BLOCK_BYTES = 80  # For each token and unit of width: what a Llama's block keeps in float32.
 _MOST_CPU_ACTIVATIONS = 1.5e9
 
 
@@ -68,6 +68,10 @@ def build_if_it_fits(config: ModelConfig, vocab_size: int) -> LanguageModel:
     return config.build(vocab_size)
 
 
+def _available(device: torch.device) -> int:
+    return memory_bytes(device) + reclaimable_bytes(device)
+
+
 def checkpoints_activations(
     recipe: Recipe, stage: StageConfig, model: LanguageModel, train: Store, device: torch.device
 ) -> bool:
@@ -81,7 +85,7 @@ def checkpoints_activations(
         if train.content == "chats" and stage.pack and device.type == "cpu":
             tokens = min(tokens, max(CPU_PASS_TOKENS, train.longest))
     room = _MOST_CPU_ACTIVATIONS if device.type == "cpu" else memory_bytes(device) / 4
-    return _USUAL_BLOCK_BYTES * len(every_block(model)) * model.width * tokens > room
+    return BLOCK_BYTES * len(every_block(model)) * model.width * tokens > room
 
 
 def check_room_to_train(
@@ -99,7 +103,7 @@ def check_room_to_train(
         weights = sum(parameter.nbytes for parameter in model.parameters())
     kept = len(every_block(model)) * (1 if recipe.activation_checkpointing else _STATES_IN_BLOCK)
     activations = 2 * kept * model.width * row_tokens * stage.batch_size // processes
-    if stage.steps != 0 and weights + activations > (available := memory_bytes(device)):
+    if stage.steps != 0 and weights + activations > (available := _available(device)):
         remedy = "Use a smaller model, or several devices with parallel.kind=fsdp"
         if recipe.budget is not None:  # Its command has no keys to set.
             remedy = "A smaller --size or a smaller model needs less"
@@ -124,11 +128,13 @@ def check_room_to_quantize(
     recipe: Recipe, stage: StageConfig, model: LanguageModel, folder: RunFolder
 ) -> None:
     (method,), device = stage.methods, choose_device(recipe.device)
-    least, streams, packed = method.needs(model)
+    least, streams, packed, before = method.needs(model, device)
     fewer_tokens = f"Lower {method.kind}.tokens" if recipe.budget is None else "Calibrate less, with --quick"
     is_on_disk = device.type == "cpu" and streams > CACHED_ABOVE
-    if (needed := least + (0 if is_on_disk else streams)) > (available := memory_bytes(device)):
+    if (needed := max(before, least + (0 if is_on_disk else streams))) > (available := _available(device)):
         remedy = fewer_tokens if least < available else "Use a device with more, or a narrower model"
+        if device.type != "cpu":
+            remedy += ". Other programs may be using it, and --device cpu has the host's memory"
         raise UserError(
             f"Quantizing needs at least {format_bytes(needed)} of memory, and {device} has "
             f"{format_bytes(available)}. {remedy}."

@@ -1,7 +1,7 @@
 """A finished model in some runtime. Scoring, generation and timing are written once, against this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -36,6 +36,14 @@ class Runtime(ABC):
         """Surrounds much decoding, for which it may take more memory."""
         return nullcontext()
 
+    def batch_tokens(self, on_cpu: int = BATCH_TOKENS) -> int:
+        """How many to score at once. A GPU takes more."""
+        return on_cpu
+
+    def to_time(self) -> "Runtime":
+        """The same model where its speed is measured."""
+        return self
+
     @abstractmethod
     def losses(self, inputs: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """[rows, length] twice, to the nats of each target and the state after the inputs."""
@@ -51,6 +59,10 @@ class Runtime(ABC):
     def last_logits(self, ids: Sequence[int], count: int) -> Tensor:
         """The last rows of `window_logits`."""
         return self.window_logits(ids)[-count:]
+
+    def each_last_logits(self, windows: Sequence[tuple[Sequence[int], int]]) -> Iterator[Tensor]:
+        """The `last_logits` of each in turn. A GPU reads several at once."""
+        return (self.last_logits(ids, count) for ids, count in windows)
 
     @abstractmethod
     def reset(self, room: int) -> None:
