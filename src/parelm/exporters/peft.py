@@ -7,11 +7,11 @@ from pathlib import Path
 from parelm.core.errors import UserError
 from parelm.exporters.verify import Agreement, compare_runtime
 from parelm.exporters.verify_tokens import MismatchError
-from parelm.models.io.adapter_folder import ADAPTER_HEADER, base_of, lies_beside_weights
+from parelm.models.io.adapter_folder import ADAPTER_HEADER, adapter_in, base_of, lies_beside_weights
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import pretrained_file
 from parelm.models.io.loading import load_frozen
-from parelm.models.io.peft_folder import ADAPTER_CONFIG, read_settings, weights_file
+from parelm.models.io.peft_folder import ADAPTER_CONFIG, is_from_mlx, read_settings, weights_file
 from parelm.models.record import tuning_of
 from parelm.runtimes.pytorch import TorchRuntime
 
@@ -19,11 +19,13 @@ _TOLERANCE = 1e-3
 
 
 def check_peft(bundle: Bundle) -> None:
-    if tuning_of(bundle.model).adapter is None:
+    if (source := tuning_of(bundle.model).adapter) is None or adapter_in(source) is None:
         raise UserError(
             "This model has no adapter to export. One stays apart when `lora` alone trains a Hugging Face model "
             "that is not compressed."
         )
+    if is_from_mlx(source):
+        raise UserError("This adapter is from mlx-lm, whose layers need not have peft's names.")
 
 
 def write_and_compare_peft(bundle: Bundle, folder: Path, _: bool) -> Agreement:

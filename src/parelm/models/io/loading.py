@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from parelm.core.errors import UserError, warn_once
+from parelm.core.errors import UserError
 from parelm.core.files import StrPath, read_json
 from parelm.data.batch import TaskName
 from parelm.data.labeled.scheme import comes_from_checkpoint, scheme_of
@@ -21,7 +21,9 @@ from parelm.models.io.adapter_folder import (
     header_of,
     lies_beside_weights,
     own_tokenizer,
+    say_it_is_applied,
 )
+from parelm.models.io.fine_tuned.adapted import adapted_checkpoint
 from parelm.models.io.fine_tuned.checkpoint import (
     Checkpoint,
     checkpoint_of,
@@ -35,7 +37,7 @@ from parelm.models.io.pretrained import Holding, load_pretrained
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
 from parelm.models.io.weight_store import read_whole
 from parelm.models.record import record_of, tuning_of
-from parelm.models.surgery.adapters import apply_adapter, can_be_held, rows_needed
+from parelm.models.surgery.adapters import apply_adapter, can_be_held, rows_needed, under_names_of
 from parelm.models.surgery.vocabulary import grow_vocabulary
 from parelm.models.weights import count_parameters
 
@@ -47,9 +49,12 @@ def load_bundle(source: StrPath, as_body: bool = False, fine_tuned: bool = True)
 
     A checkpoint with the head of some task is loaded with that, unless it is `as_body` or not `fine_tuned`.
     """
+    fine_tuned = fine_tuned and not as_body
     if (adapter := adapter_in(source)) is None:
-        return _load_plain(source, as_body, fine_tuned=fine_tuned and not as_body)
+        return _load_plain(source, as_body, fine_tuned=fine_tuned)
     with base_of(adapter) as base:
+        if fine_tuned and (checkpoint := _checkpoint_of(base, adapter)) is not None:
+            return load_checkpoint(base, checkpoint)
         return _with_adapter(_load_plain(base, as_body), adapter, base, merge=True)
 
 
@@ -72,14 +77,14 @@ def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
             tuning_of(bundle.model).base = os.fspath(source)
         return bundle
     if lies_beside_weights(adapter):
-        return load_bundle(source)
+        return load_bundle(source, fine_tuned=False)
     with base_of(adapter) as base:
         bundle = loaded_base or load_frozen(base)
         if not (
             isinstance(bundle.model, HuggingFaceModel)
-            and can_be_held(read_adapter(adapter), bundle.model, adapter)
+            and can_be_held(under_names_of(bundle.model, read_adapter(adapter), adapter), bundle.model)
         ):
-            return load_bundle(source)
+            return load_bundle(source, fine_tuned=False)
         return _with_adapter(bundle, adapter, base, merge=False)
 
 
@@ -89,7 +94,7 @@ def load_lazily(source: StrPath, fine_tuned: bool = True) -> Bundle:
     An adapter, and any model but a causal one of a known family, is loaded as `load_bundle` does.
     """
     if adapter_in(source) is not None:
-        return load_bundle(source)
+        return load_bundle(source, fine_tuned=fine_tuned)
     return _load_plain(source, holding="lazy", fine_tuned=fine_tuned)
 
 
@@ -106,7 +111,7 @@ def _load_plain(
     source: StrPath, as_body: bool = False, holding: Holding = "float32", fine_tuned: bool = False
 ) -> Bundle:
     folder = own_folder(source)
-    if folder is None and fine_tuned and (checkpoint := checkpoint_of(os.fspath(source))) is not None:
+    if fine_tuned and (checkpoint := _checkpoint_of(source)) is not None:
         return load_checkpoint(os.fspath(source), checkpoint)
     if folder is None:
         return load_pretrained(os.fspath(source), as_body, holding)
@@ -114,33 +119,21 @@ def _load_plain(
 
 
 def _with_adapter(bundle: Bundle, source: str, base: str, merge: bool) -> Bundle:
-    model, header, adapter = bundle.model, header_of(source), read_adapter(source)
+    model, header = bundle.model, header_of(source)
     if not isinstance(model, HuggingFaceModel) or record_of(model).masks or record_of(model).quantized:
         raise UserError(
             f"The base of {source} is {base}, which is no plain Hugging Face model. Name the original."
         )
     tokenizer = own_tokenizer(source, base) or bundle.tokenizer
-    known, (rows, brought) = model.vocab_size, rows_needed(adapter, model, source)
-    stored_rows = len(model.input_table().weight)
-    if tokenizer.tokens[:known] != bundle.tokenizer.tokens or not brought >= set(
-        range(stored_rows, tokenizer.vocab_size)
-    ):
-        raise UserError(
-            f"The tokenizer saved with {source} has tokens that its base {base} lacks, and the adapter has no "
-            "embeddings for them. Save it with them (modules_to_save), or name the base that it was trained on."
-        )
-    if tokenizer.vocab_size > stored_rows or rows > stored_rows:
+    adapter = under_names_of(model, read_adapter(source), source)
+    rows = rows_needed(adapter, model, tokenizer, bundle.tokenizer, source)
+    if rows != len(model.input_table().weight):
         grow_vocabulary(model, tokenizer.vocab_size, rows)
     model.vocab_size = tokenizer.vocab_size
     check_base(model, list(adapter.factors), source, base)
     apply_adapter(adapter, model, source, merge)
     tuning_of(model).adapter = source
-    if lies_beside_weights(source):
-        warn_once(
-            f"{source} has an adapter beside its weights, and it is applied. To drop it, move its files away"
-        )
-    elif not header:
-        warn_once(f"{source} is a LoRA adapter, and is applied to its base model {base}")
+    say_it_is_applied(source, base)
     context = header.get("context")
     return Bundle(model, tokenizer, context if isinstance(context, int) else bundle.context)
 
@@ -149,6 +142,9 @@ def load_tokenizer(source: StrPath, task: TaskName | None = None) -> Tokenizer:
     """That of a checkpoint which is fine-tuned for `task` comes with its scheme."""
     if (adapter := adapter_in(source)) is not None:
         with base_of(adapter) as base:
+            checkpoint = None if task is None else _supported_checkpoint(base, adapter)
+            if checkpoint is not None and checkpoint.task == task:
+                return checkpoint_tokenizer(base, checkpoint)
             return own_tokenizer(adapter, base) or load_tokenizer(base)
     folder = own_folder(source)
     if folder is not None:
@@ -159,10 +155,21 @@ def load_tokenizer(source: StrPath, task: TaskName | None = None) -> Tokenizer:
     return pretrained_tokenizer(os.fspath(source))
 
 
-def _supported_checkpoint(source: StrPath) -> Checkpoint | None:
+def _checkpoint_of(source: StrPath, adapter: str | None = None) -> Checkpoint | None:
+    """With an `adapter`, `source` is its base."""
+    if own_folder(source) is not None:
+        return None
+    return (
+        checkpoint_of(os.fspath(source))
+        if adapter is None
+        else adapted_checkpoint(adapter, os.fspath(source))
+    )
+
+
+def _supported_checkpoint(source: StrPath, adapter: str | None = None) -> Checkpoint | None:
     """Any other may still be a recipe's language model or body. Opening it by itself says what is wrong."""
     with suppress(UserError):
-        return checkpoint_of(os.fspath(source))
+        return _checkpoint_of(source, adapter)
     return None
 
 
@@ -170,7 +177,8 @@ def load_task(source: StrPath, fine_tuned: bool = True) -> TaskName:
     """Without loading any weights."""
     if (adapter := adapter_in(source)) is not None:
         with base_of(adapter) as base:
-            return load_task(base, fine_tuned=False)
+            checkpoint = _supported_checkpoint(base, adapter) if fine_tuned else None
+            return load_task(base, fine_tuned=False) if checkpoint is None else checkpoint.task
     folder = own_folder(source)
     if folder is None:
         checkpoint = _supported_checkpoint(source) if fine_tuned else None

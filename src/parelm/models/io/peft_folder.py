@@ -5,6 +5,7 @@ import math
 import pickle
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from parelm.core.errors import UserError
-from parelm.core.files import read_json
 from parelm.core.tensor_files import save_tensors
 from parelm.layers.lora import Factors
-from parelm.models.io.hub import pretrained_file
+from parelm.models.io.hub import json_file, pretrained_file
+from parelm.models.io.mlx_folder import FUSE_REMEDY, MLX_WEIGHTS, as_peft_settings, as_peft_tensors, is_mlx
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MERGE_REMEDY = "Merge it with peft's merge_and_unload(), save the result, and give that."
@@ -37,6 +38,9 @@ _UNDERSTOOD = frozenset(
 )
 # The others, such as PiSSA, subtract their start from the base, and the adapter fits only that changed base.
 _STARTS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+# For each task type that has a head, how the names of transformers' classes for it end.
+HEADS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+LANGUAGE_TASKS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 
 
 @dataclass
@@ -48,12 +52,27 @@ class Adapter:
     token_rows: dict[str, tuple[list[int], Tensor]] = field(default_factory=dict)
     replaced: dict[str, Tensor] = field(default_factory=dict)  # Whole parameters: biases and modules_to_save.
     in_embeddings: set[str] = field(default_factory=set)  # Layers whose factors give [width, tokens].
+    remedy: str = MERGE_REMEDY  # For one that cannot be applied here.
+
+    def renamed(self, name_of: Callable[[str], str | None]) -> "Adapter":
+        """With a new name for each layer. Those that get none are left out."""
+
+        def moved(entries: dict[str, Any]) -> dict[str, Any]:
+            return {name: entry for layer, entry in entries.items() if (name := name_of(layer))}
+
+        replaced = {}
+        for parameter, values in self.replaced.items():
+            layer, _, key = parameter.rpartition(".")
+            if name := name_of(layer):
+                replaced[f"{name}.{key}"] = values
+        in_embeddings = set(filter(None, map(name_of, self.in_embeddings)))
+        factors, magnitudes, token_rows = map(moved, (self.factors, self.magnitudes, self.token_rows))
+        return Adapter(factors, magnitudes, token_rows, replaced, in_embeddings, self.remedy)
 
 
 def read_settings(source: str) -> dict[str, Any]:
-    path = pretrained_file(source, ADAPTER_CONFIG)
-    assert path is not None
-    settings = read_json(path)
+    if is_mlx(settings := json_file(source, ADAPTER_CONFIG)):
+        return as_peft_settings(settings, source)
     if (kind := settings.get("peft_type")) != "LORA":
         raise UserError(
             f"{source} is an adapter of the kind {kind}, and parelm applies only LORA. {MERGE_REMEDY}"
@@ -61,7 +80,7 @@ def read_settings(source: str) -> dict[str, Any]:
     unknown = [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
     if settings.get("init_lora_weights") not in _STARTS_THAT_KEEP_THE_BASE:
         unknown.append("init_lora_weights")
-    if settings.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"):
+    if settings.get("task_type") not in (None, "FEATURE_EXTRACTION", *LANGUAGE_TASKS, *HEADS):
         unknown.append("task_type")
     if unknown:
         raise UserError(
@@ -72,12 +91,15 @@ def read_settings(source: str) -> dict[str, Any]:
 
 
 def weights_file(source: str) -> Path:
-    for name in (ADAPTER_WEIGHTS, "adapter_model.bin"):
+    for name in (ADAPTER_WEIGHTS, "adapter_model.bin", MLX_WEIGHTS):
         if (path := pretrained_file(source, name)) is not None:
             return path
-    raise UserError(
-        f"{source} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}. Copy or save the adapter again."
-    )
+    expected = MLX_WEIGHTS if is_from_mlx(source) else ADAPTER_WEIGHTS
+    raise UserError(f"{source} has {ADAPTER_CONFIG} but no {expected}. Copy or save the adapter again.")
+
+
+def is_from_mlx(source: str) -> bool:
+    return is_mlx(json_file(source, ADAPTER_CONFIG))
 
 
 def read_tensors(source: str) -> dict[str, Tensor]:
@@ -94,12 +116,16 @@ def read_tensors(source: str) -> dict[str, Tensor]:
 
 
 def read_adapter(source: str) -> Adapter:
-    settings, adapter = read_settings(source), Adapter()
+    settings, tensors, adapter = read_settings(source), read_tensors(source), Adapter()
+    if is_from_mlx(source):
+        tensors, adapter.remedy = as_peft_tensors(tensors, source), FUSE_REMEDY
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in read_tensors(source).items():
+    for name, tensor in tensors.items():
+        if ".original_module." in name:  # That is what a saved module stands in for.
+            continue
         if match := _PARTS.fullmatch(name):
             parts[match["layer"]][match["part"].removesuffix(".weight")] = tensor
-        elif ".original_module." not in name:  # That is what a saved module stands in for.
+        else:
             adapter.replaced[re.sub(r"\.(token_adapter|base_layer|modules_to_save)\b", "", name)] = tensor
     try:
         for layer, found in parts.items():

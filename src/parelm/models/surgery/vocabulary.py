@@ -52,9 +52,9 @@ def _change_rows(model: LanguageModel, change: Callable[[Tensor], Tensor]) -> No
             module.bias = nn.Parameter(change(module.bias.detach()))
 
 
-def grow_vocabulary(model: LanguageModel, tokens: int, rows: int = 0) -> None:
-    """To so many tokens, in matrices of at least `rows`. A new token starts near the mean of the others."""
-    known, record, matrices = model.vocab_size, record_of(model), token_matrices(model)
+def grow_vocabulary(model: LanguageModel, tokens: int, rows: int | None = None) -> None:
+    """To so many tokens, in matrices of so many `rows`. A new token starts near the mean of the others."""
+    known, record, matrices = min(tokens, model.vocab_size), record_of(model), token_matrices(model)
     if not isinstance(model, Transformer | HuggingFaceModel) or any(
         weight.name in record.masks | record.quantized for weight in matrices
     ):
@@ -62,17 +62,16 @@ def grow_vocabulary(model: LanguageModel, tokens: int, rows: int = 0) -> None:
             "Only a Transformer whose embedding is not compressed can gain a chat template's tokens. Start from "
             "the original model, or set data.chat_template to a Jinja file that needs no new token."
         )
-    rows = max(rows, tokens, len(matrices[0].parameter))
+    rows = max(tokens, rows or len(matrices[0].parameter))
 
     def grown(matrix: Tensor) -> Tensor:
-        result = torch.cat([matrix, matrix.new_zeros(rows - len(matrix), *matrix.shape[1:])])
+        result = torch.cat([matrix[:rows], matrix.new_zeros(max(0, rows - len(matrix)), *matrix.shape[1:])])
         if matrix.ndim == 1:  # An adapter stores no bias, so it must be what the base will give again.
             return result
         # The noise tells the new tokens apart from the first step on.
         noise = torch.randn(tokens - known, *matrix.shape[1:], generator=torch.Generator().manual_seed(0))
-        result[known:tokens] = (
-            matrix[:known].mean(0, dtype=torch.float32) + 0.1 * matrix[:1024].float().std() * noise
-        )
+        spread = 0.1 * matrix[:1024].float().std()
+        result[known:tokens] = matrix[:known].mean(0, dtype=torch.float32) + spread * noise.to(matrix.device)
         return result
 
     _change_rows(model, grown)
