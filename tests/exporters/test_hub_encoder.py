@@ -16,7 +16,14 @@ def exported(source):
 
 @pytest.mark.parametrize(
     ("family", "task"),
-    [("bert", "classes"), ("modernbert", "label_sets"), ("electra", "numbers"), ("xlm-roberta", "tags")],
+    [
+        ("bert", "classes"),
+        ("modernbert", "label_sets"),
+        ("electra", "numbers"),
+        ("xlm-roberta", "tags"),
+        ("deberta-v2", "classes"),
+        ("llama", "classes"),
+    ],
 )
 def test_the_pipeline_gives_the_same(family, task, tmp_path):
     source = encoders.checkpoint(tmp_path / "model", task, family)
@@ -38,11 +45,19 @@ def test_a_cross_encoder_gives_the_same(tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
-@pytest.mark.parametrize("pooling", ["mean", ["mean", "cls"]])
-def test_sentence_transformers_gives_the_same(pooling, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "pooling", "width"),
+    [("mpnet", "mean", None), ("mpnet", ["mean", "cls"], None), ("qwen3", "lasttoken", 8)],
+)
+def test_sentence_transformers_gives_the_same(family, pooling, width, tmp_path):
     settings = {"prompts": {"query": "Who asks: "}, "include_prompt": False, "similarity_fn_name": "dot"}
     source = encoders.embedder(
-        tmp_path / "model", "mpnet", pooling, layers=("Dense", "LayerNorm", "Normalize"), **settings
+        tmp_path / "model",
+        family,
+        pooling,
+        truncate_dim=width,
+        layers=("Dense", "LayerNorm", "Normalize"),
+        **settings,
     )
     ours, theirs = (SentenceTransformer(str(folder)) for folder in (exported(source), source))
     np.testing.assert_allclose(*(model.encode_query(encoders.texts()) for model in (ours, theirs)), atol=1e-6)

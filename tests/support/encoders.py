@@ -1,4 +1,4 @@
-"""Tiny fine-tuned checkpoints of each encoder family, saved by transformers and sentence-transformers themselves."""
+"""Tiny fine-tuned checkpoints of the encoders and some decoders, as their own libraries save them."""
 
 import json
 import string
@@ -8,9 +8,12 @@ import torch
 import transformers
 from tokenizers import normalizers, pre_tokenizers, processors
 
+import parelm
+
 from support import labelled
 
-FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "electra", "modernbert")
+FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "electra", "modernbert", "deberta-v2")
+DECODERS = ("qwen3", "llama", "gpt2")
 LONGEST = 24
 CLASSES = ["sees", "carries", "forgets"]
 TAGS = ["O", "B-who", "I-who", "B-what", "I-what"]
@@ -24,7 +27,19 @@ _HEADS = {
 }
 TASKS = (*_HEADS, "embeddings")
 _SHAPE = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2, "max_position_embeddings": 40}
+_GROUPED = {"num_key_value_heads": 1, "head_dim": 32}
 _PARTICULAR = {
+    "deberta-v2": {
+        "relative_attention": True,
+        "position_buckets": 8,
+        "pos_att_type": ["p2c", "c2p"],
+        "share_att_key": True,
+        "position_biased_input": False,
+        "norm_rel_ebd": "layer_norm",
+    },
+    "gemma3_text": _GROUPED
+    | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "qwen3": _GROUPED,
     "distilbert": {"hidden_dim": 128},
     "electra": {"embedding_size": 32},
     "modernbert": {"local_attention": 8, "classifier_pooling": "mean", "cls_token_id": 0, "sep_token_id": 2},
@@ -49,7 +64,7 @@ def pairs():
 
 
 def _tokenizer(family):
-    if family in ("bert", "distilbert", "electra"):
+    if family in ("bert", "distilbert", "electra", "deberta-v2"):
         words = sorted({word.lower().strip(".") for text in sentences() for word in text.split()})
         letters = [*string.ascii_lowercase, *string.digits, *string.punctuation]
         entries = [
@@ -63,7 +78,9 @@ def _tokenizer(family):
             *words,
         ]
         vocabulary = {entry: index for index, entry in enumerate(dict.fromkeys(entries))}
-        kind = transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
+        kind = (
+            transformers.BertTokenizer if family in ("bert", "electra") else transformers.DistilBertTokenizer
+        )
         return kind(vocab=vocabulary, model_max_length=LONGEST)
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
@@ -79,6 +96,8 @@ def _tokenizer(family):
     )
     backend.train_from_iterator(sentences(), trainer)
     backend.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
+    if family == "qwen3":  # Its embedders end a text with another token than the one that ends an answer.
+        backend.post_processor = processors.TemplateProcessing("$A <mask>", "$A $B <mask>", [("<mask>", 4)])
     names = {
         "bos_token": "<s>",
         "cls_token": "<s>",
@@ -91,11 +110,11 @@ def _tokenizer(family):
     )
 
 
-def checkpoint(folder, task, family="bert", loader=None, **settings):
+def checkpoint(folder, task, family="bert", loader=None, tokenizer=None, **settings):
     """Its weights are large enough for every layer to matter, and for the texts to get unlike labels."""
     if task == "embeddings":
         return embedder(folder, family)
-    tokenizer, (labels, problem) = _tokenizer(family), _HEADS.get(task, (CLASSES, None))
+    tokenizer, (labels, problem) = tokenizer or _tokenizer(family), _HEADS.get(task, (CLASSES, None))
     shape = (
         _SHAPE | ({} if family == "distilbert" else {"intermediate_size": 128}) | _PARTICULAR.get(family, {})
     )
@@ -113,21 +132,26 @@ def checkpoint(folder, task, family="bert", loader=None, **settings):
     torch.manual_seed(0)
     network = getattr(transformers, loader or usual).from_config(config)
     for name, parameter in network.named_parameters():
-        spread = 1.0 if "embeddings" in name and parameter.ndim > 1 else 0.12
+        spread = 1.0 if "embed" in name and parameter.ndim > 1 else 0.12
         parameter.data = parameter.data * (parameter.ndim == 1) + spread * torch.randn(parameter.shape)
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
-def embedder(folder, family="bert", pooling="mean", include_prompt=True, layers=("Normalize",), **options):
+def embedder(
+    folder, family="bert", pooling="mean", include_prompt=True, layers=("Normalize",), body=None, **options
+):
+    """`body` has more arguments for `checkpoint`."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    body = checkpoint(folder.with_name(f"{folder.name}-body"), None, family, "AutoModel")
+    body = checkpoint(folder.with_name(f"{folder.name}-body"), None, family, "AutoModel", **body or {})
     pool = modules.Pooling(64, pooling, include_prompt=include_prompt)
     made = {
         "Dense": lambda: modules.Dense(pool.pooling_output_dimension, 32),
+        "Up": lambda: modules.Dense(64, 96, bias=False, activation_function=torch.nn.Identity()),
+        "Down": lambda: modules.Dense(96, 64, bias=False, activation_function=torch.nn.Identity()),
         "LayerNorm": lambda: modules.LayerNorm(32),
         "Dropout": modules.Dropout,
         "Normalize": modules.Normalize,
@@ -135,6 +159,16 @@ def embedder(folder, family="bert", pooling="mean", include_prompt=True, layers=
     stack = [modules.Transformer(str(body)), pool, *(made[name]() for name in layers)]
     SentenceTransformer(modules=stack, device="cpu", **options).save(str(folder), create_model_card=False)
     return folder
+
+
+def predicted(model, folder, key, rows=None, **options):
+    """That field of each prediction, for `texts()` or for some records."""
+    path = write_rows(folder / "rows.jsonl", rows or ({"text": text} for text in texts()))
+    return [item.examples[0][key] for item in parelm.predict(model, path, **options)]
+
+
+def queries():
+    return [{"query": query, "passage": passage} for query, passage in pairs()]
 
 
 def write_lines(path, lines):

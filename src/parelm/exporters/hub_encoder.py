@@ -1,7 +1,8 @@
-"""An encoder with its head in the hub's layout, as transformers and sentence-transformers read it."""
+"""A model with its task's head in the hub's layout, as transformers and sentence-transformers read it."""
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ from parelm.exporters.verify_tokens import compare_tokens
 from parelm.models.families.base import TaskHead
 from parelm.models.heads import EmbedderConfig, PooledConfig
 from parelm.models.hf import HuggingFaceModel
-from parelm.models.io.fine_tuned.checkpoint import head_names
+from parelm.models.io.fine_tuned.checkpoint import head_names, task_head
 from parelm.models.io.fine_tuned.sentence_modules import POOLINGS
 from parelm.models.io.folder import WEIGHTS_FILE, Bundle
 from parelm.models.io.loading import load_bundle
 from parelm.models.io.origin import ORIGIN, Origin
-from parelm.models.pooling import Dense
+from parelm.models.pooling import Dense, Truncate
 from parelm.models.surgery.structure import describe_structure
 from parelm.models.task_model import Embedder, TaskModel
 from parelm.runtimes.pytorch import TorchRuntime
@@ -69,7 +70,7 @@ def _config(model: TaskModel, body: HuggingFaceModel, scheme: Scheme) -> dict[st
     )
     labels = model.config.labels or ["LABEL_0"]
     config |= {
-        "architectures": [config["architectures"][0].removesuffix("ForMaskedLM") + ending],
+        "architectures": [re.sub(r"(For\w+LM|LMHeadModel)$", ending, config["architectures"][0])],
         "dtype": "float32",
         "id2label": dict(enumerate(labels)),
         "label2id": {label: number for number, label in enumerate(labels)},
@@ -143,7 +144,11 @@ def _write_modules(bundle: Bundle, scheme: Scheme, folder: Path) -> None:
     pooling |= {"word_embedding_dimension": body.width, "include_prompt": scheme.pools_prompt}
     _write_json(folder / "1_Pooling/config.json", pooling)
     modules = [_module(0, "Transformer", ""), _module(1, "Pooling", "1_Pooling")]
+    settings = _prompts(scheme) | {"similarity_fn_name": scheme.similarity}
     for index, layer in enumerate(model.pooler, start=2):
+        if isinstance(layer, Truncate):
+            settings["truncate_dim"] = layer.width
+            continue
         kind = type(layer).__name__
         modules.append(_module(index, kind, f"{index}_{kind}"))
         _write_layer(layer, folder / f"{index}_{kind}")
@@ -151,10 +156,7 @@ def _write_modules(bundle: Bundle, scheme: Scheme, folder: Path) -> None:
     _write_json(
         folder / "sentence_bert_config.json", {"max_seq_length": bundle.context, "do_lower_case": False}
     )
-    _write_json(
-        folder / "config_sentence_transformers.json",
-        _prompts(scheme) | {"similarity_fn_name": scheme.similarity},
-    )
+    _write_json(folder / "config_sentence_transformers.json", settings)
 
 
 def _write_layer(layer: nn.Module, folder: Path) -> None:
@@ -185,22 +187,20 @@ def has_hub_layout(bundle: Bundle) -> bool:
     model = bundle.model
     if not (isinstance(model, TaskModel) and isinstance(body := model.body, HuggingFaceModel)):
         return False
-    if body.family is None or body.family.sequence_head is None or model.bottleneck is not None:
+    if (head := _head_of(model, body)) is None or model.bottleneck is not None:
         return False
     if isinstance(model, Embedder):
         return True
-    return comes_from_checkpoint(bundle.tokenizer) and (_head_of(model, body).dense is None) != bool(
-        model.config.pooler
-    )
+    if body.task == "causal" and model.head.labels.bias.any():  # That class has no bias.
+        return False
+    kinds = [kind for kind, layer in (("dense", head.dense), ("layer_norm", head.norm)) if layer is not None]
+    return comes_from_checkpoint(bundle.tokenizer) and [layer.kind for layer in model.config.pooler] == kinds
 
 
-def _head_of(model: TaskModel, body: HuggingFaceModel) -> TaskHead:
-    assert body.family is not None
-    head = (
-        body.family.sequence_head if isinstance(model.config.head, PooledConfig) else body.family.token_head
+def _head_of(model: TaskModel, body: HuggingFaceModel) -> TaskHead | None:
+    return task_head(
+        body.config.config, tags=not isinstance(model.config.head, PooledConfig | EmbedderConfig)
     )
-    assert head is not None
-    return head
 
 
 def check_hub_encoder(bundle: Bundle) -> None:
@@ -225,8 +225,12 @@ def write_and_compare_hub_encoder(bundle: Bundle, folder: Path) -> Agreement:
     if isinstance(model, Embedder):
         tensors = {name.removeprefix(f"{body.body_name}."): tensor for name, tensor in tensors.items()}
     else:
-        names = head_names(_head_of(model, body))
+        head = _head_of(model, body)
+        assert head is not None
+        names = head_names(head)
         tensors |= {names[name]: tensor for name, tensor in model.named_parameters() if name in names}
+        if body.task == "causal":
+            del tensors[names["head.labels.bias"]]
     save_tensors(_stored(tensors), folder / WEIGHTS_FILE, metadata={"format": "pt"})
     if ORIGIN in body.config.config:
         (folder / "README.md").write_text(Origin(**body.config.config[ORIGIN]).model_card(), encoding="utf-8")

@@ -63,7 +63,7 @@ class HeadConfig(Config):
 class PooledConfig(HeadConfig):
     """Reads one vector for a whole text, or pair of texts."""
 
-    pooling: Literal["mean", "first"] = "mean"
+    pooling: Literal["mean", "first", "last"] = "mean"
 
 
 class ClassifierConfig(PooledConfig):

@@ -66,7 +66,16 @@ class NormalizeConfig(Config):
     kind: Literal["normalize"] = "normalize"
 
 
-PoolerLayer = Annotated[DenseConfig | LayerNormConfig | NormalizeConfig, Field(discriminator="kind")]
+class TruncateConfig(Config):
+    """A Matryoshka embedder keeps its first dimensions."""
+
+    kind: Literal["truncate"] = "truncate"
+    width: Size
+
+
+PoolerLayer = Annotated[
+    DenseConfig | LayerNormConfig | NormalizeConfig | TruncateConfig, Field(discriminator="kind")
+]
 
 
 class Dense(nn.Module):
@@ -84,6 +93,15 @@ class Normalize(nn.Module):
         return functional.normalize(x, dim=-1)
 
 
+class Truncate(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., : self.width]
+
+
 def build_pooler(layers: list[PoolerLayer], width: int) -> tuple[nn.Sequential, int]:
     """With a module for each of `layers`, and the width of what it gives."""
     pooler = nn.Sequential()
@@ -93,6 +111,9 @@ def build_pooler(layers: list[PoolerLayer], width: int) -> tuple[nn.Sequential, 
             width = layer.width
         elif isinstance(layer, LayerNormConfig):
             pooler.append(nn.LayerNorm(width, layer.eps, bias=layer.bias))
+        elif isinstance(layer, TruncateConfig):
+            width = min(width, layer.width)
+            pooler.append(Truncate(width))
         else:
             pooler.append(Normalize())
     return pooler, width

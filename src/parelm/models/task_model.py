@@ -61,6 +61,14 @@ class Coded(Output):
     tokens: Tensor | None = None  # The body's states, [rows, length, width].
 
 
+def _pools_a_decoder(head: AnyHead, body: LanguageModel) -> bool:
+    """Only a causal model's last token has read the whole text. An embedder may pool in any way that it was taught."""
+    reads_all = isinstance(head, EmbedderConfig) or (
+        isinstance(head, PooledConfig) and head.pooling == "last"
+    )
+    return reads_all and isinstance(body, HuggingFaceModel) and body.task == "causal"
+
+
 class TaskModel(LanguageModel):
     """Its hidden states are those of words, or of whole texts for a classifier."""
 
@@ -70,7 +78,12 @@ class TaskModel(LanguageModel):
 
     def __init__(self, config: TaskModelConfig, body: LanguageModel) -> None:
         super().__init__(config, body.vocab_size, body.width)
-        if body.task not in self._body_tasks or body.carries_state:
+        if _pools_a_decoder(config.head, body):
+            assert isinstance(body, HuggingFaceModel)
+            body.change_config(
+                {"use_cache": False}
+            )  # Calibration runs a block again, which would extend a cache.
+        elif body.task not in self._body_tasks or body.carries_state:
             raise UserError(
                 f"The model is {spec_of(body.task).noun} ({body.config.kind}), and the head '{config.head.kind}' "
                 f"needs {self._usual_body}. Give that as the model."
@@ -140,6 +153,8 @@ class TaskModel(LanguageModel):
         if head.pooling == "first":
             return states[:, :1]
         real = real_tokens(batch.inputs, batch.present)
+        if head.pooling == "last":
+            return pool(states, real, "last")
         return (states * real[..., None]).sum(1, keepdim=True) / real.sum(1)[:, None, None]
 
     def sequences(self, batch: Batch) -> Batch:

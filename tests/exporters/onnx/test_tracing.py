@@ -15,11 +15,21 @@ from parelm.models.surgery.backbone import Backbone
 from support import encoders
 
 LOADERS = {"tags": "AutoModelForTokenClassification", "embeddings": "AutoModel"}
+FUSED = ("bert", "distilbert", "roberta", "xlm-roberta", "electra")
 CASES = [*((family, "classes") for family in encoders.FAMILIES), ("modernbert", "tags"), ("roberta", "tags")]
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("family", "task"), [*CASES, ("bert", "rankings"), ("mpnet", "embeddings")])
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        *CASES,
+        ("bert", "rankings"),
+        ("mpnet", "embeddings"),
+        ("qwen3", "embeddings"),
+        *((family, "classes") for family in encoders.DECODERS),
+    ],
+)
 def test_a_padded_batch_gives_what_transformers_gives(family, task, tmp_path):
     source = encoders.checkpoint(tmp_path / "model", task, family)
     file = parelm.export(source, tmp_path / "a.onnx", format="onnx", weights="f32").path
@@ -43,7 +53,7 @@ def test_a_padded_batch_gives_what_transformers_gives(family, task, tmp_path):
         assert found.shape == wanted.shape
         np.testing.assert_allclose(found[real], wanted[real], atol=2e-4)
     operators = collections.Counter(node.op_type for node in onnx.load(file).graph.node)
-    assert operators["MultiHeadAttention"] == (0 if family in ("mpnet", "modernbert") else 3)
+    assert operators["MultiHeadAttention"] == (3 if family in FUSED else 0)
 
 
 def test_a_quantized_file_holds_codes_and_a_text_does_not_depend_on_its_batch(tmp_path):

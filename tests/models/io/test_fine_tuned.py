@@ -38,7 +38,7 @@ def edit_config(folder, name="config.json", **changes):
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
 
 
-@every_family
+@pytest.mark.parametrize("family", [*encoders.FAMILIES, *encoders.DECODERS])
 def test_a_classifier_labels_texts_and_pairs_as_the_pipeline_does(family, tmp_path):
     source = encoders.checkpoint(tmp_path / "model", "classes", family)
     bundle, pipeline = parelm.load(source), transformers.pipeline("text-classification", str(source))
@@ -111,6 +111,11 @@ def test_a_reranker_scores_as_a_cross_encoder_does(saved, tmp_path):
             "bert",
             {"pooling": "mean_sqrt_len_tokens", "include_prompt": False, "layers": (), "prompts": PROMPTS},
         ),
+        ("bert", {"truncate_dim": 16}),
+        ("qwen3", {"pooling": "lasttoken", "prompts": PROMPTS, "truncate_dim": 48}),
+        ("gpt2", {"pooling": "weightedmean"}),
+        ("qwen3", {"include_prompt": False, "prompts": PROMPTS}),
+        ("gemma3_text", {"layers": ("Up", "Down"), "body": {"use_bidirectional_attention": True}}),
         ("mpnet", {"prompts": PROMPTS, "default_prompt_name": "document", "similarity_fn_name": "euclidean"}),
     ],
 )
@@ -128,6 +133,22 @@ def test_an_embedder_gives_the_vectors_of_sentence_transformers(family, settings
     assert of_texts(bundle.save(tmp_path / "saved"), tmp_path) == of_texts(bundle, tmp_path)
 
 
+def test_an_embedder_whose_config_names_a_language_model_is_an_embedder(tmp_path, caplog):
+    source = encoders.embedder(tmp_path / "model", "qwen3", "lasttoken")
+    edit_config(source, architectures=["Qwen3ForCausalLM"])
+    edit_config(source, "tokenizer_config.json", padding_side="left", chat_template="{{ messages }}")
+    wanted = SentenceTransformer(str(source)).encode(encoders.texts())
+    np.testing.assert_allclose(column(of_texts(source, tmp_path), "embedding"), wanted, atol=1e-4)
+    assert "left out" not in caplog.text
+
+
+def test_a_decoder_whose_last_token_transformers_passes_over_is_refused(tmp_path):
+    source = encoders.checkpoint(tmp_path / "model", "classes", "llama")
+    edit_config(source, pad_token_id=2)
+    with pytest.raises(UserError, match="ends each text with its padding token"):
+        parelm.load(source)
+
+
 def test_an_older_embedders_length_and_lowercasing_carry_over(tmp_path):
     source = encoders.embedder(tmp_path / "model", "roberta")
     (source / "sentence_bert_config.json").write_text('{"max_seq_length": 7, "do_lower_case": true}')
@@ -141,13 +162,12 @@ def test_an_older_embedders_length_and_lowercasing_carry_over(tmp_path):
     [
         ("bert", "AutoModelForQuestionAnswering", "BertForQuestionAnswering"),
         ("roberta", "AutoModelForMultipleChoice", "RobertaForMultipleChoice"),
-        ("gpt2", None, "GPT2ForSequenceClassification"),
+        ("gpt2", None, "GPT2ForTokenClassification"),
+        ("albert", None, "AlbertForSequenceClassification"),
     ],
 )
 def test_a_head_that_is_not_supported_is_refused_by_name(family, loader, name, tmp_path):
-    source = encoders.checkpoint(
-        tmp_path / "model", "classes", "roberta" if family == "gpt2" else family, loader
-    )
+    source = encoders.checkpoint(tmp_path / "model", "classes", family if loader else "roberta", loader)
     edit_config(source, model_type=family, architectures=[name])
     with pytest.raises(UserError, match=name):
         parelm.export(source, tmp_path / "a.onnx", format="onnx")

@@ -1,4 +1,4 @@
-"""A Hugging Face encoder with its head, traced by PyTorch and fused by ONNX Runtime's optimizer.
+"""A Hugging Face model with its head, traced by PyTorch and fused by ONNX Runtime's optimizer.
 
 The graph has the hub's inputs and outputs. Its matrices are then replaced by their stored codes.
 """
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from parelm.compression.stack import sharing_weights
+from parelm.core.errors import UserError
 from parelm.data.labeled.scheme import Scheme
 from parelm.exporters.onnx.graph import Graph, Value
 from parelm.exporters.onnx.layers import LayerWriter
@@ -29,6 +30,12 @@ from parelm.runtimes.onnx import PROMPT_LENGTH
 
 OPSET = 18
 _MASKED = -10_000.0  # With which BERT masks, and the optimizer knows it.
+
+
+def check_traced(model: nn.Module) -> None:
+    backbone = Backbone(model)
+    if not backbone.family.can_be_plain or backbone.family.experts or backbone.family.recurrence:
+        raise UserError(f"ONNX export does not know the blocks of a {backbone.family.title} model.")
 
 
 class _HubInterface(nn.Module):
@@ -45,7 +52,7 @@ class _HubInterface(nn.Module):
             return tokens, model.vectors(tokens, mask, given.get(PROMPT_LENGTH))[:, 0]
         if not isinstance(head, PooledConfig):
             return (model.head.labels(model.pooler(tokens)),)
-        pooled = tokens[:, :1] if head.pooling == "first" else pool(tokens, mask, "mean")
+        pooled = tokens[:, :1] if head.pooling == "first" else pool(tokens, mask, head.pooling)
         return (model.head.labels(model.pooler(pooled))[:, 0],)
 
 

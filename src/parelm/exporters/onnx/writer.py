@@ -16,9 +16,10 @@ from parelm.exporters.onnx.graph import ExternalData
 from parelm.exporters.onnx.layers import LayerWriter, has_integer_kernel
 from parelm.exporters.onnx.stateful import ENCODERS
 from parelm.exporters.onnx.tasks import write_graph
-from parelm.exporters.onnx.tracing import OPSET, traced_graph
+from parelm.exporters.onnx.tracing import OPSET, check_traced, traced_graph
 from parelm.models.heads import TaggerConfig
 from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.fine_tuned.checkpoint import task_head
 from parelm.models.io.folder import Bundle
 from parelm.models.io.origin import ORIGIN
 from parelm.models.io.packing import check_record
@@ -42,7 +43,11 @@ def is_traced(bundle: Bundle) -> bool:
     model = bundle.model
     if not (isinstance(model, TaskModel) and isinstance(body := model.body, HuggingFaceModel)):
         return False
-    if body.family is None or body.family.sequence_head is None or model.bottleneck is not None:
+    if (
+        task_head(body.config.config) is None
+        or model.bottleneck is not None
+        or isinstance(model, DialogueModel)
+    ):
         return False
     if comes_from_checkpoint(bundle.tokenizer):
         return True
@@ -58,17 +63,20 @@ def check_onnx(bundle: Bundle) -> None:
     if isinstance(model, DialogueModel):
         raise UserError("ONNX export does not take a dialogue model.")
     if is_traced(bundle):
+        check_traced(model)
         if edits := [edit for edit in describe_structure(model) if edit["edit"] != "narrowed"]:
             what = edits[0]["edit"].replace("_", " ")
             raise UserError(f"{edits[0]['module']} is {what}, which the hub's ONNX graph has no place for.")
     elif isinstance(model, Embedder):
-        raise UserError("ONNX export takes an embedder only if its body is a Hugging Face encoder.")
+        raise UserError("ONNX export takes an embedder only if its body is a Hugging Face model.")
     elif isinstance(body, HuggingFaceModel):
         (check_transformer if body.task == "causal" else check_bidirectional)(body)
     elif type(body) not in (Transformer, Electra, EncoderDecoder, BiLstm, *ENCODERS):
         raise UserError(f"ONNX export does not know a '{body.config.kind}' model.")
     if is_traced(bundle) and count_parameters(model) > _MOST_IN_GRAPH:
-        raise UserError("A Hugging Face encoder's ONNX file holds at most 500 million parameters.")
+        raise UserError(
+            "The ONNX file of a Hugging Face model with a head holds at most 500 million parameters."
+        )
     describe_structure(model)  # It refuses gates that are not finalized.
     for weight in weights_of(model).values():
         check_record(weight, record_of(model))

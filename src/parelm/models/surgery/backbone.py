@@ -27,6 +27,10 @@ class BlockShape(NamedTuple):
 
 
 def _family_of(body: nn.Module) -> Family:
+    if isinstance(body, HuggingFaceModel) and body.config.config.get("conv_kernel_size"):
+        raise UserError(
+            "This model has a convolution between its blocks, as DeBERTa-v2 does, which is not known here."
+        )
     if isinstance(body, HuggingFaceModel) and body.family is not None:
         return body.family
     if not isinstance(body, Transformer):

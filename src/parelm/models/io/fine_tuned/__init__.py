@@ -1,1 +1,1 @@
-"""Encoders that come with the head of a task, from transformers or sentence-transformers."""
+"""Models that come with the head of a task, from transformers, sentence-transformers, SetFit or peft."""

@@ -17,6 +17,7 @@ from parelm.models.pooling import (
     NormalizeConfig,
     PoolerLayer,
     Pooling,
+    TruncateConfig,
 )
 
 # For each pooling, in the order in which several are joined: its name there, and the key of older releases.
@@ -70,9 +71,11 @@ def _read(source: str, listed: list[tuple[str, str]]) -> Modules:
         lowercases=bool(encoder.get("do_lower_case")),
         activation=model.get("activation_fn"),
     )
-    for key in ("truncate_dim", "query_length", "document_length", "processing_kwargs"):
+    for key in ("query_length", "document_length", "processing_kwargs"):
         if model.get(key) or encoder.get(key):
             raise _unsupported(source, f"the setting {key}")
+    if "message" in (encoder.get("modality_config") or {}):
+        raise _unsupported(source, "a chat template around each text")
     if not rest and model.get("model_type") == "CrossEncoder":
         return modules
     if not rest or rest[0][0] != "Pooling":
@@ -84,6 +87,8 @@ def _read(source: str, listed: list[tuple[str, str]]) -> Modules:
     for kind, folder in rest[1:]:
         if kind != "Dropout":
             _add_layer(source, modules, kind, folder)
+    if width := model.get("truncate_dim"):
+        modules.layers.append(TruncateConfig(width=width))
     return modules
 
 
