@@ -181,6 +181,7 @@ def shrink(
     encoding: str | None = None,
     replay: float | str | None = None,
     quick: bool = False,
+    base: StrPath | None = None,
 ) -> Run | Plan:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"`, `"30%"` or `"q4_k_m"`.
 
@@ -196,7 +197,7 @@ def shrink(
             "encoding": encoding,
         }
         options = {
-            "model": lasting_name(os.fspath(saved.model(model, tokenizer))),
+            "model": lasting_name(os.fspath(saved.model(saved.on_base(model, base), tokenizer))),
             "data": text_paths(saved, data, valid, test) | fields,
             "prefer": prefer,
             "size": size,

@@ -38,9 +38,10 @@ from parelm.tasks.registry import task_named
 
 
 @warning_afresh
-def load(model: Model, *, device: str = "cpu", tokenizer: Any = None) -> Bundle:
+def load(model: Model, *, device: str = "cpu", tokenizer: Any = None, base: StrPath | None = None) -> Bundle:
     """Open a model folder, a run folder, or a Hugging Face name, folder or model."""
-    return on_device(model, device, tokenizer)
+    with saving() as saved:
+        return on_device(saved.on_base(model, base), device, tokenizer)
 
 
 @warning_afresh
@@ -136,7 +137,13 @@ def chat(
 
 @warning_afresh
 def export(
-    model: Model, out: StrPath, *, format: str = "gguf", weights: str = "f16", tokenizer: Any = None
+    model: Model,
+    out: StrPath,
+    *,
+    format: str = "gguf",
+    weights: str = "f16",
+    tokenizer: Any = None,
+    base: StrPath | None = None,
 ) -> Export:
     """Write a GGUF, ONNX or npz file or a Hugging Face or peft folder, reload it in its runtime, and compare.
 
@@ -144,5 +151,6 @@ def export(
     """
     path = Path(out).expanduser()
     check_destination(path, format, weights)
-    source = opened(model, tokenizer)
-    return export_model(source, path, format, weights, may_change=source is not model)
+    with saving() as saved:
+        source = opened(saved.on_base(model, base), tokenizer)
+        return export_model(source, path, format, weights, may_change=source is not model)

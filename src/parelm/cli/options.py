@@ -36,5 +36,9 @@ Trusting = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Run the Python code that comes with a Hugging Face model."),
 ]
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="The base of an adapter, in place of the one that it names."),
+]
 PairField = Annotated[str | None, typer.Option(help="The one that holds a pair's second text, or a passage.")]
 Encoding = Annotated[str | None, typer.Option(help="Of text files that are not Unicode, such as cp1251.")]

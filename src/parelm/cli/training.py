@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import parelm
-from parelm.cli.options import Device, Encoding, Json, LabelField, PairField, TextField
+from parelm.cli.options import Base, Device, Encoding, Json, LabelField, PairField, TextField
 from parelm.cli.output import print_json, print_table, show
 from parelm.core.allocator import reuse_memory
 from parelm.core.errors import RunError
@@ -141,6 +141,7 @@ def shrink(
         ),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME")] = None,
+    base: Base = None,
     dry_run: DryRun = False,
     keep: Keep = False,
     specialize: Annotated[
@@ -185,6 +186,7 @@ def shrink(
     shrinking = functools.partial(
         parelm.shrink,
         model,
+        base=base,
         max_loss=max_loss,
         keep=keep,
         data=data,

@@ -10,6 +10,7 @@ import typer
 
 import parelm
 from parelm.cli.options import (
+    Base,
     Device,
     Encoding,
     Json,
@@ -210,10 +211,11 @@ def export(
     weights: Annotated[
         str, typer.Option(help="The file's type for a float model: f16, f32, q8_0 or q4_0.")
     ] = "f16",
+    base: Base = None,
     as_json: Json = False,
 ) -> None:
     """Convert a model, reload it in the target runtime, and compare."""
-    result = parelm.export(model, out, format=export_format, weights=weights)
+    result = parelm.export(model, out, format=export_format, weights=weights, base=base)
     if as_json:
         print_json(asdict(result))
         return

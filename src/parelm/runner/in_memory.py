@@ -12,6 +12,7 @@ from parelm.core.errors import UserError, torchrun_rank
 from parelm.core.files import checksum, scratch_folder
 from parelm.core.outputs import files_in
 from parelm.data.readers.fields import SPLIT_WORDS
+from parelm.models.io.adapter_folder import write_rebased
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import HUB_NAME
 from parelm.runner.run_folder import RunFolder
@@ -43,6 +44,14 @@ class Saved:
         if model is None or is_path(model):
             return model
         return self._saved(name, lambda folder: _save_model(model, tokenizer, folder))
+
+    def on_base(self, model: Any, base: Any) -> Any:
+        """An adapter that names `base`, if one is given."""
+        if base is None:
+            return model
+        if not (is_path(model) and is_path(base)):
+            raise UserError("`base` is a folder or a hub name, and goes with an adapter that is one too.")
+        return self._saved("adapter", lambda folder: write_rebased(model, os.fspath(base), folder))
 
     def data(self, data: Any, name: str = "data") -> Any:
         if data is None or is_path(data):
