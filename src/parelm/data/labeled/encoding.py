@@ -181,7 +181,7 @@ class LabeledEncoder:
             prompts = [self.scheme.prompt_for() if example.prompt is None else example.prompt]
         found = self._texts([[prompt + text] for prompt, text in zip(prompts, example.words, strict=True)])
         skipped = [
-            len(self._texts([[prompt]])[0].columns["x"]) - len(self._after)
+            len(self._texts([[prompt]])[0].columns["x"]) - len(self._tokenizer.frame[1])
             if prompt and not self.scheme.pools_prompt
             else 0
             for prompt in prompts

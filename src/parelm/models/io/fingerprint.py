@@ -29,7 +29,7 @@ TOKENIZER = (
     "additional_chat_templates/*.jinja",
     "generation_config.json",
 )
-_ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 # Those of sentence-transformers, whose modules lie in folders such as 1_Pooling and 2_Dense.
 _MODULES = (
     "modules.json",
@@ -37,6 +37,8 @@ _MODULES = (
     "[0-9]_*/config.json",
     "[0-9]_*/*.safetensors",
     "[0-9]_*/*.bin",
+    "config_setfit.json",
+    "model_head.pkl",
 )
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
 WHOLE = (*NETWORK, *TOKENIZER, *_ADAPTER, *_MODULES, *_CODE)
