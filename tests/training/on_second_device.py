@@ -10,7 +10,7 @@ from parelm.compression.calibration.block_checkpoints import BlockCheckpoints
 from parelm.compression.calibration.generated_text import generate_rows
 from parelm.core.lazy_tensor import is_lazy
 
-from support import examples, families, tiny, training
+from support import chats, examples, families, tiny, training
 from support.second_device import DEVICE, NAME
 
 
@@ -42,6 +42,19 @@ def test_every_method_trains_and_is_measured(part, short_text, tmp_path):
     recipe = examples.two_stages(stage, steps) | {"device": NAME}
     run = parelm.train(recipe, data=examples.data_for(stage, short_text, tmp_path), out=tmp_path / "run")
     assert run.report["stages"][-1]["training"]["steps"] == steps
+
+
+def test_an_adapter_with_new_tokens_is_trained_and_measured(tmp_path):
+    source, data = (
+        chats.checkpoint(tmp_path / "base", template=None),
+        chats.write(tmp_path / "a.jsonl", chats.records(20)),
+    )
+    run = parelm.train(
+        "lora", chats.QUICK | {"device": NAME}, model=source, data=data, out=tmp_path / "run", steps=2
+    )
+    assert run.report["stages"][0]["valid"]["loss"] == pytest.approx(
+        tiny.metrics(run.folder, "valid")[-1]["loss"], rel=1e-3
+    )
 
 
 def test_a_preconditioned_stage_trains_as_on_the_cpu(short_text, tmp_path):
