@@ -29,7 +29,9 @@ def row(family: Family) -> str:
 
 def table() -> str:
     by_title = {family.title: family for family in families().values()}
-    ordered = sorted(by_title.values(), key=lambda family: (family.gguf is None, family.title.lower()))
+    ordered = sorted(
+        by_title.values(), key=lambda family: (family.sequence_head is not None, family.title.lower())
+    )
     header = [
         "| Family | `model_type` | GGUF, as | ONNX | Refit | Structured pruning |",
         "|---|---|---|---|---|---|",

@@ -74,7 +74,7 @@ PARTICULAR = {
 }
 DENSE_GRANITE = {"layer_types": [_FULL] * LAYERS, "num_local_experts": 0, "num_experts_per_tok": 0}
 MODEL_TYPES = sorted(families())
-DECODERS = [name for name in MODEL_TYPES if families()[name].gguf is not None]
+DECODERS = [name for name in MODEL_TYPES if families()[name].sequence_head is None]
 
 
 def config(model_type, tokenizer, padding=0, **changes):

@@ -6,14 +6,11 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
-
-from parelm.core.files import shell_line
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COMMANDS = re.compile("[\x07\x1b\x90\x9b\x9d]")  # No text needs these, and a file is later shown somewhere.
@@ -67,9 +64,3 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int
 def repository_name(name: str) -> str:
     """One that both Ollama and the hub accept."""
     return re.sub(r"[^a-z0-9]+", "-", name.lower())[:64].strip("-") or "model"
-
-
-def print_gguf_commands(name: str, file: Path, modelfile: Path) -> None:
-    name = repository_name(name)
-    show(f"  In Ollama: ollama create {name} -f {shell_line(modelfile)} && ollama run {name}")
-    show(f"  In llama.cpp: llama-server -m {shell_line(file)}")

@@ -6,13 +6,14 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from parelm.cli.output import print_gguf_commands, print_table, repository_name, show
+from parelm.cli.output import print_table, repository_name, show
 from parelm.core.files import shell_line
 from parelm.core.units import format_bytes
 from parelm.report.headlines import headlines
 from parelm.report.result_table import WIDTH, result_table
 from parelm.report.summary import notes_of
 from parelm.report.verdict import PERPLEXITY_LIMITS
+from parelm.runner.dist import gguf_commands
 
 if TYPE_CHECKING:
     from parelm.exporters.distance import Distance
@@ -72,12 +73,13 @@ def _show_wrapped(*lines: str, indent: int = 2) -> None:
 
 def _print_next_steps(report: dict[str, Any], run: Path) -> None:
     name, dist, shipped = run.resolve().name, run / "dist", report.get("dist_files", ())
+    task = report["stages"][-1].get("task", "causal")
     if "model.gguf" not in shipped and any(export["format"] == "gguf" for export in report["exports"]):
-        print_gguf_commands(name, run / "model.gguf", run / "Modelfile")
+        _print_gguf_commands(task, name, run / "model.gguf", run / "Modelfile")
     if shipped:
         show(f"The folder to ship is {dist}")
     if "model.gguf" in shipped:
-        print_gguf_commands(name, dist / "model.gguf", dist / "Modelfile")
+        _print_gguf_commands(task, name, dist / "model.gguf", dist / "Modelfile")
     if "generation_config.json" in shipped:
         show(f"  In transformers.js: await pipeline('text-generation', {json.dumps(str(dist.absolute()))})")
     elif "onnx/model.onnx" in shipped:
@@ -87,6 +89,11 @@ def _print_next_steps(report: dict[str, Any], run: Path) -> None:
         show(f"  To upload it: hf upload {repository_name(name)} {shell_line(dist)} .{private}")
     if shipped and report["learned_from_data"]:
         show("  It is private because the model learned from your data, and can give parts of that away.")
+
+
+def _print_gguf_commands(task: str, name: str, file: Path, modelfile: Path) -> None:
+    for lead, command in gguf_commands(task, repository_name(name), file, modelfile).items():
+        show(f"  {lead}: {command}")
 
 
 def print_export(export: "Export") -> None:
@@ -102,7 +109,7 @@ def print_export(export: "Export") -> None:
             f"at lengths {', '.join(map(str, agreement.lengths))}."
         )
     if export.modelfile is not None:
-        print_gguf_commands(Path(export.path).stem, Path(export.path), Path(export.modelfile))
+        _print_gguf_commands(export.task, Path(export.path).stem, Path(export.path), Path(export.modelfile))
 
 
 def _spelled(distance: "Distance") -> str:

@@ -19,17 +19,23 @@ _TOLERANCE = 1e-3
 
 
 def check_peft(bundle: Bundle) -> None:
-    if (source := tuning_of(bundle.model).adapter) is None or adapter_in(source) is None:
+    if tuning_of(bundle.model).adapter is None:
         raise UserError(
             "This model has no adapter to export. One stays apart when `lora` alone trains a Hugging Face model "
             "that is not compressed."
         )
-    if is_from_mlx(source):
-        raise UserError("This adapter is from mlx-lm, whose layers need not have peft's names.")
 
 
 def write_and_compare_peft(bundle: Bundle, folder: Path, _: bool) -> Agreement:
     source = str(tuning_of(bundle.model).adapter)
+    if adapter_in(source) is None:
+        raise UserError(
+            "The files of this model's adapter are gone. Export its folder, and not the loaded model."
+        )
+    if is_from_mlx(source):
+        raise UserError(
+            f"{source} is from mlx-lm, whose layers need not have peft's names. Export it whole, to hf."
+        )
     folder.mkdir()
     shutil.copyfile(weights_file(source), folder / weights_file(source).name)
     settings = read_settings(source)

@@ -29,7 +29,8 @@ from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
 from parelm.models.weights import beyond_half, weights_of
 from parelm.runtimes.base import Runtime
-from parelm.runtimes.llamacpp import INSTALL_HINT, LlamaRuntime, llama_cpp_installed
+from parelm.runtimes.llamacpp import INSTALL_HINT, llama_cpp_installed
+from parelm.runtimes.llamacpp_pooled import open_gguf
 from parelm.runtimes.onnx import OnnxRuntime, onnx_bytes
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Export:
     agreement: Agreement | None  # None if the runtime is not installed, so that the file was not run.
     distance: Distance | None = None  # From the source, if `weights` quantized it on the way.
     modelfile: str | None = None  # Ollama's, beside a GGUF file.
+    task: str = "causal"
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def export_bundle(
             "%s is written but not run, because llama-cpp-python is missing. %s", path.name, INSTALL_HINT
         )
     size = onnx_bytes(path) if export_format == "onnx" else size_on_disk(path)
-    return Export(str(path), export_format, size, agreement)
+    return Export(str(path), export_format, size, agreement, task=bundle.model.task)
 
 
 def _check_hf(bundle: Bundle) -> None:
@@ -149,7 +151,7 @@ def _export_gguf(bundle: Bundle, path: Path, half: bool, checks_layout: bool = T
     longest = lost_window(bundle)
 
     def compare(file: Path, tolerance: float, exact: bool = True, **options: Any) -> Agreement:
-        return compare_runtime(bundle, LlamaRuntime(file, exact), tolerance, longest=longest, **options)
+        return compare_runtime(bundle, open_gguf(file, exact), tolerance, longest=longest, **options)
 
     def write_floats(file: Path, in_half: bool) -> None:
         write_gguf(bundle, file, in_half, False)

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from parelm.data.collate import evenly
-from parelm.exporters.gguf.architecture import Decoder
+from parelm.exporters.gguf.task_models import decoder_of
 from parelm.exporters.gguf.tensors import placements
 from parelm.exporters.gguf.writer import planned_tensors
-from parelm.exporters.layout import exported
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
@@ -21,7 +20,7 @@ _TOLERANCE = 1e-3  # Of the largest weight. Both sides multiply the same scales,
 
 def compare_codes(bundle: Bundle, path: Path, half: bool, weights: int | None = SAMPLED_WEIGHTS) -> None:
     """So many `weights` of each tensor, or else all, as llama.cpp's Python library decodes them."""
-    decoder = Decoder.of(exported(bundle))
+    decoder = decoder_of(bundle)
     sources = {placement.stored.name: placement for placement in placements(decoder, bundle.model.vocab_size)}
     formats = {name: codes.format for name, codes in record_of(bundle.model).quantized.items()}
     data = np.memmap(path, np.uint8, "r")

@@ -1,4 +1,4 @@
-"""The job for a Hugging Face encoder with a head: its vocabulary, its shape, and how it is trained."""
+"""The job for a Hugging Face model with a head: its vocabulary, its shape, and how it is trained."""
 
 import logging
 import math
@@ -30,12 +30,12 @@ from parelm.models.surgery.backbone import Backbone
 from parelm.models.surgery.vocabulary import trim_to
 from parelm.models.task_model import Embedder, TaskModel
 from parelm.models.weights import weights_of
-from parelm.planner.file_size import FOUR_BITS, UnreachableSize, overhead_bytes
+from parelm.planner.file_size import CHOICES, FOUR_BITS, UnreachableSize, fast_choices, overhead_bytes
 from parelm.planner.measure import Counts, DataFacts, measure_examples, typical_weight, with_held_out
 from parelm.planner.schedule import Design, Job, Pruning, Training
 from parelm.planner.students import Texts, student_job, teacher_cache_bytes
 from parelm.recipes.budget import BudgetConfig
-from parelm.recipes.request import FIELDS, Request
+from parelm.recipes.request import FIELDS, FileFormat, Request
 from parelm.recipes.schema import DataConfig
 from parelm.runner.corpus import splits_of
 from parelm.runner.vocabulary import fitted_to_text
@@ -135,9 +135,11 @@ class _TooSmall(Exception):
         self.least = least
 
 
-def encoder_job(source: str, original: Bundle, examples: Examples, budget: BudgetConfig) -> Design:
-    model, facts = original.model, examples.facts
-    shape, counts = choose_shape(original, budget, examples.train), Counts.of(original.model)
+def encoder_job(
+    source: str, original: Bundle, examples: Examples, budget: BudgetConfig, file_format: FileFormat
+) -> Design:
+    model, facts, counts = original.model, examples.facts, Counts.of(original.model)
+    shape = choose_shape(original, budget, examples.train, file_format)
 
     def data(scored_tokens: int) -> dict[str, Any]:
         keys = examples.data.model_dump() | {"context": original.context}
@@ -150,6 +152,7 @@ def encoder_job(source: str, original: Bundle, examples: Examples, budget: Budge
         return keys
 
     is_deep = shape.keep < _RETRAINED_BELOW and not shape.width and budget.prefer == "quality"
+    is_deep &= Backbone(model).body.task != "causal"  # A student's head is an encoder's.
     if is_deep and facts.tokens >= _FEWEST_TO_RETRAIN and head_for(model.task).outputs == "softmax":
         texts = Texts(examples.train if budget.specialize else None, facts, examples.has_labels)
         with suppress(UnreachableSize):  # Pruning heads too goes lower.
@@ -213,20 +216,21 @@ def _distillation(
     )
 
 
-def choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> EncoderShape:
+def choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split, file_format: FileFormat) -> EncoderShape:
     """Quantization alone if that is enough; then trimming, if allowed; then pruning."""
     if budget.specialize and not can_trim(bundle.tokenizer):
         raise UserError(
             "This model's tokenizer cannot lose tokens, so --specialize can do nothing. Leave it out."
         )
+    whole, pruned = (_gguf_shape, _gguf_shape) if file_format == "gguf" else (_shape_for, _widest_shape)
     if budget.specialize:
         with suppress(_TooSmall):
-            if (shape := _shape_for(bundle, budget)).keep == 1:
+            if (shape := whole(bundle, budget)).keep == 1:
                 return shape
         copied = replace(bundle, model=sharing_weights(bundle.model))
         bundle = trim_to(copied, fitted_to_text(bundle.tokenizer, train, "used"))
     try:
-        return replace(_widest_shape(bundle, budget), trims=budget.specialize)
+        return replace(pruned(bundle, budget), trims=budget.specialize)
     except _TooSmall as error:
         hint = " --specialize can go lower, by dropping the tokens that the texts do not use."
         if phase_reached(bundle.model) > Phase.RESTRUCTURE:
@@ -235,7 +239,20 @@ def choose_shape(bundle: Bundle, budget: BudgetConfig, train: Split) -> EncoderS
             )
         elif budget.specialize or not can_trim(bundle.tokenizer):
             hint = ""
-        raise UnreachableSize.naming("onnx", budget.size, error.least, hint) from None
+        if file_format == "gguf" and _can_prune(bundle.model):
+            hint += " --format onnx may go lower, by pruning."
+        raise UnreachableSize.naming(file_format, budget.size, error.least, hint) from None
+
+
+def _gguf_shape(bundle: Bundle, budget: BudgetConfig) -> EncoderShape:
+    """It is only quantized, since llama.cpp cannot run blocks that pruning has given unlike shapes."""
+    overhead = overhead_bytes(bundle, "gguf")
+    choices = fast_choices() if budget.prefer == "speed" else CHOICES["gguf"]
+    costs = [options.values() for options in GptqConfig(choices=choices).candidates(bundle.model).values()]
+    if (least := overhead + sum(map(min, costs))) > budget.size:
+        raise _TooSmall(least)
+    size = min(budget.size, overhead + sum(map(max, costs)))
+    return EncoderShape(1.0, size, {"size": budget.size - overhead, "choices": choices}, overhead)
 
 
 def _widest_shape(bundle: Bundle, budget: BudgetConfig) -> EncoderShape:

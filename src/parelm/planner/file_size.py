@@ -23,6 +23,7 @@ from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.models.io.weight_store import read_whole, replace_parameters
 from parelm.models.record import record_of
+from parelm.models.task_model import body_of
 from parelm.models.weights import weights_of
 from parelm.recipes.request import FileFormat
 from parelm.runtimes.onnx import onnx_bytes
@@ -89,7 +90,7 @@ def llama_cpp_size(bundle: Bundle, mixture: str) -> int:
 
 
 def choose_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
-    if asked is not None or is_labeled(bundle.model.task):
+    if asked is not None or (body_of(bundle.model).task != "causal" and is_labeled(bundle.model.task)):
         check_export(bundle, asked or "onnx")
         return asked or "onnx"
     if (no_gguf := obstacle_to(bundle, "gguf")) is None:

@@ -177,7 +177,9 @@ class _Shrinking:
         """`minutes` replace the request's. With no data, the recipe has none, and says how much is to be generated."""
         request, budget = self.request, self.request.budget(size)
         if takes_encoder(self.original):
-            design = encoder_job(request.model, self.original, read_examples(request, self.original), budget)
+            design = encoder_job(
+                request.model, self.original, read_examples(request, self.original), budget, self.format
+            )
         else:
             design = self._design_decoder(budget, minutes)
         if budget.max_loss is not None and not self.searches:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from parelm.core.files import link
+from parelm.core.files import link, shell_line
 from parelm.data.labeled.encoding import LabeledEncoder
 from parelm.data.labeled.scheme import scheme_of
 from parelm.data.task_spec import is_labeled
@@ -79,10 +79,17 @@ def _for_gguf(bundle: Bundle, file: Path, dist: Path) -> Usage:
     """Its Modelfile is the run's own, and is written with that."""
     dist.mkdir()
     link(file, dist / file.name)
-    return {
-        "In Ollama": f"ollama create my-model -f {MODELFILE} && ollama run my-model",
-        "In llama.cpp": f"llama-server -m {file.name}",
-    }
+    return gguf_commands(bundle.model.task, "my-model", Path(file.name), Path(MODELFILE))
+
+
+def gguf_commands(task: str, name: str, file: Path, modelfile: Path) -> Usage:
+    server = f"llama-server -m {shell_line(file)}"
+    if task == "rankings":  # Ollama has no way to rerank.
+        return {"In llama.cpp": f"{server} --reranking"}
+    ollama = f"ollama create {name} -f {shell_line(modelfile)} && ollama run {name}"
+    if task == "embeddings":
+        return {"In Ollama": f'{ollama} "Some text"', "In llama.cpp": f"{server} --embeddings"}
+    return {"In Ollama": ollama, "In llama.cpp": server}
 
 
 def _for_causal_onnx(bundle: Bundle, file: Path, dist: Path) -> Usage | None:

@@ -155,6 +155,9 @@ class LlamaRuntime(Runtime):
         self._sequences = 1  # That the session has room for.
         self._rows, self._position = list[int](), 0  # The sequences of a batch that go on, and their length.
 
+    def metadata(self, key: str) -> str | None:
+        return _metadata(self._library, self._model, key)
+
     def reset(self, room: int) -> None:
         self._begin(room, 1)
 

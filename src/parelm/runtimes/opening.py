@@ -10,7 +10,7 @@ from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_bundle, load_to_read, weight_bytes
 from parelm.runtimes.base import Runtime
 from parelm.runtimes.hub_onnx import HubOnnxRuntime
-from parelm.runtimes.llamacpp import LlamaRuntime
+from parelm.runtimes.llamacpp_pooled import open_gguf
 from parelm.runtimes.onnx import OnnxRuntime, open_session
 from parelm.runtimes.pytorch import TorchRuntime
 
@@ -48,10 +48,10 @@ def open_bundle(source: ModelSource, to_read: bool = False) -> Bundle:
 def open_runtime(
     source: ModelSource, device: str = "auto", to_score: bool = False, like: Runtime | None = None
 ) -> Runtime:
-    """A bundle stays on the device where its owner put it. Another tool's ONNX file may need one that it is `like`."""
+    """A bundle stays on the device where its owner put it. Another tool's file may need one that it is `like`."""
     if (path := exported_file(source)) is not None:
         if path.suffix.lower() == ".gguf":
-            return LlamaRuntime(path)
+            return open_gguf(path, like=like)
         session = open_session(path)
         is_ours = "parelm" in session.get_modelmeta().custom_metadata_map
         return OnnxRuntime(path, session) if is_ours else HubOnnxRuntime(session, path, like)

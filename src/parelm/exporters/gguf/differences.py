@@ -37,6 +37,8 @@ class Difference:
 
 
 def known_differences(tokenizer: Tokenizer, vocabulary: "Vocabulary") -> list[Difference]:
+    if tokenizer.definition["model"]["type"] != "BPE":  # llama.cpp normalizes WordPiece and Unigram itself.
+        return list(_of_missing_character_map(tokenizer))
     by_family = {"byte_level": _of_byte_level, "sentencepiece": _of_sentencepiece, "char": _of_characters}
     return [
         *_of_normalizers(tokenizer),
@@ -45,6 +47,13 @@ def known_differences(tokenizer: Tokenizer, vocabulary: "Vocabulary") -> list[Di
         *_of_settings(tokenizer),
         *by_family[tokenizer.family](tokenizer, vocabulary),
     ]
+
+
+def _of_missing_character_map(tokenizer: Tokenizer) -> Iterator[Difference]:
+    has_map = any(step.get("precompiled_charsmap") for step in tokenizer.steps("normalizer"))
+    if tokenizer.definition["model"]["type"] == "Unigram" and not has_map:
+        cause = "with no character map in the tokenizer, llama.cpp takes only the space for white space"
+        yield Difference(cause, "one\ntwo", lambda text: any(map(str.isspace, text.replace(" ", ""))))
 
 
 def _containing(parts: Iterable[str]) -> Callable[[str], bool]:

@@ -11,6 +11,7 @@ import gguf
 
 from parelm.exporters.gguf.writer import planned_tensors, size_with
 from parelm.models.io.folder import Bundle
+from parelm.models.task_model import body_of
 
 _USUAL = {
     **{name: name for name in ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q6_k")},
@@ -106,7 +107,7 @@ def _exceptions(role: str, place: _Place) -> dict[str, str | None]:
 
 def mixture_size(bundle: Bundle, mixture: str) -> int:
     mixture, entries = _ALIASES.get(mixture, mixture), planned_tensors(bundle)
-    config = bundle.model.huggingface_layout().config
+    config = body_of(bundle.model).huggingface_layout().config
     heads = config.get("num_attention_heads") or 1
     shares_values = heads // (config.get("num_key_value_heads") or heads) >= 4
     found = [re.fullmatch(r"(?:blk\.(\d+)\.)?(.+?)(?:\.weight)?", entry.name) for entry in entries]

@@ -12,6 +12,7 @@ from parelm.exporters.gguf.differences import known_differences
 from parelm.exporters.gguf.pre_tokenizers import pre_tokenizer_of
 from parelm.exporters.gguf.sentencepiece import SPACE
 from parelm.exporters.gguf.special_tokens import add_special_tokens, unexpressed_ends
+from parelm.exporters.gguf.task_vocabulary import encoder_vocabulary, is_for_encoders
 
 # llama.cpp's server parses thoughts and tool calls out of the text, so these must not be hidden from it.
 _SHOWN_MARKERS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
@@ -30,6 +31,8 @@ class Vocabulary:
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     model = tokenizer.definition["model"]
+    if is_for_encoders(tokenizer):
+        return Vocabulary(**encoder_vocabulary(tokenizer, *_entries(tokenizer)))
     if tokenizer.lowercases:
         raise _refusal("a tokenizer that lower-cases")
     if model["type"] == "BPE" and not (model["continuing_subword_prefix"] or model["end_of_word_suffix"]):

@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parelm.core.errors import UserError, warn_once
+from parelm.core.errors import warn_once
 from parelm.core.lazy_tensor import as_stored, row_chunks
 from parelm.exporters.gguf.architecture import Decoder
 from parelm.exporters.gguf.metadata import architecture_metadata, general_metadata
 from parelm.exporters.gguf.rope import rope_of
+from parelm.exporters.gguf.task_models import add_task_keys, decoder_of, remarks_on_task
 from parelm.exporters.gguf.tensors import Placement, placements
 from parelm.exporters.gguf.vocabulary import add_vocabulary, vocabulary_of
-from parelm.exporters.layout import exported
 from parelm.formats.base import NumberFormat, Quantized
 from parelm.formats.blocks import BlockFormat
 from parelm.models.io.folder import Bundle
@@ -33,9 +33,7 @@ _NO_SINK = -1e30  # A sink's logit, at which it takes no attention.
 
 
 def check_gguf(bundle: Bundle) -> None:
-    if bundle.model.task != "causal":
-        raise UserError("GGUF export is for causal models.")
-    decoder = Decoder.of(exported(bundle))
+    decoder = decoder_of(bundle)
     placements(decoder, bundle.model.vocab_size)
     rope_of(decoder)
     vocabulary_of(bundle.tokenizer)
@@ -43,22 +41,22 @@ def check_gguf(bundle: Bundle) -> None:
 
 def repeated_weights(bundle: Bundle) -> list[str]:
     """Those that the file holds twice: a tied embedding, where llama.cpp insists on a head."""
-    decoder = Decoder.of(exported(bundle))
+    decoder = decoder_of(bundle)
     tied = f"{decoder.family.head}.weight" not in decoder.layout.weights
     return [f"{decoder.family.embedding}.weight"] if tied and decoder.architecture.needs_head else []
 
 
 def lost_window(bundle: Bundle) -> int | None:
     """The length of a sliding window that llama.cpp does not apply."""
-    decoder = Decoder.of(exported(bundle))
+    decoder = decoder_of(bundle)
     return decoder.window if decoder.loses_window else None
 
 
 def remarks_on_gguf(bundle: Bundle) -> list[str]:
     """What its user should know of a file that is otherwise sound."""
-    decoder = Decoder.of(exported(bundle))
+    decoder = decoder_of(bundle)
     title, usual, taken = decoder.family.title, decoder.gguf.architectures[0], decoder.architecture
-    remarks = []
+    remarks = remarks_on_task(bundle, decoder)
     if decoder.loses_window:
         remarks.append(
             f"llama.cpp has no sliding window for this {title} model, so the file's context is the window's "
@@ -92,7 +90,7 @@ class _Entry(NamedTuple):
 
 def write_gguf(bundle: Bundle, path: Path, half: bool = True, packed: bool = True) -> None:
     """With `packed`, quantized matrices are written as their codes. With `half`, the others are float16."""
-    decoder = Decoder.of(exported(bundle))
+    decoder = decoder_of(bundle)
     formats = {name: codes.format for name, codes in decoder.layout.quantized.items() if packed}
     entries = _entries(decoder, bundle.model.vocab_size, half, formats)
     with closing(gguf.GGUFWriter(path, decoder.architecture.name)) as writer:
@@ -107,13 +105,14 @@ def gguf_size(bundle: Bundle, formats: Mapping[str, NumberFormat]) -> int:
 
 
 def planned_tensors(bundle: Bundle, formats: Mapping[str, NumberFormat] | None = None) -> list[_Entry]:
-    decoder, names = Decoder.of(exported(bundle)), bundle.model.huggingface_layout().names
+    decoder = decoder_of(bundle)
+    names = {weight.name: name for name, weight in decoder.layout.weights.items()}
     renamed = {names[name]: number_format for name, number_format in (formats or {}).items()}
     return _entries(decoder, bundle.model.vocab_size, True, renamed)
 
 
 def size_with(bundle: Bundle, entries: list[_Entry]) -> int:
-    decoder = Decoder.of(exported(bundle))
+    decoder = decoder_of(bundle)
     with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
         with closing(gguf.GGUFWriter(Path(scratch) / "header", decoder.architecture.name)) as writer:
             _write_header(writer, bundle, decoder, entries)
@@ -148,6 +147,7 @@ def _write_header(writer: gguf.GGUFWriter, bundle: Bundle, decoder: Decoder, ent
         weights_by_type[entry.type] += math.prod(entry.shape)
     commonest = weights_by_type.most_common(1)[0][0]
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(commonest, f"MOSTLY_{commonest}")])
+    add_task_keys(writer, bundle, decoder)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -17,5 +17,6 @@ FAMILY = replace(
         shared_bias=True,
     ),
     sequence_head=TaskHead(pooling="first", dense="pooler.dense", activation_key="pooler_hidden_act"),
+    gguf=None,
     onnx=None,
 )

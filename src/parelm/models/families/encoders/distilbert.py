@@ -1,6 +1,7 @@
 """DistilBERT: BERT's blocks under other names."""
 
 from parelm.models.families.base import Attention, Family, FeedForward, TaskHead
+from parelm.models.families.encoders import bert
 
 FAMILY = Family(
     title="DistilBERT",
@@ -25,5 +26,6 @@ FAMILY = Family(
     ),
     sequence_head=TaskHead(pooling="first", dense="pre_classifier", activation="relu"),
     token_head=TaskHead(),
+    gguf=bert.gguf_of("distilbert", ("sa_layer_norm", "output_layer_norm")),
     onnx="bert",
 )

@@ -16,5 +16,6 @@ FAMILY = replace(
     sequence_head=TaskHead(
         pooling="first", dense="classifier.dense", activation="gelu", output="classifier.out_proj"
     ),
+    gguf=bert.gguf_of("electra"),
     onnx=None,
 )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from parelm.models.families.base import Attention, Family, FeedForward, TaskHead
+from parelm.models.families.gguf import Architecture, Feature, Gguf
 
 _HEAD = TaskHead(dense="head.dense", activation_key="classifier_activation", norm="head.norm")
 
@@ -20,4 +21,13 @@ FAMILY = Family(
     first_block_stays=True,
     sequence_head=replace(_HEAD, pooling_key="classifier_pooling"),
     token_head=_HEAD,
+    gguf=Gguf(
+        architectures=(
+            Architecture(name="modern-bert", features=(Feature.WINDOW,), biases=("cls.output",), fused=True),
+        ),
+        requires={"hidden_activation": ["gelu"]},
+        norm_eps_key="layer_norm_eps",
+        rms_norm=False,
+        names={"model.embeddings.norm": "token_embd_norm"},
+    ),
 )

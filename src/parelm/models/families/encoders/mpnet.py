@@ -18,5 +18,6 @@ FAMILY = replace(
         norm_of_sum="attention.LayerNorm",
         shared_bias=True,
     ),
+    gguf=None,
     onnx=None,
 )

@@ -16,5 +16,6 @@ FAMILY = replace(
     sequence_head=TaskHead(
         pooling="first", dense="classifier.dense", activation="tanh", output="classifier.out_proj"
     ),
+    gguf=bert.gguf_of("roberta"),
     onnx="roberta",
 )

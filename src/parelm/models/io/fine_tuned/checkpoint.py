@@ -110,6 +110,10 @@ def checkpoint_tokenizer(source: str, checkpoint: Checkpoint) -> Tokenizer:
     for key in (GENERATION, "chat_template"):  # A decoder's tokenizer still has those of its language model.
         tokenizer.settings.pop(key, None)
     if (
+        len(ending := tokenizer.frame[1]) == 1
+    ):  # It may also name the token that ends an answer, and not a text.
+        tokenizer.settings["eos_token"] = tokenizer.tokens[ending[0]]
+    if (
         task_head(settings) is _DECODER_HEAD
         and modules.head is None
         and settings.get("pad_token_id") in tokenizer.frame[1]

@@ -1,0 +1,89 @@
+"""The tokenizers that only embedders and rerankers bring to GGUF, WordPiece and Unigram, and how a pair is joined."""
+
+import base64
+from typing import Any
+
+import gguf
+
+from parelm.core.errors import UserError
+from parelm.data.labeled.scheme import has_scheme
+from parelm.data.tokenizers.base import Tokenizer
+from parelm.exporters.gguf.sentencepiece import SPACE, prefix_of
+
+
+def is_for_encoders(tokenizer: Tokenizer) -> bool:
+    """llama.cpp does not write these back as text, and so can have them only in a model that generates none."""
+    is_pooled = has_scheme(tokenizer, "embeddings") or has_scheme(tokenizer, "rankings")
+    return is_pooled and tokenizer.definition["model"]["type"] in ("WordPiece", "Unigram")
+
+
+def encoder_vocabulary(tokenizer: Tokenizer, tokens: list[str], types: list[int]) -> dict[str, Any]:
+    """The fields of a `Vocabulary`."""
+    model = tokenizer.definition["model"]
+    if model["type"] == "Unigram":
+        if tokenizer.lowercases or model.get("byte_fallback"):
+            raise UserError(
+                "llama.cpp cannot reproduce a Unigram tokenizer that lower-cases or falls back on bytes."
+            )
+        scores = [score for _, score in model["vocab"]]
+        scores += [0.0] * (len(tokens) - len(scores))
+        types[model["unk_id"]] = gguf.TokenType.UNKNOWN
+        prefix = "never" if prefix_of(tokenizer) == "never" else "unconditional"
+        return {"model": "t5", "tokens": tokens, "types": types, "scores": scores, "prefix": prefix}
+    if tokenizer.frame != ([tokenizer.bos_id], [tokenizer.named_id("sep_token")]):
+        raise UserError(
+            "llama.cpp puts [CLS] and [SEP] around each WordPiece text, and this tokenizer does not."
+        )
+    # llama.cpp marks the pieces that begin a word, where the source marks those that continue one.
+    mark = model["continuing_subword_prefix"]
+    pieces = [
+        token
+        if kind != gguf.TokenType.NORMAL
+        else token[len(mark) :]
+        if token.startswith(mark)
+        else SPACE + token
+        for token, kind in zip(tokens, types, strict=True)
+    ]
+    return {"model": "bert", "tokens": pieces, "types": types}
+
+
+def _strips_accents(tokenizer: Tokenizer) -> bool:
+    """BERT's normalizer does so whenever it lower-cases, unless it is told otherwise."""
+    for step in tokenizer.steps("normalizer"):
+        if step["type"] == "BertNormalizer":
+            return bool(step["lowercase"] if step["strip_accents"] is None else step["strip_accents"])
+    return any(step["type"] == "StripAccents" for step in tokenizer.steps("normalizer"))
+
+
+def add_text_rules(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
+    kind, steps = tokenizer.definition["model"]["type"], tokenizer.steps("normalizer")
+    if kind == "WordPiece":
+        writer.add_bool("tokenizer.ggml.normalizer.lowercase", tokenizer.lowercases)
+        writer.add_bool("tokenizer.ggml.normalizer.strip_accents", _strips_accents(tokenizer))
+    if kind != "Unigram":
+        return
+    if maps := [step["precompiled_charsmap"] for step in steps if step.get("precompiled_charsmap")]:
+        writer.add_precompiled_charsmap(base64.b64decode(maps[0]))
+    # Whichever of its steps does it, a run of spaces may count as one.
+    del writer.kv_data[0][gguf.Keys.Tokenizer.REMOVE_EXTRA_WS]
+    writer.add_remove_extra_whitespaces(tokenizer.encode("a   a") == tokenizer.encode("a a"))
+
+
+def remarks_on_text(tokenizer: Tokenizer) -> list[str]:
+    if tokenizer.definition["model"]["type"] != "WordPiece" or tokenizer.lowercases:
+        return []
+    return [
+        "This model tells capitals apart. Ollama 0.24 and older releases of llama.cpp lower-case all WordPiece "
+        "text, and so give other vectors. Use the llama.cpp of llama-cpp-python 0.3.38 or later"
+    ]
+
+
+def separates_pairs(tokenizer: Tokenizer) -> bool:
+    """llama-server ends the query as it ends a text, and may add a separator before the passage."""
+    (before, after), word = tokenizer.frame, tokenizer.settings["eos_token"]
+    ids, separator = tokenizer.backend.encode(word, word).ids, [tokenizer.named_id("sep_token")]
+    text = tokenizer.encode(word)
+    for between in ([], separator):
+        if len(before) < 2 and len(after) < 2 and ids == [*before, *text, *after, *between, *text, *after]:
+            return bool(between)
+    raise UserError("llama.cpp cannot put this tokenizer's special tokens around a query and its passage.")
