@@ -80,9 +80,8 @@ class TaskModel(LanguageModel):
         super().__init__(config, body.vocab_size, body.width)
         if _pools_a_decoder(config.head, body):
             assert isinstance(body, HuggingFaceModel)
-            body.change_config(
-                {"use_cache": False}
-            )  # Calibration runs a block again, which would extend a cache.
+            # Calibration runs a block again, which would extend a cache.
+            body.change_config({"use_cache": False})
         elif body.task not in self._body_tasks or body.carries_state:
             raise UserError(
                 f"The model is {spec_of(body.task).noun} ({body.config.kind}), and the head '{config.head.kind}' "

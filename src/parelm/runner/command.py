@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parelm.core.files import StrPath
+from parelm.data.batch import TaskName
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_lazily, load_tokenizer
@@ -28,8 +29,8 @@ class Originals:
     def has(self, source: StrPath) -> bool:
         return os.fspath(source) in self._opened
 
-    def tokenizer(self, source: StrPath) -> Tokenizer:
-        return self._opened[os.fspath(source)].tokenizer if self.has(source) else load_tokenizer(source)
+    def tokenizer(self, source: StrPath, task: TaskName | None = None) -> Tokenizer:
+        return self._opened[os.fspath(source)].tokenizer if self.has(source) else load_tokenizer(source, task)
 
     def open(self, source: StrPath, fine_tuned: bool = True) -> Bundle:
         """As `load_lazily`."""

@@ -373,7 +373,9 @@ class Sources:
             )
         if config.lowercase:
             raise UserError(f"{source} brings its own tokenizer, so drop data.tokenizer.lowercase.")
-        tokenizer = originals.tokenizer(source).with_tokens(config.extra_tokens or ())
+        # A checkpoint may read text by rules of its own, as an embedder that lower-cases does.
+        task = train.options.layout if is_labeled(train.options.layout) else None
+        tokenizer = originals.tokenizer(source, task).with_tokens(config.extra_tokens or ())
         if train.options.layout == "chats":
             tokenizer = with_chat_template(tokenizer, self._recipe.data.chat_template)
         return fitted_to_text(tokenizer, train, config.trim, config.learn)

@@ -1,6 +1,7 @@
 """GGUF embedders and rerankers give in llama.cpp and Ollama what sentence-transformers gives, or are refused."""
 
 import json
+import re
 import string
 
 import gguf
@@ -122,6 +123,16 @@ def test_a_reranker_that_llama_cpp_cannot_run_is_refused_by_name(family, cause, 
         exported(reranker(tmp_path, family))
 
 
+def test_more_special_tokens_around_a_text_than_llama_cpp_adds_are_refused(tmp_path):
+    source = embedder(tmp_path, "qwen3", "lasttoken")
+    backend = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    ends = [("</s>", 2), ("<mask>", 4)]
+    backend.post_processor = tokenizers.processors.TemplateProcessing("$A </s> <mask>", None, ends)
+    backend.save(str(source / "tokenizer.json"))
+    with pytest.raises(parelm.UserError, match="at most one token before a text and one after"):
+        exported(source)
+
+
 def test_a_cased_vocabulary_stays_so_and_what_a_server_leaves_undone_is_said(tmp_path, caplog):
     entries = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "Bread", "bread", "Zoë"]
     cased = transformers.BertTokenizer(
@@ -146,17 +157,8 @@ def test_shrink_quantizes_an_embedder_to_its_size_and_beats_plain_rounding(famil
     source, texts = embedder(tmp_path, family, pooling), encoders.sentences(200)
     plain, data = parelm.export(source, tmp_path / "plain.gguf", weights="q4_0"), tmp_path / "texts.txt"
     size, run = plain.bytes + 1000, tmp_path / "run"
-    command = [
-        "shrink",
-        source,
-        "--data",
-        encoders.write_lines(data, texts),
-        "--size",
-        size,
-        "--out",
-        run,
-        *flags,
-    ]
+    encoders.write_lines(data, texts)
+    command = ["shrink", source, "--data", data, "--size", size, "--out", run, *flags]
     printed = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False).stdout
     assert "model.gguf --embeddings" in printed
     file = run / "dist/model.gguf"
@@ -172,10 +174,10 @@ def test_shrink_quantizes_an_embedder_to_its_size_and_beats_plain_rounding(famil
 @pytest.mark.slow
 def test_shrink_ships_a_reranker_with_a_trimmed_vocabulary(tmp_path):
     source, data = reranker(tmp_path, "xlm-roberta"), labelled.write("rankings", tmp_path / "data", 64)
-    least = parelm.shrink(source, data=data, format="gguf", dry_run=True).size
-    run = parelm.shrink(
-        source, data=data, format="gguf", size=least - 2000, specialize=True, out=tmp_path / "run"
-    )
+    options = {"data": data, "format": "gguf", "specialize": True, "out": tmp_path / "run"}
+    with pytest.raises(parelm.UserError, match="smallest reachable") as refusal:
+        parelm.shrink(source, size=1000, **options)
+    run = parelm.shrink(source, size=int(re.search(r"\((\d+) bytes", str(refusal.value))[1]), **options)
     assert parelm.load(run).tokenizer.vocab_size < len(unigram())
     assert "model.gguf --reranking" in (run.folder / "dist/README.md").read_text("utf-8")
     assert parelm.evaluate(run.folder / "model.gguf", data).loss == pytest.approx(
@@ -208,7 +210,8 @@ def test_llama_server_reranks_as_the_cross_encoder_does(family, tmp_path):
 
 
 @pytest.mark.ollama
-def test_ollama_embeds_as_sentence_transformers_does(tmp_path):
+def test_ollama_embeds_as_sentence_transformers_does_and_its_limit_is_said(tmp_path, caplog):
+    texts = [text.replace("ë", "e") for text in TEXTS]
     models = {
         "bert": {},
         "distilbert": {"pooling": "cls"},
@@ -219,7 +222,8 @@ def test_ollama_embeds_as_sentence_transformers_does(tmp_path):
         for family, settings in models.items():
             source = embedder(tmp_path, family, **settings)
             ollama.create(family, parelm.export(source, source.with_suffix(".gguf")).modelfile)
-            found = servers.post(f"{ollama.url}/api/embed", {"model": family, "input": TEXTS})["embeddings"]
+            found = servers.post(f"{ollama.url}/api/embed", {"model": family, "input": texts})["embeddings"]
             np.testing.assert_allclose(
-                found, SentenceTransformer(str(source)).encode(TEXTS), atol=5e-3, err_msg=family
+                found, SentenceTransformer(str(source)).encode(texts), atol=5e-3, err_msg=family
             )
+    assert "misreads accents" in caplog.text

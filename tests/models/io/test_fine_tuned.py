@@ -149,6 +149,16 @@ def test_a_decoder_whose_last_token_transformers_passes_over_is_refused(tmp_path
         parelm.load(source)
 
 
+@pytest.mark.slow
+def test_a_run_keeps_an_older_embedders_lowercasing(tmp_path):
+    source = encoders.embedder(tmp_path / "model", "roberta")
+    (source / "sentence_bert_config.json").write_text('{"max_seq_length": 24, "do_lower_case": true}')
+    data = encoders.write_lines(tmp_path / "texts.txt", encoders.sentences())
+    run = parelm.shrink(source, data=data, size="1MB", out=tmp_path / "run")
+    found = encoders.predicted(run.folder / "dist/onnx/model.onnx", tmp_path, "embedding")
+    assert (found * SentenceTransformer(str(source)).encode(encoders.texts())).sum(1).min() > 0.99
+
+
 def test_an_older_embedders_length_and_lowercasing_carry_over(tmp_path):
     source = encoders.embedder(tmp_path / "model", "roberta")
     (source / "sentence_bert_config.json").write_text('{"max_seq_length": 7, "do_lower_case": true}')

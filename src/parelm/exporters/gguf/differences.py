@@ -14,6 +14,7 @@ from parelm.exporters.gguf import sentencepiece
 from parelm.exporters.gguf.pre_tokenizers import IGNORING_MERGES, words_without_merges
 from parelm.exporters.gguf.sentencepiece import SPACE
 from parelm.exporters.gguf.special_tokens import control_names, strips_as_phi3
+from parelm.exporters.gguf.task_vocabulary import closing_id
 
 if TYPE_CHECKING:
     from parelm.exporters.gguf.vocabulary import Vocabulary
@@ -173,7 +174,7 @@ def _of_settings(tokenizer: Tokenizer) -> Iterator[Difference]:
             f"the source skips merges at random (dropout {dropout}), and llama.cpp never does", None
         )
     before, after = tokenizer.frame
-    if len(before) > 1 or after not in ([], [tokenizer.eos_id]):
+    if len(before) > 1 or after not in ([], [closing_id(tokenizer)]):
         framed = [
             *(tokenizer.tokens[index] for index in before),
             "text",

@@ -7,6 +7,7 @@ import gguf
 from parelm.core.errors import warn_once
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.generation import sampling_of, unapplied
+from parelm.exporters.gguf.task_vocabulary import closing_id
 from parelm.runtimes.llamacpp import END_TOKENS_KEY
 
 # llama.cpp stops at a token of any of these names, whatever the file says.
@@ -36,7 +37,7 @@ _PHI3_KEEPS_SPACES = {"<unk>", "<s>", "<|endoftext|>"}
 
 def add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     writer.add_bos_token_id(tokenizer.named_bos_id)
-    writer.add_eos_token_id(tokenizer.eos_id)
+    writer.add_eos_token_id(closing_id(tokenizer))
     for key, index in _end_keys(tokenizer).items():
         writer.add_uint32(f"tokenizer.ggml.{key}_token_id", index)
     writer.add_string(END_TOKENS_KEY, " ".join(map(str, tokenizer.end_ids)))
@@ -50,7 +51,7 @@ def add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
         if found is not None:
             add(found)
     writer.add_add_bos_token(tokenizer.bos_id is not None)
-    writer.add_add_eos_token(tokenizer.frame[1] == [tokenizer.eos_id])
+    writer.add_add_eos_token(tokenizer.frame[1] == [closing_id(tokenizer)])
     if templates := tokenizer.settings.get("chat_template"):
         writer.add_chat_template(templates)
     _add_sampling(writer, tokenizer)

@@ -10,7 +10,7 @@ from torch import nn
 from parelm.core.errors import UserError
 from parelm.data.labeled.scheme import Scheme, scheme_of
 from parelm.exporters.gguf.architecture import Decoder
-from parelm.exporters.gguf.task_vocabulary import add_text_rules, remarks_on_text, separates_pairs
+from parelm.exporters.gguf.task_vocabulary import add_text_rules, check_frame, remarks_on_text, separates_pairs
 from parelm.exporters.layout import Exported, exported
 from parelm.models.heads import EmbedderConfig, RerankerConfig
 from parelm.models.hf import HuggingFaceModel
@@ -48,6 +48,7 @@ def decoder_of(bundle: Bundle) -> Decoder:
         )
     if body.family is not None and body.family.gguf is None:
         raise UserError(f"llama.cpp cannot run {body.family.title}.")
+    check_frame(bundle.tokenizer)
     layout, scheme = _layout(bundle, model, body), scheme_of(bundle.tokenizer)
     # EmbeddingGemma is a Gemma 3 that looks both ways, for which llama.cpp has a graph of its own.
     is_gemma = layout.config["model_type"] == "gemma3_text" and layout.config.pop("use_bidirectional_attention")

@@ -11,10 +11,29 @@ from parelm.data.tokenizers.base import Tokenizer
 from parelm.exporters.gguf.sentencepiece import SPACE, prefix_of
 
 
+def _is_pooled(tokenizer: Tokenizer) -> bool:
+    return has_scheme(tokenizer, "embeddings") or has_scheme(tokenizer, "rankings")
+
+
 def is_for_encoders(tokenizer: Tokenizer) -> bool:
     """llama.cpp does not write these back as text, and so can have them only in a model that generates none."""
-    is_pooled = has_scheme(tokenizer, "embeddings") or has_scheme(tokenizer, "rankings")
-    return is_pooled and tokenizer.definition["model"]["type"] in ("WordPiece", "Unigram")
+    return _is_pooled(tokenizer) and tokenizer.definition["model"]["type"] in ("WordPiece", "Unigram")
+
+
+def closing_id(tokenizer: Tokenizer) -> int:
+    """The file's end token. An embedder made from a chat model may close a text with another than its `eos_token`."""
+    after = tokenizer.frame[1]
+    return after[0] if after and _is_pooled(tokenizer) else tokenizer.eos_id
+
+
+def check_frame(tokenizer: Tokenizer) -> None:
+    """The special tokens around a text count in its vector, so llama.cpp must add the same ones."""
+    before, after = tokenizer.frame
+    if len(before) > 1 or len(after) > 1:
+        raise UserError("llama.cpp puts at most one token before a text and one after, and this tokenizer puts more.")
+    is_wordpiece = tokenizer.definition["model"]["type"] == "WordPiece"
+    if is_wordpiece and not (before and after == [tokenizer.named_id("sep_token")]):
+        raise UserError("llama.cpp puts [CLS] and [SEP] around each WordPiece text, and this tokenizer does not.")
 
 
 def encoder_vocabulary(tokenizer: Tokenizer, tokens: list[str], types: list[int]) -> dict[str, Any]:
@@ -30,21 +49,12 @@ def encoder_vocabulary(tokenizer: Tokenizer, tokens: list[str], types: list[int]
         types[model["unk_id"]] = gguf.TokenType.UNKNOWN
         prefix = "never" if prefix_of(tokenizer) == "never" else "unconditional"
         return {"model": "t5", "tokens": tokens, "types": types, "scores": scores, "prefix": prefix}
-    if tokenizer.frame != ([tokenizer.bos_id], [tokenizer.named_id("sep_token")]):
-        raise UserError(
-            "llama.cpp puts [CLS] and [SEP] around each WordPiece text, and this tokenizer does not."
-        )
     # llama.cpp marks the pieces that begin a word, where the source marks those that continue one.
     mark = model["continuing_subword_prefix"]
-    pieces = [
-        token
-        if kind != gguf.TokenType.NORMAL
-        else token[len(mark) :]
-        if token.startswith(mark)
-        else SPACE + token
-        for token, kind in zip(tokens, types, strict=True)
-    ]
-    return {"model": "bert", "tokens": pieces, "types": types}
+    for index, token in enumerate(tokens):
+        if types[index] == gguf.TokenType.NORMAL:
+            tokens[index] = token.removeprefix(mark) if token.startswith(mark) else SPACE + token
+    return {"model": "bert", "tokens": tokens, "types": types}
 
 
 def _strips_accents(tokenizer: Tokenizer) -> bool:
@@ -70,8 +80,13 @@ def add_text_rules(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
 
 
 def remarks_on_text(tokenizer: Tokenizer) -> list[str]:
-    if tokenizer.definition["model"]["type"] != "WordPiece" or tokenizer.lowercases:
+    if tokenizer.definition["model"]["type"] != "WordPiece":
         return []
+    if tokenizer.lowercases:
+        return [
+            "Ollama 0.24 has a WordPiece tokenizer of its own, which misreads accents, curly quotes and long dashes. "
+            "For text that has those, serve the file with llama.cpp"
+        ]
     return [
         "This model tells capitals apart. Ollama 0.24 and older releases of llama.cpp lower-case all WordPiece "
         "text, and so give other vectors. Use the llama.cpp of llama-cpp-python 0.3.38 or later"
@@ -84,6 +99,6 @@ def separates_pairs(tokenizer: Tokenizer) -> bool:
     ids, separator = tokenizer.backend.encode(word, word).ids, [tokenizer.named_id("sep_token")]
     text = tokenizer.encode(word)
     for between in ([], separator):
-        if len(before) < 2 and len(after) < 2 and ids == [*before, *text, *after, *between, *text, *after]:
+        if ids == [*before, *text, *after, *between, *text, *after]:
             return bool(between)
     raise UserError("llama.cpp cannot put this tokenizer's special tokens around a query and its passage.")

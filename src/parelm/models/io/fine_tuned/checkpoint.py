@@ -109,15 +109,8 @@ def checkpoint_tokenizer(source: str, checkpoint: Checkpoint) -> Tokenizer:
     tokenizer = (adapter and own_tokenizer(adapter, source)) or pretrained_tokenizer(source)
     for key in (GENERATION, "chat_template"):  # A decoder's tokenizer still has those of its language model.
         tokenizer.settings.pop(key, None)
-    if (
-        len(ending := tokenizer.frame[1]) == 1
-    ):  # It may also name the token that ends an answer, and not a text.
-        tokenizer.settings["eos_token"] = tokenizer.tokens[ending[0]]
-    if (
-        task_head(settings) is _DECODER_HEAD
-        and modules.head is None
-        and settings.get("pad_token_id") in tokenizer.frame[1]
-    ):
+    has_decoder_head = modules.head is None and task_head(settings) is _DECODER_HEAD
+    if has_decoder_head and settings.get("pad_token_id") in tokenizer.frame[1]:
         raise UserError(
             f"{source} ends each text with its padding token, which transformers then passes over and parelm would "
             "read. Remove that token from the post_processor in its tokenizer.json, which changes no output."
@@ -167,18 +160,12 @@ def load_checkpoint(source: str, checkpoint: Checkpoint) -> Bundle:
 
 def _load_network(source: str, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Any:
     transformers, is_bare, options = quiet_transformers(), checkpoint.modules.head is not None, {}
-    ending = (
-        ""
-        if is_bare
-        else "ForTokenClassification"
-        if checkpoint.task == "tags"
-        else "ForSequenceClassification"
-    )
+    ending = "ForTokenClassification" if checkpoint.task == "tags" else "ForSequenceClassification"
     if checkpoint.adapter is not None:  # Its head need not be of the size of any that the base has.
         options = {"num_labels": len(checkpoint.settings["id2label"]), "ignore_mismatched_sizes": True}
     with torch.random.fork_rng(devices=[]):
         network, loading = from_pretrained(
-            getattr(transformers, f"AutoModel{ending}"),
+            transformers.AutoModel if is_bare else getattr(transformers, f"AutoModel{ending}"),
             source,
             dtype=torch.float32,
             output_loading_info=True,

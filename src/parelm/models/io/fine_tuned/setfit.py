@@ -35,9 +35,8 @@ def setfit_head(source: str) -> SetFitHead | None:
     import joblib
 
     try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # scikit-learn warns of every pickle from another release.
+        # scikit-learn warns of every pickle from another release.
+        with warnings.catch_warnings(action="ignore"):
             head = joblib.load(path)
     except ModuleNotFoundError as error:
         raise UserError(f"The SetFit head {path} needs the package {error.name}. Install it.") from None
