@@ -23,9 +23,9 @@ PAIRS = [(text, "bread") for text in TEXTS]
 BIDIRECTIONAL = {"use_bidirectional_attention": True}
 
 
-def unigram():
+def unigram(*more):
     words = {word.strip(".") for text in encoders.sentences() for word in text.split()}
-    pieces = ["▁", *string.printable[:94], *sorted(f"▁{word}" for word in words)]
+    pieces = ["▁", *string.printable[:94], *sorted(f"▁{word}" for word in (*words, *more))]
     special = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
     vocabulary = special + [(piece, -5 - index / 100) for index, piece in enumerate(pieces)]
     return transformers.XLMRobertaTokenizer(vocab=vocabulary, model_max_length=encoders.LONGEST)
@@ -123,6 +123,14 @@ def test_a_reranker_that_llama_cpp_cannot_run_is_refused_by_name(family, cause, 
         exported(reranker(tmp_path, family))
 
 
+def test_a_text_past_the_maximum_length_is_read_as_far_as_there_are_positions(tmp_path):
+    source, texts = embedder(tmp_path, "roberta"), [" ".join(["bread"] * 30)]
+    model = SentenceTransformer(str(source))
+    model.max_seq_length = 38
+    assert encoders.LONGEST < len(model.tokenizer.encode(texts[0])) <= 38
+    np.testing.assert_allclose(in_llama_cpp(exported(source), texts), model.encode(texts), atol=5e-3)
+
+
 def test_more_special_tokens_around_a_text_than_llama_cpp_adds_are_refused(tmp_path):
     source = embedder(tmp_path, "qwen3", "lasttoken")
     backend = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
@@ -173,12 +181,13 @@ def test_shrink_quantizes_an_embedder_to_its_size_and_beats_plain_rounding(famil
 
 @pytest.mark.slow
 def test_shrink_ships_a_reranker_with_a_trimmed_vocabulary(tmp_path):
-    source, data = reranker(tmp_path, "xlm-roberta"), labelled.write("rankings", tmp_path / "data", 64)
+    source = encoders.checkpoint(tmp_path / "model", "rankings", "xlm-roberta", tokenizer=unigram("spare", "unused"))
+    data = labelled.write("rankings", tmp_path / "data", 64)
     options = {"data": data, "format": "gguf", "specialize": True, "out": tmp_path / "run"}
     with pytest.raises(parelm.UserError, match="smallest reachable") as refusal:
         parelm.shrink(source, size=1000, **options)
     run = parelm.shrink(source, size=int(re.search(r"\((\d+) bytes", str(refusal.value))[1]), **options)
-    assert parelm.load(run).tokenizer.vocab_size < len(unigram())
+    assert parelm.load(run).tokenizer.vocab_size == len(unigram())
     assert "model.gguf --reranking" in (run.folder / "dist/README.md").read_text("utf-8")
     assert parelm.evaluate(run.folder / "model.gguf", data).loss == pytest.approx(
         parelm.evaluate(run, data).loss, rel=0.05
@@ -211,7 +220,7 @@ def test_llama_server_reranks_as_the_cross_encoder_does(family, tmp_path):
 
 @pytest.mark.ollama
 def test_ollama_embeds_as_sentence_transformers_does_and_its_limit_is_said(tmp_path, caplog):
-    texts = [text.replace("ë", "e") for text in TEXTS]
+    texts = [text.replace("ë", "e").replace("é", "e") for text in encoders.texts()]
     models = {
         "bert": {},
         "distilbert": {"pooling": "cls"},

@@ -12,7 +12,8 @@ from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.tokenizers.base import Codec
 from parelm.data.tokenizers.generation import sampling_of
-from parelm.exporters.gguf.task_models import decoder_of
+from parelm.exporters.gguf.architecture import Decoder
+from parelm.exporters.layout import exported
 from parelm.models.io.folder import Bundle
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,9 @@ class Layout(NamedTuple):
 
 def modelfile_of(bundle: Bundle, file_name: str) -> str:
     """With the context that the GGUF file states. The bundle's own is only the window in which it is scored."""
-    return modelfile(bundle.tokenizer, file_name, decoder_of(bundle).context)
+    if bundle.model.task != "causal":  # Ollama then cuts a text where the embedder itself does.
+        return f"FROM ./{file_name}\nPARAMETER num_ctx {min(bundle.context, _LONGEST_CONTEXT)}\n"
+    return modelfile(bundle.tokenizer, file_name, Decoder.of(exported(bundle)).context)
 
 
 def modelfile(codec: Codec, file_name: str, context: int) -> str:

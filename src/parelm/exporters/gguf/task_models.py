@@ -76,8 +76,8 @@ def _layout(bundle: Bundle, model: TaskModel, body: HuggingFaceModel) -> Exporte
     weights = {name.removeprefix("body."): weight for name, weight in weights.items()}
     quantized = {name.removeprefix("body."): codes for name, codes in record.quantized.items()}
     if body.task != "causal":
-        layout.config.update(_encoder_settings(body, bundle.context))
-        weights |= _encoder_tables(body, weights, bundle.context)
+        layout.config.update(_encoder_settings(body))
+        weights |= _encoder_tables(body, weights)
     elif isinstance(model.config.head, RerankerConfig) and not model.head.labels.bias.any():
         # llama.cpp gives the softmax of a yes and a no. With a no of 0, that is the sigmoid of the score.
         score = weights[f"{_OUTPUT}.weight"]
@@ -90,18 +90,19 @@ def _holding(weight: Weight, values: torch.Tensor) -> Weight:
     return replace(weight, parameter=nn.Parameter(values, requires_grad=False))
 
 
-def _encoder_settings(body: HuggingFaceModel, context: int) -> dict[str, Any]:
-    """Under the keys that decoders have for them. Ollama cuts a text at the file's context, as the model does."""
+def _encoder_settings(body: HuggingFaceModel) -> dict[str, Any]:
+    """Under the keys that decoders have for them."""
     settings = {key: body.setting(key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers")}
     return settings | {
-        "max_position_embeddings": context,
+        # All of them, also past the model's maximum length, since llama.cpp aborts on a position that the file lacks.
+        "max_position_embeddings": body.max_context,
         "sliding_window": body.config.config.get("local_attention"),
         "layer_norm_eps": next(norm.eps for norm in body.modules() if isinstance(norm, nn.LayerNorm)),
     }
 
 
-def _encoder_tables(body: HuggingFaceModel, weights: dict[str, Weight], context: int) -> dict[str, Weight]:
-    """The positions that a text can reach, which RoBERTa does not count from 0, and a table of token types."""
+def _encoder_tables(body: HuggingFaceModel, weights: dict[str, Weight]) -> dict[str, Weight]:
+    """The positions, which RoBERTa does not count from 0, and a table of token types."""
     name = f"{body.body_name}.embeddings.{{}}_embeddings.weight".format
     if (positions := weights.get(name("position"))) is None:
         return {}
@@ -110,7 +111,7 @@ def _encoder_tables(body: HuggingFaceModel, weights: dict[str, Weight], context:
     # DistilBERT has no types, and Ollama insists on them.
     types = weights.get(name("token_type")) or _holding(positions, torch.zeros(1, positions.inputs))
     return {
-        name("position"): _holding(positions, positions.matrix[first : first + context]),
+        name("position"): _holding(positions, positions.matrix[first:]),
         name("token_type"): types,
     }
 
