@@ -75,11 +75,14 @@ def _print_next_steps(report: dict[str, Any], run: Path) -> None:
     name, dist, shipped = run.resolve().name, run / "dist", report.get("dist_files", ())
     task = report["stages"][-1].get("task", "causal")
     if "model.gguf" not in shipped and any(export["format"] == "gguf" for export in report["exports"]):
-        _print_gguf_commands(task, name, run / "model.gguf", run / "Modelfile")
+        modelfile = run / "Modelfile"
+        _print_gguf_commands(task, name, run / "model.gguf", modelfile if modelfile.is_file() else None)
     if shipped:
         show(f"The folder to ship is {dist}")
     if "model.gguf" in shipped:
-        _print_gguf_commands(task, name, dist / "model.gguf", dist / "Modelfile")
+        _print_gguf_commands(
+            task, name, dist / "model.gguf", dist / "Modelfile" if "Modelfile" in shipped else None
+        )
     if "generation_config.json" in shipped:
         show(f"  In transformers.js: await pipeline('text-generation', {json.dumps(str(dist.absolute()))})")
     elif "onnx/model.onnx" in shipped:
@@ -91,7 +94,7 @@ def _print_next_steps(report: dict[str, Any], run: Path) -> None:
         show("  It is private because the model learned from your data, and can give parts of that away.")
 
 
-def _print_gguf_commands(task: str, name: str, file: Path, modelfile: Path) -> None:
+def _print_gguf_commands(task: str, name: str, file: Path, modelfile: Path | None) -> None:
     for lead, command in gguf_commands(task, repository_name(name), file, modelfile).items():
         show(f"  {lead}: {command}")
 
@@ -108,8 +111,9 @@ def print_export(export: "Export") -> None:
             f"{agreement.runtime} gives the same token ids, and logits within {agreement.logit_error:.2%} "
             f"at lengths {', '.join(map(str, agreement.lengths))}."
         )
-    if export.modelfile is not None:
-        _print_gguf_commands(export.task, Path(export.path).stem, Path(export.path), Path(export.modelfile))
+    if export.format == "gguf":
+        file, modelfile = Path(export.path), Path(export.modelfile) if export.modelfile else None
+        _print_gguf_commands(export.task, file.stem, file, modelfile)
 
 
 def _spelled(distance: "Distance") -> str:

@@ -9,6 +9,7 @@ from parelm.core.files import link, shell_line
 from parelm.data.labeled.encoding import LabeledEncoder
 from parelm.data.labeled.scheme import scheme_of
 from parelm.data.task_spec import is_labeled
+from parelm.exporters.gguf.task_models import suits_ollama
 from parelm.exporters.hf import write_settings
 from parelm.exporters.hub_encoder import write_description
 from parelm.exporters.layout import exported
@@ -25,6 +26,7 @@ from parelm.tasks.headed.base import HeadedTask
 from parelm.tasks.registry import task_named
 
 DIST = "dist"
+_SERVER_FLAGS = {"embeddings": " --embeddings", "rankings": " --reranking"}
 
 Usage = dict[str, str]  # The commands that run a shipped model from its folder, by what they run it with.
 
@@ -79,17 +81,16 @@ def _for_gguf(bundle: Bundle, file: Path, dist: Path) -> Usage:
     """Its Modelfile is the run's own, and is written with that."""
     dist.mkdir()
     link(file, dist / file.name)
-    return gguf_commands(bundle.model.task, "my-model", Path(file.name), Path(MODELFILE))
+    modelfile = Path(MODELFILE) if suits_ollama(bundle) else None
+    return gguf_commands(bundle.model.task, "my-model", Path(file.name), modelfile)
 
 
-def gguf_commands(task: str, name: str, file: Path, modelfile: Path) -> Usage:
-    server = f"llama-server -m {shell_line(file)}"
-    if task == "rankings":  # Ollama has no way to rerank.
-        return {"In llama.cpp": f"{server} --reranking"}
-    ollama = f"ollama create {name} -f {shell_line(modelfile)} && ollama run {name}"
-    if task == "embeddings":
-        return {"In Ollama": f'{ollama} "Some text"', "In llama.cpp": f"{server} --embeddings"}
-    return {"In Ollama": ollama, "In llama.cpp": server}
+def gguf_commands(task: str, name: str, file: Path, modelfile: Path | None) -> Usage:
+    usage = {}
+    if modelfile is not None:
+        text = ' "Some text"' if task == "embeddings" else ""
+        usage["In Ollama"] = f"ollama create {name} -f {shell_line(modelfile)} && ollama run {name}{text}"
+    return usage | {"In llama.cpp": f"llama-server -m {shell_line(file)}{_SERVER_FLAGS.get(task, '')}"}
 
 
 def _for_causal_onnx(bundle: Bundle, file: Path, dist: Path) -> Usage | None:

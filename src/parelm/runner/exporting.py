@@ -50,14 +50,13 @@ def export_model(
         export = replace(
             export, distance=unrounded.distance_of(open_runtime(path if export.agreement else bundle))
         )
-    if export_format == "gguf":
-        export = replace(export, modelfile=str(_write_modelfile(bundle, path)))
+    if export_format == "gguf" and (modelfile := modelfile_of(bundle, path.name)):
+        export = replace(export, modelfile=str(_write_modelfile(modelfile, path)))
     return export
 
 
-def _write_modelfile(bundle: Bundle, file: Path) -> Path:
+def _write_modelfile(text: str, file: Path) -> Path:
     """Under the first name that is neither the user's nor another GGUF file's."""
-    text = modelfile_of(bundle, file.name)
     numbered = (f"{file.stem}-{number}.{MODELFILE}" for number in itertools.count(2))
     paths = map(file.with_name, itertools.chain([MODELFILE, f"{file.stem}.{MODELFILE}"], numbered))
     first_line = text.partition("\n")[0].encode()

@@ -142,7 +142,7 @@ def _ship(bundle: Bundle, folder: RunFolder, report: dict[str, Any], licenses: l
     with folder.outputs.writing(folder.path / DIST) as draft:
         if report["shipped"] is not None:
             write_dist(bundle, folder.path / report["shipped"], report, licenses, draft)
-        if report["shipped"] == gguf:
+        if report["shipped"] == gguf and modelfile:
             (draft / MODELFILE).write_text(modelfile, "utf-8", newline="")
         files = sorted(file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file())
     return {"dist": DIST, "dist_files": files} if files else {}

@@ -131,6 +131,18 @@ def test_a_text_past_the_maximum_length_is_read_as_far_as_there_are_positions(tm
     np.testing.assert_allclose(in_llama_cpp(exported(source), texts), model.encode(texts), atol=5e-3)
 
 
+@pytest.mark.parametrize(
+    ("family", "body"), [("modernbert", {}), ("llama", {}), ("qwen3", {"is_causal": False})]
+)
+def test_an_embedder_that_ollama_would_get_wrong_is_offered_only_to_llama_cpp(family, body, tmp_path, caplog):
+    command = ["export", embedder(tmp_path, family, body=body), "--out", tmp_path / "model.gguf"]
+    printed = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False).stdout
+    assert "llama-server" in printed
+    assert "ollama" not in printed
+    assert "gets no Modelfile" in caplog.text
+    assert not (tmp_path / "Modelfile").exists()
+
+
 def test_more_special_tokens_around_a_text_than_llama_cpp_adds_are_refused(tmp_path):
     source = embedder(tmp_path, "qwen3", "lasttoken")
     backend = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
@@ -181,13 +193,16 @@ def test_shrink_quantizes_an_embedder_to_its_size_and_beats_plain_rounding(famil
 
 @pytest.mark.slow
 def test_shrink_ships_a_reranker_with_a_trimmed_vocabulary(tmp_path):
-    source = encoders.checkpoint(tmp_path / "model", "rankings", "xlm-roberta", tokenizer=unigram("spare", "unused"))
+    source = encoders.checkpoint(
+        tmp_path / "model", "rankings", "xlm-roberta", tokenizer=unigram("spare", "unused")
+    )
     data = labelled.write("rankings", tmp_path / "data", 64)
     options = {"data": data, "format": "gguf", "specialize": True, "out": tmp_path / "run"}
     with pytest.raises(parelm.UserError, match="smallest reachable") as refusal:
         parelm.shrink(source, size=1000, **options)
     run = parelm.shrink(source, size=int(re.search(r"\((\d+) bytes", str(refusal.value))[1]), **options)
     assert parelm.load(run).tokenizer.vocab_size == len(unigram())
+    assert not (run.folder / "dist/Modelfile").exists()
     assert "model.gguf --reranking" in (run.folder / "dist/README.md").read_text("utf-8")
     assert parelm.evaluate(run.folder / "model.gguf", data).loss == pytest.approx(
         parelm.evaluate(run, data).loss, rel=0.05
@@ -224,6 +239,7 @@ def test_ollama_embeds_as_sentence_transformers_does_and_its_limit_is_said(tmp_p
     models = {
         "bert": {},
         "distilbert": {"pooling": "cls"},
+        "roberta": {},
         "xlm-roberta": {},
         "qwen3": {"pooling": "lasttoken"},
     }

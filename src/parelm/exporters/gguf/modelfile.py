@@ -13,6 +13,7 @@ from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.tokenizers.base import Codec
 from parelm.data.tokenizers.generation import sampling_of
 from parelm.exporters.gguf.architecture import Decoder
+from parelm.exporters.gguf.task_models import suits_ollama
 from parelm.exporters.layout import exported
 from parelm.models.io.folder import Bundle
 
@@ -36,6 +37,8 @@ class Layout(NamedTuple):
 
 def modelfile_of(bundle: Bundle, file_name: str) -> str:
     """With the context that the GGUF file states. The bundle's own is only the window in which it is scored."""
+    if not suits_ollama(bundle):
+        return ""
     if bundle.model.task != "causal":  # Ollama then cuts a text where the embedder itself does.
         return f"FROM ./{file_name}\nPARAMETER num_ctx {min(bundle.context, _LONGEST_CONTEXT)}\n"
     return modelfile(bundle.tokenizer, file_name, Decoder.of(exported(bundle)).context)

@@ -10,7 +10,12 @@ from torch import nn
 from parelm.core.errors import UserError
 from parelm.data.labeled.scheme import Scheme, scheme_of
 from parelm.exporters.gguf.architecture import Decoder
-from parelm.exporters.gguf.task_vocabulary import add_text_rules, check_frame, remarks_on_text, separates_pairs
+from parelm.exporters.gguf.task_vocabulary import (
+    add_text_rules,
+    check_frame,
+    remarks_on_text,
+    separates_pairs,
+)
 from parelm.exporters.layout import Exported, exported
 from parelm.models.heads import EmbedderConfig, RerankerConfig
 from parelm.models.hf import HuggingFaceModel
@@ -51,7 +56,9 @@ def decoder_of(bundle: Bundle) -> Decoder:
     check_frame(bundle.tokenizer)
     layout, scheme = _layout(bundle, model, body), scheme_of(bundle.tokenizer)
     # EmbeddingGemma is a Gemma 3 that looks both ways, for which llama.cpp has a graph of its own.
-    is_gemma = layout.config["model_type"] == "gemma3_text" and layout.config.pop("use_bidirectional_attention")
+    is_gemma = layout.config["model_type"] == "gemma3_text" and layout.config.pop(
+        "use_bidirectional_attention"
+    )
     decoder = Decoder.of(layout)
     architecture = replace(decoder.architecture, name=_GEMMA_EMBEDDING) if is_gemma else decoder.architecture
     is_causal = body.task == "causal" and not is_gemma and layout.config.get("is_causal") is not False
@@ -199,11 +206,25 @@ def _normalizes(model: TaskModel) -> bool:
     return model.config.pooler[-1:] == [NormalizeConfig()]
 
 
+def suits_ollama(bundle: Bundle) -> bool:
+    """Ollama 0.24 has no way to rerank, and fails or gives wrong vectors with any other kind of embedder."""
+    if bundle.model.task != "embeddings":
+        return bundle.model.task == "causal"
+    architecture = decoder_of(bundle).architecture
+    is_causal = bool(architecture.constants["attention.causal"])
+    return architecture.name == "bert" or (architecture.name == "qwen3" and is_causal)
+
+
 def remarks_on_task(bundle: Bundle, decoder: Decoder) -> list[str]:
     """What the program that calls the server must do, or must have. There is nothing for a causal model."""
     if not isinstance(model := bundle.model, TaskModel):
         return []
-    scheme, remarks = scheme_of(bundle.tokenizer), remarks_on_text(bundle.tokenizer)
+    scheme, remarks = scheme_of(bundle.tokenizer), remarks_on_text(bundle.tokenizer, suits_ollama(bundle))
+    if model.task == "embeddings" and not suits_ollama(bundle):
+        remarks.append(
+            f"Ollama 0.24 fails or gives wrong vectors with this kind of {decoder.architecture.name} embedder, so it "
+            "gets no Modelfile. Serve it with llama.cpp"
+        )
     if prompts := [f"{name}: {prompt!r}" for name, prompt in scheme.prompts.items() if prompt]:
         remarks.append(
             f"llama.cpp and Ollama add no prompt, so put it before each text ({', '.join(prompts)})"

@@ -30,10 +30,14 @@ def check_frame(tokenizer: Tokenizer) -> None:
     """The special tokens around a text count in its vector, so llama.cpp must add the same ones."""
     before, after = tokenizer.frame
     if len(before) > 1 or len(after) > 1:
-        raise UserError("llama.cpp puts at most one token before a text and one after, and this tokenizer puts more.")
+        raise UserError(
+            "llama.cpp puts at most one token before a text and one after, and this tokenizer puts more."
+        )
     is_wordpiece = tokenizer.definition["model"]["type"] == "WordPiece"
     if is_wordpiece and not (before and after == [tokenizer.named_id("sep_token")]):
-        raise UserError("llama.cpp puts [CLS] and [SEP] around each WordPiece text, and this tokenizer does not.")
+        raise UserError(
+            "llama.cpp puts [CLS] and [SEP] around each WordPiece text, and this tokenizer does not."
+        )
 
 
 def encoder_vocabulary(tokenizer: Tokenizer, tokens: list[str], types: list[int]) -> dict[str, Any]:
@@ -79,18 +83,21 @@ def add_text_rules(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     writer.add_remove_extra_whitespaces(tokenizer.encode("a   a") == tokenizer.encode("a a"))
 
 
-def remarks_on_text(tokenizer: Tokenizer) -> list[str]:
+def remarks_on_text(tokenizer: Tokenizer, for_ollama: bool) -> list[str]:
     if tokenizer.definition["model"]["type"] != "WordPiece":
         return []
-    if tokenizer.lowercases:
-        return [
-            "Ollama 0.24 has a WordPiece tokenizer of its own, which misreads accents, curly quotes and long dashes. "
-            "For text that has those, serve the file with llama.cpp"
-        ]
-    return [
-        "This model tells capitals apart. Ollama 0.24 and older releases of llama.cpp lower-case all WordPiece "
-        "text, and so give other vectors. Use the llama.cpp of llama-cpp-python 0.3.38 or later"
-    ]
+    remarks = []
+    if not tokenizer.lowercases:
+        remarks.append(
+            "This model tells capitals apart. Ollama 0.24 and older releases of llama.cpp lower-case all WordPiece "
+            "text, and so give other vectors. Use the llama.cpp of llama-cpp-python 0.3.38 or later"
+        )
+    elif for_ollama:
+        remarks.append(
+            "Ollama 0.24 has a WordPiece tokenizer of its own, which misreads accents, curly quotes, long dashes and "
+            "signs such as $. For text that has those, serve the file with llama.cpp"
+        )
+    return remarks
 
 
 def separates_pairs(tokenizer: Tokenizer) -> bool:
