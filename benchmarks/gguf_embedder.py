@@ -23,7 +23,7 @@ from support import servers
 
 MODEL, MEGABYTES = "sentence-transformers/all-MiniLM-L6-v2", 15
 PEERS = ("Q4_0", "IQ4_NL", "Q4_1")  # The types of 4.5 and 5 bits whose blocks divide a width of 384.
-TEXTS_OF_EACH = 250
+TEXTS_OF_EACH = 150
 
 
 def peers_files(folder: Path) -> dict[str, Path]:
@@ -42,14 +42,15 @@ def peers_files(folder: Path) -> dict[str, Path]:
 
 def in_llama_cpp(file: Path, texts: list[str]) -> np.ndarray:
     with servers.llama_server(file, "--embeddings", "--parallel", 1) as url:
-        answer = servers.post(f"{url}/embeddings", {"input": texts})
-    return np.array([item["embedding"] for item in answer["data"]])
+        answers = [servers.post(f"{url}/embeddings", {"input": text}) for text in texts]
+    return np.array([answer["data"][0]["embedding"] for answer in answers])
 
 
-def in_ollama(ollama: servers.Ollama, modelfile: Path, texts: list[str]) -> np.ndarray:
-    ollama.create("embedder", modelfile)
-    answer = servers.post(f"{ollama.url}/api/embed", {"model": "embedder", "input": texts, "keep_alive": 0})
-    return np.array(answer["embeddings"])
+def in_ollama(ollama: servers.Ollama, name: str, modelfile: Path, texts: list[str]) -> np.ndarray:
+    ollama.create(name, modelfile)
+    request = {"model": name, "options": {"num_thread": 1}}
+    answers = [servers.post(f"{ollama.url}/api/embed", request | {"input": text}) for text in texts]
+    return np.array([answer["embeddings"][0] for answer in answers])
 
 
 def main() -> None:
@@ -69,7 +70,10 @@ def main() -> None:
             modelfile = file.with_name("Modelfile")
             if name in PEERS:
                 modelfile.write_text(f"FROM ./{file.name}\n", "utf-8")
-            found = {"llama.cpp": in_llama_cpp(file, texts), "Ollama": in_ollama(ollama, modelfile, texts)}
+            found = {
+                "llama.cpp": in_llama_cpp(file, texts),
+                "Ollama": in_ollama(ollama, name, modelfile, texts),
+            }
             for server, vectors in found.items():
                 cosines[server][name] = cosine = float((vectors * wanted).sum(1).mean())
                 print(f"{name}, {file.stat().st_size / 1e6:.1f} MB, in {server}: {cosine:.4f}", flush=True)
