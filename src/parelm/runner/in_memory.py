@@ -2,9 +2,10 @@
 
 import copy
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,8 @@ def name_of(model: Any) -> str:
 class Saved:
     """Gives a path for each input. Those that are paths already stay as they are."""
 
-    def __init__(self, run: RunFolder | None, scratch: Path) -> None:
-        self._run, self._scratch = run, scratch
+    def __init__(self, run: RunFolder | None, scratch: Path, scope: ExitStack) -> None:
+        self._run, self._scratch, self._scope = run, scratch, scope
 
     def model(self, model: Any, tokenizer: Any = None, name: str = "model") -> Any:
         if isinstance(model, tuple) and len(model) == 2 and tokenizer is None:
@@ -51,7 +52,9 @@ class Saved:
             return model
         if not (is_path(model) and is_path(base)):
             raise UserError("`base` is a folder or a hub name, and goes with an adapter that is one too.")
-        return self._saved("adapter", lambda folder: write_rebased(model, os.fspath(base), folder))
+        rebased = self._saved("adapter", lambda folder: write_rebased(model, os.fspath(base), folder))
+        self._scope.enter_context(_spoken_of_as(os.fspath(model), rebased))
+        return rebased
 
     def data(self, data: Any, name: str = "data") -> Any:
         if data is None or is_path(data):
@@ -94,7 +97,29 @@ def saving(out: Path | None = None) -> Iterator[Saved]:
     # The other ranks are sent rank zero's paths, and must not compete for its folder.
     run = None if out is None or torchrun_rank() != "0" else RunFolder(out)
     with scratch_folder() as scratch, nullcontext() if run is None else run.withdrawing():
-        yield Saved(run, scratch)
+        with ExitStack() as scope:
+            yield Saved(run, scratch, scope)
+
+
+@contextmanager
+def _spoken_of_as(name: str, stand_in: Path) -> Iterator[None]:
+    """Warnings and refusals name what the user gave, and not a copy that they have never seen."""
+
+    def renamed(text: str) -> str:
+        return text.replace(str(stand_in.resolve()), name).replace(str(stand_in), name)
+
+    def rename(record: logging.LogRecord) -> bool:
+        record.msg, record.args = renamed(record.getMessage()), ()
+        return True
+
+    logging.getLogger("parelm").addFilter(rename)
+    try:
+        yield
+    except UserError as error:
+        error.args = (renamed(str(error)),)
+        raise
+    finally:
+        logging.getLogger("parelm").removeFilter(rename)
 
 
 def _checksums(path: Path) -> dict[Path, str]:

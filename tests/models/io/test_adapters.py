@@ -1,6 +1,7 @@
 """Adapters go to peft and come from it with equal logits."""
 
 import json
+import re
 import shutil
 
 import peft
@@ -160,6 +161,14 @@ def test_an_adapter_that_names_a_quantized_base_takes_another(tmp_path):
     assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
     for source in (parelm.load(adapter, base=base), tmp_path / "copy"):
         torch.testing.assert_close(ours(source), theirs(adapted), atol=2e-4, rtol=0)
+
+
+def test_with_another_base_messages_still_name_the_users_adapter(tmp_path, caplog):
+    adapter, _ = on_a_quantized_base(tmp_path)
+    parelm.load(adapter, base=tmp_path / "base")
+    assert f"{adapter} is a LoRA adapter" in caplog.text
+    with pytest.raises(parelm.UserError, match=re.escape(f"The base of the adapter {adapter} is")):
+        parelm.load(adapter, base=tmp_path / "base-4bit")
 
 
 @pytest.mark.slow
