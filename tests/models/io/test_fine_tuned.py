@@ -142,6 +142,12 @@ def test_an_embedder_whose_config_names_a_language_model_is_an_embedder(tmp_path
     assert "left out" not in caplog.text
 
 
+@pytest.mark.parametrize(("loader", "is_bare"), [("AutoModel", True), ("AutoModelForCausalLM", False)])
+def test_a_decoder_with_neither_a_head_nor_a_pooling_is_said_to_generate(loader, is_bare, tmp_path, caplog):
+    assert parelm.load(encoders.checkpoint(tmp_path, None, "gpt2", loader)).model.task == "causal"
+    assert ("taken for a text generator" in caplog.text) == is_bare
+
+
 def test_a_decoder_whose_last_token_transformers_passes_over_is_refused(tmp_path):
     source = encoders.checkpoint(tmp_path / "model", "classes", "llama")
     edit_config(source, pad_token_id=2)

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.batch import TaskName, asking_everywhere, padded
 from parelm.data.labeled.scheme import Scheme, scheme_of, under_scheme
 from parelm.data.task_spec import head_for, layout_for
@@ -33,6 +33,7 @@ from parelm.models.task_model import TaskModel, TaskModelConfig
 _HEAD_NAME = re.compile(
     r"For((?:Sequence|Token)Classification|QuestionAnswering|MultipleChoice|\w+Classification)"
 )
+_BODY_NAME = re.compile(r"\w+(?<!Head)Model")
 _DECODER_HEAD = TaskHead(output="score")
 _BY_PROBLEM: dict[str | None, TaskName] = {
     "regression": "numbers",
@@ -62,7 +63,14 @@ def task_head(settings: Mapping[str, Any], tags: bool = False) -> TaskHead | Non
 
 def checkpoint_of(source: str) -> Checkpoint | None:
     """None for a language model, or a bare encoder. A head that is not supported is refused by name."""
-    return described_checkpoint(source, pretrained_settings(source), modules_of(source))
+    settings, modules = pretrained_settings(source), modules_of(source)
+    name = next(iter(settings.get("architectures") or ()), "")
+    if modules.head is None and task_head(settings) is _DECODER_HEAD and _BODY_NAME.fullmatch(name):
+        warn_once(
+            f"{source} is a bare {name}, and is taken for a text generator. If it is an embedder, save it with "
+            "sentence-transformers, whose files state its pooling"
+        )
+    return described_checkpoint(source, settings, modules)
 
 
 def described_checkpoint(source: str, settings: dict[str, Any], modules: Modules) -> Checkpoint | None:
