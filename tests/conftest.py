@@ -34,6 +34,7 @@ def pytest_collection_modifyitems(config, items):
         "llama": llama_cpp_installed(),
         "node": False,
         "ollama": False,
+        "optimum": "PARELM_OPTIMUM" in os.environ,
         "server": False,
         "slow": False,
         "triton": find_spec("triton") is not None,

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import os
 import re
 import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -32,6 +34,7 @@ FAMILY_OF = dict(
 )
 SIZES = dict.fromkeys(encoders.TASKS, 112_000) | {"label_sets": 150_000, "embeddings": 104_000}
 NODE = Path(__file__).parents[1] / "node"
+SHIPPING = Path(__file__).parents[2] / "docs/guides/shipping.md"
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +173,26 @@ def test_fastembed_runs_the_embedder_and_the_reranker(shrunk, tmp_path):
     )
     wanted = predictions(dist / "onnx/model.onnx", "rankings", tmp_path, "score")
     assert 1 / (1 + np.exp(-np.array(found))) == pytest.approx(wanted, abs=0.01)
+
+
+@pytest.mark.optimum
+@pytest.mark.parametrize(
+    ("task", "loader", "method", "key"),
+    [
+        ("embeddings", "SentenceTransformer", "encode", "embedding"),
+        ("rankings", "CrossEncoder", "predict", "score"),
+    ],
+)
+def test_sentence_transformers_runs_the_folder_by_the_manuals_call(
+    task, loader, method, key, shrunk, tmp_path
+):
+    folder, inputs = shrunk(task)[1].folder, encoders.pairs() if task == "rankings" else encoders.texts()
+    call = re.search(rf"`({loader}\(.*?\))`", SHIPPING.read_text("utf-8"))[1]
+    script = f"from sentence_transformers import {loader}; print({call}.{method}({inputs!r}).tolist())"
+    environment = os.environ | {"PYTHONPATH": os.environ["PARELM_OPTIMUM"]}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=folder, env=environment)
+    wanted = predictions(folder / "model.onnx", task, tmp_path, key)
+    np.testing.assert_allclose(json.loads(printed), wanted, atol=0.01)
 
 
 @pytest.mark.node
