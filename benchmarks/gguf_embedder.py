@@ -10,30 +10,34 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from encoders import english_sentences, xquad
 from huggingface_hub import snapshot_download
 from sentence_transformers import SentenceTransformer
 
 import parelm
 
-from encoders import english_sentences, xquad
 from targets import arguments, at_least, at_most, finish, timed
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import servers
 
 MODEL, MEGABYTES = "sentence-transformers/all-MiniLM-L6-v2", 15
-PEERS = ("Q4_0", "IQ4_NL", "Q4_1")  # The types of 4.5 and 5 bits whose blocks divide a width of 384.
+# For each type whose blocks divide a width of 384, the embedding's type that brings the file near that size.
+PEERS = {"Q4_0": "q4_0", "IQ4_NL": "iq4_nl", "Q4_1": "q4_1", "Q5_0": "iq4_nl"}
 TEXTS_OF_EACH = 150
 
 
 def peers_files(folder: Path) -> dict[str, Path]:
-    """Without --pure the embedding would get 8 bits, which takes 20 MB."""
+    """By default the embedding would get 8 bits, which takes 20 MB."""
     source = snapshot_download(MODEL, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
     converter, f16 = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py"), folder / "f16.gguf"
     files = {name: folder / f"{name}.gguf" for name in PEERS}
     commands = [
         [sys.executable, converter, source, "--outtype", "f16", "--outfile", f16],
-        *(["llama-quantize", "--pure", f16, file, name] for name, file in files.items()),
+        *(
+            ["llama-quantize", "--pure", "--token-embedding-type", PEERS[name], f16, file, name]
+            for name, file in files.items()
+        ),
     ]
     for command in commands:
         subprocess.run(command, check=True, capture_output=True)

@@ -96,9 +96,12 @@ def saving(out: Path | None = None) -> Iterator[Saved]:
     """
     # The other ranks are sent rank zero's paths, and must not compete for its folder.
     run = None if out is None or torchrun_rank() != "0" else RunFolder(out)
-    with scratch_folder() as scratch, nullcontext() if run is None else run.withdrawing():
-        with ExitStack() as scope:
-            yield Saved(run, scratch, scope)
+    with (
+        scratch_folder() as scratch,
+        nullcontext() if run is None else run.withdrawing(),
+        ExitStack() as scope,
+    ):
+        yield Saved(run, scratch, scope)
 
 
 @contextmanager
