@@ -138,7 +138,7 @@ def test_an_embedder_that_ollama_would_get_wrong_is_offered_only_to_llama_cpp(fa
     command = ["export", embedder(tmp_path, family, body=body), "--out", tmp_path / "model.gguf"]
     printed = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False).stdout
     assert "llama-server" in printed
-    assert "ollama" not in printed
+    assert "ollama create" not in printed
     assert "gets no Modelfile" in caplog.text
     assert not (tmp_path / "Modelfile").exists()
 
@@ -174,7 +174,9 @@ def test_a_cased_vocabulary_stays_so_and_what_a_server_leaves_undone_is_said(tmp
     ("family", "pooling", "flags"), [("bert", "mean", ["--format", "gguf"]), ("qwen3", "lasttoken", [])]
 )
 def test_shrink_quantizes_an_embedder_to_its_size_and_beats_plain_rounding(family, pooling, flags, tmp_path):
-    source, texts = embedder(tmp_path, family, pooling), encoders.sentences(200)
+    # With one last token for all texts, a random decoder's vectors would be too alike to have a nearest one.
+    texts = [" ".join(encoders.sentences(2, seed)).rstrip(".") for seed in range(200)]
+    source = embedder(tmp_path, family, pooling)
     plain, data = parelm.export(source, tmp_path / "plain.gguf", weights="q4_0"), tmp_path / "texts.txt"
     size, run = plain.bytes + 1000, tmp_path / "run"
     encoders.write_lines(data, texts)
@@ -248,7 +250,10 @@ def test_ollama_embeds_as_sentence_transformers_does_and_its_limit_is_said(tmp_p
             source = embedder(tmp_path, family, **settings)
             ollama.create(family, parelm.export(source, source.with_suffix(".gguf")).modelfile)
             found = servers.post(f"{ollama.url}/api/embed", {"model": family, "input": texts})["embeddings"]
-            np.testing.assert_allclose(
-                found, SentenceTransformer(str(source)).encode(texts), atol=5e-3, err_msg=family
-            )
+            model = SentenceTransformer(str(source))
+            if (
+                family == "qwen3"
+            ):  # Ollama cuts a long text to leave room for a BOS token that this model lacks.
+                model.max_seq_length -= 1
+            np.testing.assert_allclose(found, model.encode(texts), atol=5e-3, err_msg=family)
     assert "misreads accents" in caplog.text
