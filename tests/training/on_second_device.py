@@ -49,12 +49,13 @@ def test_an_adapter_with_new_tokens_is_trained_and_measured(tmp_path):
         chats.checkpoint(tmp_path / "base", template=None),
         chats.write(tmp_path / "a.jsonl", chats.records(20)),
     )
-    run = parelm.train(
-        "lora", chats.QUICK | {"device": NAME}, model=source, data=data, out=tmp_path / "run", steps=2
+    ours, theirs = (
+        parelm.train(
+            "lora", chats.QUICK | {"device": device}, model=source, data=data, out=tmp_path / device, steps=2
+        ).report["stages"][0]["valid"]["loss"]
+        for device in (NAME, "cpu")
     )
-    assert run.report["stages"][0]["valid"]["loss"] == pytest.approx(
-        tiny.metrics(run.folder, "valid")[-1]["loss"], rel=1e-3
-    )
+    assert ours == pytest.approx(theirs, rel=1e-3)
 
 
 def test_a_preconditioned_stage_trains_as_on_the_cpu(short_text, tmp_path):
