@@ -66,7 +66,7 @@ class Adapter:
             if name := name_of(layer):
                 replaced[f"{name}.{key}"] = values
         in_embeddings = set(filter(None, map(name_of, self.in_embeddings)))
-        factors, magnitudes, token_rows = map(moved, (self.factors, self.magnitudes, self.token_rows))
+        factors, magnitudes, token_rows = moved(self.factors), moved(self.magnitudes), moved(self.token_rows)
         return Adapter(factors, magnitudes, token_rows, replaced, in_embeddings, self.remedy)
 
 
