@@ -218,6 +218,14 @@ def test_an_adapter_of_mlx_lms_is_applied(kind, tmp_path):
     torch.testing.assert_close(ours(moved), theirs(network), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("scale", ["null", "NaN"])
+def test_an_adapter_of_mlx_lms_needs_its_scale(scale, tmp_path):
+    config = saved_by_mlx(tmp_path, "lora")[0] / "adapter_config.json"
+    config.write_text(config.read_text().replace("20.0", scale))
+    with pytest.raises(parelm.UserError, match="no valid rank and scale"):
+        parelm.load(config.parent)
+
+
 def test_full_tuning_by_mlx_lm_is_refused_with_its_own_remedy(tmp_path):
     with pytest.raises(parelm.UserError, match=r"fine_tune_type=full.*mlx_lm\.fuse"):
         parelm.load(saved_by_mlx(tmp_path, "full")[0])

@@ -1,5 +1,6 @@
 """mlx-lm's folder of an adapter, told in peft's terms: adapter_config.json and adapters.safetensors."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -23,9 +24,11 @@ def as_peft_settings(settings: dict[str, Any], source: str) -> dict[str, Any]:
         )
     try:
         rank, scale = int(settings["lora_parameters"]["rank"]), float(settings["lora_parameters"]["scale"])
+        if not math.isfinite(scale):
+            raise ValueError
     except (KeyError, TypeError, ValueError):
         raise UserError(
-            f"{source} is from mlx-lm, and has no rank and scale under lora_parameters. Add those that it had."
+            f"{source} is from mlx-lm, and has no valid rank and scale under lora_parameters. Add those that it had."
         ) from None
     return {
         "peft_type": "LORA",
