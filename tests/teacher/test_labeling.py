@@ -46,7 +46,10 @@ def test_each_input_is_asked_once_by_a_schema_and_marked(tmp_path):
 
 
 def test_the_estimate_is_what_is_then_sent(tmp_path):
-    job = {"texts": [f"{start} {number}" for number in range(60) for start in LABELS[:2]], "labels": LABELS[:2]}
+    job = {
+        "texts": [f"{start} {number}" for number in range(60) for start in LABELS[:2]],
+        "labels": LABELS[:2],
+    }
     with serving() as mock:
         estimate = labeling(tmp_path, mock.url, **job).estimate()
         label(tmp_path, mock.url, **job)

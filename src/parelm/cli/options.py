@@ -37,6 +37,10 @@ Trusting = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Run the Python code that comes with a Hugging Face model."),
 ]
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="The base of an adapter, in place of the one that it names."),
+]
 PairField = Annotated[str | None, typer.Option(help="The one that holds a pair's second text, or a passage.")]
 Tools = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON file of the tools' schemas.")]
 ChatTemplate = Annotated[

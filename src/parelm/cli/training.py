@@ -8,6 +8,7 @@ import typer
 
 import parelm
 from parelm.cli.options import (
+    Base,
     ChatTemplate,
     Device,
     Encoding,
@@ -150,6 +151,7 @@ def shrink(
         ),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME")] = None,
+    base: Base = None,
     dry_run: DryRun = False,
     keep: Keep = False,
     specialize: Annotated[
@@ -196,6 +198,7 @@ def shrink(
     shrinking = functools.partial(
         parelm.shrink,
         model,
+        base=base,
         max_loss=max_loss,
         keep=keep,
         data=data,

@@ -7,11 +7,11 @@ from pathlib import Path
 from parelm.core.errors import UserError
 from parelm.exporters.verify import Agreement, compare_runtime
 from parelm.exporters.verify_tokens import MismatchError
-from parelm.models.io.adapter_folder import ADAPTER_HEADER, base_of, lies_beside_weights
+from parelm.models.io.adapter_folder import ADAPTER_HEADER, adapter_in, base_of, lies_beside_weights
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import pretrained_file
 from parelm.models.io.loading import load_frozen
-from parelm.models.io.peft_folder import ADAPTER_CONFIG, read_settings, weights_file
+from parelm.models.io.peft_folder import ADAPTER_CONFIG, is_from_mlx, read_settings, weights_file
 from parelm.models.record import tuning_of
 from parelm.runtimes.pytorch import TorchRuntime
 
@@ -28,6 +28,14 @@ def check_peft(bundle: Bundle) -> None:
 
 def write_and_compare_peft(bundle: Bundle, folder: Path, _: bool) -> Agreement:
     source = str(tuning_of(bundle.model).adapter)
+    if adapter_in(source) is None:
+        raise UserError(
+            "The files of this model's adapter are gone. Export its folder, and not the loaded model."
+        )
+    if is_from_mlx(source):
+        raise UserError(
+            f"{source} is from mlx-lm, whose layers need not have peft's names. Export it whole, to hf."
+        )
     folder.mkdir()
     shutil.copyfile(weights_file(source), folder / weights_file(source).name)
     settings = read_settings(source)

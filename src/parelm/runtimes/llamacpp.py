@@ -181,6 +181,9 @@ class LlamaRuntime(Runtime):
         """A file is timed on the CPU, as its original's is."""
         return LlamaRuntime(self._path, self._exact) if self._is_on_gpu else self
 
+    def metadata(self, key: str) -> str | None:
+        return _metadata(self._library, self._model, key)
+
     def reset(self, room: int) -> None:
         self._begin(room, 1)
 

@@ -19,7 +19,9 @@ class FreezeConfig(MethodConfig):
     acts_at_once: ClassVar[bool] = True
     kind: str = "freeze"
     targets: Patterns | None = None
-    rows: PositiveInt | None = None  # If so, only so many first rows, and tokens that were added after them learn.
+    rows: PositiveInt | None = (
+        None  # If so, only so many first rows, and tokens that were added after them learn.
+    )
 
     def _parameters(self, model: nn.Module) -> list[nn.Parameter]:
         weights = weights_of(model)

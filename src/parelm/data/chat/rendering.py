@@ -82,7 +82,9 @@ class ChatTemplate:
             warn_once("The model has no chat template, so ChatML is used, which it may never have seen")
             self._templates = chatml(codec)
         # The original of a model that has learned its tools still has to be told them.
-        if owner is not codec and "tools" not in fixed_switches(codec.chat_settings.get("chat_template") or ""):
+        if owner is not codec and "tools" not in fixed_switches(
+            codec.chat_settings.get("chat_template") or ""
+        ):
             self._templates = with_tools_listed(self._templates)
         self._fixed = fixed_switches(self._templates)
         self._named = {

@@ -14,6 +14,7 @@ from parelm.exporters.gguf import sentencepiece
 from parelm.exporters.gguf.pre_tokenizers import IGNORING_MERGES, words_without_merges
 from parelm.exporters.gguf.sentencepiece import SPACE
 from parelm.exporters.gguf.special_tokens import control_names, strips_as_phi3
+from parelm.exporters.gguf.task_vocabulary import closing_id
 
 if TYPE_CHECKING:
     from parelm.exporters.gguf.vocabulary import Vocabulary
@@ -37,6 +38,8 @@ class Difference:
 
 
 def known_differences(tokenizer: Tokenizer, vocabulary: "Vocabulary") -> list[Difference]:
+    if tokenizer.definition["model"]["type"] != "BPE":  # llama.cpp normalizes WordPiece and Unigram itself.
+        return list(_of_missing_character_map(tokenizer))
     by_family = {"byte_level": _of_byte_level, "sentencepiece": _of_sentencepiece, "char": _of_characters}
     return [
         *_of_normalizers(tokenizer),
@@ -45,6 +48,13 @@ def known_differences(tokenizer: Tokenizer, vocabulary: "Vocabulary") -> list[Di
         *_of_settings(tokenizer),
         *by_family[tokenizer.family](tokenizer, vocabulary),
     ]
+
+
+def _of_missing_character_map(tokenizer: Tokenizer) -> Iterator[Difference]:
+    has_map = any(step.get("precompiled_charsmap") for step in tokenizer.steps("normalizer"))
+    if tokenizer.definition["model"]["type"] == "Unigram" and not has_map:
+        cause = "with no character map in the tokenizer, llama.cpp takes only the space for white space"
+        yield Difference(cause, "one\ntwo", lambda text: any(map(str.isspace, text.replace(" ", ""))))
 
 
 def _containing(parts: Iterable[str]) -> Callable[[str], bool]:
@@ -165,7 +175,7 @@ def _of_settings(tokenizer: Tokenizer) -> Iterator[Difference]:
             f"the source skips merges at random (dropout {dropout}), and llama.cpp never does", None
         )
     before, after = tokenizer.frame
-    if len(before) > 1 or after not in ([], [tokenizer.eos_id]):
+    if len(before) > 1 or after not in ([], [closing_id(tokenizer)]):
         framed = [
             *(tokenizer.tokens[index] for index in before),
             "text",

@@ -9,6 +9,7 @@ from parelm.data.tokenizers.base import Codec
 from parelm.data.tokenizers.generation import sampling_of
 from parelm.exporters.gguf.architecture import Decoder
 from parelm.exporters.gguf.go_template import go_template
+from parelm.exporters.gguf.task_models import suits_ollama
 from parelm.exporters.layout import exported
 from parelm.models.io.folder import Bundle
 
@@ -20,6 +21,10 @@ _LONGEST_CONTEXT = 32_768
 
 def modelfile_of(bundle: Bundle, file_name: str) -> str:
     """With the context that the GGUF file states. The bundle's own is only the window in which it is scored."""
+    if not suits_ollama(bundle):
+        return ""
+    if bundle.model.task != "causal":  # Ollama then cuts a text where the embedder itself does.
+        return f"FROM ./{file_name}\nPARAMETER num_ctx {min(bundle.context, _LONGEST_CONTEXT)}\n"
     return modelfile(bundle.tokenizer, file_name, Decoder.of(exported(bundle)).context)
 
 
