@@ -68,7 +68,8 @@ PARTICULAR = {
     "qwen3_5_moe_text": {"rms_norm_eps": 1e-6},
     "electra": {"embedding_size": 32},
     "modernbert": {"local_attention": WINDOW, "cls_token_id": 0, "sep_token_id": 0},
-    "mistral": {"sliding_window": WINDOW},
+    "mistral": {"sliding_window": 64},
+    "ministral": {"sliding_window": 64, "layer_types": [_FULL, _SLIDE] * 2},
     "lfm2": {"layer_types": ["conv", _FULL, "conv", _FULL]},
     "granitemoehybrid": {"layer_types": [_LINEAR, _FULL, _LINEAR, _LINEAR]},
 }

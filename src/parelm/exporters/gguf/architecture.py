@@ -164,11 +164,10 @@ class Decoder:
 
     @cached_property
     def architecture(self) -> Architecture:
-        """The first that lacks nothing. Failing that, one that lacks only a window, up to which it is exact."""
-        for allowed in ([], [Feature.WINDOW]):
-            for architecture in self.gguf.architectures:
-                if self._lacks(architecture) == allowed:
-                    return architecture
+        """The first that lacks at most a window, up to which it is exact. Fewer programs know the later ones."""
+        for architecture in self.gguf.architectures:
+            if self._lacks(architecture) in ([], [Feature.WINDOW]):
+                return architecture
         lacking = min(map(self._lacks, self.gguf.architectures), key=len)
         what = " and ".join(feature.value for feature in lacking)
         raise UserError(f"llama.cpp cannot run {self.family.title} with {what}.")

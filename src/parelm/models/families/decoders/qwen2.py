@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from parelm.models.families.base import Family
 from parelm.models.families.decoders import llama
-from parelm.models.families.gguf import LLAMA, LLAMA_WITH_PATTERNS, Architecture, Gguf
+from parelm.models.families.gguf import LLAMA, Architecture, Gguf
 
 _QWEN2 = Architecture(name="qwen2", biases=("attn_q", "attn_k", "attn_v"))
 FAMILY = Family(
@@ -12,6 +12,6 @@ FAMILY = Family(
     model_types=("qwen2",),
     attention=replace(llama.ATTENTION, slides=True),
     ffn=llama.FFN,
-    gguf=Gguf(architectures=(_QWEN2, LLAMA, LLAMA_WITH_PATTERNS)),
+    gguf=Gguf(architectures=(_QWEN2, LLAMA)),
     onnx="llama",
 )
