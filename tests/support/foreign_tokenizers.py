@@ -31,6 +31,7 @@ GPT4O_RULE = (
     + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
     + _TAIL
 )
+SPACE_RUNS = ["▁" * count for count in (2, 3, 4)]
 WHOLE_WORD = "Ġzqxj"  # No merge builds it.
 
 
@@ -143,6 +144,27 @@ def phi3():
     return sentencepiece(
         "legacy", [AddedToken("</s>", rstrip=True, normalized=False), special("<|endoftext|>"), *turns]
     )
+
+
+def like(tokenizer_class, **options):
+    """With the pre-tokenizer that transformers gives the family."""
+    return byte_level(tokenizer_class().backend_tokenizer.pre_tokenizer, **options)
+
+
+def gemma(normalized=False, **options):
+    added = [AddedToken(token, normalized=normalized) for token in (*SPACE_RUNS, "\n", "\n\n", "<b>")]
+    merges = [("▁▁▁", "▁"), ("▁▁", "▁"), ("▁", "▁")]
+    extra = [*SPACE_RUNS, *options.pop("extra", ())]
+    return sentencepiece("gemma", added, extra=extra, merges=merges, **options)
+
+
+def smollm():
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    return byte_level(pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=False)]))
+
+
+def llama3(**options):
+    return byte_level(split_by(LLAMA3_RULE), extra=[WHOLE_WORD], ignore_merges=True, **options)
 
 
 def checkpoint(folder, tokenizer, kind="llama", files=None, **config):

@@ -4,6 +4,7 @@ from parelm.core.errors import RunError, warn_once
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.probes import PLAIN_TEXT, PROBE_TEXT, Encode, shortest_difference, varied_texts
 from parelm.exporters.gguf.differences import Difference, known_differences
+from parelm.exporters.gguf.sentencepiece import prefix_of
 from parelm.exporters.gguf.vocabulary import vocabulary_of
 from parelm.models.io.folder import Bundle
 from parelm.runtimes.llamacpp import LlamaRuntime
@@ -35,14 +36,17 @@ def _require_same(tokenizer: Tokenizer, encode: Encode, text: str, runtime: str)
 
 
 def _compare_with_llama_cpp(tokenizer: Tokenizer, encode: Encode) -> None:
-    known = known_differences(tokenizer, vocabulary_of(tokenizer))  # The writer has said those.
+    vocabulary = vocabulary_of(tokenizer)
+    known = known_differences(tokenizer, vocabulary)  # The writer has said those.
+    # A file that leaves out the source's first space is compared on texts that bring their own.
+    space = " " if prefix_of(tokenizer) == "first" and vocabulary.prefix == "never" else ""
     source, alphabet = tokenizer.without_dropout(), set(tokenizer.tokens)
 
     def readable(text: str) -> str:
         if tokenizer.family == "char":
             return "".join(character for character in text if character in alphabet)
         fatal = [difference for difference in known if difference.aborts]
-        return "".join(
+        return space + "".join(
             character for character in text if not any(difference.affects(character) for difference in fatal)
         )
 

@@ -1,5 +1,7 @@
 """llama.cpp computes what transformers does, for every family and for each thing that one may do."""
 
+import json
+
 import gguf
 import pytest
 
@@ -8,6 +10,7 @@ from parelm.core.errors import UserError
 
 from support import families
 from support.families import DENSE_GRANITE, WINDOW, long_rope
+from support.foreign_tokenizers import sentencepiece
 
 _SLIDE, _FULL = "sliding_attention", "full_attention"
 _SOME_SLIDE = {"use_sliding_window": True, "sliding_window": WINDOW, "layer_types": [_FULL, _SLIDE] * 2}
@@ -28,9 +31,8 @@ VARIANTS = {
     "padding-rows": ("qwen2", {"padding": 7}, "qwen2"),
     "no-window": ("mistral", {"sliding_window": None}, "llama"),
     "window-past-the-context": ("mistral", {"sliding_window": 4096}, "llama"),
-    "window-in-some-layers": ("qwen2", _SOME_SLIDE, "granite_swa"),
     "other-layers-without-rope": ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}, "granite_swa"),
-    "phi-window": ("phi3", {"sliding_window": WINDOW}, "granite_swa"),
+    "those-and-a-window": ("smollm3", _SOME_SLIDE | {"no_rope_layers": [1, 0, 1, 1]}, "granite_swa"),
     "phi-short-factors": ("phi3", long_rope(256), "phi3"),
     "phi-long-factors": ("phi3", long_rope(32), "phi3"),
     "phi-4-mini": (
@@ -113,12 +115,44 @@ def test_llama_cpp_gives_the_originals_logits_under_other_settings(variant, tmp_
 
 
 @pytest.mark.llama
-def test_a_window_that_llama_cpp_lacks_becomes_the_files_context(tmp_path, caplog):
-    source, network = families.checkpoint(tmp_path / "source", "qwen3", **_SOME_SLIDE)
+@pytest.mark.parametrize(
+    ("model_type", "settings", "expected"),
+    [
+        ("mistral", {"sliding_window": WINDOW}, "llama"),
+        ("phi3", {"sliding_window": WINDOW}, "phi3"),
+        ("qwen2", _SOME_SLIDE, "qwen2"),
+        ("qwen3", _SOME_SLIDE, "qwen3"),
+    ],
+)
+def test_a_window_that_llama_cpp_lacks_becomes_the_files_context(
+    model_type, settings, expected, tmp_path, caplog
+):
+    source, network = families.checkpoint(tmp_path / "source", model_type, **settings)
     parelm.export(source, tmp_path / "a.gguf", weights="f32")
     assert f"context is the window's {WINDOW} tokens" in caplog.text
-    assert gguf.GGUFReader(tmp_path / "a.gguf").fields["qwen3.context_length"].contents() == WINDOW
+    assert gguf.GGUFReader(tmp_path / "a.gguf").fields[f"{expected}.context_length"].contents() == WINDOW
     assert errors_in_llama_cpp(tmp_path / "a.gguf", network, WINDOW).max() < 0.01
+
+
+@pytest.mark.llama
+def test_a_mistral_config_with_layer_types_is_a_llama_in_gguf(tmp_path):
+    source, network = families.checkpoint(tmp_path / "source", "mistral", sliding_window=128)
+    config = json.loads((source / "config.json").read_text()) | {"layer_types": [_FULL, _SLIDE] * 2}
+    (source / "config.json").write_text(json.dumps(config))
+    parelm.export(source, tmp_path / "a.gguf", weights="f32")
+    assert architecture(tmp_path / "a.gguf") == "llama"
+    assert errors_in_llama_cpp(tmp_path / "a.gguf", network).max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"), [({}, "gemma4"), ({"extra": ["\n", ".\n"], "merges": [(".", "\n")]}, "llama")]
+)
+def test_gemma_4s_vocabulary_has_the_merges_that_ollama_tokenizes_by(options, kind, tmp_path):
+    tokenizer = sentencepiece("gemma", **options)
+    source = families.saved(tmp_path / "source", families.network("gemma4_text", tokenizer), tokenizer)
+    fields = gguf.GGUFReader(parelm.export(source, tmp_path / "a.gguf").path).fields
+    assert fields["tokenizer.ggml.model"].contents() == kind
+    assert set(fields["tokenizer.ggml.merges"].contents()) == set(map(" ".join, tokenizer.merges))
 
 
 @pytest.mark.parametrize(

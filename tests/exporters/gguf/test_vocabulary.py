@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processor
 
 import parelm
 from parelm.core.errors import RunError, UserError
+from parelm.data.chat.chatml import with_chat_template
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.exporters import registry
@@ -18,31 +19,17 @@ from parelm.runtimes.llamacpp import LlamaRuntime
 
 from support import foreign_tokenizers as foreign
 from support import tiny
-from support.foreign_tokenizers import WHOLE_WORD, byte_level, sentencepiece, special, split_by
-
-SPACE_RUNS = ["▁" * count for count in (2, 3, 4)]
-
-
-def like(tokenizer_class, **options):
-    """With the pre-tokenizer that transformers gives the family."""
-    return byte_level(tokenizer_class().backend_tokenizer.pre_tokenizer, **options)
-
-
-def gemma(normalized=False, **options):
-    added = [AddedToken(token, normalized=normalized) for token in (*SPACE_RUNS, "\n", "\n\n", "<b>")]
-    merges = [("▁▁▁", "▁"), ("▁▁", "▁"), ("▁", "▁")]
-    extra = [*SPACE_RUNS, *options.pop("extra", ())]
-    return sentencepiece("gemma", added, extra=extra, merges=merges, **options)
-
-
-def smollm():
-    digits = pre_tokenizers.Digits(individual_digits=True)
-    return byte_level(pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=False)]))
-
-
-def llama3(**options):
-    return byte_level(split_by(foreign.LLAMA3_RULE), extra=[WHOLE_WORD], ignore_merges=True, **options)
-
+from support.foreign_tokenizers import (
+    WHOLE_WORD,
+    byte_level,
+    gemma,
+    like,
+    llama3,
+    sentencepiece,
+    smollm,
+    special,
+    split_by,
+)
 
 EXACT = {
     "gpt2": (byte_level, "gpt2/gpt-2"),
@@ -73,7 +60,10 @@ EXACT = {
         "gpt2/inkling2",
     ),
     "llama 2": (lambda: sentencepiece("legacy", [special("<|turn|>")]), "llama/default"),
-    "mistral": (lambda: sentencepiece("first", [special("[INST]")]), "gpt2/sarvam-moe"),
+    "mistral, a token without a merge": (
+        lambda: sentencepiece("first", extra=["z", "q", "zq"]),
+        "gpt2/sarvam-moe",
+    ),
     "phi-3": (foreign.phi3, "llama/default"),
     "gemma 2": (gemma, "llama/default"),
     "gemma, normalized runs": (lambda: gemma(normalized=True), "llama/default"),
@@ -116,12 +106,15 @@ def test_llama_cpp_reproduces_a_familys_tokenizer_and_nothing_is_said(family, tm
 
 
 @pytest.mark.llama
-def test_a_word_after_a_special_token_gets_no_space_that_the_source_does_not_give_it(tmp_path):
-    tokenizer = sentencepiece("first", [special("<|im_start|>")])
-    export(tokenizer, tmp_path / "a.gguf")
-    codec = LlamaRuntime(tmp_path / "a.gguf").codec
-    assert codec.decode(codec.encode("<|im_start|>The cat")) == "The cat"
-    assert codec.decode(codec.encode("The cat")) == " The cat"
+def test_a_space_only_at_the_start_is_exact_in_chats_or_else_in_plain_text(tmp_path, caplog):
+    plain = sentencepiece("first")
+    chatting = with_chat_template(plain)
+    cases = {"plain": (plain, "The cat"), "chat": (chatting, "<|im_start|>The cat<|im_end|> sees")}
+    for name, (tokenizer, text) in cases.items():
+        assert vocabulary_of(tokenizer).model == "llama"  # Which every release of llama.cpp reads.
+        export(tokenizer, tmp_path / f"{name}.gguf")
+        assert LlamaRuntime(tmp_path / f"{name}.gguf").codec.encode(text) == tokenizer.encode(text)
+    assert "own rules" not in caplog.text
 
 
 def framed(template):
@@ -168,11 +161,8 @@ INEXACT = {
     "no fallback byte": (lambda: sentencepiece("first", without=["<0xD7>"]), "byte tokens", "ע"),
     "aborting byte": (lambda: sentencepiece("legacy", without=["<0xD7>"]), "aborts", None),
     "space twice": (lambda: sentencepiece("always"), "even if there is one", "<s> a"),
-    "space after special": (
-        lambda: sentencepiece("first", extra=["\n", ".\n"], merges=[(".", "\n")]),
-        "after each special token",
-        "<s>a",
-    ),
+    "space after special": (lambda: sentencepiece("first"), "after each special token", "<s>a"),
+    "no first space": (lambda: with_chat_template(sentencepiece("first")), "no space at the start", "a"),
     "no merge": (lambda: sentencepiece("legacy", extra=["z", "q", "zq"]), "no merge", "zq"),
     "cut by words": (with_single_digits, "cuts in two", "1234567"),
     "dropout": (lambda: byte_level(dropout=0.5), "dropout", tiny.story(20)),

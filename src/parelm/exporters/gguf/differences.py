@@ -213,7 +213,13 @@ def _of_sentencepiece(tokenizer: Tokenizer, vocabulary: "Vocabulary") -> Iterato
     prefix, scored = sentencepiece.prefix_of(tokenizer), vocabulary.model == "llama"
     added = [token["content"] for token in tokenizer.definition["added_tokens"]]
     end, spaced = tokenizer.tokens[tokenizer.eos_id], _containing(f"{token} " for token in added)
-    if prefix != vocabulary.prefix:
+    if prefix != vocabulary.prefix == "never":
+        yield Difference(
+            "llama.cpp adds no space at the start, which keeps chats exact. Begin a plain prompt with one",
+            "one",
+            lambda text: not text.startswith((" ", *added)),
+        )
+    elif prefix != vocabulary.prefix:
         yield Difference(
             "llama.cpp adds a space at the start and after a special token even if there is one already",
             " one",

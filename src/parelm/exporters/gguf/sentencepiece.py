@@ -2,6 +2,9 @@
 
 from typing import Any, Literal
 
+from parelm.core.errors import UserError
+from parelm.data.chat.conversations import Conversation
+from parelm.data.chat.rendering import ChatTemplate
 from parelm.data.tokenizers.base import Tokenizer
 
 SPACE = "▁"
@@ -25,6 +28,18 @@ def prefix_of(tokenizer: Tokenizer) -> Prefix:
         step["prepend_scheme"] for step in tokenizer.steps("pre_tokenizer") if step["type"] == "Metaspace"
     )
     return next(schemes, "never")
+
+
+def chats_open_with_a_token(tokenizer: Tokenizer) -> bool:
+    """Whether a prompt in the chat template begins with an added token, so that none of its text comes first."""
+    if not tokenizer.chat_settings.get("chat_template"):
+        return False
+    question = Conversation("A question", [{"role": "user", "content": "Why?"}])
+    try:
+        prompt = ChatTemplate(tokenizer).prompt_text(question)
+    except UserError:  # Its template needs more than a question.
+        return False
+    return prompt.startswith(tuple(token["content"] for token in tokenizer.definition["added_tokens"]))
 
 
 def byte_token(byte: int) -> str:

@@ -28,7 +28,7 @@ class Vocabulary:
     prefix: sentencepiece.Prefix = "never"
 
 
-def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+def vocabulary_of(tokenizer: Tokenizer, needs_merges: bool = False) -> Vocabulary:
     model = tokenizer.definition["model"]
     if tokenizer.lowercases:
         raise _refusal("a tokenizer that lower-cases")
@@ -36,15 +36,15 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
         if tokenizer.family == "byte_level":
             return _byte_level(tokenizer)
         if tokenizer.family == "sentencepiece" and model["byte_fallback"]:
-            return _sentencepiece(tokenizer)
+            return _sentencepiece(tokenizer, needs_merges)
         if tokenizer.family == "char" and not model["merges"]:
             return _characters(tokenizer)
     raise _refusal(f"a {model['type']} tokenizer of this kind")
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, needs_merges: bool = False) -> None:
     """Call it after `add_name`: llama.cpp's tokenizer reads the model's name, which may have to change."""
-    vocabulary = vocabulary_of(tokenizer)
+    vocabulary = vocabulary_of(tokenizer, needs_merges)
     writer.add_tokenizer_model(vocabulary.model)
     writer.add_tokenizer_pre(vocabulary.pre)
     writer.add_token_list(vocabulary.tokens)
@@ -123,25 +123,28 @@ def _byte_level(tokenizer: Tokenizer) -> Vocabulary:
     return Vocabulary("gpt2", *_entries(tokenizer), pre, _merges(tokenizer))
 
 
-def _sentencepiece(tokenizer: Tokenizer) -> Vocabulary:
+def _sentencepiece(tokenizer: Tokenizer, needs_merges: bool) -> Vocabulary:
     """llama.cpp's SentencePiece model is the one that every program reads, so its BPE serves only to be exact."""
     prefix = sentencepiece.prefix_of(tokenizer)
     _require_plain_text_kept(tokenizer, "" if prefix == "never" else " ")
     tokens, types = _sentencepiece_entries(tokenizer)
     if not sentencepiece.merges_across_lines(tokenizer):
         inexact = sentencepiece.joined_without_a_merge(tokenizer) or sentencepiece.missing_bytes(tokenizer)
-        if prefix == "never" and inexact and tokenizer.bos_id is not None:
+        if prefix == "never" and (inexact or needs_merges) and tokenizer.bos_id is not None:
             # gemma4 always adds a begin token.
             return Vocabulary("gemma4", tokens, types, "gemma4", _merges(tokenizer))
-        if prefix == "first" or (prefix == "never" and inexact):
+        if prefix in ("first", "never") and inexact:
             return Vocabulary("gpt2", tokens, types, "sarvam-moe", _merges(tokenizer), prefix=prefix)
     # It joins the pair whose result scores highest, so a token's score is minus its merge's rank.
     ranks: dict[str, int] = {}
     for rank, merge in enumerate(tokenizer.merges):
         ranks.setdefault("".join(merge), rank)
     scores = [-float(ranks.get(token, 1e9)) for token in tokenizer.tokens]
+    # It adds a space at the start and after each added token, or nowhere. A chat is then exact only without any.
+    adds_none = prefix == "never" or (prefix == "first" and sentencepiece.chats_open_with_a_token(tokenizer))
+    merges = _merges(tokenizer) if needs_merges else []
     return Vocabulary(
-        "llama", tokens, types, scores=scores, prefix="never" if prefix == "never" else "unconditional"
+        "llama", tokens, types, "default", merges, scores, "never" if adds_none else "unconditional"
     )
 
 

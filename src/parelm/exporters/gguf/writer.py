@@ -66,8 +66,8 @@ def remarks_on_gguf(bundle: Bundle) -> list[str]:
         )
     if taken.sinks:
         remarks.append(
-            f"llama.cpp's {usual.name} has no sliding window or free choice of layers without RoPE, so the file "
-            f"is written for its {taken.name}, which is exact here but needs a recent llama.cpp"
+            f"llama.cpp's {usual.name} has no free choice of layers without RoPE, so the file is written for "
+            f"its {taken.name}. That is exact here, but needs a recent llama.cpp, which Ollama 0.24 lacks"
         )
     if any(not isinstance(codes.format, BlockFormat) for codes in decoder.layout.quantized.values()):
         remarks.append(
@@ -139,7 +139,7 @@ def _write_header(writer: gguf.GGUFWriter, bundle: Bundle, decoder: Decoder, ent
     writer.add_uint32(
         CONTEXT_KEY, min(bundle.context, decoder.context) if decoder.loses_window else bundle.context
     )
-    add_vocabulary(writer, bundle.tokenizer)
+    add_vocabulary(writer, bundle.tokenizer, decoder.architecture.needs_merges)
     weights_by_type: Counter[str] = Counter()
     for entry in entries:
         # With any type of array but bytes, the library takes the shape to count weights.

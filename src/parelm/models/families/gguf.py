@@ -37,6 +37,7 @@ class Architecture:
     sliding_head_size: bool = False  # Sliding layers have a head size of their own.
     shared_expert: bool = False  # Beside experts, the FFN's tensors are named as a shared expert's.
     sinks: bool = False  # It insists on attention sinks.
+    needs_merges: bool = False  # Ollama tokenizes by them, whatever kind of vocabulary the file names.
     # At this depth it scales scores by (width/heads)^-½, and at any other by the head size.
     depth_with_wide_scale: int | None = None
     recurrence_marked_by: Literal["kv_heads", "list"] = "kv_heads"
@@ -81,7 +82,7 @@ class Gguf:
 _LLAMA_BIASES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 _LLAMA_FEATURES = (Feature.OWN_HEAD, Feature.FREE_HEAD_SIZE, Feature.ROPE_FACTORS, Feature.LONG_ROPE)
 LLAMA = Architecture(name="llama", features=_LLAMA_FEATURES, biases=_LLAMA_BIASES, adjacent_rope=True)
-# `llama` has no sliding window. This graph has one, and is Llama's once its sinks and multipliers are neutral.
+# In this graph any layer may lack RoPE. It is Llama's once its sinks and multipliers are neutral.
 LLAMA_WITH_PATTERNS = Architecture(
     name="granite_swa",
     features=(*_LLAMA_FEATURES, Feature.WINDOW, Feature.ROPE_PATTERN),

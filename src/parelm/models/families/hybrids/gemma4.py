@@ -16,6 +16,7 @@ _GEMMA4 = Architecture(
         Feature.EXPERTS,
     ),
     sliding_head_size=True,
+    needs_merges=True,
 )
 FAMILY = Family(
     title="Gemma 4",
