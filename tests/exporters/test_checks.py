@@ -82,10 +82,11 @@ def test_the_codes_of_every_family_are_found_in_its_file(family, tmp_path):
     parelm.attach(bundle.model, [{"kind": "qat", "bits": 4}], steps=0).finalize()
     for half, source in ((True, bundle), (False, load_lazily(bundle.save(tmp_path / "saved")))):
         writer.write_gguf(source, path := tmp_path / f"{half}.gguf", half)
-        compare_codes(source, path, half, weights=500)
-    path.write_bytes(path.read_bytes() + bytes(32))
+        compare_codes(source, path, weights=500)
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2] + bytes(32) + data[len(data) // 2 :])
     with pytest.raises(MismatchError):
-        compare_codes(source, path, half)
+        compare_codes(source, path)
 
 
 def with_one_code_changed(quantized):
@@ -101,7 +102,7 @@ def test_a_faulty_gguf_file_fails(seed, tmp_path, monkeypatch):
     packed, bundle = writer._packed, with_sharp_attention(seed)
 
     def one_bit_off(weight, *others):
-        data = packed(weight, *others).clone()
+        data = packed(weight, *others).copy()
         data[..., 0, -1] ^= "layers.1.mlp.up_proj" in weight.name
         return data
 

@@ -181,6 +181,7 @@ def shrink(
     encoding: str | None = None,
     replay: float | str | None = None,
     quick: bool = False,
+    source_gguf: StrPath | None = None,
 ) -> Run | Plan:
     """Plan and run the steps that fit a model into a file of `size`: bytes, `"80MB"`, `"30%"` or `"q4_k_m"`.
 
@@ -209,6 +210,7 @@ def shrink(
             "seed": seed,
             "device": device,
             "keep": keep,
+            "source_gguf": None if source_gguf is None else str(Path(source_gguf).expanduser().absolute()),
         }
         request = parse(Request, options, "options")
         return plan_only(request) if dry_run else shrink_model(request, folder)

@@ -169,6 +169,12 @@ def shrink(
     file_format: Annotated[
         str | None, typer.Option("--format", help="gguf or onnx. By default gguf, if it can hold the model.")
     ] = None,
+    source_gguf: Annotated[
+        Path | None,
+        typer.Option(
+            help="llama.cpp's own 16-bit conversion of MODEL, to quantize. It works for any family."
+        ),
+    ] = None,
     valid: Valid = None,
     test: Test = None,
     text_field: TextField = None,
@@ -195,6 +201,7 @@ def shrink(
         minutes=minutes,
         quick=quick,
         format=file_format,
+        source_gguf=source_gguf,
         valid=valid,
         test=test,
         layout=layout,

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any, Literal
 
 from parelm.core.errors import UserError, suggest
-from parelm.core.files import new_output, scratch_folder, size_on_disk
+from parelm.core.files import new_output, scratch_folder, shell_line, size_on_disk
 from parelm.data.task_spec import is_labeled
 from parelm.exporters.distance import Distance
+from parelm.exporters.gguf.source import SourceGguf
 from parelm.exporters.gguf.writer import check_gguf, lost_window, remarks_on_gguf, write_gguf
 from parelm.exporters.hf import compare_huggingface, write_huggingface
 from parelm.exporters.hub_encoder import check_hub_encoder, has_hub_layout, write_and_compare_hub_encoder
@@ -20,12 +21,16 @@ from parelm.exporters.layout import exported
 from parelm.exporters.local_paths import without_local_paths
 from parelm.exporters.npz import check_npz, write_and_compare_npz
 from parelm.exporters.peft import check_peft, write_and_compare_peft
-from parelm.exporters.verify import Agreement, compare_runtime
-from parelm.exporters.verify_codes import compare_codes
+from parelm.exporters.verify import Agreement, SourceComparison, compare_runtime
+from parelm.exporters.verify_codes import compare_codes, compare_codes_by_origin
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.formats.blocks import BlockFormat
 from parelm.layers.activation_quantizer import ActivationQuantizer
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
+from parelm.models.io.hub import locate
+from parelm.models.io.loading import own_folder
 from parelm.models.record import record_of
 from parelm.models.weights import beyond_half, weights_of
 from parelm.runtimes.base import Runtime
@@ -72,14 +77,30 @@ def onnx_writer() -> ModuleType:
     return writer
 
 
-def check_export(bundle: Bundle, export_format: str) -> None:
+def check_export(bundle: Bundle, export_format: str, model_name: str = "MODEL") -> None:
     """Raise UserError if this model or its tokenizer has no form in the format, and name the formats that do."""
     if export_format not in EXPORTERS:
         raise UserError(f"Unknown format '{export_format}'. {suggest(export_format, EXPORTERS)}")
     if (obstacle := obstacle_to(bundle, export_format)) is not None:
         possible = " or ".join(name for name in EXPORTERS if obstacle_to(bundle, name) is None)
         remedy = f"Export to {possible}." if possible else "Use its model folder."
-        raise UserError(f"{obstacle} {remedy}")
+        converting = converter_remedy(bundle, model_name) if export_format == "gguf" else None
+        raise UserError(f"{obstacle} {remedy}" + (f" {converting}" if converting else ""))
+
+
+def converter_remedy(bundle: Bundle, model_name: str) -> str | None:
+    """For a causal model of a family that has no file here."""
+    model = bundle.model
+    if not (isinstance(model, HuggingFaceModel) and model.task == "causal" and model.family is None):
+        return None
+    if model_name != "MODEL" and (own_folder(model_name) or adapter_in(model_name)):
+        model_name = "MODEL"  # The converter reads only a plain Hugging Face model.
+    remote = [] if locate(model_name).is_folder or model_name == "MODEL" else ["--remote"]
+    commands = (
+        shell_line("python", "convert_hf_to_gguf.py", *remote, model_name, "--outfile", "source.gguf"),
+        shell_line("parelm", "shrink", model_name, "--source-gguf", "source.gguf"),
+    )
+    return "If llama.cpp converts this family, its own file can be quantized:\n  " + "\n  ".join(commands)
 
 
 def obstacle_to(bundle: Bundle, export_format: str) -> str | None:
@@ -125,6 +146,37 @@ def export_bundle(
     return Export(str(path), export_format, size, agreement)
 
 
+def export_from_source(
+    bundle: Bundle, original: Bundle, source: SourceGguf, unmatched_formats: Sequence[str], path: Path
+) -> Export:
+    """`bundle` is the `original`, quantized."""
+    with new_output(path) as draft:
+        source.write(bundle.model.eval(), unmatched_formats, draft)
+        compare_codes_by_origin(bundle, draft, source)
+        agreement = _compare_with_source(bundle, original, source.path, draft)
+    return Export(str(path), "gguf", size_on_disk(path), agreement)
+
+
+def _compare_with_source(bundle: Bundle, original: Bundle, source: Path, path: Path) -> Agreement | None:
+    try:
+        comparison = SourceComparison(original, LlamaRuntime(source))
+    except UserError as error:  # The converter may well be newer than the installed llama.cpp.
+        cause = (
+            f"the llama.cpp of llama-cpp-python cannot load {source.name}" if llama_cpp_installed() else error
+        )
+        log.warning("The file is written but not run: %s", cause)
+        return None
+    try:
+        comparison.compare_source(_NOISE_TOLERANCE)
+    except MismatchError:
+        log.warning(
+            "In llama.cpp, %s itself predicts unlike the model, and the report counts that as a loss. Check that it "
+            "was converted from these very weights",
+            source.name,
+        )
+    return comparison.compare(bundle, LlamaRuntime(path), _MOST_NOISE)
+
+
 def _check_hf(bundle: Bundle) -> None:
     (check_hub_encoder if has_hub_layout(bundle) else exported)(bundle)
 
@@ -142,7 +194,7 @@ def _export_gguf(bundle: Bundle, path: Path, half: bool, checks_layout: bool = T
     half, has_codes = half and _fits_half(bundle), bool(record_of(bundle.model).quantized)
     write_gguf(bundle, path, half)
     if has_codes:
-        compare_codes(bundle, path, half)
+        compare_codes(bundle, path)
     if not llama_cpp_installed():
         return None
 
@@ -167,7 +219,7 @@ def _export_gguf(bundle: Bundle, path: Path, half: bool, checks_layout: bool = T
         _check_reference(path, half, write_floats, compare)
     with suppress(MismatchError):
         return as_it_runs(_NOISE_TOLERANCE)
-    compare_codes(bundle, path, half, weights=None)
+    compare_codes(bundle, path, weights=None)
     return as_it_runs(_MOST_NOISE, pooled=True)
 
 

@@ -109,3 +109,41 @@ def compare_runtime(
         shortest = rope["original_max_position_embeddings"] + 2
     probe = functools.partial(task_named(runtime.task).probe, runtime)
     return compare_logits(bundle, probe, runtime.name, tolerance, shortest, longest, pooled)
+
+
+class SourceComparison:
+    """For a file that was made from another tool's file of the `original`, which runs in `source`."""
+
+    def __init__(self, original: Bundle, source: Runtime) -> None:
+        self._original, self._source, self._seen = original, source, dict[int, tuple[Tensor, Tensor]]()
+
+    def compare_source(self, tolerance: float) -> Agreement:
+        return self._compare(self._original, lambda ids: self._before(ids)[1], tolerance)
+
+    def compare(self, bundle: Bundle, runtime: Runtime, tolerance: float) -> Agreement:
+        """From the source to the file, the logits must change as they do from the original to the `bundle`.
+
+        So where the runtime computes a family otherwise than transformers does, the file is not blamed.
+        """
+
+        def changed(ids: Sequence[int]) -> Tensor:
+            original, source = self._before(ids)
+            return original + _log_probs_like(original, runtime, ids) - source
+
+        return self._compare(bundle, changed, tolerance)
+
+    def _compare(self, bundle: Bundle, last_logits: Callable[[Sequence[int]], Tensor], tolerance: float) -> Agreement:
+        return compare_logits(bundle, last_logits, self._source.name, tolerance, shortest=2, pooled=True)
+
+    def _before(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The original's log-probabilities and the source's. All probes are beginnings of one text."""
+        if len(ids) not in self._seen:
+            original = TorchRuntime(self._original).last_logits(ids, 1)[0]
+            self._seen[len(ids)] = original, _log_probs_like(original, self._source, ids)
+        return self._seen[len(ids)]
+
+
+def _log_probs_like(like: Tensor, runtime: Runtime, ids: Sequence[int]) -> Tensor:
+    """A converter may pad the vocabulary, or leave out its last tokens, which then have the values of `like`."""
+    own = task_named(runtime.task).probe(runtime, ids)[: len(like)].clamp_min(IMPOSSIBLE).log_softmax(-1)
+    return torch.cat([own, like[len(own) :]])

@@ -2,53 +2,69 @@
 
 from pathlib import Path
 
-import gguf
-import numpy as np
 import torch
+from torch import Tensor
 
 from parelm.data.collate import evenly
 from parelm.exporters.gguf.architecture import Decoder
+from parelm.exporters.gguf.container import Entry, read_gguf
+from parelm.exporters.gguf.matching import HALF_TYPES
+from parelm.exporters.gguf.source import SourceGguf
 from parelm.exporters.gguf.tensors import placements
-from parelm.exporters.gguf.writer import planned_tensors
 from parelm.exporters.layout import exported
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.models.io.folder import Bundle
-from parelm.models.record import record_of
+from parelm.models.weights import Weight, weights_of
 
 SAMPLED_WEIGHTS = 1 << 14  # Of each tensor. A mistake in a writer affects all rows alike.
 _TOLERANCE = 1e-3  # Of the largest weight. Both sides multiply the same scales, in some order.
 
 
-def compare_codes(bundle: Bundle, path: Path, half: bool, weights: int | None = SAMPLED_WEIGHTS) -> None:
-    """So many `weights` of each tensor, or else all, as llama.cpp's Python library decodes them."""
+def compare_codes(bundle: Bundle, path: Path, weights: int | None = SAMPLED_WEIGHTS) -> None:
+    """So many `weights` of each tensor, or else all."""
     decoder = Decoder.of(exported(bundle))
     sources = {placement.stored.name: placement for placement in placements(decoder, bundle.model.vocab_size)}
-    formats = {name: codes.format for name, codes in record_of(bundle.model).quantized.items()}
-    data = np.memmap(path, np.uint8, "r")
-    end = len(data)
-    # The library's reader takes seconds over a vocabulary, and the tensors lie in order at the file's end.
-    for entry in reversed(planned_tensors(bundle, formats)):
-        size = entry.bytes * (2 if entry.type == "F16" and not half else 1)
-        end -= gguf.GGUFWriter.ggml_pad(size, gguf.GGUF_DEFAULT_ALIGNMENT)
-        if entry.type in ("F16", "F32"):
-            continue
+    for entry in _quantized_in(path):
         placement = sources[entry.name]
         weight = decoder.layout.weights[placement.source]
         layers = len(weight.parameter) if weight.is_experts else 1
-        outputs = weight.parameter.numel() // (layers * weight.inputs)
-        rows = torch.arange(outputs)[placement.rows]
-        chosen = torch.tensor(evenly(range(layers * len(rows)), weights and max(1, weights // weight.inputs)))
-        stored = data[end : end + size].reshape(layers * len(rows), -1)[chosen.tolist()]
-        with np.errstate(all="ignore"):  # Wrong bytes may hold any scale.
-            found = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[entry.type]))
-        if weight.is_experts:  # Only those that are asked for are read.
-            experts, places = (chosen // len(rows)).unique(return_inverse=True)
-            wanted = weight.parameter.detach()[experts][places, rows[chosen % len(rows)]].cpu()
-        else:
-            wanted = weight.matrix[rows[chosen]].cpu()
-        wanted = wanted if placement.columns is None else wanted[:, placement.columns]
-        if not (found - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
-            raise MismatchError(
-                f"In the file, {entry.name} decodes to other values than {weight.name} has. Nothing was exported. "
-                "Please report this with the model's config.json."
+        rows = torch.arange(weight.parameter.numel() // weight.inputs).view(layers, -1)[:, placement.rows]
+        _compare_rows(entry, torch.arange(entry.rows), weight, rows.flatten(), weights, placement.columns)
+
+
+def compare_codes_by_origin(bundle: Bundle, path: Path, source: SourceGguf) -> None:
+    weights = weights_of(bundle.model)
+    for entry in _quantized_in(path):
+        for name, rows, places in source.origins.get(entry.name, ()):
+            _compare_rows(
+                entry, torch.from_numpy(places), weights[name], torch.from_numpy(rows), SAMPLED_WEIGHTS
             )
+
+
+def _quantized_in(path: Path) -> list[Entry]:
+    return [entry for entry in read_gguf(path).entries if entry.type not in (*HALF_TYPES, "F32", "I32")]
+
+
+def _compare_rows(
+    entry: Entry,
+    places: Tensor,
+    weight: Weight,
+    rows: Tensor,
+    weights: int | None,
+    columns: Tensor | None = None,
+) -> None:
+    """The tensor's `places` should hold those `rows` of the weight, which are counted through all experts."""
+    chosen = torch.tensor(evenly(range(len(rows)), weights and max(1, weights // weight.inputs)))
+    found, rows = torch.from_numpy(entry.floats(places[chosen].numpy())), rows[chosen]
+    if weight.is_experts:  # Only those that are asked for are read.
+        outputs = weight.parameter.shape[1]
+        experts, which = (rows // outputs).unique(return_inverse=True)
+        wanted = weight.parameter.detach()[experts][which, rows % outputs].cpu()
+    else:
+        wanted = weight.matrix[rows].cpu()
+    wanted = wanted if columns is None else wanted[:, columns]
+    if not (found - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
+        raise MismatchError(
+            f"In the file, {entry.name} decodes to other values than {weight.name} has. Nothing was exported. "
+            "Please report this with the model's config.json."
+        )

@@ -326,12 +326,11 @@ class HuggingFaceModel(LanguageModel):
 
     def position_tables(self) -> list[nn.Parameter]:
         by_token = {self._network.get_input_embeddings().weight}
-        per_layer = self.family and self.family.per_layer_embedding
         return [
             module.weight
             for name, module in self.named_modules()
             if isinstance(module, nn.Embedding) and isinstance(module.weight, nn.Parameter)
-            if module.weight not in by_token and name != per_layer
+            if module.weight not in by_token and not name.endswith("embed_tokens_per_layer")
         ]
 
     def huggingface_layout(self) -> HuggingFaceLayout:

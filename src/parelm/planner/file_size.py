@@ -14,9 +14,10 @@ from parelm.core.errors import UserError
 from parelm.core.files import scratch_folder
 from parelm.core.units import format_bytes
 from parelm.data.task_spec import is_labeled
+from parelm.exporters.gguf.container import GgufFile
 from parelm.exporters.gguf.mixtures import mixture_size
 from parelm.exporters.gguf.writer import gguf_size, repeated_weights
-from parelm.exporters.registry import check_export, obstacle_to, onnx_writer
+from parelm.exporters.registry import check_export, converter_remedy, obstacle_to, onnx_writer
 from parelm.formats.blocks import BlockFormat
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 from parelm.models.base import LanguageModel
@@ -80,23 +81,25 @@ class Sizes(NamedTuple):
         return 8 * (size - self.overhead) / self.weights
 
 
-def llama_cpp_size(bundle: Bundle, mixture: str) -> int:
-    if (obstacle := obstacle_to(bundle, "gguf")) is not None:
+def llama_cpp_size(bundle: Bundle, mixture: str, source: GgufFile | None = None) -> int:
+    if source is None and (obstacle := obstacle_to(bundle, "gguf")) is not None:
         raise UserError(
             f"{mixture} is the size of a GGUF file. {obstacle} Give --size in bytes, such as 80MB."
         )
-    return mixture_size(bundle, mixture)
+    return mixture_size(bundle, mixture, source)
 
 
-def choose_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
+def choose_format(bundle: Bundle, asked: FileFormat | None, model_name: str = "MODEL") -> FileFormat:
     if asked is not None or is_labeled(bundle.model.task):
-        check_export(bundle, asked or "onnx")
+        check_export(bundle, asked or "onnx", model_name)
         return asked or "onnx"
     if (no_gguf := obstacle_to(bundle, "gguf")) is None:
         return "gguf"
     if (no_onnx := obstacle_to(bundle, "onnx")) is None:
         log.info("The file will be ONNX. %s", no_gguf)
         return "onnx"
+    if (converting := converter_remedy(bundle, model_name)) is not None:
+        raise UserError(f"{no_gguf} {converting}")
     raise UserError(
         f"{no_gguf} {no_onnx} It can still be quantized and scored, into a model folder: "
         "parelm train lm --model MODEL --data DATA --out OUT steps=0 'methods=[{kind: gptq, size: SIZE}]'"

@@ -5,6 +5,7 @@ from typing import Any
 
 from parelm.planner.file_size import MOST_BITS, Sizes, choose_format
 from parelm.planner.max_loss import FIRST_BITS, NATS_PER_BIT
+from parelm.planner.source_gguf import source_sizes
 from parelm.recipes.request import Request
 from parelm.report.summary import result_of
 from parelm.report.verdict import PERPLEXITY_LIMITS, SCORE_LIMITS
@@ -18,7 +19,10 @@ def shrink_remedy(request: Request, originals: Originals, report: dict[str, Any]
     if report.get("baselines") and report["verdict"]["loss"] <= SCORE_LIMITS.large:
         return "The original is no better at this job. `parelm distill` trains a model on your labels."
     file, original = result_of(report), originals.open(request.model)
-    sizes = Sizes.of(original, choose_format(original, request.format))
+    if request.source_gguf is None:
+        sizes = Sizes.of(original, choose_format(original, request.format))
+    else:
+        sizes = source_sizes(originals.source_gguf(request.source_gguf, request.model), original)
     has_trained = len(report["stages"]) > 1
     if has_trained:  # Nothing says what less pruning would lose, and so this size needs none.
         size = sizes.at(FIRST_BITS)
@@ -35,7 +39,11 @@ def shrink_remedy(request: Request, originals: Originals, report: dict[str, Any]
         remedy += " In its place, --max-loss 5% finds the smallest file that loses no more than that."
     helps = ["more --minutes"] if has_trained else []
     helps += ["--prefer quality"] if request.prefer == "speed" else []
-    if file["task"] == "causal" and not request.specialize and request.data.path is not None:
+    if (
+        file["task"] == "causal"
+        and not (request.specialize or request.source_gguf)
+        and request.data.path is not None
+    ):
         helps.append("--specialize, if it need only read text like yours")
     return f"{remedy} At this size, try {'; or '.join(helps)}." if helps else remedy
 

@@ -23,6 +23,7 @@ from parelm.data.chat.chatml import with_chat_template
 from parelm.data.sources.finding import require_data
 from parelm.data.sources.splits import Split
 from parelm.data.task_spec import is_labeled, spec_of
+from parelm.exporters.gguf.source import read_source
 from parelm.inference.first_token import first_token_id
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_task
@@ -53,9 +54,10 @@ from parelm.planner.measure import (
 from parelm.planner.recipe import LATE_SHARE, planned_recipe
 from parelm.planner.remedies import shrink_remedy
 from parelm.planner.schedule import QUICK_TOKENS, Design, deadline_minutes, training_work
+from parelm.planner.source_gguf import source_sizes, source_sizing
 from parelm.recipes.budget import BudgetConfig
 from parelm.recipes.request import FIELDS, Request, change_of
-from parelm.recipes.schema import Recipe
+from parelm.recipes.schema import Recipe, SourceGgufConfig
 from parelm.report.gains import loss_between
 from parelm.report.summary import last_scored
 from parelm.runner.command import Command, Originals
@@ -151,22 +153,31 @@ class _Shrinking:
         for weight in weights_of(self.original.model).values():
             if weight.is_compressible:
                 require_half_range(weight)
-        self.format: FileFormat = choose_format(self.original, request.format)
+        self.source = (
+            None if request.source_gguf is None else originals.source_gguf(request.source_gguf, request.model)
+        )
+        self.format: FileFormat = (
+            "gguf" if self.source else choose_format(self.original, request.format, request.model)
+        )
         self.size = self._size()
         # No estimate says what pruning loses, so such a plan finds its size by trial runs, in half of the time.
-        self.searches = request.max_loss is not None and (
-            request.specialize or self.original.model.task != "causal" or self.size < self.sizes().least
+        self.searches = (
+            request.max_loss is not None
+            and self.source is None
+            and (request.specialize or self.original.model.task != "causal" or self.size < self.sizes().least)
         )
         whole = deadline_minutes(request.budget(1), trains=True) if self.searches else None
         self.final_minutes = whole and whole / 2
 
     def sizes(self) -> Sizes:
-        return Sizes.of(self.original, self.format)
+        return (
+            source_sizes(self.source, self.original) if self.source else Sizes.of(self.original, self.format)
+        )
 
     def _size(self) -> int:
         """The most that the file may take."""
         if (mixture := self.request.mixture) is not None:
-            size = llama_cpp_size(self.original, mixture)
+            size = llama_cpp_size(self.original, mixture, self.source.file if self.source else None)
             log.info("llama.cpp's %s file of this model would take %s", mixture.upper(), format_bytes(size))
             return size
         return self.request.amount() or self.sizes().at(
@@ -182,7 +193,13 @@ class _Shrinking:
             design = self._design_decoder(budget, minutes)
         if budget.max_loss is not None and not self.searches:
             design.job.quantizing["methods"][0]["divergence"] = max_loss.first_aim(budget.max_loss)
-        return planned_recipe(request, design, budget, self.format, minutes)
+        recipe = planned_recipe(request, design, budget, self.format, minutes)
+        if self.source is not None:
+            unmatched = source_sizing(self.source, self.original, budget).unmatched
+            recipe = recipe.model_copy(
+                update={"source_gguf": SourceGgufConfig(file=str(request.source_gguf), unmatched=unmatched)}
+            )
+        return recipe
 
     def _design_decoder(self, budget: BudgetConfig, minutes: float | None) -> Design:
         request, (original, train, data) = self.request, self._read_data()
@@ -200,9 +217,12 @@ class _Shrinking:
             return trainable_parameters(training_work(data, budget, available, Pace.timed(self.device)), data)
 
         text = train if request.specialize else None
-        sizing = choose_size(original, budget.size, self.format, text, may_narrow, trainable)
+        source = source_sizing(self.source, original, budget) if self.source else None
+        sizing = source or choose_size(original, budget.size, self.format, text, may_narrow, trainable)
         fresh_starts = is_causal and first_token_id(TorchRuntime(original)) == original.tokenizer.start_id
         job = decoder_job(request.model, original, sizing, data, budget, self.format, in_domain, fresh_starts)
+        if source is not None:
+            job.quantizing["methods"][0] |= source.gptq
         keys = request.data.model_dump() | (
             {} if train is None else train.options.model_dump(include=set(FIELDS))
         )
@@ -278,6 +298,8 @@ class _Shrinking:
 
 
 def _check_request(request: Request) -> None:
+    if request.source_gguf is not None:
+        _check_source(request, Path(request.source_gguf))
     if request.replay and not request.specialize:
         raise UserError("--replay keeps a specialist from forgetting. Add --specialize, or leave it out.")
     if request.replay and (task := load_task(request.model)) != "causal":
@@ -293,6 +315,17 @@ def _check_request(request: Request) -> None:
         raise UserError("--specialize learns from your text. Give --data.")
     if given := [key for key in ("layout", "encoding", *FIELDS) if getattr(request.data, key) is not None]:
         raise UserError(f"--{given[0].replace('_', '-')} describes data, and there is none. Give --data.")
+
+
+def _check_source(request: Request, file: Path) -> None:
+    if request.specialize or request.format == "onnx":
+        flag = "--specialize" if request.specialize else "--format onnx"
+        raise UserError(f"--source-gguf only quantizes the matrices of that file. Leave it or {flag} out.")
+    read_source(file)  # A file of the wrong kind is refused before the model is loaded.
+    if (task := load_task(request.model)) != "causal":
+        raise UserError(
+            f"This is {spec_of(task).noun}, and --source-gguf is for causal models. Leave it out."
+        )
 
 
 def _suggest_distill(request: Request) -> None:

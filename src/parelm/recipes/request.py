@@ -42,6 +42,7 @@ class Request(Config):
     max_loss: Annotated[PositiveFloat | None, BeforeValidator(_as_share)] = None
     replay: Annotated[ProperFraction | None, BeforeValidator(_as_share)] = None
     keep: bool = False
+    source_gguf: str | None = None
     is_distilling: bool = False  # Whether the command is `distill`.
 
     @property
@@ -83,6 +84,7 @@ class Request(Config):
         had_default = is_earlier and self.minutes is None and budget.minutes == _EARLIER_MINUTES
         flags = {
             "the model": (stored.stages[0].model, self.model),
+            "--source-gguf": (stored.source_gguf and stored.source_gguf.file, self.source_gguf),
             "--max-loss": (budget.max_loss, self.max_loss),
             "--size": (budget.asked or budget.size, self.description() or self.amount()),
             "--minutes": (None if had_default else budget.minutes, self.minutes),

@@ -27,6 +27,7 @@ from parelm.data.task_spec import is_labeled, spec_of
 from parelm.data.tokenizers.pairs import PairsConfig
 from parelm.data.tokenizers.training import TokenizerConfig
 from parelm.exporters.registry import ExportFormat
+from parelm.formats.gguf import FormatName
 from parelm.models.base import MODELS, ModelConfig
 from parelm.models.heads import AnyHead
 from parelm.models.io.initial_weights import Init
@@ -133,6 +134,14 @@ class StageConfig(TrainingConfig):
         return done
 
 
+class SourceGgufConfig(Config):
+    """llama.cpp's 16-bit conversion of the model. The GGUF export is that file, with its matrices quantized."""
+
+    file: str
+    # For its matrices that match none of the model's. Each takes the first that fits its rows.
+    unmatched: list[FormatName] = Field(default_factory=lambda: ["q8_0"])
+
+
 class Recipe(Config):
     seed: NonNegativeInt = Field(0, lt=1 << 32)
     device: str = "auto"
@@ -144,6 +153,7 @@ class Recipe(Config):
     data: DataConfig = DataConfig()
     stages: list[StageConfig] = Field(min_length=1)
     export: Annotated[list[ExportFormat], OneOrMany] = Field(default_factory=list)
+    source_gguf: SourceGgufConfig | None = None
     budget: BudgetConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()

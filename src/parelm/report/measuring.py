@@ -228,7 +228,7 @@ class Measurer:
         """An original may have as many tokens as a run that trimmed some and learned others."""
         if isinstance(runtime.codec, Tokenizer):
             return runtime.codec.fingerprint == self._tokenizer.fingerprint
-        return runtime.codec.vocab_size == self._tokenizer.vocab_size
+        return runtime.codec.vocab_size >= self._tokenizer.vocab_size  # A converter pads the vocabulary.
 
     def _add_answers(self, compared: Sequence[_Running], result: _Running, has_trained: bool) -> bool:
         """Of chats. Returns whether exact answers are the job, so that the result has answered all of a split."""

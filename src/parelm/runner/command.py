@@ -4,10 +4,12 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from parelm.core.files import StrPath
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.exporters.gguf.source import SourceGguf
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_lazily, load_tokenizer
 from parelm.models.io.weight_store import reads_on_demand
@@ -24,6 +26,7 @@ class Originals:
 
     def __init__(self) -> None:
         self._opened: dict[str, Bundle] = {}
+        self._matched: dict[tuple[str, str], SourceGguf] = {}
 
     def has(self, source: StrPath) -> bool:
         return os.fspath(source) in self._opened
@@ -40,6 +43,12 @@ class Originals:
             self._opened[os.fspath(source)] = bundle
         bundle = self._opened[os.fspath(source)]
         return replace(bundle, model=copy.deepcopy(bundle.model))
+
+    def source_gguf(self, file: str, model: str) -> SourceGguf:
+        """Matching it with the model reads both whole, so that too is done once."""
+        if (file, model) not in self._matched:
+            self._matched[file, model] = SourceGguf.of(Path(file).expanduser(), self.open(model))
+        return self._matched[file, model]
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,15 @@ from parelm.data.sources.splits import Split, find_scoring_split
 from parelm.data.stores.examples import ExampleStore
 from parelm.data.stores.tokens import Writing, write_store
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.exporters.gguf.modelfile import modelfile_of
+from parelm.exporters.gguf.modelfile import modelfile, modelfile_of
+from parelm.exporters.gguf.source import SourceGguf
 from parelm.exporters.gguf.writer import write_gguf
 from parelm.exporters.registry import (
     EXPORTERS,
     MODELFILE,
+    Export,
     export_bundle,
+    export_from_source,
     obstacle_to,
     onnx_writer,
     shows_sound_layout,
@@ -56,7 +59,7 @@ from parelm.runner.license_files import license_files
 from parelm.runner.run_folder import FACTS_FILE, RunFolder
 from parelm.runner.stage import PASSED_ON
 from parelm.runtimes.base import Runtime
-from parelm.runtimes.llamacpp import llama_cpp_installed
+from parelm.runtimes.llamacpp import LlamaRuntime, llama_cpp_installed
 from parelm.runtimes.opening import open_runtime
 
 _STREAMING_ROOM = (
@@ -74,16 +77,19 @@ def finish_run(
 ) -> None:
     originals, stages = _subjects(recipe, folder, corpus.tokenizer)
     models = _Models(recipe, corpus.tokenizer, command.originals, stages[-1].source)
+    source = None
+    if recipe.source_gguf is not None and "gguf" in recipe.export:
+        source = command.originals.source_gguf(recipe.source_gguf.file, recipe.outside_models()[0])
     with (
         scratch_folder(folder.path) as scratch,  # The system's temporary folder may be too small for a model.
-        closing(_ReferenceExports(scratch)) as references,
+        closing(_ReferenceExports(scratch, source)) as references,
         ThreadPoolExecutor(1) as background,
     ):
         # The hub may be slow to answer.
         licenses = (
             background.submit(license_files, recipe) if set(FILE_FORMATS) & set(recipe.export) else None
         )
-        exports = _export(recipe, folder, models, references)
+        exports = _export(recipe, folder, models, references, source)
         _check_budget(recipe, folder, exports)
         stores, is_causal = dict(corpus.held_out), load_task(folder.model) == "causal"
         # Its score is in bits per byte, which only a causal model has.
@@ -112,7 +118,7 @@ def finish_run(
     report["verdict"] = judge(report)
     if report["verdict"]["outcome"] in POOR:
         report["verdict"]["remedy"] = (command.remedy or general_remedy)(report)
-    report |= _ship(models.result(), folder, report, licenses.result() if licenses else [])
+    report |= _ship(models.result(), folder, report, licenses.result() if licenses else [], source)
     page = render_page(folder.path.resolve().name, report, folder.path / "metrics.jsonl")
     folder.outputs.write_text(folder.path / "report.html", page)
     REPORT_FORMAT.write(folder.report, report)  # Last, because it marks the run as finished.
@@ -131,19 +137,25 @@ def _has_learned_from_data(recipe: Recipe, folder: RunFolder) -> bool:
     )
 
 
-def _ship(bundle: Bundle, folder: RunFolder, report: dict[str, Any], licenses: list[Path]) -> dict[str, Any]:
+def _ship(
+    bundle: Bundle, folder: RunFolder, report: dict[str, Any], licenses: list[Path], source: SourceGguf | None
+) -> dict[str, Any]:
     """Writes the Modelfile and dist/, and returns what the report says of them."""
     gguf = EXPORTERS["gguf"].name_in_run
-    has_gguf = any(export["name"] == gguf for export in report["exports"])
-    if modelfile := modelfile_of(bundle, gguf) if has_gguf else "":
-        folder.outputs.write_text(folder.path / MODELFILE, modelfile)
+    text = ""
+    if source is not None:
+        text = modelfile(bundle.tokenizer, gguf, source.context or bundle.context)
+    elif any(export["name"] == gguf for export in report["exports"]):
+        text = modelfile_of(bundle, gguf)
+    if text:
+        folder.outputs.write_text(folder.path / MODELFILE, text)
     else:
         folder.outputs.remove(folder.path / MODELFILE)
     with folder.outputs.writing(folder.path / DIST) as draft:
         if report["shipped"] is not None:
             write_dist(bundle, folder.path / report["shipped"], report, licenses, draft)
         if report["shipped"] == gguf:
-            (draft / MODELFILE).write_text(modelfile, "utf-8", newline="")
+            (draft / MODELFILE).write_text(text, "utf-8", newline="")
         files = sorted(file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file())
     return {"dist": DIST, "dist_files": files} if files else {}
 
@@ -203,10 +215,12 @@ class _Models:
 class _ReferenceExports:
     """The first model as a file of floats, written once for each format."""
 
-    def __init__(self, scratch: Path) -> None:
-        self._scratch, self._opened = scratch, dict[str, Runtime | None]()
+    def __init__(self, scratch: Path, source: SourceGguf | None) -> None:
+        self._scratch, self._source, self._opened = scratch, source, dict[str, Runtime | None]()
 
     def open(self, bundle: Bundle, export_format: str) -> Runtime | None:
+        if export_format == "gguf" and self._source is not None:
+            return LlamaRuntime(self._source.path)
         if export_format not in self._opened:
             self._opened[export_format], path = None, self._scratch / f"original.{export_format}"
             if obstacle_to(bundle, export_format) is not None:
@@ -226,25 +240,31 @@ class _ReferenceExports:
 
 
 def _export(
-    recipe: Recipe, folder: RunFolder, models: _Models, references: _ReferenceExports
+    recipe: Recipe,
+    folder: RunFolder,
+    models: _Models,
+    references: _ReferenceExports,
+    source: SourceGguf | None,
 ) -> list[dict[str, Any]]:
-    def export(kind: str) -> dict[str, Any]:
-        bundle, has_sound_layout = models.result(), False
+    def write(kind: str, path: Path) -> Export:
+        bundle, has_sound_layout, outside = models.result(), False, recipe.outside_models()
         if kind != "gguf" and (reads_on_demand(bundle.model) or adapter_in(folder.model)):
             bundle = load_bundle(folder.model)
+        if kind == "gguf" and source is not None and recipe.source_gguf is not None:
+            return export_from_source(
+                bundle, models.open(outside[0]), source, recipe.source_gguf.unmatched, path
+            )
         # Quantizing changes no shape, so the file that is timed as the original can show the layout too.
-        if (
-            kind == "gguf"
-            and streams_weights(recipe)
-            and len(recipe.outside_models()) == 1
-            and llama_cpp_installed()
-        ):
-            original = models.open(recipe.outside_models()[0])
+        if kind == "gguf" and streams_weights(recipe) and len(outside) == 1 and llama_cpp_installed():
+            original = models.open(outside[0])
             reference = references.open(original, kind)
             has_sound_layout = reference is not None and shows_sound_layout(original, reference)
+        return export_bundle(bundle, kind, path, has_sound_layout=has_sound_layout)
+
+    def export(kind: str) -> dict[str, Any]:
         with folder.outputs.writing(path := folder.path / EXPORTERS[kind].name_in_run) as draft:
-            written = export_bundle(bundle, kind, draft, has_sound_layout=has_sound_layout)
-        return {key: asdict(written)[key] for key in ("format", "bytes", "agreement")} | {"path": str(path)}
+            written = asdict(write(kind, draft))
+        return {key: written[key] for key in ("format", "bytes", "agreement")} | {"path": str(path)}
 
     try:
         return list(map(export, dict.fromkeys(recipe.export)))

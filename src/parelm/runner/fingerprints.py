@@ -9,6 +9,7 @@ from parelm.core.errors import UserError
 from parelm.core.files import checksum
 from parelm.core.outputs import WEIGHT_SUFFIXES
 from parelm.data.tokenizers.base import Tokenizer
+from parelm.exporters.gguf.container import shards_of
 from parelm.models.io.adapter_folder import adapter_in, base_of, lies_beside_weights
 from parelm.models.io.fingerprint import TOKENIZER, WHOLE, Fingerprint, changed_files, fingerprint
 from parelm.models.weights import weights_fingerprint
@@ -70,6 +71,8 @@ def _inputs_of(recipe: Recipe) -> dict[str, tuple[str, Sequence[str]]]:
     models = [*recipe.outside_models(), *filter(None, [recipe.data.labeled_by])]
     files = _files_named(recipe.model_dump(mode="json", include={"data", "stages"}))
     inputs |= {name: (name, WHOLE) for name in (*models, *_bases_of(models), *files)}
+    if recipe.source_gguf is not None:
+        inputs |= {str(shard): (str(shard), WHOLE) for shard in shards_of(Path(recipe.source_gguf.file))}
     for stage in recipe.stages:
         with suppress(UserError):
             if stage.init is not None and (file := stage.init.file) is not None:

@@ -87,6 +87,8 @@ def preflight(
             raise UserError(f"Stage '{stage.name}': {error}") from None
 
     last = recipe.stages[-1]
+    if recipe.source_gguf is not None:
+        _check_source_gguf(recipe, recipe.source_gguf.file, corpus.tokenizer, originals)
     _check_outputs(recipe, Bundle(bundles[last.name].model, corpus.tokenizer, recipe.context_of(last)))
     return max(count_parameters(bundle.model) for bundle in bundles.values())
 
@@ -179,4 +181,21 @@ def _check_outputs(recipe: Recipe, final: Bundle) -> None:
     tuning = tuning_of(final.model)
     tuning.adapter = None if tuning.base is None else recipe.stages[-1].name  # Only then is one saved apart.
     for export_format in recipe.export:
-        check_export(final, export_format)
+        if export_format != "gguf" or recipe.source_gguf is None:
+            check_export(final, export_format)
+
+
+def _check_source_gguf(recipe: Recipe, file: str, tokenizer: Tokenizer, originals: Originals) -> None:
+    """All but its matrices stays as it is, so nothing else of the model may change."""
+    if not streams_weights(recipe) or len(models := recipe.outside_models()) != 1:
+        raise UserError(
+            "source_gguf is for a recipe that only applies gptq to one model, with steps: 0. Drop it."
+        )
+    own = originals.tokenizer(models[0])
+    has_own_template = own.settings.get("chat_template") == tokenizer.settings.get("chat_template")
+    if own.tokens != tokenizer.tokens or not has_own_template:
+        raise UserError(
+            f"{file} keeps its own vocabulary and chat template, and this run would change the model's. Calibrate on "
+            "plain text, with the model's own tokenizer and template."
+        )
+    originals.source_gguf(file, models[0])

@@ -34,6 +34,8 @@ FREE_KEYS = {
     "qwen3_moe": {"feed_forward_length"},
     "smollm3": {"attention.rope_pattern"},
 }
+# llama.cpp reads these of Qwen3.5 either way, and older releases only apart.
+JOINED = {"attn_qkv_gate": ["attn_qkv", "attn_gate"], "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"]}
 VOCABULARY = [f"tokenizer.ggml.{key}" for key in ("model", "tokens", "token_type", "merges", "eos_token_id")]
 
 
@@ -56,11 +58,14 @@ def test_a_familys_metadata_and_tensors_are_the_converters(model_type, tmp_path)
     free = {prefix + key for key in ("vocab_size", *FREE_KEYS.get(model_type, ()))}
     keys = ["general.architecture", *VOCABULARY, *(key for key in theirs.fields if key.startswith(prefix))]
     assert values_of(ours, set(keys) - free) == values_of(theirs, set(keys) - free)
-    our_tensors = {tensor.name: tensor for tensor in ours.tensors}
-    assert our_tensors.keys() == {tensor.name for tensor in theirs.tensors}
+    unseen = {tensor.name: tensor for tensor in ours.tensors}
     for tensor in theirs.tensors:
-        assert our_tensors[tensor.name].tensor_type == tensor.tensor_type, tensor.name
-        np.testing.assert_allclose(our_tensors[tensor.name].data, tensor.data, rtol=1e-6, err_msg=tensor.name)
+        role = tensor.name.split(".")[-2]
+        parts = [unseen.pop(tensor.name.replace(role, part)) for part in JOINED.get(role, [role])]
+        assert {part.tensor_type for part in parts} == {tensor.tensor_type}, tensor.name
+        found = np.concatenate([part.data for part in parts]).squeeze()
+        np.testing.assert_allclose(found, tensor.data.squeeze(), rtol=1e-6, err_msg=tensor.name)
+    assert not unseen
 
 
 def test_gemma_4s_vocabulary_is_the_converters(tmp_path):

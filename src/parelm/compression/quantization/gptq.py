@@ -5,10 +5,10 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting, Needs
@@ -73,6 +73,10 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     choices: list[FormatName] = Field(default_factory=lambda: list(GGUF_FORMATS), min_length=1)
     # Whether layers that read one input share a format, so that a runtime can fuse them.
     together: bool = False
+    # For the `size` of a file that is laid out otherwise than the model: the tensors that it joins, which then share a
+    # format, and the rows that it has of those that it repeats, pads or cuts short.
+    groups: list[Annotated[list[str], Field(min_length=2)]] = Field(default_factory=list)
+    stored_rows: dict[str, PositiveInt] = Field(default_factory=dict)
     # Of self-generated text, beside `tokens`. It keeps the model faithful on other text.
     written_tokens: NonNegativeInt = 0
     refit: bool = True
@@ -95,9 +99,18 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
                     for choice in map(GGUF_FORMATS.__getitem__, self.choices)
                     if width % choice.block == 0 and (choice.keeps_zeros or weight.name not in masks)
                 ]
-            return {choice: choice.byte_cost(*weight.matrix.shape) for choice in fitting}
+            rows = self.stored_rows.get(weight.name, weight.parameter.numel() // weight.inputs)
+            return {choice: choice.byte_cost(rows, weight.inputs) for choice in fitting}
 
-        return {weight.name: found for weight in weights if (found := costs(weight))}
+        found = {weight.name: costs(weight) for weight in weights}
+        if unknown := set(self.stored_rows).union(*self.groups) - found.keys():
+            raise UserError(
+                f"gptq.groups or stored_rows names {min(unknown)}, which gptq does not quantize. Drop it."
+            )
+        for group in self.groups:
+            shared = [choice for choice in found[group[0]] if all(choice in found[name] for name in group)]
+            found |= {name: {choice: found[name][choice] for choice in shared} for name in group}
+        return {name: costs for name, costs in found.items() if costs}
 
     def formats(self, model: nn.Module) -> dict[str, BlockFormat]:
         """With a `size`, the smallest that each tensor could get."""
@@ -217,9 +230,9 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
             if (directions := sensitivity.outlier_directions()) is not None:
                 outliers[name] = directions
         options: dict[str, dict[BlockFormat, Option]] = {}
-        leaders = {}
+        leaders, joined = {}, {name: group[0] for group in self.groups for name in group}
         for name, costs in candidates.items():
-            first = first_readers[name] if self.together else None
+            first = joined.get(name, first_readers[name] if self.together else None)
             leader = leaders[name] = first if first and candidates[first].keys() == costs.keys() else name
             group = options.setdefault(leader, dict.fromkeys(costs, Option(0, 0.0)))
             for choice, loss in losses[name].items():

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import gguf
 
+from parelm.exporters.gguf.container import GgufFile
+from parelm.exporters.gguf.source import is_quantizable
 from parelm.exporters.gguf.writer import planned_tensors, size_with
 from parelm.models.io.folder import Bundle
 
@@ -104,8 +106,12 @@ def _exceptions(role: str, place: _Place) -> dict[str, str | None]:
     return when(role.startswith(("ffn_gate", "ffn_up")) and not place.is_outer, "iq3_xxs", "iq3_xs")
 
 
-def mixture_size(bundle: Bundle, mixture: str) -> int:
-    mixture, entries = _ALIASES.get(mixture, mixture), planned_tensors(bundle)
+def mixture_size(bundle: Bundle, mixture: str, source: GgufFile | None = None) -> int:
+    """Of the `source`, if it is given, or else of our own 16-bit file."""
+    mixture, entries = (
+        _ALIASES.get(mixture, mixture),
+        planned_tensors(bundle) if source is None else source.entries,
+    )
     config = bundle.model.huggingface_layout().config
     heads = config.get("num_attention_heads") or 1
     shares_values = heads // (config.get("num_key_value_heads") or heads) >= 4
@@ -114,11 +120,11 @@ def mixture_size(bundle: Bundle, mixture: str) -> int:
     layers, is_tied = 1 + max(layer for layer, _ in places), (0, "output") not in places
     retyped = []
     for entry, (layer, role) in zip(entries, places, strict=True):
-        if entry.type == "F16" and role != "position_embd" and entry.shape[-1] % 32 == 0:
+        if is_quantizable(entry):
             role = "output" if role == "token_embd" and is_tied else role
             choice = _exceptions(role, _Place(layer, layers, shares_values)).get(mixture) or _USUAL[mixture]
             if entry.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[choice.upper()]][0]:
                 choice = "q8_0" if role == "output" else _NARROW.get(choice, "iq4_nl")
             entry = entry._replace(type=choice.upper())
         retyped.append(entry)
-    return size_with(bundle, retyped)
+    return size_with(bundle, retyped) if source is None else source.size_with(retyped)

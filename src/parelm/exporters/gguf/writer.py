@@ -1,34 +1,33 @@
 """Writes GGUF, a tensor at a time. A quantized one is written from its stored codes, and never quantized again."""
 
 import functools
-import math
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from parelm.core.errors import UserError, warn_once
 from parelm.core.lazy_tensor import as_stored, row_chunks
 from parelm.exporters.gguf.architecture import Decoder
+from parelm.exporters.gguf.container import Entry, file_type
 from parelm.exporters.gguf.metadata import architecture_metadata, general_metadata
 from parelm.exporters.gguf.rope import rope_of
 from parelm.exporters.gguf.tensors import Placement, placements
 from parelm.exporters.gguf.vocabulary import add_vocabulary, vocabulary_of
 from parelm.exporters.layout import exported
 from parelm.formats.base import NumberFormat, Quantized
-from parelm.formats.blocks import BlockFormat
+from parelm.formats.blocks import BlockFormat, Bytes
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import Weight
 from parelm.runtimes.llamacpp import CONTEXT_KEY
 
-_FILE_TYPES = {"F32": "ALL_F32", **{f"Q{bits}_K": f"MOSTLY_Q{bits}_K_M" for bits in (3, 4, 5)}}
 _NO_SINK = -1e30  # A sink's logit, at which it takes no attention.
 
 
@@ -76,20 +75,6 @@ def remarks_on_gguf(bundle: Bundle) -> list[str]:
     return remarks
 
 
-class _Entry(NamedTuple):
-    """A tensor of the file, whose data is made only when its turn comes."""
-
-    name: str
-    shape: tuple[int, ...]
-    type: str
-    data: Callable[[], Tensor]
-
-    @property
-    def bytes(self) -> int:
-        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
-        return int(math.prod(self.shape) // block * size)
-
-
 def write_gguf(bundle: Bundle, path: Path, half: bool = True, packed: bool = True) -> None:
     """With `packed`, quantized matrices are written as their codes. With `half`, the others are float16."""
     decoder = Decoder.of(exported(bundle))
@@ -98,7 +83,7 @@ def write_gguf(bundle: Bundle, path: Path, half: bool = True, packed: bool = Tru
     with closing(gguf.GGUFWriter(path, decoder.architecture.name)) as writer:
         _write_header(writer, bundle, decoder, entries)
         for entry in entries:
-            writer.write_tensor_data(entry.data().contiguous().numpy())
+            writer.write_tensor_data(np.ascontiguousarray(entry.data()))
 
 
 def gguf_size(bundle: Bundle, formats: Mapping[str, NumberFormat]) -> int:
@@ -106,13 +91,13 @@ def gguf_size(bundle: Bundle, formats: Mapping[str, NumberFormat]) -> int:
     return size_with(bundle, planned_tensors(bundle, formats))
 
 
-def planned_tensors(bundle: Bundle, formats: Mapping[str, NumberFormat] | None = None) -> list[_Entry]:
+def planned_tensors(bundle: Bundle, formats: Mapping[str, NumberFormat] | None = None) -> list[Entry]:
     decoder, names = Decoder.of(exported(bundle)), bundle.model.huggingface_layout().names
     renamed = {names[name]: number_format for name, number_format in (formats or {}).items()}
     return _entries(decoder, bundle.model.vocab_size, True, renamed)
 
 
-def size_with(bundle: Bundle, entries: list[_Entry]) -> int:
+def size_with(bundle: Bundle, entries: list[Entry]) -> int:
     decoder = Decoder.of(exported(bundle))
     with tempfile.TemporaryDirectory(prefix="parelm-") as scratch:
         with closing(gguf.GGUFWriter(Path(scratch) / "header", decoder.architecture.name)) as writer:
@@ -123,7 +108,7 @@ def size_with(bundle: Bundle, entries: list[_Entry]) -> int:
 
 def _entries(
     decoder: Decoder, vocab_size: int, half: bool, formats: Mapping[str, NumberFormat]
-) -> list[_Entry]:
+) -> list[Entry]:
     constants = [_floats(*item) for item in (rope_of(decoder).tensors | _sinks(decoder)).items()]
     return constants + [
         _entry(decoder, placement, half, formats.get(placement.source))
@@ -131,7 +116,7 @@ def _entries(
     ]
 
 
-def _write_header(writer: gguf.GGUFWriter, bundle: Bundle, decoder: Decoder, entries: list[_Entry]) -> None:
+def _write_header(writer: gguf.GGUFWriter, bundle: Bundle, decoder: Decoder, entries: list[Entry]) -> None:
     _add_metadata(writer, "general", general_metadata(decoder.config))
     _add_metadata(
         writer, decoder.architecture.name, architecture_metadata(decoder) | rope_of(decoder).metadata
@@ -140,14 +125,11 @@ def _write_header(writer: gguf.GGUFWriter, bundle: Bundle, decoder: Decoder, ent
         CONTEXT_KEY, min(bundle.context, decoder.context) if decoder.loses_window else bundle.context
     )
     add_vocabulary(writer, bundle.tokenizer, decoder.architecture.needs_merges)
-    weights_by_type: Counter[str] = Counter()
     for entry in entries:
         # With any type of array but bytes, the library takes the shape to count weights.
         tensor_type = gguf.GGMLQuantizationType[entry.type]
         writer.add_tensor_info(entry.name, entry.shape, np.dtype(np.float32), entry.bytes, tensor_type)
-        weights_by_type[entry.type] += math.prod(entry.shape)
-    commonest = weights_by_type.most_common(1)[0][0]
-    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(commonest, f"MOSTLY_{commonest}")])
+    writer.add_file_type(file_type(entries))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -173,11 +155,11 @@ def _sinks(decoder: Decoder) -> dict[str, Tensor]:
     return {f"blk.{layer}.attn_sinks.weight": unused for layer in decoder.layers}
 
 
-def _floats(name: str, values: Tensor) -> _Entry:
-    return _Entry(name, tuple(values.shape), "F32", lambda: values)
+def _floats(name: str, values: Tensor) -> Entry:
+    return Entry(name, tuple(values.shape), "F32", values.numpy)
 
 
-def _entry(decoder: Decoder, placement: Placement, half: bool, number_format: NumberFormat | None) -> _Entry:
+def _entry(decoder: Decoder, placement: Placement, half: bool, number_format: NumberFormat | None) -> Entry:
     layout, stored = decoder.layout, placement.stored
     weight = layout.weights.get(placement.source)
     if weight is None or weight.parameter.ndim == 1 or stored.float32:
@@ -192,13 +174,13 @@ def _entry(decoder: Decoder, placement: Placement, half: bool, number_format: Nu
     shape = *([layers] if weight.is_experts else []), len(torch.arange(rows)[placement.rows]), columns
     if isinstance(number_format, BlockFormat):
         if _keeps_blocks(weight, placement, number_format.block):
-            codes = functools.partial(_packed, weight, decoder, placement, number_format)
-            return _Entry(stored.name, shape, number_format.name.upper(), codes)
+            codes = functools.partial(_packed, weight, decoder, placement, number_format.block)
+            return Entry(stored.name, shape, number_format.name.upper(), codes)
         warn_once(
             f"{weight.name} is written as floats: llama.cpp orders its columns across {number_format.name}'s blocks"
         )
     floats = functools.partial(_unpacked, weight, placement, torch.float16 if half else torch.float32)
-    return _Entry(stored.name, shape, "F16" if half else "F32", floats)
+    return Entry(stored.name, shape, "F16" if half else "F32", floats)
 
 
 def _keeps_blocks(weight: Weight, placement: Placement, block: int) -> bool:
@@ -208,28 +190,31 @@ def _keeps_blocks(weight: Weight, placement: Placement, block: int) -> bool:
     return torch.equal(runs, runs[:, :1] // block * block + torch.arange(block))
 
 
-def _packed(weight: Weight, decoder: Decoder, placement: Placement, number_format: BlockFormat) -> Tensor:
-    quantized, block = decoder.layout.quantized[placement.source], number_format.block
-    data = torch.cat(
-        [
-            torch.from_numpy(
-                number_format.gguf_bytes(Quantized(number_format, codes, quantized.scales[rows]))
-            )
-            for rows, codes in row_chunks(quantized.codes)
-        ]
+def packed_rows(weight: Weight, quantized: Quantized) -> Bytes:
+    """[rows, bytes], through all experts."""
+    number_format = quantized.format
+    assert isinstance(number_format, BlockFormat)
+    chunks = (
+        Quantized(number_format, codes, quantized.scales[rows]) for rows, codes in row_chunks(quantized.codes)
     )
+    data = np.concatenate(list(map(number_format.gguf_bytes, chunks)))
+    return data.reshape(weight.parameter.numel() // weight.inputs, -1)
+
+
+def _packed(weight: Weight, decoder: Decoder, placement: Placement, block: int) -> NDArray[Any]:
+    data = torch.from_numpy(packed_rows(weight, decoder.layout.quantized[placement.source]))
     stack = data.view(*weight.as_stack(weight.parameter).shape[:2], weight.inputs // block, -1)
     return _selected(
         stack, placement.rows, None if placement.columns is None else placement.columns[::block] // block
     )
 
 
-def _unpacked(weight: Weight, placement: Placement, dtype: torch.dtype) -> Tensor:
+def _unpacked(weight: Weight, placement: Placement, dtype: torch.dtype) -> NDArray[Any]:
     values = torch.empty(weight.parameter.shape, dtype=dtype)
     for rows, chunk in row_chunks(as_stored(weight.parameter.detach())):
         values[rows] = chunk
     return _selected(weight.as_stack(values), placement.rows, placement.columns)
 
 
-def _selected(stack: Tensor, rows: Tensor | slice, columns: Tensor | None) -> Tensor:
-    return stack[:, rows] if columns is None else stack[:, rows][:, :, columns]
+def _selected(stack: Tensor, rows: Tensor | slice, columns: Tensor | None) -> NDArray[Any]:
+    return (stack[:, rows] if columns is None else stack[:, rows][:, :, columns]).numpy()

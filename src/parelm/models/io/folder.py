@@ -12,7 +12,7 @@ from parelm.core.files import StoredFormat, checksums_of, new_output, verify_che
 from parelm.core.tensor_files import save_tensors
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.models.base import MODELS, LanguageModel, ModelConfig
-from parelm.models.families.registry import family_of
+from parelm.models.families.registry import CODE_HOME
 from parelm.models.hf import HuggingFaceConfig
 from parelm.models.io.packing import Packed, pack, unpack
 from parelm.models.io.weight_store import without_weights
@@ -59,7 +59,7 @@ def read_folder(folder: Path, lazily: bool = False) -> Bundle:
     verify_checksums(folder / "config.json", header, "Restore it from a copy.")
     try:
         config = MODELS.parse_stored(header["model"])
-        lazily = lazily and _is_known_decoder(config) and not header["structure"]
+        lazily = lazily and _is_hub_decoder(config) and not header["structure"]
         # The random start is overwritten, so it must leave no trace.
         with without_weights() if lazily else torch.random.fork_rng(devices=[]):
             model = config.build(header["vocab_size"])
@@ -72,9 +72,7 @@ def read_folder(folder: Path, lazily: bool = False) -> Bundle:
     return Bundle(model.eval(), Tokenizer.load(folder), context)
 
 
-def _is_known_decoder(config: ModelConfig) -> bool:
+def _is_hub_decoder(config: ModelConfig) -> bool:
     return (
-        isinstance(config, HuggingFaceConfig)
-        and config.task() == "causal"
-        and family_of(config.config) is not None
+        isinstance(config, HuggingFaceConfig) and config.task() == "causal" and CODE_HOME not in config.config
     )

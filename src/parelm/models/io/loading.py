@@ -86,7 +86,7 @@ def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
 def load_lazily(source: StrPath, fine_tuned: bool = True) -> Bundle:
     """For a model that only runs on the CPU, or is quantized a block at a time. Its matrices stay in their files.
 
-    An adapter, and any model but a causal one of a known family, is loaded as `load_bundle` does.
+    An adapter, and any model but a causal one that transformers has a class for, is loaded as `load_bundle` does.
     """
     if adapter_in(source) is not None:
         return load_bundle(source)

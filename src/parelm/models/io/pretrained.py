@@ -1,23 +1,26 @@
 """Loads a Hugging Face checkpoint whole, or says what it leaves out."""
 
+import math
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from safetensors import safe_open
 
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import read_json
+from parelm.core.trust import trusts_remote_code
 from parelm.data.batch import TaskName
+from parelm.layers.widening import HALF_TYPES
 from parelm.models.families.registry import family_of
 from parelm.models.hf import HuggingFaceModel, auto_class, note_the_codes_home, quiet_transformers, task_of
 from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import from_pretrained, locate, pretrained_file, pretrained_settings, weight_files
 from parelm.models.io.origin import ORIGIN, origin_of
 from parelm.models.io.pretrained_tokenizer import pretrained_tokenizer
-from parelm.models.io.stored_precision import widen_all_but_matrices, widen_buffers
+from parelm.models.io.stored_precision import kept_in_float32, widen_all_but_matrices
 from parelm.models.io.weight_store import read_on_demand
 
 _LONGEST_DEFAULT_CONTEXT = 1024
@@ -36,7 +39,7 @@ _OLD_BUFFERS = (
 _UNQUANTIZED_REMEDY = "Give the unquantized model, which its card usually names as the base model."
 
 
-# How the matrices of a causal model of a known family are held: as float32, in their stored precision, or not at all.
+# How the matrices of a causal model are held: as float32, as they are stored if its family is known, or not at all.
 Holding = Literal["float32", "frozen", "lazy"]
 
 
@@ -47,26 +50,29 @@ def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") ->
         _warn_of_bare_adapter(source)
     tokenizer, task = pretrained_tokenizer(source), task_of(settings)
     is_multimodal = task == "causal" and isinstance(settings.get("text_config"), dict)
-    is_known = task == "causal" and family_of(settings.get("text_config") or settings) is not None
-    holding = holding if is_known else "float32"
-    half = None if holding == "float32" else _half_type(source)
-    with torch.random.fork_rng(devices=[]):
+    is_known = family_of(settings.get("text_config") or settings) is not None
+    has_own_code = trusts_remote_code() and "auto_map" in settings
+    if task != "causal" or not (is_known or (holding == "lazy" and not has_own_code)):
+        holding = "float32"
+    half, wide_shapes = (None, set()) if holding == "float32" else _half_type(source)
+    with torch.random.fork_rng(devices=[]), kept_in_float32(wide_shapes):
         torch.default_generator.manual_seed(0)  # A head that is missing starts the same each time.
         loader = _multimodal_class(settings) if is_multimodal else auto_class(task)
         network, loading = from_pretrained(
             loader, source, dtype=half or torch.float32, output_loading_info=True
         )
     check_stored_tensors(source, network, loading["unexpected_keys"], "pooler." if as_body else None)
-    missing = loading["missing_keys"]
+    whole, missing = network, loading["missing_keys"]
     if is_multimodal:
-        network, missing = _text_model(source, network, missing)
+        network, missing = _text_model(source, whole, missing)
     _check_missing(source, network, missing, task, as_body)
     check_finite(source, network)
     if holding == "lazy":
-        read_on_demand(network)
-        widen_buffers(network)
+        read_on_demand(whole)
     elif half is not None:
-        widen_all_but_matrices(network)
+        widen_all_but_matrices(whole)
+    if is_multimodal:
+        _check_text_model(source, network, whole)
     place = locate(source)
     note_the_codes_home(network, str(Path(place.name).resolve()) if place.is_folder else source)
     note_origin(source, network)
@@ -93,18 +99,26 @@ def _warn_of_bare_adapter(source: str) -> None:
         warn_once(f"{found[0]} is not applied, because there is no adapter_config.json beside it")
 
 
-def _half_type(source: str) -> torch.dtype | None:
-    """That of a model whose floats are all stored in it."""
+def _half_type(source: str) -> tuple[torch.dtype | None, set[tuple[int, ...]]]:
+    """The 16-bit type that most of a model is stored in, if one is, and the shapes of its other floats."""
     if pretrained_file(source, "model.safetensors") is None:  # This also downloads them.
         index = pretrained_file(source, "model.safetensors.index.json")
         for shard in set(read_json(index)["weight_map"].values()) if index else ():
             pretrained_file(source, shard)
-    types = {
-        stored
-        for name, stored in _stored_types(source).items()
-        if stored in _FLOAT_TYPES and not name.endswith(_OLD_BUFFERS)
+    floats = {
+        name: stored
+        for name, stored in _stored_tensors(source).items()
+        if stored.type in _FLOAT_TYPES and not name.endswith(_OLD_BUFFERS)
     }
-    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(types.pop()) if len(types) == 1 else None
+    weights = sum(math.prod(stored.shape) for stored in floats.values())
+    for half in HALF_TYPES:
+        others = {name: stored.shape for name, stored in floats.items() if stored.type != _TYPE_NAMES[half]}
+        # Experts are stacked as they are loaded, so their shapes would not find them.
+        if 2 * sum(map(math.prod, others.values())) < weights and not any(
+            ".experts." in name for name in others
+        ):
+            return half, set(others.values())
+    return None, set()
 
 
 def refuse_quantized(source: str, settings: dict[str, Any]) -> None:
@@ -119,18 +133,24 @@ def refuse_quantized(source: str, settings: dict[str, Any]) -> None:
                 )
 
 
-def _stored_types(source: str) -> dict[str, str]:
-    types: dict[str, str] = {}
+class _Stored(NamedTuple):
+    type: str
+    shape: tuple[int, ...]
+
+
+def _stored_tensors(source: str) -> dict[str, _Stored]:
+    found: dict[str, _Stored] = {}
     for path in weight_files(source):
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
-                types |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                found |= {
+                    name: _Stored(part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()
+                }
         else:
-            tensors = torch.load(path, map_location="meta", weights_only=True)
-            types |= {
-                name: _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)) for name, tensor in tensors.items()
-            }
-    return types
+            for name, tensor in torch.load(path, map_location="meta", weights_only=True).items():
+                found[name] = _Stored(_TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
+    return found
 
 
 def check_stored_tensors(
@@ -140,7 +160,7 @@ def check_stored_tensors(
 
     Those with `idle` in their names were never used, and are not worth a word.
     """
-    types = _stored_types(source)
+    types = {name: stored.type for name, stored in _stored_tensors(source).items()}
     for name, stored_type in types.items():
         if name.endswith(("weight", "_proj")) and stored_type not in _FLOAT_TYPES:
             raise UserError(
@@ -148,12 +168,14 @@ def check_stored_tensors(
                 f"{_UNQUANTIZED_REMEDY}"
             )
     # transformers passes over some in silence, such as layers for multi-token prediction.
-    patterns = network._keys_to_ignore_on_load_unexpected or ()
+    patterns = [*(network._keys_to_ignore_on_load_unexpected or ()), *_prediction_layers(network.config)]
     ignored = {name for name in types if any(re.search(pattern, name) for pattern in patterns)}
     ignored -= {name for name in ignored if _is_used(network, name)}
     unused = sorted(name for name in {*unexpected, *ignored} if not name.endswith(_OLD_BUFFERS))
     unused = [name for name in unused if idle is None or idle not in name]
-    if inside := [name for name in unused if name in unexpected and _is_inside(network, name)]:
+    if inside := [
+        name for name in unused if name in unexpected and name not in ignored and _is_inside(network, name)
+    ]:
         raise UserError(
             f"{source} holds {_listed(inside)}, which its config.json has no place for, so the model would not be "
             "the one that was saved. Correct the config, or save the model again without them."
@@ -163,6 +185,13 @@ def check_stored_tensors(
             f"{source} holds {_listed(unused)}, which its {'model' if idle else 'language model'} does not use. "
             "They are left out"
         )
+
+
+def _prediction_layers(config: Any) -> list[str]:
+    """Patterns for the blocks after the last, which predict further tokens."""
+    text = config.get_text_config()
+    count = getattr(text, "num_nextn_predict_layers", None) or 0
+    return [rf"layers\.{text.num_hidden_layers + index}\." for index in range(count)]
 
 
 def _is_used(network: Any, name: str) -> bool:
@@ -221,6 +250,17 @@ def _text_model(source: str, whole: Any, missing: Collection[str]) -> tuple[Any,
     setattr(network, network.base_model_prefix, decoder)
     network.set_output_embeddings(head)
     network.config = decoder.config
+    kept = set(network.parameters())
+    names = {name for name, parameter in whole.named_parameters() if parameter in kept}
+    others = sum(parameter.numel() for parameter in whole.parameters() if parameter not in kept)
+    warn_once(
+        f"{source} is multimodal. Only its text model is used: {others:,} parameters for images or sound are left out. "
+        "Beside a GGUF file that is only quantized, llama.cpp's own mmproj file of this model brings them back"
+    )
+    return network, [name for name in missing if name in names]
+
+
+def _check_text_model(source: str, network: Any, whole: Any) -> None:
     ids = torch.arange(8)[None]
     with torch.no_grad():
         is_same = torch.allclose(
@@ -230,10 +270,3 @@ def _text_model(source: str, whole: Any, missing: Collection[str]) -> tuple[Any,
         raise UserError(
             f"{source} is multimodal, and its text model alone predicts otherwise. Give a text-only model."
         )
-    kept = set(network.parameters())
-    names = {name for name, parameter in whole.named_parameters() if parameter in kept}
-    others = sum(parameter.numel() for parameter in whole.parameters() if parameter not in kept)
-    warn_once(
-        f"{source} is multimodal. Only its text model is used: {others:,} parameters for images or sound are left out"
-    )
-    return network, [name for name in missing if name in names]

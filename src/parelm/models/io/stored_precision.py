@@ -1,12 +1,16 @@
 """Keeps a frozen model's matrices in the 16 bits that they are stored in, while it computes in float32."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from parelm.layers.widening import HALF_TYPES, widen_in_use
-from parelm.models.io.weight_store import without_weights
 from parelm.models.weights import is_conv1d
 
 
@@ -23,17 +27,25 @@ def widen_all_but_matrices(network: Any) -> None:
     for parameter in network.parameters():
         if parameter not in matrices and parameter.dtype in HALF_TYPES:
             parameter.data = parameter.data.float()
-    widen_buffers(network)
 
 
-def widen_buffers(network: Any) -> None:
-    rounded = [name for name, buffer in network.named_buffers() if buffer.dtype in HALF_TYPES]
-    if not rounded:
-        return
-    # A buffer that is computed and not stored, such as Gemma's scale of embeddings, has lost digits.
-    stored = network.state_dict().keys()
-    with without_weights():
-        exact = type(network)._from_config(network.config, dtype=torch.float32)
-    for name in rounded:
-        buffer = network.get_buffer(name)
-        buffer.data = buffer.data.float() if name in stored else exact.get_buffer(name)
+@contextmanager
+def kept_in_float32(shapes: Collection[tuple[int, ...]]) -> Iterator[None]:
+    """Meanwhile transformers loads a 16-bit model's vectors, buffers and matrices of these shapes as float32.
+
+    It keeps the type that a tensor is built with. Names would not serve, as it changes those of the checkpoint.
+    """
+
+    def widened(_: nn.Module, __: str, tensor: Tensor | None) -> Any:
+        if tensor is None or not (tensor.is_meta and tensor.dtype in HALF_TYPES):
+            return None
+        if not isinstance(tensor, nn.Parameter):
+            return tensor.float()
+        is_wide = tensor.ndim < 2 or tuple(tensor.shape) in shapes
+        return nn.Parameter(tensor.float(), tensor.requires_grad) if is_wide else None
+
+    with (
+        register_module_parameter_registration_hook(widened),
+        register_module_buffer_registration_hook(widened),
+    ):
+        yield
