@@ -27,6 +27,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--all"):
         return
     available = {
+        "converter": False,
         "data": "PARELM_DATA" in os.environ,
         "harness": False,
         "hub": False,

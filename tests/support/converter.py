@@ -1,4 +1,4 @@
-"""llama.cpp's converter, from the source folder that PARELM_LLAMA_CPP names.
+"""llama.cpp's converter, from the source folder that LLAMA_CPP names.
 
 It brings a `gguf` package of its own, so it runs in another process. One serves all conversions, since importing it
 takes seconds.
@@ -15,7 +15,7 @@ from pathlib import Path
 
 @functools.cache
 def _process():
-    command = [sys.executable, __file__, os.environ["PARELM_LLAMA_CPP"]]
+    command = [sys.executable, __file__, os.environ["LLAMA_CPP"]]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 

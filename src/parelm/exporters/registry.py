@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any, Literal
 
 from parelm.core.errors import UserError, suggest
-from parelm.core.files import new_output, scratch_folder, shell_line, size_on_disk
+from parelm.core.files import new_output, scratch_folder, size_on_disk
 from parelm.data.task_spec import is_labeled
 from parelm.exporters.distance import Distance
-from parelm.exporters.gguf.source import SourceGguf
+from parelm.exporters.gguf.source import SourceGguf, converter_remedy
 from parelm.exporters.gguf.writer import check_gguf, lost_window, remarks_on_gguf, write_gguf
 from parelm.exporters.hf import compare_huggingface, write_huggingface
 from parelm.exporters.hub_encoder import check_hub_encoder, has_hub_layout, write_and_compare_hub_encoder
@@ -26,11 +26,7 @@ from parelm.exporters.verify_codes import compare_codes, compare_codes_by_origin
 from parelm.exporters.verify_tokens import MismatchError
 from parelm.formats.blocks import BlockFormat
 from parelm.layers.activation_quantizer import ActivationQuantizer
-from parelm.models.hf import HuggingFaceModel
-from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
-from parelm.models.io.hub import locate
-from parelm.models.io.loading import own_folder
 from parelm.models.record import record_of
 from parelm.models.weights import beyond_half, weights_of
 from parelm.runtimes.base import Runtime
@@ -77,7 +73,7 @@ def onnx_writer() -> ModuleType:
     return writer
 
 
-def check_export(bundle: Bundle, export_format: str, model_name: str = "MODEL") -> None:
+def check_export(bundle: Bundle, export_format: str, model_name: str | None = None) -> None:
     """Raise UserError if this model or its tokenizer has no form in the format, and name the formats that do."""
     if export_format not in EXPORTERS:
         raise UserError(f"Unknown format '{export_format}'. {suggest(export_format, EXPORTERS)}")
@@ -86,21 +82,6 @@ def check_export(bundle: Bundle, export_format: str, model_name: str = "MODEL") 
         remedy = f"Export to {possible}." if possible else "Use its model folder."
         converting = converter_remedy(bundle, model_name) if export_format == "gguf" else None
         raise UserError(f"{obstacle} {remedy}" + (f" {converting}" if converting else ""))
-
-
-def converter_remedy(bundle: Bundle, model_name: str) -> str | None:
-    """For a causal model of a family that has no file here."""
-    model = bundle.model
-    if not (isinstance(model, HuggingFaceModel) and model.task == "causal" and model.family is None):
-        return None
-    if model_name != "MODEL" and (own_folder(model_name) or adapter_in(model_name)):
-        model_name = "MODEL"  # The converter reads only a plain Hugging Face model.
-    remote = [] if locate(model_name).is_folder or model_name == "MODEL" else ["--remote"]
-    commands = (
-        shell_line("python", "convert_hf_to_gguf.py", *remote, model_name, "--outfile", "source.gguf"),
-        shell_line("parelm", "shrink", model_name, "--source-gguf", "source.gguf"),
-    )
-    return "If llama.cpp converts this family, its own file can be quantized:\n  " + "\n  ".join(commands)
 
 
 def obstacle_to(bundle: Bundle, export_format: str) -> str | None:

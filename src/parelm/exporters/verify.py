@@ -132,7 +132,9 @@ class SourceComparison:
 
         return self._compare(bundle, changed, tolerance)
 
-    def _compare(self, bundle: Bundle, last_logits: Callable[[Sequence[int]], Tensor], tolerance: float) -> Agreement:
+    def _compare(
+        self, bundle: Bundle, last_logits: Callable[[Sequence[int]], Tensor], tolerance: float
+    ) -> Agreement:
         return compare_logits(bundle, last_logits, self._source.name, tolerance, shortest=2, pooled=True)
 
     def _before(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:

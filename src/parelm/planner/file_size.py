@@ -16,8 +16,9 @@ from parelm.core.units import format_bytes
 from parelm.data.task_spec import is_labeled
 from parelm.exporters.gguf.container import GgufFile
 from parelm.exporters.gguf.mixtures import mixture_size
+from parelm.exporters.gguf.source import converter_remedy
 from parelm.exporters.gguf.writer import gguf_size, repeated_weights
-from parelm.exporters.registry import check_export, converter_remedy, obstacle_to, onnx_writer
+from parelm.exporters.registry import check_export, obstacle_to, onnx_writer
 from parelm.formats.blocks import BlockFormat
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 from parelm.models.base import LanguageModel
@@ -89,7 +90,7 @@ def llama_cpp_size(bundle: Bundle, mixture: str, source: GgufFile | None = None)
     return mixture_size(bundle, mixture, source)
 
 
-def choose_format(bundle: Bundle, asked: FileFormat | None, model_name: str = "MODEL") -> FileFormat:
+def choose_format(bundle: Bundle, asked: FileFormat | None, model_name: str | None = None) -> FileFormat:
     if asked is not None or is_labeled(bundle.model.task):
         check_export(bundle, asked or "onnx", model_name)
         return asked or "onnx"
@@ -98,10 +99,10 @@ def choose_format(bundle: Bundle, asked: FileFormat | None, model_name: str = "M
     if (no_onnx := obstacle_to(bundle, "onnx")) is None:
         log.info("The file will be ONNX. %s", no_gguf)
         return "onnx"
-    if (converting := converter_remedy(bundle, model_name)) is not None:
-        raise UserError(f"{no_gguf} {converting}")
+    converting = converter_remedy(bundle, model_name)
+    opening = f"{no_gguf} {converting}\nIf not, it" if converting else f"{no_gguf} {no_onnx} It"
     raise UserError(
-        f"{no_gguf} {no_onnx} It can still be quantized and scored, into a model folder: "
+        f"{opening} can still be quantized and scored, into a model folder: "
         "parelm train lm --model MODEL --data DATA --out OUT steps=0 'methods=[{kind: gptq, size: SIZE}]'"
     )
 

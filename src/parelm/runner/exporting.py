@@ -40,7 +40,7 @@ def export_model(
 ) -> Export:
     """Unless it `may_change`, a bundle is copied before it is quantized."""
     bundle = open_bundle(source, to_read=export_format == "gguf" and weights not in _QUANTIZED_BITS)
-    check_export(bundle, export_format, "MODEL" if isinstance(source, Bundle) else os.fspath(source))
+    check_export(bundle, export_format, None if isinstance(source, Bundle) else os.fspath(source))
     unrounded = None
     if weights in _QUANTIZED_BITS:
         bundle = copy.deepcopy(bundle) if bundle is source and not may_change else bundle

@@ -10,7 +10,7 @@ import parelm
 
 from support import converter, families, foreign_tokenizers
 
-pytestmark = pytest.mark.server
+pytestmark = pytest.mark.converter
 
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
 _SECTIONED_ROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}}

@@ -303,7 +303,7 @@ def test_a_decoder_with_no_family_is_scored_and_quantized_but_not_cut(text, tmp_
     )
     source = families.saved(tmp_path / "source", network, tokenizer)
     assert_same_predictions(parelm.load(source).model, network)
-    with pytest.raises(UserError, match=r"does not know cohere.*quantized and scored"):
+    with pytest.raises(UserError, match=r"(?s)does not know cohere.*quantized and scored"):
         parelm.shrink(source, data=text, size="1MB", out=tmp_path / "shrunk")
     options = {"model": source, "data": text}
     with pytest.raises(UserError, match="structure of a cohere model is not known"):

@@ -22,7 +22,7 @@ from parelm.compression.calibration.blockwise import (
     recorded_calls,
     run_block_over,
 )
-from parelm.compression.calibration.hessians import Hessians, Statistics
+from parelm.compression.calibration.hessians import Hessians, Statistics, has_hessian
 from parelm.compression.calibration.reconstruction import ResidualReconstruction
 from parelm.core.allocator import SMALL_PROCESS, release_memory
 from parelm.core.errors import UserError
@@ -155,7 +155,8 @@ def _cache(model: LanguageModel, inputs: list[Batch], setting: MethodSetting) ->
 
 
 def widest_input(model: nn.Module) -> int:
-    return max((weight.inputs for weight in weights_of(model).values() if weight.is_compressible), default=0)
+    weights = weights_of(model).values()
+    return max((one.inputs for one in weights if one.is_compressible and has_hessian(one)), default=0)
 
 
 def _outside_blocks(

@@ -34,6 +34,10 @@ _FEWEST_TOKENS_PER_INPUT = 0.25
 _MOST_UNSEEN_INPUTS = 1 << 14  # More than any convolution has, so they are experts in some other layout.
 
 
+def has_hessian(weight: Weight) -> bool:
+    return weight.parameter.ndim <= 2 or weight.is_experts or weight.inputs <= _MOST_UNSEEN_INPUTS
+
+
 def require_finite(hessian: Tensor, weight: Weight) -> None:
     if not energies(hessian).isfinite().all():  # No other entry can be larger.
         raise RunError(f"The inputs of {weight.name} are not finite. Check the model with `parelm eval`.")
@@ -95,7 +99,7 @@ class Hessians:
         self._last = None
         counts = {key: gram.tokens for key, gram in self._grams.items()}
         for parameter, weight in self._weights.items():
-            if parameter.ndim > 2 and not weight.is_experts and weight.inputs > _MOST_UNSEEN_INPUTS:
+            if not has_hessian(weight):
                 raise UserError(
                     f"How the model uses {weight.name} is not known, so it cannot be calibrated. Exclude it."
                 )

@@ -108,10 +108,8 @@ def _exceptions(role: str, place: _Place) -> dict[str, str | None]:
 
 def mixture_size(bundle: Bundle, mixture: str, source: GgufFile | None = None) -> int:
     """Of the `source`, if it is given, or else of our own 16-bit file."""
-    mixture, entries = (
-        _ALIASES.get(mixture, mixture),
-        planned_tensors(bundle) if source is None else source.entries,
-    )
+    mixture = _ALIASES.get(mixture, mixture)
+    entries = planned_tensors(bundle) if source is None else source.entries
     config = bundle.model.huggingface_layout().config
     heads = config.get("num_attention_heads") or 1
     shares_values = heads // (config.get("num_key_value_heads") or heads) >= 4

@@ -12,13 +12,18 @@ import numpy as np
 import torch
 
 from parelm.core.errors import UserError, warn_once
+from parelm.core.files import shell_line
 from parelm.exporters.gguf.container import Entry, GgufFile, read_gguf, shards_of
 from parelm.exporters.gguf.matching import HALF_TYPES, Origin, match_rows
 from parelm.exporters.gguf.writer import packed_rows
 from parelm.formats.blocks import BlockFormat, Bytes, Weighting
 from parelm.formats.gguf import GGUF_FORMATS
 from parelm.models.base import LanguageModel
+from parelm.models.hf import HuggingFaceModel
+from parelm.models.io.adapter_folder import adapter_in
 from parelm.models.io.folder import Bundle
+from parelm.models.io.hub import locate
+from parelm.models.io.loading import own_folder
 from parelm.models.record import record_of, tuning_of
 from parelm.models.weights import weights_of
 
@@ -27,7 +32,7 @@ log = logging.getLogger(__name__)
 # llama.cpp's quantizer leaves these in 16 bits: they choose among paths, or are not used in a matrix product.
 _KEPT = re.compile(
     r"altup|laurel|per_layer_model_proj|position_embd|ffn_gate_inp|ffn_router|indexer|engram_gate|hc_|attn_rel_b"
-    r"|conv[12]d|[._]conv\.|conv_|time_mix_([wvag]\d|first|decay_w|lerp)"
+    r"|_res_query|_clip\.|mudd_|conv[12]d|[._]conv\.|conv_|time_mix_([wvag]\d|first|decay_w|lerp)"
 )
 _ROUNDED_AT_ONCE = 1 << 24  # Weights.
 _CONVERT_AGAIN = "Convert the model with: python convert_hf_to_gguf.py MODEL --outtype auto"
@@ -37,6 +42,23 @@ def is_quantizable(entry: Entry) -> bool:
     """A converter writes in float32 most of what must stay so."""
     is_matrix = entry.name.endswith(".weight") and entry.rows > 1 and entry.shape[-1] % 32 == 0
     return is_matrix and entry.type in HALF_TYPES and not _KEPT.search(entry.name)
+
+
+def converter_remedy(bundle: Bundle, model_name: str | None) -> str | None:
+    """The two commands that make a GGUF file of a causal model whose family has no file here."""
+    model = bundle.model
+    if not (isinstance(model, HuggingFaceModel) and model.task == "causal" and model.family is None):
+        return None
+    # The converter reads only a plain Hugging Face model.
+    if model_name is None or own_folder(model_name) or adapter_in(model_name):
+        model_name, remote = "HF_FOLDER", []
+    else:
+        remote = [] if locate(model_name).is_folder else ["--remote"]
+    commands = (
+        shell_line("python", "convert_hf_to_gguf.py", *remote, model_name, "--outfile", "source.gguf"),
+        shell_line("parelm", "shrink", model_name, "--source-gguf", "source.gguf"),
+    )
+    return "If llama.cpp converts this family, its own file can be quantized:\n  " + "\n  ".join(commands)
 
 
 def read_source(path: Path) -> GgufFile:
@@ -63,9 +85,8 @@ class SourceGguf:
             for weight in weights
             if weight.is_compressible and (weight.parameter.ndim == 2 or weight.is_experts)
         ]
-        source = cls(
-            shards_of(path)[0], file, match_rows(list(filter(is_quantizable, file.entries)), matrices)
-        )
+        origins = match_rows(list(filter(is_quantizable, file.entries)), matrices)
+        source = cls(shards_of(path)[0], file, origins)
         source._judge_matches(tuning_of(original.model).adapter)
         return source
 
@@ -86,7 +107,8 @@ class SourceGguf:
             raise UserError(f"{found}, so it is a file of another model. {_CONVERT_AGAIN}")
         warn_once(
             f"{found}. They keep the file's values, and are rounded without calibration. That is expected of layers "
-            "that transformers does not run, and of those that the converter changes"
+            "that transformers does not run, and of those that the converter changes. If they are neither, the file "
+            "is from other weights"
         )
 
     @property
@@ -133,10 +155,8 @@ class SourceGguf:
 
     def write(self, model: LanguageModel, unmatched_formats: Sequence[str], path: Path) -> None:
         """`model` is the original, quantized. A matrix that is not quantized in it stays as the source has it."""
-        quantized, changed = (
-            record_of(model).quantized,
-            {entry.name: entry for entry in self.rounded(unmatched_formats)},
-        )
+        quantized = record_of(model).quantized
+        changed = {entry.name: entry for entry in self.rounded(unmatched_formats)}
         for entry in self.file.entries:
             origins = self.origins.get(entry.name, [])
             formats = {quantized[one.weight].format if one.weight in quantized else None for one in origins}
@@ -163,10 +183,8 @@ def _gathered(model: LanguageModel, rows: int, origins: list[Origin]) -> Bytes:
 def _rounded(entry: Entry, number_format: BlockFormat) -> Bytes:
     """With the scales that lose least if all inputs count alike."""
     width = entry.shape[-1]
-    weighting, step = (
-        Weighting.without_feedback(torch.ones(width), number_format.group),
-        max(1, _ROUNDED_AT_ONCE // width),
-    )
+    weighting = Weighting.without_feedback(torch.ones(width), number_format.group)
+    step = max(1, _ROUNDED_AT_ONCE // width)
     chunks = (
         torch.from_numpy(entry.floats(slice(start, start + step))) for start in range(0, entry.rows, step)
     )

@@ -1,0 +1,101 @@
+"""`--source-gguf` on files of llama.cpp's own converter, beside what llama.cpp's own quantizer makes of them."""
+
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import parelm
+
+from support import converter, families, gguf_files, tiny, unlisted
+
+pytestmark = [pytest.mark.converter, pytest.mark.llama]
+
+
+def divergence(file, source):
+    """The mean KL divergence in llama.cpp, on text that neither quantizer has seen."""
+    rows = torch.tensor(tiny.tokenizer().encode(tiny.story(200, seed=5))[: 8 * 120]).view(8, -1)
+    found, wanted = (
+        torch.cat([families.llama_cpp_log_probs(one, ids) for ids in rows]) for one in (file, source)
+    )
+    return float((wanted.exp() * (wanted - found)).sum(-1).mean())
+
+
+def quantized_by_llama_cpp(source, text):
+    matrix, file = source.with_name("imatrix.gguf"), source.with_name("theirs.gguf")
+    for command in (
+        [
+            "llama-imatrix",
+            "-t",
+            1,
+            "-m",
+            source,
+            "-f",
+            text,
+            "-c",
+            128,
+            "--chunks",
+            16,
+            "--no-ppl",
+            "-o",
+            matrix,
+        ],
+        ["llama-quantize", "--imatrix", matrix, source, file, "Q4_K_M", 1],
+    ):
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    return file
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("model_type", unlisted.COMPARED)
+def test_the_file_is_nearer_its_source_than_llama_quantizes_of_that_size(model_type, text, tmp_path, caplog):
+    model = unlisted.checkpoint(tmp_path / "model", model_type)
+    theirs = quantized_by_llama_cpp(source := converter.convert(model, tmp_path / "source.gguf"), text)
+    size = theirs.stat().st_size
+    run = parelm.shrink(model, source_gguf=source, data=text, size=size, quick=True, out=tmp_path / "run")
+    ours = run.folder / "model.gguf"
+    found, rival = divergence(ours, source), divergence(theirs, source)
+    print(f"{model_type}: KL {found:.5f} in {ours.stat().st_size} bytes, against {rival:.5f} in {size}")
+    assert ours.stat().st_size <= size
+    assert found < rival
+    assert "match none" not in caplog.text
+    assert gguf_files.metadata(ours) == gguf_files.metadata(source)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flags", "unmatched"),
+    [
+        ("deepseek_v3", ["--outtype", "bf16"], 2),  # The converter transposes a part of one matrix.
+        ("gemma3n_text", [], 0),
+        ("gpt_oss", [], 6),  # transformers holds its experts transposed.
+        ("mixtral", ["--split-max-tensors", "9", "--fuse-qkv", "--fuse-gate-up-exps"], 0),
+    ],
+)
+def test_unusual_layouts_run_in_llama_cpp(model_type, flags, unmatched, text, tmp_path, caplog):
+    model = unlisted.checkpoint(tmp_path / "model", model_type)
+    converter.convert(model, tmp_path / "source.gguf", *flags)
+    source = min(tmp_path.glob("source*.gguf"))
+    run = parelm.shrink(model, source_gguf=source, data=text, size="q5_k_m", quick=True, out=tmp_path / "run")
+    assert (f"{unmatched} of the" in caplog.text) if unmatched else ("match none" not in caplog.text)
+    assert run.report["exports"][0]["run"]
+    assert divergence(run.folder / "model.gguf", source) < 0.05
+
+
+def test_layers_for_multi_token_prediction_stay_in_the_file(text, tmp_path, caplog):
+    model = unlisted.checkpoint(tmp_path / "model", "glm4_moe")
+    tensors, extra = load_file(model / "model.safetensors"), "model.layers.2."
+    for name in [name for name in tensors if name.startswith("model.layers.1.")]:
+        tensors[name.replace("model.layers.1.", extra)] = -tensors[name]
+    tensors |= {f"{extra}{name}.weight": torch.ones(256) for name in ("enorm", "hnorm", "shared_head.norm")}
+    tensors[f"{extra}eh_proj.weight"] = torch.randn(256, 512)
+    tensors[f"{extra}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    source = converter.convert(model, tmp_path / "source.gguf")
+    run = parelm.shrink(model, source_gguf=source, data=text, size="q4_k_m", quick=True, out=tmp_path / "run")
+    found, wanted = map(gguf_files.values, (run.folder / "model.gguf", source))
+    assert found.keys() == wanted.keys()
+    name = "blk.2.nextn.eh_proj.weight"
+    assert 0 < (found[name] - wanted[name]).norm() < 0.1 * wanted[name].norm()
+    assert divergence(run.folder / "model.gguf", source) < 0.05
