@@ -150,7 +150,7 @@ def test_a_run_resumes_only_with_the_same_source(shrink, source, tmp_path, monke
         patch.setattr("parelm.runner.run.finish_run", interrupt)
         with pytest.raises(KeyboardInterrupt):
             shrink(given)
-    with pytest.raises(UserError, match="--source-gguf was .*given.gguf and is now not given"):
+    with pytest.raises(UserError, match=r"--source-gguf was .*given.gguf and is now not given"):
         shrink(None)
     stored = given.read_bytes()
     given.write_bytes(stored + bytes(32))

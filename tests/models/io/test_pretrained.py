@@ -16,6 +16,7 @@ import parelm
 from parelm.core.errors import UserError
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.hub import locate
+from parelm.models.io.loading import load_lazily
 
 from support import families, tiny
 from support.foreign_tokenizers import sentencepiece_style
@@ -194,9 +195,13 @@ def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so(model_type, tm
     network = tiny.scramble(transformers.AutoModelForImageTextToText.from_config(config))
     bundle = parelm.load(families.saved(tmp_path / "source", network, tokenizer))
     assert "Only its text model is used" in caplog.text
+    assert "llama.cpp's own mmproj file" in caplog.text
     assert bundle.model.config.config["model_type"] == text_type
     assert_same_predictions(parelm.load(bundle.save(tmp_path / "ours")).model, network)
     parelm.export(bundle, tmp_path / "a.gguf")
+    half = families.saved(tmp_path / "half", network.bfloat16(), tokenizer)
+    lazy, whole = (families.our_log_probs(load(half).model, families.probe()) for load in (load_lazily, parelm.load))
+    assert torch.allclose(lazy, whole, atol=1e-4)
 
 
 def test_a_special_token_with_no_row_is_dropped_and_named(source, caplog):

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import parelm
 from parelm.core.errors import UserError
-from parelm.core.lazy_tensor import is_lazy
+from parelm.core.lazy_tensor import as_stored, is_lazy
 from parelm.core.tensor_files import save_tensors
 from parelm.evaluation.inspection import inspect_tensors
 from parelm.exporters.gguf.writer import gguf_size, write_gguf
@@ -92,3 +93,20 @@ def test_loading_on_demand_draws_no_random_number(tmp_path):
     folder, state = tiny.bundle("llama").save(tmp_path / "model"), torch.get_rng_state()
     load_lazily(folder)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("load", [load_lazily, loading.load_frozen])
+def test_a_few_float32_tensors_keep_their_digits_and_leave_the_rest_in_16_bits(load, tmp_path):
+    """As Qwen3.5 is published."""
+    source, _ = families.checkpoint(tmp_path / "source", "qwen3_5_text")
+    wide = ("A_log", "linear_attn.norm.weight", "conv1d.weight")
+    tensors = load_file(source / "model.safetensors")
+    tensors = {name: tensor if name.endswith(wide) else tensor.bfloat16() for name, tensor in tensors.items()}
+    save_tensors(tensors, source / "model.safetensors")
+    model, whole = load(source).model, load_bundle(source).model
+    for name, parameter in model.named_parameters():
+        assert torch.equal(parameter.detach().clone().float(), whole.get_parameter(name)), name
+        is_wide = parameter.ndim == 1 or name.endswith(wide)
+        assert as_stored(parameter).dtype == (torch.float32 if is_wide else torch.bfloat16), name
+    found, wanted = (families.our_log_probs(one, families.probe()) for one in (model, whole))
+    assert families.errors(found, wanted).max() < 1e-4
