@@ -165,6 +165,37 @@ def max_loss(data: Path, out: Path) -> list[bool]:
     ]
 
 
+def unlisted(model: Path, folder: Path) -> Path:
+    """The same Llama under the name of a family that has no file here, and computes the same."""
+    if not folder.exists():
+        config = shutil.copytree(model, folder) / "config.json"
+        renamed = {"model_type": "seed_oss", "architectures": ["SeedOssForCausalLM"]}
+        settings = json.loads(config.read_text("utf-8")) | renamed
+        settings["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
+        config.write_text(json.dumps(settings), "utf-8")
+    return folder
+
+
+def from_source(data: Path, out: Path) -> list[bool]:
+    """`--source-gguf` with the family hidden, beside the usual run."""
+    case, text = CASES["135m"], data / CALIBRATION
+    f16, peer, _ = peers_file(case.model, case.peer, text, out)
+    flags = "--source-gguf", f16, "--data", text, "--size", peer.stat().st_size
+    measures = {
+        "source": shrink(unlisted(downloaded(case.model), out / "unlisted"), out / "source", *flags),
+        "135m": timed_case("135m", data, out),
+    }
+    for name, (seconds, gigabytes) in measures.items():
+        print(f"{name}: {seconds:.0f} s, {gigabytes:.1f} GB")
+    verdicts = [at_most("source: GB", measures["source"][1], case.gigabytes)]
+    for kind, scored in TEXTS.items():
+        files = [*(out / name / "model.gguf" for name in measures), peer]
+        ours, usual, theirs = divergences(files, f16, data / scored)
+        title = f"source: {kind}, KL {ours:.4f} over the usual {usual:.4f}, where llama.cpp's is {theirs:.4f}"
+        verdicts.append(at_most(title, ours / usual, 1.25))
+    return verdicts
+
+
 def random_llama(folder: Path, blocks: int) -> Path:
     """As wide as Llama 3.1 8B, with as many tokens."""
     if not folder.exists():
@@ -194,7 +225,7 @@ def wide(data: Path, out: Path) -> list[bool]:
 
 
 def main() -> None:
-    others = {"cores": two_cores, "max-loss": max_loss, "wide": wide}
+    others = {"cores": two_cores, "max-loss": max_loss, "source": from_source, "wide": wide}
     args = arguments(__doc__, "quantizing", [*CASES, *others])
     verdicts = []
     for name in args.cases:

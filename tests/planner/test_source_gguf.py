@@ -130,7 +130,7 @@ def test_a_split_source_gives_the_same_file_and_its_recipe_does_too(shrink, sour
     again = parelm.train(split.folder / "recipe.yaml", out=tmp_path / "again")
     assert len({(run.folder / "model.gguf").read_bytes() for run in (whole, split, again)}) == 1
     with pytest.raises(UserError, match="only applies gptq"):
-        parelm.train(split.folder / "recipe.yaml", out=tmp_path / "trained", steps=2)
+        parelm.train(split.folder / "recipe.yaml", {"steps": 2}, out=tmp_path / "trained")
 
 
 @pytest.mark.slow

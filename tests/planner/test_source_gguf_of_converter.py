@@ -24,23 +24,9 @@ def divergence(file, source):
 
 def quantized_by_llama_cpp(source, text):
     matrix, file = source.with_name("imatrix.gguf"), source.with_name("theirs.gguf")
+    reading = ["-f", text, "-c", 128, "--chunks", 16, "--no-ppl"]
     for command in (
-        [
-            "llama-imatrix",
-            "-t",
-            1,
-            "-m",
-            source,
-            "-f",
-            text,
-            "-c",
-            128,
-            "--chunks",
-            16,
-            "--no-ppl",
-            "-o",
-            matrix,
-        ],
+        ["llama-imatrix", "-t", 1, "-m", source, *reading, "-o", matrix],
         ["llama-quantize", "--imatrix", matrix, source, file, "Q4_K_M", 1],
     ):
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
