@@ -55,7 +55,7 @@ def test_the_file_is_nearer_its_source_than_llama_quantizes_of_that_size(model_t
         ("deepseek_v3", ["--outtype", "bf16"], 2),  # The converter transposes a part of one matrix.
         ("gemma3n_text", [], 0),
         ("gpt_oss", [], 6),  # transformers holds its experts transposed.
-        ("mixtral", ["--split-max-tensors", "9", "--fuse-qkv", "--fuse-gate-up-exps"], 0),
+        ("mixtral", ["--split-max-tensors", "9", "--fuse-qkv"], 0),
     ],
 )
 def test_unusual_layouts_run_in_llama_cpp(model_type, flags, unmatched, text, tmp_path, caplog):

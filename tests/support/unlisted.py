@@ -30,7 +30,7 @@ SETTINGS = {
     "ministral3": {
         "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
     },
-    "olmo3": {"sliding_window": 16, "layer_types": [_SLIDE, _FULL]},
+    "olmo3": {"num_hidden_layers": 4, "sliding_window": 16, "layer_types": [_SLIDE] * 3 + [_FULL]},
 }
 
 

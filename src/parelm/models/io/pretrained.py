@@ -168,13 +168,14 @@ def check_stored_tensors(
                 f"{_UNQUANTIZED_REMEDY}"
             )
     # transformers passes over some in silence, such as layers for multi-token prediction.
-    patterns = [*(network._keys_to_ignore_on_load_unexpected or ()), *_prediction_layers(network.config)]
+    patterns = network._keys_to_ignore_on_load_unexpected or ()
     ignored = {name for name in types if any(re.search(pattern, name) for pattern in patterns)}
     ignored -= {name for name in ignored if _is_used(network, name)}
     unused = sorted(name for name in {*unexpected, *ignored} if not name.endswith(_OLD_BUFFERS))
     unused = [name for name in unused if idle is None or idle not in name]
+    predicting = {name for name in unused if _predicts_further(network.config, name)}
     if inside := [
-        name for name in unused if name in unexpected and name not in ignored and _is_inside(network, name)
+        name for name in unused if name in unexpected and name not in predicting and _is_inside(network, name)
     ]:
         raise UserError(
             f"{source} holds {_listed(inside)}, which its config.json has no place for, so the model would not be "
@@ -184,14 +185,16 @@ def check_stored_tensors(
         warn_once(
             f"{source} holds {_listed(unused)}, which its {'model' if idle else 'language model'} does not use. "
             "They are left out"
+            + (". Only --source-gguf keeps layers for multi-token prediction" if predicting else "")
         )
 
 
-def _prediction_layers(config: Any) -> list[str]:
-    """Patterns for the blocks after the last, which predict further tokens."""
+def _predicts_further(config: Any, name: str) -> bool:
+    """Layers for multi-token prediction have a name of their own, or follow the last block."""
     text = config.get_text_config()
     count = getattr(text, "num_nextn_predict_layers", None) or 0
-    return [rf"layers\.{text.num_hidden_layers + index}\." for index in range(count)]
+    parts = ["mtp.", *(f"layers.{text.num_hidden_layers + index}." for index in range(count))]
+    return any(part in name for part in parts)
 
 
 def _is_used(network: Any, name: str) -> bool:
