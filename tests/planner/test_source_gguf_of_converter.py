@@ -52,10 +52,14 @@ def test_the_file_is_nearer_its_source_than_llama_quantizes_of_that_size(model_t
 @pytest.mark.parametrize(
     ("model_type", "flags", "unmatched"),
     [
+        ("bloom", [], 0),  # The converter states a context, and the model has none.
         ("deepseek_v3", ["--outtype", "bf16"], 2),  # The converter transposes a part of one matrix.
         ("gemma3n_text", [], 0),
         ("gpt_oss", [], 6),  # transformers holds its experts transposed.
         ("mixtral", ["--split-max-tensors", "9", "--fuse-qkv"], 0),
+        ("mamba2", [], 0),
+        ("nemotron_h", [], 0),  # Its experts have no gate.
+        ("qwen3_next", ["--fuse-gate-up-exps", "--no-mtp"], 0),
     ],
 )
 def test_unusual_layouts_run_in_llama_cpp(model_type, flags, unmatched, text, tmp_path, caplog):

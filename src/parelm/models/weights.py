@@ -76,8 +76,8 @@ def dense_parts(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Gated FFNs as transformers stacks them, in `gate_up_proj` and `down_proj` [experts, outputs, inputs]."""
-    usual = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
+    """FFNs as transformers stacks them, in `gate_up_proj` or `up_proj`, and `down_proj` [experts, outputs, inputs]."""
+    usual = {"is_concatenated": True, "is_transposed": False, "has_bias": False}
     return all(getattr(module, name, None) == value for name, value in usual.items())
 
 

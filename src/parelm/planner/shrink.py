@@ -229,6 +229,8 @@ class _Shrinking:
         keys |= {"layout": "chats"} if data is not None and data.is_chats else {}
         keys |= {"replay_share": budget.replay} if budget.replay else {}
         keys["context"] = job.row_tokens if data is None else data.context
+        if self.source is not None and self.source.context:  # It may state fewer positions than the model.
+            keys["context"] = min(keys["context"], self.source.context)
         keys["tokenizer"] = {"kind": "model", "trim": sizing.trim, "learn": sizing.learn}
         reason = sizing.reason
         if budget.max_loss is not None and not self.searches:

@@ -71,11 +71,13 @@ class Hessians:
     def _see_experts(self, experts: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """Each sees the tokens routed to it, which count by the share of its output that they take."""
         hidden, chosen, shares = (*arguments, *keywords.values())[:3]
+        up = experts.gate_up_proj if experts.has_gate else experts.up_proj
+        activation = experts._apply_gate if experts.has_gate else experts.act_fn
         for expert in chosen.unique().tolist():
             tokens, places = torch.where(chosen == expert)
             x, share = hidden[tokens], shares[tokens, places, None]
-            self.add(experts.gate_up_proj, x * share, expert)
-            inner = experts._apply_gate(linear(x, experts.gate_up_proj[expert]))
+            self.add(up, x * share, expert)
+            inner = activation(linear(x, up[expert]))
             self.add(experts.down_proj, inner * share, expert)
 
     def add(self, parameter: Tensor, inputs: Tensor, expert: int = 0) -> None:
