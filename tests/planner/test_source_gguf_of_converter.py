@@ -1,14 +1,18 @@
 """`--source-gguf` on files of llama.cpp's own converter, beside what llama.cpp's own quantizer makes of them."""
 
+import base64
+import json
 import subprocess
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import parelm
+from parelm.data.chat.chatml import with_chat_template
 
-from support import converter, families, gguf_files, tiny, unlisted
+from support import converter, families, gguf_files, servers, tiny, unlisted
 
 pytestmark = [pytest.mark.converter, pytest.mark.llama]
 
@@ -89,3 +93,48 @@ def test_layers_for_multi_token_prediction_stay_in_the_file(text, tmp_path, capl
     name = "blk.2.nextn.eh_proj.weight"
     assert 0 < (found[name] - wanted[name]).norm() < 0.1 * wanted[name].norm()
     assert divergence(run.folder / "model.gguf", source) < 0.05
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("has_source", [True, False])
+def test_llama_cpps_own_mmproj_file_works_beside_that_of_a_multimodal_model(has_source, text, tmp_path):
+    tokenizer = with_chat_template(tiny.tokenizer())
+    usual = {"num_hidden_layers": 6, "layer_types": None, "final_logit_softcapping": None}
+    language = families.config("gemma3_text", tokenizer, **usual)
+    vision = {"image_size": 56, "patch_size": 14, "num_hidden_layers": 1}
+    vision |= {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vision_use_head": False}
+    config = transformers.Gemma3Config(text_config=language, vision_config=vision, mm_tokens_per_image=4)
+    whole = tiny.scramble(transformers.AutoModelForImageTextToText.from_config(config))
+    model = families.saved(tmp_path / "model", whole.bfloat16(), tokenizer)
+    stored = load_file(model / "model.safetensors")  # The converter knows only the published names.
+    published = {name.replace("vision_tower.", "vision_tower.vision_model."): stored[name] for name in stored}
+    save_file(published, model / "model.safetensors", {"format": "pt"})
+    preprocessor = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "image_seq_length": 4}
+    (model / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    source = converter.convert(model, tmp_path / "source.gguf") if has_source else None
+    mmproj = converter.convert(model, tmp_path / "mmproj.gguf", "--mmproj")
+    run = parelm.shrink(model, source_gguf=source, data=text, quick=True, out=tmp_path / "run")
+
+    picture = base64.b64encode(b"P6 56 56 255 " + bytes(range(56)) * 3 * 56).decode()
+    words = {"type": "text", "text": "What is this?"}
+    image = {"type": "image_url", "image_url": {"url": f"data:image/ppm;base64,{picture}"}}
+    with servers.llama_server(run.folder / "model.gguf", "--mmproj", mmproj, "--no-warmup") as url:
+        requests = (
+            {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+            for content in ([words], [image, words])
+        )
+        without, with_image = (servers.post(f"{url}/chat/completions", body)["usage"] for body in requests)
+    assert with_image["prompt_tokens"] >= without["prompt_tokens"] + config.mm_tokens_per_image
+
+
+@pytest.mark.ollama
+def test_ollama_runs_the_folder_to_ship(text, tmp_path):
+    model = unlisted.checkpoint(tmp_path / "model", "starcoder2")
+    source = converter.convert(model, tmp_path / "source.gguf")
+    run = parelm.shrink(model, source_gguf=source, data=text, quick=True, out=tmp_path / "run")
+    prompt, options = tiny.story(2), {"num_predict": 1, "num_thread": 1}
+    with servers.ollama(tmp_path / "ollama") as ollama:
+        ollama.create("tiny", run.folder / "dist/Modelfile")
+        request = {"model": "tiny", "prompt": prompt, "stream": False, "options": options}
+        answer = servers.post(f"{ollama.url}/api/generate", request)
+    assert answer["prompt_eval_count"] == len(tiny.tokenizer().encode(prompt))

@@ -14,7 +14,6 @@ _SLIDE, _FULL = "sliding_attention", "full_attention"
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
 _SHARED_EXPERT = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 SETTINGS = {
-    "mamba2": {"intermediate_size": 512, "num_heads": 8, "n_groups": 1, "state_size": 16, "chunk_size": 16},
     "cohere": {"logit_scale": 0.5},
     "deepseek_v3": _SHARED_EXPERT
     | dict.fromkeys(("head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 32)
@@ -28,6 +27,7 @@ SETTINGS = {
     },
     "glm4_moe": _SHARED_EXPERT | {"num_nextn_predict_layers": 1},
     "gpt_oss": {"rope_parameters": _YARN},
+    "mamba2": {"intermediate_size": 512, "num_heads": 8, "n_groups": 1, "state_size": 16, "chunk_size": 16},
     "ministral3": {
         "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
     },
@@ -42,8 +42,8 @@ SETTINGS = {
         "n_routed_experts": 4,
         "moe_shared_expert_intermediate_size": 256,
     },
-    "qwen3_next": {"num_hidden_layers": 4},
     "olmo3": {"num_hidden_layers": 4, "sliding_window": 16, "layer_types": [_SLIDE] * 3 + [_FULL]},
+    "qwen3_next": {"num_hidden_layers": 4},
 }
 
 

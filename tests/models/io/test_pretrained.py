@@ -200,7 +200,9 @@ def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so(model_type, tm
     assert_same_predictions(parelm.load(bundle.save(tmp_path / "ours")).model, network)
     parelm.export(bundle, tmp_path / "a.gguf")
     half = families.saved(tmp_path / "half", network.bfloat16(), tokenizer)
-    lazy, whole = (families.our_log_probs(load(half).model, families.probe()) for load in (load_lazily, parelm.load))
+    lazy, whole = (
+        families.our_log_probs(load(half).model, families.probe()) for load in (load_lazily, parelm.load)
+    )
     assert torch.allclose(lazy, whole, atol=1e-4)
 
 
