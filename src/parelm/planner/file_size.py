@@ -14,7 +14,9 @@ from parelm.core.errors import UserError
 from parelm.core.files import scratch_folder
 from parelm.core.units import format_bytes
 from parelm.data.task_spec import is_labeled
+from parelm.exporters.gguf.container import GgufFile
 from parelm.exporters.gguf.mixtures import mixture_size
+from parelm.exporters.gguf.source import converter_remedy
 from parelm.exporters.gguf.writer import gguf_size, repeated_weights
 from parelm.exporters.registry import check_export, obstacle_to, onnx_writer
 from parelm.formats.blocks import BlockFormat
@@ -81,25 +83,27 @@ class Sizes(NamedTuple):
         return 8 * (size - self.overhead) / self.weights
 
 
-def llama_cpp_size(bundle: Bundle, mixture: str) -> int:
-    if (obstacle := obstacle_to(bundle, "gguf")) is not None:
+def llama_cpp_size(bundle: Bundle, mixture: str, source: GgufFile | None = None) -> int:
+    if source is None and (obstacle := obstacle_to(bundle, "gguf")) is not None:
         raise UserError(
             f"{mixture} is the size of a GGUF file. {obstacle} Give --size in bytes, such as 80MB."
         )
-    return mixture_size(bundle, mixture)
+    return mixture_size(bundle, mixture, source)
 
 
-def choose_format(bundle: Bundle, asked: FileFormat | None) -> FileFormat:
+def choose_format(bundle: Bundle, asked: FileFormat | None, model_name: str | None = None) -> FileFormat:
     if asked is not None or (body_of(bundle.model).task != "causal" and is_labeled(bundle.model.task)):
-        check_export(bundle, asked or "onnx")
+        check_export(bundle, asked or "onnx", model_name)
         return asked or "onnx"
     if (no_gguf := obstacle_to(bundle, "gguf")) is None:
         return "gguf"
     if (no_onnx := obstacle_to(bundle, "onnx")) is None:
         log.info("The file will be ONNX. %s", no_gguf)
         return "onnx"
+    converting = converter_remedy(bundle, model_name)
+    opening = f"{no_gguf} {converting}\nIf not, it" if converting else f"{no_gguf} {no_onnx} It"
     raise UserError(
-        f"{no_gguf} {no_onnx} It can still be quantized and scored, into a model folder: "
+        f"{opening} can still be quantized and scored, into a model folder: "
         "parelm train lm --model MODEL --data DATA --out OUT steps=0 'methods=[{kind: gptq, size: SIZE}]'"
     )
 

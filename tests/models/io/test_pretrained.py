@@ -16,6 +16,7 @@ import parelm
 from parelm.core.errors import UserError
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.hub import locate
+from parelm.models.io.loading import load_lazily
 
 from support import families, tiny
 from support.foreign_tokenizers import sentencepiece_style
@@ -194,9 +195,15 @@ def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so(model_type, tm
     network = tiny.scramble(transformers.AutoModelForImageTextToText.from_config(config))
     bundle = parelm.load(families.saved(tmp_path / "source", network, tokenizer))
     assert "Only its text model is used" in caplog.text
+    assert "llama.cpp's own mmproj file" in caplog.text
     assert bundle.model.config.config["model_type"] == text_type
     assert_same_predictions(parelm.load(bundle.save(tmp_path / "ours")).model, network)
     parelm.export(bundle, tmp_path / "a.gguf")
+    half = families.saved(tmp_path / "half", network.bfloat16(), tokenizer)
+    lazy, whole = (
+        families.our_log_probs(load(half).model, families.probe()) for load in (load_lazily, parelm.load)
+    )
+    assert torch.allclose(lazy, whole, atol=1e-4)
 
 
 def test_a_special_token_with_no_row_is_dropped_and_named(source, caplog):
@@ -303,7 +310,7 @@ def test_a_decoder_with_no_family_is_scored_and_quantized_but_not_cut(text, tmp_
     )
     source = families.saved(tmp_path / "source", network, tokenizer)
     assert_same_predictions(parelm.load(source).model, network)
-    with pytest.raises(UserError, match=r"does not know cohere.*quantized and scored"):
+    with pytest.raises(UserError, match=r"(?s)does not know cohere.*quantized and scored"):
         parelm.shrink(source, data=text, size="1MB", out=tmp_path / "shrunk")
     options = {"model": source, "data": text}
     with pytest.raises(UserError, match="structure of a cohere model is not known"):

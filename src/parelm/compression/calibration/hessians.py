@@ -34,6 +34,10 @@ _FEWEST_TOKENS_PER_INPUT = 0.25
 _MOST_UNSEEN_INPUTS = 1 << 14  # More than any convolution has, so they are experts in some other layout.
 
 
+def has_hessian(weight: Weight) -> bool:
+    return weight.parameter.ndim <= 2 or weight.is_experts or weight.inputs <= _MOST_UNSEEN_INPUTS
+
+
 def require_finite(hessian: Tensor, weight: Weight) -> None:
     if not energies(hessian).isfinite().all():  # No other entry can be larger.
         raise RunError(f"The inputs of {weight.name} are not finite. Check the model with `parelm eval`.")
@@ -67,11 +71,13 @@ class Hessians:
     def _see_experts(self, experts: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """Each sees the tokens routed to it, which count by the share of its output that they take."""
         hidden, chosen, shares = (*arguments, *keywords.values())[:3]
+        up = experts.gate_up_proj if experts.has_gate else experts.up_proj
+        activation = experts._apply_gate if experts.has_gate else experts.act_fn
         for expert in chosen.unique().tolist():
             tokens, places = torch.where(chosen == expert)
             x, share = hidden[tokens], shares[tokens, places, None]
-            self.add(experts.gate_up_proj, x * share, expert)
-            inner = experts._apply_gate(linear(x, experts.gate_up_proj[expert]))
+            self.add(up, x * share, expert)
+            inner = activation(linear(x, up[expert]))
             self.add(experts.down_proj, inner * share, expert)
 
     def add(self, parameter: Tensor, inputs: Tensor, expert: int = 0) -> None:
@@ -95,7 +101,7 @@ class Hessians:
         self._last = None
         counts = {key: gram.tokens for key, gram in self._grams.items()}
         for parameter, weight in self._weights.items():
-            if parameter.ndim > 2 and not weight.is_experts and weight.inputs > _MOST_UNSEEN_INPUTS:
+            if not has_hessian(weight):
                 raise UserError(
                     f"How the model uses {weight.name} is not known, so it cannot be calibrated. Exclude it."
                 )
