@@ -72,13 +72,7 @@ def _sizing(source: SourceGguf, original: Bundle, unmatched: list[str]) -> Sourc
     # In another format, a matrix may need more padding.
     others = file.size_with(file.entries) - sum(entry.bytes - file.alignment for entry in matrices)
     overhead, reason = others + _rounded_bytes(source, unmatched), "It fits by quantization alone."
+    tokens = TokenizerConfig(kind="model")
     return SourceSizing(
-        original,
-        original,
-        PruningPlan(),
-        TokenizerConfig(kind="model"),
-        overhead,
-        reason,
-        gptq=gptq,
-        unmatched=unmatched,
+        original, original, PruningPlan(), tokens, overhead, reason, gptq=gptq, unmatched=unmatched
     )

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from parelm.core.devices import thread_count
 from parelm.core.errors import RunError, UserError
 from parelm.core.files import StoredFormat
-from parelm.core.lazy_tensor import CPU, thread_count
+from parelm.core.lazy_tensor import CPU
 from parelm.data.batch import Batch, TaskName, real_tokens
 from parelm.data.tokenizers.base import Codec, Tokenizer
 from parelm.models.heads import Logits, decisions

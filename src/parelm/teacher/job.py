@@ -161,9 +161,10 @@ class Job:
         """Asked for plain text, a model may give the bare label."""
         said = json_in(text).get("label") if "{" in text else text
         said = _spelled(said) if isinstance(said, int | float) else said
-        for label in self.labels if isinstance(said, str) else ():
-            if said == label or (said not in self.labels and _plainly(label) == _plainly(said)):
-                return label
+        if isinstance(said, str):
+            alike = [label for label in self.labels if _plainly(label) == _plainly(said)]
+            if alike:
+                return said if said in alike else alike[0]
         raise BadAnswer("it is none of the labels")
 
 

@@ -86,7 +86,7 @@ def read_material(teaching: Teaching, paths: dict[str, str], options: ReadOption
     """`paths` are by the keys of `data`. A row of the data that has no answer is an input."""
     if teaching.labels and teaching.tools:
         raise UserError("An answer is a label or a tool call. Give --labels or --tools, and not both.")
-    found, labelers, are_labels = _read(paths, options)
+    found, marked, are_labels = _read(paths, options)
     examples = found.pop("train", [])
     inputs = found.pop("inputs")
     everything = [*examples, *inputs, *(prompt for own in found.values() for prompt in own)]
@@ -104,7 +104,7 @@ def read_material(teaching: Teaching, paths: dict[str, str], options: ReadOption
     in_words = Counter(
         one.answer for one in examples if job.kind == "calls" and not in_form_of(job, one).answer
     )
-    labelers = {key_of(prepared([prompt])[0]): name for prompt, name in labelers}
+    labelers = {key_of(prepared([prompt])[0]): name for prompt, name in marked}
     examples, inputs = prepared(examples), prepared(inputs)
     held_out = {name: prepared(own) for name, own in found.items()}
     if not held_out and (test := _to_hold_out(job, [one for one in examples if key_of(one) not in labelers])):

@@ -84,7 +84,7 @@ def _marked(scalar: re.Match[str]) -> str:
 def skeleton_of(conversation: Conversation, turn: int) -> Message:
     """That answer with a mark for each value of its JSON and its calls, or else for each quote."""
     source, message = _input_of(conversation, turn), conversation.messages[turn]
-    bare = {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
+    bare: Message = {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
     return _changed(
         bare, lambda text: _SCALAR.sub(_marked, text) if _JSON.match(text) else _in_words(text, source)[0]
     )

@@ -17,6 +17,7 @@ from parelm.data.readers.fields import LABELS, plain
 from parelm.data.readers.options import ReadOptions
 
 _BESIDE_A_TEXT = ("system", "system_prompt", "tools", "chat_template_kwargs")
+_CALLS = ("call", "tool_call", "json", "arguments")
 
 
 class Prompt(NamedTuple):
@@ -31,18 +32,7 @@ class Prompt(NamedTuple):
 class AnyAnswers(Classes):
     """Each label is any answer, as JSON."""
 
-    label_fields = (
-        *LABELS,
-        "labels",
-        "tags",
-        "completion",
-        "call",
-        "tool_call",
-        "json",
-        "arguments",
-        "output",
-    )
-    label_fields += ("answer", "response")
+    label_fields = (*LABELS, "labels", "tags", "completion", *_CALLS, "output", "answer", "response")
     answer_field = "answer"
 
     def parse_labels(self, value: Any, place: str) -> list[str]:
