@@ -67,6 +67,8 @@ class Mock:
             said = self.fault(request)
             if isinstance(said, int):
                 return said, {"error": {"message": "the mock's fault"}}
+            if said is None and len(request["messages"]) == 1:
+                said = "OK"
             if said is None:
                 said = self.answer(request)
                 self.answered.append(input_of(request))

@@ -49,6 +49,17 @@ def test_the_command_gives_the_rows_back_with_their_answers(model, tmp_path):
     ]
 
 
+def test_the_fields_beside_a_question_are_in_its_prompt_as_in_training(model):
+    rows = [{"question": "Who?", "context": "A miller.", "answer": "He."}]
+    assert next(parelm.predict(model, rows, max_tokens=1)).examples[0]["prompt"] == "Who?\n\nA miller."
+
+
+def test_a_misspelled_switch_is_refused(model):
+    for ask in (parelm.predict, parelm.chat):
+        with pytest.raises(UserError, match="no switch 'thinkin'"):
+            ask(model, [{"role": "user", "content": "Why?"}], chat_template_kwargs={"thinkin": False})
+
+
 def test_a_base_model_and_a_prompt_past_the_context_are_refused(model):
     with pytest.raises(UserError, match="no chat model"):
         list(parelm.predict(tiny.bundle(), PROMPTS))

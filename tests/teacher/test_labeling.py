@@ -127,20 +127,57 @@ def test_half_a_line_from_a_kill_is_asked_again(tmp_path):
     assert (len(rows(tmp_path)), len(mock.answered)) == (len(TEXTS), len(TEXTS) + 1)
 
 
-def test_a_server_that_goes_down_stops_the_run_and_no_input_is_lost(tmp_path):
-    with serving(lambda _: 503 if len(mock.requests) > 30 else None) as mock:
-        with pytest.raises(RunError, match="keeps failing: 503"):
+@pytest.mark.parametrize(("status", "after"), [(503, 30), (400, 90), (429, len(TEXTS) - 1)])
+def test_a_server_that_goes_down_stops_the_run_and_no_input_is_lost(status, after, tmp_path):
+    with serving(lambda _: status if len(mock.requests) > after else None) as mock:
+        with pytest.raises(RunError, match=f"keeps failing: {status}"):
             label(tmp_path, mock.url)
         mock.fault = lambda _: None
         label(tmp_path, mock.url)
     assert sorted(mock.answered) == sorted(TEXTS)
 
 
-def test_one_input_that_the_server_refuses_is_left_out_and_changes_no_other_request(tmp_path):
-    with serving(lambda request: 400 if input_of(request) == TEXTS[9] else None) as mock:
+@pytest.mark.parametrize("text", [TEXTS[0], TEXTS[9]])
+def test_one_input_that_the_server_refuses_is_left_out_and_changes_no_other_request(text, tmp_path):
+    with serving(lambda request: 400 if input_of(request) == text else None) as mock:
         label(tmp_path, mock.url)
     assert summary(tmp_path)["left_out"] == 1
-    assert all("response_format" in one for one in mock.requests if input_of(one) != TEXTS[9])
+    others = [one for one in mock.requests if input_of(one) not in (text, None)]
+    assert all({"response_format", "temperature", "max_tokens"} <= one.keys() for one in others)
+
+
+def test_only_the_parameters_that_a_server_refuses_are_given_up(tmp_path):
+    with serving(lambda request: 400 if request.keys() & {"temperature", "max_tokens"} else None) as mock:
+        label(tmp_path, mock.url)
+    assert (mock.requests[-1].keys(), len(rows(tmp_path))) == (
+        {"model", "messages", "response_format"},
+        len(TEXTS),
+    )
+
+
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+
+
+@pytest.mark.parametrize(
+    ("answer", "wanted"),
+    [
+        (json.dumps({"name": "weather", "parameters": CALL["arguments"]}), CALL),
+        (f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>", CALL),
+        (CALL | {"arguments": json.dumps(CALL["arguments"])}, CALL),
+        ("I cannot help.", None),
+        ("weather", "give those as --labels"),
+        ({"tool": "weather"}, "no call"),
+        (CALL | {"name": "wether"}, "which is no tool"),
+    ],
+)
+def test_an_examples_call_is_read_in_any_form_or_refused(answer, wanted, tmp_path):
+    tools = [{"type": "function", "function": tool} for tool in TOOLS]
+    job = {"examples": [{"text": "weather in Oslo", "output": answer}], "labels": [], "tools": tools}
+    if isinstance(wanted, str):
+        with pytest.raises(UserError, match=wanted):
+            labeling(tmp_path, "http://127.0.0.1:9/v1", **job)
+        return
+    assert labeling(tmp_path, "http://127.0.0.1:9/v1", **job)._job.examples[0].answer == wanted
 
 
 @pytest.mark.parametrize(
@@ -150,6 +187,7 @@ def test_one_input_that_the_server_refuses_is_left_out_and_changes_no_other_requ
         ({}, {"teacher_model": "large"}, "", "no such model or path"),
         ({}, {}, "/v2", "ends with /v1"),
         ({"models": ("a", "b")}, {}, "", "Name one of the models .* with --teacher-model"),
+        ({"fault": lambda _: 400}, {}, "", "refused the first request: 400"),
         ({"fault": lambda _: 307}, {}, "", "redirects, and your text goes nowhere else"),
     ],
 )
@@ -157,7 +195,7 @@ def test_a_wrong_key_model_or_address_fails_at_once(server, job, path, cause, tm
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with serving(**server) as mock, pytest.raises(UserError, match=cause) as refusal:
         label(tmp_path, mock.url + path, **job)
-    assert (KEY in str(refusal.value), len(mock.requests) <= 1) == (False, True)
+    assert (KEY in str(refusal.value), len(set(map(input_of, mock.requests)) - {None}) <= 1) == (False, True)
     with serving() as mock:  # Nothing ties the folder to the wrong teacher.
         label(tmp_path, mock.url)
 

@@ -8,6 +8,7 @@ import transformers
 from typer.testing import CliRunner
 
 import parelm
+from parelm.api.arguments import tools_of
 from parelm.cli.main import app
 from parelm.core.errors import UserError
 from parelm.data.chat.conversations import Conversation
@@ -76,6 +77,12 @@ def test_a_teacher_of_calls_and_its_extractor_are_scored_on_the_users_examples(b
     assert "agreement" not in headlines(run.report)[0]
 
 
+@pytest.mark.parametrize("content", [TOOLS, {"model": "any", "tools": TOOLS}, TOOLS[0]])
+def test_a_file_of_tools_is_a_list_a_request_or_one_tool(content, tmp_path):
+    (path := tmp_path / "tools.json").write_text(json.dumps(content, indent=2), "utf-8-sig")
+    assert [tool["function"] for tool in tools_of(path)] == (TOOLS[:1] if content == TOOLS[0] else TOOLS)
+
+
 def test_a_dry_run_counts_the_requests_and_sends_none(inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with serving() as mock:
@@ -94,13 +101,15 @@ def test_a_dry_run_counts_the_requests_and_sends_none(inputs, tmp_path, monkeypa
         ({"labels": "one"}, "1 label"),
         ({"tools": TOOLS}, "not both"),
         ({"labels": None, "unlabeled": None}, "no job"),
+        ({"teacher": "./no.gguf"}, "no model at"),
+        ({"data": [{"text": "Where is it?", "team": "cards"}]}, "--label-field"),
         ({"model": "/no/such/model"}, "/no/such/model"),
     ],
 )
 def test_what_else_is_wrong_is_refused_before_anything_is_sent(options, cause, inputs, tmp_path):
     job = {"labels": LABELS, "unlabeled": inputs, "out": tmp_path / "run"}
     with serving() as mock, pytest.raises(UserError, match=cause):
-        parelm.distill(teacher=mock.url, **job | options)
+        parelm.distill(**{"teacher": mock.url} | job | options)
     assert mock.requests == []
 
 

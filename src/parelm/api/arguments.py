@@ -46,7 +46,11 @@ def tools_of(tools: Tools | None) -> list[dict[str, Any]] | None:
     if isinstance(tools, str | os.PathLike):
         if not (path := Path(place := os.fspath(tools)).expanduser()).is_file():
             raise UserError(f"There is no file {place}. Give --tools a JSON file of the tools' schemas.")
-        rows = (row.content for row in read_rows(path, ReadOptions(), ()))
+        try:
+            whole = json.loads(path.read_bytes())
+            rows = whole if isinstance(whole, list) else [whole]
+        except (ValueError, RecursionError):
+            rows = [row.content for row in read_rows(path, ReadOptions(), ())]
         tools = [one for row in rows for one in (isinstance(row, dict) and row.get("tools")) or [row]]
         if not tools:
             raise UserError(f"{place} holds no tool. Give a JSON list of their schemas.")

@@ -9,6 +9,7 @@ from typing import Any
 from parelm.core.errors import UserError, warn_once
 from parelm.data.chat.conversations import Conversation, Message, messages_from
 from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.chat.template_text import require_switches
 from parelm.data.chat.tools import tools_from
 from parelm.data.chat.values import BadRecord
 from parelm.data.task_spec import spec_of
@@ -37,6 +38,7 @@ class Chat:
             )
         if unused := sampling.model_fields_set & {"beams", "length_penalty", "echo"}:
             raise UserError(f"A chat has no use for {min(unused)}. Leave it out.")
+        require_switches(runtime.codec.chat_settings.get("chat_template"), switches)
         self._runtime, self._template = runtime, ChatTemplate(runtime.codec)
         self._sampling = with_model_defaults(sampling, runtime.codec)
         self._tools, self._switches = list(tools), switches

@@ -16,6 +16,7 @@ from referencing.exceptions import Unresolvable
 from parelm.core.errors import UserError, suggest
 from parelm.data.chat.conversations import Message
 from parelm.data.labeled.prompts import Prompt
+from parelm.inference.answering import calls_in
 from parelm.tasks.headed.extraction import call_in
 from parelm.teacher.base import Question
 
@@ -290,9 +291,29 @@ def in_form_of(job: Job, example: Prompt) -> Prompt:
         )
     if job.kind == "json":
         return example._replace(answer=call and call["arguments"])
-    if call and "more" in call:
+    return example._replace(answer=_call_of(job, example))
+
+
+def _call_of(job: Job, example: Prompt) -> dict[str, Any] | None:
+    """None only for an answer in words, or one that says so, since anything else may be a call in some other form."""
+    found, place = call_in(example.answer), example.conversation.place
+    text, names = _label_of(example.answer), [tool["name"] for tool in job.tools]
+    calls = [call["function"] for call in calls_in(text, has_tools=True)[1]]
+    if found and found["name"]:
+        calls = [found, *found.get("more", ())]
+    if len(calls) > 1:
         raise UserError(f"{place} has several calls, and a teacher is asked for one. Split or remove it.")
-    return example._replace(answer=call if call and call["name"] else None)
+    if calls and calls[0]["name"] not in names:
+        raise UserError(
+            f"{place} calls '{calls[0]['name']}', which is no tool. {suggest(calls[0]['name'], names)}"
+        )
+    is_words = text not in names and not re.match(r"[{\[<`]", text)
+    if not (calls or is_words or found == {"name": None, "arguments": {}}):
+        raise UserError(
+            f"{place} has an answer that is no call. Write it as JSON with a name and arguments. If the answers are "
+            "only tools' names, give those as --labels in place of --tools."
+        )
+    return calls[0] if calls else None
 
 
 def _schema_of(objects: Sequence[dict[str, Any]]) -> Schema:

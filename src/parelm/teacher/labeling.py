@@ -43,6 +43,8 @@ def teacher_of(teaching: Teaching, device: str) -> Teacher:
         return ServerTeacher(source, teaching.teacher_model)
     if not Path(source).expanduser().exists() and re.match(r"\w+://|[^/\s]+:\d+(/|$)", source):
         raise UserError("Begin a server's address with http:// or https://, as in http://localhost:8080/v1.")
+    if not Path(source).expanduser().exists() and re.search(r"^[./~]|\.gguf$", source, re.IGNORECASE):
+        raise UserError(f"There is no model at {source}. Check --teacher.")
     if teaching.teacher_model is not None:
         raise UserError("--teacher-model names one of a server's models. Give its URL as --teacher.")
     return LocalTeacher(source, device)

@@ -19,6 +19,7 @@ from parelm.data.readers.fields import LABELS, plain
 from parelm.data.readers.options import ReadOptions
 from parelm.data.sources.finding import files_by_split, list_files
 from parelm.data.sources.holding_out import from_all_over, text_key
+from parelm.tasks.headed.extraction import call_in
 from parelm.teacher.job import Job, in_form_of, job_of
 from parelm.teacher.journal import Row
 from parelm.teacher.provenance import LABELER
@@ -102,7 +103,9 @@ def read_material(teaching: Teaching, paths: dict[str, str], options: ReadOption
         return [prompt if prompt.answer is None else in_form_of(job, prompt) for prompt in bare]
 
     in_words = Counter(
-        one.answer for one in examples if job.kind == "calls" and not in_form_of(job, one).answer
+        str(one.answer)
+        for one in examples
+        if job.kind == "calls" and not (in_form_of(job, one).answer or call_in(one.answer))
     )
     labelers = {key_of(prepared([prompt])[0]): name for prompt, name in marked}
     examples, inputs = prepared(examples), prepared(inputs)
@@ -117,7 +120,7 @@ def read_material(teaching: Teaching, paths: dict[str, str], options: ReadOption
         unseen(inputs, taken | set(map(key_of, examples))),
         held_out,
         labelers,
-        str(max(in_words, key=in_words.__getitem__, default=_NO_CALL)),
+        max(in_words, key=in_words.__getitem__, default=_NO_CALL),
         job.kind == "labels" and all(len(prompt.conversation.messages) == 1 for prompt in everything),
     )
 
@@ -148,6 +151,8 @@ def _read(
             are_labels |= not item.is_chat and not set(LABELS).isdisjoint(map(plain, item.record))
             if labeler := item.record.get(LABELER):
                 labelers.append((prompt, str(labeler)))
+    if {"path", "unlabeled"} <= paths.keys() and found.keys() == {"inputs"}:
+        raise UserError(f"{paths['path']} holds no answers. Name their field with --label-field.")
     if "unlabeled" in paths:
         by_split = files_by_split(paths["unlabeled"], options)
         read = [prompt for file in by_split.get("train", ()) for prompt, _ in read_prompts(file, options)]

@@ -1,10 +1,12 @@
 """A teacher behind an OpenAI-compatible server. The `openai` package retries what may pass."""
 
+import itertools
 import logging
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,9 +21,10 @@ log = logging.getLogger(__name__)
 KEY_VARIABLE = "OPENAI_API_KEY"
 REQUESTS_AT_ONCE = 8
 _RETRIES = 5  # The waits between them add up to about 15 seconds, unless the server asks for others.
-_MOST_FAILURES = 2 * REQUESTS_AT_ONCE  # In a row. Then it is the server that fails, and not an input.
 _REFUSED = (400, 413, 415, 422, 501)  # It is the request that is at fault, and not the moment.
+_RATE_LIMIT = 429
 _LONGEST_CAUSE = 300  # Characters.
+_PROBE = Question([{"role": "user", "content": "Say OK."}], max_tokens=0)  # It is sent with no parameters.
 
 
 def address_of(url: str) -> str:
@@ -37,11 +40,6 @@ def address_of(url: str) -> str:
             f"A key goes in {KEY_VARIABLE}."
         )
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/chat/completions')}"
-
-
-class _Unanswered(Exception):
-    def __init__(self, cause: str, is_refusal: bool) -> None:
-        self.cause, self.is_refusal = cause, is_refusal
 
 
 class ServerTeacher(Teacher):
@@ -84,27 +82,13 @@ class ServerTeacher(Teacher):
 
     def ask(self, questions: Sequence[Question], receive: Receiver) -> None:
         """The first request goes alone, so that a wrong key, model or address costs no other."""
-        numbers, failed, lock, stop = (
-            iter(range(len(questions))),
-            dict[int, str](),
-            threading.Lock(),
-            threading.Event(),
-        )
-        in_a_row = 0
+        numbers, lock, stop = iter(range(len(questions))), threading.Lock(), threading.Event()
 
         def work(some: Iterator[int]) -> None:
-            nonlocal in_a_row
             try:
                 while not stop.is_set() and (number := next(some, None)) is not None:
-                    try:
-                        reply = self._reply(questions[number])
-                    except _Unanswered as failure:
-                        with lock:
-                            failed[number], in_a_row = failure.cause, in_a_row + 1
-                            self._check_going_on(failure, in_a_row)
-                        continue
+                    reply = self._reply(questions[number])
                     with lock:
-                        in_a_row, self._has_answered = 0, True
                         receive(number, reply)
             except BaseException:
                 stop.set()
@@ -119,45 +103,53 @@ class ServerTeacher(Teacher):
                     worker.result()
             finally:
                 stop.set()  # The requests in flight are paid for, so their answers are still saved.
-        # Only now is it known that the server works, and that these are no fault of the moment.
-        for number, cause in failed.items():
-            receive(number, Reply("", f"the server answered {cause}"))
-
-    def _check_going_on(self, failure: _Unanswered, in_a_row: int) -> None:
-        if not self._has_answered and failure.is_refusal:
-            raise UserError(
-                f"{self._address} refused the first request: {failure.cause}. Check --teacher-model, and that the "
-                "prompt fits its context."
-            ) from None
-        # It may refuse any number of inputs, as too long for one.
-        if not self._has_answered or (in_a_row >= _MOST_FAILURES and not failure.is_refusal):
-            raise RunError(
-                f"{self._address} keeps failing: {failure.cause}. The same command again goes on from the answers "
-                "that have arrived."
-            ) from None
 
     def _reply(self, question: Question) -> Reply:
-        """A server that refuses the request gets it again with ever fewer optional parameters."""
-        optional, left_out = _parameters(question), self._left_out
-        while True:
-            given = {name: value for name, value in optional.items() if name not in left_out}
+        """A failure counts against an input only if the server still answers another request."""
+        try:
+            return self._in_any_form(question)
+        except openai.APIError as error:
+            if fatal := self._fatal(error):
+                raise fatal from None
+            cause, status = self._cause(error), getattr(error, "status_code", None)
+            if status != _RATE_LIMIT:
+                with suppress(openai.APIError):
+                    self._completed(_PROBE, {})
+                    return Reply("", f"the server answered {cause}")
+        if status in _REFUSED and not self._has_answered:
+            raise UserError(f"{self._address} refused the first request: {cause}. Check --teacher-model.")
+        raise RunError(
+            f"{self._address} keeps failing: {cause}. The same command again goes on from the answers that have "
+            "arrived."
+        )
+
+    def _in_any_form(self, question: Question) -> Reply:
+        """A server that refuses the request gets it again, without as few of its optional parameters as will do."""
+        optional = {
+            name: value for name, value in _parameters(question).items() if name not in self._left_out
+        }
+        # Once it has answered, only a new schema can be what it refuses.
+        doubtful = [name for name in optional if name == "response_format" or not self._has_answered]
+        forms = [
+            form for count in range(len(doubtful) + 1) for form in itertools.combinations(doubtful, count)
+        ]
+        for left_out in forms:
             try:
-                reply = self._completed(question, given)
+                reply = self._completed(
+                    question, {name: optional[name] for name in optional.keys() - left_out}
+                )
+                break
             except openai.APIError as error:
-                if fatal := self._fatal(error):
-                    raise fatal from None
                 status = getattr(error, "status_code", None)
                 # llama-server fails so on a schema that it cannot turn into a grammar.
-                is_refusal = status in _REFUSED or (status == 500 and not self._has_answered)
-                if not (is_refusal and given):
-                    raise _Unanswered(self._cause(error), status in _REFUSED) from None
-                named = getattr(error, "param", None)
-                left_out |= {named if isinstance(named, str) and named in given else next(iter(given))}
-                continue
-            if "response_format" in left_out - self._left_out:
+                is_refusal = status in _REFUSED or (status == 500 and not (self._has_answered or left_out))
+                if not is_refusal or left_out == forms[-1]:
+                    raise
+        if not self._has_answered:
+            self._has_answered, self._left_out = True, frozenset(left_out)
+            if "response_format" in left_out:
                 log.info("The server takes no JSON schema, so the teacher is asked for plain text")
-            self._left_out |= left_out
-            return reply
+        return reply
 
     def _completed(self, question: Question, parameters: dict[str, Any]) -> Reply:
         client = self._client if self._has_answered else self._client.with_options(max_retries=3)

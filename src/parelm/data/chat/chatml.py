@@ -11,7 +11,7 @@ from typing import Any
 from parelm.core.errors import UserError, warn_once
 from parelm.data.chat.conversations import Conversation
 from parelm.data.chat.rendering import CHATML_TOKENS, ChatTemplate, chatml
-from parelm.data.chat.template_text import with_switches, with_tools_as_text
+from parelm.data.chat.template_text import require_switches, with_switches, with_tools_as_text
 from parelm.data.readers.decoding import read_blocks
 from parelm.data.tokenizers.base import Tokenizer
 from parelm.data.tokenizers.generation import GENERATION, listed
@@ -58,8 +58,7 @@ def fitted_to_chats(
 ) -> Tokenizer:
     """Its template gets those switches, and a form for tools if it has none and the conversations use them."""
     template, templates = ChatTemplate(tokenizer), tokenizer.settings["chat_template"]
-    if unknown := [name for name in switches if name != "tools" and name not in str(templates)]:
-        raise UserError(f"The chat template has no switch '{unknown[0]}'. Check its name, or leave it out.")
+    require_switches(templates, switches)
     if template.has_learned_tools and not has_one_set_of_tools(conversations):
         raise UserError(
             "This model has learned its tools, and reads none in a prompt, but the conversations differ in "

@@ -30,7 +30,7 @@ _WEIGHTS = dict.fromkeys(("0", "0.0", "false"), 0) | dict.fromkeys(("1", "1.0", 
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 _INPUTS = ("input", "context")
 # The fields that make up a prompt, in the order in which they are joined.
-_PROMPT_PARTS = (
+PROMPT_PARTS = (
     *("instruction", "prompt", *_INPUTS, "passage", "document", "documents", "article"),
     *("question", "query", "choices", "options"),
 )
@@ -249,7 +249,7 @@ def _completed(fields: Fields) -> list[Message]:
 def _whole_prompt(fields: Fields, lead_name: str, lead: str) -> str:
     """The instruction or the prompt, joined with the fields beside it that add to it."""
     parts = []
-    for name in _PROMPT_PARTS:
+    for name in PROMPT_PARTS:
         if name == lead_name:
             parts.append(lead)
             continue

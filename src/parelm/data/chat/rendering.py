@@ -62,7 +62,9 @@ _TOOL_PROBE = Conversation(
     [_USER, _ANSWER | {"content": "", "tool_calls": [_CALL]}, {"role": "tool", "content": "."}],
     [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}],
 )
-_OTHER_TEMPLATE = "For another, give chatml or a Jinja file as --chat-template, or data.chat_template."
+_OTHER_TEMPLATE = (
+    "To train with another, give chatml or a Jinja file as --chat-template, or data.chat_template."
+)
 
 
 def chatml(codec: Codec) -> str:

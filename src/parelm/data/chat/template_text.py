@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from parelm.core.errors import UserError
+
 Templates = str | list[dict[str, str]] | dict[str, str]  # One, or several with names.
 
 LEARNED_TOOLS: dict[str, Any] = {"tools": []}  # The switch of a model that knows its tools by heart.
@@ -57,6 +59,12 @@ def check_switches(switches: Mapping[str, Any]) -> dict[str, Any]:
         if name == "tools" and value != []:
             raise ValueError("'tools' can only be [], which leaves them out of the prompt")
     return given
+
+
+def require_switches(templates: Templates | None, switches: Mapping[str, Any] | None) -> None:
+    """A template would ignore a misspelled one."""
+    if unknown := [name for name in switches or () if name != "tools" and name not in str(templates)]:
+        raise UserError(f"The chat template has no switch '{unknown[0]}'. Check its name, or leave it out.")
 
 
 def _each(templates: Templates, change: Callable[[str], str]) -> Templates:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parelm.core.errors import UserError
-from parelm.data.chat.conversations import Conversation, Message, conversations_in
+from parelm.data.chat.conversations import PROMPT_PARTS, Conversation, Message, conversations_in
 from parelm.data.chat.values import BadRecord
 from parelm.data.labeled.classes import Classes
 from parelm.data.labeled.exchanges import with_placeholder
@@ -16,7 +16,8 @@ from parelm.data.labeled.scheme import Example
 from parelm.data.readers.fields import LABELS, plain
 from parelm.data.readers.options import ReadOptions
 
-_BESIDE_A_TEXT = ("system", "system_prompt", "tools", "chat_template_kwargs")
+# As training reads them.
+_BESIDE_A_TEXT = (*PROMPT_PARTS, "history", "system", "system_prompt", "tools", "chat_template_kwargs")
 _CALLS = ("call", "tool_call", "json", "arguments")
 
 
@@ -60,7 +61,11 @@ def prompt_of(item: Item, options: ReadOptions) -> Prompt | None:
             if options.label_field is None:
                 answer = last and AnyAnswers().answer_of(last)
             return Prompt(conversation, answer)
-        beside = {name: value for name, value in item.record.items() if plain(name) in _BESIDE_A_TEXT}
+        beside = {
+            plain(name): value
+            for name, value in item.record.items()
+            if plain(name) in _BESIDE_A_TEXT and str(value).strip() not in words and value != answer
+        }
         return Prompt(_last_exchange(beside | {"prompt": "\n\n".join(words)}, item.place)[0], answer)
     except BadRecord as fault:
         raise UserError(f"{item.place} {fault}. Correct or remove it.") from None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from parelm.core.errors import UserError
 from parelm.core.progress import ProgressBar
 from parelm.data.chat.conversations import Conversation
+from parelm.data.chat.template_text import require_switches
 from parelm.data.labeled.layout import Item
 from parelm.data.labeled.prompts import AnyAnswers, prompt_of
 from parelm.data.readers.options import ReadOptions
@@ -42,6 +43,7 @@ def predict_answers(
     runtime: Runtime, data: str, options: ReadOptions, asking: Asking
 ) -> Iterator[Prediction]:
     answerer, options = Answerer(runtime), options.for_task("classes")
+    require_switches(runtime.codec.chat_settings["chat_template"], asking.switches)
     files = dict.fromkeys(list_files(data, options, every_kind=True), options)
     return _predictions(answerer, AnyAnswers().read_to_predict(files), options, asking, data)
 
