@@ -9,14 +9,14 @@ from parelm.planner.measure import Counts, DataFacts, is_in_domain
 from parelm.recipes.schema import DataConfig
 from parelm.runner.corpus import splits_of
 
-from support import chats, tiny
+from support import chats, jobs, tiny
 
 WIDE = {"layers": 4, "width": 192, "heads": 6, "kv_heads": 3, "ffn_width": 512}
 
 
 def counts(bundle, size, text, trainable=None):
     train = splits_of(DataConfig(path=str(text)), None, None)["train"]
-    return Counts.of(choose_size(bundle, size, "gguf", train, True, lambda: trainable).bundle.model)
+    return Counts.of(choose_size(bundle, size, "gguf", train, True, lambda _: trainable).bundle.model)
 
 
 def test_the_less_the_time_can_train_the_smaller_the_shape_down_to_a_fifth(text):
@@ -142,3 +142,25 @@ def test_fast_types_are_neither_refused_nor_bought_with_two_bits(
         )
         choices = plan.recipe["stages"][1]["methods"][0]["choices"]
         assert prefer == "speed" or ("q2_k" in choices) == ("q3_k" in choices)
+
+
+def test_answers_that_quote_get_a_specialist_that_is_made_to_copy(tmp_path):
+    shape = {
+        "hidden_size": 128,
+        "intermediate_size": 512,
+        "num_hidden_layers": 4,
+        "max_position_embeddings": 256,
+    }
+    original = chats.checkpoint(tmp_path / "model", **shape)
+
+    def planned(rows):
+        data = jobs.write(tmp_path / "chats.jsonl", rows)
+        return parelm.distill(data, model=original, size=350_000, dry_run=True).recipe
+
+    copying = planned(jobs.call_chats(200))
+    tokens, stage = copying["data"]["tokenizer"], copying["stages"][0]
+    assert (tokens["fixed_parts"], tokens["spaces_last"], stage["swap_values"]) == (True, True, 0.5)
+    assert [method["kind"] for method in stage["methods"]] == ["freeze", "structured"]
+    assert copying["data"]["chat_template_kwargs"] == {"tools": []}
+    labeling = planned([jobs.chat(*row.values()) for row in jobs.label_rows(200)])
+    assert (labeling["data"]["tokenizer"]["fixed_parts"], labeling["stages"][0]["swap_values"]) == (False, 0)

@@ -228,3 +228,20 @@ def test_the_refusal_of_an_unknown_family_gives_the_two_commands(shrink, model, 
         shrink(None)
     with pytest.raises(UserError, match=re.escape(commands)):
         parelm.export(model, tmp_path / "a.gguf")
+
+
+@pytest.mark.parametrize("is_tuned", [True, False])
+def test_the_file_of_a_fine_tunes_base_is_refused_and_a_scaled_matrix_is_not(
+    is_tuned, shrink, source, tmp_path
+):
+    def changed(tensors):
+        values = tensors[name := "blk.1.attn_v.weight"].float()
+        values = values + 0.02 * values.std() * torch.randn_like(values) if is_tuned else 1.7 * values
+        return tensors | {name: values.half()}
+
+    given = gguf_files.rewritten(source, tmp_path / "given.gguf", changed)
+    if is_tuned:
+        with pytest.raises(UserError, match="v_proj.weight differs as it would after fine-tuning"):
+            shrink(given, dry_run=True)
+    else:
+        assert shrink(given, dry_run=True).size <= SIZE

@@ -324,7 +324,7 @@ def test_a_tagger_learns_from_sentences_past_its_positions_and_a_role_tagger_ref
 
 
 def test_predict_refuses_a_language_model(trained, text):
-    with pytest.raises(UserError, match="no labels to predict"):
+    with pytest.raises(UserError, match="no chat model"):
         parelm.predict(trained, text)
 
 

@@ -187,6 +187,10 @@ class _Shrinking:
         """The most that the file may take."""
         if (mixture := self.request.mixture) is not None:
             size = llama_cpp_size(self.original, mixture, self.source.file if self.source else None)
+            if self.format != "gguf" and self.request.format is None:
+                raise UserError(
+                    f"{mixture} is the size of a GGUF file. Add --format gguf, or give --size in bytes."
+                )
             log.info("llama.cpp's %s file of this model would take %s", mixture.upper(), format_bytes(size))
             return size
         return self.request.amount() or self.sizes().at(

@@ -340,3 +340,11 @@ def test_an_adapter_that_also_reaches_the_vision_tower_gives_its_text_model(tmp_
 def test_a_model_without_an_adapter_has_none_to_export(tmp_path):
     with pytest.raises(parelm.UserError, match="no adapter"):
         parelm.export(tiny.bundle("llama"), tmp_path / "adapter", format="peft")
+
+
+def test_an_embedders_adapter_on_a_decoder_is_not_taken_for_a_generator(tmp_path):
+    body = transformers.AutoModel.from_pretrained(chats.checkpoint(tmp_path / "base"))
+    settings = peft.LoraConfig(task_type="FEATURE_EXTRACTION", target_modules=["q_proj"])
+    peft.get_peft_model(body, settings).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(parelm.UserError, match="nothing states its pooling"):
+        parelm.load(tmp_path / "adapter")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
 from parelm.core.lazy_tensor import in_memory, row_chunks
 from parelm.exporters.gguf.container import Entry
@@ -19,6 +20,7 @@ from parelm.models.weights import Weight
 
 HALF_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 _CHUNK_WEIGHTS = 1 << 20
+_TUNED_COSINES = 0.8, 1 - 1e-5  # Rounding to bf16 alone stays above the second.
 
 Hashes = NDArray[np.int64]  # One for each row. A row of zeros has 0.
 Indices = NDArray[np.intp]
@@ -41,6 +43,22 @@ def match_rows(entries: Sequence[Entry], weights: Sequence[Weight]) -> dict[str,
             if (entry.type, entry.shape[-1]) == (kind, width):
                 found[entry.name] = index.origins(_hashes(entry.data().reshape(entry.rows, -1)))
     return {entry.name: found[entry.name] for entry in entries if found[entry.name]}
+
+
+def find_tuned(entries: Sequence[Entry], weights: Sequence[Weight]) -> str | None:
+    """One of these unmatched `weights` that is near an unmatched entry, as after fine-tuning.
+
+    A converter either leaves a row's direction, if it scales the row, or leaves little of it.
+    """
+    for weight in weights:
+        rows = [entry.floats(slice(1)) for entry in entries if entry.shape == tuple(weight.parameter.shape)]
+        if rows and weight.parameter.ndim == 2 and not weight.transposed:
+            theirs = functional.normalize(torch.from_numpy(np.concatenate(rows)).double())
+            ours = functional.normalize(in_memory(weight.matrix).detach().cpu().double())
+            cosines = (ours @ theirs.T).amax(0)
+            if ((cosines > _TUNED_COSINES[0]) & (cosines < _TUNED_COSINES[1])).any():
+                return weight.name
+    return None
 
 
 def _depth(entry: Entry) -> float:

@@ -14,7 +14,7 @@ import torch
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import shell_line
 from parelm.exporters.gguf.container import Entry, GgufFile, read_gguf, shards_of
-from parelm.exporters.gguf.matching import HALF_TYPES, Origin, match_rows
+from parelm.exporters.gguf.matching import HALF_TYPES, Origin, find_tuned, match_rows
 from parelm.exporters.gguf.writer import packed_rows
 from parelm.formats.blocks import BlockFormat, Bytes, Weighting
 from parelm.formats.gguf import GGUF_FORMATS
@@ -25,7 +25,7 @@ from parelm.models.io.folder import Bundle
 from parelm.models.io.hub import locate
 from parelm.models.io.loading import own_folder
 from parelm.models.record import record_of, tuning_of
-from parelm.models.weights import weights_of
+from parelm.models.weights import Weight, weights_of
 
 log = logging.getLogger(__name__)
 
@@ -87,10 +87,10 @@ class SourceGguf:
         ]
         origins = match_rows(list(filter(is_quantizable, file.entries)), matrices)
         source = cls(shards_of(path)[0], file, origins)
-        source._judge_matches(tuning_of(original.model).adapter)
+        source._judge_matches(matrices, tuning_of(original.model).adapter)
         return source
 
-    def _judge_matches(self, adapter: str | None) -> None:
+    def _judge_matches(self, matrices: Sequence[Weight], adapter: str | None) -> None:
         if not (unmatched := self.unmatched):
             log.info("All %d matrices of %s are the model's", len(self.origins), self.path.name)
             return
@@ -105,6 +105,12 @@ class SourceGguf:
             )
         if len(unmatched) > len(self.origins):
             raise UserError(f"{found}, so it is a file of another model. {_CONVERT_AGAIN}")
+        matched = self.stored_rows
+        if tuned := find_tuned(unmatched, [weight for weight in matrices if weight.name not in matched]):
+            raise UserError(
+                f"{found}, and {tuned} differs as it would after fine-tuning. So it is a file of other weights. "
+                f"{_CONVERT_AGAIN}"
+            )
         warn_once(
             f"{found}. They keep the file's values, and are rounded without calibration. That is expected of layers "
             "that transformers does not run, and of those that the converter changes. If they are neither, the file "

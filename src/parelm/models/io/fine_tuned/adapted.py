@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from parelm.core.errors import UserError
+from parelm.models.hf import task_of
 from parelm.models.io.adapter_folder import header_of
 from parelm.models.io.fine_tuned.checkpoint import Checkpoint, described_checkpoint
 from parelm.models.io.fine_tuned.sentence_modules import Modules, modules_of
@@ -29,6 +31,11 @@ def adapted_checkpoint(adapter: str, base: str) -> Checkpoint | None:
     if modules.head is None:
         settings["id2label"] = _labels(adapter, settings["id2label"])
     checkpoint = described_checkpoint(adapter, settings, modules)
+    if checkpoint is None and own.get("task_type") == "FEATURE_EXTRACTION" and task_of(settings) == "causal":
+        raise UserError(
+            f"{adapter} adapts a decoder to embed texts, and nothing states its pooling. Save it with "
+            "sentence-transformers, whose files do."
+        )
     return checkpoint and checkpoint._replace(adapter=adapter)
 
 
