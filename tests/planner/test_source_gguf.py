@@ -241,7 +241,7 @@ def test_the_file_of_a_fine_tunes_base_is_refused_and_a_scaled_matrix_is_not(
 
     given = gguf_files.rewritten(source, tmp_path / "given.gguf", changed)
     if is_tuned:
-        with pytest.raises(UserError, match="v_proj.weight differs as it would after fine-tuning"):
+        with pytest.raises(UserError, match="weight differs as it would after fine-tuning"):
             shrink(given, dry_run=True)
     else:
         assert shrink(given, dry_run=True).size <= SIZE

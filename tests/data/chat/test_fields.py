@@ -133,7 +133,7 @@ REFUSED = {
     "arguments.* nested over 100": answering(tool_calls=[{"name": "weigh", "arguments": DEEP}]),
     "'documents'": answering() | {"documents": [{"text": "It weighs two."}]},
     "'context'": answering() | {"context": "It weighs two."},
-    "'chat_template_kwargs'": answering() | {"chat_template_kwargs": {"messages": []}},
+    "'chat_template_kwargs'": answering() | {"chat_template_kwargs": {"messages": 1}},
     "'label' False": PAIR | {"label": False},
     "'label' 0": PAIR | {"label": 0},
     "'kto_tag' FALSE": answering() | {"kto_tag": "FALSE"},
