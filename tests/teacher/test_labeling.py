@@ -91,13 +91,16 @@ def test_a_teacher_that_cannot_do_the_job_is_found_out_early(tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_killed_run_repeats_only_what_was_in_flight(seed, tmp_path):
     draw, hopeless = random.Random(seed), set(TEXTS[5:8])
-    moments = set(draw.sample(range(2, 140), 3))
+    moments, tries = set(draw.sample(range(2, 140), 3)), Counter()
 
     def faulty(request):
         if len(mock.requests) in moments:
             os.kill(child.pid, signal.SIGKILL)
         if input_of(request) in hopeless:
             return "{]"
+        tries[input_of(request)] += 1
+        if tries[input_of(request)] > 3:  # Faults that outlast the client's retries stop the run.
+            return None
         is_first = "cannot be used" not in request["messages"][-1]["content"]
         return draw.choice([429, 500, '{"lab' if is_first else None, *[None] * 9])
 
