@@ -29,8 +29,8 @@ class LlamaRMSNorm(nn.Module):
         gain = self.weight
         if x.requires_grad and x.dtype == torch.float32 and _fuses(x, gain) and not is_lazy(gain):
             return _Normalize.apply(x, gain, self.variance_epsilon)
-        wide = x.float()
-        return gain * (wide * (wide.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()).to(
+        wide = x.float()  # It is squared by `pow`, which ONNX Runtime's fusion looks for.
+        return gain * (wide * (wide.pow(2).mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()).to(
             x.dtype
         )
 
