@@ -119,8 +119,9 @@ def test_llama_cpps_own_mmproj_file_works_beside_that_of_a_multimodal_model(has_
     words = {"type": "text", "text": "What is this?"}
     image = {"type": "image_url", "image_url": {"url": f"data:image/ppm;base64,{picture}"}}
     with servers.llama_server(run.folder / "model.gguf", "--mmproj", mmproj, "--no-warmup") as url:
+        # A random model may write half of a character, on which the server fails.
         requests = (
-            {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+            {"messages": [{"role": "user", "content": content}], "max_tokens": 1, "grammar": 'root ::= "a"'}
             for content in ([words], [image, words])
         )
         without, with_image = (servers.post(f"{url}/chat/completions", body)["usage"] for body in requests)

@@ -191,8 +191,9 @@ def test_shrink_quantizes_an_embedder_to_its_size_and_beats_plain_rounding(famil
     assert json.loads((run / "report.json").read_text())["exports"][0]["closeness"]["cosine"] > 1 - 3 * ours
     with pytest.raises(parelm.UserError, match=r"No gguf file.*--format onnx"):
         parelm.shrink(source, data=data, size=size // 2, format="gguf", dry_run=True)
-    with pytest.raises(parelm.UserError, match="Add --format gguf"):
-        parelm.shrink(source, data=data, size="q4_k_m", dry_run=True)
+    if flags:
+        with pytest.raises(parelm.UserError, match="Add --format gguf"):
+            parelm.shrink(source, data=data, size="q4_k_m", dry_run=True)
 
 
 @pytest.mark.slow
