@@ -58,6 +58,21 @@ def test_with_no_examples_the_figure_is_agreement_and_corrected_answers_train_ag
     assert "accura" not in all_that_it_says(again)
 
 
+def test_only_a_models_labels_are_learned_beside_the_class_means(body, tmp_path):
+    def stages(labeler):
+        data = jobs.write(
+            tmp_path / "rows.jsonl", [row | {"model_labeled_by": labeler} for row in jobs.label_rows(60)]
+        )
+        found = parelm.distill(data, model=body, size=80_000, dry_run=True).recipe["stages"][:-1]
+        return [
+            (stage["name"], stage["objective"].get("teacher"), stage["objective"].get("weight"))
+            for stage in found
+        ]
+
+    assert stages("mock") == [("means", None, None), ("tune", "means", 0.4), ("prune", "tune", 1)]
+    assert stages(None) == [("tune", None, None), ("prune", "tune", 0.5)]
+
+
 def test_a_teacher_of_calls_and_its_extractor_are_scored_on_the_users_examples(body, inputs, tmp_path):
     # The other two tools have so few requests that holding these out would leave none to learn from.
     test = jobs.write(tmp_path / "fresh.jsonl", jobs.call_chats(60, seed=1)[1::2])

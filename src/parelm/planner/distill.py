@@ -36,6 +36,7 @@ from parelm.runner.run_folder import RunFolder
 from parelm.runner.run_record import TEACHER_FOLDER
 from parelm.teacher.labeling import Labeling, teacher_of
 from parelm.teacher.material import read_material
+from parelm.teacher.provenance import labeler_of
 
 log = logging.getLogger(__name__)
 
@@ -213,13 +214,16 @@ def _recipe(request: Request, student: Student) -> Recipe:
     labeled, everything = (
         measure_examples(list(items_in(split)), original) for split in (train, sources.learned_texts)
     )
+    doubts_labels = task == "classes" and labeler_of(request.data.path, request.data) is not None
     texts = Texts(
         sources.learned_texts,
         with_held_out(everything, sources.splits, STUDENT_EXAMPLES),
-        has_labels=True,
+        has_labels=not doubts_labels,
         has_unlabeled="unlabeled" in sources.splits,
     )
-    design = student_job(request.model, original, texts, size, lambda _: data, Tuning(head, labeled))
+    design = student_job(
+        request.model, original, texts, size, lambda _: data, Tuning(head, labeled, doubts_labels)
+    )
     design = design._replace(reason=f"{student.reason} {design.reason}")
     return planned_recipe(request, design, request.budget(size or design.size), "onnx")
 

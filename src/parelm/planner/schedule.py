@@ -17,7 +17,7 @@ from parelm.recipes.budget import BudgetConfig, StageEstimate
 
 Stage = dict[str, Any]
 
-TEACHER, TUNE = "teacher", "tune"  # The names of those stages.
+TEACHER, MEANS, TUNE = "teacher", "means", "tune"  # The names of those stages.
 TRAINING_MINUTES = 10.0  # The deadline of a plan that trains, if none is given.
 QUICK_TRAINING_MINUTES = 3.0
 
@@ -94,6 +94,7 @@ class Distilling(NamedTuple):
     labeled_tokens: int = 0
     # If so, they are tried in turn, and the tuned model last, until one comes so near that model's score.
     within: float | None = None
+    start: Stage | None = None  # With no steps. It gives the encoder its head, before the tuning.
 
 
 @dataclass(frozen=True)
@@ -326,12 +327,15 @@ def _pruning(
 def _distilling_stages(
     job: Job, distilling: Distilling, data_tokens: int, scored: int, seconds: float, pace: Pace
 ) -> list[_Planned]:
-    (students, tuning, labeled_tokens, within), planned = distilling, []
+    (students, tuning, labeled_tokens, within, start), planned = distilling, []
+    if start is not None:
+        reading = start["methods"][0]["tokens"] * job.original.working * pace.device
+        planned.append(_Planned(start | {"steps": 0, "batch_size": 1}, reading, 1.0))
     if tuning is not None:
         share = _ENCODER_TUNING_SHARE if any(one.distillation for one in students) else TRAINING_SHARE
         tuned = _training(job, tuning, job.original, labeled_tokens, scored, share * seconds, pace)
         # Even with no time to train, it needs its head.
-        head = {key: tuning.settings[key] for key in ("head", "methods")}
+        head = {key: tuning.settings[key] for key in ("head" if start is None else "objective", "methods")}
         planned.append(tuned._replace(stage={"name": TUNE} | head | tuned.stage))
     condition = {"model": TUNE, "only_if_behind": within}
     for index, student in enumerate(students):

@@ -23,7 +23,7 @@ from parelm.models.surgery.vocabulary import trim_to
 from parelm.models.weights import count_parameters, weights_of
 from parelm.planner.file_size import FOUR_BITS, UnreachableSize, least_tensor_bytes, overhead_bytes
 from parelm.planner.measure import Counts, DataFacts, typical_weight
-from parelm.planner.schedule import TUNE, Design, Distilling, Job, Pruning, Stage, Student, Training
+from parelm.planner.schedule import MEANS, TUNE, Design, Distilling, Job, Pruning, Stage, Student, Training
 from parelm.runner.vocabulary import Trim, fitted_to_text
 
 WITHIN = 0.01  # Of the tuned model's score. With no size, the smallest student that comes so near is shipped.
@@ -35,6 +35,7 @@ _USUAL_SIZE = 4_000_000  # Stands in for the file's there, if none is given.
 _ROOM_FOR_BLOCKS = 1.25  # Times their matrices at 4 bits, for all else but the vocabulary.
 _ROWS = 32  # In a batch.
 _CACHE_SHARE = 0.2  # Of the memory.
+_MEANS_WEIGHT = 0.4  # Under a half, so that a teacher that is consistent always prevails.
 # By task: the learning rate over the typical weight, that of the head, the rows in a batch, and the objective's keys.
 _TUNING: dict[str, tuple[float, float, int, Stage]] = {
     "classes": (2e-3, 5e-3, _ROWS, {"dropout": False, "word_dropout": 0.1}),
@@ -62,6 +63,7 @@ class Texts(NamedTuple):
 class Tuning(NamedTuple):
     head: Stage
     facts: DataFacts  # Of the labeled examples alone.
+    doubts_labels: bool = False  # As a classifier does those that a model gave.
 
 
 def student_job(
@@ -90,7 +92,10 @@ def student_job(
     quantizing, distilling = Stage(methods=[gptq]), Distilling(students)
     if tuning is not None:
         quantizing = {"methods": [{"kind": "temperature"}, gptq], "compare_with": TUNE}
-        distilling = Distilling(students, _tuning(bundle, *tuning), tuning.facts.tokens, within)
+        distilling = Distilling(
+            students, _tuning(bundle, tuning.head, tuning.facts), tuning.facts.tokens, within
+        )
+        distilling = _beside_class_means(distilling) if tuning.doubts_labels else distilling
     quantizing["objective"] = spec_of(bundle.model.task).objective
     shipped = students[0].counts if students and within is None else counts
     job = Job(source, counts, shipped, texts.facts, texts.facts.row_tokens, quantizing, distilling=distilling)
@@ -257,6 +262,21 @@ def _tuning(bundle: Bundle, head: Stage, facts: DataFacts) -> Training:
     return Training(
         settings, _epochs(facts, 900, 3, 6, rows), rows * facts.row_tokens, validation=_AT_THE_END
     )
+
+
+def _beside_class_means(distilling: Distilling) -> Distilling:
+    """A model's mistakes are systematic, and tuning would learn them. The class means average them out.
+
+    So those give a part of each target, which decides where the labels of like texts disagree.
+    """
+    assert distilling.tuning is not None
+    settings = dict(distilling.tuning.settings)
+    means, *methods = settings["methods"]
+    start = {"name": MEANS, "head": settings.pop("head"), "methods": [means]}
+    objective = {"kind": "distill_encoder", "teacher": MEANS, "weight": _MEANS_WEIGHT, "temperature": 1.0}
+    objective |= {"hidden_weight": 0.0, "token_dropout": 0.1, "cache": teacher_cache_bytes()}
+    tuning = replace(distilling.tuning, settings=settings | {"methods": methods, "objective": objective})
+    return distilling._replace(tuning=tuning, start=start)
 
 
 def _student(name: str, shape: Shape, sizes: _Sizes, teacher: str, texts: Texts) -> Student:

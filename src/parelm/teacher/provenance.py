@@ -16,8 +16,8 @@ LABELER = "model_labeled_by"  # The field of a row that names the teacher, or is
 
 def provenance(train: str | None, held_out: dict[str, str | None], options: ReadOptions) -> dict[str, Any]:
     """A report's `teacher` and `model_labeled`. A split with no file of its own was held out from `train`."""
-    labeler = _labeler_of(train, options)
-    labelers = {name: _labeler_of(path, options) if path else labeler for name, path in held_out.items()}
+    labeler = labeler_of(train, options)
+    labelers = {name: labeler_of(path, options) if path else labeler for name, path in held_out.items()}
     if (name := labeler or next(filter(None, labelers.values()), None)) is None:
         return {}
     teacher, folder = {"name": name}, Path(train or "").parent
@@ -29,7 +29,7 @@ def provenance(train: str | None, held_out: dict[str, str | None], options: Read
     return {"teacher": teacher, "model_labeled": {split: name for split, name in labelers.items() if name}}
 
 
-def _labeler_of(path: str | None, options: ReadOptions) -> str | None:
+def labeler_of(path: str | None, options: ReadOptions) -> str | None:
     if path is None or not Path(path).is_file() or Path(path).suffix.lower() not in PLAIN_ROW_SUFFIXES:
         return None
     with suppress(UserError):  # A finished run no longer needs its data.
