@@ -16,7 +16,9 @@ PLAIN = [
     for name in families.MODEL_TYPES
     if known_families()[name].can_be_plain and name != "granitemoehybrid"
 ]
-PLAIN = [name for name in PLAIN if known_families()[name].experts is None and name not in ("mpnet", "lfm2")]
+PLAIN = [name for name in PLAIN if known_families()[name].experts is None and name != "lfm2"]
+# These cannot lose a head.
+PLAIN = [name for name in PLAIN if not known_families()[name].attention.shared_bias]
 
 
 def cut(model, **settings):
