@@ -12,12 +12,11 @@ from parelm.core.config import parse
 from parelm.core.devices import choose_device
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import StrPath, shell_line
+from parelm.data.chat.schemas import read_tools
 from parelm.data.chat.template_text import check_switches
 from parelm.data.chat.tools import tools_from
 from parelm.data.chat.values import BadRecord
 from parelm.data.labeled.dialogues import Episode
-from parelm.data.readers.options import ReadOptions
-from parelm.data.readers.rows import read_rows
 from parelm.data.sources.finding import require_data
 from parelm.models.io.folder import Bundle
 from parelm.models.io.loading import load_bundle
@@ -41,23 +40,16 @@ def text_paths(saved: Saved, data: Data | None, valid: Data | None, test: Data |
 
 
 def tools_of(tools: Tools | None) -> list[dict[str, Any]] | None:
-    """A file has a list of them, a request with one under `tools`, or a tool on each line."""
-    place = "`tools`"
     if isinstance(tools, str | os.PathLike):
-        if not (path := Path(place := os.fspath(tools)).expanduser()).is_file():
-            raise UserError(f"There is no file {place}. Give --tools a JSON file of the tools' schemas.")
-        try:
-            whole = json.loads(path.read_bytes())
-            rows = whole if isinstance(whole, list) else [whole]
-        except (ValueError, RecursionError):
-            rows = [row.content for row in read_rows(path, ReadOptions(), ())]
-        tools = [one for row in rows for one in (isinstance(row, dict) and row.get("tools")) or [row]]
-        if not tools:
-            raise UserError(f"{place} holds no tool. Give a JSON list of their schemas.")
+        if not (path := Path(tools).expanduser()).is_file():
+            raise UserError(
+                f"There is no file {os.fspath(tools)}. Give --tools a JSON file of the tools' schemas."
+            )
+        return read_tools(path)
     try:
         return tools_from(list(tools or ()))
     except BadRecord as fault:
-        raise UserError(f"{place} {fault}. Correct it.") from None
+        raise UserError(f"`tools` {fault}. Correct it.") from None
 
 
 def switches_of(switches: Switches | None) -> dict[str, Any]:

@@ -63,14 +63,15 @@ def distill(
 
     The same call again resumes it. The other arguments are `parelm distill`'s flags.
     """
-    job = {"teacher_model": teacher_model, "task": task, "labels": labels, "tools": tools}
+    job = {"teacher_model": teacher_model, "task": task, "labels": labels}
     if teacher is None and data is None:
         raise UserError(
             "There is nothing to learn from. Give examples as --data, or a --teacher and its job."
         )
     if teacher is None:
         warn_of_unused(job, "no teacher")
-    teaching = None if teacher is None else job | {"teacher": os.fspath(teacher), "tools": tools_of(tools)}
+    schemas = tools_of(tools)
+    teaching = None if teacher is None else job | {"teacher": os.fspath(teacher), "tools": schemas}
     folder = (
         Path("runs", _name_of(unlabeled if data is None else data)) if out is None else Path(out).expanduser()
     )
@@ -83,7 +84,7 @@ def distill(
             "model": "" if model is None else lasting_name(os.fspath(saved.model(model, tokenizer))),
             "data": paths
             | fields
-            | {"encoding": encoding}
+            | {"encoding": encoding, "tools": schemas}
             | template_keys(chat_template, chat_template_kwargs),
             "size": size,
             "specialize": True,

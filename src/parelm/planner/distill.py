@@ -107,7 +107,7 @@ def _labeling(request: Request, folder: RunFolder) -> Labeling:
 
 
 def _with_answers(request: Request, labeling: Labeling) -> Request:
-    kept = request.data.model_dump(include={"chat_template", "chat_template_kwargs"})
+    kept = request.data.model_dump(include={"chat_template", "chat_template_kwargs", "tools"})
     return request.model_copy(update={"data": parse(DataConfig, labeling.paths | kept, "data")})
 
 

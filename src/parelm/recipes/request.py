@@ -1,6 +1,8 @@
 """What `shrink` or `distill` is asked for."""
 
+import json
 import re
+import zlib
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -97,6 +99,7 @@ class Request(Config):
             "--layout": (stored.data.layout or "text", self.data.layout or stored.data.layout or "text"),
             "--chat-template": (stored.data.chat_template, self.data.chat_template),
             "--chat-template-kwargs": (_switches(stored.data), _switches(self.data)),
+            "--tools": (_digest(stored.data.tools), _digest(self.data.tools)),
             "--seed": (stored.seed, self.seed),
             "--format": (", ".join(stored.export), self.format or ", ".join(stored.export)),
         }
@@ -107,6 +110,13 @@ class Request(Config):
 def _switches(data: DataConfig) -> dict[str, Any] | None:
     """Without the tools, which the planner may leave out by itself."""
     return {name: value for name, value in data.chat_template_kwargs.items() if name != "tools"} or None
+
+
+def _digest(tools: list[dict[str, Any]] | None) -> str | None:
+    """Short enough for a message. The order of the keys counts, since it is that of the arguments."""
+    if tools is None:
+        return None
+    return f"{len(tools)} schemas with the checksum {zlib.crc32(json.dumps(tools).encode()):08x}"
 
 
 def change_of(flag: str, old: object, new: object) -> str:

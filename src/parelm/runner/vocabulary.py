@@ -1,12 +1,14 @@
 """Fits a pretrained tokenizer to a run's training text."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Literal
 
-from parelm.core.errors import UserError
+from parelm.core.errors import UserError, warn_once
 from parelm.data.chat.chatml import fitted_to_chats, with_chat_template
 from parelm.data.chat.fixed_parts import with_fixed_parts
 from parelm.data.chat.rendering import ChatTemplate
+from parelm.data.chat.schemas import TOOLS_FILE, tool_of_no_fixed_order
 from parelm.data.labeled.scheme import has_scheme, scheme_of
 from parelm.data.sources.splits import Split
 from parelm.data.stores.writing import items_in
@@ -19,6 +21,7 @@ from parelm.data.tokenizers.trimming import trim_tokenizer
 from parelm.recipes.schema import DataConfig
 
 BPE_SAMPLE_CHARACTERS = 200_000_000  # The trainer holds every distinct word, and more text adds little.
+_CALLS_LOOKED_AT = 1000
 
 Trim = int | Literal["used"] | None
 
@@ -50,6 +53,11 @@ def changed_as(config: TokenizerConfig, tokenizer: Tokenizer, train: Split) -> T
 
 def with_template_for(tokenizer: Tokenizer, train: Split, data: DataConfig) -> Tokenizer:
     chosen = with_chat_template(tokenizer, data.chat_template)
+    if (tool := tool_of_no_fixed_order(islice(items_in(train), _CALLS_LOOKED_AT))) is not None:
+        warn_once(
+            f"The calls of '{tool}' differ in the order of their arguments, and llama-server allows only the schema's. "
+            f"To learn that order, put the tools' schemas in {TOOLS_FILE} beside the data"
+        )
     return fitted_to_chats(chosen, items_in(train), data.chat_template_kwargs)
 
 

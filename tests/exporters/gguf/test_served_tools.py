@@ -65,7 +65,10 @@ def test_ollama_renders_what_transformers_renders(form, ollama, original, tmp_pa
 @pytest.mark.ollama
 @pytest.mark.server
 def test_both_servers_return_a_specialists_calls(ollama, original, tmp_path):
-    rows = [row | {"tools": TOOLS} for row in jobs.call_chats(400) if "book" not in str(row)]
+    """The calls of `book` have their arguments in another order than its schema."""
+    rows = [row | {"tools": TOOLS} for row in jobs.call_chats(400)]
+    for call in (call for row in rows for call in row["messages"][-1].get("tool_calls", ())):
+        call["function"]["arguments"] = dict(reversed(call["function"]["arguments"].items()))
     data = jobs.write(tmp_path / "calls.jsonl", rows)
     keys = {
         "data.chat_template_kwargs": LEARNED_TOOLS,
@@ -74,8 +77,11 @@ def test_both_servers_return_a_specialists_calls(ollama, original, tmp_path):
     keys |= {"steps": 400, "optimizer.lr": 3e-3, "swap_values": 0.5, "export": ["gguf"], "batch_size": 8}
     run = parelm.train("chat", model=original, data=data, out=tmp_path / "run", overrides=chats.QUICK | keys)
     gguf, texts = run.folder / "model.gguf", ["weather in Lima now", "buy rice please", "hello there 5"]
+    texts.append("book 12 seats outdoors at Lima")
     ours = [one.examples[0].get("tool_calls", []) for one in parelm.predict(gguf, texts, tools=TOOLS)]
-    assert [[call["function"]["name"] for call in calls] for calls in ours] == [["weather"], ["buy"], []]
+    names = [[call["function"]["name"] for call in calls] for calls in ours]
+    assert names == [["weather"], ["buy"], [], ["book"]]
+    assert list(ours[-1][0]["function"]["arguments"]) == ["people", "outside", "city"]
     ollama.create("specialist", run.folder / "dist/Modelfile")
     with servers.llama_server(gguf) as url:
         for root in (url, f"{ollama.url}/v1"):

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from parelm.data.chat.conversations import (
     layout_of,
 )
 from parelm.data.chat.earlier import as_read_before_0_8
+from parelm.data.chat.schemas import TOOLS_FILE, in_schema_order, read_tools
 from parelm.data.chat.unread import Unread
 from parelm.data.chat.values import BadRecord, Fields, NoChat
 from parelm.data.readers.columnar import COLUMNAR_SUFFIXES
@@ -45,6 +47,7 @@ def read_conversations(
         raise UserError(f"{path} is plain text. Give conversations as JSON, JSON lines, Parquet or CSV.")
     records, skipped, unanswered, first_fault, has_layout = 0, 0, 0, "", False
     unread = Unread(path, options.source_field is not None)
+    unlisted_tools = cache(lambda: options.tools or _tools_beside(path))
     for place, fields, layout in _records(path, options):
         records, has_layout = records + 1, has_layout or layout is not None
         try:
@@ -57,6 +60,8 @@ def read_conversations(
             layouts[str(layout)] += len(conversations)
         for conversation in conversations:
             unanswered += conversation.answers[-1] < len(conversation.messages) - 1
+            if conversation.uses_tools and options.orders_arguments:
+                conversation = in_schema_order(conversation, conversation.tools or unlisted_tools())
             yield conversation.with_answers(conversation.answers)
     if not options.before_0_8:
         unread.check()
@@ -67,6 +72,11 @@ def read_conversations(
         warn_once(f"Skipped {skipped:,} of {records:,} records. The first: {first_fault}")
     if unanswered:
         warn_once(f"{path}: {unanswered:,} conversations go on after their last answer, and that is left out")
+
+
+def _tools_beside(path: Path) -> list[dict[str, Any]]:
+    file = path.with_name(TOOLS_FILE)
+    return read_tools(file) if file.is_file() and file != path else []
 
 
 def unread_fields(path: Path, options: ReadOptions) -> list[str]:

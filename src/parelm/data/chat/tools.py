@@ -41,5 +41,13 @@ def tools_from(tools: list[Any]) -> list[dict[str, Any]] | None:
     return [{"type": "function", "function": _with_parameters(function)} for function in functions] or None
 
 
+def check_tools(tools: list[Any]) -> list[dict[str, Any]] | None:
+    """For a setting."""
+    try:
+        return tools_from(tools)
+    except BadRecord as fault:
+        raise ValueError(f"it {fault}") from None
+
+
 def _with_parameters(function: dict[str, Any]) -> dict[str, Any]:
     return {"parameters" if key in _SCHEMA_KEYS else key: value for key, value in function.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
 
@@ -10,13 +10,14 @@ from parelm.core.config import Config
 from parelm.core.errors import UserError, suggest
 from parelm.core.registry import PartConfig, Registry
 from parelm.data.batch import TaskName
+from parelm.data.chat.tools import check_tools
 from parelm.data.task_spec import is_labeled, labeled_tasks, reads_rows, spec_of, takes_plain_text
 
 # Running text; a sequence to a line; a source and a target to a record; or each line cut in two to make those.
 # Then conversations. Each labeled task has a layout too, under its own name.
 TEXT_LAYOUTS = ("text", "lines", "pairs", "halves", "chats")
-# The edition of the rules by which files are found, read and split: 0 before release 0.7, and 1 before 0.8.
-READING_RULES = 2
+# The edition of the rules by which files are found, read and split: 0 before release 0.7, 1 before 0.8, and 2 before 0.9.
+READING_RULES = 3
 FieldName = Annotated[str, Field(coerce_numbers_to_str=True)]  # Or a column's number.
 
 
@@ -64,6 +65,8 @@ class ReadOptions(Config):
     labeled_by: str | None = None
     ignore_labels: bool = False  # Whether it labels them whatever they have.
     reader: AnyReader | None = None
+    # Their JSON schemas, which order the arguments of calls in conversations that list none. Else `tools.json`'s.
+    tools: Annotated[list[dict[str, Any]], AfterValidator(check_tools)] | None = None
     _rules: int = READING_RULES  # It is private, so that no recipe can set it or store it.
 
     @property
@@ -85,6 +88,10 @@ class ReadOptions(Config):
     @property
     def before_0_8(self) -> bool:
         return self.rules < 2
+
+    @property
+    def orders_arguments(self) -> bool:
+        return self.rules >= 3
 
     @property
     def is_paired(self) -> bool:

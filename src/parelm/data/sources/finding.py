@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from parelm.core.errors import UserError, warn_once
+from parelm.data.chat.schemas import TOOLS_FILE
 from parelm.data.readers.columnar import without_dataset_paperwork
 from parelm.data.readers.decoding import content_suffix
 from parelm.data.readers.options import ReadOptions
@@ -124,6 +125,8 @@ def _of_first_kind(
 
 def _data_files_in(folder: Path, options: ReadOptions, every_kind: bool) -> list[Path]:
     files = without_dataset_paperwork(_outside_runs(_visible_files(folder)))
+    if options.layout == "chats" and options.orders_arguments and len(files) > 1:
+        files = [file for file in files if file.name != TOOLS_FILE]  # The reader of conversations finds it.
     reader, others = options.reader, [file for file in files if not _ONLY_PAPERWORK.fullmatch(file.name)]
     files = [file for file in files if not _PAPERWORK.match(file.name)]
     choices = _preferred_suffixes(options.layout) if reader is None else (reader.suffixes,)
