@@ -16,7 +16,7 @@ from parelm.data.task_spec import is_labeled, labeled_tasks, reads_rows, spec_of
 # Running text; a sequence to a line; a source and a target to a record; or each line cut in two to make those.
 # Then conversations. Each labeled task has a layout too, under its own name.
 TEXT_LAYOUTS = ("text", "lines", "pairs", "halves", "chats")
-# The edition of the rules by which files are found, read and split: 0 before release 0.7, 1 before 0.8, and 2 before 0.9.
+# The edition of the rules by which files are found, read and split: 0 before 0.7, 1 before 0.8, and 2 before 0.9.
 READING_RULES = 3
 FieldName = Annotated[str, Field(coerce_numbers_to_str=True)]  # Or a column's number.
 
