@@ -51,6 +51,8 @@ _IN_DOMAIN_SHARE = 2 / 3  # Of LZMA's bits.
 # Seconds for a token's forward pass through a parameter, on one core of a recent laptop.
 _NOMINAL_PACE = 1.6e-11
 _ENOUGH_STEPS = 1000
+_DECODING_PACE = 6e-10  # Seconds for a step of decoding through a parameter. A CPU waits for its memory there.
+_GPU_DECODING_PASSES = 25
 
 
 class Counts(NamedTuple):
@@ -102,14 +104,18 @@ class DataFacts:
     judged_examples: int = 0
 
     @property
+    def answer_tokens(self) -> float:
+        return self.trained_share * self.row_tokens
+
+    @property
     def teaches_language(self) -> bool:
         """If not, as with labels or quotes, a model must keep the width in which it learned that."""
         return not (self.has_short_answers or self.quotes)
 
 
 def with_held_out(facts: DataFacts, splits: dict[str, Split], most: int = 1000) -> DataFacts:
-    """Long answers in a conversation cannot be checked, so the report asks for only a few."""
-    if facts.is_chats and facts.trained_share * facts.row_tokens > SHORT_ANSWER:
+    """Long answers in words cannot be checked, so the report asks for only a few."""
+    if facts.is_chats and facts.answer_tokens > SHORT_ANSWER and not facts.quotes:
         return facts
     judged = splits.get("test") or splits["valid"]
     return replace(facts, judged_examples=sum(1 for _ in itertools.islice(judged.records(), most)))
@@ -190,6 +196,11 @@ class Pace(NamedTuple):
     device: float
     cpu: float  # Where files are written and run. The code search is counted at this pace too.
     batch_tokens: int = 0  # That keep a GPU busy. A CPU is busy with any.
+
+    @property
+    def decoding(self) -> float:
+        """For one step of a small batch."""
+        return _GPU_DECODING_PASSES * self.device if self.batch_tokens else _DECODING_PACE
 
     def step_tokens(self, tokens: float) -> float:
         """Of so many to train on. A GPU takes as many at once as still leave it enough steps."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from parelm.compression.calibration.activation_cache import activation_bytes
 from parelm.compression.quantization.gptq import sensitivity_tokens
+from parelm.evaluation.chat_scores import token_allowance
 from parelm.planner.measure import WINDOW, Counts, DataFacts, Pace
 from parelm.recipes.budget import BudgetConfig, StageEstimate
 
@@ -42,7 +43,7 @@ _FILE_PASSES = 2.0  # A runtime's integer kernels are made for one token, and re
 # The passes that a parameter costs whatever the tokens: to search its codes, and to write, check and time its file.
 _SEARCH_PASSES = 5000
 _EXPORT_PASSES = 5000
-_ANSWERING_PASSES = 15_000  # For the original's few answers, each of which may run to its limit.
+_ANSWERING_ROUNDS = 4  # Of the original's answers, each of which may run to its limit: two splits, and samples.
 _FIXED_SECONDS = 15.0  # To start, and to open the models and the data.
 _ENCODER_REPORT_SECONDS = 10.0  # To trace two graphs, and to fit a bag of words.
 _BATCHING_SECONDS = 3e-4  # A token of short examples, whose many small batches each have a cost.
@@ -242,7 +243,9 @@ def _report(job: Job, budget: BudgetConfig, total: float, pace: Pace) -> tuple[i
         # The original gives only a few of a chat's answers, and decoding takes the file twice as long as reading.
         passes = 2 * _FILE_PASSES * student.working * pace.cpu
         seconds += judged * (passes if job.data.is_chats else token_seconds / 2.5)
-        seconds += _ANSWERING_PASSES * original.working * pace.device if job.data.is_chats else 0.0
+        if job.data.is_chats:
+            steps = _ANSWERING_ROUNDS * token_allowance(job.data.answer_tokens)
+            seconds += min(steps * original.working * pace.decoding, _GENERATING_SHARE * total)
     return tokens, seconds + (0.0 if job.distilling is None else _ENCODER_REPORT_SECONDS)
 
 

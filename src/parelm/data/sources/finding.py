@@ -144,7 +144,7 @@ def _data_files_in(folder: Path, options: ReadOptions, every_kind: bool) -> list
             f"{folder} holds no shards and no file that ends in {', '.join(itertools.chain(*choices))}{only}. "
             f"To read other files as text, give a glob such as '{folder}/**/*.py'."
         )
-    skipped = sorted(set(others) - set(found))
+    skipped = sorted(file for file in set(others) - set(found) if file.name != TOOLS_FILE)
     _name_what_is_left_out(skipped, folder, "To read such files, give a glob that matches them")
     return found
 
