@@ -1,4 +1,4 @@
-"""`compress` on WikiText-2, beside a student that is trained as long with no teacher."""
+"""`compress` on WikiText-2, beside a student with no teacher, and one that has the pruned shape from the start."""
 
 import parelm
 from parelm.recipes.loading import load_recipe
@@ -16,9 +16,15 @@ def main() -> None:
     teacher, student, final = rows["teacher"], rows["student"], rows["model.gguf"]
 
     recipe = load_recipe(run.folder / "recipe.yaml").model_dump(mode="json")
-    recipe |= {"stages": [recipe["stages"][1] | {"objective": "causal"}], "export": []}
+    _, stage, pruning, _ = recipe["stages"]
     recipe["report"]["max_tokens"] = max(teacher[split]["tokens"] for split in ("valid", "test")) + 1
-    rows_of(parelm.train(recipe, out=args.out / "no-teacher"))
+    narrow = {
+        "model": stage["model"] | {"ffn_width": parelm.load(run).model.config.ffn_width},
+        "objective": stage["objective"] | {"teacher": str(run.folder / "stages/teacher")},
+        "steps": stage["steps"] + pruning["steps"],
+    }
+    for name, changes in {"no-teacher": {"objective": "causal"}, "narrow": narrow}.items():
+        rows_of(parelm.train(recipe | {"stages": [stage | changes], "export": []}, out=args.out / name))
 
     def percent_above(row: dict) -> float:
         return 100 * (final["test"]["bits_per_byte"] / row["test"]["bits_per_byte"] - 1)

@@ -6,18 +6,29 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from scipy import stats
 
 import parelm
+from parelm.core.yaml_text import parse_yaml
+from parelm.recipes.builtins import builtin_text
 
 from targets import arguments
 
 FEWEST_SEEDS = 3
 _CONTINUED = 1000  # Added to the seed, so that a continued run does not read its start's batches again.
+
+
+Arm = tuple[str, float, int]  # Its name, its score and its steps.
+
+
+def builtin(name: str, *stages: str) -> dict[str, Any]:
+    """That recipe, with only these stages if any are named."""
+    recipe = parse_yaml(builtin_text(name), name)
+    return recipe | {"stages": [one for one in recipe["stages"] if not stages or one["name"] in stages]}
 
 
 class Trained(NamedTuple):
@@ -49,6 +60,10 @@ class Trial:
         )
         steps = sum(stage["training"]["steps"] for stage in run.report["stages"] if "training" in stage)
         return Trained(run, steps + (0 if start is None else start.steps))
+
+    def shared(self, name: str, recipe: Any, data: Path, overrides: dict | None = None) -> Trained:
+        """A long first stage, from which every seed goes on."""
+        return replace(self, seed=0).train(name, recipe, data, overrides)
 
     def prepared(self, name: str, recipe: Any, data: str) -> Path:
         """Tokenized once for all the runs, some of which are shorter than that takes."""
@@ -84,6 +99,9 @@ class Scores:
     def __init__(self) -> None:
         self._scores: dict[str, dict[int, tuple[float, int]]] = defaultdict(dict)
 
+    def __contains__(self, arm: str) -> bool:
+        return arm in self._scores
+
     def add(self, arm: str, seed: int, score: float, steps: int) -> None:
         self._scores[arm][seed] = score, steps
 
@@ -106,7 +124,7 @@ class Scores:
         return met
 
 
-Experiment = Callable[[Trial], Iterator[tuple[str, float, int]]]  # Gives each arm's name, score and steps.
+Experiment = Callable[[Trial], Iterator[Arm]]
 
 
 def paired_arguments(description: str | None, name: str, cases: Sequence[str]) -> argparse.Namespace:

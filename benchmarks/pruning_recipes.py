@@ -1,47 +1,85 @@
-"""Each pruning recipe's second stage, against one-shot pruning of the same dense model to the same size.
+"""Each pruning recipe as it ships, against pruning in one shot to the same size, at equal steps.
 
-The stages are shortened, so that all the runs take minutes. The score is bits per byte on WikiText-2.
+The control trains dense, is pruned, and recovers. The seeds of a FLOP recipe share that dense run. The score is bits
+per byte.
 """
 
-import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from parelm.core.yaml_text import parse_yaml
-from parelm.recipes.builtins import builtin_text
+from parelm.evaluation.speed import measure_speeds
+from parelm.runtimes.opening import open_runtime
 
-from paired import Trial, over_seeds, paired_arguments
-from targets import finish
+from paired import Arm, Trained, Trial, builtin, over_seeds, paired_arguments
+from targets import at_least, finish
 
-# The steps of each stage, and the kind of method that prunes in one shot.
+QUICK = {"report.max_tokens": 50_000, "validation.max_tokens": 4096}
+
+
+class Control(NamedTuple):
+    data: str
+    dense: dict[str, float]  # The length of its dense training.
+    method: str
+    lr: float  # Of Muon, in recovery.
+
+
 CASES = {
-    "flop-word": (120, 100, "gradual_gates"),
-    "l0-projection": (250, 200, "gradual_magnitude"),
-    "xl-agp": (400, 300, "gradual_magnitude"),
+    "l0-projection": Control("wikitext-2", {"steps": 700}, "gradual_magnitude", 4e-3),
+    "xl-agp": Control("wikitext-2", {"steps": 910}, "gradual_magnitude", 4e-3),
+    "flop-char": Control("enwik8-head", {"epochs": 2}, "gradual_gates", 2e-3),
+    "flop-word": Control("wikitext-2", {"epochs": 1}, "gradual_gates", 3e-3),
 }
 
 
-def experiment(names: list[str], trial: Trial) -> Iterator[tuple[str, float, int]]:
-    for name in names:
-        recipe, (dense_steps, steps, kind) = parse_yaml(builtin_text(name), name), CASES[name]
-        (first, second), data = recipe["stages"], trial.prepared(name, recipe, "wikitext-2")
+def scored(trial: Trial, arm: str, trained: Trained) -> Arm:
+    """enwik8's head has no test split, so its held-out end is scored."""
+    print(f"{arm} takes {trained.row['bytes']:,} bytes")
+    return arm, trained.row.get(trial.args.split, trained.row["valid"])["bits_per_byte"], trained.steps
 
-        def alone(stage: dict, steps: int, recipe: dict = recipe) -> dict:
-            length = {"epochs": None, "steps": steps, "validation": {"every": "100%", "max_tokens": 4096}}
-            return recipe | {"stages": [stage | length], "report": {"max_tokens": 30_000}}
 
-        dense = trial.train(f"{name}-dense", alone(first, dense_steps), data)
-        yield f"{name}: dense", dense.row[trial.args.split]["bits_per_byte"], dense.steps
-        at_once = {"kind": kind, "sparsity": second["methods"][0]["sparsity"], "end": 0}
-        for arm, stage in (("recipe", second), ("one-shot", second | {"methods": [at_once]})):
-            pruned = trial.train(f"{name}-{arm}", alone(stage, steps), data, start=dense)
-            print(f"{name}: {arm} takes {pruned.row['bytes']:,} bytes of {dense.row['bytes']:,}")
-            yield f"{name}: {arm}", pruned.row[trial.args.split]["bits_per_byte"], pruned.steps
+def dense_run(name: str, trial: Trial) -> Trained:
+    recipe, control = builtin(name), CASES[name]
+    train = trial.shared if name.startswith("flop") else trial.train
+    keys = QUICK | {"methods": []} | control.dense
+    return train(f"{name}-dense", recipe, trial.prepared(name, recipe, control.data), keys)
+
+
+def pair(name: str, trial: Trial) -> Iterator[Arm]:
+    recipe, control = builtin(name), CASES[name]
+    data = trial.prepared(name, recipe, control.data)
+    pruned, dense = trial.train(name, recipe, data, QUICK), dense_run(name, trial)
+    yield scored(trial, name, pruned)
+    yield scored(trial, f"{name}: dense", dense)
+    at_once = {"kind": control.method, "sparsity": recipe["stages"][0]["methods"][0]["sparsity"], "end": 0}
+    keys = {
+        "methods": [at_once],
+        "steps": pruned.steps - dense.steps,
+        "optimizer": {"kind": "muon", "lr": control.lr},
+    }
+    yield scored(
+        trial, f"{name}: one-shot", trial.train(f"{name}-one-shot", recipe, data, QUICK | keys, start=dense)
+    )
+
+
+def speed_verdicts(trial: Trial) -> list[bool]:
+    folders = dense_run("flop-char", trial).run.folder, trial.folder("flop-char")
+    whole, pruned = measure_speeds(list(map(open_runtime, folders)), rounds=21)
+    return [
+        at_least("flop-char: times as fast on a prompt", pruned.prompt.median / whole.prompt.median, 2),
+        at_least("flop-char: times as fast in decoding", pruned.decode.median / whole.decode.median, 2),
+    ]
+
+
+def experiment(trial: Trial) -> Iterator[Arm]:
+    for name in trial.args.cases:
+        yield from pair(name, trial)
 
 
 def main() -> None:
     args = paired_arguments(__doc__, "pruning-recipes", list(CASES))
-    scores = over_seeds(functools.partial(experiment, args.cases), args)
-    finish(*[scores.beats(f"{name}: recipe", f"{name}: one-shot") for name in args.cases])
+    scores = over_seeds(experiment, args)
+    verdicts = [scores.beats(name, f"{name}: one-shot") for name in args.cases]
+    finish(*verdicts, *(speed_verdicts(Trial(args.seeds[0], args)) if "flop-char" in args.cases else ()))
 
 
 if __name__ == "__main__":

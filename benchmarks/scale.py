@@ -1,4 +1,4 @@
-"""Two processes against one, on WikiText-2: their speed, their gradients, and a worker that is killed."""
+"""Two processes against one, on WikiText-2: speed, loss at equal time, gradients, and a worker that is killed."""
 
 import itertools
 import json
@@ -13,12 +13,14 @@ import torch
 import parelm
 from parelm.recipes.loading import load_recipe
 
+from paired import Scores
 from targets import arguments, at_least, at_most, finish
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import nodes, ranks, tiny
 
 UPDATES, ROWS, ROUNDS = 100, 16, 3
+MINUTES = 0.4
 QUIET = {
     "validation": {"every": "100%", "max_tokens": 4096},
     "report": {"max_tokens": 32_768, "speed": False},
@@ -55,6 +57,18 @@ def speed(shards: Path, out: Path) -> list[bool]:
             f"validation loss {median(losses[name]):.3f} after {UPDATES} updates"
         )
     return [at_least(f"{name}: times one process", median(ratios[name]), 1.6) for name in ("hogwild", "ddp")]
+
+
+def equal_time(shards: Path, out: Path) -> list[bool]:
+    """The recipe as it ships, against the other ways to use the same two cores."""
+    scores, arms = Scores(), {"hogwild": ("hogwild", 2), "one process": ("ddp", 1), "ddp": ("ddp", 2)}
+    for seed, (name, (kind, processes)) in itertools.product(range(ROUNDS), arms.items()):
+        torch.set_num_threads(2)
+        plan = recipe(kind, processes, minutes=MINUTES) | {"precision": "auto"}
+        (row,) = parelm.train(plan, data=shards, out=out / f"timed-{name}-{seed}", seed=seed).report["stages"]
+        print(f"seed {seed}, {name}: {row['test']['loss']:.4f} after {row['training']['tokens']:,} tokens")
+        scores.add(name, seed, row["test"]["loss"], steps=0)  # The time is equal, and the steps are not.
+    return [scores.beats("hogwild", control) for control in ("one process", "ddp")]
 
 
 def gradients(shards: Path, out: Path) -> list[bool]:
@@ -101,7 +115,7 @@ def restart(shards: Path, _: Path) -> list[bool]:
 
 
 def main() -> None:
-    cases = {benchmark.__name__: benchmark for benchmark in (speed, gradients, restart)}
+    cases = {benchmark.__name__: benchmark for benchmark in (speed, equal_time, gradients, restart)}
     args = arguments(__doc__, "scale", list(cases))
     shards = args.out.absolute() / "shards"
     if not shards.exists():

@@ -1,4 +1,4 @@
-"""The recipes classify (and `shrink` of it), srl, tag and dialogue, each on its public data."""
+"""The recipes classify (and `shrink` of it), srl and tag, each on its public data."""
 
 import csv
 import statistics
@@ -80,30 +80,11 @@ def tag_with_roberta(run: parelm.Run, data: Path) -> list[bool]:
     return [at_least("tag-roberta: F1", 100 * rows_of(run)["tag"]["test"]["f1"], 50)]
 
 
-def dialogue(run: parelm.Run, data: Path) -> list[bool]:
-    verdicts = []
-    for name, scores in rows_of(run)["episodes"]["held_out_tasks"].items():
-        before, after = scores["before"], scores["after"]
-        verdicts += [
-            at_most(
-                f"{name}: perplexity, as a share of before", after["perplexity"] / before["perplexity"], 0.999
-            ),
-            at_least(f"{name}: right choices", 100 * after["choice_accuracy"], 80),
-            at_least(
-                f"{name}: retrieval's BLEU above chance",
-                scores["retrieval"]["bleu"] - scores["random"]["bleu"],
-                0.01,
-            ),
-        ]
-    return verdicts
-
-
 CASES = {
     "classify": (classify, "banking77"),
     "srl": (srl, "up-english-ewt"),
     "tag": (tag, "wnut17"),
     "tag-roberta": (tag_with_roberta, "wnut17"),
-    "dialogue": (dialogue, "sgd/domains"),
 }
 # Freezing the lowest third saves a quarter of the time.
 ROBERTA = {

@@ -88,7 +88,7 @@ def test_an_optimizer_over_the_wrong_parameters_is_refused(made_first):
 
 def test_l0_projection_acts_during_training_by_default():
     loop = Loop(["l0_projection"])
-    for seed in range(5):
+    for seed in range(10):
         loop.step(seed)
     assert loop.attached.metrics()["l0_projection/sparsity"] == pytest.approx(0.9, abs=0.01)
 

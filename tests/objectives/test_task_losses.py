@@ -201,7 +201,7 @@ def meta_step(model, batch, rule, adversary=None):
 def test_the_adversarys_gradient_is_added_to_each_rules_once(rule, tmp_path):
     bundle, batch = labelled.untrained("trees", tmp_path, "bilstm", NARROW)
     model = bundle.model
-    values, batches = meta_step(model, batch, rule, {"weight": 3})
+    values, batches = meta_step(model, batch, rule, {"weight": 3, "model_clip": None})
     torch.manual_seed(0)
     adversary = Adversary(AdversaryConfig(weight=3), model, "ab", Clock(10))
     together = training.gradients(model)
@@ -215,6 +215,20 @@ def test_the_adversarys_gradient_is_added_to_each_rules_once(rule, tmp_path):
         "discriminator/accuracy",
         "discriminator/weight_norm",
     } < values.keys()
+
+
+def test_the_adversarys_gradient_on_the_model_is_clipped_alone_and_logged(tmp_path):
+    bundle, batch = labelled.untrained("trees", tmp_path, "bilstm", NARROW)
+
+    def step(adversary):
+        values, _ = meta_step(bundle.model, batch, "first_order_maml", adversary)
+        return values.get("discriminator/model_gradient_norm"), training.gradients(bundle.model)
+
+    _, rules = step(None)
+    norm, whole = step({"weight": 3, "model_clip": None})
+    logged, clipped = step({"weight": 3, "model_clip": float(norm) / 4})
+    assert [float(norm), float(logged)] == pytest.approx([float((whole - rules).norm())] * 2, rel=1e-3)
+    assert (clipped - rules - (whole - rules) / 4).norm() < 0.01 * norm
 
 
 def test_mamls_gradient_through_an_lstm_and_sampled_codes_matches_finite_differences(tmp_path):

@@ -42,8 +42,22 @@ _STAGES = {
     "method:hebbian": {"model": CACHED, "methods": [{"kind": "hebbian", "limit": 20}]},
     "method:l0_projection": {
         "methods": [
-            {"kind": "l0_projection", "targets": "*.ffn", "start": 2, "every": 2},
-            {"kind": "l0_projection", "targets": "*.attention", "start": 2, "accumulate": True, "rate": 0.2},
+            {
+                "kind": "l0_projection",
+                "targets": "*.ffn",
+                "start": 2,
+                "end": "90%",
+                "every": 2,
+                "remember": True,
+            },
+            {
+                "kind": "l0_projection",
+                "targets": "*.attention",
+                "start": 2,
+                "end": "90%",
+                "accumulate": True,
+                "rate": 0.2,
+            },
         ]
     },
     "method:lora": {"methods": [{"kind": "lora", "rank": 4, "dropout": 0.1}], "optimizer": {"lr": 0.01}},

@@ -51,10 +51,11 @@ class HardConcreteGate(Gate):
         super().__init__()
         self.temperature = temperature
         self.logits = nn.Parameter(math.log((1 - initial_drop) / initial_drop) + 0.01 * torch.randn(size))
+        self.fixed: Tensor | None = None  # Once set, these are the factors, in training too.
         self._noise: Tensor | None = None
 
     def forward(self, redraw: bool = True) -> Tensor:
-        if not self.training:
+        if self.fixed is not None or not self.training:
             return self.settled_values()
         if redraw or self._noise is None:
             self._noise = torch.empty_like(self.logits).uniform_(_NOISE_MARGIN, 1 - _NOISE_MARGIN).logit()
@@ -62,12 +63,16 @@ class HardConcreteGate(Gate):
         return (relaxed * (1 + 2 * _STRETCH) - _STRETCH).clamp(0, 1)
 
     def expected_live(self) -> Tensor:
+        if self.fixed is not None:
+            return super().expected_live()
         return torch.sigmoid(self.logits + self.temperature * math.log((1 + _STRETCH) / _STRETCH)).sum()
 
     def open_values(self) -> Tensor:
         return torch.sigmoid(_EVALUATION_SHARPNESS * self.logits / self.temperature)
 
     def settled_values(self) -> Tensor:
+        if self.fixed is not None:
+            return self.fixed
         dead = round(len(self.logits) - float(self.expected_live().detach()))
         return self.open_values().index_fill(0, self.logits.argsort(stable=True)[:dead], 0)
 

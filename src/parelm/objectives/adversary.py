@@ -30,6 +30,7 @@ class AdversaryConfig(Config):
     optimizer: OptimizerConfig = OptimizerConfig(kind="sgd", lr=0.01, nesterov=True, weight_decay=0)
     clip: PositiveFloat | None = 5.0  # Of the norm of its own gradients.
     clip_value: PositiveFloat | None = None  # Of each of them.
+    model_clip: PositiveFloat | None = 5.0  # Of the norm of the gradient that it gives the model.
 
     def weight_at(self, progress: float) -> float:
         """The schedule of `ramp` is Ganin and Lempitsky's (2015)."""

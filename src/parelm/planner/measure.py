@@ -51,7 +51,9 @@ _IN_DOMAIN_SHARE = 2 / 3  # Of LZMA's bits.
 # Seconds for a token's forward pass through a parameter, on one core of a recent laptop.
 _NOMINAL_PACE = 1.6e-11
 _ENOUGH_STEPS = 1000
-_DECODING_PACE = 6e-10  # Seconds for a step of decoding through a parameter. A CPU waits for its memory there.
+_DECODING_PACE = (
+    6e-10  # Seconds for a step of decoding through a parameter. A CPU waits for its memory there.
+)
 _GPU_DECODING_PASSES = 25
 
 

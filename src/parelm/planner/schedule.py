@@ -43,7 +43,9 @@ _FILE_PASSES = 2.0  # A runtime's integer kernels are made for one token, and re
 # The passes that a parameter costs whatever the tokens: to search its codes, and to write, check and time its file.
 _SEARCH_PASSES = 5000
 _EXPORT_PASSES = 5000
-_ANSWERING_ROUNDS = 4  # Of the original's answers, each of which may run to its limit: two splits, and samples.
+_ANSWERING_ROUNDS = (
+    4  # Of the original's answers, each of which may run to its limit: two splits, and samples.
+)
 _FIXED_SECONDS = 15.0  # To start, and to open the models and the data.
 _ENCODER_REPORT_SECONDS = 10.0  # To trace two graphs, and to fit a bag of words.
 _BATCHING_SECONDS = 3e-4  # A token of short examples, whose many small batches each have a cost.

@@ -37,7 +37,7 @@ class PruningPlan:
         return any(vars(self).values())
 
     def method(self) -> dict[str, Any]:
-        return {"kind": "structured", **vars(self), "keep_sinks": True}
+        return {"kind": "structured", **vars(self)}
 
     def shape_of(self, model: LanguageModel) -> LanguageModel:
         """A model of the shape that it leaves, whose values mean nothing."""

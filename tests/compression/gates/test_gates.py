@@ -14,8 +14,9 @@ from parelm.models.weights import count_parameters
 
 from support import tiny, training
 
-GRADUAL = {"kind": "gradual_gates", "sparsity": 0.6}
-HARD = {"kind": "hard_concrete", "sparsity": 0.6}
+GRADUAL = {"kind": "gradual_gates", "sparsity": 0.6, "factorize": True}
+HARD = {"kind": "hard_concrete", "sparsity": 0.6, "factorize": True}
+PUBLISHED = {"end": "50%", "fix": "100%", "floor": 0, "initial_drop": 0.5}
 both = pytest.mark.parametrize("method", [GRADUAL, HARD], ids=["gradual", "hard"])
 
 
@@ -69,10 +70,7 @@ def test_the_default_rank_is_the_best_approximation_of_the_same_size():
 @pytest.mark.parametrize(
     ("family", "options"), [("sru", {}), ("micronet", {}), ("gpt2", {}), ("own", {"factorize": False})]
 )
-def test_compacting_and_reloading_keep_the_output_at_the_counted_size(
-    method, family, options, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("parelm.compression.gates.hard_concrete._TOLERANCE", 1)
+def test_compacting_and_reloading_keep_the_output_at_the_counted_size(method, family, options, tmp_path):
     bundle = tiny.bundle(family)
     dense = count_parameters(bundle.model)
     loop = training.trainer(bundle.model, methods=[method | options], steps=60)
@@ -151,7 +149,7 @@ def test_lambda_rises_while_too_sparse_and_the_target_is_reached():
     model = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40))
     inputs = torch.randn(256, 40)
     wanted = model(inputs).detach()
-    attached = parelm.attach(model, [HARD | {"rank": "full"}], steps=400)
+    attached = parelm.attach(model, [HARD | PUBLISHED | {"rank": "full"}], steps=400)
     optimizer, history = torch.optim.Adam(attached.parameters(), 1e-3), []
     for _ in range(400):
         ((model(inputs) - wanted).square().mean() + attached.penalty()).backward()
@@ -160,15 +158,35 @@ def test_lambda_rises_while_too_sparse_and_the_target_is_reached():
     assert history[0]["expected_sparsity"] > history[0]["target_sparsity"]
     assert 0 < history[0]["lambda_1"] < history[1]["lambda_1"]
     assert history[99]["target_sparsity"] == pytest.approx(0.3)
-    assert [history[-1]["expected_sparsity"], history[-1]["actual_sparsity"]] == pytest.approx(
+    assert [history[-2]["expected_sparsity"], history[-2]["actual_sparsity"]] == pytest.approx(
         [0.6] * 2, abs=0.02
     )
 
 
-def test_gates_that_miss_their_target_are_cut_to_it_with_a_warning(caplog):
+def test_gates_that_miss_their_target_are_pruned_to_it():
     model = training.compress(tiny.model("sru", rank=50), HARD | {"embeddings": False}, steps=2)
     assert sum(block.projection.components for block in model.blocks) == 40
-    assert "with no recovery" in caplog.text
+
+
+def test_after_the_end_the_model_trains_in_its_final_shape():
+    model = tiny.model("sru", rank=50)
+    loop = training.trainer(model, methods=[HARD | {"embeddings": False, "end": 4}], steps=7)
+    gate = model.blocks[0].projection.gate
+    history = [("penalty" in step.values, gate().detach()) for step in loop.steps()]
+    assert [penalized for penalized, _ in history] == [True] * 4 + [False] * 3
+    assert all(torch.equal(values, gate.eval()()) for _, values in history[3:])
+    loop.methods.finalize()
+    assert model.blocks[0].projection.components == history[-1][1].count_nonzero()
+
+
+@pytest.mark.parametrize(("floor", "least"), [(0, 0), (0.5, 10), (0.75, 15)])
+def test_the_floor_keeps_a_layer_from_starving(floor, least):
+    model = tiny.model("sru", rank=50)
+    attached = parelm.attach(model, [HARD | {"embeddings": False, "floor": floor}], steps=9)
+    model.blocks[1].projection.gate.logits.data -= 20
+    attached.step(torch.optim.SGD(attached.parameters(), 0))
+    attached.finalize()
+    assert [block.projection.components for block in model.blocks] == [40 - least, least]
 
 
 @both

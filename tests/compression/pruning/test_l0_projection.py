@@ -7,6 +7,9 @@ from torch import nn
 
 import parelm
 from parelm.core.errors import UserError
+from parelm.recipes.loading import load_recipe
+
+from support import tiny, training
 
 
 class Toy:
@@ -16,9 +19,8 @@ class Toy:
         self.model = nn.ModuleList(nn.Linear(len(row), 1) for row in rows)
         for layer, row in zip(self.model, rows, strict=True):
             layer.weight.data = torch.tensor([row]).float()
-        self.attached = parelm.attach(
-            self.model, [{"kind": "l0_projection", "start": 0} | settings], steps=20, steps_per_epoch=3
-        )
+        method = {"kind": "l0_projection", "start": 0, "end": "100%", "every": 1, "gradual": False} | settings
+        self.attached = parelm.attach(self.model, [method], steps=40, steps_per_epoch=3)
 
     def step(self, change=None):
         self.model[0].weight.grad = None if change is None else -torch.tensor([change]).float()
@@ -61,12 +63,48 @@ def test_a_zeroed_weight_returns_unless_masks_accumulate(accumulate, expected):
     assert toy.step([9, 0]) == expected
 
 
+@pytest.mark.parametrize(("remember", "expected"), [(False, [0, 2]), (True, [2.5, 0])])
+def test_small_updates_add_up_in_a_zeroed_weight_if_it_is_remembered(remember, expected):
+    toy = Toy([1, 2], sparsity=0.5, remember=remember)
+    assert [toy.step([0.75, 0]) for _ in range(2)] == [[0, 2], expected]
+
+
+def test_a_trained_models_weights_are_remembered_by_default():
+    recipe = tiny.recipe({"methods": ["l0_projection"], "steps": 5}, methods=["l0_projection"])
+    new, trained = (stage.methods[0] for stage in load_recipe(recipe).stages)
+    assert (new.remember, trained.remember, trained.start) == (False, True, 0)
+
+
 def test_it_starts_after_an_epoch_and_keeps_its_frequency():
     toy = Toy([1, 20], sparsity=0.5, start=None, every=2)
     assert [live(toy.step([1, 0])) for _ in range(7)] == [2, 2, 2, 1, 2, 1, 2]
     with toy.attached.evaluating():
         assert toy.model[0].weight.tolist() == [[0, 20]]
     assert toy.model[0].weight.tolist() == [[1, 20]]
+
+
+def test_the_sparsity_rises_on_the_cubic_schedule_while_weights_return_and_then_the_mask_is_held():
+    toy = Toy(list(range(1, 1001)), sparsity=0.8, gradual=True, end=11)
+    assert [live(toy.step()) for _ in range(5)] == [784, 610, 475, 373, 300]
+    assert toy.step([5000] + [0] * 999)[0] == 5000
+    assert [live(toy.step()) for _ in range(5)][-1] == 200
+    assert toy.step([0, 5000] + [0] * 998)[1] == 0
+    assert toy.attached.metrics()["l0_projection/sparsity"] == pytest.approx(0.8)
+
+
+def test_weights_return_in_training_and_the_held_mask_hides_the_others_from_the_optimizer():
+    model = tiny.model()
+    loop = training.trainer(
+        model,
+        methods=[{"kind": "l0_projection", "remember": True}],
+        steps=150,
+        optimizer={"kind": "muon", "lr": 0.05},
+    )
+    loop.last_gradients, weight = {}, model.blocks[0].ffn.up.weight
+    zeros = [weight == 0 for _ in loop.steps()]
+    assert (torch.stack(zeros[:-1]).any(0) & ~zeros[-1]).sum() > 0.1 * (~zeros[-1]).sum()
+    assert torch.equal(zeros[75], zeros[-1])
+    assert not loop.last_gradients["blocks.0.ffn.up.weight"][zeros[-1]].any()
 
 
 def test_accumulated_masks_compound_but_stop_at_the_sparsity():

@@ -27,8 +27,9 @@ def cut(model, **settings):
 
 @pytest.mark.parametrize("family", ["own", "llama", "qwen2", "qwen3"])
 @torch.no_grad()
-def test_a_stream_that_lies_in_half_the_directions_loses_nothing(family):
-    """No channel is idle, so only a rotation can find them."""
+def test_a_stream_that_lies_in_half_the_directions_loses_nothing(family, monkeypatch):
+    """No channel is idle, so only a rotation can find them. The claim is exact, so it needs float32."""
+    monkeypatch.setattr("parelm.layers.products.has_fast_bf16", lambda _: False)
     model = tiny.model(family, **{"width": 64, "heads": 4} if family == "own" else {})
     backbone, span = Backbone(model), torch.linalg.qr(torch.randn(64, 32)).Q
     model.input_table().weight.copy_(model.input_table().weight @ span @ span.T)

@@ -179,3 +179,14 @@ def test_gains_start_at_one_and_only_matrices_decay(kind):
 def test_options_that_cannot_work_together_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         MODELS.parse(tiny.MODEL | settings)
+
+
+@pytest.mark.parametrize(
+    ("layers", "reach"), [(1, [32]), (2, [1, 32]), (3, [1, 4, 32]), (5, [1, 4, 32, 0, 0])]
+)
+def test_by_default_electras_first_layers_look_only_at_their_neighbors(layers, reach):
+    positions = MODELS.parse({"kind": "electra", "layers": layers}).positions
+    assert (positions.kind, positions.k, positions.window) == ("shaw", reach, True)
+    assert (
+        MODELS.parse({"kind": "electra", "layers": layers, "positions": "rotary"}).positions.kind == "rotary"
+    )

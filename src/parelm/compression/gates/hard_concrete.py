@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, MethodSetting
@@ -15,22 +15,24 @@ from parelm.optim.config import OptimizerConfig
 from parelm.optim.groups import ParameterGroup
 from parelm.optim.schedules import ScheduleConfig
 
-# The default learning rates follow the length of the stage, so that the gates can always travel as far.
+# The default learning rates follow the gates' time to train, so that the gates can always travel as far.
 _GATE_TRAVEL = 60.0
 _HIGHEST_GATE_LR = 0.5
 _MULTIPLIER_SPEEDUP = 10
 _WIDEST_LOGIT = 4.6  # Odds of 100 to 1, the bound of Louizos et al.
-_HARMLESS_DROP = 0.001  # Gates that start so are open in all but a few draws.
-_TOLERANCE = 0.02  # How near the target counts as reaching it.
 
 
 @METHODS.register
 class HardConcreteConfig(GatingConfig):
     kind: str = "hard_concrete"
     sparsity: ProperFraction
-    start: Span = 0
-    end: Span = "50%"  # The target rises linearly from `start` to here.
-    initial_drop: float = Field(0.5, gt=0, lt=1)
+    start: Span = "10%"  # 0 if only `end` is given, or for a trained model.
+    end: Span = "60%"  # The target rises linearly from `start` to here. 30% for a trained model.
+    fix: Span | None = (
+        None  # From here the gates are fixed, and the model trains in its final shape. Else `end`.
+    )
+    floor: ProperFraction = 0.75  # Each layer keeps at least this share of what equal pruning would leave it.
+    initial_drop: float = Field(0.001, gt=0, lt=1)  # Gates that start so are open in all but a few draws.
     temperature: PositiveFloat = 1.0
     multiplier_optimizer: OptimizerConfig = OptimizerConfig(kind="adam")
     # How much faster λ₂ rises than λ₁. At 1, as published, short runs overshoot.
@@ -38,14 +40,18 @@ class HardConcreteConfig(GatingConfig):
     # Descent against ascent circles around the target, until the falling learning rates let it rest there.
     schedule: ScheduleConfig = ScheduleConfig(kind="linear", warmup=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _start_before_any_end(cls, values: Any) -> Any:
+        return {"start": 0, **values} if isinstance(values, dict) and "end" in values else values
+
     def for_trained_model(self) -> Self:
-        config = super().for_trained_model()
-        if "initial_drop" in self.model_fields_set:
-            return config
-        return config.model_copy(update={"initial_drop": _HARMLESS_DROP})
+        return (
+            self if "start" in self.model_fields_set else self.model_copy(update={"start": 0, "end": "30%"})
+        )
 
     def timing(self, clock: Clock) -> tuple[int, int]:
-        return clock.steps(self.start), clock.steps(self.end)
+        return clock.steps(self.start), max(clock.steps(self.end), clock.steps(self.fix or 0))
 
     def preflight_components(self, components: int) -> int:
         """Training decides, so assume a count with no more divisors than `multiple` promises."""
@@ -66,7 +72,8 @@ class HardConcrete(Gating):
         self._widest = max(_WIDEST_LOGIT, *(gate.logits.max().item() for gate in self._random_gates))
         self._multipliers = nn.Parameter(self._random_gates[0].logits.new_zeros(2))
         multipliers = {"multipliers": self._multipliers}
-        lr = min(_HIGHEST_GATE_LR, _GATE_TRAVEL / max(1, clock.total - clock.steps(config.start)))
+        start, fixed = config.timing(clock)
+        lr = min(_HIGHEST_GATE_LR, _GATE_TRAVEL / max(1, fixed - start))
         self._groups = {
             "gates": config.group(self.gate_parameters, config.optimizer, lr, config.start, self.width),
             "multipliers": config.group(
@@ -92,7 +99,7 @@ class HardConcrete(Gating):
         return self._config.sparsity * self._clock.progress(self._config.start, self._config.end)
 
     def penalty(self) -> Tensor | None:
-        if self._clock.step < self._clock.steps(self._config.start):
+        if self.settled or self._clock.step < self._clock.steps(self._config.start):
             return None
         gap = self.sparsity_of(self.expected_live()) - self._target
         # Equal to the multipliers, with the opposite gradient, so that their optimizer ascends.
@@ -104,23 +111,27 @@ class HardConcrete(Gating):
         """A gate that opened without bound would lose its gradient, and be too slow to shut when asked."""
         for gate in self._random_gates:
             gate.logits.clamp_(max=self._widest)
+            gate.logits[self._protected(gate)] = self._widest
+        if self._clock.step >= self._config.timing(self._clock)[1]:
+            self._fix()
 
-    @property
-    def _reached(self) -> float:
-        return float(self.sparsity_of(self.actual_live()))
+    def _protected(self, gate: HardConcreteGate) -> Tensor:
+        count = round(self._config.floor * (1 - self._config.sparsity) * len(gate.logits))
+        return gate.logits.argsort(descending=True, stable=True)[:count]
 
     @property
     def settled(self) -> bool:
-        return self._target == self._config.sparsity and abs(self._reached - self._target) <= _TOLERANCE
+        return self._random_gates[0].fixed is not None
+
+    def finalize(self) -> None:
+        self._fix()
+        self.compact({name: gate.settled_values() for name, gate in self.gates.items()})
 
     @torch.no_grad()
-    def finalize(self) -> None:
-        if abs(self._reached - self._config.sparsity) <= _TOLERANCE:
-            self.compact({name: gate.settled_values() for name, gate in self.gates.items()})
-        else:
-            self.compact(self._cut_at_target())
-
-    def _cut_at_target(self) -> dict[str, Tensor]:
+    def _fix(self) -> None:
+        """The gates with the lowest logits close, until the target is met."""
+        if self.settled:
+            return
         gates = dict(zip(self.gates, self._random_gates, strict=True))
         logits = torch.cat([gate.logits for gate in gates.values()])
         costs = torch.cat(
@@ -130,9 +141,8 @@ class HardConcrete(Gating):
         live = torch.empty_like(logits, dtype=torch.bool)
         live[order] = costs[order].cumsum(0) - costs[order] >= round(self._config.sparsity * self.prunable)
         parts = live.split([len(gate.logits) for gate in gates.values()])
-        return {
-            name: gate.open_values() * part for (name, gate), part in zip(gates.items(), parts, strict=True)
-        }
+        for gate, part in zip(gates.values(), parts, strict=True):
+            gate.fixed = gate.open_values() * part
 
     def metrics(self) -> dict[str, float]:
         linear, quadratic = self._multipliers.tolist()
@@ -143,7 +153,11 @@ class HardConcrete(Gating):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"multipliers": self._multipliers.detach()}
+        fixed = [gate.fixed for gate in self._random_gates] if self.settled else None
+        return {"multipliers": self._multipliers.detach(), "fixed": fixed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._multipliers.data.copy_(state["multipliers"])
+        fixed = state.get("fixed")  # Checkpoints from before 0.9 have none.
+        for at, gate in enumerate(self._random_gates):
+            gate.fixed = None if fixed is None else fixed[at].to(gate.logits.device)

@@ -28,7 +28,7 @@ def drawn_from(log_probs: Tensor, generator: torch.Generator) -> Tensor:
 
 
 @torch.no_grad()
-def block_influence(backbone: Backbone, batches: Sequence[Batch], keep_sinks: bool = False) -> Tensor:
+def block_influence(backbone: Backbone, batches: Sequence[Batch], keep_sinks: bool = True) -> Tensor:
     """How far each block turns the hidden state: 1 − cos (Men et al., 2024).
 
     That mean over tokens overlooks the few blocks that make or remove an attention sink's massive activation

@@ -1,4 +1,9 @@
-"""Projected gradient descent onto the k-sparse weights, as in PyText. A zeroed weight may come back."""
+"""Projected gradient descent onto the k-sparse weights, as in PyText. A zeroed weight may come back.
+
+Projecting onto the final k from the first step to the last does badly. One update is too small to bring a weight back
+past the k largest, and the gradients of the zeroed weights crowd the others out of Muon's orthogonalization. So k falls
+gradually, and then the mask is held.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +18,16 @@ from torch import Tensor, nn
 
 from parelm.compression.base import METHODS, Method, MethodSetting
 from parelm.compression.pruning.masks import apply_mask, drop_lowest_overall, magnitudes, pruned_count
+from parelm.compression.pruning.schedule import schedule_progress
 from parelm.compression.targets import PruningConfig
 from parelm.core.clock import Clock, Span
 from parelm.core.config import ProperFraction
 from parelm.core.errors import UserError, suggest
-from parelm.core.sharding import assign
+from parelm.core.sharding import assign, placed_like
 from parelm.models.record import record_of
 from parelm.models.weights import Weight
+
+_REGROWTH_STEPS = 10  # In which a new model's weight can grow from 0 past the smallest that are kept.
 
 
 @METHODS.register
@@ -27,8 +35,16 @@ class L0ProjectionConfig(PruningConfig):
     kind: str = "l0_projection"
     sparsity: ProperFraction = 0.9  # Of the weights that the starting mask keeps.
     scope: Literal["tensor", "global"] = "tensor"
-    start: Span | None = None  # After an epoch, or after a fifth of the stage if that is sooner.
-    every: Span = 1
+    start: Span | None = (
+        None  # After an epoch or a tenth of the stage, if that is sooner. 0 for a trained model.
+    )
+    end: Span | None = None  # From here the mask is held. A third of the way from `start` to the stage's end.
+    every: Span | None = None  # 10 steps, or each step with `remember` or `accumulate`.
+    # Whether a zeroed weight gets its value back for each update (Lin et al., 2020). True for a trained model.
+    remember: bool = False
+    gradual: bool = (
+        True  # Whether the sparsity rises on the cubic schedule. If not, each projection is to all of it.
+    )
     accumulate: bool = False  # Whether zeroed weights stay zero.
     # When accumulating: the share of survivors cut each time.
     rate: ProperFraction | None = Field(None, gt=0)
@@ -43,11 +59,20 @@ class L0ProjectionConfig(PruningConfig):
     def works_sharded(self) -> bool:
         return True
 
+    def for_trained_model(self) -> Self:
+        """Its updates are too small for a weight to grow back from 0."""
+        defaults = {"start": 0, "remember": True}
+        return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})
+
+    def interval(self, clock: Clock) -> int:
+        usual = 1 if self.remember or self.accumulate else _REGROWTH_STEPS
+        return clock.interval(usual if self.every is None else self.every)
+
     def timing(self, clock: Clock) -> tuple[int, int]:
         start = (
-            min(clock.steps("1 epoch"), clock.steps("20%")) if self.start is None else clock.steps(self.start)
+            min(clock.steps("1 epoch"), clock.steps("10%")) if self.start is None else clock.steps(self.start)
         )
-        return start, max(start, clock.interval(self.every))
+        return start, start + max(0, clock.total - start) // 3 if self.end is None else clock.steps(self.end)
 
     def starting_masks(self, weights: list[Weight]) -> dict[str, Tensor]:
         if self.mask is None:
@@ -86,20 +111,37 @@ class L0Projection(Method):
         supplied = config.starting_masks(self._weights)
         for name, mask in supplied.items():
             self._masks[name] = mask & self._masks[name].cpu() if name in self._masks else mask
-        survivors = [sum(_kept(weight, supplied) for weight in group) for group in self._groups]
-        self._goals = [count - pruned_count(config.sparsity, count) for count in survivors]
-        self._projected = False
+        self._survivors = [sum(_kept(weight, supplied) for weight in group) for group in self._groups]
+        self._projected = self._held = False
+        self._removed: dict[str, Tensor] = {}  # By the last projection.
+
+    @torch.no_grad()
+    def before_step(self) -> None:
+        for weight in self._weights:
+            if (removed := self._removed.pop(weight.name, None)) is not None:
+                weight.parameter.add_(removed)
 
     def after_step(self) -> None:
         clock, config = self._clock, self._config
-        if clock.step > config.timing(clock)[0] and clock.step % clock.interval(config.every) == 0:
-            if not (config.accumulate and self.settled):
-                self._project(hold=config.accumulate, rate=config.rate)
+        start, end = config.timing(clock)
+        if clock.step >= end and not self._held:
+            self.finalize()
+        elif clock.step > start and clock.step % config.interval(clock) == 0 and not self.settled:
+            is_gradual = config.gradual and config.rate is None
+            progress = schedule_progress(clock.step, start, end, 1) if is_gradual else 1.0
+            remembers = config.remember and not config.accumulate
+            before = [weight.parameter.detach().clone() for weight in self._weights] if remembers else []
+            self._project(config.accumulate, config.rate, progress or 0.0)
+            for weight, values in zip(self._weights, before, strict=False):
+                self._removed[weight.name] = values.sub_(weight.parameter.detach())
             self._projected = True
 
+    def _goals(self, progress: float = 1.0) -> list[int]:
+        return [count - pruned_count(progress * self._config.sparsity, count) for count in self._survivors]
+
     @torch.no_grad()
-    def _project(self, hold: bool, rate: float | None = None) -> None:
-        for group, goal in zip(self._groups, self._goals, strict=True):
+    def _project(self, hold: bool, rate: float | None = None, progress: float = 1.0) -> None:
+        for group, goal in zip(self._groups, self._goals(progress), strict=True):
             alive = sum(_kept(weight, self._masks) for weight in group)
             keep = min(alive, goal if rate is None else max(goal, alive - max(1, pruned_count(rate, alive))))
             scores = [magnitudes(weight, self._masks) for weight in group]
@@ -111,15 +153,15 @@ class L0Projection(Method):
 
     @property
     def settled(self) -> bool:
-        if not self._config.accumulate:
-            return self._projected
+        if self._held or not self._config.accumulate:
+            return self._held
         alive = (sum(_kept(weight, self._masks) for weight in group) for group in self._groups)
-        return all(count <= goal for count, goal in zip(alive, self._goals, strict=True))
+        return all(count <= goal for count, goal in zip(alive, self._goals(), strict=True))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Between projections weights grow back, and validation should see the model that would be saved."""
-        if self._config.accumulate or not self._projected:
+        if self._config.accumulate or self._held or not self._projected:
             yield
             return
         originals = [weight.parameter.detach().clone() for weight in self._weights]
@@ -132,16 +174,23 @@ class L0Projection(Method):
 
     def finalize(self) -> None:
         self._project(hold=True)
+        self._held = True
 
     def metrics(self) -> dict[str, float]:
         live = sum(int(weight.matrix.count_nonzero()) for weight in self._weights)
         return {"sparsity": 1 - live / sum(weight.parameter.numel() for weight in self._weights)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"projected": self._projected}
+        return {"projected": self._projected, "held": self._held, "removed": dict(self._removed)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._projected = state["projected"]
+        self._projected, self._held = state["projected"], state.get("held", False)
+        removed = state.get("removed", {})
+        self._removed = {
+            weight.name: placed_like(weight.parameter, removed[weight.name])
+            for weight in self._weights
+            if weight.name in removed
+        }
 
 
 def _kept(weight: Weight, masks: dict[str, Tensor]) -> int:

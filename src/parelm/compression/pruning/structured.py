@@ -78,7 +78,7 @@ class StructuredConfig(CalibratedConfig):
     uniform: bool = True  # Every block keeps one shape, as llama.cpp and transformers need.
     multiple: PositiveInt = 32  # Of the FFN's width, and the stream's.
     refit: bool = True  # Whether what is left makes up for what is removed, by least squares.
-    keep_sinks: bool = False  # Whether the blocks that make or remove an attention sink are the last to go.
+    keep_sinks: bool = True  # Whether the blocks that make or remove an attention sink are the last to go.
     keep_first: bool = False  # Whether the last blocks go, whatever their influence.
 
     @model_validator(mode="after")

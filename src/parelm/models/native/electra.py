@@ -1,17 +1,24 @@
 """ELECTRA (Clark et al., 2020): an encoder that tells which tokens a small masked model has replaced."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
+from pydantic import TypeAdapter, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from parelm.core.config import Count
 from parelm.data.batch import IGNORED, Batch, TaskName
 from parelm.layers.linear import Linear
 from parelm.models.base import MODELS, Output, chunk_rows
 from parelm.models.native.transformer import EncoderConfig, Transformer
 from parelm.models.native.transformer_shape import TransformerShape
+
+# How far the first layers attend, and then one more. Any later layer sees the whole text.
+_NEAR_OFFSETS, _FAR_OFFSET = (1, 4), 32
 
 
 @MODELS.register
@@ -19,8 +26,22 @@ class ElectraConfig(TransformerShape):
     """The keys at the top are the discriminator's. The generator inherits none of them."""
 
     kind: str = "electra"
-    generator: EncoderConfig = EncoderConfig(layers=2, width=64, heads=2)
+    generator: EncoderConfig = EncoderConfig(layers=1, width=32, heads=2)
     share_embeddings: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _look_at_neighbors_first(cls, values: Any) -> Any:
+        """A replaced token shows against its neighbors. With rotary positions, a short run never finds those."""
+        if not isinstance(values, Mapping) or "positions" in values or values.get("block") == "gmlp":
+            return values
+        with suppress(ValueError):  # The field's own check says what is wrong with it.
+            layers = TypeAdapter(Count).validate_python(
+                values.get("layers", cls.model_fields["layers"].default)
+            )
+            reach = [*_NEAR_OFFSETS[: layers - 1], _FAR_OFFSET, *[0] * layers][:layers]
+            return {**values, "positions": {"kind": "shaw", "k": reach, "window": True, "values": True}}
+        return values
 
     def task(self) -> TaskName:
         return "replaced"

@@ -1,4 +1,4 @@
-# Train a teacher, distill it into a student, prune, quantize to 4 bits and export to GGUF.
+# Train a teacher, distill it into a student, prune its FFN channels, quantize to 4 bits and export to GGUF.
 data:
   tokenizer: {kind: auto, vocab_size: 2048}
   context: 128
@@ -14,8 +14,8 @@ stages:
     batch_size: 16
   - name: prune
     objective: {kind: distill, teacher: teacher}
-    methods: [{kind: gradual_magnitude, sparsity: 0.3, end: 70%}]
-    optimizer: {kind: muon, lr: 1e-3}
+    methods: [{kind: structured, ffn: 45%}]
+    optimizer: {kind: muon, lr: 2e-3}
     steps: 200
     batch_size: 16
   - name: quantize

@@ -22,9 +22,9 @@ stages:
     validation: {every: 20%, max_tokens: 80000, keep_best: false}
   - name: episodes
     objective: {kind: reply, language_weight: 1, choice_weight: 1}
-    meta: {kind: first_order_maml, tasks: 2, batches: 2, inner: {kind: adam, lr: 3e-4}, adaptation_steps: 100}
-    steps: 100
+    meta: {kind: reptile, tasks: 1, batches: 51, inner: {kind: adam, lr: 1e-3}, adaptation_steps: 50}
+    steps: 16
     batch_size: 16
-    optimizer: {kind: adamw, lr: 1e-4}
+    optimizer: {kind: adamw, lr: 5e-4}
     validation: {every: 50%, max_tokens: 80000, keep_best: false}
 report: {max_tokens: 100000}

@@ -4,14 +4,7 @@ data:
   context: 64
 stages:
   - name: electra
-    model:
-      kind: electra
-      layers: 3
-      width: 128
-      heads: 4
-      # A short run learns far sooner if the first layers look only at their neighbors.
-      positions: {kind: shaw, k: [1, 4, 32], window: true, values: true}
-      generator: {layers: 1, width: 32, heads: 2}
+    model: {kind: electra, layers: 3, width: 128, heads: 4}
     objective: electra
     masking: {rate: 30%}
     steps: 1500

@@ -29,6 +29,8 @@ stages:
       - kind: hard_concrete
         sparsity: 0.9
         end: 30 epochs
+        fix: 100%
+        floor: 0
         optimizer: {kind: adam, lr: 3}
         stiffness: 1
         multiplier_optimizer: {kind: adam, lr: 3}

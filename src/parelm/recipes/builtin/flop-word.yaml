@@ -1,10 +1,9 @@
-# FLOP on words: hard concrete gates choose what to cut from an SRU and from its adaptive vocabulary.
+# FLOP on words: while an SRU trains, hard concrete gates choose what to prune from it and its adaptive vocabulary.
 data:
   tokenizer: {kind: word}
   context: 64
 stages:
-  - &training
-    name: dense
+  - name: hard-concrete
     model:
       kind: sru
       layers: 3
@@ -14,12 +13,7 @@ stages:
       cluster_widths: [192, 64, 16]
       tie_projections: true
       dropout: 0.05
-    epochs: 1
+    methods: [{kind: hard_concrete, sparsity: 0.6}]
+    epochs: 1.75
     batch_size: 32
     clip: 0.3
-  - <<: *training
-    name: hard-concrete
-    model: dense
-    methods: [{kind: hard_concrete, sparsity: 0.6, end: 40%, initial_drop: 0.1}]
-    optimizer: {kind: muon, lr: 3e-3}
-    epochs: 0.75

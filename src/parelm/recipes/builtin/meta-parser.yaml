@@ -11,8 +11,8 @@ stages:
     batch_size: 16
     validation: {every: 25%, max_tokens: 10000}
   - name: episodes
-    meta: {kind: first_order_maml, tasks: 4, batches: 3, inner: {kind: adam, lr: 1e-3}, adaptation_steps: 30}
-    steps: 200
+    meta: {kind: reptile, tasks: 2, batches: 11, inner: {kind: adam, lr: 3e-3}, adaptation_steps: 10}
+    steps: 150
     batch_size: 8
     optimizer: {kind: adamw, lr: 1e-3}
     # It is trained for what it does once adapted, which validation does not see.

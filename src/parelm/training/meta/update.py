@@ -19,6 +19,7 @@ from parelm.models.base import LanguageModel
 from parelm.models.record import record_of
 from parelm.objectives.adversary import Adversary
 from parelm.objectives.base import Objective
+from parelm.optim.gradients import limit_gradients
 from parelm.optim.groups import ParameterGroup
 from parelm.optim.inner import InnerOptimizer, InnerOptimizerConfig
 from parelm.training.distributed.base import Parallel, Whole
@@ -119,11 +120,10 @@ class MetaLearning:
         episodes = [list(own) for _, own in itertools.groupby(batches, lambda batch: batch.task_name)]
         # `autograd.grad` passes DDP by, so the gradients are averaged afterward.
         share = self._parallel.loss_scale / len(episodes)
+        confusion = {} if self.adversary is None else self._confuse(self.adversary, episodes, share)
         with twice_differentiable() if self._config.kind == "maml" else nullcontext():
             logs = group.divided(lambda episode: self._learn_from(episode, share), episodes)
-        values = _named_values([episode[0].task_name for episode in episodes], logs)
-        if self.adversary is not None:
-            values |= self._confuse(self.adversary, episodes, share)
+        values = _named_values([episode[0].task_name for episode in episodes], logs) | confusion
         if (penalty := self._methods.penalty()) is not None:
             penalty.backward()
             values["penalty"] = float(penalty.detach())
@@ -131,7 +131,7 @@ class MetaLearning:
         return {name: torch.tensor(value, device=self._trained[0].device) for name, value in values.items()}
 
     def _confuse(self, adversary: Adversary, episodes: list[list[Batch]], share: float) -> dict[str, float]:
-        """At the shared weights. Its gradients join the rule's, before clipping and the one step."""
+        """At the shared weights. It comes before the rule, so that its gradient can be clipped alone."""
 
         def learn(batch: Batch) -> dict[str, float]:
             with self._inner_loop.precision.autocast():
@@ -142,6 +142,8 @@ class MetaLearning:
         seen = [batch for episode in episodes for batch in episode[: adversary.config.batches]]
         logs = self._parallel.group.divided(learn, seen)
         means = {name: fmean(logged[name] for logged in logs) for name in logs[0]} | adversary.metrics()
+        self._parallel.reconcile()  # The processes then hold one gradient, which a second averaging leaves alone.
+        means["model_gradient_norm"] = float(limit_gradients(self._trained, adversary.config.model_clip))
         return {f"discriminator/{name}": value for name, value in means.items()}
 
     def _learn_from(self, episode: list[Batch], share: float) -> list[dict[str, float]]:
