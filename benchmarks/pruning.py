@@ -23,9 +23,9 @@ SPARSITIES, GATED_SPARSITY = (0.5, 0.7, 0.9), 0.7
 RAMP = {"start": "10%", "end": "60%"}
 GATES = {
     "gradual_gates, factorized": {"kind": "gradual_gates", "factorize": True} | RAMP,
-    "gradual_gates": {"kind": "gradual_gates"} | RAMP,
-    "hard_concrete": {"kind": "hard_concrete"},
-    "hard_concrete, free": {"kind": "hard_concrete", "floor": 0, "fix": "100%"},
+    "gradual_gates": {"kind": "gradual_gates", "factorize": False} | RAMP,
+    "hard_concrete": {"kind": "hard_concrete", "factorize": False},
+    "hard_concrete, free": {"kind": "hard_concrete", "factorize": False, "floor": 0, "fix": "100%"},
 }
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 ALGORITHMS = ("sparsegpt", "wanda")

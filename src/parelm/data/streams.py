@@ -284,7 +284,10 @@ class Examples(Stream):
 
 
 class SeparateDialogues(Stream):
-    """Each of an episode's `batches` has dialogues of its own, as one's history could show another's reply."""
+    """The last of an episode's `batches` has dialogues of its own, as an earlier one's history could show its replies.
+
+    So have the others, as long as there are enough to fill each.
+    """
 
     def __init__(self, store: ExampleStore, collator: Collator, rows: int, seed: int, batches: int) -> None:
         super().__init__(rows, seed)
@@ -293,9 +296,10 @@ class SeparateDialogues(Stream):
         self._replies = np.split(
             np.argsort(owners, kind="stable"), np.unique(owners, return_counts=True)[1].cumsum()[:-1]
         )
-        if len(self._replies) < batches:
+        self._groups = min(batches, max(2, len(self._replies) // rows))
+        if len(self._replies) < self._groups:
             raise UserError(
-                f"An episode needs {batches} dialogues, and there are {len(self._replies)}. Give more."
+                f"An episode needs {self._groups} dialogues, and there are {len(self._replies)}. Give more."
             )
 
     @property
@@ -304,8 +308,9 @@ class SeparateDialogues(Stream):
 
     def batch_at(self, position: int) -> Batch:
         (episode, place), generator = divmod(position, self._batches), self._generator(position)
+        group = self._groups - 1 if place == self._batches - 1 else place % (self._groups - 1)
         own = np.random.default_rng([self._seed, episode]).permutation(len(self._replies))[
-            place :: self._batches
+            group :: self._groups
         ]
         numbers = [int(generator.choice(self._replies[dialogue])) for dialogue in np.resize(own, self._rows)]
         return self._collator.of_examples(numbers, generator)

@@ -14,8 +14,8 @@ from parelm.models.weights import count_parameters
 
 from support import tiny, training
 
-GRADUAL = {"kind": "gradual_gates", "sparsity": 0.6, "factorize": True}
-HARD = {"kind": "hard_concrete", "sparsity": 0.6, "factorize": True}
+GRADUAL = {"kind": "gradual_gates", "sparsity": 0.6}
+HARD = {"kind": "hard_concrete", "sparsity": 0.6}
 PUBLISHED = {"end": "50%", "fix": "100%", "floor": 0, "initial_drop": 0.5}
 both = pytest.mark.parametrize("method", [GRADUAL, HARD], ids=["gradual", "hard"])
 

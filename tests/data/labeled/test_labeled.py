@@ -249,3 +249,12 @@ def test_no_dialogue_is_in_both_the_support_and_the_target(talks):
             {tuple(WORDS.decode(row.tolist()).split()[:2]) for row in next(stream).inputs} for _ in range(2)
         )
         assert len(support | target) == 16
+
+
+def test_an_episode_may_have_more_batches_than_there_are_dialogues(talks):
+    stream = SeparateDialogues(*talks, rows=4, seed=0, batches=200)
+    *support, target = (
+        {tuple(WORDS.decode(row.tolist()).split()[:2]) for row in next(stream).inputs} for _ in range(200)
+    )
+    assert {len(batch) for batch in (*support, target)} == {4}
+    assert target.isdisjoint(set().union(*support))

@@ -46,8 +46,11 @@ class HardConcreteConfig(GatingConfig):
         return {"start": 0, **values} if isinstance(values, dict) and "end" in values else values
 
     def for_trained_model(self) -> Self:
+        config = super().for_trained_model()
         return (
-            self if "start" in self.model_fields_set else self.model_copy(update={"start": 0, "end": "30%"})
+            config
+            if "start" in self.model_fields_set
+            else config.model_copy(update={"start": 0, "end": "30%"})
         )
 
     def timing(self, clock: Clock) -> tuple[int, int]:

@@ -2,9 +2,9 @@
 
 import logging
 from collections import Counter
-from typing import Any, Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 from torch import nn
 
 from parelm.compression.base import MethodConfig
@@ -28,14 +28,15 @@ class GateTargetsConfig(MethodConfig):
     targets: Patterns | None = None  # Names of modules.
     exclude: Patterns = Field(default_factory=list)
     embeddings: bool = True
-    factorize: bool = False  # If not, a whole matrix gets gates on its inputs. True if `rank` is given.
+    # Otherwise a whole matrix gets gates on its inputs, as a trained one does by default.
+    factorize: bool = True
     rank: PositiveInt | Literal["same_size", "full"] = "same_size"
 
-    @model_validator(mode="before")
-    @classmethod
-    def _factorize_to_any_rank(cls, values: Any) -> Any:
-        """Two factors of a matrix's own size hold half its rank, which loses much before any gate closes."""
-        return {"factorize": True, **values} if isinstance(values, dict) and "rank" in values else values
+    def for_trained_model(self) -> Self:
+        """Two factors of a matrix's own size hold half its rank, which would lose much before any gate closes."""
+        if self.model_fields_set.isdisjoint(("factorize", "rank")):
+            return self.model_copy(update={"factorize": False})
+        return self
 
     def prepare_layers(self, model: nn.Module, in_preflight: bool = False) -> dict[str, Gateable]:
         """Replace the chosen linear layers with ones that can take gates, keeping what they compute."""
