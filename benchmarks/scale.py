@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import nodes, ranks, tiny
 
 UPDATES, ROWS, ROUNDS = 100, 16, 3
-MINUTES = 0.4
+MINUTES = 0.25
 QUIET = {
     "validation": {"every": "100%", "max_tokens": 4096},
     "report": {"max_tokens": 32_768, "speed": False},

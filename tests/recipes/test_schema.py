@@ -23,12 +23,12 @@ def test_overrides_reach_the_top_one_stage_or_all():
         "data.context=32",
         "clip=0.5",
         "student.optimizer.lr=1e-3",
-        "stages.2.methods.0.sparsity=45%",
+        "stages.2.methods.0.ffn=25%",
         "quantize.methods.qat.bits=8",
     )
     assert (recipe.data.context, {stage.clip for stage in recipe.stages}) == (32, {0.5})
     assert (recipe.stages[0].optimizer.lr, recipe.stages[1].optimizer.lr) == (None, 0.001)
-    assert (recipe.stages[2].methods[0].sparsity, recipe.stages[3].methods[0].bits) == (0.45, 8)
+    assert (recipe.stages[2].methods[0].ffn, recipe.stages[3].methods[0].bits) == (0.25, 8)
 
 
 def test_a_new_length_replaces_the_old():
@@ -65,7 +65,7 @@ def test_a_named_model_brings_its_tokenizer():
         ("stpes=3", "Did you mean 'steps'"),
         ("teacher.model.widht=3", r"stages\.0\.model: unknown key 'widht'. Did you mean 'width'"),
         ("prune.methods.0.kind=gradual_magnitud", "Did you mean 'gradual_magnitude'"),
-        ("prune.methods.0.sparsity=50", r"methods\.0\.sparsity: Input should be less than 1, but got 50"),
+        ("prune.methods.0.ffn=50", r"methods\.0\.ffn: Input should be less than 1, but got 50"),
         ("stages.9.steps=1", "no item '9'"),
         ("teacher.model.heads=7", "multiple of twice the 7 heads"),
         ("student.objective.teacher=quantize", "has not run by then"),
