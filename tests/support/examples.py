@@ -93,7 +93,7 @@ _STAGES = {
     "model:huggingface": {"model": {"kind": "huggingface", "config": GPT2}},
     "model:encoder": {"model": tiny.OWN["encoder"] | tiny.OPTIONS["gmlp"] | {"layer_drop": 0.3}},
     "objective:masked": {"model": tiny.OWN["encoder"] | tiny.OPTIONS["shaw"], "methods": [PRUNE]},
-    "model:electra": {"model": tiny.OWN["electra"], "accumulation": 2},
+    "model:electra": {"model": tiny.OWN["electra"] | {"positions": "rotary"}, "accumulation": 2},
     "objective:electra": {"model": tiny.OWN["electra"] | {"share_embeddings": False, "dropout": 0.1}},
     "model:encoder_decoder": {"model": tiny.OWN["encoder_decoder"] | {"positions": "t5", "dropout": 0.1}},
     "objective:seq2seq": {

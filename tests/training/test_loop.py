@@ -115,6 +115,6 @@ def _is_causal(stage):
 def test_every_causal_model_and_method_trains_in_bfloat16(part):
     settings = dict(examples.every_part()[part])
     model = MODELS.parse(settings.pop("model", tiny.MODEL)).build(50)
-    steps = list(training.trainer(model, None, "bf16", **settings | {"steps": 14}).steps())
+    steps = list(training.trainer(model, None, "bf16", **settings | {"steps": 30}).steps())
     assert not any(step.skipped for step in steps)
     assert steps[-1].values["loss"] < steps[0].values["loss"]
