@@ -13,6 +13,7 @@ from parelm.compression.pruning.masks import drop_lowest, pruned_count
 from parelm.compression.pruning.patterns import KeepInGroups, read_pattern, with_patterns_sparsity
 from parelm.compression.targets import PruningConfig
 from parelm.core.config import ProperFraction
+from parelm.layers.products import approximate_products
 from parelm.models.record import record_of
 
 
@@ -48,6 +49,7 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
         super().rehearse(model)
 
     @torch.no_grad()
+    @approximate_products()
     def apply(self, model: nn.Module, setting: MethodSetting) -> None:
         """The masks are then held like any others."""
         masks = record_of(model).masks
