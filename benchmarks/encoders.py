@@ -3,17 +3,13 @@
 Every score is taken here, with plain ONNX Runtime and `tokenizers`, on data that `shrink` was not given.
 """
 
-import argparse
 import functools
 import json
-import logging
-import os
-import re
 import statistics
-import time
+import sys
 import warnings
-import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -25,67 +21,38 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_by_fusion
 from seqeval.metrics import f1_score
 
-import parelm
-from parelm.core.allocator import reuse_memory
 from parelm.data.labeled.queries import Bm25
 
-from targets import at_least, at_most, finish, rows_of, timed
+from harness import Bench, Case, in_turns, median_ratio
+from inputs import downloaded, english_sentences, tagged_sentences, xquad
+from quantizing import converter
 
-# For each: the model, transformers' class for it, the size in MB, and the least speed over int8.
-CASES = {
-    "tagger": ("dslim/bert-base-NER", "AutoModelForTokenClassification", 40, 1.5),
-    "classifier": (
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        "AutoModelForSequenceClassification",
-        25,
-        1.6,
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support import servers
+
+
+class Encoder(NamedTuple):
+    name: str
+    loader: str  # transformers' class for it.
+    metric: str
+    megabytes: int
+    speed: float  # The least, over int8.
+    minutes: float | None = None
+
+
+FOR_TEXTS = "AutoModelForSequenceClassification"
+ENCODERS = {
+    "classifier": Encoder(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", FOR_TEXTS, "same label", 25, 1.6, 6
     ),
-    "embedder": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", 14, 1.0),
-    "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification", 14, 0.9),
+    "tagger": Encoder("dslim/bert-base-NER", "AutoModelForTokenClassification", "F1", 40, 1.5, 6),
+    "embedder": Encoder("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "recall at 1", 14, 1.0),
+    "reranker": Encoder("cross-encoder/ms-marco-MiniLM-L6-v2", FOR_TEXTS, "MRR", 14, 0.9),
 }
-SENTENCES_OF_EACH, HELD_OUT_ONE_IN = 3000, 12
 RERANKED_ONE_IN, CANDIDATES = 5, 5
-TIMED_TEXTS, TURNS = 30, 5
-
-
-def tagged_sentences(path):
-    """Each as its text, and its words with their tags."""
-    for block in path.read_text("utf-8").strip().split("\n\n"):
-        rows = [line.split("\t") for line in block.splitlines() if not line.startswith("#")]
-        yield re.search(r"^# text = (.*)", block, re.MULTILINE)[1], [(row[1], row[2]) for row in rows]
-
-
-def english_sentences(data):
-    """Equally many from four kinds of text, parted by a hash into those to shrink on and those to score."""
-
-    def lines(name):
-        return (data / name).read_text("utf-8").splitlines()
-
-    sources = [
-        [text for text, _ in tagged_sentences(data / "uner-english-ewt/dev.iob2")]
-        + [text for text, _ in tagged_sentences(data / "uner-english-ewt/test.iob2")],
-        [part for line in lines("wikitext-2-raw/valid.txt") for part in re.split(r"(?<= \.) ", line)],
-        [line.partition("\t")[0] for line in lines("tatoeba-en-de/train.tsv")],
-        [line.partition(": ")[2] for line in lines("sgd/text/train.txt")],
-    ]
-    train, held_out = [], []
-    for source in sources:
-        texts = {text.strip() for text in source if 4 <= len(text.split()) <= 50 and "=" not in text}
-        for number, text in enumerate(
-            sorted(texts, key=lambda text: zlib.crc32(text.encode()))[:SENTENCES_OF_EACH]
-        ):
-            (train if number % HELD_OUT_ONE_IN else held_out).append(text)
-    return train, [text for text in held_out if text not in set(train)]
-
-
-def xquad(data):
-    """The passages, and each question with its passage's number."""
-    articles = json.loads((data / "xquad/xquad.en.json").read_text("utf-8"))["data"]
-    paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
-    questions = [
-        (asked["question"], at) for at, paragraph in enumerate(paragraphs) for asked in paragraph["qas"]
-    ]
-    return [" ".join(paragraph["context"].split()) for paragraph in paragraphs], questions
+TIMED_TEXTS = 30
+# For each type whose blocks divide a width of 384, the embedding's type that brings the file near 15 MB.
+GGUF_PEERS = {"Q4_0": "q4_0", "IQ4_NL": "iq4_nl", "Q4_1": "q4_1", "Q5_0": "iq4_nl"}
 
 
 def shrinking_texts(case, data):
@@ -184,7 +151,7 @@ def reranked_pairs(data):
 
 def mrr(file, data):
     scores = np.array([[file(pair).item() for pair in pairs] for pairs in reranked_pairs(data)])
-    return float(np.mean(1 / (scores >= scores[:, :1]).sum(1)))
+    return 100 * float(np.mean(1 / (scores >= scores[:, :1]).sum(1)))
 
 
 def timed_texts(case, data):
@@ -201,89 +168,77 @@ def timed_texts(case, data):
     return texts[:: len(texts) // TIMED_TEXTS]
 
 
-def milliseconds(files, texts):
-    """For each file, a text's time in each turn."""
-    turns = {name: [] for name in files}
-    for _ in range(1 + TURNS):
-        for name, file in files.items():
-            began = time.perf_counter()
-            for text in texts:
-                file(text)
-            turns[name].append(1000 * (time.perf_counter() - began) / len(texts))
-    return {name: times[1:] for name, times in turns.items()}
-
-
-def verdicts(case, options):
-    name, loader, size, speedup = CASES[case]
-    data, folder, size = options.data, options.out / case, options.megabytes or size
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "texts.txt").write_text("".join(f"{text}\n" for text in shrinking_texts(case, data)), "utf-8")
-    with timed():
-        run = parelm.shrink(
-            name,
-            data=folder / "texts.txt",
-            size=f"{size}MB",
-            out=folder / f"{size:g}MB-{options.prefer}-{options.minutes}",
-            minutes=options.minutes,
-            prefer=options.prefer,
-        )
-    rows_of(run)
-    write_peers(name, loader, folder)
-    dist = run.folder / "dist"
+def beside_int8(case: str, bench: Bench) -> None:
+    encoder, data, dist = ENCODERS[case], bench.data, bench.out / "run/dist"
+    flags = (
+        "--data",
+        bench.written("texts.txt", shrinking_texts(case, data)),
+        "--size",
+        f"{encoder.megabytes}MB",
+    )
+    write_peers(encoder.name, encoder.loader, bench.out)
+    run = bench.parelm(
+        "run", "shrink", encoder.name, *flags, *(["--minutes", encoder.minutes] if encoder.minutes else [])
+    )
     tokenizer = tokenizers.Tokenizer.from_file(str(dist / "tokenizer.json"))
-    labels = {
-        int(index): label
-        for index, label in json.loads((dist / "config.json").read_text())["id2label"].items()
-    }
-    measure = {
-        "tagger": functools.partial(entity_f1, labels=labels),
-        "classifier": classes,
-        "embedder": recall_at_1,
-        "reranker": mrr,
-    }[case]
-    if not (kept := folder / "original.json").exists():
-        kept.write_text(json.dumps(measure(File(folder / "float.onnx", tokenizer), data)))
-    ours = File(dist / "onnx/model.onnx", tokenizer)
-    original, found = json.loads(kept.read_text()), measure(ours, data)
+    paths = {"ours": dist / "onnx/model.onnx"}
+    paths |= {name: bench.out / f"{name}.onnx" for name in ("float", "int8", "fused-int8")}
+    files, texts = {name: File(path, tokenizer) for name, path in paths.items()}, timed_texts(case, data)
+    turns = in_turns([lambda file=file: list(map(file, texts)) for file in files.values()], 5)
+    seconds = dict(zip(files, turns, strict=True))
+    peer = min("int8", "fused-int8", key=lambda name: statistics.median(seconds[name]))
+    names = json.loads((dist / "config.json").read_text("utf-8"))["id2label"]
+    labels = {int(index): label for index, label in names.items()}
+    tagging = functools.partial(entity_f1, labels=labels)
+    measure = {"tagger": tagging, "classifier": classes, "embedder": recall_at_1, "reranker": mrr}[case]
+    titles = {"ours": "`shrink`", peer: "int8", "float": "The original"}
+    scores = {name: bench.once(name, functools.partial(measure, files[name], data)) for name in titles}
     if case == "classifier":
-        quality = at_least(f"{case}: the original's label", float(np.mean(np.equal(original, found))), 0.92)
-    else:
-        least = 0.99 * original if case == "reranker" else original - (2 if case == "tagger" else 1)
-        quality = at_least(f"{case}: score, where the original has {original:.3f}", found, round(least, 3))
-    peers = {peer: File(folder / f"{peer}.onnx", tokenizer) for peer in ("int8", "fused-int8")}
-    times = milliseconds(peers | {"ours": ours}, timed_texts(case, data))
-    peer = min(peers, key=lambda peer: statistics.median(times[peer]))
-    ratios = [theirs / own for theirs, own in zip(times[peer], times["ours"], strict=True)]
-    own, theirs = statistics.median(times["ours"]), statistics.median(times[peer])
-    print(f"{case}: {own:.1f} ms a text, {min(ratios):.2f} to {max(ratios):.2f} times as fast as {peer}")
-    print(f"{peer} takes {theirs:.1f} ms and {(folder / f'{peer}.onnx').stat().st_size / 1e6:.1f} MB")
-    return (
-        quality,
-        at_most(f"{case}: MB", (dist / "onnx/model.onnx").stat().st_size / 1e6, size),
-        at_least(f"{case}: speed over int8", statistics.median(ratios), speedup),
+        scores = {
+            name: 100 * float(np.mean(np.equal(found, scores["float"]))) for name, found in scores.items()
+        }
+    for name, title in titles.items():
+        cells = {"megabytes": paths[name].stat().st_size / 1e6, "score": scores[name]}
+        cells["milliseconds"] = 1000 * statistics.median(seconds[name]) / len(texts)
+        cells |= {"minutes": run.seconds / 60} if name == "ours" else {}
+        bench.row("encoders", model=f"{Path(encoder.name).name}, {encoder.metric}", file=title, **cells)
+    bench.at_most(
+        "points lost", scores["float"] - scores["ours"], {"classifier": 8, "tagger": 2}.get(case, 1)
     )
+    bench.at_most("MB", paths["ours"].stat().st_size / 1e6, encoder.megabytes)
+    bench.at_least("speed over int8", median_ratio(seconds[peer], seconds["ours"]), encoder.speed)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, default=os.environ.get("PARELM_DATA"), help="the data sets' folder"
-    )
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs/encoders"), help="finished runs in it are reused"
-    )
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--minutes", type=float, help="by default, shrink is given none")
-    parser.add_argument("--megabytes", type=float, help="another size than the one that the targets are for")
-    parser.add_argument("--prefer", choices=("quality", "speed"), default="quality")
-    options = parser.parse_args()
-    if options.data is None:
-        parser.error("give --data, or set PARELM_DATA")
-    reuse_memory()
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
-    logging.getLogger("parelm").setLevel(logging.INFO)
-    finish(*(verdict for case in options.cases for verdict in verdicts(case, options)))
+def embedder_in_gguf(bench: Bench) -> None:
+    """Beside llama.cpp's files of about that size, by the mean cosine to sentence-transformers' vectors."""
+    from sentence_transformers import SentenceTransformer
+
+    model, f16, (passages, questions) = ENCODERS["embedder"].name, bench.out / "f16.gguf", xquad(bench.data)
+    kinds = [question for question, _ in questions], english_sentences(bench.data)[1]
+    texts = [text for kind in kinds for text in kind[:: len(kind) // 150][:150]]
+    wanted = SentenceTransformer(model).encode(texts, normalize_embeddings=True)
+    flags = "--data", bench.written("passages.txt", passages), "--size", "15MB", "--format", "gguf"
+    bench.parelm("run", "shrink", model, *flags)
+    bench.run("convert", *converter(), downloaded(model), "--outtype", "f16", "--outfile", f16)
+    files = {"parelm": bench.out / "run/dist/model.gguf"}
+    for name, table in GGUF_PEERS.items():
+        files[name] = bench.out / f"{name}.gguf"
+        bench.run(name, "llama-quantize", "--pure", "--token-embedding-type", table, f16, files[name], name)
+    cosines = {}
+    for name, file in files.items():
+        with servers.llama_server(file, "--embeddings", "--parallel", 1) as url:
+            vectors = [
+                servers.post(f"{url}/embeddings", {"input": text})["data"][0]["embedding"] for text in texts
+            ]
+        cosines[name] = float((np.array(vectors) * wanted).sum(1).mean())
+    ours = cosines.pop("parelm")
+    bench.at_least("mean cosine, against llama.cpp's best file", ours, max(0.99, *cosines.values()))
 
 
-if __name__ == "__main__":
-    main()
+CASES = {
+    **{
+        f"encoder-{case}": Case(functools.partial(beside_int8, case), minutes, is_headline=case != "reranker")
+        for case, minutes in zip(ENCODERS, (8, 11, 2, 6), strict=True)
+    },
+    "embedder-gguf": Case(embedder_in_gguf, 3),
+}

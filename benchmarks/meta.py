@@ -14,8 +14,8 @@ from udtools import udeval
 
 import parelm
 
-from paired import Arm, Scores, Trained, Trial, builtin, over_seeds, paired_arguments
-from targets import at_most, finish
+from harness import Bench, Case
+from paired import Arm, Trained, Trial, builtin, over_seeds
 
 SENTENCES, DIALOGUES = 20, 128
 LANGUAGES = ("Buryat-BDT", "Danish-DDT", "Indonesian-GSD", "Maltese-MUDT", "Marathi-UFAL")
@@ -34,7 +34,7 @@ PARSERS = {
 
 
 def seen_tasks(trial: Trial, name: str, tasks: list[Path], unseen: tuple[str, ...]) -> Path:
-    if not (folder := trial.args.out / name).exists():
+    if not (folder := trial.bench.out / name).exists():
         folder.mkdir(parents=True)
         for task in (task for task in tasks if task.stem not in unseen):
             (shutil.copytree if task.is_dir() else shutil.copyfile)(task, folder / task.name)
@@ -49,18 +49,18 @@ def written(path: Path, records: list[str], end: str) -> Path:
 
 def treebank_files(trial: Trial, language: str) -> tuple[Path, Path | None]:
     """The sentences to adapt on, and those to score. A treebank with no training file gives up its first 200."""
-    (folder,) = (trial.args.data / "ud").glob(f"*/{language}")
+    (folder,) = (trial.bench.data / "ud").glob(f"*/{language}")
     files = {file.stem.rpartition("-")[2]: file for file in folder.glob("*.conllu")}
     pool = files.get("train", files.get("dev")).read_text("utf-8").strip().split("\n\n")
     if "train" not in files:
         pool, files["dev"] = pool[:200], written(trial.folder(f"{language}-dev.conllu"), pool[200:], "\n\n")
     chosen = random.Random(trial.seed).sample(pool, min(SENTENCES, len(pool)))
     support = written(trial.folder(f"{language}.conllu"), chosen, "\n\n")
-    return support, files.get("dev" if trial.args.split == "valid" else "test")
+    return support, files.get("dev" if trial.bench.split == "valid" else "test")
 
 
 def pooled_parser(trial: Trial, name: str = "pooled", overrides: dict | None = None) -> tuple[Trained, Path]:
-    data = seen_tasks(trial, "languages", sorted(trial.args.data.glob("ud/meta-train/*")), LANGUAGES)
+    data = seen_tasks(trial, "languages", sorted(trial.bench.data.glob("ud/meta-train/*")), LANGUAGES)
     recipe = builtin("meta-parser", "pooled")
     return trial.shared(name, recipe, data, QUICK | (overrides or {})), data
 
@@ -100,18 +100,18 @@ def official_gap(trial: Trial) -> float:
 
 
 def pooled_dialogue(trial: Trial) -> tuple[Trained, Path]:
-    data = seen_tasks(trial, "domains", sorted(trial.args.data.glob("sgd/domains/*")), DOMAINS)
+    data = seen_tasks(trial, "domains", sorted(trial.bench.data.glob("sgd/domains/*")), DOMAINS)
     keys = QUICK | {"data.held_out_tasks": None, "data.support": None}
     return trial.shared("dialogue", builtin("dialogue", "pooled", "choosing"), data, keys), data
 
 
 def unseen_domains(trial: Trial) -> Path:
     """Each has its support set, and then half of the other dialogues as the split that is scored."""
-    folder = trial.folder(f"unseen-{trial.args.split}")
+    folder = trial.folder(f"unseen-{trial.bench.split}")
     for domain in DOMAINS:
-        rows = (trial.args.data / f"sgd/domains/{domain}.jsonl").read_text("utf-8").splitlines()
+        rows = (trial.bench.data / f"sgd/domains/{domain}.jsonl").read_text("utf-8").splitlines()
         half = len(rows) // 2
-        scored = rows[half + (trial.args.split == "test") :: 2]
+        scored = rows[half + (trial.bench.split == "test") :: 2]
         support = random.Random(trial.seed).sample(rows[:half], min(DIALOGUES, half))
         written(folder / domain / "train.jsonl", support, "\n")
         written(folder / domain / "valid.jsonl", scored, "\n")
@@ -127,48 +127,30 @@ def replying(trial: Trial) -> Iterator[Arm]:
     }
     for arm, kind in (("dialogue", {}), ("plain", {"meta.kind": "multitask"})):
         recipe = builtin("dialogue", "episodes")
-        model = trial.train(f"{arm}-{trial.args.split}", recipe, data, keys | kind, start=pooled)
+        model = trial.train(f"{arm}-{trial.bench.split}", recipe, data, keys | kind, start=pooled)
         domains = model.row["held_out_tasks"].values()
         for name, part in ((arm, "after"), (f"{arm} before", "before"), (f"{arm} retrieval", "retrieval")):
             for key in ("bleu",) if part == "retrieval" else ("bleu", "loss", "choice_accuracy"):
                 yield f"{name}: {key}", fmean(domain[part][key] for domain in domains), model.steps
 
 
-def dialogue_verdicts(scores: Scores) -> list[bool]:
-    return [
-        *(
-            scores.beats(f"dialogue: {key}", f"{control}: {key}", higher=key != "loss")
-            for control in ("dialogue before", "plain")
-            for key in ("loss", "choice_accuracy", "bleu")
-        ),
-        scores.beats("dialogue: bleu", "dialogue retrieval: bleu", higher=True),
-    ]
+def dialogue(bench: Bench) -> None:
+    scores = over_seeds(replying, bench)
+    for control in ("dialogue before", "plain"):
+        for key in ("loss", "choice_accuracy", "bleu"):
+            bench.judge(*scores.beats(f"dialogue: {key}", f"{control}: {key}", higher=key != "loss"))
+    bench.judge(*scores.beats("dialogue: bleu", "dialogue retrieval: bleu", higher=True))
 
 
-def experiment(trial: Trial) -> Iterator[Arm]:
-    cases = [name for name in trial.args.cases if name in PARSERS]
-    for name in dict.fromkeys([*cases, *filter(None, (PARSERS[name][1] for name in cases))]):
-        yield from parsing(name, trial)
-    if "dialogue" in trial.args.cases:
-        yield from replying(trial)
+def parsers(bench: Bench) -> None:
+    scores = over_seeds(lambda trial: (arm for name in PARSERS for arm in parsing(name, trial)), bench)
+    for name, (_, control) in PARSERS.items():
+        if control is not None:
+            bench.judge(*scores.beats(name, control, higher=True))
+    for name in ("reptile", *LANGUAGES):
+        if name in scores:
+            bench.judge(*scores.beats(name, f"{name} before", higher=True, by=5))
+    bench.at_most("points from the official scorer", official_gap(Trial(bench.seeds[0], bench)), 0.01)
 
 
-def main() -> None:
-    args = paired_arguments(__doc__, "meta", [*PARSERS, "dialogue"])
-    scores, verdicts = over_seeds(experiment, args), []
-    for name in args.cases:
-        if name == "dialogue":
-            verdicts += dialogue_verdicts(scores)
-        elif (control := PARSERS[name][1]) is not None:
-            verdicts.append(scores.beats(name, control, higher=True))
-    if "reptile" in args.cases:
-        names = [name for name in ("reptile", *LANGUAGES) if name in scores]
-        verdicts += [scores.beats(name, f"{name} before", higher=True, by=5) for name in names]
-        verdicts.append(
-            at_most("points from the official scorer", official_gap(Trial(args.seeds[0], args)), 0.01)
-        )
-    finish(*verdicts)
-
-
-if __name__ == "__main__":
-    main()
+CASES = {"meta-parser": Case(parsers, 40), "meta-dialogue": Case(dialogue, 21)}

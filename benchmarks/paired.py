@@ -1,7 +1,5 @@
 """A method against its control: on the same seeds, at equal steps, as a mean difference with its interval."""
 
-import argparse
-import logging
 import math
 import statistics
 from collections import defaultdict
@@ -16,7 +14,7 @@ import parelm
 from parelm.core.yaml_text import parse_yaml
 from parelm.recipes.builtins import builtin_text
 
-from targets import arguments
+from harness import Bench, Case
 
 FEWEST_SEEDS = 3
 _CONTINUED = 1000  # Added to the seed, so that a continued run does not read its start's batches again.
@@ -45,7 +43,7 @@ class Trial:
     """The runs of one seed."""
 
     seed: int
-    args: argparse.Namespace
+    bench: Bench
 
     def train(
         self, name: str, recipe: Any, data: Path, overrides: dict | None = None, start: Trained | None = None
@@ -67,12 +65,12 @@ class Trial:
 
     def prepared(self, name: str, recipe: Any, data: str) -> Path:
         """Tokenized once for all the runs, some of which are shorter than that takes."""
-        if not (shards := self.args.out / f"{name}-shards").exists():
-            parelm.prepare(recipe, data=self.args.data / data, out=shards)
+        if not (shards := self.bench.out / f"{name}-shards").exists():
+            parelm.prepare(recipe, data=self.bench.data / data, out=shards)
         return shards
 
     def folder(self, name: str) -> Path:
-        return self.args.out / f"seed-{self.seed}" / name
+        return self.bench.out / f"seed-{self.seed}" / name
 
 
 class Difference(NamedTuple):
@@ -113,33 +111,33 @@ class Scores:
             raise ValueError(f"{method} and {control} trained for different numbers of steps")
         return Difference.of(*([arm[seed][0] for seed in ours] for arm in (ours, theirs)))
 
-    def beats(self, method: str, control: str, higher: bool = False, by: float = 0.0) -> bool:
-        """Whether the whole interval is on the better side. Prints the comparison."""
+    def beats(self, method: str, control: str, higher: bool = False, by: float = 0.0) -> tuple[bool, str]:
+        """Whether the whole interval is on the better side, and the comparison in words."""
         found = self.difference(method, control)
-        met = (found.mean if higher else -found.mean) - found.margin > by
-        print(
-            "met   " if met else "MISSED",
-            f"{method} {found.method:.4f}, {control} {found.control:.4f}: {found.mean:+.4f} ± {found.margin:.4f}",
-        )
-        return met
+        text = f"{method} {found.method:.4f}, {control} {found.control:.4f}: {found.mean:+.4f} ± {found.margin:.4f}"
+        return (found.mean if higher else -found.mean) - found.margin > by, text
 
 
 Experiment = Callable[[Trial], Iterator[Arm]]
 
 
-def paired_arguments(description: str | None, name: str, cases: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(FEWEST_SEEDS))
-    parser.add_argument("--split", choices=("valid", "test"), default="test", help="choose settings on valid")
-    args = arguments(description, name, cases, parents=[parser])
-    logging.getLogger("parelm").setLevel(logging.WARNING)
-    return args
-
-
-def over_seeds(experiment: Experiment, args: argparse.Namespace) -> Scores:
+def over_seeds(experiment: Experiment, bench: Bench) -> Scores:
     scores = Scores()
-    for seed in args.seeds:
-        for arm, score, steps in experiment(Trial(seed, args)):
-            print(f"seed {seed}, {arm}: {score:.4f} after {steps} steps", flush=True)
+    for seed in bench.seeds:
+        for arm, score, steps in experiment(Trial(seed, bench)):
+            bench.row("arms", arm=arm, seed=seed, score=score, steps=steps)
             scores.add(arm, seed, score, steps)
     return scores
+
+
+def paired(
+    experiment: Experiment, pairs: Sequence[tuple[str, str]], minutes: float, higher: bool = False
+) -> Case:
+    """Its targets are that each method beats its control."""
+
+    def measure(bench: Bench) -> None:
+        scores = over_seeds(experiment, bench)
+        for method, control in pairs:
+            bench.judge(*scores.beats(method, control, higher))
+
+    return Case(measure, minutes)

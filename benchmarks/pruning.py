@@ -7,12 +7,14 @@ pretrained model's weights instead, against magnitude pruning.
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import parelm
+from parelm.evaluation.speed import measure_speeds
+from parelm.runtimes.opening import open_runtime
 
-from paired import Arm, Scores, Trained, Trial, over_seeds, paired_arguments
-from targets import finish
+from harness import Bench, Case
+from paired import Arm, Trained, Trial, builtin, over_seeds, paired
 
 STEPS, RECOVERY_STEPS = 1200, 360
 # For a new model and for recovery. A trained model's default rate would flatter the methods.
@@ -60,7 +62,7 @@ class Arms:
         return self._trial.train(f"{self._width} {self._optimizer} {name}", recipe, data, start=start)
 
     def _scored(self, name: str, trained: Trained) -> Arm:
-        return name, trained.row[self._trial.args.split]["bits_per_byte"], trained.steps
+        return name, trained.row[self._trial.bench.split]["bits_per_byte"], trained.steps
 
     def from_scratch(self, name: str, *methods: dict, **shape: int) -> Arm:
         return self._scored(name, self._train(name, {"methods": list(methods), "model": shape}))
@@ -100,7 +102,7 @@ def gates(trial: Trial) -> Iterator[Arm]:
 
 def calibrated(trial: Trial) -> Iterator[Arm]:
     """The seed draws the calibration text, and nothing is trained."""
-    data = trial.args.data / "wikitext-2-raw"
+    data = trial.bench.data / "wikitext-2-raw"
     methods = {name: {"kind": "calibrated_pruning", "algorithm": name} for name in ALGORITHMS}
     for name, method in {"dense": None, "magnitude": AT_ONCE, **methods}.items():
         model = PRETRAINED
@@ -117,7 +119,7 @@ def calibrated(trial: Trial) -> Iterator[Arm]:
                 "report": {"max_tokens": 128, "quick": True},
             }
             model = (trial.train if name in methods else trial.shared)(name, recipe, data).run.folder
-        yield name, pretrained_score(model, data / f"{trial.args.split}.txt"), 0
+        yield name, pretrained_score(model, data / f"{trial.bench.split}.txt"), 0
 
 
 @functools.cache
@@ -125,42 +127,86 @@ def pretrained_score(model: str | Path, text: Path) -> float:
     return parelm.evaluate(model, text, context=512, max_tokens=4096).bits_per_byte
 
 
-# Each experiment, with its pairs of a method and a control.
+class Control(NamedTuple):
+    """For a pruning recipe as it ships: dense training, pruning in one shot, and recovery, for as many steps in all."""
+
+    data: str
+    dense: dict[str, float]  # The length of its dense training.
+    method: str
+    lr: float  # Of Muon, in recovery.
+    minutes: float
+
+
+CONTROLS = {
+    "l0-projection": Control("wikitext-2", {"steps": 700}, "gradual_magnitude", 4e-3, 8),
+    "xl-agp": Control("wikitext-2", {"steps": 910}, "gradual_magnitude", 4e-3, 10),
+    "flop-char": Control("enwik8-head", {"epochs": 2}, "gradual_gates", 2e-3, 40),
+    "flop-word": Control("wikitext-2", {"epochs": 1}, "gradual_gates", 3e-3, 16),
+}
+
+
+def recipe_and_control(name: str, trial: Trial) -> Iterator[Arm]:
+    """The seeds of a FLOP recipe share the dense run. enwik8's head has no test split, so its end is scored."""
+    recipe, control, keys = (
+        builtin(name),
+        CONTROLS[name],
+        {"report.max_tokens": 50_000, "validation.max_tokens": 4096},
+    )
+    data, train = (
+        trial.prepared(name, recipe, control.data),
+        trial.shared if name.startswith("flop") else trial.train,
+    )
+    pruned = trial.train("recipe", recipe, data, keys)
+    dense = train("dense", recipe, data, keys | {"methods": []} | control.dense)
+    at_once = {"kind": control.method, "sparsity": recipe["stages"][0]["methods"][0]["sparsity"], "end": 0}
+    keys |= {
+        "methods": [at_once],
+        "steps": pruned.steps - dense.steps,
+        "optimizer": {"kind": "muon", "lr": control.lr},
+    }
+    for arm, trained in {
+        name: pruned,
+        "one-shot": trial.train("one-shot", recipe, data, keys, start=dense),
+    }.items():
+        yield arm, trained.row.get(trial.bench.split, trained.row["valid"])["bits_per_byte"], trained.steps
+
+
+def as_it_ships(name: str, bench: Bench) -> None:
+    bench.judge(*over_seeds(functools.partial(recipe_and_control, name), bench).beats(name, "one-shot"))
+    if name == "flop-char":
+        folders = Trial(0, bench).folder("dense"), Trial(bench.seeds[0], bench).folder("recipe")
+        whole, pruned = measure_speeds(list(map(open_runtime, folders)), rounds=21)
+        bench.at_least("times as fast on a prompt", pruned.prompt.median / whole.prompt.median, 2)
+        bench.at_least("times as fast in decoding", pruned.decode.median / whole.decode.median, 2)
+
+
 CASES = {
-    "magnitude": (
+    "magnitude": paired(
         magnitude,
         [
             (f"gradual {share}", f"{control} {share}")
             for share in SPARSITIES
             for control in ("one-shot", "small")
         ],
+        10,
     ),
-    "l0_projection": (
+    "l0-projection": paired(
         l0_projection,
         [(f"l0 {model}, {kind}", f"one-shot, {kind}") for kind in RATES for model in ("new", "trained")],
+        8,
     ),
-    "gates": (
+    "gates": paired(
         gates,
         [
             *((name, control) for name in GATES for control in ("one-shot SVD", "small")),
             ("gradual_gates", "gradual_gates, factorized"),
             ("hard_concrete", "hard_concrete, free"),
         ],
+        27,
     ),
-    "calibrated": (
-        calibrated,
-        [(name, "magnitude") for name in ALGORITHMS],
-    ),
+    "calibrated-pruning": paired(calibrated, [(name, "magnitude") for name in ALGORITHMS], 12),
+    **{
+        f"recipe-{name}": Case(functools.partial(as_it_ships, name), control.minutes)
+        for name, control in CONTROLS.items()
+    },
 }
-
-
-def main() -> None:
-    args, verdicts = paired_arguments(__doc__, "pruning", list(CASES)), []
-    for experiment, pairs in map(CASES.get, args.cases):
-        scores: Scores = over_seeds(experiment, args)
-        verdicts += [scores.beats(*pair) for pair in pairs]
-    finish(*verdicts)
-
-
-if __name__ == "__main__":
-    main()

@@ -22,9 +22,9 @@ def test_the_interval_is_that_of_a_paired_t_test_by_seed(scores):
     found = scores.difference("method", "control")
     expected = stats.ttest_rel([1.0, 5.0, 9.0], [1.4, 5.6, 9.5]).confidence_interval(0.95)
     assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(tuple(expected))
-    assert scores.beats("method", "control")
-    assert scores.beats("control", "method", higher=True)
-    assert not scores.beats("method", "control", by=0.3)
+    assert scores.beats("method", "control")[0]
+    assert scores.beats("control", "method", higher=True)[0]
+    assert not scores.beats("method", "control", by=0.3)[0]
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from parelm.tasks.comparison import Comparison
     from parelm.training.callbacks import Progress
 
-__version__ = "0.9.0"
+__version__ = "0.10.0"
 
 __all__ = [
     "Attachment",

@@ -1,5 +1,6 @@
 """The `parelm` command, and its exit statuses: 0 done, 1 failed, 2 bad input, 130 interrupted."""
 
+import atexit
 import functools
 import inspect
 import io
@@ -8,9 +9,10 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -19,6 +21,7 @@ import parelm
 from parelm.cli import chatting, distilling, measuring, training, using
 from parelm.cli.options import Trusting
 from parelm.cli.output import NoticeHandler, show
+from parelm.core.allocator import collect_seldom
 from parelm.core.errors import RunError, UserError, is_relayed, torchrun_rank
 from parelm.core.trust import trust_remote_code
 
@@ -149,10 +152,21 @@ def _interrupt(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
+def _exit_at_once(succeeded: threading.Event) -> None:
+    """The last exit handler. Freeing PyTorch's and transformers' objects one by one would take a second more."""
+    if succeeded.is_set():
+        with suppress(OSError):  # Python's own exit reports a stream that cannot be flushed.
+            logging.shutdown()
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+            os._exit(0)
+
+
 def main() -> None:
     # In an ASCII locale Python could hand no accented path or prompt to a library.
     if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    collect_seldom()
     signal.signal(signal.SIGTERM, _interrupt)  # So that half-written files are cleared away.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -161,4 +175,10 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
             # Else a pipe has the ANSI code page.
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
-    app(prog_name="parelm", windows_expand_args=False)  # A quoted glob is ours to expand.
+    atexit.register(_exit_at_once, succeeded := threading.Event())
+    try:
+        app(prog_name="parelm", windows_expand_args=False)  # A quoted glob is ours to expand.
+    except SystemExit as ending:
+        if ending.code == 0:
+            succeeded.set()
+        raise

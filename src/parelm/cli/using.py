@@ -27,6 +27,7 @@ from parelm.cli.options import (
     TopP,
 )
 from parelm.cli.output import print_json, print_table, printable, show
+from parelm.core.allocator import reuse_memory
 
 Beams = Annotated[int | None, typer.Option(help="For an encoder-decoder. By default 4; 1 is greedy.")]
 Cache = Annotated[
@@ -227,6 +228,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Convert a model, reload it in the target runtime, and compare."""
+    reuse_memory()
     result = parelm.export(model, out, format=export_format, weights=weights, base=base)
     if as_json:
         print_json(asdict(result))

@@ -9,6 +9,11 @@ _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # Of glibc's mallopt.
 SMALL_PROCESS = 1.1e9  # Bytes.
 
 
+def collect_seldom() -> None:
+    """Importing and tokenizers make millions of objects, and hardly any garbage. It is for commands alone."""
+    gc.set_threshold(50_000)
+
+
 def reuse_memory() -> None:
     """glibc hands each large tensor back to the kernel, which then has to clear it again page by page.
 
@@ -17,7 +22,7 @@ def reuse_memory() -> None:
     # By default an idle thread spins for milliseconds, on a core that another program or our own search could use.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    gc.set_threshold(50_000)  # Importing and tokenizers make millions of objects, and hardly any garbage.
+    collect_seldom()
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         library = ctypes.CDLL(None)
         library.mallopt(_MMAP_MAX, 0)

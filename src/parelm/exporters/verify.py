@@ -71,9 +71,13 @@ def compare_logits(
 
 
 def _expected_logits(reference: TorchRuntime, ids: list[int], lengths: list[int]) -> list[Tensor]:
-    """In one pass for a model that reads its weights anew in each, unless its RoPE depends on the length."""
+    """In one pass for a causal model that may be large, unless its RoPE depends on the length."""
     rope = _config_of(reference.bundle).get("rope_parameters") or {}
-    if reads_on_demand(reference.model) and rope.get("rope_type") not in ("longrope", "dynamic"):
+    is_pretrained = isinstance(reference.model, HuggingFaceModel) and reference.task == "causal"
+    if (is_pretrained or reads_on_demand(reference.model)) and rope.get("rope_type") not in (
+        "longrope",
+        "dynamic",
+    ):
         return list(reference.window_logits(ids[: lengths[-1]])[torch.tensor(lengths) - 1])
     return [task_named(reference.task).probe(reference, ids[:length]) for length in lengths]
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from parelm.data.collate import evenly
-from parelm.exporters.gguf.container import Entry, read_gguf
 from parelm.exporters.gguf.matching import HALF_TYPES
 from parelm.exporters.gguf.source import SourceGguf
 from parelm.exporters.gguf.task_models import decoder_of
 from parelm.exporters.gguf.tensors import placements
 from parelm.exporters.verify_tokens import MismatchError
+from parelm.formats.gguf_file import Entry, read_gguf
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import Weight, weights_of
 

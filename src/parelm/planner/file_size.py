@@ -14,13 +14,13 @@ from parelm.core.errors import UserError
 from parelm.core.files import scratch_folder
 from parelm.core.units import format_bytes
 from parelm.data.task_spec import is_labeled
-from parelm.exporters.gguf.container import GgufFile
 from parelm.exporters.gguf.mixtures import mixture_size
 from parelm.exporters.gguf.source import converter_remedy
 from parelm.exporters.gguf.writer import gguf_size, repeated_weights
 from parelm.exporters.registry import check_export, obstacle_to, onnx_writer
 from parelm.formats.blocks import BlockFormat
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
+from parelm.formats.gguf_file import GgufFile
 from parelm.models.base import LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.models.io.weight_store import read_whole, replace_parameters

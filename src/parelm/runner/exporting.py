@@ -5,19 +5,25 @@ import itertools
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
-from parelm.compression.attachment import Attachment
-from parelm.core.clock import Clock
+import torch
+
+from parelm.compression.quantization.qat import QatConfig
 from parelm.core.errors import UserError, suggest
+from parelm.core.lazy_tensor import row_chunks
 from parelm.core.outputs import HASH_COMMENT, write_signed
 from parelm.exporters.distance import Source
 from parelm.exporters.gguf.modelfile import modelfile_of
 from parelm.exporters.registry import MODELFILE, Export, check_export, export_bundle
+from parelm.formats.base import Quantized
 from parelm.models.io.folder import Bundle
 from parelm.models.record import record_of
+from parelm.models.weights import weights_of
 from parelm.runtimes.opening import ModelSource, open_bundle, open_runtime
 
-_QUANTIZED_BITS = {"q8_0": 8, "q4_0": 4}
+_QUANTIZED_BITS: dict[str, Literal[4, 8]] = {"q8_0": 8, "q4_0": 4}
+_ROUNDED_AT_ONCE = 1 << 16
 _WEIGHT_TYPES = ("f16", "f32", *_QUANTIZED_BITS)
 
 
@@ -69,7 +75,15 @@ def _write_modelfile(text: str, file: Path) -> Path:
     )
 
 
-def _round_to_nearest(bundle: Bundle, bits: int) -> None:
-    if quantized := list(record_of(bundle.model).quantized):
+@torch.no_grad()
+def _round_to_nearest(bundle: Bundle, bits: Literal[4, 8]) -> None:
+    record, weights = record_of(bundle.model), weights_of(bundle.model)
+    if quantized := list(record.quantized):
         raise UserError(f"The model is already quantized ({quantized[0]}, for one). Leave --weights out.")
-    Attachment(bundle.model, [{"kind": "qat", "bits": bits}], Clock(0, 1)).finalize()
+    for name, number_format in QatConfig(bits=bits).formats(bundle.model).items():
+        weight = weights[name]
+        # Rows are quantized by themselves, and a few at a time stay in the processor's cache.
+        parts = [number_format.quantize(rows) for _, rows in row_chunks(weight.matrix, _ROUNDED_AT_ONCE)]
+        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        record.quantized[name] = quantized_weight = Quantized(number_format, codes, scales)
+        weight.parameter.copy_(weight.shaped(quantized_weight.values()))

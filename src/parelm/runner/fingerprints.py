@@ -9,7 +9,7 @@ from parelm.core.errors import UserError
 from parelm.core.files import checksum
 from parelm.core.outputs import WEIGHT_SUFFIXES
 from parelm.data.tokenizers.base import Tokenizer
-from parelm.exporters.gguf.container import shards_of
+from parelm.formats.gguf_file import shards_of
 from parelm.models.io.adapter_folder import adapter_in, base_of, lies_beside_weights
 from parelm.models.io.fingerprint import TOKENIZER, WHOLE, Fingerprint, changed_files, fingerprint
 from parelm.models.weights import weights_fingerprint

@@ -9,10 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import jsonschema
-import referencing
-from referencing.exceptions import Unresolvable
-
 from parelm.core.errors import UserError, suggest
 from parelm.data.chat.conversations import Message
 from parelm.data.labeled.prompts import Prompt
@@ -184,6 +180,10 @@ def json_in(text: str) -> dict[str, Any]:
 
 def _checked(value: Any, schema: Schema) -> Any:
     """The empty registry keeps a `$ref` from being fetched."""
+    import jsonschema
+    import referencing
+    from referencing.exceptions import Unresolvable
+
     validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
     try:
         error = jsonschema.exceptions.best_match(validator.iter_errors(value))
@@ -255,6 +255,8 @@ def job_of(
 
 
 def _checked_job(job: Job) -> Job:
+    import jsonschema  # Every command imports this file, and few need that.
+
     if job.kind == "labels" and not 2 <= len(job.labels) <= _MOST_LABELS:
         raise UserError(
             f"The job has {len(job.labels):,} label(s). Give --labels 2 to {_MOST_LABELS:,}, as in a,b,c."

@@ -5,7 +5,7 @@ import torch
 
 import parelm
 from parelm.core.errors import UserError
-from parelm.exporters.gguf.container import read_gguf, shards_of
+from parelm.formats.gguf_file import read_gguf, shards_of
 
 from support import gguf_files, tiny
 

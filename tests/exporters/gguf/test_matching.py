@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from parelm.exporters.gguf.container import read_gguf
 from parelm.exporters.gguf.matching import match_rows
+from parelm.formats.gguf_file import read_gguf
 from parelm.models.weights import weights_of
 
 from support import gguf_files

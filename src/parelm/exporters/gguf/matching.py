@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from parelm.core.lazy_tensor import in_memory, row_chunks
-from parelm.exporters.gguf.container import Entry
+from parelm.formats.gguf_file import Entry
 from parelm.models.weights import Weight
 
 HALF_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16}

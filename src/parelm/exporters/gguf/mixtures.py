@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import gguf
 
-from parelm.exporters.gguf.container import GgufFile
 from parelm.exporters.gguf.source import is_quantizable
 from parelm.exporters.gguf.writer import planned_tensors, size_with
+from parelm.formats.gguf_file import GgufFile
 from parelm.models.io.folder import Bundle
 from parelm.models.task_model import body_of
 

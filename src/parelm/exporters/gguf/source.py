@@ -13,11 +13,11 @@ import torch
 
 from parelm.core.errors import UserError, warn_once
 from parelm.core.files import shell_line
-from parelm.exporters.gguf.container import Entry, GgufFile, read_gguf, shards_of
 from parelm.exporters.gguf.matching import HALF_TYPES, Origin, find_tuned, match_rows
 from parelm.exporters.gguf.writer import packed_rows
 from parelm.formats.blocks import BlockFormat, Bytes, Weighting
 from parelm.formats.gguf import GGUF_FORMATS
+from parelm.formats.gguf_file import Entry, GgufFile, read_gguf, shards_of
 from parelm.models.base import LanguageModel
 from parelm.models.hf import HuggingFaceModel
 from parelm.models.io.adapter_folder import adapter_in

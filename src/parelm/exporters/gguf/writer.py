@@ -16,7 +16,6 @@ from torch import Tensor
 from parelm.core.errors import warn_once
 from parelm.core.lazy_tensor import as_stored, row_chunks
 from parelm.exporters.gguf.architecture import Decoder
-from parelm.exporters.gguf.container import Entry, file_type
 from parelm.exporters.gguf.metadata import architecture_metadata, general_metadata
 from parelm.exporters.gguf.rope import rope_of
 from parelm.exporters.gguf.task_models import add_task_keys, decoder_of, remarks_on_task
@@ -24,6 +23,7 @@ from parelm.exporters.gguf.tensors import Placement, placements
 from parelm.exporters.gguf.vocabulary import add_vocabulary, vocabulary_of
 from parelm.formats.base import NumberFormat, Quantized
 from parelm.formats.blocks import BlockFormat, Bytes
+from parelm.formats.gguf_file import Entry, file_type
 from parelm.models.io.folder import Bundle
 from parelm.models.weights import Weight
 from parelm.runtimes.llamacpp import CONTEXT_KEY

@@ -88,14 +88,15 @@ def load_frozen(source: StrPath, loaded_base: Bundle | None = None) -> Bundle:
         return _with_adapter(bundle, adapter, base, merge=False)
 
 
-def load_lazily(source: StrPath, fine_tuned: bool = True) -> Bundle:
+def load_lazily(source: StrPath, fine_tuned: bool = True, will_run: bool = True) -> Bundle:
     """For a model that only runs, or is quantized a block at a time. Its matrices stay in their files.
 
     An adapter, and any model but a causal one that transformers has a class for, is loaded as `load_bundle` does.
+    Unless it `will_run`, the checks that read every weight are left out.
     """
     if adapter_in(source) is not None:
         return load_bundle(source, fine_tuned=fine_tuned)
-    return _load_plain(source, holding="lazy", fine_tuned=fine_tuned)
+    return _load_plain(source, holding="lazy", fine_tuned=fine_tuned, will_run=will_run)
 
 
 def load_to_read(source: StrPath, room: float | None = None, fine_tuned: bool = True) -> Bundle:
@@ -108,13 +109,17 @@ def load_to_read(source: StrPath, room: float | None = None, fine_tuned: bool = 
 
 
 def _load_plain(
-    source: StrPath, as_body: bool = False, holding: Holding = "float32", fine_tuned: bool = False
+    source: StrPath,
+    as_body: bool = False,
+    holding: Holding = "float32",
+    fine_tuned: bool = False,
+    will_run: bool = True,
 ) -> Bundle:
     folder = own_folder(source)
     if fine_tuned and (checkpoint := _checkpoint_of(source)) is not None:
         return load_checkpoint(os.fspath(source), checkpoint)
     if folder is None:
-        return load_pretrained(os.fspath(source), as_body, holding)
+        return load_pretrained(os.fspath(source), as_body, holding, will_run)
     return read_folder(folder, lazily=holding == "lazy")
 
 

@@ -43,7 +43,9 @@ _UNQUANTIZED_REMEDY = "Give the unquantized model, which its card usually names 
 Holding = Literal["float32", "frozen", "lazy"]
 
 
-def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") -> Bundle:
+def load_pretrained(
+    source: str, as_body: bool, holding: Holding = "float32", will_run: bool = True
+) -> Bundle:
     settings = pretrained_settings(source)
     refuse_quantized(source, settings)
     if locate(source).is_folder and not pretrained_file(source, "adapter_config.json"):
@@ -66,7 +68,8 @@ def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") ->
     if is_multimodal:
         network, missing = _text_model(source, whole, missing)
     _check_missing(source, network, missing, task, as_body)
-    check_finite(source, network)
+    if will_run:
+        check_finite(source, network)
     if holding == "lazy":
         read_on_demand(whole)
     elif half is not None:
@@ -77,7 +80,8 @@ def load_pretrained(source: str, as_body: bool, holding: Holding = "float32") ->
     note_the_codes_home(network, str(Path(place.name).resolve()) if place.is_folder else source)
     note_origin(source, network)
     model = HuggingFaceModel(network, tokenizer.vocab_size)
-    model.check_against_network(source)
+    if will_run:
+        model.check_against_network(source)
     context = min(model.max_context or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
     return Bundle(model.eval(), tokenizer, context)
 

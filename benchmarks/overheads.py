@@ -1,5 +1,6 @@
-"""What one training step costs: beside transformers, a bare loop and the machine's peak, and with each method."""
+"""What a training step or a generated token costs, beside a bare loop, the library under it or the machine's peak."""
 
+import ctypes
 import functools
 import itertools
 import json
@@ -7,36 +8,43 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import parelm
 from parelm.compression.base import MethodSetting
 from parelm.compression.stack import start_methods
 from parelm.core.allocator import reuse_memory
-from parelm.core.devices import choose_device
+from parelm.core.files import remove
 from parelm.data.stores.tokens import TokenStore
 from parelm.data.streams import ShuffledWindows
+from parelm.inference.generate import Sampling
+from parelm.layers.sru.layer import SRULayer
 from parelm.models.base import MODELS, LanguageModel
 from parelm.models.io.folder import Bundle
 from parelm.objectives.base import ObjectiveSetting
 from parelm.objectives.cross_entropy import Labels, label_loss
-from parelm.training.compiling import compiling
+from parelm.runtimes.opening import open_runtime
+from parelm.tasks.registry import task_named
 from parelm.training.config import TrainingConfig
 from parelm.training.loop import Trainer, main_group
 from parelm.training.precision import Precision
 
-from timing import Row, Setting, against, in_turns, ratios, whole_process
+from harness import Bench, Case, in_turns, median_ratio, python
 
 CPU = torch.device("cpu")
 LM = {"kind": "transformer", "layers": 4, "width": 192, "heads": 4}  # The `lm` recipe's.
 WIDE = {"kind": "transformer", "layers": 4, "width": 512, "heads": 8}
 LARGE_VOCABULARY = {"kind": "transformer", "layers": 4, "width": 256, "heads": 4}
+PROMPT, TOKENS = "The history of the river begins", 64
 
 
-def shards_of(setting: Setting) -> parelm.Prepared:
-    return parelm.prepare("lm", data=setting.data / "wikitext-2-raw/valid.txt", out=setting.out / "shards")
+def shards_of(bench: Bench) -> parelm.Prepared:
+    remove(bench.out / "shards")
+    return parelm.prepare("lm", data=bench.data / "wikitext-2-raw/valid.txt", out=bench.out / "shards")
 
 
 def stepper(
@@ -69,13 +77,13 @@ def repeated(work: Callable[[], object], times: int) -> Callable[[], object]:
     return lambda: [work() for _ in range(times)]
 
 
-def methods(setting: Setting) -> list[Row]:
+def methods(bench: Bench) -> None:
     """Each round of ten steps has an update of the masks."""
-    shards = shards_of(setting)
+    shards = shards_of(bench)
     train, teacher = shards.stores["train"], Bundle(built(LM | {"layers": 1}), shards.tokenizer, 256)
 
     def taught(clock: Any) -> ObjectiveSetting:
-        return ObjectiveSetting(clock, CPU, shards.tokenizer, train, 256, lambda _: teacher, setting.out)
+        return ObjectiveSetting(clock, CPU, shards.tokenizer, train, 256, lambda _: teacher, bench.out)
 
     cases = {
         "gradual pruning": (1.05, {"methods": [{"kind": "gradual_magnitude", "sparsity": 0.9, "every": 10}]}),
@@ -93,16 +101,8 @@ def methods(setting: Setting) -> list[Row]:
     plain, *others = (
         [sum(step_seconds[start : start + 10]) / 10 for start in range(0, 50, 10)] for step_seconds in single
     )
-    return [
-        Row(
-            f"A step with {name}, over a plain one",
-            ratios(seconds, plain),
-            target,
-            False,
-            against(seconds, plain, "ms", 1000),
-        )
-        for (name, (target, _)), seconds in zip(cases.items(), others, strict=True)
-    ]
+    for (name, (target, _)), seconds in zip(cases.items(), others, strict=True):
+        bench.at_most(f"a step with {name}, over a plain one", median_ratio(seconds, plain), target)
 
 
 def bare_loop(train: TokenStore) -> Iterator[None]:
@@ -122,9 +122,9 @@ def bare_loop(train: TokenStore) -> Iterator[None]:
         yield
 
 
-def loop(setting: Setting) -> list[Row]:
+def loop(bench: Bench) -> None:
     """A callback runs a bare step after each real one. Each round of 50 steps has a checkpoint."""
-    shards, marks = shards_of(setting), []
+    shards, marks = shards_of(bench), []
     bare = bare_loop(shards.stores["train"])
 
     def take_turn(_: parelm.Progress) -> None:
@@ -138,21 +138,14 @@ def loop(setting: Setting) -> list[Row]:
         "validation.every": "100%",
         "report": {"speed": False, "max_tokens": 256},
     }
-    parelm.train("lm", overrides, data=shards, out=setting.out / "run", callbacks=[take_turn])
+    remove(bench.out / "run")
+    parelm.train("lm", overrides, data=shards, out=bench.out / "run", callbacks=[take_turn])
     steps = [(now[0] - before[1], now[1] - now[0]) for before, now in itertools.pairwise(marks[1:-1])]
     ours, theirs = (
         [statistics.fmean(step_seconds[start : start + 50]) for start in (0, 50, 100)]
         for step_seconds in zip(*steps, strict=True)
     )
-    return [
-        Row(
-            "The loop with logs and checkpoints, over a bare one",
-            ratios(ours, theirs),
-            1.03,
-            False,
-            against(ours, theirs, "ms", 1000),
-        )
-    ]
+    bench.at_most("the loop with logs and checkpoints, over a bare one", median_ratio(ours, theirs), 1.03)
 
 
 def operations(model: LanguageModel, tokens: int, context: int) -> float:
@@ -161,8 +154,8 @@ def operations(model: LanguageModel, tokens: int, context: int) -> float:
     return 6 * tokens * (matrices + model.config.layers * context * model.width)
 
 
-def peak(setting: Setting) -> list[Row]:
-    model, ids, rows = built(WIDE), shards_of(setting).stores["train"].ids, 32
+def peak(bench: Bench) -> None:
+    model, ids, rows = built(WIDE), shards_of(bench).stores["train"].ids, 32
     left, right, product = torch.randn(3, 3072, 3072)
     step, multiply = in_turns(
         [
@@ -175,10 +168,7 @@ def peak(setting: Setting) -> list[Row]:
         [operations(model, rows * 256, 256) / taken for taken in step],
         [4 * 3072**3 / taken for taken in multiply],
     )
-    detail = f"{against(ours, theirs, 'GFLOP/s', 1e-9)}, with {rows} rows of 256"
-    return [
-        Row("Training at width 512, as a share of matmul throughput", ratios(ours, theirs), 0.7, True, detail)
-    ]
+    bench.at_least("training at width 512, as a share of matmul throughput", median_ratio(ours, theirs), 0.7)
 
 
 def time_large_vocabulary(side: str) -> None:
@@ -204,58 +194,100 @@ def time_large_vocabulary(side: str) -> None:
     print(json.dumps(statistics.fmean(in_turns([step], 2)[0])))
 
 
-def vocabulary(setting: Setting) -> list[Row]:
-    ours, theirs = zip(
-        *([whole_process(__file__, side) for side in ("parelm", "transformers")] for _ in range(3)),
-        strict=True,
-    )
-    seconds, sizes = (
-        [[measure(contender) for contender in side] for side in (ours, theirs)]
-        for measure in (lambda run: float(run.output), lambda run: run.peak_bytes)
-    )
-    return [
-        Row(
-            "A step with 49,152 tokens, times as fast as transformers",
-            ratios(*seconds[::-1]),
-            1.3,
-            True,
-            against(*seconds),
-        ),
-        Row("Its peak memory, as a share", ratios(*sizes), 0.4, False, against(*sizes, "GB", 1e-9)),
-    ]
+def vocabulary(bench: Bench) -> None:
+    rounds = [(python(__file__, "parelm"), python(__file__, "transformers")) for _ in range(3)]
+    speed = statistics.median(float(theirs.output) / float(ours.output) for ours, theirs in rounds)
+    memory = statistics.median(ours.gigabytes / theirs.gigabytes for ours, theirs in rounds)
+    bench.at_least("a step with 49,152 tokens, times as fast as transformers", speed, 1.3)
+    bench.at_most("its peak memory, as a share", memory, 0.4)
 
 
-def gpu(setting: Setting) -> list[Row]:
-    if not torch.cuda.is_available():
-        print("Skipping the GPU's rows, as there is none.")
-        return []
-    device, ids = choose_device("cuda"), torch.randint(4096, (1 << 20,)).numpy()  # Speed needs no real text.
-    models = [built(WIDE | {"layers": 12}).to(device) for _ in range(3)]
-    steppers = [
-        stepper(model, ids, 1024, precision, batch_size=32)
-        for model, precision in zip(models, ("fp32", "auto", "auto"), strict=True)
-    ]
-    with compiling(models[2], device):
-        plain, mixed, compiled = in_turns(
-            [lambda step=step: [repeated(step, 10)(), torch.cuda.synchronize()] for step in steppers], 5
+def sru(bench: Bench) -> None:
+    """A forward and backward pass, 512 wide, of 128 steps and 32 rows. Each layer gets its own best layout."""
+    rows = torch.randn(32, 128, 512, requires_grad=True)
+    steps = rows.detach().transpose(0, 1).contiguous().requires_grad_()
+    layers = (SRULayer(512, 512), rows), (torch.nn.LSTM(512, 512), steps)
+    ours, theirs = in_turns(
+        [lambda layer=layer, x=x: layer(x)[0].sum().backward() for layer, x in layers], 20, 3
+    )
+    bench.at_least("an SRU layer, times as fast as an LSTM", median_ratio(theirs, ours), 2)
+
+
+def bare_llama(path: Path, ids: list[int]) -> Callable[[], None]:
+    """Greedy, through llama.cpp's own interface."""
+    import llama_cpp
+
+    threads = torch.get_num_threads()
+    model = llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False)
+
+    def run() -> None:
+        model.reset()
+        unread = ids
+        for _ in range(TOKENS):
+            model.eval(unread)
+            logits = ctypes.cast(
+                llama_cpp.llama_get_logits_ith(model.ctx, -1), ctypes.POINTER(ctypes.c_float)
+            )
+            unread = [int(np.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())]
+
+    return run
+
+
+def bare_onnx(path: Path, ids: list[int]) -> Callable[[], None]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options)
+    empty = {
+        past.name: np.zeros(
+            [size if isinstance(size, int) else 0 for size in past.shape],
+            past.type[7:-1].replace("float", "float32"),
         )
-    return [
-        Row(
-            "On a GPU, bf16, times as fast as float32",
-            ratios(plain, mixed),
-            1,
-            True,
-            against(mixed, plain, "ms", 100),
-        ),
-        Row(
-            "Compiled, times as fast again",
-            ratios(mixed, compiled),
-            1,
-            True,
-            against(compiled, mixed, "ms", 100),
-        ),
-    ]
+        for past in session.get_inputs()
+        if past.name.startswith("past.")
+    }
+    outputs = ["logits", *(name.replace("past.", "present.") for name in empty)]
 
+    def run() -> None:
+        unread, past = ids, empty
+        for _ in range(TOKENS):
+            logits, *present = session.run(
+                outputs, {"input_ids": np.array([unread]), "logits_to_keep": np.array([1])} | past
+            )
+            unread, past = [int(logits.argmax())], dict(zip(empty, present, strict=True))
+
+    return run
+
+
+def decoding(bench: Bench) -> None:
+    """With the default sampling, and the text detokenized. Both sides have loaded the file already."""
+    bundle = parelm.load("distilbert/distilgpt2")
+    for kind, bare in (("gguf", bare_llama), ("onnx", bare_onnx)):
+        remove(path := bench.out / f"model.{kind}")
+        runtime = open_runtime(parelm.export(bundle, path, format=kind, weights="q8_0").path)
+
+        def pieces(seed: int, runtime=runtime) -> list[str]:
+            return list(
+                task_named(runtime.task).answer(runtime, PROMPT, Sampling(max_tokens=TOKENS, seed=seed))
+            )
+
+        seed = next(
+            seed for seed in range(100) if len(pieces(seed)) == TOKENS
+        )  # One that does not end early.
+        contenders = [functools.partial(pieces, seed), bare(path, bundle.tokenizer.encode(PROMPT))]
+        ours, theirs = in_turns(contenders, 15, rest=0.3)
+        bench.at_least(
+            f"`generate` on {kind.upper()}, as a share of the bare throughput",
+            median_ratio(theirs, ours),
+            0.9,
+        )
+
+
+CASES = {
+    f"overhead-{measure.__name__}": Case(measure, 2)
+    for measure in (methods, loop, peak, vocabulary, sru, decoding)
+}
 
 if __name__ == "__main__":
     time_large_vocabulary(sys.argv[1])
