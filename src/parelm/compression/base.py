@@ -129,9 +129,8 @@ class MethodConfig(PartConfig):
     phase: ClassVar[Phase] = Phase.UPDATE
     needs_new_model: ClassVar[bool] = False
     acts_at_once: ClassVar[bool] = False  # If so, the model is compressed before the first step.
-    streams_blocks: ClassVar[bool] = (
-        False  # If so, and alone in a stage with no steps, it holds one block at a time.
-    )
+    # If so, and alone in a stage with no steps, it holds one block at a time.
+    streams_blocks: ClassVar[bool] = False
     adds_adapters: ClassVar[bool] = False
     changes_weights: ClassVar[bool] = True  # If not, it can train adapters on a frozen base.
     reshapes_at_end: ClassVar[bool] = False  # If so, no method can follow it in its stage.

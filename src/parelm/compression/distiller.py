@@ -111,11 +111,16 @@ def _expand_preset(value: Any) -> Any:
 @METHODS.register
 class DistillerConfig(MethodConfig):
     kind: str = "distiller"
+    """Runs a schedule of Intel's Distiller as `gradual_magnitude` and `range_qat`. It reads
+    `AutomatedGradualPruner`, `SparsityLevelParameterPruner` and `QuantAwareTrainRangeLinearQuantizer`, and refuses
+    other classes."""
     file: str
-    # The steps in one of the file's epochs. By default, a pass of the data.
+    """The schedule. The run's recipe stores its translation."""
     epoch_steps: PositiveInt | None = None
-    # The file's names to ours, each * carrying its text over. `micronet` holds those of the original MicroNet.
+    """The steps in one of the file's epochs. By default, a pass over the data."""
     rename: Annotated[dict[str, str], BeforeValidator(_expand_preset)] = Field(default_factory=dict)
+    """From the file's parameter names to ours, each `*` carrying its text over. `micronet` has those of the
+    original MicroNet."""
 
     def expand(self) -> list[MethodConfig]:
         values = parse_yaml(read_blocks(Path(self.file).expanduser()), self.file)

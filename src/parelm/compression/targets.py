@@ -16,11 +16,13 @@ from parelm.models.weights import Weight, weights_of
 
 
 class TargetedConfig(MethodConfig):
-    """By default, every matrix but position embeddings, routers and short convolutions. The rest must be named."""
-
     targets: Patterns | None = None
+    """Patterns. By default every matrix but position embeddings, routers and short convolutions. Biases and norms
+    are selected only by a pattern that matches no matrix."""
     exclude: Patterns = Field(default_factory=list)
-    embeddings: bool = True  # Whether the default takes in the embedding matrix and the output head.
+    """Patterns to skip."""
+    embeddings: bool = True
+    """Whether the default targets include the embedding and the output layer."""
 
     def chosen_weights(self, model: nn.Module) -> list[Weight]:
         weights = weights_of(model)

@@ -14,11 +14,12 @@ from parelm.data.tokenizers.base import MASK, Tokenizer
 
 
 class MaskingConfig(Config):
-    """`rate` of the tokens are selected. Of those, these shares are masked and replaced. The rest stay."""
-
     rate: Fraction = Field(0.15, gt=0)
+    """The share of tokens that are selected, anew in each epoch."""
     mask: Fraction = 0.8
+    """The share of those that become `[MASK]`."""
     random: Fraction = 0.1
+    """The share that become a random token. The rest stay."""
 
     @model_validator(mode="after")
     def _check_shares(self) -> Self:

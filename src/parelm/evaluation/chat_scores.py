@@ -32,9 +32,8 @@ class ChatScores(Scores):
     # The share that stop and equal their reference, outer spaces and reasoning aside. JSON counts by its values.
     exact_match: float | None = None
     stopped: float | None = None
-    parsed: float | None = (
-        None  # Of the answers whose reference is JSON or a tool call, the share that are too.
-    )
+    # Of the answers whose reference is JSON or a tool call, the share that are too.
+    parsed: float | None = None
 
 
 class Attempt(NamedTuple):

@@ -16,11 +16,17 @@ _FIRST_SCALE = 0.3  # Noise as wide as the prior would drown a new model's codes
 
 class BottleneckConfig(Config):
     width: Size = 256
+    """The size of each word's latent (Alemi et al., 2017; Li and Eisner, 2019)."""
     samples: Count = 5
-    beta: NonNegativeFloat = 0.1  # The weight of the divergence from the prior.
-    gamma: NonNegativeFloat = 0.0  # That of the divergence from the code of the word out of context.
-    positions: Size = 512  # With a prior each. Later words share the last.
-    tasks: list[str] = Field(default_factory=list)  # With priors of their own.
+    """The draws that the head sees in training. At inference it sees the mean."""
+    beta: NonNegativeFloat = 0.1
+    """The weight of the divergence from a learned prior."""
+    gamma: NonNegativeFloat = 0.0
+    """That of the divergence from the code of the word out of context."""
+    positions: Size = 512
+    """So many have a prior each. Later words share the last."""
+    tasks: list[str] = Field(default_factory=list)
+    """Those that have priors of their own."""
 
 
 class Gaussian(NamedTuple):

@@ -37,7 +37,9 @@ class HeadConfig(Config):
         kind: str = ""
     outputs: ClassVar[OutputKind] = "softmax"
     dropout: ProperFraction = 0.1
+    """On the head's input."""
     bottleneck: BottleneckConfig | None = None
+    """A variational information bottleneck before the head."""
 
     def build(self, width: int, labels: int) -> Head:
         return Labeller(width, labels)
@@ -61,33 +63,35 @@ class HeadConfig(Config):
 
 
 class PooledConfig(HeadConfig):
-    """Reads one vector for a whole text, or pair of texts."""
-
     pooling: Literal["mean", "first", "last"] = "mean"
+    """The hidden state that stands for a text: the mean, the first token's or the last's."""
 
 
 class ClassifierConfig(PooledConfig):
     kind: Literal["classifier"] = "classifier"
+    """One label for a text or a pair."""
 
 
 class MultiLabelConfig(PooledConfig):
     outputs: ClassVar[OutputKind] = "sigmoid"
     kind: Literal["multi_label"] = "multi_label"
+    """Any number of labels for a text."""
 
 
 class RegressorConfig(PooledConfig):
     outputs: ClassVar[OutputKind] = "number"
     kind: Literal["regressor"] = "regressor"
+    """One or more numbers for a text."""
 
 
 class EmbedderConfig(HeadConfig):
-    """The vectors of several poolings are joined end to end."""
-
     outputs: ClassVar[OutputKind] = "vector"
     kind: Literal["embedder"] = "embedder"
+    """A vector for a text."""
     dropout: ProperFraction = 0.0
     bottleneck: None = None
     pooling: Annotated[list[Pooling], OneOrMany, Field(min_length=1)] = ["mean"]  # noqa: RUF012
+    """The vectors of several are joined end to end."""
 
     def build(self, width: int, labels: int) -> Head:
         return Vectors()
@@ -96,6 +100,7 @@ class EmbedderConfig(HeadConfig):
 class RerankerConfig(PooledConfig):
     outputs: ClassVar[OutputKind] = "number"
     kind: Literal["reranker"] = "reranker"
+    """A score for a query with a passage."""
 
     def build(self, width: int, labels: int) -> Head:
         return Labeller(width, 1)
@@ -103,13 +108,16 @@ class RerankerConfig(PooledConfig):
 
 class TaggerConfig(HeadConfig):
     kind: Literal["tagger"] = "tagger"
-    # Whether its ONNX graph is the hub's, which tags every token and so needs no `word_starts`.
+    """A BIO tag for each word, decoded by Viterbi."""
     every_token: bool = False
+    """Whether its ONNX graph is the hub's, which tags every token and so needs no `word_starts`."""
 
 
 class RoleTaggerConfig(HeadConfig):
     kind: Literal["role_tagger"] = "role_tagger"
-    pair_width: Size | None = 256  # Of a layer that reads each word beside the predicate.
+    """Each word's semantic role for a predicate."""
+    pair_width: Size | None = 256
+    """The width of a layer that reads each word beside the predicate. `null` leaves it out."""
 
     def build(self, width: int, labels: int) -> Head:
         return (
@@ -122,9 +130,13 @@ class RoleTaggerConfig(HeadConfig):
 class ParserConfig(HeadConfig):
     outputs: ClassVar[OutputKind] = "other"
     kind: Literal["parser"] = "parser"
+    """A biaffine dependency parser (Dozat and Manning, 2017), which decodes a tree with one root."""
     arc_width: Size = 128
+    """The width of the arcs' representation."""
     label_width: Size = 32
+    """That of the relations'."""
     predicts_tags: bool = False
+    """Whether it also predicts parts of speech."""
 
     def build(self, width: int, labels: int) -> Head:
         return Biaffine(self, width, labels)
@@ -139,6 +151,7 @@ class ParserConfig(HeadConfig):
 class DialogueConfig(HeadConfig):
     outputs: ClassVar[OutputKind] = "other"
     kind: Literal["dialogue"] = "dialogue"
+    """A language-modeling head and a multiple-choice head, for replies."""
     bottleneck: None = None
 
     def build(self, width: int, labels: int) -> Head:

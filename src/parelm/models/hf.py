@@ -110,10 +110,10 @@ def transformers_config(settings: dict[str, Any], make: Any = None) -> Any:
 
 @MODELS.register
 class HuggingFaceConfig(ModelConfig):
-    """A transformers architecture, with `config` as in its config.json."""
-
     kind: str = "huggingface"
+    """A new model of one of transformers' architectures."""
     config: dict[str, Any]
+    """Its `config.json`, such as `{model_type: gpt2, n_layer: 2}`."""
 
     def task(self) -> TaskName:
         return task_of(self.config)

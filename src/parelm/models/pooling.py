@@ -51,26 +51,34 @@ def similarities(queries: Tensor, passages: Tensor, kind: str) -> Tensor:
 
 class DenseConfig(Config):
     kind: Literal["dense"] = "dense"
+    """A linear layer."""
     width: Size
+    """Its number of outputs."""
     bias: bool = True
+    """Whether it has one."""
     activation: Literal["linear", "tanh", "relu", "gelu", "silu", "sigmoid"] = "linear"
+    """It follows the layer."""
 
 
 class LayerNormConfig(Config):
     kind: Literal["layer_norm"] = "layer_norm"
+    """A LayerNorm."""
     eps: float = 1e-5
+    """Its ε."""
     bias: bool = True
+    """Whether it has one."""
 
 
 class NormalizeConfig(Config):
     kind: Literal["normalize"] = "normalize"
+    """Scales a vector to length 1."""
 
 
 class TruncateConfig(Config):
-    """A Matryoshka embedder keeps its first dimensions."""
-
     kind: Literal["truncate"] = "truncate"
+    """Keeps a Matryoshka embedder's first dimensions."""
     width: Size
+    """How many."""
 
 
 PoolerLayer = Annotated[

@@ -34,16 +34,20 @@ _LABEL_WEIGHT = "head.labels.weight"
 
 @MODELS.register
 class TaskModelConfig(ModelConfig):
-    """As it is stored. A recipe makes one by giving a stage a `head`."""
-
     kind: str = "task_model"
+    """A body with a task's head, as it is stored. A recipe makes one by giving a stage a `head`."""
     body: AnyStoredModel
+    """The model under the head."""
     head: AnyHead
+    """The head."""
     labels: list[str] = Field(default_factory=list)
+    """The labels' names."""
     segments: NonNegativeInt = 0
-    # Those of a fine-tuned checkpoint: its layers before the head, and whether it tells a pair's texts by type.
+    """The number of segment embeddings that are added to the tokens'."""
     pooler: list[PoolerLayer] = Field(default_factory=list)
+    """A fine-tuned checkpoint's layers before its head."""
     token_types: bool = False
+    """Whether such a checkpoint tells a pair's texts apart by their type."""
 
     def task(self) -> TaskName:
         return self.head.task

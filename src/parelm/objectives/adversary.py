@@ -22,15 +22,23 @@ _WINDOW = 3
 
 class AdversaryConfig(Config):
     weight: NonNegativeFloat | Literal["ramp"] = 0.1
-    # KL from the uniform guess, or minus the discriminator's loss.
+    """That of its loss on the model. `ramp` rises from 0 to 1 over the stage."""
     loss: Literal["uniform", "reversed"] = "uniform"
-    batches: Size = 1  # The first so many of each task's episode.
-    every: PositiveInt = 5  # Steps between the discriminator's own.
+    """The KL divergence from a uniform guess, or gradient reversal."""
+    batches: Size = 1
+    """It sees the first so many of each task's episode."""
+    every: PositiveInt = 5
+    """Steps between the discriminator's own updates."""
     filters: Size = 128
+    """Those of its convolution."""
     optimizer: OptimizerConfig = OptimizerConfig(kind="sgd", lr=0.01, nesterov=True, weight_decay=0)
-    clip: PositiveFloat | None = 5.0  # Of the norm of its own gradients.
-    clip_value: PositiveFloat | None = None  # Of each of them.
-    model_clip: PositiveFloat | None = 5.0  # Of the norm of the gradient that it gives the model.
+    """The discriminator's."""
+    clip: PositiveFloat | None = 5.0
+    """The most that the norm of its own gradient may be."""
+    clip_value: PositiveFloat | None = None
+    """The most that each of its values may be."""
+    model_clip: PositiveFloat | None = 5.0
+    """The most that the norm of the gradient that it gives the model may be."""
 
     def weight_at(self, progress: float) -> float:
         """The schedule of `ramp` is Ganin and Lempitsky's (2015)."""

@@ -18,6 +18,7 @@ from parelm.objectives.chunked import chunked_loss, cross_entropy_with_gradient,
 
 class LabelsConfig(ObjectiveConfig):
     label_smoothing: ProperFraction = 0.0
+    """The share of the target that is spread over the other tokens but padding."""
 
     def check_models(self, model: LanguageModel, others: Mapping[str, LanguageModel]) -> None:
         if self.label_smoothing and model.linear_head() is None:
@@ -34,18 +35,21 @@ class LabelsConfig(ObjectiveConfig):
 class CausalConfig(LabelsConfig):
     tasks: ClassVar[tuple[TaskName, ...]] = ("causal",)
     kind: str = "causal"
+    """Cross-entropy of the next token."""
 
 
 @OBJECTIVES.register
 class MaskedConfig(LabelsConfig):
     tasks: ClassVar[tuple[TaskName, ...]] = ("masked",)
     kind: str = "masked"
+    """Cross-entropy of masked tokens (Devlin et al., 2019)."""
 
 
 @OBJECTIVES.register
 class Seq2SeqConfig(LabelsConfig):
     tasks: ClassVar[tuple[TaskName, ...]] = ("seq2seq",)
     kind: str = "seq2seq"
+    """Cross-entropy of an encoder-decoder's target."""
 
 
 class Labels(Objective):

@@ -17,10 +17,13 @@ from parelm.objectives.labeled import losses_and_hits
 @OBJECTIVES.register
 class ReplyConfig(PlainObjectiveConfig):
     kind: str = "reply"
+    """A dialogue model's losses."""
     language_weight: PositiveFloat = 2.0
+    """The weight of the loss on the reply."""
     choice_weight: NonNegativeFloat = 1.0
-    # Of a loss on the history too, from which a new model learns faster.
+    """That of choosing it among the candidates."""
     history_weight: NonNegativeFloat = 0.0
+    """That of a loss on the history too, from which a new model learns faster."""
 
     def build(self, setting: ObjectiveSetting) -> "Replying":
         return Replying(self)

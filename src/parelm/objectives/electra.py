@@ -19,7 +19,9 @@ DISCRIMINATOR_WEIGHT = 50.0
 class ReplacedTokensConfig(ObjectiveConfig):
     tasks: ClassVar[tuple[TaskName, ...]] = ("replaced",)
     kind: str = "electra"
+    """Replaced-token detection (Clark et al., 2020)."""
     discriminator_weight: PositiveFloat = DISCRIMINATOR_WEIGHT
+    """The weight of the discriminator's loss, beside the generator's."""
 
     def build(self, setting: ObjectiveSetting) -> "ReplacedTokens":
         return ReplacedTokens(Labels(), self.discriminator_weight)

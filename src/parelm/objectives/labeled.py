@@ -26,10 +26,14 @@ from parelm.objectives.base import (
 @OBJECTIVES.register
 class ClassifyConfig(PlainObjectiveConfig):
     kind: str = "classify"
+    """Cross-entropy of a text's label."""
     label_smoothing: ProperFraction = 0.0
-    dropout: bool = True  # Without it, an encoder trains half as fast again on a CPU.
-    # The share of tokens that are read as unknown, so that it learns from the context of a word that it has not seen.
+    """The share of the target that is spread over the other labels."""
+    dropout: bool = True
+    """If false, all of the model's dropout is off, which is faster on a CPU."""
     word_dropout: ProperFraction = 0.0
+    """The share of tokens that are read as masked or unknown, so that the model learns from a new word's
+    context."""
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         return self._labelling(setting, by_sentence=False)
@@ -44,8 +48,9 @@ class ClassifyConfig(PlainObjectiveConfig):
 @OBJECTIVES.register
 class TagConfig(ClassifyConfig):
     kind: str = "tag"
-    # With `sentences`, each counts alike, whatever its length.
+    """Cross-entropy of each word's tag, or of an extractor's call."""
     average: Literal["words", "sentences"] = "words"
+    """With `sentences`, each counts alike, whatever its length."""
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         return self._labelling(setting, self.average == "sentences")
@@ -54,7 +59,9 @@ class TagConfig(ClassifyConfig):
 @OBJECTIVES.register
 class ParseConfig(PlainObjectiveConfig):
     kind: str = "parse"
-    tag_weight: NonNegativeFloat = 1.0  # Of the loss on parts of speech, for a head that predicts them.
+    """Cross-entropy of each word's head and relation."""
+    tag_weight: NonNegativeFloat = 1.0
+    """The weight of the loss on parts of speech, for a head that predicts them."""
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         return Parsing(self.tag_weight)

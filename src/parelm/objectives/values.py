@@ -15,9 +15,8 @@ from parelm.objectives.labeled import OnCodes
 
 @OBJECTIVES.register
 class MultiLabelLossConfig(PlainObjectiveConfig):
-    """Binary cross-entropy."""
-
     kind: str = "multi_label"
+    """Binary cross-entropy of each label."""
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         return Pointwise(binary=True)
@@ -25,16 +24,14 @@ class MultiLabelLossConfig(PlainObjectiveConfig):
 
 @OBJECTIVES.register
 class RerankConfig(MultiLabelLossConfig):
-    """Binary cross-entropy, against each pair's relevance."""
-
     kind: str = "rerank"
+    """Binary cross-entropy of each pair's relevance."""
 
 
 @OBJECTIVES.register
 class RegressConfig(PlainObjectiveConfig):
-    """The squared error."""
-
     kind: str = "regress"
+    """The squared error."""
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         return Pointwise(binary=False)
@@ -42,10 +39,10 @@ class RegressConfig(PlainObjectiveConfig):
 
 @OBJECTIVES.register
 class EmbedConfig(PlainObjectiveConfig):
-    """Each query picks its passage from those of its batch (Henderson et al., 2017)."""
-
     kind: str = "embed"
-    scale: PositiveFloat | None = None  # Of the similarities. By default 20 for cosines, and else 1.
+    """Each query picks its passage from those of its batch (Henderson et al., 2017)."""
+    scale: PositiveFloat | None = None
+    """The factor on the similarities. By default 20 for cosines, and otherwise 1."""
 
     def build(self, setting: ObjectiveSetting) -> Objective:
         similarity = scheme_of(setting.tokenizer).similarity

@@ -25,27 +25,39 @@ _DEFAULT_LEARNING_RATES: dict[OptimizerKind, tuple[float, float]] = {
 
 
 class GroupConfig(Config):
-    """Settings of their own for the parameters that `match`. The first group that matches wins."""
-
     match: Patterns
+    """Patterns of its parameters."""
     kind: OptimizerKind | None = None
+    """By default, the optimizer's."""
     lr: NonNegativeFloat | None = None
+    """By default, the optimizer's."""
     weight_decay: NonNegativeFloat | None = None
+    """By default, the optimizer's."""
 
 
 class OptimizerConfig(KindConfig):
-    """`auto` is Muon for a new model and AdamW for a trained one."""
-
     kind: OptimizerKind | Literal["auto"] = "auto"
+    """`auto` is Muon for a new model and AdamW for a trained one. Muon leaves embeddings and vectors to AdamW, at
+    the same rate."""
     lr: NonNegativeFloat | None = None
-    relative: bool = False  # Whether each tensor's rate is multiplied by its median magnitude at the start.
-    weight_decay: NonNegativeFloat = 0.01  # On matrices only, unless a group says otherwise.
+    """By default 0.01 for Muon and 0.002 for Adam, times √(160 / width) above that width. For a trained model, 5e-4
+    and 1e-4. With `relative`, 0.002."""
+    relative: bool = False
+    """Whether each tensor's rate is multiplied by its median magnitude at the start of the stage."""
+    weight_decay: NonNegativeFloat = 0.01
+    """On matrices only, unless a group says otherwise."""
     betas: tuple[ProperFraction, ProperFraction] = (0.9, 0.95)
-    momentum: ProperFraction = 0.9  # SGD's and Muon's, and Adadelta's ρ.
+    """Adam's."""
+    momentum: ProperFraction = 0.9
+    """SGD's and Muon's, and Adadelta's ρ."""
     nesterov: bool = False
+    """Whether SGD's momentum is Nesterov's."""
     eps: float = Field(1e-8, gt=0)
-    layer_decay: float = Field(1.0, gt=0, le=1)  # Each layer's learning rate, relative to the one above.
+    """Adam's and Adadelta's ε."""
+    layer_decay: float = Field(1.0, gt=0, le=1)
+    """Each layer's learning rate, relative to the one above it. Embeddings are the lowest."""
     groups: Annotated[list[GroupConfig], OneOrMany] = Field(default_factory=list)
+    """Parameters with settings of their own. The first group that matches wins."""
 
     def chosen_kind(self, trained: bool) -> OptimizerKind:
         if self.kind == "auto":

@@ -13,7 +13,9 @@ _TINY = 1e-30  # The root's derivative is infinite at 0, where an unused row's g
 
 class InnerOptimizerConfig(KindConfig):
     kind: Literal["adam", "sgd"] = "adam"
+    """Which one."""
     lr: NonNegativeFloat = 3e-4
+    """Its constant learning rate."""
 
 
 class InnerOptimizer:

@@ -12,10 +12,10 @@ _SLANTED_DEFAULTS = {"warmup": "10%", "floor": 1 / 32}
 
 
 class MomentumSchedule(Config):
-    """An inverted triangle: down to a tenth, back up, then constant. It changes once an epoch."""
-
-    cool_down: PositiveInt  # Epochs.
+    cool_down: PositiveInt
+    """The epochs in which it falls."""
     warm_up: PositiveInt
+    """Those in which it rises again."""
 
     def factor(self, clock: Clock) -> float:
         epoch = math.floor(clock.step / (clock.steps_per_epoch * clock.span_scale) + 1e-9)
@@ -29,15 +29,24 @@ class ScheduleConfig(KindConfig):
     kind: Literal[
         "constant", "cosine", "linear", "exponential", "inverse_time", "inverse_root", "noam", "slanted"
     ] = "linear"
+    """How the rate falls after the warm-up. `exponential` halves in each `decay`, `inverse_time` is 1 / (1 + steps
+    / `decay`), and `inverse_root` is √(`warmup` / step). With `noam`, `lr` is Noam's factor, or 1. `slanted` is a
+    triangle (Howard and Ruder, 2018)."""
     warmup: Span = "5%"
-    start: Span = 0  # The learning rate is 0 before this, and the warm-up counts from it.
-    # Cosine and linear: time to the floor (the rest of the stage). Exponential and inverse time: time to
-    # halve (one epoch).
+    """The rate rises linearly for so long. By default 5%, or 10% for `slanted`."""
+    start: Span = 0
+    """The rate is 0 before this, and the warm-up counts from it."""
     decay: Span | None = None
+    """For `cosine` and `linear`, the time to the floor. By default the rest of the stage, and for the other kinds
+    one epoch."""
     floor: Fraction = 0.0
+    """The lowest share of `lr`. By default 0, or 1/32 for `slanted`."""
     staircase: bool = False
-    unfreeze: Span | None = None  # One more layer trains after each such span, from the top down.
+    """Whether `exponential` and `inverse_time` fall in whole steps."""
+    unfreeze: Span | None = None
+    """Gradual unfreezing: the top layer trains first, and one more joins after each such duration."""
     momentum: MomentumSchedule | None = None
+    """Lowers SGD's or Muon's momentum to a tenth and raises it again, changing once an epoch."""
 
     @model_validator(mode="before")
     @classmethod

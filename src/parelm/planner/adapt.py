@@ -16,13 +16,16 @@ from parelm.recipes.schema import Recipe
 from parelm.runner.corpus import is_chat_model, splits_of
 from parelm.runner.held_out_tasks import Adaptation
 
+# Enough to fit a few pages of text. Validation keeps an earlier step if that is too many.
 _STEPS, _ROWS = 60, 4
+# A short text gets short windows, so that a batch still has several.
 _LONGEST_WINDOW, _SHORTEST_WINDOW, _FEWEST_WINDOWS = 256, 4, 8
 _SAMPLE_CHARACTERS = 50_000
 _HELD_OUT = 0.2
 # Of a task's examples. A fifth of fewer would judge too roughly to be worth their loss.
 _FEWEST_TO_HOLD_OUT = 100
 _TASK_ROWS, _TASK_EPOCHS = 8, 5
+# A pretrained model has more to lose than a small one of ours, and a new label starts from nothing.
 _RATES = {"hub": 1e-4, "own": 1e-3, "labels": 3e-3}
 
 

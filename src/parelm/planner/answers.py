@@ -26,6 +26,7 @@ from parelm.tasks.headed.extraction import Calls, call_in, inexpressible
 _MOST_MISSED = 0.05  # Of the answers, that a student may be unable to give.
 _MOST_UNIQUE_IN_TABLE = 0.5  # A column of labels is one even if many of its classes have one example.
 _MOST_EXAMPLES = 20_000  # That are looked at.
+# Fewer leave nothing to hold out.
 _FEWEST_EXAMPLES = 8
 _SAMPLE_SENTENCES = 20
 _NAMED_FAULTS = 5

@@ -47,9 +47,11 @@ _RETRAINED_BELOW = 1 / 3
 _MOST_PARAMETERS_PER_TOKEN = 50
 # Of the blocks' weights that would fit. To get down to fewer, pruning would lose more than their training gains.
 _LEAST_TRAINABLE = 1 / 5
+# In more, a model memorizes its text and gets worse on new text.
 _LABEL_EPOCHS = 4
 # With more, a rare word is a token that training never shows, and that the model cannot learn to copy.
 _COPYING_TOKENS = 6000
+# A swapped value can only be copied. The others keep the inputs natural.
 _SWAPPED_SHARE = 0.5
 _AMPLE_TOKENS = 200_000  # The labels of fewer could not make up for what the full learning rate erases.
 

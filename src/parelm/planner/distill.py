@@ -44,9 +44,8 @@ ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 GENERATIVE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_LEAST_WHOLE_WORDS = (
-    0.7  # The share of a text's words that an English vocabulary holds whole, if it is English.
-)
+# The share of a text's words that an English vocabulary holds whole, if it is English.
+_LEAST_WHOLE_WORDS = 0.7
 _SAMPLE_TEXTS = 2000
 # The validation data calibrates the probabilities. With no size it also chooses the student, and so must be larger.
 _HELD_OUT, _HELD_OUT_TO_CHOOSE = 0.05, 0.1

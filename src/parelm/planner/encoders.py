@@ -47,15 +47,17 @@ log = logging.getLogger(__name__)
 _EIGHT_BITS = Q8_0.byte_cost(1, 32) / 32
 # Pruning goes this much further than it must, for the most sensitive matrices' sake.
 _ROOM_FOR_EIGHT_BITS = 1.15
-_NARROWING_BELOW = (
-    0.05  # Where the embedding leaves room for less than this share of the blocks, the width shrinks.
-)
+# Where the embedding leaves room for less than this share of the blocks, the width shrinks.
+_NARROWING_BELOW = 0.05
 # With so small a share of its blocks' weights, and so many tokens, a model is better trained on than repaired.
 _RETRAINED_BELOW, _FEWEST_TO_RETRAIN = 0.25, 50_000
 _WIDTH_SHARES = (0.33, 0.5, 0.66, 0.75)  # To remove.
+# Of the texts. A student learns only what the rest cover.
 _MOST_HELD_OUT = 0.1
+# If more of the labels are unknown to the model, they are for another task.
 _MOST_SLIPS = 0.1
 _FEWEST_ROWS = 4
+# A bound for short texts. On others the minutes end first.
 _MOST_EPOCHS = 20
 
 

@@ -45,15 +45,19 @@ _FEWEST_WINDOWS = 8
 _SAMPLE_CHARACTERS = 200_000
 _SAMPLE_EXAMPLES = 2000
 _SAMPLE_CHATS = 500
-_LABEL_TOKENS = 16  # Tokens a conversation.
-_QUOTING_SHARE = 0.1  # Of the conversations.
-_IN_DOMAIN_SHARE = 2 / 3  # Of LZMA's bits.
+# Answers with fewer tokens are as good as labels, and teach too little language for a new width or new tokens.
+_LABEL_TOKENS = 16
+# If so many of the answers quote their input, the model must learn to copy.
+_QUOTING_SHARE = 0.1
+# A model that needs more of LZMA's bits finds the text repetitive or foreign, and would hold a student back.
+_IN_DOMAIN_SHARE = 2 / 3
 # Seconds for a token's forward pass through a parameter, on one core of a recent laptop.
 _NOMINAL_PACE = 1.6e-11
+# A GPU gets larger batches only while so many steps remain.
 _ENOUGH_STEPS = 1000
-_DECODING_PACE = (
-    6e-10  # Seconds for a step of decoding through a parameter. A CPU waits for its memory there.
-)
+# Seconds for a step of decoding through a parameter. A CPU waits for its memory there.
+_DECODING_PACE = 6e-10
+# A guess at what a decoded token costs there. No GPU has timed it.
 _GPU_DECODING_PASSES = 25
 
 

@@ -17,6 +17,7 @@ from parelm.recipes.schema import Recipe
 log = logging.getLogger(__name__)
 
 LATE_SHARE = 0.1  # Of the minutes. A smaller overrun is not worth a warning.
+# Python with PyTorch and transformers, before any model.
 _PROGRAM_BYTES = 600_000_000
 STUDENT_EXAMPLES = 4000  # Of each split, to score. They tell a point's difference from noise.
 

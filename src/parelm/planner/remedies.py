@@ -12,6 +12,7 @@ from parelm.report.verdict import PERPLEXITY_LIMITS, SCORE_LIMITS
 from parelm.runner.command import Originals
 
 _AIM = 0.5  # The share of a large loss that the next size aims at.
+# Of the size at eight bits. A file that large gains nothing from a larger --size.
 _NEARLY = 0.98
 
 

@@ -22,13 +22,15 @@ TEACHER, MEANS, TUNE = "teacher", "means", "tune"  # The names of those stages.
 TRAINING_MINUTES = 10.0  # The deadline of a plan that trains, if none is given.
 QUICK_TRAINING_MINUTES = 3.0
 
-# Calibration tokens. The default is just past the knee of KL divergence against tokens.
+# Calibration tokens. KL divergence stops falling near 8,192, as the benchmark `calibration-tokens` shows.
 QUICK_TOKENS = 2048
 USUAL_TOKENS = 10_240
 _BATCH_TOKENS = 1024  # Every count of tokens is a multiple of this.
 _MOST_TOKENS_PER_INPUT = 100  # Of the widest layer. Its Hessian is then as good as exact.
+# To rank and refit on, at most. The time is better spent on training.
 _MOST_PRUNING_TOKENS = 32_768
 _SCORING_WORK = 2.8e11  # For each split, in passes.
+# More would hardly narrow the interval of a perplexity.
 _MOST_SCORED_TOKENS = 16_384
 _FEWEST_LABELED_TOKENS = 8192  # To score. An example gives one verdict, where a window gives hundreds.
 _TOKENS_FOR_LOSS = 90  # Divided by a limit on the loss, so many make its standard error 15% of that limit.
@@ -43,9 +45,8 @@ _FILE_PASSES = 2.0  # A runtime's integer kernels are made for one token, and re
 # The passes that a parameter costs whatever the tokens: to search its codes, and to write, check and time its file.
 _SEARCH_PASSES = 5000
 _EXPORT_PASSES = 5000
-_ANSWERING_ROUNDS = (
-    4  # Of the original's answers, each of which may run to its limit: two splits, and samples.
-)
+# Of the original's answers, each of which may run to its limit: two splits, and samples.
+_ANSWERING_ROUNDS = 4
 _FIXED_SECONDS = 15.0  # To start, and to open the models and the data.
 _ENCODER_REPORT_SECONDS = 10.0  # To trace two graphs, and to fit a bag of words.
 _BATCHING_SECONDS = 3e-4  # A token of short examples, whose many small batches each have a cost.
@@ -59,6 +60,7 @@ _ENCODER_TUNING_SHARE = 0.5  # A student is no better than its teacher, and far 
 TRAINING_SHARE = 0.75  # What is usually left for training.
 
 _MOST_STEPS = 4000  # Beyond these, more time goes into larger batches.
+# A stage with time for fewer steps is not trained, since those would only disturb it.
 _FEWEST_STEPS = 10
 _FEWEST_TUNING_STEPS = 4
 _MOST_TAUGHT_TOKENS = 1_000_000  # Their stored predictions take about 1 GB.

@@ -19,6 +19,7 @@ _CHANNELS = 32  # The smallest block of any format.
 _FFN_SHARE_BEFORE_BLOCKS = 0.8
 # A rotation unties the head, which costs more than milder pruning of the width would save.
 _WIDEST_ROTATION, _NEXT_FACTOR = 2 / 3, 0.99
+# The usual width of one head.
 _NARROWEST = 64
 # The largest that is fine enough. All of llama.cpp's types fit the first.
 _WIDTH_STEPS = (256, 64, _CHANNELS)

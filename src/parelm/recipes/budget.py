@@ -12,31 +12,45 @@ Preference = Literal["quality", "speed"]
 class StageEstimate(Config):
     """What a stage needs to keep to a deadline."""
 
-    unit_seconds: PositiveFloat  # Of a step, or of a calibration's pass through all blocks.
-    later_seconds: float  # Of the work after the stage that cannot be cut short.
+    unit_seconds: PositiveFloat
+    """The time of a step, or of a calibration's pass through all blocks."""
+    later_seconds: float
+    """That of the work after the stage that cannot be cut short."""
 
 
 class Estimate(Config):
     """What the planner expected."""
 
     size: int
+    """The file's bytes."""
     minutes: float
+    """The whole command's."""
     memory: int
-    own_text_tokens: NonNegativeInt = (
-        0  # Of self-generated text: to replay, or as the data if none was given.
-    )
-    reason: str | None = None  # Why the plan has its shape.
+    """Its peak, in bytes."""
+    own_text_tokens: NonNegativeInt = 0
+    """The self-generated tokens: to replay, or as the data if none was given."""
+    reason: str | None = None
+    """Why the plan has its shape."""
     stages: dict[str, StageEstimate] = Field(default_factory=dict)
+    """What each needs to keep to a deadline."""
 
 
 class BudgetConfig(Config):
-    size: ByteSize  # The run fails if an exported file is larger.
+    size: ByteSize
+    """The run fails if an exported file is larger."""
     minutes: PositiveFloat | None = None
+    """`--minutes`."""
     quick: bool = False
+    """`--quick`."""
     specialize: bool = False
-    replay: ProperFraction = 0.0  # The share of a specialist's batches that are the original's own text.
+    """`--specialize`."""
+    replay: ProperFraction = 0.0
+    """`--replay`."""
     prefer: Preference = "quality"
-    # A share. `shrink` fails if the file loses more on the validation data.
+    """`--prefer`."""
     max_loss: PositiveFloat | None = None
-    asked: str | None = None  # What stood for the size, if no amount was given.
+    """`--max-loss`, as a share."""
+    asked: str | None = None
+    """What was typed as `--size`, if that was no amount."""
     estimate: Estimate | None = None
+    """What the planner expected."""

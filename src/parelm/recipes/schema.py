@@ -76,46 +76,70 @@ def _saved_task(source: str, is_needed: bool) -> TaskName | None:
 
 class DataConfig(ReadOptions):
     path: str | None = None
+    """A file, a folder, a zip or a glob. `--data` sets it."""
     valid: str | None = None
+    """The validation split, if `path` has none. `--valid` sets it."""
     test: str | None = None
-    unlabeled: str | None = None  # More inputs of a labeled task, which `distill_encoder` also learns from.
-    replay: str | None = None  # Other running text, on which a causal model is not to forget.
-    replay_share: ProperFraction = 0.2  # Of the batches.
-    tasks: bool = False  # Whether each file or subfolder of `path` is a task of its own.
-    # For a meta-trained model to adapt to: a folder of further tasks, or the names or a count of some of `path`'s.
+    """The test split, likewise."""
+    unlabeled: str | None = None
+    """More inputs of a labeled task, which `distill_encoder` also learns from."""
+    replay: str | None = None
+    """Other running text, which a causal model keeps training on so that it forgets less. It is refused with
+    contiguous sampling, `tasks` and `distill_top_k`."""
+    replay_share: ProperFraction = 0.2
+    """Its share of the batches."""
+    tasks: bool = False
+    """Whether each file or subfolder of `path` is a task of its own, for meta-learning."""
     held_out_tasks: PositiveInt | str | list[str] | None = None
-    support: PositiveInt | None = None  # The examples of each of those that it may learn from.
-    hold_out: ProperFraction = 0.05  # Used when there is no validation split.
+    """Tasks that a meta-trained model adapts to for the report: a folder of further ones, or the names or a count
+    of some of `path`'s."""
+    support: PositiveInt | None = None
+    """The number of examples of each of those that it adapts on."""
+    hold_out: ProperFraction = 0.05
+    """The share that is held out if there is no validation split."""
     tokenizer: TokenizerConfig = TokenizerConfig()
-    context: Length = 256  # Or `auto`, which is the default for conversations. See `Recipe._choose_context`.
-    chat_template: str | None = None  # `chatml` or a Jinja file, in place of the model's own.
-    # The template's own switches, such as `enable_thinking`, which every export keeps.
+    """Which tokenizer, and how it is changed."""
+    context: Length = 256
+    """The most tokens in a window or an example. `auto` is as many as the model reads. By default 256, and `auto`
+    for conversations."""
+    chat_template: str | None = None
+    """`chatml` or a Jinja file, in place of the model's own."""
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_switches)] = Field(
         default_factory=dict
     )
+    """The template's own switches, such as `{enable_thinking: false}`. Every export keeps them."""
     pairs: PairsConfig = PairsConfig()
+    """How an encoder-decoder's sources and targets are encoded."""
     inputs: InputsConfig = InputsConfig()
-    # Threads that tokenize and make batches in the background.
+    """What a parser or a dialogue model reads."""
     workers: NonNegativeInt = Field(0, le=1 << 10)
+    """Threads that tokenize and prefetch. They change no batch."""
 
 
 class StageConfig(TrainingConfig):
-    """`model` describes a new model, or names an earlier stage, a folder or a hub model to go on from."""
-
     name: Annotated[str, AfterValidator(_check_name)]
+    """It names the stage's folder, and stands for its model in later stages. By default `stage-N`."""
     model: Annotated[
         ModelConfig | str | None, BeforeValidator(_read_model), PlainSerializer(_write_model)
     ] = None
-    head: AnyHead | None = None  # Makes the model the body of a task model.
-    init: Init | None = None  # Weights for a new model to start from.
-    prime: bool = True  # Whether a new Llama-shaped model starts from what neighbors in its text say.
+    """A new model, an earlier stage, a folder or a hub name. By default, the previous stage."""
+    head: AnyHead | None = None
+    """Makes the model the body of a task model. A bare kind keeps a fine-tuned checkpoint's own head."""
+    init: Init | None = None
+    """Weights for a new model to start from."""
+    prime: bool = True
+    """Whether a new Llama-style model's weights start from its text's statistics, and not from noise."""
     context: Length | None = None
-    keep_context: bool = False  # Whether the saved model keeps the context that it came with.
-    keep_zeros: bool = True  # Whether the zeros of a checkpoint that another tool pruned stay zero.
-    compare_with: str | None = None  # An earlier stage. By default the one that it continues or learns from.
-    # If so, it runs only if the stage before it scored more than this below the stage that it goes on from. Else it
-    # passes that one's model on.
+    """By default, `data.context`. It becomes the saved model's, if the stage trains."""
+    keep_context: bool = False
+    """Whether the saved model keeps the context that it came with instead."""
+    keep_zeros: bool = True
+    """Whether the zeros of a checkpoint that another tool pruned stay zero."""
+    compare_with: str | None = None
+    """The earlier stage that the report sets it against. By default, the one that it continues or learns from."""
     only_if_behind: NonNegativeFloat | None = None
+    """The stage runs only if the one before it scored more than this below the stage that `model` names, on the
+    validation data. Otherwise it passes that one's model on."""
 
     @model_validator(mode="after")
     def _check_init(self) -> Self:
@@ -143,27 +167,46 @@ class SourceGgufConfig(Config):
     """llama.cpp's 16-bit conversion of the model. The GGUF export is that file, with its matrices quantized."""
 
     file: str
-    # For its matrices that match none of the model's. Each takes the first that fits its rows.
+    """The F16 or BF16 file."""
     unmatched: list[FormatName] = Field(default_factory=lambda: ["q8_0"])
+    """Types for its matrices that match none of the model's. Each takes the first that fits its rows."""
 
 
 class Recipe(Config):
     seed: NonNegativeInt = Field(0, lt=1 << 32)
+    """Each stage derives its own seed from this and its name."""
     device: str = "auto"
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first GPU that passes a small test, or else the CPU."""
     precision: PrecisionName = "auto"
+    """`auto` is bf16 where the hardware is fast at it. Weights and evaluation stay in float32."""
     parallel: ParallelConfig = ParallelConfig()
-    activation_checkpointing: bool | Literal["auto"] = False  # `auto` is for when activations would be large.
+    """How several processes share the training."""
+    activation_checkpointing: bool | Literal["auto"] = False
+    """Recompute each block in the backward pass, which quantized activations rule out. `auto` does so if
+    activations would exceed 1.5 GB on a CPU, or a quarter of a GPU."""
     compile: Compiling = "auto"
+    """`torch.compile` of the blocks. `auto` does so on CUDA, for long stages on running text."""
     fit_steps: PositiveInt | None = None
+    """Rescales each stage that trains, and its schedules, to so many steps. `--steps` sets it."""
     data: DataConfig = DataConfig()
+    """The data, and how it is read and tokenized."""
     stages: list[StageConfig] = Field(min_length=1)
+    """They run in order."""
     export: Annotated[list[ExportFormat], OneOrMany] = Field(default_factory=list)
+    """The files to write of the last stage's model."""
     source_gguf: SourceGgufConfig | None = None
+    """llama.cpp's conversion of the model, to export in place of parelm's own file. The recipe may then only apply
+    `gptq`."""
     budget: BudgetConfig | None = None
+    """The limit on an export's size. `shrink` and `distill` also record their flags here."""
     checkpoint: CheckpointConfig = CheckpointConfig()
+    """When checkpoints are saved."""
     logging: LoggingConfig = LoggingConfig()
+    """What is logged."""
     report: ReportConfig = ReportConfig()
+    """What the report measures."""
     callbacks: Annotated[list[CallbackPath], OneOrMany] = Field(default_factory=list)
+    """Your functions, as `module:function`, which are called after each step."""
 
     @model_validator(mode="before")
     @classmethod

@@ -87,16 +87,23 @@ ReferenceExport = Callable[[Bundle, str], Runtime | None]
 
 class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
-    # So many held-out examples are scored whatever `max_tokens`, if each is right or wrong, as a label is.
+    """The tokens to score of each split, or `all`. `auto` is a few seconds' worth, and at least 4,096."""
     examples: PositiveInt = 1000
-    # If not, only the originals and the exports are scored, and a stage that trains keeps its validation score.
+    """So many held-out examples are scored whatever `max_tokens`, if each is right or wrong, as a label is."""
     each_stage: bool = True
-    beside: str | None = None  # A stage that is scored all the same, and stands for the original.
+    """If false, only the originals and the exports are scored, and a stage that trains keeps its validation
+    score."""
+    beside: str | None = None
+    """A stage that is scored all the same, and stands for the original."""
     speed: bool = True
-    quick: bool = False  # For a trial run: every score is on a few thousand tokens, and the report says so.
-    # Text of another kind, which shows what a model has lost. False scores none.
+    """Whether the models are timed."""
+    quick: bool = False
+    """For a trial run: every score is on a few thousand tokens, and the report says so."""
     other_text: str | Literal[False] | None = None
-    beams: Count = BEAMS  # For an encoder-decoder's BLEU and chrF.
+    """Text of another kind, which shows what a model has forgotten, or false. By default Python's language
+    reference, for a pretrained model."""
+    beams: Count = BEAMS
+    """For an encoder-decoder's BLEU and chrF."""
 
 
 @dataclass(frozen=True)

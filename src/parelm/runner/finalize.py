@@ -63,9 +63,8 @@ from parelm.runtimes.llamacpp import LlamaRuntime, llama_cpp_installed
 from parelm.runtimes.opening import open_runtime
 from parelm.teacher.provenance import provenance
 
-_STREAMING_ROOM = (
-    2e8  # Bytes, for the models that are held whole where the others read their weights on demand.
-)
+# Bytes, for the models that are held whole where the others read their weights on demand.
+_STREAMING_ROOM = 2e8
 
 
 def finish_run(

@@ -36,14 +36,17 @@ _SHARD = "shard-"
 
 
 class CheckpointConfig(Config):
-    """A checkpoint is saved whenever one of the first three says so, and at the end of each stage."""
-
     every: PositiveInt | None = None
+    """Steps between checkpoints. One is saved whenever this or one of the next two says so."""
     minutes: PositiveFloat | None = 5.0
+    """The time between them."""
     per_epoch: PositiveInt | None = None
+    """Their number in an epoch."""
     keep: PositiveInt = 2
-    # Whether they and any teacher's cache stay once the run has finished. By default, if `every` or `per_epoch` is set.
+    """How many of the latest stay."""
     keep_finished: bool | None = None
+    """Whether they and any teacher's cache stay once the run has finished. By default, if `every` or `per_epoch` is
+    set."""
 
     @property
     def outlast_the_run(self) -> bool:

@@ -19,38 +19,71 @@ from parelm.training.meta.config import MetaConfig
 
 class ValidationConfig(Config):
     every: Span = "20%"
+    """The time between validations."""
     batch_size: Size | None = None
-    context: Length | None = None  # The stage's.
+    """It never changes the score."""
+    context: Length | None = None
+    """By default, the stage's."""
     max_tokens: TokenLimit = "auto"
-    patience: PositiveInt | None = None  # Stop after this many validations without a new best.
+    """The tokens to score, or `all`. `auto` is at most a tenth of those trained on since the last validation."""
+    patience: PositiveInt | None = None
+    """The stage ends after so many validations with no new best."""
     keep_best: bool = True
-    at_start: bool = False  # If so, the model as it came can be the best, and training can do it no harm.
+    """Whether the best model is saved, and not the last. Only steps after every method has reached its target
+    count."""
+    at_start: bool = False
+    """Whether the model as it came can be the best."""
 
 
 class TrainingConfig(Config):
     objective: AnyObjective = CausalConfig()
+    """The loss. By default the plain one for the model or its head, and `causal` for a Hugging Face model without a
+    head."""
     methods: MethodList = Field(default_factory=list)
+    """They apply in this order."""
     steps: NonNegativeInt | None = None
+    """The stage's length. Give this, or else `epochs`, `minutes` or both. With 0, it only applies its methods."""
     epochs: PositiveFloat | None = None
-    minutes: PositiveFloat | None = None  # With `epochs` too, the stage ends at whichever comes first.
+    """Its length in passes over the data."""
+    minutes: PositiveFloat | None = None
+    """Its length in time, with validation and saving. With `epochs` too, it ends at the first."""
     batch_size: Size = 8
+    """The global batch, over all processes."""
     accumulation: Size = 1
-    sampling: Sampling | None = None  # Contiguous for a model that carries state, and else windows.
-    fresh_starts: Fraction = 0.0  # The share of windows that begin as a text does, with its opening token.
-    # The share of batches whose windows are a quarter as long, and four times as many.
+    """Batches in a step. The loss is the mean over all their tokens."""
+    sampling: Sampling | None = None
+    """`windows` reshuffles each epoch, `random` draws with replacement, and `contiguous` gives each row its own
+    stretch of text. By default `contiguous` for a model that carries state, and otherwise `windows`."""
+    fresh_starts: Fraction = 0.0
+    """The share of windows whose first token is replaced by BOS. A model that never sees BOS fails on prompts that
+    start with it."""
     short_windows: ProperFraction = 0.0
-    train_on: Literal["answers", "all"] = "answers"  # The tokens of a conversation that have a loss.
-    # The share of the values that an answer quotes from its input which are swapped for others, on each reading.
+    """The share of batches whose windows are a quarter as long, and four times as many."""
+    train_on: Literal["answers", "all"] = "answers"
+    """The tokens of a conversation that have a loss. Evaluation always scores the answers."""
     swap_values: Fraction = 0.0
-    pack: bool = True  # Whether a batch's chats are read as one sequence, where the model allows it.
+    """The share of the values that an answer quotes from its input which are swapped for others on each reading, so
+    that the model learns to copy."""
+    pack: bool = True
+    """Whether a batch of conversations is one sequence with no padding, where the model allows it. The gradients
+    are the same."""
     masking: MaskingConfig = MaskingConfig()
+    """For masked language modeling and ELECTRA."""
     meta: MetaConfig | None = None
+    """Makes each step an episode of meta-learning."""
     optimizer: OptimizerConfig = OptimizerConfig()
-    precondition: NonNegativeInt = 0  # How many leading directions of each linear layer's input to whiten.
+    """For the model's parameters."""
+    precondition: NonNegativeInt = 0
+    """How many leading directions of each linear layer's input to whiten (Desjardins et al., 2015), which lets a
+    pruned model train at a higher rate. Not with FSDP, Hogwild, meta-learning or LoRA."""
     schedule: ScheduleConfig = ScheduleConfig()
+    """Of the learning rate."""
     clip: PositiveFloat | None = 1.0
+    """The most that the gradient's norm may be, or `null`."""
     clip_value: PositiveFloat | None = None
+    """The most that each of its values may be, before that."""
     validation: ValidationConfig = ValidationConfig()
+    """When and how the model is validated."""
 
     @model_validator(mode="after")
     def _check_one_length(self) -> Self:

@@ -21,8 +21,11 @@ from parelm.training.loop import Step, Trainer
 
 class LoggingConfig(Config):
     every: PositiveInt = 10
+    """Steps between the lines of `metrics.jsonl`."""
     tensorboard: bool = True
-    histograms: bool = False  # Of every parameter and its last gradient, at each validation.
+    """Whether the same values go to TensorBoard."""
+    histograms: bool = False
+    """Whether it also gets each parameter and its last gradient, at each validation."""
 
 
 def _tag(name: str) -> str:

@@ -45,7 +45,8 @@ _HESSIAN_COPIES = 3
 
 class CalibratedConfig(MethodConfig):
     acts_at_once: ClassVar[bool] = True
-    tokens: PositiveInt = 16_384  # Of training text, in random windows.
+    tokens: PositiveInt = 16_384
+    """The calibration tokens, in random windows or examples of the training data."""
 
     def batches(self, model: nn.Module, setting: MethodSetting, share: float = 1.0) -> list[Batch]:
         if not isinstance(model, LanguageModel) or setting.calibration_batches is None:

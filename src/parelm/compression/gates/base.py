@@ -22,9 +22,12 @@ _IDLE_FACTOR = 1e-12  # Keeps a dead component in its matrices, without letting 
 class GatingConfig(GateTargetsConfig):
     phase: ClassVar[Phase] = Phase.RESTRUCTURE
     reshapes_at_end: ClassVar[bool] = True
-    multiple: PositiveInt = 1  # Each layer's count of components is rounded up to a multiple of this.
+    multiple: PositiveInt = 1
+    """Each layer's rank is rounded up to a multiple of this. A later `qat` needs 32."""
     optimizer: OptimizerConfig = OptimizerConfig(kind="adam")
+    """The gates', which get no weight decay or clipping. Unless it has `lr`, the method chooses one."""
     schedule: ScheduleConfig = ScheduleConfig(kind="constant", warmup=0)
+    """That of their learning rate."""
 
     def rehearse(self, model: nn.Module) -> None:
         for layer in self.prepare_layers(model, in_preflight=True).values():

@@ -22,9 +22,11 @@ _DEAD_BELOW = 1e-6
 @METHODS.register
 class GradualGatesConfig(SparsityScheduleConfig, GatingConfig):
     kind: str = "gradual_gates"
-    l1: NonNegativeFloat = 0.0  # Times Σ|z|, while the gates train and until the sparsity is reached.
-    # Before `start` only gates and the vocabulary train; from then on, all but the gates.
+    """Deterministic gates, pruned by magnitude on a cubic schedule. Every layer loses the same share."""
+    l1: NonNegativeFloat = 0.0
+    """The L1 penalty on the gates, until the sparsity is reached."""
     freeze: bool = False
+    """Before `start`, only the gates and the vocabulary train. From then on, all but the gates do."""
 
     def preflight_components(self, components: int) -> int:
         return components - pruned_count(self.sparsity, components)

@@ -25,20 +25,29 @@ _WIDEST_LOGIT = 4.6  # Odds of 100 to 1, the bound of Louizos et al.
 @METHODS.register
 class HardConcreteConfig(GatingConfig):
     kind: str = "hard_concrete"
+    """FLOP's hard concrete gates (Louizos et al., 2018; Wang et al., 2020). An augmented Lagrangian drives the
+    expected size to a target."""
     sparsity: ProperFraction
-    start: Span = "10%"  # 0 if only `end` is given, or for a trained model.
-    end: Span = "60%"  # The target rises linearly from `start` to here. 30% for a trained model.
-    fix: Span | None = (
-        None  # From here the gates are fixed, and the model trains in its final shape. Else `end`.
-    )
-    floor: ProperFraction = 0.75  # Each layer keeps at least this share of what equal pruning would leave it.
-    initial_drop: float = Field(0.001, gt=0, lt=1)  # Gates that start so are open in all but a few draws.
+    """The share of the gated layers' parameters to remove."""
+    start: Span = "10%"
+    """When the target begins to rise. By default 10%, or 0 if only `end` is given or the model is trained."""
+    end: Span = "60%"
+    """When it reaches `sparsity`. By default 60%, or 30% on a trained model that is given no `start`."""
+    fix: Span | None = None
+    """From here the gates are fixed, and the model trains in its final shape. By default, `end`."""
+    floor: ProperFraction = 0.75
+    """Each layer keeps at least this share of what equal pruning would leave it. With 0, a whole block can
+    starve."""
+    initial_drop: float = Field(0.001, gt=0, lt=1)
+    """The probability that a gate is closed at the start."""
     temperature: PositiveFloat = 1.0
+    """That of the hard concrete distribution."""
     multiplier_optimizer: OptimizerConfig = OptimizerConfig(kind="adam")
-    # How much faster λ₂ rises than λ₁. At 1, as published, short runs overshoot.
+    """That of the Lagrangian's multipliers."""
     stiffness: PositiveFloat = 10.0
-    # Descent against ascent circles around the target, until the falling learning rates let it rest there.
+    """How much faster λ₂ rises than λ₁. At 1, as published, short runs overshoot."""
     schedule: ScheduleConfig = ScheduleConfig(kind="linear", warmup=0)
+    """That of both learning rates. Descent against ascent circles the target until they fall."""
 
     @model_validator(mode="before")
     @classmethod

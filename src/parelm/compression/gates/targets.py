@@ -23,14 +23,17 @@ _READ_CHILDRENS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 class GateTargetsConfig(MethodConfig):
-    """By default every linear layer but the output head, and every projected cluster of an adaptive vocabulary."""
-
-    targets: Patterns | None = None  # Names of modules.
+    targets: Patterns | None = None
+    """Patterns of modules. By default every linear layer but the output layer."""
     exclude: Patterns = Field(default_factory=list)
+    """Patterns to skip."""
     embeddings: bool = True
-    # Otherwise a whole matrix gets gates on its inputs, as a trained one does by default.
+    """Whether an adaptive vocabulary's projected clusters are gated."""
     factorize: bool = True
+    """Whether a matrix becomes two factors with gates between. Otherwise its inputs are gated. By default true, and
+    false on a trained model without `rank`."""
     rank: PositiveInt | Literal["same_size", "full"] = "same_size"
+    """That of the factors. `same_size` keeps the number of parameters, and so halves a square matrix's rank."""
 
     def for_trained_model(self) -> Self:
         """Two factors of a matrix's own size hold half its rank, which would lose much before any gate closes."""

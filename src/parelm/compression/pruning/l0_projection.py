@@ -33,22 +33,29 @@ _REGROWTH_STEPS = 10  # In which a new model's weight can grow from 0 past the s
 @METHODS.register
 class L0ProjectionConfig(PruningConfig):
     kind: str = "l0_projection"
-    sparsity: ProperFraction = 0.9  # Of the weights that the starting mask keeps.
+    """Projected gradient descent, after PyText: all but the largest weights are zeroed from time to time, and can
+    return."""
+    sparsity: ProperFraction = 0.9
+    """The share to zero, of the weights that `mask` keeps."""
     scope: Literal["tensor", "global"] = "tensor"
-    start: Span | None = (
-        None  # After an epoch or a tenth of the stage, if that is sooner. 0 for a trained model.
-    )
-    end: Span | None = None  # From here the mask is held. A third of the way from `start` to the stage's end.
-    every: Span | None = None  # 10 steps, or each step with `remember` or `accumulate`.
-    # Whether a zeroed weight gets its value back for each update (Lin et al., 2020). True for a trained model.
+    """Whether weights are ranked within each tensor, or all together."""
+    start: Span | None = None
+    """By default after an epoch or 10% of the stage, whichever is sooner, and at 0 on a trained model."""
+    end: Span | None = None
+    """From here the mask is held. By default, a third of the way from `start` to the stage's end."""
+    every: Span | None = None
+    """The time between projections. By default 10 steps, or 1 with `remember` or `accumulate`."""
     remember: bool = False
-    gradual: bool = (
-        True  # Whether the sparsity rises on the cubic schedule. If not, each projection is to all of it.
-    )
-    accumulate: bool = False  # Whether zeroed weights stay zero.
-    # When accumulating: the share of survivors cut each time.
+    """Whether a zeroed weight gets its value back for each update (Lin et al., 2020), which holds a copy of the
+    weights. By default, only on a trained model."""
+    gradual: bool = True
+    """Whether the sparsity rises on the cubic schedule. If not, each projection is to all of it."""
+    accumulate: bool = False
+    """Whether zeroed weights stay zero."""
     rate: ProperFraction | None = Field(None, gt=0)
-    mask: str | None = None  # A safetensors file with a Boolean tensor for some parameters. True keeps.
+    """With `accumulate`, the share of the remaining weights that each projection removes."""
+    mask: str | None = None
+    """A safetensors file with a Boolean tensor for some parameters, where true keeps."""
 
     @model_validator(mode="after")
     def _check_rate(self) -> Self:

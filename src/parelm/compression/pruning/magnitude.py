@@ -26,10 +26,16 @@ from parelm.models.weights import Weight
 @METHODS.register
 class GradualMagnitudeConfig(SparsityScheduleConfig, PruningConfig):
     kind: str = "gradual_magnitude"
-    end: Span = "45%"  # Much later, and the learning rate has decayed too far to recover from a deep cut.
+    """Magnitude pruning on a cubic schedule (Zhu and Gupta, 2017)."""
+    end: Span = "45%"
+    """When it reaches `sparsity`. Much later, the learning rate has decayed too far to recover. With 0, it prunes
+    in one shot."""
     scope: Literal["tensor", "global"] = "tensor"
-    per_tensor: dict[str, Fraction] = Field(default_factory=dict)  # Patterns, and their own sparsity.
-    pattern: str | None = None  # `2:4` keeps two of every four inputs; `4x8` prunes whole blocks.
+    """Whether weights are ranked within each tensor, or all together."""
+    per_tensor: dict[str, Fraction] = Field(default_factory=dict)
+    """Patterns with their own sparsity. The first match wins."""
+    pattern: str | None = None
+    """`2:4` keeps two of every four inputs, and sets `sparsity`. `4x8` removes blocks of 4 outputs by 8 inputs."""
 
     @model_validator(mode="before")
     @classmethod

@@ -20,10 +20,16 @@ from parelm.models.record import record_of
 @METHODS.register
 class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
     kind: str = "calibrated_pruning"
+    """One-shot unstructured pruning with calibration data, a block at a time."""
     sparsity: ProperFraction
+    """The share of weights to zero. By default, that of `pattern`."""
     algorithm: Literal["sparsegpt", "wanda"] = "sparsegpt"
-    pattern: str | None = None  # Such as `2:4`.
+    """SparseGPT (Frantar and Alistarh, 2023) also updates the weights that remain. Wanda (Sun et al., 2024) only
+    ranks them."""
+    pattern: str | None = None
+    """N:M sparsity, such as `2:4`."""
     damping: NonNegativeFloat = 0.02
+    """It is added to the Hessian's diagonal, relative to its size."""
 
     @model_validator(mode="before")
     @classmethod

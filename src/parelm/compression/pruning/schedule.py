@@ -26,10 +26,15 @@ def schedule_progress(step: int, start: int, end: int, every: int) -> float | No
 
 class SparsityScheduleConfig(Config):
     sparsity: ProperFraction
+    """The share of the targets' weights to remove in the end."""
     initial_sparsity: ProperFraction = 0.0
+    """The share at `start`."""
     start: Span = 0
-    end: Span = "70%"  # The rest of the stage recovers at the final sparsity.
-    every: Span | None = None  # So that there are 25 updates.
+    """When pruning begins."""
+    end: Span = "70%"
+    """When it reaches `sparsity`. The rest of the stage recovers. With 0, it prunes in one shot."""
+    every: Span | None = None
+    """The time between updates. By default there are 25."""
 
     @model_validator(mode="after")
     def _check_rises(self) -> Self:

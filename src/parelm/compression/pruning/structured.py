@@ -67,19 +67,28 @@ def rank(
 
 @METHODS.register
 class StructuredConfig(CalibratedConfig):
-    """`layers`, `heads`, `ffn` and `width` are the shares to remove."""
-
     phase: ClassVar[Phase] = Phase.RESTRUCTURE
     kind: str = "structured"
+    """Removes blocks, heads, FFN channels and hidden dimensions at the start of its stage."""
     layers: ProperFraction = 0.0
+    """The share of blocks to remove."""
     heads: ProperFraction = 0.0
+    """That of attention heads. Grouped-query attention may lose more."""
     ffn: ProperFraction = 0.0
-    width: ProperFraction = 0.0  # Of the residual stream. Heads go with it, as far as they must.
-    uniform: bool = True  # Every block keeps one shape, as llama.cpp and transformers need.
-    multiple: PositiveInt = 32  # Of the FFN's width, and the stream's.
-    refit: bool = True  # Whether what is left makes up for what is removed, by least squares.
-    keep_sinks: bool = True  # Whether the blocks that make or remove an attention sink are the last to go.
-    keep_first: bool = False  # Whether the last blocks go, whatever their influence.
+    """That of FFN channels."""
+    width: ProperFraction = 0.0
+    """That of the hidden size. Heads go with it, as far as they must."""
+    uniform: bool = True
+    """Whether all blocks keep one shape, as llama.cpp and transformers need."""
+    multiple: PositiveInt = 32
+    """The FFN's width and the hidden size are rounded down to a multiple of this."""
+    refit: bool = True
+    """Whether what is left is refitted by least squares, to make up for what is removed."""
+    keep_sinks: bool = True
+    """Whether the blocks that make or remove an attention sink go last. They change most tokens little, and so
+    would go early."""
+    keep_first: bool = False
+    """Whether the last blocks go, whatever their influence."""
 
     @model_validator(mode="after")
     def _check_something_goes(self) -> Self:

@@ -39,12 +39,14 @@ _BLOCK_COST = 0.5  # A block's norms and calls take the time of so many width² 
 
 @METHODS.register
 class SurgeonConfig(CalibratedConfig):
-    """`keep` is the share of the blocks' matrices that stays, at most."""
-
     phase: ClassVar[Phase] = Phase.RESTRUCTURE
     kind: str = "surgeon"
+    """Prunes a task model's heads, channels and blocks by second-order saliency, as in ZipLM (Kurtic et al., 2023).
+    It needs no labels."""
     keep: float = Field(0.5, gt=0, lt=1)
-    refit: bool = True  # Whether each block is then fitted to the original's hidden states, by least squares.
+    """The largest share of the blocks' matrix weights that stays."""
+    refit: bool = True
+    """Whether each block is then fitted to the original's hidden states, by least squares."""
 
     def rehearse(self, model: nn.Module) -> None:
         backbone = _backbone(model)

@@ -63,23 +63,29 @@ def sensitivity_tokens(tokens: int) -> int:
 class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     streams_blocks: ClassVar[bool] = True
     kind: str = "gptq"
-    # The bytes that its tensors may take together. Each then gets one of `choices`, by its sensitivity.
+    """GPTQ (Frantar et al., 2023) to GGUF's types. Any training steps in its stage keep its scales."""
     size: ByteSize | None = None
-    # With `size`, no more bytes are spent once the estimated KL divergence is down to so many nats a token.
+    """The bytes that its matrices may take together, in place of `bits` and `format`. Each then gets one of
+    `choices`, by its sensitivity."""
     divergence: PositiveFloat | None = None
+    """With `size`, no more bytes are spent once the estimated KL divergence is down to so many nats a token."""
     choices: list[FormatName] = Field(default_factory=lambda: list(GGUF_FORMATS), min_length=1)
-    # Whether layers that read one input share a format, so that a runtime can fuse them.
+    """The types that `size` may use. By default, all. A matrix that fits none stays in floating point."""
     together: bool = False
-    # For the `size` of a file that is laid out otherwise than the model: the tensors that it joins, which then share a
-    # format, and the rows that it has of those that it repeats, pads or cuts short.
+    """Whether layers that read one input share a type, so that ONNX Runtime can fuse them."""
     groups: list[Annotated[list[str], Field(min_length=2)]] = Field(default_factory=list)
+    """For a source GGUF file: the matrices that it joins in one tensor, which then share a type."""
     stored_rows: dict[str, PositiveInt] = Field(default_factory=dict)
-    # Of self-generated text, beside `tokens`. It keeps the model faithful on other text.
+    """For such a file: the rows that it has of the matrices that it repeats, pads or cuts short."""
     written_tokens: NonNegativeInt = 0
+    """Self-generated tokens, beside `tokens`. They keep the model faithful on other text."""
     refit: bool = True
+    """Residual reconstruction and attention weighting, in a listed family."""
     damping: NonNegativeFloat = 0.05
-    # A tied embedding is also looked up by row, where error feedback only adds to the error.
+    """It is added to the Hessian's diagonal, relative to its typical value. Fewer tokens add more."""
     embedding_damping: NonNegativeFloat | None = None
+    """An embedding's is higher, since it is also looked up by row, where error feedback only adds error. By default
+    it is estimated with `size`, and is otherwise 0.2."""
 
     def candidates(self, model: nn.Module) -> dict[str, dict[BlockFormat, int]]:
         """The formats that each tensor can take, with their bytes. A tensor that none fits stays a float."""

@@ -13,6 +13,7 @@ from parelm.compression.quantization.targets import GgufTargetsConfig
 class QatConfig(GgufTargetsConfig):
     acts_at_once: ClassVar[bool] = True
     kind: str = "qat"
+    """Quantization-aware training in GGUF's types, with scales that follow the weights."""
 
     def works_sharded(self) -> bool:
         return True

@@ -29,15 +29,26 @@ _CALIBRATION_TOKENS = 4096
 class RangeQatConfig(TargetedConfig):
     phase: ClassVar[Phase] = Phase.QUANTIZE
     kind: str = "range_qat"
+    """Range-based quantization of weights and activations, as in Intel's Distiller. It shrinks only the model
+    folder."""
     bits: Bits | None = 8
-    per_tensor: dict[str, Bits | None] = Field(default_factory=dict)  # Patterns, and their own bits.
+    """The matrices' bits, or `null` for floating point."""
+    per_tensor: dict[str, Bits | None] = Field(default_factory=dict)
+    """Patterns with their own bits."""
     bias_bits: Bits | None = None
+    """The biases' bits."""
     activation_bits: Bits | None = None
-    # Modules whose outputs are quantized. By default the model's marked points, or else its linear layers.
+    """The activations'."""
     activations: Patterns | None = None
+    """Patterns of the modules whose outputs are quantized. By default MicroNet's published points, or else the
+    quantized linear layers."""
     mode: RangeMode = "symmetric"
-    per_channel: bool = False  # A range for each output row, except in embeddings.
+    """`symmetric` maps the largest magnitude to all codes, `symmetric_restricted` leaves the lowest unused, and
+    `asymmetric` covers the minimum to the maximum."""
+    per_channel: bool = False
+    """Whether each output row has a range of its own, except in embeddings."""
     decay: ProperFraction = 0.999
+    """That of the activations' running minimum and maximum."""
 
     def formats(self, model: nn.Module) -> dict[str, NumberFormat]:
         weights = weights_of(model)

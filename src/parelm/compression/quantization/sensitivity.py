@@ -50,9 +50,8 @@ _LARGEST_INPUT_SUM = torch.finfo(torch.float16).max / 8
 _RUNTIME_BLOCKS = (32, 256)  # Integer kernels round their inputs too: to 8 bits, in their format's blocks.
 _OUTLIER_FACTOR, _OUTLIER_QUANTILE = 8.0, 0.9  # A token is one if it costs so many times that quantile.
 _OUTLIER_DIRECTIONS = 8
-_EFFECTIVE_SHARE = (
-    0.5  # Of the tokens, as a sample size. They share passages, and a few have most of the weight.
-)
+# Of the tokens, as a sample size. They share passages, and a few have most of the weight.
+_EFFECTIVE_SHARE = 0.5
 _UNCANCELED_SHARE = 0.05  # Of an outlier's excess. Another text's sinks are not quite the same.
 
 

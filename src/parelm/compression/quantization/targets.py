@@ -17,14 +17,17 @@ from parelm.models.weights import Weight, beyond_half, weights_of
 
 
 class GgufTargetsConfig(TargetedConfig):
-    """`bits: 4` is short for `format: q4_0`, and `bits: 8` for `q8_0`."""
-
     phase: ClassVar[Phase] = Phase.QUANTIZE
     bits: Literal[4, 8] = 8
+    """Short for the `format` `q4_0` or `q8_0`."""
     format: FormatName | None = None
+    """The matrices' type."""
     embedding_bits: Literal[4, 8] | None = None
+    """By default, `bits`."""
     embedding_format: FormatName | None = None
+    """By default, the matrices' type. A tied embedding suffers most at 4 bits."""
     per_tensor: dict[str, FormatName] = Field(default_factory=dict)
+    """Patterns with their own type."""
 
     def formats(self, model: nn.Module) -> dict[str, BlockFormat]:
         usual = self.format or f"q{self.bits}_0"

@@ -48,8 +48,12 @@ def _as_adaptive(model: nn.Module) -> AdaptiveModel:
 @METHODS.register
 class CacheSearchConfig(MethodConfig):
     kind: str = "cache_search"
-    size: PositiveInt | None = None  # A cache can be longer in use than it was in training.
+    """Tunes a neural cache's θ and λ on validation text when its stage ends. An SRU, Transformer-XL or MicroNet
+    without a cache gets one."""
+    size: PositiveInt | None = None
+    """It may be longer than in training. By default, as trained."""
     max_tokens: PositiveInt = 32_768
+    """The validation tokens to search on."""
 
     def rehearse(self, model: nn.Module) -> None:
         if (adaptive := _as_adaptive(model)).cache is None:

@@ -37,6 +37,7 @@ class ClassMeansConfig(CalibratedConfig):
     nearest-mean classifier, and no random head's gradient disturbs the encoder."""
 
     kind: str = "class_means"
+    """Starts a new classifier head as a scaled cosine to the mean state of each label's examples."""
 
     def rehearse(self, model: nn.Module) -> None:
         _labeling(model, self.kind)
@@ -68,6 +69,7 @@ class TemperatureConfig(MethodConfig):
 
     acts_at_once: ClassVar[bool] = True
     kind: str = "temperature"
+    """Temperature scaling on the validation data (Guo et al., 2017). A tagger's bias for `O` is fitted too."""
 
     def rehearse(self, model: nn.Module) -> None:
         _labeling(model, self.kind)

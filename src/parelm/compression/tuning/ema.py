@@ -18,7 +18,10 @@ from parelm.models.record import tuning_of
 class MovingAverageConfig(MethodConfig):
     changes_weights: ClassVar[bool] = False
     kind: str = "moving_average"
-    decay: ProperFraction = 0.9999  # The most. It starts lower, so that the first weights are soon forgotten.
+    """An exponential moving average of the weights, which is validated and saved in their place. List it before
+    pruning and quantization."""
+    decay: ProperFraction = 0.9999
+    """The most that it reaches. It starts lower, so that the first weights are soon forgotten."""
 
     def works_sharded(self) -> bool:
         return True

@@ -14,14 +14,13 @@ from parelm.models.weights import weights_of
 
 @METHODS.register
 class FreezeConfig(MethodConfig):
-    """By default the embedding matrix."""
-
     acts_at_once: ClassVar[bool] = True
     kind: str = "freeze"
+    """Keeps parameters as they are, which saves their gradients and optimizer state."""
     targets: Patterns | None = None
-    rows: PositiveInt | None = (
-        None  # If so, only so many first rows, and tokens that were added after them learn.
-    )
+    """Patterns. By default, the embedding."""
+    rows: PositiveInt | None = None
+    """Only so many first rows stay, so that tokens that were added after them learn."""
 
     def _parameters(self, model: nn.Module) -> list[nn.Parameter]:
         weights = weights_of(model)

@@ -35,9 +35,14 @@ def _named_matrix(model: nn.Module, name: str) -> Tensor:
 class HebbianConfig(MethodConfig):
     needs_new_model: ClassVar[bool] = True  # A word's first sighting replaces its row.
     kind: str = "hebbian"
-    floor: Fraction = 0.01  # γ, the least that a row moves.
-    limit: PositiveInt = 500  # T. A word seen this often is left to the optimizer.
-    table: str | None = None  # The output matrix, in a module that is not one of parelm's language models.
+    """The Hebbian softmax (Rae et al., 2018), for a new model. After each step, a word's output embedding moves
+    toward the hidden states before it."""
+    floor: Fraction = 0.01
+    """γ, the least that a row moves."""
+    limit: PositiveInt = 500
+    """T. A word that has been seen this often is left to the optimizer."""
+    table: str | None = None
+    """The output matrix, in a module that is not one of parelm's language models."""
 
     def works_in_episodes(self) -> bool:
         return False

@@ -24,14 +24,16 @@ from parelm.models.weights import Weight, dense_parts
 
 @METHODS.register
 class LoraConfig(TargetedConfig):
-    """By default on every linear layer but the output head."""
-
     adds_adapters: ClassVar[bool] = True
     changes_weights: ClassVar[bool] = False
     kind: str = "lora"
+    """LoRA (Hu et al., 2021): the model is frozen, and each linear layer learns a low-rank update."""
     rank: PositiveInt = 16
-    alpha: PositiveFloat | None = None  # The term is scaled by alpha / rank. By default twice the rank.
-    dropout: ProperFraction = 0.0  # On the adapter's input.
+    """The update's rank."""
+    alpha: PositiveFloat | None = None
+    """The update is scaled by this over `rank`. By default, twice the rank."""
+    dropout: ProperFraction = 0.0
+    """On the adapter's input."""
     embeddings: bool = False
 
     def works_in_episodes(self) -> bool:

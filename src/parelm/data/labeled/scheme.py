@@ -55,13 +55,16 @@ class Dialogue(NamedTuple):
 
 
 class InputsConfig(Config):
-    """What a task model reads. Keys that are left out stay as a trained model has them."""
-
-    words: Literal["forms", "tags", "both"] | None = None  # Of a parser. Tags are the UPOS column.
-    history: PositiveInt | None = None  # The turns before a reply.
-    turns: int | None = Field(None, ge=2)  # A dialogue's later turns are not learned or scored.
-    speaker: Literal["user", "system", "both"] | None = None  # Whose turns are replies.
-    candidates: int | None = Field(None, ge=2, le=1 << 10)  # The true reply and its distractors.
+    words: Literal["forms", "tags", "both"] | None = None
+    """What a parser reads: the forms, the UPOS column or both. By default as trained, or `forms`."""
+    history: PositiveInt | None = None
+    """The turns before a reply. By default as trained, or 5."""
+    turns: int | None = Field(None, ge=2)
+    """A dialogue's later turns are not learned or scored."""
+    speaker: Literal["user", "system", "both"] | None = None
+    """Whose turns are replies. By default as trained, or `both`."""
+    candidates: int | None = Field(None, ge=2, le=1 << 10)
+    """The true reply and its distractors. By default as trained, or 2."""
 
 
 def _check_task(name: str) -> str:

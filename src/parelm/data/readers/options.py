@@ -53,20 +53,31 @@ LayoutName = Annotated[str, AfterValidator(_check_layout)]
 
 
 class ReadOptions(Config):
-    layout: LayoutName | None = None  # By default, the one that the model needs.
-    # Of text files that are not Unicode.
+    layout: LayoutName | None = None
+    """What one example is. By default, the one that the model and the files show."""
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
+    """That of text files that are not Unicode. By default it is detected."""
     text_field: str | None = None
+    """The field or column of the text, if it has no usual name."""
     source_field: FieldName | None = None
+    """That of a pair's source, or a conversation's prompt. It may be nested one level, or be a column's number from
+    1."""
     target_field: FieldName | None = None
+    """That of its target, or the response."""
     label_field: str | None = None
-    pair_field: str | None = None  # The second text of a pair, such as a query's passage.
-    # A model. With one, a task's files need no labels, and it labels the held-out examples that have none.
+    """That of the label."""
+    pair_field: str | None = None
+    """That of a pair's second text, such as a query's passage."""
     labeled_by: str | None = None
-    ignore_labels: bool = False  # Whether it labels them whatever they have.
+    """A model that labels the held-out examples that have no label. Training on unlabeled ones needs a teacher with
+    `weight: 1`."""
+    ignore_labels: bool = False
+    """Whether that model labels them whatever they have."""
     reader: AnyReader | None = None
-    # Their JSON schemas, which order the arguments of calls in conversations that list none. Else `tools.json`'s.
+    """Your own, for another format."""
     tools: Annotated[list[dict[str, Any]], AfterValidator(check_tools)] | None = None
+    """The tools' JSON schemas, which order the arguments of calls. By default a conversation's own, or a
+    `tools.json` beside the data."""
     _rules: int = READING_RULES  # It is private, so that no recipe can set it or store it.
 
     @property

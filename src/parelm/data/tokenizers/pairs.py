@@ -12,15 +12,20 @@ _SETTING = "pairs"
 
 
 class PairsConfig(Config):
-    """What is left out stays as a pretrained model has it. Lengths count the begin and end tokens."""
-
     source_length: int | None = Field(None, ge=2, le=1 << 24)
+    """With its special tokens. A longer source is cut on the left. By default as trained, or `data.context`."""
     target_length: int | None = Field(None, ge=3, le=1 << 24)
+    """A longer target is cut on the right. By default likewise."""
     source_begin: Patterns | None = None
+    """Tokens before each source. By default as trained, or none."""
     source_end: Patterns | None = None
+    """Tokens after it. By default as trained, or EOS."""
     target_begin: str | None = None
+    """The token before each target. By default as trained, or BOS."""
     target_end: str | None = None
-    prefix: str | None = None  # Text before each source, such as T5's instruction.
+    """The token after it. By default as trained, or EOS."""
+    prefix: str | None = None
+    """Text before each source, such as T5's instruction."""
 
     @property
     def tokens(self) -> list[str]:

@@ -41,22 +41,33 @@ _FROM_FILES = ("fastbpe", "sentencepiece", "wordpiece")
 
 
 class TokenizerConfig(KindConfig):
-    """`auto` takes the tokenizer of the recipe's pretrained model or teacher, and else trains a BPE."""
-
     kind: Literal["auto", "bpe", "byte", "char", "word", "model", "fastbpe", "sentencepiece", "wordpiece"] = (
         "auto"
     )
+    """`auto` is that of the recipe's pretrained model or teacher, or else `bpe`, which is byte-level and is trained
+    on the first 200 million characters. `word` sorts words by frequency, and has `<eos>` for each line end. `model`
+    is the tokenizer of `source`."""
     vocab_size: int | None = Field(None, ge=3, le=1 << 24)
-    source: str | None = None  # The model whose tokenizer to take, or another tool's file.
-    vocabulary: str | None = None  # fastBPE's second file.
-    trim: PositiveInt | Literal["used"] | None = None  # Cut a model's tokenizer down to this many tokens.
-    learn: PositiveInt | None = None  # Then give it up to so many new tokens, learned from the text.
-    spaces_last: bool = False  # Then cut a word into the same pieces with a space before it and without.
-    fixed_parts: bool = (
-        False  # Then give it a token for each common fixed part of the conversations' answers.
-    )
+    """The most tokens that `bpe`, `char` or `word` learns. By default 4,096 for `bpe`."""
+    source: str | None = None
+    """The model whose tokenizer to take, or fastBPE's codes, SentencePiece's `.model` file or WordPiece's
+    `vocab.txt`."""
+    vocabulary: str | None = None
+    """fastBPE's second file. Its tokens get MEAD's ids."""
+    trim: PositiveInt | Literal["used"] | None = None
+    """Reduces a model's vocabulary to so many tokens, or with `used` to those in the training text. Other words are
+    then split into smaller pieces."""
+    learn: PositiveInt | None = None
+    """Then adds up to so many tokens to a byte-level BPE, learned from the text. The model must be trained
+    afterwards."""
+    spaces_last: bool = False
+    """Then splits a word into the same pieces with a space before it and without, which helps a model to copy."""
+    fixed_parts: bool = False
+    """Then adds a token for each text that 20 conversations have between the values of their answers."""
     extra_tokens: Patterns | None = None
+    """Special tokens to add."""
     lowercase: bool = False
+    """Lower-cases all other text, which rules out GGUF."""
 
     @property
     def changes_vocabulary(self) -> bool:

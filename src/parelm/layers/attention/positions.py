@@ -15,14 +15,24 @@ _KEYS_OF = {"shaw": ("k", "values", "window"), "t5": ("buckets", "max_distance",
 
 class PositionsConfig(KindConfig):
     kind: Literal["rotary", "none", "sinusoidal", "learned", "shaw", "t5", "alibi"] = "rotary"
-    k: NonNegativeInt | list[NonNegativeInt] = 8  # The farthest offset with a vector of its own. 0 is none.
-    values: bool = False  # Whether vectors are added to the values too.
-    window: bool = False  # Whether attention ends at k.
+    """`shaw` has relative key vectors (Shaw et al., 2018), `t5` a bucketed attention bias (Raffel et al., 2020),
+    and `alibi` a penalty on distance (Press et al., 2022)."""
+    k: NonNegativeInt | list[NonNegativeInt] = 8
+    """For `shaw`, the farthest offset with a vector of its own, or one for each layer. 0 is none."""
+    values: bool = False
+    """For `shaw`, whether vectors are added to the values too."""
+    window: bool = False
+    """For `shaw`, whether attention ends at `k`."""
     buckets: int = Field(32, ge=4, multiple_of=4)
+    """For `t5`, the number of buckets."""
     max_distance: int = 128
-    two_way: bool | None = None  # Whether half of the buckets are for later keys. So in an encoder.
-    in_source: bool = False  # Whether a decoder's attention to its source uses offsets too.
-    absolute: Literal["learned", "sinusoidal"] | None = None  # Added to the embeddings, beside the offsets.
+    """For `t5`, the distance at which the last bucket begins."""
+    two_way: bool | None = None
+    """For `t5`, whether half of the buckets are for later keys. By default, only in an encoder."""
+    in_source: bool = False
+    """Whether cross-attention uses relative positions too."""
+    absolute: Literal["learned", "sinusoidal"] | None = None
+    """Positions that are added to the embeddings, beside relative ones."""
 
     @property
     def added(self) -> str | None:

@@ -20,11 +20,18 @@ _COUNTED_NAME = re.compile(r"checkpoint-(?:(gen|discrim)-)?(step|epoch)-(\d+)\.(
 
 class InitConfig(Config):
     source: str
-    into: str = ""  # A part of the model, such as `encoder`.
-    # Regular expressions, in order. To "" drops a tensor.
+    """A stage, folder or hub model. Or a `.pth`, `.pt`, `.bin`, `.safetensors` or MEAD `.npz` file, or a folder of
+    MEAD's checkpoints, for which set `data.tokenizer` too."""
+    into: str = ""
+    """The part of the model to fill, such as `encoder`. By default, all of it."""
     rename: dict[str, str] = Field(default_factory=dict)
-    partial: bool = False  # Whether tensors may be missing or left over.
-    at: Literal["name"] | Span | None = None  # How much of the stage counts as done.
+    """Regular expressions and their replacements, applied in order to each tensor's name. An empty name drops
+    it."""
+    partial: bool = False
+    """Whether tensors may be missing or left over."""
+    at: Literal["name"] | Span | None = None
+    """How much of the stage counts as done. `name` reads that from MEAD's file name. The optimizer starts
+    afresh."""
 
     @field_validator("rename")
     @classmethod

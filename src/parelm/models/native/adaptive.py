@@ -15,19 +15,27 @@ from parelm.models.base import LanguageModel, LinearHead, ModelConfig, Output
 
 class CacheConfig(Config):
     size: Length = 2000
+    """The number of recent positions that it holds."""
     theta: PositiveFloat = 0.016
-    share: float = Field(0.07, gt=0, lt=1)  # λ.
+    """The initial θ, which scales the similarity of two hidden states. It is learned."""
+    share: float = Field(0.07, gt=0, lt=1)
+    """The initial λ, the cache's share of each probability. It is learned."""
 
 
 class AdaptiveConfig(ModelConfig):
-    """Ids must fall in order of frequency, as the word tokenizer's do. No cutoffs give a plain tied softmax."""
-
     width: Size = 128
+    """The hidden size."""
     cutoffs: list[PositiveInt] = Field(default_factory=list)
-    cluster_widths: list[Size] | None = None  # width // ratio^cluster.
+    """Where the clusters of a tied adaptive embedding and softmax end. Ids must be in order of frequency, as the
+    `word` tokenizer's are. With none, the softmax is plain."""
+    cluster_widths: list[Size] | None = None
+    """By default, `width` over `ratio` to the power of the cluster's index."""
     ratio: PositiveInt = 4
+    """How much narrower each further cluster is."""
     tie_projections: bool = False
+    """Whether a cluster's input and output projections are one."""
     cache: CacheConfig | None = None
+    """A neural cache (Grave et al., 2017)."""
 
     @model_validator(mode="after")
     def _check_clusters(self) -> Self:

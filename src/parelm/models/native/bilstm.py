@@ -17,12 +17,19 @@ from parelm.models.base import MODELS, LanguageModel, LinearHead, ModelConfig, O
 @MODELS.register
 class BiLstmConfig(ModelConfig):
     kind: str = "bilstm"
+    """A bidirectional LSTM encoder."""
     layers: Count = 2
-    units: Size = 128  # In each direction.
+    """The number of layers."""
+    units: Size = 128
+    """In each direction."""
     embedding_width: Size = 128
-    alternating: bool = False  # Each layer reads in one direction, the other way from the last.
-    highway: bool = False  # A gate lets each layer's input pass it by.
+    """The embedding's size."""
+    alternating: bool = False
+    """Whether each layer reads in one direction, the other way from the last."""
+    highway: bool = False
+    """Whether a gate lets each layer's input pass it by."""
     dropout: ProperFraction = 0.0
+    """The dropout rate."""
 
     @model_validator(mode="after")
     def _check_directions(self) -> Self:

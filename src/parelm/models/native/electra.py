@@ -23,11 +23,12 @@ _NEAR_OFFSETS, _FAR_OFFSET = (1, 4), 32
 
 @MODELS.register
 class ElectraConfig(TransformerShape):
-    """The keys at the top are the discriminator's. The generator inherits none of them."""
-
     kind: str = "electra"
+    """ELECTRA's discriminator, which these keys describe, and its generator."""
     generator: EncoderConfig = EncoderConfig(layers=1, width=32, heads=2)
+    """It inherits none of the discriminator's keys."""
     share_embeddings: bool = True
+    """Whether both have one embedding, with projections if their widths differ."""
 
     @model_validator(mode="before")
     @classmethod

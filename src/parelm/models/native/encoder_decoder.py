@@ -16,7 +16,9 @@ from parelm.models.native.transformer_shape import TransformerShape
 @MODELS.register
 class EncoderDecoderConfig(TransformerShape):
     kind: str = "encoder_decoder"
-    encoder_layers: Count | None = None  # As many as the decoder's `layers`.
+    """A Transformer encoder and decoder, with one embedding."""
+    encoder_layers: Count | None = None
+    """By default, `layers`."""
 
     @model_validator(mode="after")
     def _check_both(self) -> Self:

@@ -14,12 +14,19 @@ from parelm.models.native.adaptive import AdaptiveConfig, AdaptiveModel
 @MODELS.register
 class MicroNetConfig(AdaptiveConfig):
     kind: str = "micronet"
+    """A pre-norm Transformer with sliding-window attention and learned relative positions (Yan et al., 2020)."""
     layers: Count = 4
+    """The number of blocks."""
     heads: Size = 4
+    """The number of attention heads."""
     head_size: Size = 24
-    ffn_width: Size | None = None  # Three times the width.
+    """The size of each."""
+    ffn_width: Size | None = None
+    """By default, three times `width`."""
     window: Length = 96
+    """The tokens that attention reaches back."""
     dropout: ProperFraction = 0.0
+    """The dropout rate."""
 
     def build(self, vocab_size: int) -> "MicroNet":
         return MicroNet(self, vocab_size)

@@ -12,13 +12,21 @@ from parelm.models.native.adaptive import AdaptiveConfig, AdaptiveModel
 @MODELS.register
 class SRUConfig(AdaptiveConfig):
     kind: str = "sru"
+    """Simple Recurrent Units (Lei et al., 2018)."""
     layers: Count = 3
-    rank: Size | None = None  # Factorizes each layer's product.
+    """The number of layers."""
+    rank: Size | None = None
+    """Factorizes each layer's matrix."""
     dropout: ProperFraction = 0.0
+    """The rate of variational dropout."""
     highway_bias: float = -3.0
+    """The highway gate's initial bias."""
     layer_norm: bool = True
+    """Whether each layer's input is normalized."""
     rescale: bool = False
+    """Whether the highway is rescaled, to keep the variance."""
     tanh: bool = False
+    """Whether the state passes through tanh."""
 
     def build(self, vocab_size: int) -> "SRU":
         return SRU(self, vocab_size)

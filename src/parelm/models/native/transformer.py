@@ -35,6 +35,7 @@ _LLAMA_NAMES = {
 @MODELS.register
 class TransformerConfig(TransformerShape):
     kind: str = "transformer"
+    """A causal Transformer. With its defaults it is a Llama, and has every export."""
 
     def build(self, vocab_size: int) -> "Transformer":
         return Transformer(self, vocab_size)
@@ -42,9 +43,8 @@ class TransformerConfig(TransformerShape):
 
 @MODELS.register
 class EncoderConfig(TransformerConfig):
-    """Attention runs both ways, so it learns by masking."""
-
     kind: str = "encoder"
+    """A bidirectional Transformer, which learns by masking."""
 
     def task(self) -> TaskName:
         return "masked"

@@ -15,29 +15,52 @@ _USUAL_MAX_LENGTH = 512
 
 class TransformerShape(ModelConfig):
     layers: Count = 4
+    """The number of blocks."""
     width: Size = 128
+    """The hidden size. Quantization needs a multiple of 32."""
     heads: Size = 4
-    kv_heads: Size | None = None  # As many as heads.
-    head_size: Size | None = None  # The width, shared among the heads.
-    bare_head: bool = False  # MEAD's one head: its values are as wide as the model, with no output layer.
+    """The number of attention heads."""
+    kv_heads: Size | None = None
+    """The number of key and value heads. By default, `heads`."""
+    head_size: Size | None = None
+    """By default, `width` over `heads`."""
+    bare_head: bool = False
+    """One head whose values are as wide as the model, with no output projection, as in MEAD."""
     ffn_width: Size | None = None
+    """By default 8/3 of `width`, rounded up to 32, or four times `width` without SwiGLU."""
     block: Literal["attention", "gmlp"] = "attention"
-    toeplitz: bool = False  # Of gMLP's matrix across positions.
+    """`gmlp` has a spatial gating unit in place of attention (Liu et al., 2021)."""
+    toeplitz: bool = False
+    """Whether gMLP's weights across positions depend only on distance."""
     positions: PositionsConfig = PositionsConfig()
+    """The position encoding. By default `rotary`, none for gMLP, and for `electra` Shaw's, with the first three
+    layers attending no further than 1, 4 and 32 tokens."""
     rope_base: PositiveFloat = 10_000.0
-    max_length: Length | None = None  # For learned positions and gMLP. A recipe's longest context.
+    """The base of RoPE's frequencies."""
+    max_length: Length | None = None
+    """The limit for learned positions and gMLP. By default, the recipe's longest context."""
     activation: Literal["swiglu", "gelu", "relu"] = "swiglu"
+    """The FFN's."""
     norm: Literal["rms", "layer"] = "rms"
-    # x + f(norm(x)); norm(x + f(x)); or MEAD's default, norm(x) + f(norm(x)).
+    """RMSNorm or LayerNorm."""
     norm_placement: Literal["pre", "post", "normed_residual"] = "pre"
+    """x + f(norm(x)); norm(x + f(x)), with no final norm; or MEAD's default, norm(x) + f(norm(x))."""
     norm_eps: float = Field(1e-5, gt=0)
+    """The norms' ε."""
     bias: bool = False
+    """Whether the blocks' layers have biases."""
     head_bias: bool = False
+    """Whether the output layer has one."""
     tie: bool = True
-    dropout: ProperFraction = 0.0  # Of what each layer adds to the residual.
+    """Whether the output layer shares the embedding."""
+    dropout: ProperFraction = 0.0
+    """On what each layer adds to the residual stream."""
     attention_dropout: ProperFraction = 0.0
+    """On attention weights."""
     ffn_dropout: ProperFraction = 0.0
+    """Inside the FFN."""
     layer_drop: Fraction = 0.0
+    """The probability that a batch skips a block, without rescaling."""
 
     @model_validator(mode="before")
     @classmethod

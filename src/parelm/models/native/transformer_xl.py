@@ -17,12 +17,19 @@ from parelm.models.native.adaptive import AdaptiveConfig, AdaptiveModel
 @MODELS.register
 class TransformerXLConfig(AdaptiveConfig):
     kind: str = "transformer_xl"
+    """Transformer-XL (Dai et al., 2019)."""
     layers: Count = 4
+    """The number of blocks."""
     heads: Size = 4
-    ffn_width: Size | None = None  # Four times the width.
+    """The number of attention heads."""
+    ffn_width: Size | None = None
+    """By default, four times `width`."""
     memory: Length = 128
+    """The earlier positions that each block keeps."""
     dropout: ProperFraction = 0.0
-    pre_norm: bool = False  # The paper normalizes after each residual sum.
+    """The dropout rate."""
+    pre_norm: bool = False
+    """Whether norms come before each layer. The paper has them after each residual sum."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

@@ -37,7 +37,9 @@ class AnnealedConfig(ObjectiveConfig):
     """Loss = (1 − w)·labels + w·teacher, where w goes linearly from `weight` to `final_weight`."""
 
     weight: Fraction = 0.5
+    """The teacher's share of the loss at the start. The labels have the rest."""
     final_weight: Fraction | None = None
+    """Its share at the end, which is reached linearly. With none, `weight` holds."""
 
     def needs_labels(self) -> bool:
         return self.weight < 1 or self.final_weight not in (None, 1)
@@ -50,10 +52,16 @@ class AnnealedConfig(ObjectiveConfig):
 @OBJECTIVES.register
 class DistillConfig(AnnealedConfig):
     kind: str = "distill"
+    """Online distillation (Hinton et al., 2015): the teacher runs on every batch."""
     teacher: str
+    """An earlier stage, a folder or a hub name, with the same task and token ids."""
     temperature: PositiveFloat = 1.0
+    """The teacher's term is its square times the divergence at this temperature."""
     divergence: Divergence = "forward_kl"
-    hidden_weight: NonNegativeFloat = 0.0  # Of a further loss, on the hidden states.
+    """`reverse_kl` seeks the teacher's modes."""
+    hidden_weight: NonNegativeFloat = 0.0
+    """The weight of the squared error between normalized hidden states, each block against the teacher's nearest.
+    Widths must match."""
 
     def models(self) -> list[str]:
         return [self.teacher]
@@ -110,17 +118,20 @@ class DistillConfig(AnnealedConfig):
 
 @OBJECTIVES.register
 class DistillEncoderConfig(DistillConfig):
-    """For an encoder that was cut from its teacher, or quantized. It trains without dropout."""
-
     kind: str = "distill_encoder"
+    """For a task model that was pruned or quantized from its teacher. It has no dropout, and also learns
+    `data.unlabeled`."""
     weight: Fraction = 1.0
     temperature: PositiveFloat = 2.0
     divergence: Literal["forward_kl"] = "forward_kl"
     hidden_weight: NonNegativeFloat = 1.0
-    cache: ByteSize | None = None  # Of the teacher's outputs, kept in memory for later epochs.
-    # Of the cosine distance between the states that the two heads read.
+    cache: ByteSize | None = None
+    """Memory for the teacher's outputs, for later epochs, such as `2GB`. Resuming is then exact only up to
+    rounding."""
     embedding_weight: NonNegativeFloat = 0.0
-    token_dropout: ProperFraction = 0.0  # The share of tokens that are hidden from the student alone.
+    """The weight of the cosine distance between the states that the two heads read."""
+    token_dropout: ProperFraction = 0.0
+    """The share of tokens that are hidden from the student alone."""
 
     @property
     def tasks(self) -> tuple[TaskName, ...]:  # type: ignore[override]

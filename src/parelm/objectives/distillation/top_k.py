@@ -32,13 +32,19 @@ class TopKConfig(AnnealedConfig):
     # Masks and draws are new each time, so cannot be stored.
     tasks: ClassVar[tuple[TaskName, ...]] = ("causal",)
     kind: str = "distill_top_k"
+    """Offline distillation of a causal model, from the teacher's likeliest tokens, which are cached on disk."""
     teacher: str | None = None
-    cache: str | None = None  # A folder that outlives the run. Once it is made, no teacher need be named.
+    """An earlier stage, a folder or a hub name. A `cache` that has been made needs none."""
+    cache: str | None = None
+    """A folder that other runs can reuse. By default it is in the run's `data/`."""
     k: Size = 30
-    context: Size | None = None  # Of the windows that the teacher reads, if shorter than its own.
+    """The tokens kept at each position. Each takes 4 bytes, or 6 in a vocabulary of over 65,536."""
+    context: Size | None = None
+    """The longest window that the teacher reads. By default, its own."""
     final_weight: Fraction | None = 0.05
-    # With an adaptive softmax: the clusters whose words count. Fewer spare the evaluation of other tails.
     support: Support = "gold_and_head"
+    """With an adaptive softmax, the clusters whose words count: the target's, also the head, or all. Fewer are
+    faster."""
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:

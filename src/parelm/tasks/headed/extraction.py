@@ -55,6 +55,7 @@ Call = dict[
 
 class ExtractorConfig(HeadConfig):
     kind: Literal["extractor"] = "extractor"
+    """One tool call or flat JSON object for a text."""
 
 
 def call_in(answer: Any) -> Call | None:

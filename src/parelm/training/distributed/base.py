@@ -17,8 +17,11 @@ T = TypeVar("T")
 
 class ParallelConfig(KindConfig):
     kind: Literal["ddp", "fsdp", "hogwild"] = "ddp"
-    processes: Count = 1  # To start on this machine. Under torchrun, its count holds.
+    """DDP, FSDP2 or lock-free Hogwild."""
+    processes: Count = 1
+    """How many to start on this machine. `--processes` sets it, and under torchrun that count holds."""
     backend: Literal["auto", "gloo", "nccl"] = "auto"
+    """`auto` is NCCL on CUDA, and otherwise gloo."""
 
 
 class Parallel:

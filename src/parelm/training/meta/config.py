@@ -11,11 +11,18 @@ from parelm.optim.inner import InnerOptimizerConfig
 
 class MetaConfig(KindConfig):
     kind: Literal["maml", "first_order_maml", "reptile", "multitask"]
-    tasks: NonNegativeInt = 10  # In a step, or all if there are fewer. 0 is all.
-    batches: Size = 2  # Of each task in a step.
+    """MAML (Finn et al., 2017), its first-order form, Reptile (Nichol et al., 2018), or plain multi-task
+    training."""
+    tasks: NonNegativeInt = 10
+    """The tasks in a step. 0 is all."""
+    batches: Size = 2
+    """The batches of each task in a step. MAML adapts on all but the last."""
     inner: InnerOptimizerConfig = InnerOptimizerConfig()
+    """The optimizer that adapts to a task, starting afresh each time."""
     adversary: AdversaryConfig | None = None
-    adaptation_steps: PositiveInt = 10  # On a held-out task, with the inner optimizer.
+    """A discriminator that tells tasks apart by their hidden states, and that the model learns to confuse."""
+    adaptation_steps: PositiveInt = 10
+    """The inner steps on a held-out task, and in `adapt`."""
 
     @model_validator(mode="after")
     def _check_batches(self) -> Self:
