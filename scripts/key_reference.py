@@ -28,8 +28,9 @@ Config = type[BaseModel]
 
 INTRODUCTION = """# Recipe keys
 
-Every key of a [recipe](recipes.md), with its [values](recipes.md#values), its default and its meaning. A key that several kinds share is
-listed once, under [shared keys](#shared-keys). `scripts/key_reference.py` writes this page from the schema.
+Every key of a [recipe](recipes.md), with its [values](recipes.md#values), its default and its meaning.
+A key that several kinds share is listed once, under [shared keys](#shared-keys).
+`scripts/key_reference.py` writes this page from the schema.
 """
 _NAMES = {int: "integer", float: "number", str: "text", bool: "true, false", type(None): "null", Any: "any"}
 _VALUE_TYPES = [

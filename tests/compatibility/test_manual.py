@@ -110,18 +110,47 @@ def test_links_lead_to_a_page_and_a_heading(page):
             ]
 
 
+def test_the_tables_of_results_are_the_measured_ones():
+    page = runpy.run_path(str(ROOT / "benchmarks/page.py"))
+    results = json.loads(page["RESULTS"].read_text("utf-8"))
+    for path in page["PAGES"]:
+        text = path.read_text("utf-8")
+        assert page["filled"](text, results) == text
+        emptied = re.sub(r"^\|.*\n(?=<!-- end -->)", "", text, flags=re.MULTILINE)
+        assert page["filled"](emptied, results) == text != emptied
+
+
 @pytest.mark.parametrize(
-    ("script", "name"),
+    ("name", "recipe"),
     [
-        ("kl_plot.py", "kl.svg"),
-        ("calibration_plot.py", "calibration.svg"),
-        ("specialist_plot.py", "specialists.svg"),
+        ("notes.txt", "lm"),
+        ("intents.csv", "classify"),
+        ("names.conll", "tag"),
+        ("support.jsonl", "chat"),
+        ("calls.jsonl", "chat"),
+        ("search.jsonl", "embed"),
+        ("pairs.tsv", "seq2seq"),
     ],
 )
-def test_a_plot_is_its_results_table(script, name, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    plot = runpy.run_path(str(ROOT / "scripts" / script))["plot"]()
-    assert (ROOT / "docs" / name).read_text("utf-8") == plot + "\n"
+def test_a_sample_of_data_is_read_by_its_recipe(name, recipe, tmp_path, caplog):
+    samples = re.findall(
+        r"^`(\S+)` .*:\n\n```\w+\n([^`]*)```",
+        (ROOT / "docs/reference/data.md").read_text("utf-8"),
+        re.MULTILINE,
+    )
+    for file, content in samples:
+        (tmp_path / file).write_text(content, "utf-8")
+    model = tmp_path / "model"
+    if recipe in ("classify", "tag", "embed"):
+        encoders.checkpoint(model, None, "bert", "AutoModel")
+    elif recipe == "chat":
+        chats.checkpoint(model, max_position_embeddings=1024)
+    options = {"model": model} if model.exists() else {}
+    shards = parelm.prepare(
+        recipe, ["data.hold_out=0"], data=tmp_path / name, out=tmp_path / "shards", **options
+    )
+    assert shards.tokens["train"] > 3
+    assert not [record.message for record in caplog.records if "skipped" in record.message.lower()]
 
 
 def test_the_key_reference_is_the_schemas():

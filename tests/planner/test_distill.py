@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -135,6 +136,30 @@ def test_the_python_script_gives_what_parelm_gives(task, distilled, tmp_path):
 def test_the_node_script_gives_what_parelm_gives(task, distilled, tmp_path):
     packages = {"NODE_PATH": str(Path(__file__).parents[1] / "node/node_modules")}
     same_as_parelm(distilled(task)[1], ["node", "predict.js"], tmp_path, env=os.environ | packages)
+
+
+@pytest.mark.node
+def test_the_manuals_browser_example_gives_what_parelm_gives(distilled, tmp_path):
+    """It runs in WebAssembly, and its `fetch` reads the folder."""
+    root, run = Path(__file__).parents[2], distilled("classes")[1]
+    example = re.search(r"```js\n(.*?)```", (root / "docs/guides/shipping.md").read_text("utf-8"), re.DOTALL)[
+        1
+    ]
+    texts = [row["text"] for row in jobs.label_rows(12, seed=2)]
+    (tmp_path / "node_modules").symlink_to(root / "tests/node/node_modules")
+    (tmp_path / "page.mjs").write_text(example, "utf-8")
+    script = """
+import { readFileSync } from "node:fs";
+const [folder, ...texts] = process.argv.slice(1);
+globalThis.fetch = async (path) => new Response(readFileSync(folder + path));
+const { classify } = await import("./page.mjs");
+for (const text of texts) console.log(await classify(text));
+process.exit();
+"""
+    command = ["node", "--input-type=module", "--eval", script, run.folder, *texts]
+    found = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120).splitlines()
+    assert found == [one["label"] for one in predictions(run.folder / "model.onnx", texts)]
+    assert len(set(found)) > 1
 
 
 def test_repeating_the_command_gives_the_run_and_a_changed_one_is_refused(distilled):

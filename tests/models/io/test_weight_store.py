@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import parelm
@@ -110,3 +111,16 @@ def test_a_few_float32_tensors_keep_their_digits_and_leave_the_rest_in_16_bits(l
         assert as_stored(parameter).dtype == (torch.float32 if is_wide else torch.bfloat16), name
     found, wanted = (families.our_log_probs(one, families.probe()) for one in (model, whole))
     assert families.errors(found, wanted).max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_inspect_gives_a_checkpoints_own_types_sizes_and_zeros(dtype, tmp_path):
+    source, _ = families.checkpoint(tmp_path / "source")
+    network = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    name = "model.layers.0.mlp.up_proj.weight"
+    matrix = network.get_parameter(name).data
+    matrix[0, :5], matrix[1, :2] = 0.0, -0.0
+    network.save_pretrained(source)
+    (facts,) = (tensor for tensor in inspect_tensors(source) if tensor.name == name)
+    assert (f"torch.{facts.format}", facts.bytes) == (str(dtype), matrix.nbytes)
+    assert facts.zeros == 7 / matrix.numel()

@@ -1,4 +1,6 @@
 import importlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,3 +42,20 @@ def test_an_unfair_comparison_is_refused(scores, seeds, others, steps, message):
     add(scores, "control", dict.fromkeys(others, 2.0), steps)
     with pytest.raises(ValueError, match=message):
         scores.difference("method", "control")
+
+
+def test_an_interrupted_case_goes_on_after_what_it_has_measured(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    harness, script = importlib.import_module("harness"), tmp_path / "step.py"
+
+    def measure():
+        bench = harness.Bench(tmp_path, tmp_path)
+        return [bench.run(name, sys.executable, script, name) for name in ("first", "second")]
+
+    script.write_text("import sys; print('early'); sys.exit(sys.argv[1] == 'second')")
+    with pytest.raises(subprocess.CalledProcessError):
+        measure()
+    script.write_text("import time; held = b'x' * 200_000_000; time.sleep(0.5); print('late')")
+    first, second = measure()
+    assert (first.output, second.output) == ("early\n", "late\n")
+    assert first.gigabytes < 0.2 < second.gigabytes
