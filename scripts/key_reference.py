@@ -30,6 +30,7 @@ INTRODUCTION = """# Recipe keys
 
 Every key of a [recipe](recipes.md), with its [values](recipes.md#values), its default and its meaning.
 A key that several kinds share is listed once, under [shared keys](#shared-keys).
+Where a default is a mapping, one that you give replaces it whole, and its other keys take their own defaults.
 `scripts/key_reference.py` writes this page from the schema.
 """
 _NAMES = {int: "integer", float: "number", str: "text", bool: "true, false", type(None): "null", Any: "any"}

@@ -190,3 +190,21 @@ def test_help_does_not_import_pytorch(argument):
     )
     assert "parelm.cli.main" in result.stderr
     assert " torch" not in result.stderr
+
+
+def test_inspect_reads_ggufs_older_version(trained, tmp_path):
+    parelm.export(trained, file := tmp_path / "model.gguf", weights="q8_0")
+    wanted, content = as_json("inspect", file), file.read_bytes()
+    (older := tmp_path / "older.gguf").write_bytes(content[:4] + b"\2" + content[5:])
+    assert as_json("inspect", older) == wanted
+
+
+@pytest.mark.launch
+def test_a_file_that_a_callback_leaves_open_is_flushed_at_exit(text, tmp_path):
+    (tmp_path / "noting.py").write_text(
+        "notes = open('notes.txt', 'w')\ndef note(progress):\n    notes.write('step ')\n"
+    )
+    (tmp_path / "recipe.yaml").write_text(json.dumps(tiny.recipe(steps=2) | {"callbacks": "noting:note"}))
+    command = [sys.executable, "-m", "parelm", "train", "recipe.yaml", "--data", text, "--out", "run"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert (tmp_path / "notes.txt").read_text() == "step step "

@@ -179,6 +179,8 @@ def main() -> None:
     try:
         app(prog_name="parelm", windows_expand_args=False)  # A quoted glob is ours to expand.
     except SystemExit as ending:
-        if ending.code == 0:
+        # The user's own code may hold open files, which only the usual exit flushes.
+        registry = sys.modules.get("parelm.core.registry")
+        if ending.code == 0 and not (registry and registry.outside_modules):
             succeeded.set()
         raise

@@ -18,6 +18,8 @@ class PartConfig(Config):
     kind: str = ""
 
 
+outside_modules: set[str] = set()  # The user's own and plugins', which a recipe has named.
+
 P = TypeVar("P", bound=PartConfig)
 C = TypeVar("C", bound=PartConfig)
 
@@ -72,6 +74,7 @@ class Registry(Generic[P]):
             if kind not in plugins.names:
                 known = [*self._classes, *plugins.names]
                 raise ValueError(f"unknown {self._noun} '{kind}'. {suggest(kind, known)}")
+            outside_modules.add(plugins[kind].module)
             found = plugins[kind].load()
         if not (isinstance(found, type) and issubclass(found, self._base)):
             raise ValueError(f"'{kind}' must name a subclass of parelm.{self._base.__name__}")
@@ -88,6 +91,7 @@ def import_path(path: str, may_import: bool = True) -> Any:
     module, _, name = path.partition(":")
     if not may_import and module not in sys.modules:
         raise ValueError(f"'{path}' is defined outside parelm. Import {module} first, if you trust it")
+    outside_modules.add(module)
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -93,9 +93,9 @@ def _gguf_tensors(path: Path) -> list[TensorFacts]:
     for entry in read_gguf(path).entries:
         try:
             nonzeros = _nonzeros(torch.tensor(entry.floats(slice(None))))
-        except NotImplementedError:
+        except (NotImplementedError, ValueError):
             raise UserError(
-                f"{entry.name} in {path} is of type {entry.type}, which cannot be decoded here."
+                f"{entry.name} in {path} cannot be decoded as {entry.type}. Download or export the file again."
             ) from None
         found.append(_facts(entry.name, entry.shape, nonzeros, entry.type.lower(), None, entry.bytes))
     return found

@@ -74,10 +74,9 @@ def _expected_logits(reference: TorchRuntime, ids: list[int], lengths: list[int]
     """In one pass for a causal model that may be large, unless its RoPE depends on the length."""
     rope = _config_of(reference.bundle).get("rope_parameters") or {}
     is_pretrained = isinstance(reference.model, HuggingFaceModel) and reference.task == "causal"
-    if (is_pretrained or reads_on_demand(reference.model)) and rope.get("rope_type") not in (
-        "longrope",
-        "dynamic",
-    ):
+    # A long window has too many logits to be worth holding, unless each pass reads the weights anew.
+    at_once = reads_on_demand(reference.model) or (is_pretrained and lengths[-1] <= _LENGTHS[-1])
+    if at_once and rope.get("rope_type") not in ("longrope", "dynamic"):
         return list(reference.window_logits(ids[: lengths[-1]])[torch.tensor(lengths) - 1])
     return [task_named(reference.task).probe(reference, ids[:length]) for length in lengths]
 

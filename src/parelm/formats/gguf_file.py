@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from parelm.core.errors import UserError
 
 _OPENING = struct.pack("<4sI", b"GGUF", 3)  # The version, in little-endian order.
+_OLDER_OPENING = struct.pack("<4sI", b"GGUF", 2)  # It has the same layout.
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # By the value's type.
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -140,7 +141,7 @@ def _read_shard(path: Path) -> GgufFile:
 
 def _parsed(data: mmap.mmap) -> GgufFile:
     cursor, metadata = _Cursor(data), {}
-    if cursor.take(len(_OPENING)) != _OPENING:
+    if cursor.take(len(_OPENING)) not in (_OPENING, _OLDER_OPENING):
         raise ValueError
     tensors, keys = cursor.number("Q"), cursor.number("Q")
     for _ in range(keys):

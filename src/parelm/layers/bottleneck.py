@@ -24,9 +24,9 @@ class BottleneckConfig(Config):
     gamma: NonNegativeFloat = 0.0
     """That of the divergence from the code of the word out of context."""
     positions: Size = 512
-    """So many have a prior each. Later words share the last."""
+    """The number of word positions with a prior of their own. Later words share the last."""
     tasks: list[str] = Field(default_factory=list)
-    """Those that have priors of their own."""
+    """The names of the tasks with priors of their own."""
 
 
 class Gaussian(NamedTuple):

@@ -51,7 +51,7 @@ def similarities(queries: Tensor, passages: Tensor, kind: str) -> Tensor:
 
 class DenseConfig(Config):
     kind: Literal["dense"] = "dense"
-    """A linear layer."""
+    """A linear layer in a checkpoint's `pooler`."""
     width: Size
     """Its number of outputs."""
     bias: bool = True
@@ -62,7 +62,7 @@ class DenseConfig(Config):
 
 class LayerNormConfig(Config):
     kind: Literal["layer_norm"] = "layer_norm"
-    """A LayerNorm."""
+    """A LayerNorm in a checkpoint's `pooler`."""
     eps: float = 1e-5
     """Its ε."""
     bias: bool = True
@@ -71,14 +71,14 @@ class LayerNormConfig(Config):
 
 class NormalizeConfig(Config):
     kind: Literal["normalize"] = "normalize"
-    """Scales a vector to length 1."""
+    """A layer of a checkpoint's `pooler` that scales a vector to length 1."""
 
 
 class TruncateConfig(Config):
     kind: Literal["truncate"] = "truncate"
-    """Keeps a Matryoshka embedder's first dimensions."""
+    """A layer of a checkpoint's `pooler` that keeps a Matryoshka embedder's first dimensions."""
     width: Size
-    """How many."""
+    """The number of dimensions that stay."""
 
 
 PoolerLayer = Annotated[

@@ -28,7 +28,7 @@ class ClassifyConfig(PlainObjectiveConfig):
     kind: str = "classify"
     """Cross-entropy of a text's label."""
     label_smoothing: ProperFraction = 0.0
-    """The share of the target that is spread over the other labels."""
+    """The share of the target that is spread evenly over all labels."""
     dropout: bool = True
     """If false, all of the model's dropout is off, which is faster on a CPU."""
     word_dropout: ProperFraction = 0.0

@@ -30,9 +30,9 @@ class GroupConfig(Config):
     kind: OptimizerKind | None = None
     """By default, the optimizer's."""
     lr: NonNegativeFloat | None = None
-    """By default, the optimizer's."""
+    """By default, the optimizer's. A rate that is given here ignores `layer_decay`."""
     weight_decay: NonNegativeFloat | None = None
-    """By default, the optimizer's."""
+    """By default the optimizer's for matrices, and 0 for vectors."""
 
 
 class OptimizerConfig(KindConfig):
@@ -40,8 +40,8 @@ class OptimizerConfig(KindConfig):
     """`auto` is Muon for a new model and AdamW for a trained one. Muon leaves embeddings and vectors to AdamW, at
     the same rate."""
     lr: NonNegativeFloat | None = None
-    """By default 0.01 for Muon and 0.002 for Adam, times √(160 / width) above that width. For a trained model, 5e-4
-    and 1e-4. With `relative`, 0.002."""
+    """By default 0.01 for Muon, 0.002 for Adam, 0.1 for SGD and 1 for Adadelta, times √(160 / width) above that
+    width. For a trained model, 5e-4, 1e-4, 0.01 and 0.1. With `relative`, 0.002."""
     relative: bool = False
     """Whether each tensor's rate is multiplied by its median magnitude at the start of the stage."""
     weight_decay: NonNegativeFloat = 0.01
@@ -53,7 +53,7 @@ class OptimizerConfig(KindConfig):
     nesterov: bool = False
     """Whether SGD's momentum is Nesterov's."""
     eps: float = Field(1e-8, gt=0)
-    """Adam's and Adadelta's ε."""
+    """Adam's ε, and Adadelta's, which is at least 1e-6."""
     layer_decay: float = Field(1.0, gt=0, le=1)
     """Each layer's learning rate, relative to the one above it. Embeddings are the lowest."""
     groups: Annotated[list[GroupConfig], OneOrMany] = Field(default_factory=list)

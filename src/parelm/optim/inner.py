@@ -13,7 +13,7 @@ _TINY = 1e-30  # The root's derivative is infinite at 0, where an unused row's g
 
 class InnerOptimizerConfig(KindConfig):
     kind: Literal["adam", "sgd"] = "adam"
-    """Which one."""
+    """The optimizer of the inner steps."""
     lr: NonNegativeFloat = 3e-4
     """Its constant learning rate."""
 

@@ -37,10 +37,10 @@ class ScheduleConfig(KindConfig):
     start: Span = 0
     """The rate is 0 before this, and the warm-up counts from it."""
     decay: Span | None = None
-    """For `cosine` and `linear`, the time to the floor. By default the rest of the stage, and for the other kinds
-    one epoch."""
+    """For `cosine` and `linear`, the time to the floor. By default the rest of the stage, and one epoch for
+    `exponential` and `inverse_time`."""
     floor: Fraction = 0.0
-    """The lowest share of `lr`. By default 0, or 1/32 for `slanted`."""
+    """The lowest share of `lr`, except for `noam`. By default 0, or 1/32 for `slanted`."""
     staircase: bool = False
     """Whether `exponential` and `inverse_time` fall in whole steps."""
     unfreeze: Span | None = None

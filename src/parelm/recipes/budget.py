@@ -24,9 +24,9 @@ class Estimate(Config):
     size: int
     """The file's bytes."""
     minutes: float
-    """The whole command's."""
+    """The time of the whole command."""
     memory: int
-    """Its peak, in bytes."""
+    """The peak memory, in bytes."""
     own_text_tokens: NonNegativeInt = 0
     """The self-generated tokens: to replay, or as the data if none was given."""
     reason: str | None = None
@@ -37,19 +37,19 @@ class Estimate(Config):
 
 class BudgetConfig(Config):
     size: ByteSize
-    """The run fails if an exported file is larger."""
+    """The run fails if an exported file is larger. `hf` and `peft` folders are exempt."""
     minutes: PositiveFloat | None = None
-    """`--minutes`."""
+    """The deadline that the plan was made for."""
     quick: bool = False
-    """`--quick`."""
+    """Whether the plan does the least work."""
     specialize: bool = False
-    """`--specialize`."""
+    """Whether the plan trains on the data, at the cost of other text."""
     replay: ProperFraction = 0.0
-    """`--replay`."""
+    """The share of a specialist's batches that are self-generated text."""
     prefer: Preference = "quality"
-    """`--prefer`."""
+    """What the plan spends its size on."""
     max_loss: PositiveFloat | None = None
-    """`--max-loss`, as a share."""
+    """The share by which perplexity may rise, or a score may fall."""
     asked: str | None = None
     """What was typed as `--size`, if that was no amount."""
     estimate: Estimate | None = None

@@ -78,9 +78,9 @@ class DataConfig(ReadOptions):
     path: str | None = None
     """A file, a folder, a zip or a glob. `--data` sets it."""
     valid: str | None = None
-    """The validation split, if `path` has none. `--valid` sets it."""
+    """The validation split, in place of any in `path`. `--valid` sets it."""
     test: str | None = None
-    """The test split, likewise."""
+    """The test split, in place of any in `path`. `--test` sets it."""
     unlabeled: str | None = None
     """More inputs of a labeled task, which `distill_encoder` also learns from."""
     replay: str | None = None
@@ -94,14 +94,15 @@ class DataConfig(ReadOptions):
     """Tasks that a meta-trained model adapts to for the report: a folder of further ones, or the names or a count
     of some of `path`'s."""
     support: PositiveInt | None = None
-    """The number of examples of each of those that it adapts on."""
+    """The number of examples of each held-out task that the model adapts on."""
     hold_out: ProperFraction = 0.05
     """The share that is held out if there is no validation split."""
     tokenizer: TokenizerConfig = TokenizerConfig()
     """Which tokenizer, and how it is changed."""
     context: Length = 256
-    """The most tokens in a window or an example. `auto` is as many as the model reads. By default 256, and `auto`
-    for conversations."""
+    """The most tokens in a window or an example, or `auto`. That is the model's limit with `layout: chats`, and
+    otherwise at most 1,024. By default `auto` with `layout: chats`, a trained encoder's own length under a head,
+    and otherwise 256."""
     chat_template: str | None = None
     """`chatml` or a Jinja file, in place of the model's own."""
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_switches)] = Field(
@@ -138,8 +139,8 @@ class StageConfig(TrainingConfig):
     compare_with: str | None = None
     """The earlier stage that the report sets it against. By default, the one that it continues or learns from."""
     only_if_behind: NonNegativeFloat | None = None
-    """The stage runs only if the one before it scored more than this below the stage that `model` names, on the
-    validation data. Otherwise it passes that one's model on."""
+    """The stage runs only if the previous stage scored more than this below the stage that `model` names, on the
+    validation data. Otherwise it passes the previous stage's model on."""
 
     @model_validator(mode="after")
     def _check_init(self) -> Self:
@@ -176,7 +177,8 @@ class Recipe(Config):
     seed: NonNegativeInt = Field(0, lt=1 << 32)
     """Each stage derives its own seed from this and its name."""
     device: str = "auto"
-    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first GPU that passes a small test, or else the CPU."""
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA, or else MPS. A single process uses the CPU if that fails
+    a small test."""
     precision: PrecisionName = "auto"
     """`auto` is bf16 where the hardware is fast at it. Weights and evaluation stay in float32."""
     parallel: ParallelConfig = ParallelConfig()

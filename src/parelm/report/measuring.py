@@ -89,19 +89,21 @@ class ReportConfig(Config):
     max_tokens: TokenLimit = "auto"
     """The tokens to score of each split, or `all`. `auto` is a few seconds' worth, and at least 4,096."""
     examples: PositiveInt = 1000
-    """So many held-out examples are scored whatever `max_tokens`, if each is right or wrong, as a label is."""
+    """So many held-out examples are scored whatever `max_tokens`, if each is right or wrong, as a label is. It is
+    also the most conversations that are answered."""
     each_stage: bool = True
     """If false, only the originals and the exports are scored, and a stage that trains keeps its validation
     score."""
     beside: str | None = None
-    """A stage that is scored all the same, and stands for the original."""
+    """A stage that is scored even without `each_stage`, and that the verdict compares the result with."""
     speed: bool = True
     """Whether the models are timed."""
     quick: bool = False
-    """For a trial run: every score is on a few thousand tokens, and the report says so."""
+    """Every score is on a few thousand tokens, and the report says so. By default, only for a built-in recipe with
+    `--steps` of 100 or fewer."""
     other_text: str | Literal[False] | None = None
-    """Text of another kind, which shows what a model has forgotten, or false. By default Python's language
-    reference, for a pretrained model."""
+    """For a causal model, text of another kind that shows what it has forgotten, or false. By default Python's
+    language reference, if the run starts or learns from an outside model."""
     beams: Count = BEAMS
     """For an encoder-decoder's BLEU and chrF."""
 

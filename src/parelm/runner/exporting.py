@@ -80,10 +80,11 @@ def _round_to_nearest(bundle: Bundle, bits: Literal[4, 8]) -> None:
     record, weights = record_of(bundle.model), weights_of(bundle.model)
     if quantized := list(record.quantized):
         raise UserError(f"The model is already quantized ({quantized[0]}, for one). Leave --weights out.")
+    if any(weight.parameter.dtype != torch.float32 for weight in weights.values()):
+        raise UserError("Quantizing needs float32 weights. Call model.float() first.")
     for name, number_format in QatConfig(bits=bits).formats(bundle.model).items():
         weight = weights[name]
         # Rows are quantized by themselves, and a few at a time stay in the processor's cache.
         parts = [number_format.quantize(rows) for _, rows in row_chunks(weight.matrix, _ROUNDED_AT_ONCE)]
-        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
-        record.quantized[name] = quantized_weight = Quantized(number_format, codes, scales)
-        weight.parameter.copy_(weight.shaped(quantized_weight.values()))
+        record.quantized[name] = codes = Quantized.joined(parts)
+        weight.parameter.copy_(weight.shaped(codes.values()))

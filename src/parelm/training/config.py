@@ -25,12 +25,13 @@ class ValidationConfig(Config):
     context: Length | None = None
     """By default, the stage's."""
     max_tokens: TokenLimit = "auto"
-    """The tokens to score, or `all`. `auto` is at most a tenth of those trained on since the last validation."""
+    """The tokens to score, or `all`. `auto` is at most a tenth of those trained on since the last validation, but
+    at least 4,096."""
     patience: PositiveInt | None = None
     """The stage ends after so many validations with no new best."""
     keep_best: bool = True
-    """Whether the best model is saved, and not the last. Only steps after every method has reached its target
-    count."""
+    """Whether the best model is saved, and not the last. A model qualifies only once every method has reached its
+    target. ELECTRA always keeps the last."""
     at_start: bool = False
     """Whether the model as it came can be the best."""
 
@@ -55,8 +56,8 @@ class TrainingConfig(Config):
     """`windows` reshuffles each epoch, `random` draws with replacement, and `contiguous` gives each row its own
     stretch of text. By default `contiguous` for a model that carries state, and otherwise `windows`."""
     fresh_starts: Fraction = 0.0
-    """The share of windows whose first token is replaced by BOS. A model that never sees BOS fails on prompts that
-    start with it."""
+    """The share of windows whose first token is replaced by BOS, since a model that never sees BOS fails on prompts
+    that start with it. It is always 1 for a Hugging Face model whose tokenizer adds BOS."""
     short_windows: ProperFraction = 0.0
     """The share of batches whose windows are a quarter as long, and four times as many."""
     train_on: Literal["answers", "all"] = "answers"

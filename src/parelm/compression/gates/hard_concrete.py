@@ -34,7 +34,8 @@ class HardConcreteConfig(GatingConfig):
     end: Span = "60%"
     """When it reaches `sparsity`. By default 60%, or 30% on a trained model that is given no `start`."""
     fix: Span | None = None
-    """From here the gates are fixed, and the model trains in its final shape. By default, `end`."""
+    """From here the gates are fixed, and the model trains in its final shape. By default `end`, and never
+    earlier."""
     floor: ProperFraction = 0.75
     """Each layer keeps at least this share of what equal pruning would leave it. With 0, a whole block can
     starve."""
@@ -47,7 +48,7 @@ class HardConcreteConfig(GatingConfig):
     stiffness: PositiveFloat = 10.0
     """How much faster λ₂ rises than λ₁. At 1, as published, short runs overshoot."""
     schedule: ScheduleConfig = ScheduleConfig(kind="linear", warmup=0)
-    """That of both learning rates. Descent against ascent circles the target until they fall."""
+    """The schedule of both learning rates. The size oscillates around its target until they fall."""
 
     @model_validator(mode="before")
     @classmethod

@@ -22,7 +22,7 @@ class CalibratedPruningConfig(PruningConfig, CalibratedConfig):
     kind: str = "calibrated_pruning"
     """One-shot unstructured pruning with calibration data, a block at a time."""
     sparsity: ProperFraction
-    """The share of weights to zero. By default, that of `pattern`."""
+    """The share of weights to zero, unless `pattern` gives it."""
     algorithm: Literal["sparsegpt", "wanda"] = "sparsegpt"
     """SparseGPT (Frantar and Alistarh, 2023) also updates the weights that remain. Wanda (Sun et al., 2024) only
     ranks them."""

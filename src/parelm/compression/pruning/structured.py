@@ -69,15 +69,16 @@ def rank(
 class StructuredConfig(CalibratedConfig):
     phase: ClassVar[Phase] = Phase.RESTRUCTURE
     kind: str = "structured"
-    """Removes blocks, heads, FFN channels and hidden dimensions at the start of its stage."""
+    """Removes blocks, heads, FFN channels and hidden dimensions at the start of its stage. Give a share of at least
+    one."""
     layers: ProperFraction = 0.0
     """The share of blocks to remove."""
     heads: ProperFraction = 0.0
-    """That of attention heads. Grouped-query attention may lose more."""
+    """The share of attention heads. Grouped-query attention may lose more."""
     ffn: ProperFraction = 0.0
-    """That of FFN channels."""
+    """The share of FFN channels."""
     width: ProperFraction = 0.0
-    """That of the hidden size. Heads go with it, as far as they must."""
+    """The share of the hidden size. Heads go with it, as far as they must."""
     uniform: bool = True
     """Whether all blocks keep one shape, as llama.cpp and transformers need."""
     multiple: PositiveInt = 32

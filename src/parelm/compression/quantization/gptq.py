@@ -76,7 +76,7 @@ class GptqConfig(GgufTargetsConfig, CalibratedConfig):
     groups: list[Annotated[list[str], Field(min_length=2)]] = Field(default_factory=list)
     """For a source GGUF file: the matrices that it joins in one tensor, which then share a type."""
     stored_rows: dict[str, PositiveInt] = Field(default_factory=dict)
-    """For such a file: the rows that it has of the matrices that it repeats, pads or cuts short."""
+    """For a source GGUF file: a matrix's number of rows there, where that differs from the model's."""
     written_tokens: NonNegativeInt = 0
     """Self-generated tokens, beside `tokens`. They keep the model faithful on other text."""
     refit: bool = True

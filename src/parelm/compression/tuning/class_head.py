@@ -69,7 +69,8 @@ class TemperatureConfig(MethodConfig):
 
     acts_at_once: ClassVar[bool] = True
     kind: str = "temperature"
-    """Temperature scaling on the validation data (Guo et al., 2017). A tagger's bias for `O` is fitted too."""
+    """Temperature scaling on the validation data (Guo et al., 2017), with a tagger's bias for `O`. It runs at the
+    start of its stage, so put it in a stage after the training."""
 
     def rehearse(self, model: nn.Module) -> None:
         _labeling(model, self.kind)

@@ -35,6 +35,7 @@ class LoraConfig(TargetedConfig):
     dropout: ProperFraction = 0.0
     """On the adapter's input."""
     embeddings: bool = False
+    """It must stay false, since LoRA adapts neither the embedding nor the output layer."""
 
     def works_in_episodes(self) -> bool:
         return False

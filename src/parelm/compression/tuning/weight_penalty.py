@@ -14,11 +14,11 @@ from parelm.compression.targets import TargetedConfig
 @METHODS.register
 class WeightPenaltyConfig(TargetedConfig):
     kind: str = "weight_penalty"
-    """Adds a penalty on the weights to each step's loss."""
+    """Adds a penalty on the weights to each step's loss. Give `l1`, `l2` or both."""
     l1: NonNegativeFloat = 0.0
     """The factor on the sum of their magnitudes."""
     l2: NonNegativeFloat = 0.0
-    """That on the sum of their squares."""
+    """The factor on the sum of their squares."""
 
     @model_validator(mode="after")
     def _check_one_is_given(self) -> Self:

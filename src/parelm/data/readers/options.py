@@ -60,19 +60,19 @@ class ReadOptions(Config):
     text_field: str | None = None
     """The field or column of the text, if it has no usual name."""
     source_field: FieldName | None = None
-    """That of a pair's source, or a conversation's prompt. It may be nested one level, or be a column's number from
-    1."""
+    """The field of a pair's source, or a conversation's prompt. It may be nested one level, or be a column's number
+    from 1."""
     target_field: FieldName | None = None
-    """That of its target, or the response."""
+    """The field of a pair's target, or a conversation's response."""
     label_field: str | None = None
-    """That of the label."""
+    """The field of the label."""
     pair_field: str | None = None
-    """That of a pair's second text, such as a query's passage."""
+    """The field of a second text, such as a query's passage."""
     labeled_by: str | None = None
-    """A model that labels the held-out examples that have no label. Training on unlabeled ones needs a teacher with
-    `weight: 1`."""
+    """A model that labels a held-out split with no labels, and the unlabeled rows of partly labeled training data.
+    With no training labels at all, use a teacher with `weight: 1`."""
     ignore_labels: bool = False
-    """Whether that model labels them whatever they have."""
+    """Whether `labeled_by` also replaces the data's own labels."""
     reader: AnyReader | None = None
     """Your own, for another format."""
     tools: Annotated[list[dict[str, Any]], AfterValidator(check_tools)] | None = None

@@ -58,12 +58,13 @@ class TokenizerConfig(KindConfig):
     """Reduces a model's vocabulary to so many tokens, or with `used` to those in the training text. Other words are
     then split into smaller pieces."""
     learn: PositiveInt | None = None
-    """Then adds up to so many tokens to a byte-level BPE, learned from the text. The model must be trained
+    """Adds up to so many tokens to a byte-level BPE, learned from the text. The model must be trained
     afterwards."""
     spaces_last: bool = False
-    """Then splits a word into the same pieces with a space before it and without, which helps a model to copy."""
+    """Splits a word into the same pieces with a space before it and without, which helps a model to copy."""
     fixed_parts: bool = False
-    """Then adds a token for each text that 20 conversations have between the values of their answers."""
+    """Makes one token of each part that at least 20 structured answers share, such as a JSON key with its
+    punctuation."""
     extra_tokens: Patterns | None = None
     """Special tokens to add."""
     lowercase: bool = False

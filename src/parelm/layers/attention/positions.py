@@ -26,7 +26,7 @@ class PositionsConfig(KindConfig):
     buckets: int = Field(32, ge=4, multiple_of=4)
     """For `t5`, the number of buckets."""
     max_distance: int = 128
-    """For `t5`, the distance at which the last bucket begins."""
+    """For `t5`, distances from about here on share the last bucket."""
     two_way: bool | None = None
     """For `t5`, whether half of the buckets are for later keys. By default, only in an encoder."""
     in_source: bool = False

@@ -35,7 +35,7 @@ _LLAMA_NAMES = {
 @MODELS.register
 class TransformerConfig(TransformerShape):
     kind: str = "transformer"
-    """A causal Transformer. With its defaults it is a Llama, and has every export."""
+    """A causal Transformer. With its defaults it is a Llama, and exports to GGUF, ONNX and `hf`."""
 
     def build(self, vocab_size: int) -> "Transformer":
         return Transformer(self, vocab_size)

@@ -56,7 +56,7 @@ class DistillConfig(AnnealedConfig):
     teacher: str
     """An earlier stage, a folder or a hub name, with the same task and token ids."""
     temperature: PositiveFloat = 1.0
-    """The teacher's term is its square times the divergence at this temperature."""
+    """The teacher's term is T² times the divergence at this temperature T."""
     divergence: Divergence = "forward_kl"
     """`reverse_kl` seeks the teacher's modes."""
     hidden_weight: NonNegativeFloat = 0.0

@@ -19,7 +19,7 @@ class ParallelConfig(KindConfig):
     kind: Literal["ddp", "fsdp", "hogwild"] = "ddp"
     """DDP, FSDP2 or lock-free Hogwild."""
     processes: Count = 1
-    """How many to start on this machine. `--processes` sets it, and under torchrun that count holds."""
+    """How many to start on this machine. `--processes` sets it. Under torchrun, torchrun's count is used."""
     backend: Literal["auto", "gloo", "nccl"] = "auto"
     """`auto` is NCCL on CUDA, and otherwise gloo."""
 
