@@ -86,8 +86,15 @@ class Factor:
         left, right = self._values[rows], other._values[other_rows]
         if self._scales is None or other._scales is None:
             return total.add_(product(left, right))
-        sums = torch._int_mm(left, right.T).float().mul_(self._scales[rows, None])
+        sums = _int8_sums(left, right).mul_(self._scales[rows, None])
         return total.addcmul_(sums, other._scales[other_rows])
+
+
+def _int8_sums(left: Tensor, right: Tensor) -> Tensor:
+    """left·rightᵀ, in float32. PyTorch's kernel misreads the strides of a single row or column, and returns garbage."""
+    if 1 in (*left.shape, len(right)):
+        return left.float() @ right.float().T
+    return torch._int_mm(left, right.T).float()
 
 
 def in_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,7 +110,7 @@ def int8_product(x: Tensor, matrix: Tensor, scales: Tensor) -> Tensor:
     scaled = rows / steps
     high = scaled.round()
     both = torch.cat([high, scaled.sub_(high).mul_(254).round_()]).to(torch.int8)
-    of_high, of_low = torch._int_mm(both, matrix.T).float().chunk(2)
+    of_high, of_low = _int8_sums(both, matrix).chunk(2)
     return of_high.add_(of_low, alpha=1 / 254).mul_(steps).mul_(scales).view(*x.shape[:-1], len(matrix))
 
 

@@ -13,13 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import parelm
-from parelm.compression.calibration.error_feedback import diagonal_blocks
+from parelm.compression.calibration.error_feedback import diagonal_blocks, upper_factor
 from parelm.compression.calibration.hessians import Statistics
 from parelm.compression.calibration.regression import Gram, regress, ridge_regress
 from parelm.compression.quantization.allocation import Option, allocate
 from parelm.compression.quantization.gptq import _quantize
 from parelm.compression.quantization.sensitivity import Sensitivity, estimate_sensitivities
-from parelm.core.errors import UserError
+from parelm.core.errors import RunError, UserError
 from parelm.formats.blocks import Weighting
 from parelm.formats.gguf import GGUF_FORMATS, Q4_0, Q8_0
 from parelm.layers.products import approximate_products
@@ -63,6 +63,21 @@ def test_an_approximate_gram_matrix_is_near_and_positive_semidefinite():
     found, wanted = (matrix / sizes / sizes[:, None] for matrix in (gram.total(), x.T @ x))
     assert (found - wanted).abs().max() < 0.01
     assert torch.linalg.eigvalsh(found.double())[0] > -1e-5
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 384), (1, 768), (2, 768), (9, 385)])
+def test_the_hessian_of_a_single_token_or_a_band_of_one_input(tokens, width, monkeypatch):
+    """A classifier's pooler reads one token of each text."""
+    monkeypatch.setattr("parelm.layers.products.has_fast_int8", lambda device: True)
+    x, gram = torch.randn(tokens, width), Gram()
+    with approximate_products():
+        gram.add(x)
+    assert (gram.total() - x.T @ x).norm() < 0.02 * (x.T @ x).norm()
+
+
+def test_a_matrix_that_no_damping_mends_ends_the_run():
+    with pytest.raises(RunError, match="no factor at any damping"):
+        upper_factor(-torch.eye(4), 0.05, "layer")
 
 
 def test_a_wide_layer_is_quantized_by_the_diagonal_blocks_of_its_hessian():

@@ -9,12 +9,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from parelm.core.errors import RunError
 from parelm.layers.products import product
 
 log = logging.getLogger(__name__)
 
 SPAN = 128  # Inputs whose errors are passed on to the rest in one product.
 _PANEL = 256
+_MOST_DAMPING = 1e12  # No sum of squares needs so much.
 
 
 def diagonal_blocks(hessian: Tensor) -> list[tuple[int, Tensor]]:
@@ -57,6 +59,10 @@ def upper_factor(hessian: Tensor, damping: float, name: str, order: Tensor | Non
         )
         if not failed and lower.diagonal().min() ** 2 > 1e-5 * typical:
             break
+        if tried > _MOST_DAMPING:
+            raise RunError(
+                f"The Hessian of {name} has no factor at any damping. Check the model with `parelm eval`."
+            )
         tried = max(10 * tried, 1e-4)
     if tried != damping:
         log.warning(
