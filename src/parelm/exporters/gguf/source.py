@@ -101,7 +101,8 @@ class SourceGguf:
         if adapter is not None:
             raise UserError(
                 f"{found}, so it lacks the adapter. Merge that with "
-                f"`parelm export {adapter} --out merged --format hf`, and give that folder to the converter and to shrink."
+                f"`parelm export {adapter} --out merged --format hf`, and give that folder to the converter and "
+                "to shrink."
             )
         if len(unmatched) > len(self.origins):
             raise UserError(f"{found}, so it is a file of another model. {_CONVERT_AGAIN}")
