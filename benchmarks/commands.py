@@ -18,7 +18,7 @@ GPT2 = "openai-community/gpt2"
 PROMPT, QUESTION = "The history of the river begins", "Tell me the story of a river, at length."
 GREEDY = {"max_tokens": 64, "temperature": 0}
 FUNCTIONS = {"eval": "evaluate", "inspect": None, "bench": None, "recipes": None, "demo": None}
-# The first use of a name imports the package, which the row for `recipes` and the last one show by themselves.
+# The first use of a name imports the package, which `start_up` times by itself.
 CALLING = """
 import collections.abc, json, sys, time, parelm
 name, arguments, options = json.loads(sys.argv[1])
@@ -124,12 +124,12 @@ def making_jobs(bench: Bench) -> Iterator[Job]:
         examples = bench.written(f"{count}.jsonl", list(map(json.dumps, rows[:count])))
         options = {"data": examples, "size": "2MB", "out": out / "router"}
         yield Job("distill", f"{count:,} labeled texts", (), options)
-    sentences = [line.partition("\t")[0] for line in lines_of(bench.data / "tatoeba-en-de/train.tsv")]
+    pairs = lines_of(bench.data / "tatoeba-en-de/train.tsv")
+    sentences = [line.partition("\t")[0] for line in pairs]
     for count in (100, 30_000):
         texts = bench.written(f"texts-{count}.txt", sentences[:count])
         title, peer = f"2 MB classifier, {count:,} texts", script("classify", out / "router/dist", texts)
         yield Job("predict", title, (out / "router/model.onnx",), {"data": texts}, "ONNX Runtime", peer)
-    pairs = lines_of(bench.data / "tatoeba-en-de/train.tsv")
     for title, lines in (("0.2 MB", pairs[::10]), ("22 MB", pairs * 10)):
         corpus = bench.written(f"corpus-{len(lines)}.txt", [line.replace("\t", " ") for line in lines])
         options, peer = (

@@ -111,9 +111,9 @@ class Bench:
     def report(self, name: str) -> dict[str, Any]:
         return json.loads((self.out / name / "report.json").read_text("utf-8"))
 
-    def written(self, name: str, lines: Sequence[str]) -> Path:
+    def written(self, name: str | Path, records: Sequence[str], end: str = "\n") -> Path:
         (path := self.out / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+        path.write_text("".join(record + end for record in records), "utf-8")
         return path
 
     def row(self, table: str, **cells: Any) -> None:

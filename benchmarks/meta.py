@@ -41,21 +41,16 @@ def seen_tasks(trial: Trial, name: str, tasks: list[Path], unseen: tuple[str, ..
     return folder
 
 
-def written(path: Path, records: list[str], end: str) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(record + end for record in records), "utf-8")
-    return path
-
-
 def treebank_files(trial: Trial, language: str) -> tuple[Path, Path | None]:
     """The sentences to adapt on, and those to score. A treebank with no training file gives up its first 200."""
     (folder,) = (trial.bench.data / "ud").glob(f"*/{language}")
     files = {file.stem.rpartition("-")[2]: file for file in folder.glob("*.conllu")}
     pool = files.get("train", files.get("dev")).read_text("utf-8").strip().split("\n\n")
     if "train" not in files:
-        pool, files["dev"] = pool[:200], written(trial.folder(f"{language}-dev.conllu"), pool[200:], "\n\n")
+        files["dev"] = trial.bench.written(trial.folder(f"{language}-dev.conllu"), pool[200:], "\n\n")
+        pool = pool[:200]
     chosen = random.Random(trial.seed).sample(pool, min(SENTENCES, len(pool)))
-    support = written(trial.folder(f"{language}.conllu"), chosen, "\n\n")
+    support = trial.bench.written(trial.folder(f"{language}.conllu"), chosen, "\n\n")
     return support, files.get("dev" if trial.bench.split == "valid" else "test")
 
 
@@ -113,8 +108,8 @@ def unseen_domains(trial: Trial) -> Path:
         half = len(rows) // 2
         scored = rows[half + (trial.bench.split == "test") :: 2]
         support = random.Random(trial.seed).sample(rows[:half], min(DIALOGUES, half))
-        written(folder / domain / "train.jsonl", support, "\n")
-        written(folder / domain / "valid.jsonl", scored, "\n")
+        trial.bench.written(folder / domain / "train.jsonl", support)
+        trial.bench.written(folder / domain / "valid.jsonl", scored)
     return folder
 
 
