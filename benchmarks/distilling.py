@@ -77,6 +77,7 @@ class Job(NamedTuple):
     minutes: int
     target: float
     has_few_labels: bool = False
+    milliseconds: float | None = None  # The most for a query.
 
 
 def few_labels(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
@@ -129,7 +130,8 @@ def beside_the_alternatives(job: Job, bench: Bench) -> None:
     megabytes = (dist / "onnx/model.onnx").stat().st_size / 1e6
     row = functools.partial(bench.row, "distilling", job=job.title)
     cells = {"megabytes": megabytes, "minutes": run.seconds / 60, "score": 100 * score}
-    row(model="`distill`", **cells, milliseconds=1000 * statistics.median(rounds) / len(texts))
+    cells["milliseconds"] = 1000 * statistics.median(rounds) / len(texts)
+    row(model="`distill`", **cells)
 
     def trained(folder: Path, stage: dict) -> dict[str, float]:
         found = getattr(parelm.evaluate(folder, test), job.data.metric)
@@ -152,6 +154,8 @@ def beside_the_alternatives(job: Job, bench: Bench) -> None:
     row(model="A Transformer from scratch", **trained(scratch.folder, scratch.report["stages"][0]))
     bench.at_least("score", cells["score"], job.target)
     bench.at_most("MB", megabytes, job.megabytes)
+    if job.milliseconds is not None:
+        bench.at_most("ms a query", cells["milliseconds"], job.milliseconds)
     bench.at_most("minutes", cells["minutes"], ALLOWANCE * job.minutes)
 
 
@@ -219,7 +223,7 @@ def contest(minutes: float, job: Job, is_headline: bool = True) -> Case:
 
 
 CASES = {
-    "distill-banking": contest(9, Job("BANKING77, accuracy", BANKING, 2, 4, 92.5)),
+    "distill-banking": contest(9, Job("BANKING77, accuracy", BANKING, 2, 4, 92.5, milliseconds=0.3)),
     "distill-few-labels": contest(6, Job("The same, from ten labels a class", BANKING, 2, 3, 84, True)),
     "distill-snips": contest(10, Job("SNIPS, exact tool calls", SNIPS, 4, 5, 88)),
     "distill-wnut": contest(6, Job("WNUT 2017, entity F1", WNUT, 8, 5, 42)),

@@ -202,9 +202,8 @@ def beside_int8(case: str, bench: Bench) -> None:
         cells["milliseconds"] = 1000 * statistics.median(seconds[name]) / len(texts)
         cells |= {"minutes": run.seconds / 60} if name == "ours" else {}
         bench.row("encoders", model=f"{Path(encoder.name).name}, {encoder.metric}", file=title, **cells)
-    bench.at_most(
-        "points lost", scores["float"] - scores["ours"], {"classifier": 8, "tagger": 2}.get(case, 1)
-    )
+    allowed = {"classifier": 8, "tagger": 2, "embedder": 1, "reranker": 0.01 * scores["float"]}
+    bench.at_most("points lost", scores["float"] - scores["ours"], allowed[case])
     bench.at_most("MB", paths["ours"].stat().st_size / 1e6, encoder.megabytes)
     bench.at_least("speed over int8", median_ratio(seconds[peer], seconds["ours"]), encoder.speed)
 
